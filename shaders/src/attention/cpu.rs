@@ -1,0 +1,225 @@
+//! The CPU twin. A task takes some queries of one head, and walks over the keys in tiles.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{Attended, Attention, MASKED, Sizes};
+use crate::Tensor;
+use crate::cpu::gemm::{Mat, gemm};
+use crate::cpu::math::{exp, fold};
+use crate::cpu::vectorized;
+
+/// Two tiles of scores of this size fit in any recent core's second-level cache.
+const QUERIES: usize = 96;
+const KEYS: usize = 512;
+
+struct Inputs<'a> {
+    sizes: Sizes,
+    qkv: [Cow<'a, [f32]>; 3],
+    bias: Option<(Cow<'a, [f32]>, [usize; 4])>,
+    causal: bool,
+}
+
+/// Some of one head's queries. Heads are numbered through the whole batch.
+struct Task {
+    head: usize,
+    queries: Range<usize>,
+}
+
+pub fn forward(attention: &Attention, out: &mut Tensor, log_sums: &mut Tensor) {
+    let inputs = Inputs::new(attention);
+    let tasks = inputs.tasks();
+    let results: Vec<_> = tasks.par_iter().map(|task| inputs.attend(task)).collect();
+    out.update(|out| {
+        for (task, (rows, _)) in tasks.iter().zip(&results) {
+            inputs.merge(out, rows, task.head, task.queries.start);
+        }
+    });
+    let sums: Vec<f32> = results.into_iter().flat_map(|(_, sums)| sums).collect();
+    log_sums.update(|log_sums| log_sums.copy_from_slice(&sums));
+}
+
+pub fn backward(
+    attention: &Attention,
+    attended: &Attended,
+    grad: &Tensor,
+    gradients: &mut [Tensor; 3],
+) {
+    let inputs = Inputs::new(attention);
+    let [out, log_sums, grad] = [&attended.out, &attended.log_sums, grad].map(Tensor::values);
+    let tasks = inputs.tasks();
+    let results: Vec<_> =
+        tasks.par_iter().map(|task| inputs.differentiate(task, &out, &log_sums, &grad)).collect();
+    for (which, gradient) in gradients.iter_mut().enumerate() {
+        gradient.update(|gradient| {
+            for (task, result) in tasks.iter().zip(&results) {
+                let first = if which == 0 { task.queries.start } else { 0 };
+                inputs.merge(gradient, &result[which], task.head, first);
+            }
+        });
+    }
+}
+
+impl<'a> Inputs<'a> {
+    fn new(attention: &'a Attention) -> Self {
+        Self {
+            sizes: attention.sizes(),
+            qkv: [&attention.q, &attention.k, &attention.v].map(Tensor::values),
+            bias: attention.bias.as_ref().map(|bias| (bias.values(), attention.bias_strides())),
+            causal: attention.causal,
+        }
+    }
+
+    /// One task for each head, or several where there are more threads than heads.
+    fn tasks(&self) -> Vec<Task> {
+        let heads = self.sizes.batch * self.sizes.heads;
+        let share = self.sizes.queries.div_ceil(rayon::current_num_threads().div_ceil(heads));
+        let parts =
+            |head| tiles(0..self.sizes.queries, share).map(move |queries| Task { head, queries });
+        (0..heads).flat_map(parts).collect()
+    }
+
+    /// The task's rows of the result, and their log sums.
+    fn attend(&self, task: &Task) -> (Vec<f32>, Vec<f32>) {
+        let size = self.sizes.head_size;
+        let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
+        let mut out = vec![0.0; task.queries.len() * size];
+        let mut log_sums = Vec::with_capacity(task.queries.len());
+        let mut scores = Vec::new();
+        for (queries, out) in
+            tiles(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
+        {
+            let mut running = vec![(MASKED, 0.0f32); queries.len()];
+            for keys in tiles(0..self.sizes.keys, KEYS) {
+                self.score(&mut scores, task.head, [&q, &k], [&queries, &keys]);
+                let rows = scores.chunks_mut(keys.len()).zip(out.chunks_mut(size));
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for ((scores, out), (top, sum)) in rows.zip(&mut running) {
+                            let new_top = fold(scores, *top, |a, b| if b > a { b } else { a });
+                            let fade = exp(*top - new_top);
+                            scores.iter_mut().for_each(|score| *score = weight(*score, new_top));
+                            out.iter_mut().for_each(|value| *value *= fade);
+                            (*top, *sum) = (new_top, *sum * fade + fold(scores, 0.0, |a, b| a + b));
+                        }
+                    },
+                );
+                gemm(out, true, 1.0, Mat::dense(&scores, keys.len()), self.rows(&v, &keys));
+            }
+            for (out, (top, sum)) in out.chunks_mut(size).zip(running) {
+                let sum = if sum == 0.0 { 1.0 } else { sum };
+                out.iter_mut().for_each(|value| *value /= sum);
+                log_sums.push(top + sum.ln());
+            }
+        }
+        (out, log_sums)
+    }
+
+    /// The gradient of the task's queries, and their share of those of all keys and values.
+    fn differentiate(
+        &self,
+        task: &Task,
+        out: &[f32],
+        log_sums: &[f32],
+        grad: &[f32],
+    ) -> [Vec<f32>; 3] {
+        let (size, scale) = (self.sizes.head_size, self.sizes.scale());
+        let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
+        let [out, grad] = [out, grad].map(|all| self.split(all, task.head));
+        let dot = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
+        let means: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(dot).collect();
+        let log_sums = &log_sums[task.head * self.sizes.queries..];
+
+        let [mut dq, mut dk, mut dv] =
+            [task.queries.len() * size, k.len(), v.len()].map(|len| vec![0.0; len]);
+        let (mut weights, mut slopes) = (Vec::new(), Vec::new());
+        for (queries, dq) in tiles(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
+        {
+            let key_gradients = dk.chunks_mut(KEYS * size).zip(dv.chunks_mut(KEYS * size));
+            for (keys, (dk, dv)) in tiles(0..self.sizes.keys, KEYS).zip(key_gradients) {
+                self.score(&mut weights, task.head, [&q, &k], [&queries, &keys]);
+                slopes.resize(weights.len(), 0.0);
+                gemm(&mut slopes, false, 1.0, self.rows(&grad, &queries), self.rows(&v, &keys).t());
+                let rows = weights.chunks_mut(keys.len()).zip(slopes.chunks_mut(keys.len()));
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for ((weights, slopes), query) in rows.zip(queries.clone()) {
+                            let (log_sum, mean) = (log_sums[query], means[query]);
+                            for (score, slope) in weights.iter_mut().zip(slopes) {
+                                *score = weight(*score, log_sum);
+                                *slope = *score * (*slope - mean);
+                            }
+                        }
+                    },
+                );
+                let [weights, slopes] =
+                    [&weights, &slopes].map(|tile| Mat::dense(tile, keys.len()));
+                gemm(dv, true, 1.0, weights.t(), self.rows(&grad, &queries));
+                gemm(dk, true, scale, slopes.t(), self.rows(&q, &queries));
+                gemm(dq, true, scale, slopes, self.rows(&k, &keys));
+            }
+        }
+        [dq, dk, dv]
+    }
+
+    /// Fills `scores` with one tile, scaled, biased and masked.
+    fn score(
+        &self,
+        scores: &mut Vec<f32>,
+        head: usize,
+        [q, k]: [&[f32]; 2],
+        [queries, keys]: [&Range<usize>; 2],
+    ) {
+        scores.resize(queries.len() * keys.len(), 0.0);
+        gemm(scores, false, self.sizes.scale(), self.rows(q, queries), self.rows(k, keys).t());
+        for (row, query) in scores.chunks_mut(keys.len()).zip(queries.clone()) {
+            if let Some((bias, strides)) = &self.bias {
+                let start = head / self.sizes.heads * strides[0]
+                    + head % self.sizes.heads * strides[1]
+                    + query * strides[2];
+                for (score, key) in row.iter_mut().zip(keys.clone()) {
+                    *score += bias[start + key * strides[3]];
+                }
+            }
+            if self.causal {
+                row[(query + 1).saturating_sub(keys.start).min(keys.len())..].fill(MASKED);
+            }
+        }
+    }
+
+    /// One head of a tensor, as a dense matrix.
+    fn split(&self, all: &[f32], head: usize) -> Vec<f32> {
+        let Sizes { batch, heads, head_size, .. } = self.sizes;
+        let picture = &all[head / heads * (all.len() / batch)..][..all.len() / batch];
+        let rows: Vec<_> = picture.chunks(head_size).skip(head % heads).step_by(heads).collect();
+        rows.concat()
+    }
+
+    /// Adds one head's `rows` into a tensor, from token `first` on.
+    fn merge(&self, all: &mut [f32], rows: &[f32], head: usize, first: usize) {
+        let Sizes { batch, heads, head_size, .. } = self.sizes;
+        let start = head / heads * (all.len() / batch) + (first * heads + head % heads) * head_size;
+        for (target, row) in all[start..].chunks_mut(heads * head_size).zip(rows.chunks(head_size))
+        {
+            target.iter_mut().zip(row).for_each(|(target, value)| *target += value);
+        }
+    }
+
+    fn rows<'b>(&self, head: &'b [f32], tokens: &Range<usize>) -> Mat<'b> {
+        let size = self.sizes.head_size;
+        Mat::dense(&head[tokens.start * size..tokens.end * size], size)
+    }
+}
+
+#[inline(always)]
+fn weight(score: f32, top: f32) -> f32 {
+    if score <= MASKED { 0.0 } else { exp(score - top) }
+}
+
+fn tiles(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(len).map(move |start| start..all.end.min(start + len))
+}

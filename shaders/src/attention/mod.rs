@@ -1,0 +1,120 @@
+//! Tiled attention with an online softmax, after FlashAttention (Dao et al., 2022).
+//!
+//! The forward pass keeps one number for each query, the logarithm of its softmax's sum. The
+//! backward pass rebuilds each tile of weights from it, so nothing grows with queries × keys.
+
+mod cpu;
+mod gpu;
+pub(crate) mod reference;
+
+use crate::device::Engine;
+use crate::{DType, Tensor};
+
+/// Scores at or below this count as masked. A query with every key masked gives zeros.
+const MASKED: f32 = -1e30;
+
+/// `softmax(q kᵀ / √D + bias) v`, for each head.
+#[derive(Clone)]
+pub struct Attention {
+    /// [B, …, H × D]. The axes between the first and the last are the tokens.
+    pub q: Tensor,
+    pub k: Tensor,
+    pub v: Tensor,
+    pub heads: usize,
+    /// Whether a query sees only the keys up to its own position.
+    pub causal: bool,
+    /// f32, [B, H, queries, keys], where any axis may be 1.
+    pub bias: Option<Tensor>,
+}
+
+/// The result, and all that the backward pass needs beside the inputs.
+#[derive(Clone)]
+pub struct Attended {
+    pub out: Tensor,
+    /// [B, H, queries]
+    log_sums: Tensor,
+}
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    batch: usize,
+    heads: usize,
+    queries: usize,
+    keys: usize,
+    head_size: usize,
+}
+
+impl Sizes {
+    fn scale(self) -> f32 {
+        (self.head_size as f32).sqrt().recip()
+    }
+
+    /// The arithmetic in one product of queries with keys.
+    fn flops(self) -> usize {
+        2 * self.batch * self.heads * self.queries * self.keys * self.head_size
+    }
+}
+
+impl Attention {
+    pub fn forward(&self) -> Attended {
+        let (sizes, device) = (self.sizes(), self.q.device());
+        let mut out = self.q.empty_like();
+        let mut log_sums =
+            Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
+        match device.run(2 * sizes.flops(), self.touched()) {
+            Engine::Cpu => cpu::forward(self, &mut out, &mut log_sums),
+            Engine::Gpu(card) => gpu::forward(card, self, &out, &log_sums),
+            Engine::Idle => {}
+        }
+        Attended { out, log_sums }
+    }
+
+    /// The gradients of `q`, `k` and `v`, from `grad`, that of the result.
+    pub fn backward(&self, attended: &Attended, grad: &Tensor) -> [Tensor; 3] {
+        assert!(grad.shape() == self.q.shape() && grad.dtype() == self.q.dtype());
+        let device = self.q.device();
+        let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
+        let summaries = Tensor::empty(device, &[attended.log_sums.count(), 2], DType::F32);
+        match device.run(5 * self.sizes().flops(), 2 * self.touched()) {
+            Engine::Cpu => cpu::backward(self, attended, grad, &mut gradients),
+            Engine::Gpu(card) => gpu::backward(card, self, attended, grad, &summaries, &gradients),
+            Engine::Idle => {}
+        }
+        gradients
+    }
+
+    fn sizes(&self) -> Sizes {
+        let Self { q, k, v, heads, .. } = self;
+        let batch = q.shape()[0];
+        assert!(k.shape() == v.shape() && k.shape()[0] == batch && k.width() == q.width());
+        assert!(
+            k.dtype() == q.dtype() && v.dtype() == q.dtype() && q.width().is_multiple_of(*heads)
+        );
+        Sizes {
+            batch,
+            heads: *heads,
+            queries: q.rows() / batch,
+            keys: k.rows() / batch,
+            head_size: q.width() / heads,
+        }
+    }
+
+    /// The bias's strides, with 0 for an axis that is broadcast.
+    fn bias_strides(&self) -> [usize; 4] {
+        let Some(bias) = &self.bias else { return [0; 4] };
+        let (Sizes { batch, heads, queries, keys, .. }, dims) = (self.sizes(), bias.dims::<4>());
+        assert!(
+            dims.iter()
+                .zip([batch, heads, queries, keys])
+                .all(|(&dim, full)| dim == 1 || dim == full)
+        );
+        assert_eq!(bias.dtype(), DType::F32);
+        std::array::from_fn(
+            |axis| if dims[axis] == 1 { 0 } else { dims[axis + 1..].iter().product() },
+        )
+    }
+
+    fn touched(&self) -> usize {
+        2 * (self.q.byte_size() + self.k.byte_size())
+    }
+}

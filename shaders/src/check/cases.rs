@@ -1,0 +1,196 @@
+//! One comparison for each kernel, forward and backward, at any size.
+
+use burn::tensor::{Gradients, Tensor as Plain};
+
+use super::trial::{Fault, Trial};
+use crate::attention::{self, Attention};
+use crate::norm::{self, Moments, Norm, Over};
+use crate::pointwise::{self, Activation};
+use crate::product::{self, Convolution, Matrix, Product};
+use crate::{DType, Tensor, layout};
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionCase {
+    pub batch: usize,
+    pub heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub head_size: usize,
+    pub causal: bool,
+    pub bias: Option<[usize; 4]>,
+}
+
+impl Trial<'_> {
+    pub fn attention(&self, case: AttentionCase) -> Result<(), Fault> {
+        let AttentionCase { batch, heads, queries, keys, head_size, causal, bias } = case;
+        let [(q, plain_q), (k, plain_k), (v, plain_v)] =
+            [queries, keys, keys].map(|tokens| self.input([batch, tokens, heads * head_size]));
+        let (bias, plain_bias) = bias.map(|shape| self.input_as(shape, DType::F32)).unzip();
+        let inputs = [plain_q, plain_k, plain_v];
+        let plain = attention::reference::attention(inputs.clone(), heads, causal, plain_bias);
+
+        let ours = Attention { q, k, v, heads, causal, bias };
+        let attended = ours.forward();
+        let (grad, gradients) = self.forward("attention", &attended.out, plain)?;
+        let names = [
+            "attention's query gradient",
+            "attention's key gradient",
+            "attention's value gradient",
+        ];
+        let results = ours.backward(&attended, &grad);
+        (0..3).try_for_each(|i| self.compare(names[i], &results[i], inputs[i].grad(&gradients)))
+    }
+
+    pub fn linear(&self, [rows, inputs, outputs]: [usize; 3], weights: DType) -> Result<(), Fault> {
+        let (x, plain_x) = self.input([rows, inputs]);
+        let (weight, plain_weight) = self.input_as([outputs, inputs], weights);
+        let (bias, plain_bias) = self.input_as([1, outputs], DType::F32);
+        let plain = plain_x.clone().matmul(plain_weight.transpose()) + plain_bias;
+
+        let product = Product::new(Matrix::of(&x), Matrix::of(&weight).t()).biased(Some(&bias));
+        let (grad, gradients) =
+            self.forward("matmul", &product.compute(&[rows, outputs], self.dtype), plain)?;
+        let ours =
+            Product::new(Matrix::of(&grad), Matrix::of(&weight)).compute(x.shape(), self.dtype);
+        self.compare("matmul's input gradient", &ours, plain_x.grad(&gradients))
+    }
+
+    /// The narrow products of a LoRA, whose f32 matrices lie in one flat tensor.
+    pub fn adapter(&self, [rows, inputs, outputs]: [usize; 3], rank: usize) -> Result<(), Fault> {
+        let (x, plain_x) = self.input([rows, inputs]);
+        let (mut y, plain_y) = self.input([rows, outputs]);
+        let (flat, plain_flat) = self.input_as([rank * (inputs + outputs)], DType::F32);
+        let plain_down = plain_flat.clone().narrow(0, 0, rank * inputs).reshape([rank, inputs]);
+        let plain_up =
+            plain_flat.clone().narrow(0, rank * inputs, outputs * rank).reshape([outputs, rank]);
+        let plain = plain_y
+            + plain_x.clone().matmul(plain_down.transpose()).matmul(plain_up.transpose()) * 0.5;
+
+        let (down, up) = (
+            Matrix::within(&flat, 0, rank, inputs),
+            Matrix::within(&flat, rank * inputs, outputs, rank),
+        );
+        let hidden =
+            Product::new(Matrix::of(&x), down.t()).scaled(0.5).compute(&[rows, rank], DType::F32);
+        Product::new(Matrix::of(&hidden), up.t()).add_to(&mut y, 0);
+        let (grad, gradients) = self.forward("an adapter", &y, plain)?;
+
+        let pulled =
+            Product::new(Matrix::of(&grad), up).scaled(0.5).compute(&[rows, rank], DType::F32);
+        let mut of_flat = pointwise::zeros(self.device, flat.shape(), DType::F32);
+        Product::new(Matrix::of(&pulled).t(), Matrix::of(&x)).add_to(&mut of_flat, 0);
+        Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
+            .add_to(&mut of_flat, rank * inputs);
+        self.compare("an adapter's gradient", &of_flat, plain_flat.grad(&gradients))?;
+        let of_x = Product::new(Matrix::of(&pulled), down).compute(x.shape(), self.dtype);
+        self.compare("an adapter's input gradient", &of_x, plain_x.grad(&gradients))
+    }
+
+    pub fn convolution(
+        &self,
+        batch: usize,
+        [inputs, outputs]: [usize; 2],
+        shape: Convolution,
+        weights: DType,
+    ) -> Result<(), Fault> {
+        let (x, plain_x) = self.input([batch, shape.input[0], shape.input[1], inputs]);
+        let (weight, plain_weight) =
+            self.input_as([shape.size * shape.size, outputs, inputs], weights);
+        let (bias, plain_bias) = self.input_as([outputs], DType::F32);
+        let plain =
+            product::reference::convolution(plain_x.clone(), plain_weight, plain_bias, shape);
+
+        let ours = Product::convolution(&x, &weight, shape)
+            .biased(Some(&bias))
+            .compute(&plain.dims(), self.dtype);
+        let (grad, gradients) = self.forward("convolution", &ours, plain)?;
+        let ours = Product::input_gradient(&grad, &weight, shape).compute(x.shape(), self.dtype);
+        self.compare("convolution's input gradient", &ours, plain_x.grad(&gradients))
+    }
+
+    pub fn norm(&self, shape: [usize; 3], over: Over, silu: bool) -> Result<(), Fault> {
+        let (x, plain_x) = self.input(shape);
+        let [(weight, plain_weight), (bias, plain_bias)] =
+            [(); 2].map(|()| self.input_as([shape[2]], DType::F32));
+        let ours = Norm { over, epsilon: 1e-2, weight, bias, silu };
+        let plain = norm::reference::norm(plain_x.clone(), plain_weight, plain_bias, &ours);
+
+        let moments = Moments::of(&x, over);
+        let (grad, gradients) = self.forward("a norm", &ours.apply(&x, &moments), plain)?;
+        self.compare(
+            "a norm's gradient",
+            &ours.input_gradient(&x, &moments, &grad),
+            plain_x.grad(&gradients),
+        )
+    }
+
+    /// The last axis is even.
+    pub fn pointwise(&self, shape: [usize; 3]) -> Result<(), Fault> {
+        let (x, plain_x) = self.input(shape);
+        for activation in [Activation::Silu, Activation::Gelu, Activation::QuickGelu] {
+            let plain = pointwise::reference::activate(activation, plain_x.clone());
+            let (grad, gradients) =
+                self.forward("an activation", &pointwise::activate(activation, &x, None), plain)?;
+            let ours = pointwise::activate(activation, &x, Some(&grad));
+            self.compare("an activation's gradient", &ours, plain_x.grad(&gradients))?;
+        }
+        let plain = pointwise::reference::geglu(plain_x.clone());
+        let (grad, gradients) = self.forward("GEGLU", &pointwise::geglu(&x, None), plain)?;
+        self.compare(
+            "GEGLU's gradient",
+            &pointwise::geglu(&x, Some(&grad)),
+            plain_x.grad(&gradients),
+        )?;
+
+        let (y, plain_y) = self.input_as(shape, DType::F32);
+        let plain = plain_x.clone() * 0.5 - plain_y * 3.0;
+        self.compare(
+            "a weighted sum",
+            &pointwise::combine(0.5, &x, -3.0, &y, self.dtype),
+            Some(plain),
+        )?;
+        let (rows, plain_rows) = self.input([shape[0], shape[2]]);
+        self.compare(
+            "a broadcast sum",
+            &pointwise::add(&x, &rows),
+            Some(plain_x + plain_rows.unsqueeze_dim(1)),
+        )
+    }
+
+    pub fn layout(&self, shape: [usize; 4]) -> Result<(), Fault> {
+        let (x, plain_x) = self.input(shape);
+        let (y, plain_y) = self.input([shape[0], shape[1], shape[2], 3]);
+        let joined = layout::join(&x, &y);
+        self.compare(
+            "joining",
+            &joined,
+            Some(Plain::cat(vec![plain_x.clone(), plain_y.clone()], 3)),
+        )?;
+        self.compare(
+            "cutting",
+            &layout::narrow(&joined, 3, shape[3]..shape[3] + 3),
+            Some(plain_y),
+        )?;
+
+        let size = [2 * shape[1] - 1, 2 * shape[2]];
+        let plain = layout::reference::enlarge(plain_x.clone(), size);
+        let (grad, gradients) = self.forward("enlarging", &layout::enlarge(&x, size), plain)?;
+        self.compare(
+            "enlarging's gradient",
+            &layout::enlarge_gradient(&grad),
+            plain_x.grad(&gradients),
+        )
+    }
+
+    /// Compares two results, then draws a gradient for them and takes it through the reference.
+    fn forward<const D: usize>(
+        &self,
+        kernel: &'static str,
+        ours: &Tensor,
+        plain: Plain<D>,
+    ) -> Result<(Tensor, Gradients), Fault> {
+        self.compare(kernel, ours, Some(plain.clone()))?;
+        let (grad, plain_grad) = self.input(plain.dims());
+        Ok((grad, (plain * plain_grad).sum().backward()))
+    }
+}

@@ -1,0 +1,311 @@
+//! Every kernel against its reference on ragged sizes: on the CPU, and for real on the first GPU
+//! adapter, software or not, through both SPIR-V and WGSL.
+
+use std::io::Write;
+use std::sync::LazyLock;
+
+use burn::tensor::wgpu::{WgpuBackend, wgpu};
+use burn::tensor::{Device as BurnDevice, DeviceKind};
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+
+use super::*;
+use crate::attention::Attention;
+use crate::norm::Moments;
+use crate::{Card, DeviceError, Tensor, layout, open_wgsl, pointwise};
+
+/// The native backend, then WGSL.
+static GPUS: LazyLock<Vec<BurnDevice>> = LazyLock::new(|| {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: wgpu::Backends::VULKAN | wgpu::Backends::METAL,
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let Ok(adapter) = cubecl::future::block_on(instance.request_adapter(&Default::default()))
+    else {
+        assert!(
+            std::env::var_os("LORAKILN_REQUIRE_GPU").is_none(),
+            "no GPU adapter, and LORAKILN_REQUIRE_GPU is set"
+        );
+        // Written past the test harness, which would swallow it.
+        writeln!(
+            std::io::stderr(),
+            "\n*** NO GPU ADAPTER: THE GPU KERNELS WERE NOT TESTED. Run scripts/test. ***\n"
+        )
+        .unwrap();
+        return Vec::new();
+    };
+    let api = if cfg!(target_os = "macos") { WgpuBackend::Metal } else { WgpuBackend::Vulkan };
+    let native =
+        BurnDevice::wgpu_options().device_kind(DeviceKind::DefaultDevice).graphics_api(api).init();
+    vec![native.unwrap(), open_wgsl(&instance, &adapter).unwrap()]
+});
+
+fn open(card: Card, bytes: u64) -> Device {
+    let device = Device::gpu(card);
+    device.reserve(bytes).unwrap();
+    device
+}
+
+fn cards() -> impl Iterator<Item = Card> {
+    GPUS.iter().map(|gpu| Card::new(gpu).unwrap())
+}
+
+fn devices() -> Vec<Device> {
+    cards().map(|card| open(card, 32 << 20)).chain([Device::cpu()]).collect()
+}
+
+fn dtypes(device: &Device) -> Vec<DType> {
+    device.card().map_or(DType::ALL.to_vec(), |card| card.dtypes().to_vec())
+}
+
+fn name(device: &Device) -> &'static str {
+    device.card().map_or("cpu", Card::runtime)
+}
+
+/// Runs seeded cases in f32 on every device. GPUs get fewer, as each may compile a kernel.
+fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Result<(), Fault>) {
+    for device in devices() {
+        let cases_here = if device.is_cpu() { 48 } else { 8 };
+        let config = ProptestConfig {
+            cases: cases_here,
+            rng_seed: RngSeed::Fixed(7),
+            max_shrink_iters: 0,
+            failure_persistence: None,
+            ..Default::default()
+        };
+        let result = TestRunner::new(config)
+            .run(&cases, |case| Ok(run(&Trial::new(&device, DType::F32, 1), case)?));
+        result.unwrap_or_else(|error| panic!("on {}: {error}", name(&device)));
+    }
+}
+
+fn needs(dtype: DType, units: bool) -> Needs {
+    Needs { dtype, weights: dtype, head_sizes: vec![40], units }
+}
+
+#[test]
+fn attention_matches_on_ragged_sizes() {
+    let sizes = (1..3usize, 1..4usize, 1..200usize, 1..200usize, 8..=48usize);
+    on_every_device(
+        (sizes, any::<bool>(), any::<Option<[bool; 4]>>()),
+        |trial, (sizes, causal, bias)| {
+            let (batch, heads, queries, keys, head_size) = sizes;
+            let full = [batch, heads, queries, keys];
+            let bias = bias
+                .map(|kept| std::array::from_fn(|axis| if kept[axis] { full[axis] } else { 1 }));
+            trial.attention(AttentionCase { batch, heads, queries, keys, head_size, causal, bias })
+        },
+    );
+}
+
+#[test]
+fn attention_matches_for_every_models_head_size_and_over_several_cpu_tiles() {
+    for device in devices() {
+        for (head_size, queries, keys) in
+            [(8, 131, 1100), (40, 67, 77), (80, 65, 77), (160, 30, 65), (512, 9, 66)]
+        {
+            let case = AttentionCase {
+                batch: 1,
+                heads: 1,
+                queries,
+                keys,
+                head_size,
+                causal: false,
+                bias: None,
+            };
+            assert_eq!(
+                Trial::new(&device, DType::F32, 2).attention(case),
+                Ok(()),
+                "{case:?} on {}",
+                name(&device)
+            );
+        }
+    }
+}
+
+#[test]
+fn masked_keys_get_no_weight_and_a_query_that_sees_nothing_gets_zeros() {
+    for device in devices() {
+        let tensor = |shape: &[usize], values: &[f32]| {
+            Tensor::from_values(&device, shape, DType::F32, values)
+        };
+        let x = tensor(&[1, 2, 8], &[[1.0; 8], [3.0; 8]].concat());
+        let hidden = f32::NEG_INFINITY;
+        let bias = Some(tensor(&[1, 1, 2, 2], &[0.0, hidden, hidden, hidden]));
+        let attention =
+            Attention { q: x.clone(), k: x.clone(), v: x.clone(), heads: 1, causal: false, bias };
+        let attended = attention.forward();
+        let expected = [[1.0; 8], [0.0; 8]].concat();
+        assert_eq!(attended.out.read().unwrap(), expected, "on {}", name(&device));
+        let gradients = attention.backward(&attended, &x).map(|gradient| gradient.read().unwrap());
+        for (gradient, expected) in
+            gradients.iter().zip([&vec![0.0; 16], &vec![0.0; 16], &expected])
+        {
+            assert!(
+                gradient.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5),
+                "on {}",
+                name(&device)
+            );
+        }
+    }
+}
+
+#[test]
+fn attention_memory_grows_linearly() {
+    let peak = |tokens| {
+        let device = Device::dry_gpu(1 << 31);
+        let x = || Tensor::empty(&device, &[1, tokens, 320], DType::F16);
+        let attention = Attention { q: x(), k: x(), v: x(), heads: 8, causal: false, bias: None };
+        attention.backward(&attention.forward(), &x());
+        device.peak()
+    };
+    assert_eq!(peak(16_384), 16 * peak(1024));
+}
+
+#[test]
+fn products_match_on_ragged_sizes() {
+    on_every_device([1..700usize, 1..700usize, 1..400usize], |trial, sizes| {
+        trial.linear(sizes, DType::F32)
+    });
+    on_every_device(
+        ([1..1500usize, 1..50usize, 1..50usize], 1..20usize),
+        |trial, (sizes, rank)| trial.adapter(sizes, rank),
+    );
+}
+
+#[test]
+fn convolutions_match_on_ragged_sizes() {
+    let shapes = (
+        prop::sample::select(vec![1, 3]),
+        1..=2usize,
+        [0..2usize, 0..2usize],
+        [1..14usize, 1..14usize],
+    );
+    on_every_device(
+        (1..3usize, [1..150usize, 1..40usize], shapes),
+        |trial, (batch, channels, shape)| {
+            let (size, stride, padding, input) = shape;
+            let shape = Convolution {
+                size,
+                stride,
+                padding: padding.map(|p| p * (size / 2)),
+                input,
+                output: input.map(|side| side.div_ceil(stride)),
+            };
+            trial.convolution(batch, channels, shape, DType::F32)
+        },
+    );
+}
+
+#[test]
+fn norms_match_on_ragged_sizes() {
+    on_every_device(
+        (1..3usize, 1..900usize, 1..5usize, 1..12usize, any::<bool>()),
+        |trial, (batch, pixels, groups, each, silu)| {
+            trial.norm([batch, pixels, groups * each], Over::Groups(groups), silu)?;
+            trial.norm([batch, groups, pixels], Over::Token, silu)
+        },
+    );
+}
+
+#[test]
+fn moments_of_bands_merge_to_those_of_the_picture_even_far_from_zero() {
+    for device in devices() {
+        let values: Vec<f32> =
+            (0..6000).map(|i| 300.0 + (i as f32 * 0.7).sin() + (i / 3000) as f32).collect();
+        let x = Tensor::from_values(&device, &[1, 50, 30, 4], DType::F32, &values);
+        let filled = |value| Tensor::from_values(&device, &[4], DType::F32, &[value; 4]);
+        let norm = crate::norm::Norm {
+            over: Over::Groups(1),
+            epsilon: 0.0,
+            weight: filled(1.0),
+            bias: filled(0.0),
+            silu: false,
+        };
+        let [top, bottom] =
+            [0..7, 7..50].map(|rows| Moments::of(&layout::narrow(&x, 1, rows), norm.over));
+        let normal = norm.apply(&x, &top.merged(&bottom)).read().unwrap();
+        let mean = |power| normal.iter().map(|value| value.powi(power)).sum::<f32>() / 6000.0;
+        assert!(mean(1).abs() < 1e-3 && (mean(2) - 1.0).abs() < 1e-3, "on {}", name(&device));
+    }
+}
+
+#[test]
+fn small_kernels_match_on_ragged_sizes() {
+    on_every_device([1..4usize, 1..9usize, 1..9usize, 1..40usize], |trial, shape| {
+        trial.pointwise([shape[0], shape[1], 2 * shape[3]])?;
+        trial.layout(shape)
+    });
+}
+
+#[test]
+fn the_self_check_passes_in_every_type_within_its_memory() {
+    for device in cards().map(|card| open(card, MEMORY)).chain([Device::cpu()]) {
+        for dtype in dtypes(&device) {
+            let weights = if dtypes(&device).contains(&DType::F16) && dtype == DType::F32 {
+                DType::F16
+            } else {
+                dtype
+            };
+            let needs = Needs { weights, head_sizes: vec![40, 512], ..needs(dtype, false) };
+            assert_eq!(verify(&device, &needs, &|| ()), Ok(vec![]), "{dtype} on {}", name(&device));
+        }
+    }
+}
+
+fn cards_with_units() -> Vec<Card> {
+    let found: Vec<_> = cards().filter(|card| card.has_units(DType::F16)).collect();
+    if found.is_empty() {
+        writeln!(std::io::stderr(), "\n*** NO MATRIX UNITS: THEIR KERNELS WERE NOT TESTED. ***\n")
+            .unwrap();
+    }
+    found
+}
+
+#[test]
+fn the_paths_on_matrix_units_pass_and_are_then_used() {
+    for device in cards_with_units().into_iter().map(|card| open(card, MEMORY)) {
+        assert_eq!(verify(&device, &needs(DType::F16, true), &|| ()), Ok(vec![]));
+        let card = device.card().unwrap();
+        assert!(card.uses_units(Family::Product) && card.uses_units(Family::Attention));
+    }
+}
+
+#[test]
+fn a_path_that_fails_the_self_check_is_not_used() {
+    for mut card in cards_with_units() {
+        card.sabotaged = true;
+        let device = open(card, MEMORY);
+        let rejected = verify(&device, &needs(DType::F16, true), &|| ()).unwrap();
+        assert!(
+            matches!(
+                rejected[..],
+                [Rejected { family: Family::Attention, fault: Fault::Wrong { .. } }]
+            ),
+            "{rejected:?}"
+        );
+        assert!(!device.card().unwrap().uses_units(Family::Attention));
+        assert_eq!(
+            check_family(
+                &Trial::new(&device, DType::F16, 3),
+                Family::Attention,
+                &needs(DType::F16, true)
+            ),
+            Ok(())
+        );
+    }
+}
+
+#[test]
+fn a_device_that_runs_out_says_so_on_reading_and_gives_no_values() {
+    for device in cards().map(|card| open(card, 1 << 20)) {
+        let small = pointwise::zeros(&device, &[1, 16], DType::F32);
+        assert_eq!(small.read(), Ok(vec![0.0; 16]));
+        let large = pointwise::zeros(&device, &[1, 1 << 20], DType::F32);
+        assert_eq!(
+            pointwise::add(&large, &large).read(),
+            Err(DeviceError::Refused { bytes: 4 << 20 })
+        );
+        assert!(small.read().is_err());
+    }
+}

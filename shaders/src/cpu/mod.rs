@@ -1,0 +1,48 @@
+//! What the CPU twins share: a safe matrix product, and maths that compiles to vector code.
+
+pub mod gemm;
+pub mod math;
+
+use rayon::prelude::*;
+
+/// Elements in one task of element-wise work.
+const TASK: usize = 1 << 14;
+
+/// Runs `work` compiled for the widest vectors that this processor has. Only code that is inlined
+/// into it gains, so pass an `#[inline(always)]` closure.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
+
+/// Calls `work` with each row's number and the row, in parallel and [`vectorized`].
+#[inline(always)]
+pub fn each_row(out: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    let rows = TASK.div_ceil(width);
+    out.par_chunks_mut(rows * width).enumerate().for_each(|(task, chunk)| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (i, row) in chunk.chunks_mut(width).enumerate() {
+                    work(task * rows + i, row);
+                }
+            },
+        );
+    });
+}
+
+/// `out[i] = f(x[i], y[i])`, in parallel and [`vectorized`].
+#[inline(always)]
+pub fn zip_map(out: &mut [f32], x: &[f32], y: &[f32], f: impl Fn(f32, f32) -> f32 + Sync) {
+    each_row(
+        out,
+        TASK,
+        #[inline(always)]
+        |task, out| {
+            let inputs = x[task * TASK..].iter().zip(&y[task * TASK..]);
+            for (out, (x, y)) in out.iter_mut().zip(inputs) {
+                *out = f(*x, *y);
+            }
+        },
+    );
+}

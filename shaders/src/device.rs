@@ -1,0 +1,274 @@
+//! A place where tensors live and kernels run, and the account of its memory and work.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cubecl::server::Handle;
+
+use crate::arena::{ALIGNMENT, Arena};
+use crate::gpu::Card;
+
+/// Why a device stopped computing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DeviceError {
+    #[error("the device refused {bytes} bytes of memory")]
+    Refused { bytes: u64 },
+    #[error("a tensor of {bytes} bytes is larger than the device's largest buffer, {limit} bytes")]
+    Oversized { bytes: u64, limit: u64 },
+    #[error("{0}")]
+    Driver(String),
+}
+
+/// What a device has been asked to do. The planner turns this into time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    pub flops: f64,
+    /// Bytes that kernels read and wrote.
+    pub touched: f64,
+    pub kernels: u64,
+    /// Bytes copied between the host and the device.
+    pub moved: f64,
+    /// Bytes copied to the device while it computed.
+    pub moved_aside: f64,
+    /// Bytes that the host wrote into new tensors, such as weights from a file.
+    pub filled: f64,
+    /// Times that the host had to wait for the device.
+    pub waits: u64,
+}
+
+/// The CPU or a GPU, real or dry. A dry device keeps the same accounts and computes nothing.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    kind: Kind,
+    ledger: Mutex<Ledger>,
+}
+
+enum Kind {
+    Cpu { dry: bool },
+    Gpu { card: Option<Card>, slab: u64, host: Device },
+}
+
+#[derive(Default)]
+struct Ledger {
+    arena: Option<Arena>,
+    slabs: Vec<Handle>,
+    reserved: u64,
+    in_use: u64,
+    peak: u64,
+    work: Work,
+    allocations: u64,
+    refuse_at: Option<u64>,
+    failure: Option<DeviceError>,
+}
+
+/// What runs the next kernel.
+pub(crate) enum Engine<'a> {
+    Cpu,
+    Gpu(&'a Card),
+    /// The device is dry, or has failed.
+    Idle,
+}
+
+/// A tensor's share of a device's memory, returned when dropped.
+pub(crate) struct Lease {
+    pub device: Device,
+    pub handle: Option<Handle>,
+    address: Option<u64>,
+    bytes: u64,
+}
+
+impl Device {
+    pub fn cpu() -> Self {
+        Self::new(Kind::Cpu { dry: false })
+    }
+
+    /// A GPU with no memory yet: see [`Self::reserve`].
+    pub fn gpu(card: Card) -> Self {
+        Self::new(Kind::Gpu { slab: card.largest_buffer(), card: Some(card), host: Self::cpu() })
+    }
+
+    pub fn dry_cpu() -> Self {
+        Self::new(Kind::Cpu { dry: true })
+    }
+
+    pub fn dry_gpu(largest_buffer: u64) -> Self {
+        Self::new(Kind::Gpu { card: None, slab: largest_buffer, host: Self::dry_cpu() })
+    }
+
+    fn new(kind: Kind) -> Self {
+        let arena = match kind {
+            Kind::Cpu { .. } => None,
+            Kind::Gpu { slab, .. } => Some(Arena::new(slab)),
+        };
+        Self(Arc::new(Inner { kind, ledger: Mutex::new(Ledger { arena, ..Ledger::default() }) }))
+    }
+
+    /// Where this device's offloaded tensors go. The CPU is its own host.
+    pub fn host(&self) -> &Self {
+        match &self.0.kind {
+            Kind::Cpu { .. } => self,
+            Kind::Gpu { host, .. } => host,
+        }
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        matches!(self.0.kind, Kind::Cpu { .. })
+    }
+
+    pub fn is_dry(&self) -> bool {
+        matches!(self.0.kind, Kind::Cpu { dry: true } | Kind::Gpu { card: None, .. })
+    }
+
+    pub fn card(&self) -> Option<&Card> {
+        match &self.0.kind {
+            Kind::Cpu { .. } => None,
+            Kind::Gpu { card, .. } => card.as_ref(),
+        }
+    }
+
+    /// Takes all the GPU memory that this device will ever use. The CPU needs none.
+    ///
+    /// # Panics
+    /// If memory was reserved before.
+    pub fn reserve(&self, bytes: u64) -> Result<(), DeviceError> {
+        let Some(card) = self.card() else { return Ok(()) };
+        let mut ledger = self.ledger();
+        assert_eq!(ledger.reserved, 0, "a device reserves its memory once");
+        let (bytes, slab) = (bytes.next_multiple_of(ALIGNMENT), card.largest_buffer());
+        let sizes = (0..bytes).step_by(slab as usize).map(|start| slab.min(bytes - start));
+        ledger.slabs = sizes.map(|size| card.allocate(size)).collect::<Result<_, _>>()?;
+        ledger.reserved = bytes;
+        Ok(())
+    }
+
+    /// The most memory needed so far: on a GPU the highest address, on the CPU the most bytes.
+    pub fn peak(&self) -> u64 {
+        self.ledger().peak
+    }
+
+    /// The bytes that living tensors hold.
+    pub fn in_use(&self) -> u64 {
+        self.ledger().in_use
+    }
+
+    /// The work since the last call, with what the host prepared for it.
+    pub fn take_work(&self) -> Work {
+        let mut work = std::mem::take(&mut self.ledger().work);
+        if !self.is_cpu() {
+            work.filled += self.host().take_work().filled;
+        }
+        work
+    }
+
+    /// How many tensors have been allocated.
+    pub fn allocations(&self) -> u64 {
+        self.ledger().allocations
+    }
+
+    /// Makes the allocation with this number, counted from 0, fail. For tests of recovery.
+    pub fn refuse_allocation(&self, number: u64) {
+        self.ledger().refuse_at = Some(number);
+    }
+
+    /// The first failure, without waiting for the device.
+    pub fn status(&self) -> Result<(), DeviceError> {
+        self.ledger().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Waits until all queued work is done.
+    pub fn sync(&self) -> Result<(), DeviceError> {
+        self.tally(|work| work.waits += 1);
+        if let Some(Err(error)) = self.card().map(Card::sync) {
+            self.fail(error);
+        }
+        self.status()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn fail(&self, error: DeviceError) {
+        self.ledger().failure.get_or_insert(error);
+    }
+
+    /// Lets the device compute again after the driver rejected a kernel.
+    pub(crate) fn forgive(&self) {
+        self.ledger().failure.take_if(|failure| matches!(failure, DeviceError::Driver(_)));
+    }
+
+    pub(crate) fn tally(&self, count: impl FnOnce(&mut Work)) {
+        count(&mut self.ledger().work);
+    }
+
+    /// Counts one kernel, and says what should run it.
+    pub(crate) fn run(&self, flops: usize, touched: usize) -> Engine<'_> {
+        self.tally(|work| {
+            work.flops += flops as f64;
+            work.touched += touched as f64;
+            work.kernels += 1;
+        });
+        self.engine()
+    }
+
+    pub(crate) fn engine(&self) -> Engine<'_> {
+        if self.is_dry() || self.ledger().failure.is_some() {
+            return Engine::Idle;
+        }
+        self.card().map_or(Engine::Cpu, Engine::Gpu)
+    }
+
+    pub(crate) fn lease(&self, exact: usize) -> Lease {
+        let bytes = (exact as u64).max(1).next_multiple_of(ALIGNMENT);
+        let mut lease = Lease { device: self.clone(), handle: None, address: None, bytes };
+        let ledger = &mut *self.ledger();
+        if ledger.refuse_at == Some(ledger.allocations) {
+            ledger.failure.get_or_insert(DeviceError::Refused { bytes });
+        }
+        ledger.allocations += 1;
+        ledger.in_use += bytes;
+        let (Kind::Gpu { card, slab, .. }, Some(arena)) = (&self.0.kind, &mut ledger.arena) else {
+            ledger.peak = ledger.peak.max(ledger.in_use);
+            return lease;
+        };
+        lease.address = arena.take(bytes);
+        let Some(address) = lease.address else {
+            ledger.failure.get_or_insert(DeviceError::Oversized { bytes, limit: *slab });
+            return lease;
+        };
+        ledger.peak = ledger.peak.max(address + bytes);
+        if address + bytes <= ledger.reserved {
+            let (whole, start) = (ledger.slabs[(address / slab) as usize].clone(), address % slab);
+            // Copies move whole 32-bit words.
+            let beyond = whole.size() - start - exact.max(1).next_multiple_of(4) as u64;
+            lease.handle = Some(whole.offset_start(start).offset_end(beyond));
+        } else if card.is_some() {
+            ledger.failure.get_or_insert(DeviceError::Refused { bytes });
+        }
+        lease
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.0.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let ledger = &mut *self.device.ledger();
+        ledger.in_use -= self.bytes;
+        if let (Some(arena), Some(address)) = (&mut ledger.arena, self.address) {
+            arena.give_back(address, self.bytes);
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Kind::Gpu { card: Some(card), .. } = &self.kind {
+            self.ledger.get_mut().unwrap_or_else(PoisonError::into_inner).slabs.clear();
+            card.release();
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The three types that tensors are stored in.
+
+use std::fmt;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use cubecl::ir::{ElemType, FloatKind};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+/// How a tensor's elements are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    F32,
+    F16,
+    BF16,
+}
+
+impl DType {
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::BF16];
+
+    /// Bytes in one element.
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Decodes `bytes`, which must be aligned for this type.
+    pub fn widen(self, bytes: &[u8], values: &mut [f32]) {
+        match self {
+            Self::F32 => values.copy_from_slice(cast_slice(bytes)),
+            Self::F16 => cast_slice::<u8, f16>(bytes).convert_to_f32_slice(values),
+            Self::BF16 => cast_slice::<u8, bf16>(bytes).convert_to_f32_slice(values),
+        }
+    }
+
+    /// Encodes `values`, rounding to nearest. `bytes` must be aligned for this type.
+    pub fn narrow(self, values: &[f32], bytes: &mut [u8]) {
+        match self {
+            Self::F32 => bytes.copy_from_slice(cast_slice(values)),
+            Self::F16 => cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
+            Self::BF16 => cast_slice_mut::<u8, bf16>(bytes).convert_from_f32_slice(values),
+        }
+    }
+
+    pub(crate) fn elem(self) -> ElemType {
+        ElemType::Float(match self {
+            Self::F32 => FloatKind::F32,
+            Self::F16 => FloatKind::F16,
+            Self::BF16 => FloatKind::BF16,
+        })
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+        })
+    }
+}

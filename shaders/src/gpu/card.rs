@@ -1,0 +1,215 @@
+//! An open GPU: its limits, its memory, and which kernels may use its matrix units.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use burn::backend::DispatchDevice;
+use cubecl::bytes::Bytes;
+use cubecl::client::Client;
+use cubecl::future::block_on;
+use cubecl::server::{Handle, ServerError};
+use cubecl_environment::stream::StreamId;
+
+use super::tile::{Tile, Units};
+use crate::arena::ALIGNMENT;
+use crate::{DType, DeviceError};
+
+/// Copies are cut into pieces of this size, which bounds the driver's staging memory.
+const PIECE: usize = 16 << 20;
+/// After queueing this much, uploads wait for the device, so that staging memory cannot pile up.
+const BACKLOG: usize = 128 << 20;
+
+/// The kernels that have a path on matrix units beside the portable one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Product,
+    Attention,
+}
+
+impl Family {
+    pub const ALL: [Self; 2] = [Self::Product, Self::Attention];
+}
+
+/// An open GPU.
+pub struct Card {
+    pub(crate) client: Client,
+    /// The same card on a second stream, for copies that overlap with kernels.
+    aside: Client,
+    copying_aside: AtomicBool,
+    dtypes: Vec<DType>,
+    /// By [`Family`]. They start off, and the self-check turns on those that pass.
+    units_on: [AtomicBool; 2],
+    /// Lets the self-check reach large tiles with small products.
+    forced_tile: Mutex<Option<(usize, usize)>>,
+    backlog: AtomicUsize,
+    /// Makes attention on matrix units give wrong results.
+    #[cfg(test)]
+    pub(crate) sabotaged: bool,
+}
+
+impl Card {
+    /// The GPU behind a Burn device, or `None` for Burn's CPU.
+    pub fn new(device: &burn::tensor::Device) -> Option<Self> {
+        let DispatchDevice::Cube(cube) = device.as_dispatch() else { return None };
+        let [client, aside] = [StreamId::current(), StreamId::allocate()].map(|stream| {
+            let mut client = cube.client();
+            // SAFETY: this only stops the stream from following the calling thread. Memory is
+            // reused as soon as a tensor is dropped, which is sound as all kernels share a stream.
+            unsafe { client.set_stream(stream) };
+            client
+        });
+        let supported = |dtype: &DType| {
+            device.supports_dtype(match dtype {
+                DType::F32 => burn::tensor::DType::F32,
+                DType::F16 => burn::tensor::DType::F16,
+                DType::BF16 => burn::tensor::DType::BF16,
+            })
+        };
+        Some(Self {
+            client,
+            aside,
+            copying_aside: AtomicBool::new(false),
+            dtypes: DType::ALL.into_iter().filter(supported).collect(),
+            units_on: Default::default(),
+            forced_tile: Mutex::new(None),
+            backlog: AtomicUsize::new(0),
+            #[cfg(test)]
+            sabotaged: false,
+        })
+    }
+
+    /// CubeCL's name for the runtime and its kernel language, such as `wgpu<spirv>`.
+    pub fn runtime(&self) -> &'static str {
+        self.client.name()
+    }
+
+    /// The types that the card can store.
+    pub fn dtypes(&self) -> &[DType] {
+        &self.dtypes
+    }
+
+    /// The largest tensor, in bytes. Kernels address bytes with 32 bits.
+    pub fn largest_buffer(&self) -> u64 {
+        self.client.properties().memory.max_page_size.min(1 << 31) / ALIGNMENT * ALIGNMENT
+    }
+
+    /// Whether the card has matrix units that our kernels can use for `dtype`.
+    pub fn has_units(&self, dtype: DType) -> bool {
+        self.units(dtype).is_some()
+    }
+
+    pub fn uses_units(&self, family: Family) -> bool {
+        self.units_on[family as usize].load(Ordering::Relaxed)
+    }
+
+    pub fn use_units(&self, family: Family, on: bool) {
+        self.units_on[family as usize].store(on, Ordering::Relaxed);
+    }
+
+    /// The matrix units that `family` may use for `dtype`.
+    pub(crate) fn units_for(&self, family: Family, dtype: DType) -> Option<Units> {
+        self.units(dtype).filter(|_| self.uses_units(family))
+    }
+
+    pub(crate) fn force_tile(&self, sides: Option<(usize, usize)>) {
+        *self.forced_tile.lock().unwrap_or_else(PoisonError::into_inner) = sides;
+    }
+
+    pub(crate) fn forced_tile(&self) -> Option<(usize, usize)> {
+        *self.forced_tile.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.client.properties().hardware.max_shared_memory_size
+    }
+
+    /// The largest usable shape that sums in f32. f32 itself has none, as TF32 would round it.
+    fn units(&self, dtype: DType) -> Option<Units> {
+        let properties = self.client.properties();
+        let widest_plane = properties.hardware.plane_size_max as usize;
+        let shapes = properties.features.matmul.cmma.iter().filter(|shape| {
+            let types = [shape.a_type, shape.b_type, shape.cd_type];
+            dtype != DType::F32 && types == [dtype.elem(), dtype.elem(), DType::F32.elem()]
+        });
+        shapes
+            .filter_map(|shape| Units::new([shape.m, shape.n, shape.k], widest_plane))
+            .filter(|units| Tile::new(64, 64, Some(*units)).is_some())
+            .max_by_key(|units| (units.m * units.n, units.k == 16, units.m))
+    }
+
+    /// A buffer of its own, outside CubeCL's pools, whose pages would round it up.
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<Handle, DeviceError> {
+        let client = &self.client;
+        let handle = client.memory_dedicated_allocation((), |()| client.empty(bytes as usize));
+        // A refusal shows only once the buffer is used.
+        let first_word = part(&handle, 0, 4);
+        self.write(&first_word, &[0; 4]);
+        self.read(&first_word, &mut [0; 4]).map_err(|_| DeviceError::Refused { bytes })?;
+        Ok(handle)
+    }
+
+    /// Returns dropped buffers to the driver. A card that has failed may be unable to.
+    pub(crate) fn release(&self) {
+        self.client.memory_cleanup().ok();
+        self.sync().ok();
+    }
+
+    pub(crate) fn write(&self, handle: &Handle, bytes: &[u8]) {
+        for (index, piece) in bytes.chunks(PIECE).enumerate() {
+            if self.backlog.fetch_add(piece.len(), Ordering::Relaxed) > BACKLOG {
+                // A failure stays with the device, and the next read reports it.
+                self.sync().ok();
+            }
+            write_piece(&self.client, handle, index, piece);
+        }
+    }
+
+    /// On CUDA, CubeCL stages each piece in pinned memory, from which the card fetches it alone.
+    pub(crate) fn write_aside(&self, handle: &Handle, bytes: &[u8]) {
+        if !self.copying_aside.swap(true, Ordering::Relaxed) {
+            // Starts the kernels that this copy is to overlap with.
+            self.client.flush().ok();
+        }
+        for (index, piece) in bytes.chunks(PIECE).enumerate() {
+            write_piece(&self.aside, handle, index, piece);
+        }
+    }
+
+    pub(crate) fn read(&self, handle: &Handle, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        for (index, piece) in bytes.chunks_mut(PIECE).enumerate() {
+            let source = part(handle, index * PIECE, piece.len().next_multiple_of(4));
+            let words = self.client.read_one(source).map_err(driver_error)?;
+            piece.copy_from_slice(&words[..piece.len()]);
+        }
+        self.backlog.store(0, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn sync(&self) -> Result<(), DeviceError> {
+        self.backlog.store(0, Ordering::Relaxed);
+        if self.copying_aside.swap(false, Ordering::Relaxed) {
+            block_on(self.aside.sync()).map_err(driver_error)?;
+        }
+        block_on(self.client.sync()).map_err(driver_error)
+    }
+}
+
+fn write_piece(client: &Client, handle: &Handle, index: usize, piece: &[u8]) {
+    let mut words = Vec::with_capacity(piece.len().next_multiple_of(4));
+    words.extend_from_slice(piece);
+    words.resize(piece.len().next_multiple_of(4), 0);
+    client.write(&part(handle, index * PIECE, words.len()), Bytes::from_bytes_vec(words));
+}
+
+fn part(handle: &Handle, start: usize, bytes: usize) -> Handle {
+    let beyond = handle.size_in_used() - (start + bytes) as u64;
+    handle.clone().offset_start(start as u64).offset_end(beyond)
+}
+
+/// CubeCL's errors run to many lines and end in a backtrace.
+fn driver_error(error: ServerError) -> DeviceError {
+    let text = error.to_string();
+    let lines = text.lines().map(str::trim).take_while(|line| !line.starts_with("Backtrace"));
+    let words: Vec<_> = lines.filter(|line| !line.is_empty()).take(8).collect();
+    DeviceError::Driver(words.join(" "))
+}

@@ -1,0 +1,34 @@
+//! The CPU twins.
+
+use super::Block;
+use crate::Tensor;
+use crate::cpu::each_row;
+
+pub fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
+    let size = source.dtype().size();
+    let run = |(start, pitch): (usize, usize), row: usize| {
+        let first = (start + row * pitch) * size;
+        first..first + block.len * size
+    };
+    let target = target.bytes_mut();
+    for row in 0..block.rows {
+        target[run(block.target, row)].copy_from_slice(&source.bytes()[run(block.source, row)]);
+    }
+}
+
+pub fn resize(x: &Tensor, [_, height, width, channels]: [usize; 4], shrink: bool, out: &mut [f32]) {
+    let ([_, source_height, source_width, _], x) = (x.dims(), x.values());
+    let sources = |at: usize, limit: usize| {
+        if shrink { 2 * at..limit.min(2 * at + 2) } else { at / 2..at / 2 + 1 }
+    };
+    each_row(out, channels, |pixel, out| {
+        let picture = pixel / width / height;
+        for row in sources(pixel / width % height, source_height) {
+            for column in sources(pixel % width, source_width) {
+                let source =
+                    &x[((picture * source_height + row) * source_width + column) * channels..];
+                out.iter_mut().zip(source).for_each(|(out, value)| *out += value);
+            }
+        }
+    });
+}

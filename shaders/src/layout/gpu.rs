@@ -1,0 +1,103 @@
+//! The GPU kernels, with one unit for each element written.
+
+use cubecl::prelude::*;
+
+use super::Block;
+use crate::Tensor;
+use crate::gpu::{Card, spread};
+
+#[derive(CubeType, CubeLaunch)]
+struct Runs {
+    start: usize,
+    pitch: usize,
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Sides {
+    height: usize,
+    width: usize,
+}
+
+#[cube(launch)]
+fn copy_element<T: Float>(
+    source: &[T],
+    target: &mut [T],
+    from: &Runs,
+    to: &Runs,
+    rows: usize,
+    len: usize,
+    #[define(T)] _type: ElemType,
+) {
+    let (row, column) = (ABSOLUTE_POS / len, ABSOLUTE_POS % len);
+    if row < rows {
+        target[to.start + row * to.pitch + column] = source[from.start + row * from.pitch + column];
+    }
+}
+
+#[cube(launch)]
+fn resize_element<T: Float>(
+    x: &[T],
+    out: &mut [T],
+    from: &Sides,
+    to: &Sides,
+    channels: usize,
+    #[comptime] shrink: bool,
+    #[define(T)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < out.len() {
+        let (pixel, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
+        let (picture, row, column) =
+            (pixel / to.width / to.height, pixel / to.width % to.height, pixel % to.width);
+        let mut sum = 0.0f32;
+        #[unroll]
+        for corner in 0..comptime!(if shrink { 4usize } else { 1usize }) {
+            let (row, column) = if shrink {
+                (2 * row + corner / 2, 2 * column + corner % 2)
+            } else {
+                (row / 2, column / 2)
+            };
+            if row < from.height && column < from.width {
+                sum += f32::cast_from(
+                    x[((picture * from.height + row) * from.width + column) * channels + channel],
+                );
+            }
+        }
+        out[ABSOLUTE_POS] = T::cast_from(sum);
+    }
+}
+
+pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block) {
+    let ((count, dim), dtype) = (spread(block.rows * block.len), source.dtype().elem());
+    let [from, to] =
+        [block.source, block.target].map(|(start, pitch)| RunsLaunch::new(start, pitch));
+    copy_element::launch(
+        &card.client,
+        count,
+        dim,
+        source.arg(),
+        target.arg(),
+        from,
+        to,
+        block.rows,
+        block.len,
+        dtype,
+    );
+}
+
+pub fn resize(card: &Card, x: &Tensor, shrink: bool, out: &Tensor) {
+    let ((count, dim), dtype) = (spread(out.count()), x.dtype().elem());
+    let [from, to] =
+        [x, out].map(|picture| SidesLaunch::new(picture.shape()[1], picture.shape()[2]));
+    resize_element::launch(
+        &card.client,
+        count,
+        dim,
+        x.arg(),
+        out.arg(),
+        from,
+        to,
+        x.width(),
+        shrink,
+        dtype,
+    );
+}

@@ -1,0 +1,92 @@
+//! Kernels that move elements: cutting, joining and enlarging.
+
+mod cpu;
+mod gpu;
+pub(crate) mod reference;
+
+use std::ops::Range;
+
+use crate::Tensor;
+use crate::device::Engine;
+
+/// `rows` runs of `len` elements, each with a start and a pitch in the source and in the target.
+#[derive(Clone, Copy)]
+struct Block {
+    rows: usize,
+    len: usize,
+    source: (usize, usize),
+    target: (usize, usize),
+}
+
+/// Part of `x` along one axis.
+pub fn narrow(x: &Tensor, axis: usize, range: Range<usize>) -> Tensor {
+    assert!(range.end <= x.shape()[axis]);
+    let mut shape = x.shape().to_vec();
+    shape[axis] = range.len();
+    let mut out = Tensor::empty(x.device(), &shape, x.dtype());
+    let ((rows, inner), pitch) = (around(x, axis), x.shape()[axis]);
+    let len = range.len() * inner;
+    copy(
+        x,
+        &mut out,
+        Block { rows, len, source: (range.start * inner, pitch * inner), target: (0, len) },
+    );
+    out
+}
+
+/// Writes `part` into `whole`, from `start` on along one axis.
+pub fn place(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
+    let ((rows, inner), pitch) = (around(whole, axis), whole.shape()[axis]);
+    assert!(around(part, axis) == (rows, inner) && start + part.shape()[axis] <= pitch);
+    assert_eq!(part.dtype(), whole.dtype());
+    let len = part.shape()[axis] * inner;
+    copy(
+        part,
+        whole,
+        Block { rows, len, source: (0, len), target: (start * inner, pitch * inner) },
+    );
+}
+
+/// The channels of `x`, then those of `y`.
+pub fn join(x: &Tensor, y: &Tensor) -> Tensor {
+    let mut out = Tensor::empty(x.device(), &x.shape_with_width(x.width() + y.width()), x.dtype());
+    let last = x.shape().len() - 1;
+    place(&mut out, last, 0, x);
+    place(&mut out, last, x.width(), y);
+    out
+}
+
+/// Doubles each pixel of [B, H, W, C] both ways. A side of `size` may be one less than double.
+pub fn enlarge(x: &Tensor, size: [usize; 2]) -> Tensor {
+    assert_eq!(size.map(|side| side.div_ceil(2)), x.shape()[1..3]);
+    resize(x, size, false)
+}
+
+/// The gradient of [`enlarge`]'s input: the sum of each 2 × 2 pixels of `grad`.
+pub fn enlarge_gradient(grad: &Tensor) -> Tensor {
+    resize(grad, [grad.shape()[1].div_ceil(2), grad.shape()[2].div_ceil(2)], true)
+}
+
+fn resize(x: &Tensor, [height, width]: [usize; 2], shrink: bool) -> Tensor {
+    let shape = [x.shape()[0], height, width, x.width()];
+    let mut out = Tensor::empty(x.device(), &shape, x.dtype());
+    match x.device().run(0, x.byte_size() + out.byte_size()) {
+        Engine::Cpu => out.update(|out| cpu::resize(x, shape, shrink, out)),
+        Engine::Gpu(card) => gpu::resize(card, x, shrink, &out),
+        Engine::Idle => {}
+    }
+    out
+}
+
+fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
+    match source.device().run(0, 2 * block.rows * block.len * source.dtype().size()) {
+        Engine::Cpu => cpu::copy(source, target, block),
+        Engine::Gpu(card) => gpu::copy(card, source, target, block),
+        Engine::Idle => {}
+    }
+}
+
+/// The products of the axes before and after `axis`.
+fn around(x: &Tensor, axis: usize) -> (usize, usize) {
+    (x.shape()[..axis].iter().product(), x.shape()[axis + 1..].iter().product())
+}

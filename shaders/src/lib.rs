@@ -1,0 +1,28 @@
+//! lorakiln's kernels, and the tensors and devices that they work on. This crate is internal to
+//! lorakiln, and its interface may change in any release.
+//!
+//! Each family of kernels is a folder. Its `mod.rs` checks shapes and allocates, `gpu.rs` holds
+//! the CubeCL kernels, `cpu.rs` their twin, and `reference.rs` the same maths in plain Burn
+//! operations, differentiated by Burn's autodiff. Tensors are dense, with channels last, and all
+//! arithmetic is in f32 whatever the stored type.
+//!
+//! Kernels return tensors, not results. A device remembers its first failure, stops computing,
+//! and reports the failure when any tensor is read.
+
+mod arena;
+pub mod attention;
+pub mod check;
+mod cpu;
+mod device;
+mod dtype;
+mod gpu;
+pub mod layout;
+pub mod norm;
+pub mod pointwise;
+pub mod product;
+mod tensor;
+
+pub use device::{Device, DeviceError, Work};
+pub use dtype::DType;
+pub use gpu::{Card, Family, open_wgsl};
+pub use tensor::Tensor;

@@ -1,0 +1,128 @@
+//! Group norm, with SiLU if wanted, and layer norm, which is one group over one token.
+
+mod cpu;
+mod gpu;
+pub(crate) mod reference;
+
+use crate::device::Engine;
+use crate::{DType, Tensor};
+
+/// What each mean and variance is taken over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Over {
+    /// One of this many groups of channels, through all of a picture's pixels.
+    Groups(usize),
+    /// One token's channels.
+    Token,
+}
+
+/// A norm with frozen weights, both f32.
+#[derive(Clone)]
+pub struct Norm {
+    pub over: Over,
+    pub epsilon: f32,
+    pub weight: Tensor,
+    pub bias: Tensor,
+    pub silu: bool,
+}
+
+/// The statistics of each set that is normalized: [sets, parts, 3], with the count, mean and sum
+/// of squared deviations of each part. Parts merge exactly (Chan, Golub and LeVeque, 1979), so the
+/// cubes of one launch, or the bands of a picture, may each measure their own.
+#[derive(Clone)]
+pub struct Moments(Tensor);
+
+/// A tensor seen as [pictures, pixels, groups, channels].
+#[derive(Clone, Copy)]
+struct Sets {
+    pictures: usize,
+    pixels: usize,
+    groups: usize,
+    channels: usize,
+}
+
+impl Sets {
+    fn new(x: &Tensor, over: Over) -> Self {
+        let (pictures, groups) = match over {
+            Over::Groups(groups) => (x.shape()[0], groups),
+            Over::Token => (x.rows(), 1),
+        };
+        assert!(x.width().is_multiple_of(groups));
+        Self { pictures, pixels: x.rows() / pictures, groups, channels: x.width() / groups }
+    }
+
+    fn count(self) -> usize {
+        self.pictures * self.groups
+    }
+
+    /// How many of a GPU's cubes share one set. None of them is left with nothing.
+    fn cubes(self) -> usize {
+        (self.pixels * self.channels).div_ceil(2048).min(64)
+    }
+
+    /// Room for `each` numbers about every part of every set. On a GPU a part is a cube.
+    fn summaries(self, x: &Tensor, each: usize) -> Tensor {
+        let parts = if x.device().is_cpu() { 1 } else { self.cubes() };
+        Tensor::empty(x.device(), &[self.count(), parts, each], DType::F32)
+    }
+}
+
+impl Moments {
+    pub fn of(x: &Tensor, over: Over) -> Self {
+        let sets = Sets::new(x, over);
+        let mut moments = sets.summaries(x, 3);
+        match x.device().run(0, x.byte_size()) {
+            Engine::Cpu => moments.update(|moments| cpu::measure(&x.values(), sets, moments)),
+            Engine::Gpu(card) => gpu::measure(card, x, sets, &moments),
+            Engine::Idle => {}
+        }
+        Self(moments)
+    }
+
+    /// The moments of two bands of a picture together, as a single part.
+    pub fn merged(&self, other: &Self) -> Self {
+        let sets = self.0.shape()[0];
+        // After a failure the values do not matter: the device keeps it for the next read.
+        let [a, b] =
+            [self, other].map(|moments| moments.0.read().unwrap_or_else(|_| vec![0.0; 3 * sets]));
+        let pairs = a.chunks(a.len() / sets).zip(b.chunks(b.len() / sets));
+        let merged: Vec<f32> = pairs.flat_map(|(a, b)| cpu::merge(&[a, b].concat())).collect();
+        Self(Tensor::from_values(self.0.device(), &[sets, 1, 3], DType::F32, &merged))
+    }
+}
+
+impl Norm {
+    pub fn apply(&self, x: &Tensor, moments: &Moments) -> Tensor {
+        let (sets, mut out) = (self.sets(x, moments), x.empty_like());
+        match x.device().run(0, 2 * x.byte_size()) {
+            Engine::Cpu => out.update(|out| cpu::apply(self, &x.values(), sets, moments, out)),
+            Engine::Gpu(card) => gpu::apply(card, self, x, sets, moments, &out),
+            Engine::Idle => {}
+        }
+        out
+    }
+
+    /// The gradient of `x`, from `grad`, that of the result.
+    pub fn input_gradient(&self, x: &Tensor, moments: &Moments, grad: &Tensor) -> Tensor {
+        assert!(grad.shape() == x.shape() && grad.dtype() == x.dtype());
+        let (sets, mut out) = (self.sets(x, moments), x.empty_like());
+        let sums = sets.summaries(x, 2);
+        match x.device().run(0, 5 * x.byte_size()) {
+            Engine::Cpu => out.update(|out| {
+                cpu::differentiate(self, &x.values(), sets, moments, &grad.values(), out)
+            }),
+            Engine::Gpu(card) => {
+                gpu::differentiate(card, self, [x, grad], sets, moments, &sums, &out)
+            }
+            Engine::Idle => {}
+        }
+        out
+    }
+
+    fn sets(&self, x: &Tensor, moments: &Moments) -> Sets {
+        let sets = Sets::new(x, self.over);
+        let fits = |t: &Tensor| t.count() == x.width() && t.dtype() == DType::F32;
+        assert!(fits(&self.weight) && fits(&self.bias) && moments.0.shape()[0] == sets.count());
+        sets
+    }
+}

@@ -1,0 +1,68 @@
+//! The CPU twins.
+
+use super::Activation;
+use crate::Tensor;
+use crate::cpu::math::{gelu_slope, normal_cdf, sigmoid, silu_slope};
+use crate::cpu::{each_row, zip_map};
+
+pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, out: &mut [f32]) {
+    let (width, rows_per_y) = (x.width(), x.count() / y.count());
+    let (x, y) = (x.values(), y.values());
+    each_row(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let inputs = x[row * width..].iter().zip(&y[row / rows_per_y * width..]);
+            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = a * x + b * y);
+        },
+    );
+}
+
+pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
+    let x = x.values();
+    match (activation, grad.map(Tensor::values)) {
+        (Activation::Silu, None) => zip_map(out, &x, &x, |x, _| x * sigmoid(x)),
+        (Activation::Gelu, None) => zip_map(out, &x, &x, |x, _| x * normal_cdf(x)),
+        (Activation::QuickGelu, None) => zip_map(out, &x, &x, |x, _| x * sigmoid(1.702 * x)),
+        (Activation::Silu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * silu_slope(x)),
+        (Activation::Gelu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * gelu_slope(x)),
+        (Activation::QuickGelu, Some(grad)) => {
+            zip_map(out, &x, &grad, |x, grad| grad * silu_slope(1.702 * x))
+        }
+    }
+}
+
+pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
+    let (half, x) = (x.width() / 2, x.values());
+    let halves = |row: usize| x[2 * row * half..][..2 * half].split_at(half);
+    match grad.map(Tensor::values) {
+        None => each_row(
+            out,
+            half,
+            #[inline(always)]
+            |row, out| {
+                let (values, gates) = halves(row);
+                for ((out, value), gate) in out.iter_mut().zip(values).zip(gates) {
+                    *out = value * gate * normal_cdf(*gate);
+                }
+            },
+        ),
+        Some(grad) => each_row(
+            out,
+            2 * half,
+            #[inline(always)]
+            |row, out| {
+                let ((values, gates), (of_values, of_gates)) =
+                    (halves(row), out.split_at_mut(half));
+                let inputs = values.iter().zip(gates).zip(&grad[row * half..]);
+                for ((of_value, of_gate), ((value, gate), grad)) in
+                    of_values.iter_mut().zip(of_gates).zip(inputs)
+                {
+                    *of_value = grad * gate * normal_cdf(*gate);
+                    *of_gate = grad * value * gelu_slope(*gate);
+                }
+            },
+        ),
+    }
+}

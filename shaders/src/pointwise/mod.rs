@@ -1,0 +1,68 @@
+//! Element-wise arithmetic and activations.
+
+mod cpu;
+pub(crate) mod gpu;
+pub(crate) mod reference;
+
+use crate::device::Engine;
+use crate::{DType, Device, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    /// CLIP's `x * sigmoid(1.702 x)`.
+    QuickGelu,
+}
+
+pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
+    let out = Tensor::empty(device, shape, dtype);
+    // The CPU's tensors start as zeros.
+    if let Engine::Gpu(card) = device.run(0, out.byte_size()) {
+        gpu::clear(card, &out);
+    }
+    out
+}
+
+/// `a * x + b * y`, as `dtype`. `y` has `x`'s shape, or one row for each of its pictures.
+pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, dtype: DType) -> Tensor {
+    assert!(y.count() == x.count() || y.shape() == [x.shape()[0], x.width()]);
+    let mut out = Tensor::empty(x.device(), x.shape(), dtype);
+    match x.device().run(0, x.byte_size() + y.byte_size() + out.byte_size()) {
+        Engine::Cpu => out.update(|out| cpu::combine(a, x, b, y, out)),
+        Engine::Gpu(card) => gpu::combine(card, a, x, b, y, &out),
+        Engine::Idle => {}
+    }
+    out
+}
+
+/// `x + y`, in `x`'s type. `y` may be broadcast as in [`combine`].
+pub fn add(x: &Tensor, y: &Tensor) -> Tensor {
+    combine(1.0, x, 1.0, y, x.dtype())
+}
+
+/// The activation of `x`, or with `grad`, that of its result, the gradient of `x`.
+pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
+    assert!(grad.is_none_or(|grad| grad.shape() == x.shape() && grad.dtype() == x.dtype()));
+    let mut out = x.empty_like();
+    match x.device().run(0, 2 * x.byte_size()) {
+        Engine::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),
+        Engine::Gpu(card) => gpu::activate(card, activation, x, grad, &out),
+        Engine::Idle => {}
+    }
+    out
+}
+
+/// The first half of each row times the GELU of the second, or with `grad` the gradient of `x`.
+pub fn geglu(x: &Tensor, grad: Option<&Tensor>) -> Tensor {
+    let halved = x.shape_with_width(x.width() / 2);
+    assert!(grad.is_none_or(|grad| grad.shape() == halved && grad.dtype() == x.dtype()));
+    let mut out =
+        Tensor::empty(x.device(), if grad.is_some() { x.shape() } else { &halved }, x.dtype());
+    match x.device().run(0, x.byte_size() + out.byte_size()) {
+        Engine::Cpu => out.update(|out| cpu::geglu(x, grad, out)),
+        Engine::Gpu(card) => gpu::geglu(card, x, grad, &out),
+        Engine::Idle => {}
+    }
+    out
+}

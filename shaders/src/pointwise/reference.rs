@@ -1,0 +1,19 @@
+//! The activations, by Burn's own.
+
+use burn::tensor::Tensor;
+use burn::tensor::activation::{gelu, sigmoid, silu};
+
+use super::Activation;
+
+pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
+    match activation {
+        Activation::Silu => silu(x),
+        Activation::Gelu => gelu(x),
+        Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
+    }
+}
+
+pub fn geglu(x: Tensor<3>) -> Tensor<3> {
+    let half = x.dims()[2] / 2;
+    x.clone().narrow(2, 0, half) * gelu(x.narrow(2, half, half))
+}

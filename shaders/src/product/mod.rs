@@ -1,0 +1,177 @@
+//! Matrix products, and convolution and its input gradient as products over a moving window.
+
+mod cpu;
+mod gpu;
+pub(crate) mod reference;
+mod strategy;
+
+use crate::device::Engine;
+use crate::{DType, Tensor};
+
+/// A matrix that lies in a tensor.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    tensor: &'a Tensor,
+    offset: usize,
+    rows: usize,
+    columns: usize,
+    /// Whether it is stored column by column.
+    transposed: bool,
+}
+
+impl<'a> Matrix<'a> {
+    /// The tensor's last axis gives the columns, and all the others the rows.
+    pub fn of(tensor: &'a Tensor) -> Self {
+        Self::within(tensor, 0, tensor.rows(), tensor.width())
+    }
+
+    pub fn within(tensor: &'a Tensor, offset: usize, rows: usize, columns: usize) -> Self {
+        assert!(offset + rows * columns <= tensor.count());
+        Self { tensor, offset, rows, columns, transposed: false }
+    }
+
+    pub fn t(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, transposed: !self.transposed, ..self }
+    }
+
+    /// The length of a stored row.
+    fn pitch(&self) -> usize {
+        if self.transposed { self.rows } else { self.columns }
+    }
+}
+
+/// How a square kernel moves over a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Convolution {
+    pub size: usize,
+    /// 1 or 2.
+    pub stride: usize,
+    /// Rows of zeros above the picture, and columns to its left. The output's size sets the rest.
+    pub padding: [usize; 2],
+    /// Height and width.
+    pub input: [usize; 2],
+    pub output: [usize; 2],
+}
+
+/// Which pixel of the source each tap reads, for each pixel of the result. Along each axis it is
+/// `(position * stride + tap * direction + start) >> shift`, where that is whole and inside.
+#[derive(Clone, Copy)]
+struct Window {
+    size: usize,
+    source: [usize; 2],
+    result: [usize; 2],
+    stride: i32,
+    direction: i32,
+    start: [i32; 2],
+    shift: i32,
+}
+
+/// `scale * a * b + bias`, not yet computed.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    a: Matrix<'a>,
+    /// Transposed, so that both factors' columns are summed over. With a window, its first tap.
+    b: Matrix<'a>,
+    window: Option<Window>,
+    scale: f32,
+    bias: Option<&'a Tensor>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
+        assert_eq!(a.columns, b.rows, "the factors do not meet");
+        Self { a, b: b.t(), window: None, scale: 1.0, bias: None }
+    }
+
+    /// `x` is [B, H, W, I] and `weight` [size², O, I]. The result has a row for each output pixel.
+    pub fn convolution(x: &'a Tensor, weight: &'a Tensor, shape: Convolution) -> Self {
+        let window = Window {
+            size: shape.size,
+            source: shape.input,
+            result: shape.output,
+            stride: shape.stride as i32,
+            direction: 1,
+            start: shape.padding.map(|padding| -(padding as i32)),
+            shift: 0,
+        };
+        Self::windowed(x, first_tap(weight, shape).t(), window)
+    }
+
+    /// The gradient of a convolution's input, from `grad`, [B, H, W, O], that of its output.
+    pub fn input_gradient(grad: &'a Tensor, weight: &'a Tensor, shape: Convolution) -> Self {
+        let window = Window {
+            size: shape.size,
+            source: shape.output,
+            result: shape.input,
+            stride: 1,
+            direction: -1,
+            start: shape.padding.map(|padding| padding as i32),
+            shift: shape.stride as i32 - 1,
+        };
+        Self::windowed(grad, first_tap(weight, shape), window)
+    }
+
+    fn windowed(source: &'a Tensor, tap: Matrix<'a>, window: Window) -> Self {
+        assert_eq!(source.shape()[1..3], window.source);
+        let mut product = Self::new(Matrix::of(source), tap);
+        product.a.rows = source.shape()[0] * window.result[0] * window.result[1];
+        Self { window: Some(window), ..product }
+    }
+
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// `bias` is f32, with one element for each column.
+    pub fn biased(self, bias: Option<&'a Tensor>) -> Self {
+        assert!(bias.is_none_or(|bias| bias.dtype() == DType::F32 && bias.count() == self.b.rows));
+        Self { bias, ..self }
+    }
+
+    pub fn compute(self, shape: &[usize], dtype: DType) -> Tensor {
+        let mut out = Tensor::empty(self.a.tensor.device(), shape, dtype);
+        assert_eq!(out.count(), self.cells());
+        self.run(&mut out, 0, false);
+        out
+    }
+
+    /// Adds the result to the elements of `out` from `offset` on.
+    pub fn add_to(self, out: &mut Tensor, offset: usize) {
+        assert!(offset + self.cells() <= out.count());
+        self.run(out, offset, true);
+    }
+
+    fn run(self, out: &mut Tensor, offset: usize, add: bool) {
+        let device = self.a.tensor.device();
+        let splits = if device.is_cpu() { 1 } else { strategy::splits(&self) };
+        let partial =
+            (splits > 1).then(|| Tensor::empty(device, &[splits, self.cells()], DType::F32));
+        let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
+        let touched = self.a.tensor.byte_size() + weights + self.cells() * out.dtype().size();
+        match device.run(2 * self.cells() * self.depth(), touched) {
+            Engine::Cpu => {
+                out.update(|out| cpu::multiply(&self, &mut out[offset..][..self.cells()], add))
+            }
+            Engine::Gpu(card) => gpu::multiply(card, &self, partial.as_ref(), out, offset, add),
+            Engine::Idle => {}
+        }
+    }
+
+    fn taps(&self) -> usize {
+        self.window.map_or(1, |window| window.size * window.size)
+    }
+
+    fn cells(&self) -> usize {
+        self.a.rows * self.b.rows
+    }
+
+    fn depth(&self) -> usize {
+        self.taps() * self.a.columns
+    }
+}
+
+fn first_tap(weight: &Tensor, shape: Convolution) -> Matrix<'_> {
+    let [taps, outputs, inputs] = weight.dims();
+    assert!(taps == shape.size * shape.size && (1..=2).contains(&shape.stride));
+    Matrix::within(weight, 0, outputs, inputs)
+}

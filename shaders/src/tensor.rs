@@ -1,0 +1,234 @@
+//! A dense array on a device, and the copies between devices.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use cubecl::prelude::BufferArg;
+use cubecl::server::Handle;
+
+use crate::device::{Engine, Lease};
+use crate::{DType, Device, DeviceError};
+
+/// A dense, row-major array. Cloning shares its memory.
+#[derive(Clone)]
+pub struct Tensor {
+    shape: Vec<usize>,
+    dtype: DType,
+    buffer: Arc<Buffer>,
+}
+
+struct Buffer {
+    lease: Lease,
+    /// The elements, on a real CPU. Words keep them aligned for every type.
+    words: Vec<u32>,
+}
+
+impl Tensor {
+    /// A tensor for a kernel to fill.
+    pub fn empty(device: &Device, shape: &[usize], dtype: DType) -> Self {
+        let bytes = shape.iter().product::<usize>() * dtype.size();
+        let lease = device.lease(bytes);
+        let held = if device.is_cpu() && !device.is_dry() { bytes.div_ceil(4) } else { 0 };
+        let buffer = Arc::new(Buffer { lease, words: vec![0; held] });
+        Self { shape: shape.to_vec(), dtype, buffer }
+    }
+
+    /// A tensor whose bytes `write` supplies. A dry device never calls it.
+    pub fn from_bytes(
+        device: &Device,
+        shape: &[usize],
+        dtype: DType,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Self {
+        let mut tensor = Self::empty(device.host(), shape, dtype);
+        device.host().tally(|work| work.filled += tensor.byte_size() as f64);
+        if !device.is_dry() {
+            write(tensor.bytes_mut());
+        }
+        tensor.to(device)
+    }
+
+    pub fn from_values(device: &Device, shape: &[usize], dtype: DType, values: &[f32]) -> Self {
+        Self::from_bytes(device, shape, dtype, |bytes| dtype.narrow(values, bytes))
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The shape, which must have `N` axes.
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        self.shape[..].try_into().expect("the tensor has another number of axes")
+    }
+
+    /// The length of the last axis.
+    pub fn width(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    /// The product of all axes but the last.
+    pub fn rows(&self) -> usize {
+        self.shape[..self.shape.len() - 1].iter().product()
+    }
+
+    /// The shape with another last axis.
+    pub fn shape_with_width(&self, width: usize) -> Vec<usize> {
+        [&self.shape[..self.shape.len() - 1], &[width]].concat()
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn byte_size(&self) -> usize {
+        self.count() * self.dtype.size()
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.buffer.lease.device
+    }
+
+    pub fn reshape(mut self, shape: &[usize]) -> Self {
+        assert_eq!(self.count(), shape.iter().product::<usize>(), "{:?} as {shape:?}", self.shape);
+        self.shape = shape.to_vec();
+        self
+    }
+
+    /// This tensor on a GPU or on its host. Reading from a GPU waits for it.
+    pub fn to(&self, device: &Device) -> Self {
+        if self.device().is(device) {
+            return self.clone();
+        }
+        let mut copy = Self::empty(device, &self.shape, self.dtype);
+        if self.device().is_cpu() {
+            copy.upload(self, 0);
+        } else {
+            self.download(&mut copy, 0);
+        }
+        copy
+    }
+
+    /// A tensor of `shape` on `device`, from this host tensor's elements at `start` and after.
+    pub fn part_to(&self, device: &Device, start: usize, shape: &[usize]) -> Self {
+        let mut part = Self::empty(device, shape, self.dtype);
+        part.upload(self, start);
+        part
+    }
+
+    /// Writes this tensor into the host tensor `whole`, at element `start`.
+    pub fn download(&self, whole: &mut Self, start: usize) {
+        let (device, range) = (self.device(), self.byte_range(start));
+        self.count_transfer(1);
+        match device.engine() {
+            Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
+            Engine::Gpu(card) => {
+                if let Err(error) = card.read(self.handle(), &mut whole.bytes_mut()[range]) {
+                    device.fail(error);
+                }
+            }
+            Engine::Idle => {}
+        }
+    }
+
+    /// Starts copying a host tensor into this one on a second stream, beside the queued kernels.
+    ///
+    /// No queued kernel may use this memory, and the copy is complete only after [`Device::sync`].
+    pub fn upload_aside(&mut self, source: &Self) {
+        let device = self.device().clone();
+        device.tally(|work| work.moved_aside += self.byte_size() as f64);
+        match device.engine() {
+            Engine::Cpu => self.bytes_mut().copy_from_slice(source.bytes()),
+            Engine::Gpu(card) => card.write_aside(self.handle(), source.bytes()),
+            Engine::Idle => {}
+        }
+    }
+
+    fn upload(&mut self, whole: &Self, start: usize) {
+        let (device, range) = (self.device().clone(), self.byte_range(start));
+        self.count_transfer(0);
+        match device.engine() {
+            Engine::Cpu => self.bytes_mut().copy_from_slice(&whole.bytes()[range]),
+            Engine::Gpu(card) => card.write(self.handle(), &whole.bytes()[range]),
+            Engine::Idle => {}
+        }
+    }
+
+    /// The elements, or the failure that makes them worthless. A dry device gives zeros.
+    pub fn read(&self) -> Result<Vec<f32>, DeviceError> {
+        let copy = self.to(self.device().host());
+        self.device().status()?;
+        Ok(if self.device().is_dry() {
+            vec![0.0; self.count()]
+        } else {
+            copy.values().into_owned()
+        })
+    }
+
+    /// The elements of a tensor on a real CPU, as f32.
+    pub fn values(&self) -> Cow<'_, [f32]> {
+        if self.dtype == DType::F32 {
+            return Cow::Borrowed(cast_slice(self.bytes()));
+        }
+        let mut values = vec![0.0; self.count()];
+        self.dtype.widen(self.bytes(), &mut values);
+        Cow::Owned(values)
+    }
+
+    /// Lets a CPU kernel change the elements, as f32.
+    pub(crate) fn update(&mut self, change: impl FnOnce(&mut [f32])) {
+        if self.dtype == DType::F32 {
+            return change(cast_slice_mut(self.bytes_mut()));
+        }
+        let mut values = self.values().into_owned();
+        change(&mut values);
+        self.dtype.narrow(&values, self.bytes_mut());
+    }
+
+    pub(crate) fn empty_like(&self) -> Self {
+        Self::empty(self.device(), &self.shape, self.dtype)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &cast_slice(&self.buffer.words)[..self.byte_size()]
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        let size = self.byte_size();
+        let buffer =
+            Arc::get_mut(&mut self.buffer).expect("only a tensor's one owner writes to it");
+        &mut cast_slice_mut(&mut buffer.words)[..size]
+    }
+
+    /// This tensor as the argument of a GPU kernel.
+    pub(crate) fn arg(&self) -> BufferArg {
+        // SAFETY: the handle covers `count` elements of the tensor's type.
+        unsafe { BufferArg::from_raw_parts(self.handle().clone(), self.count()) }
+    }
+
+    /// Fills the place of an optional argument that the kernel will not read.
+    pub(crate) fn unread_arg(&self) -> BufferArg {
+        // SAFETY: every handle covers at least one word.
+        unsafe { BufferArg::from_raw_parts(self.handle().clone(), 1) }
+    }
+
+    fn handle(&self) -> &Handle {
+        self.buffer.lease.handle.as_ref().expect("every tensor on a sound GPU has memory")
+    }
+
+    fn byte_range(&self, start: usize) -> Range<usize> {
+        start * self.dtype.size()..start * self.dtype.size() + self.byte_size()
+    }
+
+    fn count_transfer(&self, waits: u64) {
+        self.device().tally(|work| {
+            work.moved += self.byte_size() as f64;
+            work.waits += waits;
+        });
+    }
+}
