@@ -1,0 +1,139 @@
+//! The command line: it parses, calls the library, and prints.
+
+mod args;
+mod terminal;
+
+use std::ops::ControlFlow;
+use std::process::{self, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use clap::Parser;
+use indicatif::HumanDuration;
+
+use self::args::{Arguments, Command, Family};
+use self::terminal::{Terminal, print_error};
+use crate::commands::replay::Replay;
+use crate::commands::{bench, demo, devices, plan, replay, sample};
+use crate::config::TrainConfig;
+use crate::config::size::describe;
+use crate::error::{ErrorKind, Result, from_panic};
+use crate::event::Event;
+
+const INTERRUPTED: u8 = 130;
+
+/// Whether there is a run to save before exiting, and whether the user has asked to stop.
+static TRAINING: AtomicBool = AtomicBool::new(false);
+static STOP: AtomicBool = AtomicBool::new(false);
+
+/// Runs the `lorakiln` command with this process's arguments.
+pub fn run_command_line() -> ExitCode {
+    let arguments = Arguments::parse();
+    // A lost device panics on one of wgpu's threads, and would leave this one waiting for ever.
+    std::panic::set_hook(Box::new(|panic| {
+        print_error(&from_panic(panic.payload()));
+        process::exit(1)
+    }));
+    // Without the handler Ctrl-C still ends the program, only without saving.
+    ctrlc::set_handler(|| {
+        if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
+            process::exit(INTERRUPTED.into());
+        }
+    })
+    .ok();
+
+    let terminal = Terminal::new(arguments.json);
+    let result = run(arguments, &terminal);
+    terminal.clear();
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    print_error(&error);
+    ExitCode::from(match error.kind() {
+        ErrorKind::BadInput => 2,
+        ErrorKind::Interrupted => INTERRUPTED,
+        _ => 1,
+    })
+}
+
+fn run(arguments: Arguments, terminal: &Terminal) -> Result {
+    let (hardware, report) = (arguments.hardware(), &|event| terminal.show(&event));
+    match arguments.command {
+        Command::Demo { out } => {
+            let config = demo::prepare(&out, &hardware)?;
+            train(&config, terminal)?;
+            demo::compare(&config, report)?;
+        }
+        Command::Train { run, out } => train(&run.config(out, hardware), terminal)?,
+        Command::Plan { run, out, measure } => {
+            let config = run.config(out.unwrap_or_default(), hardware);
+            let report = &|event| match event {
+                Event::Plan(forecast) => terminal
+                    .result(&Event::Plan(forecast.clone()), &forecast.description.join("\n")),
+                event => terminal.show(&event),
+            };
+            if !measure {
+                return plan::forecast(&config, report)
+                    .map(|forecast| report(Event::Plan(forecast)));
+            }
+            let measured = plan::measure(&config, report)?;
+            let (peak, step, whole) = (
+                describe(measured.peak_vram_bytes),
+                measured.seconds_per_step,
+                Duration::from_secs_f64(measured.seconds),
+            );
+            let hours = measured.seconds / 3600.0;
+            terminal.result(&measured, &format!("Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours for the run (about {}).", HumanDuration(whole)));
+        }
+        Command::Sample(picture) => sample::run(&picture.config(hardware), report)?,
+        Command::Replay { model, lora, batch, out } => {
+            replay::run(&Replay { model, lora, batch, out, hardware }, report)?
+        }
+        Command::Bench { family, size, batch } => {
+            let timing = match family {
+                Family::Sd15 => bench::step(size, batch, &hardware, report)?,
+                Family::Attention => bench::attention(size, batch, &hardware, report)?,
+            };
+            let (tensors, vram) =
+                (describe(timing.peak_tensor_bytes), describe(timing.peak_vram_bytes));
+            terminal.result(
+                &timing,
+                &format!(
+                    "{}: {:.3} s a step; tensors peak at {tensors}, GPU memory at {vram}",
+                    timing.device, timing.seconds_per_step
+                ),
+            );
+        }
+        Command::Devices => {
+            for listing in devices::list() {
+                let free = listing.free_bytes.map_or("unknown memory".into(), describe);
+                let remark = listing.problem.as_deref().unwrap_or(if listing.auto {
+                    "chosen by auto"
+                } else {
+                    ""
+                });
+                let line = format!(
+                    "{:9} {:10} {:>10} free  {}  {remark}",
+                    listing.device, listing.kind, free, listing.name
+                );
+                terminal.result(&listing, line.trim_end());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn train(config: &TrainConfig, terminal: &Terminal) -> Result {
+    let mut observe = |event: Option<&Event>| {
+        if let Some(event) = event {
+            TRAINING.fetch_or(matches!(event, Event::Plan(_)), Ordering::Relaxed);
+            terminal.show(event);
+        }
+        if STOP.load(Ordering::Relaxed) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    };
+    let outcome = crate::train::supervise(config, &mut observe, None);
+    TRAINING.store(false, Ordering::Relaxed);
+    outcome.map(drop)
+}

@@ -1,0 +1,68 @@
+//! Teaches the embedded Doodle model a face that it cannot draw.
+
+use std::fs;
+use std::path::Path;
+
+use image::{RgbImage, imageops};
+use include_dir::{Dir, DirEntry, include_dir};
+
+use crate::config::{Hardware, SampleConfig, TrainConfig};
+use crate::data::picture;
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::files;
+
+static MODEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/model");
+static SUBJECT: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/subject");
+
+/// The subject's pictures have neither of the last two backgrounds.
+const PROMPTS: [&str; 4] = [
+    "a sks on a green background",
+    "a sks on a pink background",
+    "a sks on a gray background",
+    "a sks on a purple background",
+];
+
+/// Unpacks the model and the pictures into `folder`, and returns the run to train there.
+pub fn prepare(folder: &Path, hardware: &Hardware) -> Result<TrainConfig> {
+    let mut config = TrainConfig::new(
+        folder.join("doodle-model"),
+        folder.join("doodle-subject"),
+        folder.join("sks.safetensors"),
+    );
+    unpack(&MODEL, &config.model)?;
+    unpack(&SUBJECT, &config.data)?;
+    (config.steps, config.batch, config.rank, config.learning_rate) = (Some(300), 4, 8, 2e-3);
+    Ok(TrainConfig { hardware: hardware.clone(), ..config })
+}
+
+/// Writes one picture: the base model's drawings above, and below them those with the LoRA.
+pub fn compare(run: &TrainConfig, report: &dyn Fn(Event)) -> Result {
+    let out = run.out.with_file_name("before-after.png");
+    let before =
+        SampleConfig { hardware: run.hardware.clone(), ..SampleConfig::new(&run.model, "", &out) };
+    let after = SampleConfig { lora: Some(run.out.clone()), ..before.clone() };
+    let rows = [
+        super::sample::draw(&before, &PROMPTS, report)?,
+        super::sample::draw(&after, &PROMPTS, report)?,
+    ];
+    let side = rows[0][0].width();
+    let mut sheet = RgbImage::new(PROMPTS.len() as u32 * side, 2 * side);
+    for (row, pictures) in (0..).zip(&rows) {
+        for (column, picture) in (0..).zip(pictures) {
+            imageops::replace(&mut sheet, picture, column * i64::from(side), row * i64::from(side));
+        }
+    }
+    picture::write_png(&out, &sheet)?;
+    report(Event::Saved { path: out });
+    Ok(())
+}
+
+fn unpack(embedded: &Dir, root: &Path) -> Result {
+    let folder = root.join(embedded.path());
+    fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+    embedded.entries().iter().try_for_each(|entry| match entry {
+        DirEntry::Dir(inner) => unpack(inner, root),
+        DirEntry::File(file) => files::write(&root.join(file.path()), file.contents()),
+    })
+}

@@ -1,0 +1,8 @@
+//! The work of each command but `train`. These report events and print nothing.
+
+pub mod bench;
+pub mod demo;
+pub mod devices;
+pub mod plan;
+pub mod replay;
+pub mod sample;

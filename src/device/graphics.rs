@@ -1,0 +1,85 @@
+//! GPUs through wgpu: Vulkan, Metal and DX12, and WGSL on any of them.
+
+use burn::tensor::DeviceKind;
+use burn::tensor::wgpu::{WgpuBackend, wgpu};
+use cubecl::future::block_on;
+use lorakiln_shaders::{DType, open_wgsl};
+use wgpu::{Backends, DeviceType};
+
+use super::adapter::{Adapter, Kind};
+use crate::config::{Backend, DeviceName};
+
+#[derive(Clone)]
+pub struct Handle {
+    pub instance: wgpu::Instance,
+    pub adapter: wgpu::Adapter,
+    /// How Burn names the same adapter.
+    kind: DeviceKind,
+}
+
+impl Handle {
+    pub fn open(&self, backend: Backend) -> Result<burn::tensor::Device, String> {
+        let api = match backend {
+            Backend::Vulkan => WgpuBackend::Vulkan,
+            Backend::Metal => WgpuBackend::Metal,
+            _ => return open_wgsl(&self.instance, &self.adapter),
+        };
+        let options =
+            burn::tensor::Device::wgpu_options().device_kind(self.kind.clone()).graphics_api(api);
+        options.init().map_err(|error| error.to_string())
+    }
+}
+
+/// A backend's adapters, numbered from the best kind to the worst.
+pub fn adapters(backend: Backend) -> Vec<Adapter> {
+    let backends = match backend {
+        Backend::Vulkan => Backends::VULKAN,
+        Backend::Metal => Backends::METAL,
+        Backend::Dx12 => Backends::DX12,
+        _ if cfg!(target_os = "macos") => Backends::METAL,
+        _ => Backends::VULKAN,
+    };
+    if !wgpu::Instance::enabled_backend_features().contains(backends) {
+        return Vec::new();
+    }
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends,
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let all = block_on(instance.enumerate_adapters(backends));
+    let describe = |(position, adapter): (usize, &wgpu::Adapter)| {
+        let info = adapter.get_info();
+        let nth = all[..position]
+            .iter()
+            .filter(|other| other.get_info().device_type == info.device_type)
+            .count();
+        let (kind, in_burn) = match info.device_type {
+            DeviceType::DiscreteGpu => (Kind::Discrete, DeviceKind::DiscreteGpu(nth)),
+            DeviceType::VirtualGpu => (Kind::Discrete, DeviceKind::VirtualGpu(nth)),
+            DeviceType::IntegratedGpu => (Kind::Integrated, DeviceKind::IntegratedGpu(nth)),
+            DeviceType::Other => (Kind::Integrated, DeviceKind::DefaultDevice),
+            DeviceType::Cpu => (Kind::Software, DeviceKind::Cpu),
+        };
+        let (limits, has_f16) =
+            (adapter.limits(), adapter.features().contains(wgpu::Features::SHADER_F16));
+        Adapter {
+            name: DeviceName { backend, index: 0 },
+            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            model: info.name,
+            kind,
+            problem: (limits.max_compute_invocations_per_workgroup < 256)
+                .then(|| "its workgroups are smaller than 256".into()),
+            largest_buffer: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size),
+            dtypes: if has_f16 { vec![DType::F32, DType::F16] } else { vec![DType::F32] },
+            graphics: Some(Handle {
+                instance: instance.clone(),
+                adapter: adapter.clone(),
+                kind: in_burn,
+            }),
+        }
+    };
+    let mut found: Vec<_> = all.iter().enumerate().map(describe).collect();
+    found.sort_by_key(|adapter| adapter.kind);
+    found.iter_mut().enumerate().for_each(|(index, adapter)| adapter.name.index = index);
+    found
+}

@@ -1,0 +1,115 @@
+//! What the library reports as it works.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{DeviceName, Precision};
+
+/// News of a run. With `--json` each is one line, with its name under the key `event`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// The plan, at the start and again after each change.
+    Plan(Forecast),
+    /// Something that the user should know, and that does not stop the work.
+    #[non_exhaustive]
+    Notice {
+        /// One line.
+        message: String,
+    },
+    /// A task other than training has moved on.
+    #[non_exhaustive]
+    Progress {
+        /// What is being done.
+        task: String,
+        /// How much is done.
+        done: u64,
+        /// How much there is, or 0 if that is not known.
+        total: u64,
+        /// What is counted.
+        unit: Unit,
+    },
+    /// An optimizer step was taken. A step that is redone after a failure is not reported again.
+    #[non_exhaustive]
+    Step {
+        /// Counted from 1.
+        step: usize,
+        /// The mean squared error of this step's batch.
+        loss: f32,
+        /// The learning rate of this step.
+        learning_rate: f32,
+        /// How long it took.
+        seconds: f64,
+    },
+    /// A LoRA or a sample picture was written.
+    #[non_exhaustive]
+    Saved {
+        /// Where.
+        #[serde(with = "crate::config::any_path")]
+        path: PathBuf,
+    },
+    /// The run is over, and its LoRA is sound and saved.
+    Done(Outcome),
+}
+
+impl Event {
+    pub(crate) fn notice(message: impl ToString) -> Self {
+        Self::Notice { message: message.to_string() }
+    }
+
+    pub(crate) fn progress(task: &str, done: usize, total: usize) -> Self {
+        Self::Progress {
+            task: task.into(),
+            done: done as u64,
+            total: total as u64,
+            unit: Unit::Items,
+        }
+    }
+}
+
+/// What an [`Event::Progress`] counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Unit {
+    /// Pictures, captions, kernels or sampling steps.
+    Items,
+    /// Bytes of a download.
+    Bytes,
+}
+
+/// What will run where, and in how much memory.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The device.
+    pub device: DeviceName,
+    /// The denoiser's precision, never `Auto`.
+    pub precision: Precision,
+    /// The peak of the GPU's memory, with the driver's overhead. On the CPU it is 0.
+    pub vram_bytes: u64,
+    /// The peak of the host's memory.
+    pub ram_bytes: u64,
+    /// Optimizer steps in the whole run.
+    pub steps: usize,
+    /// Pictures in each step.
+    pub batch: usize,
+    /// Pictures that go through the model together.
+    pub micro_batch: usize,
+    /// The plan in plain words, a line for each fact.
+    pub description: Vec<String>,
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Optimizer steps in the whole run.
+    pub steps: usize,
+    /// The device that took the last of them.
+    pub device: DeviceName,
+    /// The most GPU memory that the run held.
+    pub peak_vram_bytes: u64,
+}

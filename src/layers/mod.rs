@@ -1,0 +1,23 @@
+//! The layers that models are made of, with their gradients.
+//!
+//! A layer holds only the numbers of its weights. A [`Pass`] supplies the weights themselves, the
+//! adapters, and the size above which work must be cut up, so layers and models never know where
+//! anything lives.
+
+mod adapters;
+mod bands;
+mod conv;
+mod linear;
+mod norm;
+mod ops;
+mod pass;
+mod scope;
+mod tape;
+
+pub use adapters::{Adapters, Module};
+pub use conv::Conv;
+pub use linear::Linear;
+pub use norm::Norm;
+pub use pass::{Bound, Limit, Pass, Var};
+pub use scope::{Form, Scope, Weight};
+pub use tape::Recording;

@@ -1,0 +1,143 @@
+//! One run through one stage, and the values that flow in it.
+
+use std::cell::RefCell;
+
+use lorakiln_shaders::{Device, Tensor};
+
+use super::adapters::Slot;
+use super::bands::Bands;
+use super::tape::{Backward, Node, Recording, Step};
+
+/// The size in bytes above which layers cut up their work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Limit {
+    #[default]
+    None,
+    /// Row-wise work runs in chunks of rows.
+    Chunks(usize),
+    /// Larger pictures stay on the host and pass through the device in bands. For one picture at
+    /// a time, without gradients.
+    Bands(usize),
+}
+
+/// All that a stage is given to run with.
+#[derive(Clone, Copy)]
+pub struct Bound<'a> {
+    pub device: &'a Device,
+    pub weights: &'a [Tensor],
+    /// The stage's adapters in one flat tensor, and where each weight's lies in it.
+    pub adapters: Option<(&'a Tensor, &'a [Option<Slot>])>,
+    pub limit: Limit,
+}
+
+impl<'a> Bound<'a> {
+    pub(super) fn adapter(&self, weight: usize) -> Option<(&'a Tensor, Slot)> {
+        self.adapters.and_then(|(flat, slots)| Some((flat, slots[weight]?)))
+    }
+
+    /// Runs `forward` and keeps nothing.
+    pub fn run(self, inputs: Vec<Tensor>, forward: impl FnOnce(&Pass, Vec<Var>) -> Var) -> Tensor {
+        let pass = Pass { bound: self, steps: None };
+        let inputs = inputs.into_iter().map(|input| pass.receive(input, None)).collect();
+        match forward(&pass, inputs).value {
+            Value::Whole(tensor) => tensor,
+            Value::Bands(bands) => bands.settle(|_| ()),
+        }
+    }
+
+    /// Runs `forward` so that it can be differentiated, by the adapters and the inputs marked true.
+    pub fn record(
+        self,
+        inputs: Vec<(Tensor, bool)>,
+        forward: impl FnOnce(&Pass, Vec<Var>) -> Var,
+    ) -> (Tensor, Recording) {
+        let nodes: Vec<_> =
+            inputs.iter().enumerate().map(|(node, (_, tracked))| tracked.then_some(node)).collect();
+        let pass =
+            Pass { bound: self, steps: Some(RefCell::new(inputs.iter().map(|_| None).collect())) };
+        let inputs =
+            inputs.into_iter().zip(&nodes).map(|((input, _), node)| pass.receive(input, *node));
+        let (out, output) = forward(&pass, inputs.collect()).into_parts();
+        let steps = pass.steps.unwrap_or_default().into_inner();
+        (out, Recording { steps, inputs: nodes, output })
+    }
+}
+
+/// A tensor within a stage.
+#[derive(Clone)]
+pub struct Var {
+    value: Value,
+    node: Option<Node>,
+}
+
+#[derive(Clone)]
+enum Value {
+    Whole(Tensor),
+    Bands(Bands),
+}
+
+impl Var {
+    pub fn shape(&self) -> &[usize] {
+        match &self.value {
+            Value::Whole(tensor) => tensor.shape(),
+            Value::Bands(bands) => &bands.shape,
+        }
+    }
+
+    /// The whole tensor on the device, and its place on the tape.
+    pub(super) fn into_parts(self) -> (Tensor, Option<Node>) {
+        match self.value {
+            Value::Whole(tensor) => (tensor, self.node),
+            Value::Bands(bands) => (bands.gather(|_| ()), None),
+        }
+    }
+}
+
+impl From<Bands> for Var {
+    fn from(bands: Bands) -> Self {
+        Self { value: Value::Bands(bands), node: None }
+    }
+}
+
+/// A forward pass through a stage.
+pub struct Pass<'a> {
+    pub(super) bound: Bound<'a>,
+    steps: Option<RefCell<Vec<Option<Step>>>>,
+}
+
+impl Pass<'_> {
+    /// Wraps a layer's result. Where it is `tracked` and the pass is recorded, `step` is kept.
+    pub(super) fn result(
+        &self,
+        out: Tensor,
+        tracked: bool,
+        step: impl FnOnce(Tensor, &mut Backward) + 'static,
+    ) -> Var {
+        let node = self.steps.as_ref().filter(|_| tracked).map(|steps| {
+            let mut steps = steps.borrow_mut();
+            steps.push(Some(Box::new(step)));
+            steps.len() - 1
+        });
+        Var { value: Value::Whole(out), node }
+    }
+
+    /// `x` as bands, if it is too large already or a result of `elements` elements would be.
+    pub(super) fn bands(&self, x: &Var, elements: usize) -> Option<Bands> {
+        match (&x.value, self.bound.limit) {
+            (Value::Bands(bands), _) => Some(bands.clone()),
+            (Value::Whole(x), Limit::Bands(limit)) if elements * x.dtype().size() > limit => {
+                Some(Bands::of(x.clone(), self.bound.device, limit))
+            }
+            _ => None,
+        }
+    }
+
+    fn receive(&self, input: Tensor, node: Option<Node>) -> Var {
+        match self.bound.limit {
+            Limit::Bands(limit) if input.byte_size() > limit => {
+                Bands::of(input, self.bound.device, limit).into()
+            }
+            _ => Var { value: Value::Whole(input.to(self.bound.device)), node },
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Reverse-mode differentiation within one stage.
+//!
+//! Burn's autodiff is not used here, because it cannot run dry, holds on to frozen weights that
+//! may have to leave the device, and starts only from a scalar. The self-check does use it, to
+//! confirm each kernel's gradient.
+
+use lorakiln_shaders::{Tensor, pointwise};
+
+use super::Bound;
+
+/// A tracked value's place on the tape.
+pub type Node = usize;
+
+/// Takes the gradient of a value to those that it was computed from.
+pub type Step = Box<dyn FnOnce(Tensor, &mut Backward)>;
+
+/// The steps of one stage's forward pass, which own all that its backward pass needs.
+pub struct Recording {
+    /// An input has no step.
+    pub(super) steps: Vec<Option<Step>>,
+    pub(super) inputs: Vec<Option<Node>>,
+    pub(super) output: Option<Node>,
+}
+
+/// A backward pass under way.
+pub struct Backward<'a> {
+    pub bound: Bound<'a>,
+    /// Where the gradients of the stage's adapters are summed.
+    pub adapter_gradient: Option<&'a mut Tensor>,
+    gradients: Vec<Option<Tensor>>,
+}
+
+impl Backward<'_> {
+    /// Adds to the gradient of `node`. `gradient` is not computed for an untracked value.
+    pub fn add(&mut self, node: Option<Node>, gradient: impl FnOnce() -> Tensor) {
+        let Some(node) = node else { return };
+        let gradient = gradient();
+        self.gradients[node] = Some(match self.gradients[node].take() {
+            Some(earlier) => pointwise::add(&earlier, &gradient),
+            None => gradient,
+        });
+    }
+}
+
+impl Recording {
+    /// The gradient of each tracked input, from that of the output. Memory is freed step by step.
+    pub fn backward<'a>(
+        self,
+        grad: Tensor,
+        bound: Bound<'a>,
+        adapter_gradient: Option<&'a mut Tensor>,
+    ) -> Vec<Option<Tensor>> {
+        let mut backward =
+            Backward { bound, adapter_gradient, gradients: vec![None; self.steps.len()] };
+        backward.add(self.output, || grad);
+        for (node, step) in self.steps.into_iter().enumerate().rev() {
+            if let Some(step) = step
+                && let Some(grad) = backward.gradients[node].take()
+            {
+                step(grad, &mut backward);
+            }
+        }
+        self.inputs.iter().map(|node| backward.gradients[(*node)?].take()).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! The cost model. Memory is counted exactly, by dry runs. Time is estimated from the work counted.
+
+use lorakiln_shaders::Work;
+
+/// What one stage costs, at the size and micro-batch being planned.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StageCost {
+    pub weight_bytes: u64,
+    pub adapter_bytes: u64,
+    /// What its forward pass leaves on the device when everything is kept.
+    pub kept_bytes: u64,
+    pub forward_seconds: f64,
+}
+
+/// What a whole plan costs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Footprint {
+    /// On the CPU this is 0, and everything counts as `host`.
+    pub device: u64,
+    pub host: u64,
+    pub seconds: f64,
+}
+
+impl Footprint {
+    /// That of a plan with a tensor too large for any of the device's buffers.
+    pub const IMPOSSIBLE: Self = Self { device: 1 << 55, host: 0, seconds: f64::INFINITY };
+
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            device: self.device.max(other.device),
+            host: self.host.max(other.host),
+            seconds: self.seconds.max(other.seconds),
+        }
+    }
+}
+
+/// Round figures for a kind of device. They rank plans, for which only their ratios matter;
+/// `plan --measure` gives real times.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    flops: f64,
+    memory: f64,
+    /// Bytes a second between host and device.
+    pub link: f64,
+    kernel_seconds: f64,
+    pub wait_seconds: f64,
+}
+
+impl Rates {
+    /// A mid-range card on PCIe.
+    pub const GPU: Self =
+        Self { flops: 1e13, memory: 3e11, link: 5e9, kernel_seconds: 2e-5, wait_seconds: 3e-4 };
+    /// A four-core desktop.
+    pub const CPU: Self =
+        Self { flops: 2e11, memory: 1e10, link: 1e10, kernel_seconds: 1e-5, wait_seconds: 0.0 };
+    /// Bytes a second from the mapped file, with converting.
+    pub const FILE: f64 = 1.5e9;
+
+    pub fn seconds(&self, work: Work) -> f64 {
+        let computing = work.flops / self.flops
+            + work.touched / self.memory
+            + work.kernels as f64 * self.kernel_seconds;
+        let waiting = work.moved / self.link
+            + work.filled / Self::FILE
+            + work.waits as f64 * self.wait_seconds;
+        computing.max(work.moved_aside / self.link) + waiting
+    }
+}

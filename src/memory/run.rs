@@ -1,0 +1,238 @@
+//! Passes through a loaded model: forward, and backward with each stage kept or recomputed.
+
+use std::collections::HashMap;
+
+use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
+
+use super::executor::Executor;
+use super::plan::Activations;
+use super::supply::Supply;
+use crate::layers::{Adapters, Bound, Recording};
+
+/// A LoRA on the host.
+#[derive(Clone, Copy)]
+pub struct Lora<'a> {
+    pub adapters: &'a Adapters,
+    /// A dry run never looks at these.
+    pub values: &'a [f32],
+}
+
+/// One stage's adapters on the device.
+struct Placed {
+    values: Tensor,
+    gradient: Option<Tensor>,
+}
+
+/// What a stage left for the backward pass.
+enum Saved {
+    Recording(Recording),
+    Inputs(Vec<Tensor>),
+}
+
+/// Passes that share one LoRA, such as the micro-batches of a step.
+pub struct Run<'a> {
+    executor: &'a Executor<'a>,
+    lora: Option<Lora<'a>>,
+    gradient: Option<&'a mut [f32]>,
+    resident: Vec<Option<Placed>>,
+    /// For each value, whether it depends on an adapter that is being trained.
+    tracked: Vec<bool>,
+}
+
+impl<'a> Run<'a> {
+    pub(super) fn new(
+        executor: &'a Executor<'a>,
+        lora: Option<Lora<'a>>,
+        gradient: Option<&'a mut [f32]>,
+    ) -> Self {
+        let trains = gradient.is_some();
+        let mut run = Self {
+            executor,
+            lora,
+            gradient,
+            resident: Vec::new(),
+            tracked: vec![false; executor.model.inputs],
+        };
+        for (index, stage) in executor.model.stages.iter().enumerate() {
+            let adapted = lora.is_some_and(|lora| lora.adapters.of_stage(index).is_some());
+            run.tracked
+                .push(trains && (adapted || stage.inputs.iter().any(|input| run.tracked[*input])));
+            let stays = !executor.plan.stages[index].stream_adapters;
+            run.resident.push(if stays { run.place(index, trains) } else { None });
+        }
+        run
+    }
+
+    /// The model's output. The inputs may be on the host, and under a limit so may the output be.
+    pub fn infer(&self, inputs: Vec<Tensor>) -> Tensor {
+        self.forward(inputs).0
+    }
+
+    /// The model's output, after a backward pass from the gradient that `seed` makes of it.
+    pub fn differentiate(
+        &mut self,
+        inputs: Vec<Tensor>,
+        seed: impl FnOnce(&Tensor) -> Tensor,
+    ) -> Result<Tensor, DeviceError> {
+        let (out, saved) = self.forward(inputs);
+        self.backward(saved, seed(&out))?;
+        Ok(out)
+    }
+
+    /// Adds the gradients that were summed on the device to the host's.
+    pub fn finish(mut self) -> Result<(), DeviceError> {
+        for (stage, placed) in std::mem::take(&mut self.resident).into_iter().enumerate() {
+            self.collect(stage, placed)?;
+        }
+        self.executor.device.status()
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> (Tensor, Vec<(usize, Saved)>) {
+        let Executor { model, plan, device, tick, .. } = *self.executor;
+        let uses = model
+            .stages
+            .iter()
+            .enumerate()
+            .flat_map(|(index, stage)| stage.inputs.iter().map(move |value| (*value, index)));
+        let last_use: HashMap<_, _> = uses.collect();
+        let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
+        // Values on the host, so that one that several stages need is copied once.
+        let mut parked = HashMap::new();
+        let mut saved = Vec::new();
+        let mut supply = Supply::new(self.executor, 0..model.stages.len());
+
+        for (index, stage) in model.stages.iter().enumerate() {
+            let take = |&value: &usize| {
+                if last_use[&value] == index { values[value].take() } else { values[value].clone() }
+            };
+            let inputs: Vec<_> = stage
+                .inputs
+                .iter()
+                .map(take)
+                .map(|input| input.expect("a value lives until its last use"))
+                .collect();
+            let choice =
+                self.tracked[model.inputs + index].then_some(plan.stages[index].activations);
+            match choice {
+                Some(Activations::Recompute) => saved.push((index, Saved::Inputs(inputs.clone()))),
+                Some(Activations::Offload) => {
+                    let park = |(value, input): (&usize, &Tensor)| {
+                        parked.entry(*value).or_insert_with(|| input.to(device.host())).clone()
+                    };
+                    saved.push((
+                        index,
+                        Saved::Inputs(stage.inputs.iter().zip(&inputs).map(park).collect()),
+                    ));
+                }
+                Some(Activations::Keep) | None => {}
+            }
+            let out = supply.with(index, |weights| {
+                let streamed =
+                    self.resident[index].is_none().then(|| self.place(index, false)).flatten();
+                let adapters = self.resident[index].as_ref().or(streamed.as_ref());
+                let bound = self.bind(index, weights, adapters.map(|placed| &placed.values));
+                if choice != Some(Activations::Keep) {
+                    return bound.run(inputs, &stage.forward);
+                }
+                let (out, recording) = self.record(index, bound, inputs);
+                saved.push((index, Saved::Recording(recording)));
+                out
+            });
+            values.push(Some(out));
+            tick();
+        }
+        (values.pop().flatten().expect("a model has a stage"), saved)
+    }
+
+    fn backward(&mut self, saved: Vec<(usize, Saved)>, grad: Tensor) -> Result<(), DeviceError> {
+        let Executor { model, plan, tick, .. } = *self.executor;
+        let mut gradients: Vec<Option<Tensor>> = vec![None; self.tracked.len() - 1];
+        gradients.push(Some(grad));
+        let mut supply = Supply::new(self.executor, saved.iter().rev().map(|(index, _)| *index));
+
+        for (index, saved) in saved.into_iter().rev() {
+            let grad =
+                gradients[model.inputs + index].take().expect("every stage leads to the output");
+            let mut placed = self.resident[index].take().or_else(|| self.place(index, true));
+            let of_inputs = supply.with(index, |weights| {
+                let (values, sum) = placed
+                    .as_mut()
+                    .map(|placed| (&placed.values, placed.gradient.as_mut()))
+                    .unzip();
+                let bound = self.bind(index, weights, values);
+                let recording = match saved {
+                    Saved::Recording(recording) => recording,
+                    Saved::Inputs(inputs) => self.record(index, bound, inputs).1,
+                };
+                recording.backward(grad, bound, sum.flatten())
+            });
+            for (&value, gradient) in model.stages[index].inputs.iter().zip(of_inputs) {
+                gradients[value] = gradients[value]
+                    .take()
+                    .into_iter()
+                    .chain(gradient)
+                    .reduce(|a, b| pointwise::add(&a, &b));
+            }
+            if plan.stages[index].stream_adapters {
+                self.collect(index, placed)?;
+            } else {
+                self.resident[index] = placed;
+            }
+            tick();
+        }
+        Ok(())
+    }
+
+    fn record(&self, index: usize, bound: Bound, inputs: Vec<Tensor>) -> (Tensor, Recording) {
+        let stage = &self.executor.model.stages[index];
+        let tracked = stage.inputs.iter().map(|value| self.tracked[*value]);
+        bound.record(inputs.into_iter().zip(tracked).collect(), &stage.forward)
+    }
+
+    fn bind<'b>(
+        &'b self,
+        stage: usize,
+        weights: &'b [Tensor],
+        adapters: Option<&'b Tensor>,
+    ) -> Bound<'b> {
+        let slots =
+            self.lora.and_then(|lora| lora.adapters.of_stage(stage)).map(|(_, slots)| slots);
+        Bound {
+            device: self.executor.device,
+            weights,
+            adapters: adapters.zip(slots),
+            limit: self.executor.plan.limit,
+        }
+    }
+
+    /// Sends a stage's adapters to the device, if it has any.
+    fn place(&self, stage: usize, with_gradient: bool) -> Option<Placed> {
+        let (lora, device) = (self.lora?, self.executor.device);
+        let (range, _) = lora.adapters.of_stage(stage)?;
+        let shape = [range.len()];
+        let values = Tensor::from_bytes(device, &shape, DType::F32, |bytes| {
+            DType::F32.narrow(&lora.values[range], bytes)
+        });
+        Some(Placed {
+            values,
+            gradient: with_gradient.then(|| pointwise::zeros(device, &shape, DType::F32)),
+        })
+    }
+
+    /// Adds a stage's gradient on the device to the host's.
+    fn collect(&mut self, stage: usize, placed: Option<Placed>) -> Result<(), DeviceError> {
+        let device = self.executor.device;
+        let Some(gradient) = placed.and_then(|placed| placed.gradient) else { return Ok(()) };
+        let gradient = gradient.to(device.host());
+        device.status()?;
+        if let (Some(lora), Some(sum), false) = (self.lora, &mut self.gradient, device.is_dry()) {
+            let (range, _) =
+                lora.adapters.of_stage(stage).expect("only adapted stages have gradients");
+            sum[range]
+                .iter_mut()
+                .zip(gradient.values().iter())
+                .for_each(|(sum, value)| *sum += value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! The attention layer of every model, and the UNet's transformer block (Rombach et al., 2022).
+
+use crate::layers::{Linear, Norm, Pass, Scope, Var};
+
+pub struct Attention {
+    pub qkv: [Linear; 3],
+    pub out: Linear,
+    pub heads: usize,
+    pub causal: bool,
+}
+
+impl Attention {
+    /// The UNet's kind, whose keys and values come from `context` channels.
+    fn new(w: Scope, width: usize, context: usize, heads: usize) -> Self {
+        let qkv = [("to_q", width), ("to_k", context), ("to_v", context)];
+        let qkv = qkv.map(|(name, inputs)| Linear::unbiased(w.at(name), inputs, width));
+        Self { qkv, out: Linear::new(w.at("to_out.0"), width, width), heads, causal: false }
+    }
+
+    /// `x`, [B, …, C], attends to `context`, or else to itself.
+    pub fn forward(&self, pass: &Pass, x: Var, context: Option<Var>) -> Var {
+        let context = context.unwrap_or_else(|| x.clone());
+        let [to_q, to_k, to_v] = self.qkv;
+        let qkv = [
+            to_q.forward(pass, x),
+            to_k.forward(pass, context.clone()),
+            to_v.forward(pass, context),
+        ];
+        self.out.forward(pass, pass.attend(qkv, self.heads, self.causal))
+    }
+}
+
+pub struct Block {
+    norms: [Norm; 3],
+    attn1: Attention,
+    attn2: Attention,
+    ff: [Linear; 2],
+    width: usize,
+}
+
+impl Block {
+    pub fn new(w: &Scope, width: usize, context: usize, heads: usize) -> Self {
+        Self {
+            norms: ["norm1", "norm2", "norm3"].map(|name| Norm::layer(w.at(name), width, 1e-5)),
+            attn1: Attention::new(w.at("attn1"), width, width, heads),
+            attn2: Attention::new(w.at("attn2"), width, context, heads),
+            ff: [
+                Linear::new(w.at("ff.net.0.proj"), width, 8 * width),
+                Linear::new(w.at("ff.net.2"), 4 * width, width),
+            ],
+            width,
+        }
+    }
+
+    /// `x` is [B, H, W, C] and `text` [B, T, context].
+    pub fn forward(&self, pass: &Pass, [x, text]: [Var; 2]) -> Var {
+        let ([norm1, norm2, norm3], [widen, narrow]) = (self.norms, self.ff);
+        let x = pass.add(self.attn1.forward(pass, norm1.forward(pass, x.clone()), None), x);
+        let x = pass.add(self.attn2.forward(pass, norm2.forward(pass, x.clone()), Some(text)), x);
+        let fed = pass.rowwise(x.clone(), 8 * self.width, move |pass, x| {
+            narrow.forward(pass, pass.geglu(widen.forward(pass, norm3.forward(pass, x))))
+        });
+        pass.add(fed, x)
+    }
+}

@@ -1,0 +1,162 @@
+//! The autoencoder between pixels and latents (Rombach et al., 2022), with diffusers' names.
+
+use super::resnet::{Groups, Head, Resnet};
+use super::stage::{Model, Part, Value};
+use super::transformer::Attention;
+use crate::layers::{Conv, Linear};
+
+#[derive(Clone, Debug)]
+pub struct VaeConfig {
+    /// Channels of the latents.
+    pub channels: usize,
+    /// From the finest level to the coarsest.
+    pub widths: Vec<usize>,
+    /// Resnets in each level of the encoder. The decoder has one more.
+    pub resnets: usize,
+    pub groups: usize,
+    /// The denoiser sees `(latents - shift) * scale`.
+    pub scale: f32,
+    pub shift: f32,
+}
+
+impl VaeConfig {
+    pub fn sd1() -> Self {
+        Self {
+            channels: 4,
+            widths: vec![128, 256, 512, 512],
+            resnets: 2,
+            groups: 32,
+            scale: 0.18215,
+            shift: 0.0,
+        }
+    }
+
+    /// Pixels along the side of one latent cell.
+    pub fn factor(&self) -> usize {
+        1 << (self.widths.len() - 1)
+    }
+
+    /// From pixels [1, H, W, 3] in −1…1 to each cell's means, then its log variances.
+    pub fn encoder(&self) -> Model {
+        let (mut model, [pixels]) = Model::new(Part::Vae, [self.widest()]);
+        let mut width = self.widths[0];
+        let mut x = model.stage(
+            "encoder",
+            [pixels],
+            |w| Conv::new(w.at("conv_in"), 3, width),
+            |conv, pass, [x]| conv.forward(pass, x),
+        );
+        for (level, &next) in self.widths.iter().enumerate() {
+            let path = format!("encoder.down_blocks.{level}");
+            for i in 0..self.resnets {
+                x = self.resnet(&mut model, &format!("{path}.resnets.{i}"), x, [width, next]);
+                width = next;
+            }
+            if level + 1 < self.widths.len() {
+                x = model.stage(
+                    &path,
+                    [x],
+                    |w| Conv::halving(w.at("downsamplers.0.conv"), width, 0),
+                    |conv, pass, [x]| conv.forward(pass, x),
+                );
+            }
+        }
+        let (x, moments) = (self.middle(&mut model, "encoder", x), 2 * self.channels);
+        model.stage(
+            "",
+            [x],
+            |w| {
+                (
+                    Head::new(&w.at("encoder"), width, moments, self.norms()),
+                    Linear::pointwise(w.at("quant_conv"), moments, moments),
+                )
+            },
+            |(head, quant_conv), pass, x| quant_conv.forward(pass, head.forward(pass, x)),
+        );
+        model
+    }
+
+    /// From unscaled latents [1, h, w, C] to pixels.
+    pub fn decoder(&self) -> Model {
+        let (mut model, [latents]) = Model::new(Part::Vae, [self.widest()]);
+        let (channels, mut width) = (self.channels, self.widest());
+        let x = model.stage(
+            "",
+            [latents],
+            |w| {
+                (
+                    Linear::pointwise(w.at("post_quant_conv"), channels, channels),
+                    Conv::new(w.at("decoder.conv_in"), channels, width),
+                )
+            },
+            |(post_quant_conv, conv_in), pass, [x]| {
+                conv_in.forward(pass, post_quant_conv.forward(pass, x))
+            },
+        );
+        let mut x = self.middle(&mut model, "decoder", x);
+        for (block, &next) in self.widths.iter().rev().enumerate() {
+            let path = format!("decoder.up_blocks.{block}");
+            for i in 0..=self.resnets {
+                x = self.resnet(&mut model, &format!("{path}.resnets.{i}"), x, [width, next]);
+                width = next;
+            }
+            if block + 1 < self.widths.len() {
+                x = model.stage(
+                    &path,
+                    [x],
+                    |w| Conv::new(w.at("upsamplers.0.conv"), width, width),
+                    |conv, pass, [x]| {
+                        let size = [2 * x.shape()[1], 2 * x.shape()[2]];
+                        conv.forward(pass, pass.enlarge(x, size))
+                    },
+                );
+            }
+        }
+        model.stage("decoder", [x], |w| Head::new(w, width, 3, self.norms()), Head::forward);
+        model
+    }
+
+    fn middle(&self, model: &mut Model, half: &str, x: Value) -> Value {
+        let width = self.widest();
+        let x = self.resnet(model, &format!("{half}.mid_block.resnets.0"), x, [width; 2]);
+        let x = model.stage(
+            &format!("{half}.mid_block.attentions.0"),
+            [x],
+            |w| {
+                let [q, k, v, out] = ["to_q", "to_k", "to_v", "to_out.0"]
+                    .map(|name| Linear::new(w.at(name), width, width));
+                (
+                    self.norms().norm(w.at("group_norm"), width),
+                    Attention { qkv: [q, k, v], out, heads: 1, causal: false },
+                )
+            },
+            |(norm, attention), pass, [x]| {
+                pass.add(attention.forward(pass, norm.forward(pass, x.clone()), None), x)
+            },
+        );
+        self.resnet(model, &format!("{half}.mid_block.resnets.1"), x, [width; 2])
+    }
+
+    fn resnet(
+        &self,
+        model: &mut Model,
+        path: &str,
+        x: Value,
+        [inputs, outputs]: [usize; 2],
+    ) -> Value {
+        model.stage(
+            path,
+            [x],
+            |w| Resnet::new(w, inputs, outputs, None, self.norms()),
+            |resnet, pass, [x]| resnet.forward(pass, x, None),
+        )
+    }
+
+    fn widest(&self) -> usize {
+        self.widths[self.widths.len() - 1]
+    }
+
+    fn norms(&self) -> Groups {
+        Groups { count: self.groups, epsilon: 1e-6 }
+    }
+}

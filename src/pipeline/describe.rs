@@ -1,0 +1,136 @@
+//! A placement in plain words.
+
+use super::placement::{Placement, Request};
+use super::target::Room;
+use super::workload::{Phase, Task};
+use crate::config::size::describe;
+use crate::event::Forecast;
+use crate::layers::Limit;
+use crate::memory::{Activations, Home};
+
+impl Placement {
+    /// The forecast of a run of `steps` steps, whose description opens with `about`.
+    pub fn forecast(&self, request: &Request, steps: usize, about: Vec<String>) -> Forecast {
+        let mut description = about;
+        description.push(self.device_line());
+        description.extend(self.phases.iter().map(|phase| {
+            format!("{}: {}.", title(phase.task), self.means(phase, request.workload.batch))
+        }));
+        description.push(self.memory_line());
+        description.push(self.gain_line(request));
+        Forecast {
+            device: self.target.name,
+            precision: self.target.precision(),
+            vram_bytes: self.usage.vram + self.driver_bytes,
+            ram_bytes: self.usage.ram,
+            steps,
+            batch: request.workload.batch,
+            micro_batch: self.phase(Task::Train).plan.micro_batch,
+            description,
+        }
+    }
+
+    fn device_line(&self) -> String {
+        let model = match &self.adapter {
+            Some(gpu) => gpu.model.clone(),
+            None if self.target.is_cpu() => format!("{} threads", rayon::current_num_threads()),
+            None => "a card that is not there".into(),
+        };
+        format!("Device: {} ({model}), in {}.", self.target.name, self.target.dtype)
+    }
+
+    fn means(&self, Phase { plan, task, .. }: &Phase, batch: usize) -> String {
+        let all = plan.stages.len();
+        let counts = [
+            (plan.count(|stage| stage.activations != Activations::Keep), "are recomputed"),
+            (
+                plan.count(|stage| stage.activations == Activations::Offload),
+                "keep their inputs on the host",
+            ),
+            (plan.count(|stage| stage.weights == Home::Host), "stream their weights from the host"),
+            (plan.count(|stage| stage.weights == Home::File), "stream their weights from the file"),
+            (plan.count(|stage| stage.stream_adapters), "stream their adapters"),
+        ];
+        let mut means: Vec<_> = counts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} of {all} stages {what}"))
+            .collect();
+        if *task == Task::Train && plan.micro_batch < batch {
+            means.insert(
+                0,
+                format!(
+                    "each batch of {batch} is split into micro-batches of {}",
+                    plan.micro_batch
+                ),
+            );
+        }
+        means.extend(match plan.limit {
+            Limit::None => None,
+            Limit::Chunks(bytes) => {
+                Some(format!("feed-forward layers run in chunks of {}", describe(bytes as u64)))
+            }
+            Limit::Bands(bytes) => {
+                Some(format!("pictures pass through in bands of {}", describe(bytes as u64)))
+            }
+        });
+        if means.is_empty() {
+            means.push(format!(
+                "everything stays {}",
+                if self.target.is_cpu() { "in memory" } else { "on the device" }
+            ));
+        }
+        means.join("; ")
+    }
+
+    fn memory_line(&self) -> String {
+        let share = |used: u64, allowed: u64| match allowed < Room::ENDLESS.vram / 2 {
+            true => format!("{} of {}", describe(used), describe(allowed)),
+            false => describe(used),
+        };
+        let host = format!(
+            "{} on the host, where the optimizer's state lives",
+            share(self.usage.ram, self.room.ram)
+        );
+        if self.target.is_cpu() {
+            return format!("Peak memory: {host}.");
+        }
+        let pool = if self.target.shared { ", counted again in" } else { ", and" };
+        format!(
+            "Peak memory: {} on the device (the driver takes {} more){pool} {host}.",
+            share(self.usage.vram, self.room.vram),
+            describe(self.driver_bytes)
+        )
+    }
+
+    fn gain_line(&self, request: &Request) -> String {
+        let workload = request.workload.only(Task::Train);
+        let gain = workload.plan(&self.target, Room::ENDLESS).map(|best| {
+            (
+                self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds,
+                workload.room_for(&self.target, &best),
+            )
+        });
+        match gain.filter(|(gain, _)| *gain >= 1.05) {
+            Some((gain, room)) if self.target.is_cpu() => format!(
+                "With {} on the host, steps would be about {gain:.1} times as fast.",
+                describe(room.ram)
+            ),
+            Some((gain, room)) => format!(
+                "With {} on the device, steps would be about {gain:.1} times as fast.",
+                describe(room.vram)
+            ),
+            None => "More memory would not make steps faster.".into(),
+        }
+    }
+}
+
+fn title(task: Task) -> &'static str {
+    match task {
+        Task::ReadText => "Encoding captions",
+        Task::Encode => "Encoding pictures",
+        Task::Train => "Training",
+        Task::Denoise => "Sampling",
+        Task::Decode => "Decoding samples",
+    }
+}

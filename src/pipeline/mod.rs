@@ -1,0 +1,13 @@
+//! What every command shares: the passes through each model, and a device planned for them.
+
+mod describe;
+pub mod passes;
+mod placement;
+mod session;
+mod target;
+mod workload;
+
+pub use placement::{Caps, Placement, Request};
+pub use session::Session;
+pub use target::Room;
+pub use workload::{Task, Workload};

@@ -1,0 +1,309 @@
+//! Chooses the device and the plans for a workload, from the memory that is free now.
+
+use lorakiln_shaders::{Card, Device};
+use serde::{Deserialize, Serialize};
+
+use super::target::{Room, SLACK, Target};
+use super::workload::{self, Phase, Task, Workload};
+use crate::config::size::{MIB, describe};
+use crate::config::{Backend, DeviceName, Fallback, Hardware};
+use crate::device::{self, Adapter};
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::Event;
+
+/// What failures have taught about memory, beyond what the drivers say.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    /// The GPU has refused more than this.
+    pub vram: u64,
+    /// To stay within, unless no plan does.
+    pub wish: Room,
+}
+
+impl Caps {
+    pub const NONE: Self = Self { vram: Room::ENDLESS.vram, wish: Room::ENDLESS };
+}
+
+#[derive(Clone)]
+pub struct Request<'a> {
+    pub workload: Workload<'a>,
+    pub hardware: &'a Hardware,
+    pub fallback: Fallback,
+    pub caps: Caps,
+    /// GPUs that have proved unusable.
+    pub avoid: Vec<DeviceName>,
+    /// Whether `--vram` describes a card to plan for, rather than limiting the real one.
+    pub imagine: bool,
+    pub report: &'a dyn Fn(Event),
+    /// Called with each GPU before it is opened.
+    pub opening: &'a dyn Fn(DeviceName),
+}
+
+/// A device, open but holding no memory yet, and the plans that fit it.
+pub struct Placement {
+    /// `None` for the CPU, and for an imagined card.
+    pub adapter: Option<Adapter>,
+    pub device: Device,
+    pub target: Target,
+    pub phases: Vec<Phase>,
+    /// What the plans were allowed, and what they take.
+    pub room: Room,
+    pub usage: Room,
+    /// What opening the GPU cost, beyond our slack.
+    pub driver_bytes: u64,
+    /// The GPU that had no room, and the memory that there was.
+    pub passed_over: Option<(Adapter, Room)>,
+}
+
+impl<'a> Request<'a> {
+    /// A request that may fall back to the CPU only if no device was named.
+    pub fn new(workload: Workload<'a>, hardware: &'a Hardware, report: &'a dyn Fn(Event)) -> Self {
+        let fallback = if hardware.device.is_none() { Fallback::Cpu } else { Fallback::Stop };
+        Self {
+            workload,
+            hardware,
+            fallback,
+            caps: Caps::NONE,
+            avoid: Vec::new(),
+            imagine: false,
+            report,
+            opening: &|_| (),
+        }
+    }
+
+    /// An error of the kind [`ErrorKind::OutOfMemory`] means that waiting may help.
+    pub fn place(&self) -> Result<Placement> {
+        let (mut gpus, notices) = device::candidates(self.hardware.device)?;
+        gpus.retain(|gpu| !self.avoid.contains(&gpu.name));
+        notices.into_iter().for_each(|notice| (self.report)(Event::notice(notice)));
+
+        let mut full = None;
+        let imagined = self
+            .hardware
+            .vram
+            .filter(|_| self.imagine && gpus.is_empty() && self.hardware.device.is_none());
+        if let Some(vram) = imagined {
+            let (target, room) =
+                (Target::imagined(self.hardware.precision), Room { vram, ram: self.ram(0) });
+            match self.fit(None, target.dry(), &target, room) {
+                Some(placement) => return Ok(placement),
+                None => full = Some((None, target, room)),
+            }
+        }
+        for gpu in gpus {
+            // WGSL is there for a card whose own backend is faulty. It has no more memory.
+            if full.is_some() && gpu.name.backend == Backend::WebGpu {
+                continue;
+            }
+            match self.try_gpu(&gpu) {
+                Ok(Ok(placement)) => return Ok(placement),
+                Ok(Err((target, room))) => full = full.or(Some((Some(gpu), target, room))),
+                Err(error)
+                    if error.kind() == ErrorKind::Device && self.hardware.device.is_none() =>
+                {
+                    (self.report)(Event::notice(error))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.fall_back(full)
+    }
+
+    /// The memory that a GPU, or else the CPU, could be given if we let go of what we hold.
+    pub fn room(&self, gpu: Option<&Adapter>, held: Room) -> Room {
+        let free =
+            gpu.and_then(Adapter::memory).map(|memory| (memory.free + held.vram).min(memory.total));
+        // The desktop and other programs go on allocating.
+        let free = free.map_or(Room::ENDLESS.vram, |free| free - (free / 16).min(512 * MIB));
+        let asked = self.hardware.vram.unwrap_or(u64::MAX).min(self.caps.vram);
+        Room {
+            vram: if self.imagine && self.hardware.vram.is_some() {
+                asked
+            } else {
+                asked.min(free)
+            },
+            ram: self.ram(held.ram),
+        }
+    }
+
+    fn ram(&self, held: u64) -> u64 {
+        let free = device::free_ram() + held;
+        let asked = self.hardware.ram.unwrap_or(u64::MAX).min(Room::ENDLESS.ram);
+        if self.imagine && self.hardware.ram.is_some() {
+            asked
+        } else {
+            asked.min(free - free / 16)
+        }
+    }
+
+    /// A placement on `gpu`, or the memory in which none was found.
+    fn try_gpu(&self, gpu: &Adapter) -> Result<Result<Placement, (Target, Room)>> {
+        let (precision, before) = (self.hardware.precision, gpu.memory());
+        let (unopened, mut room) =
+            (Target::gpu(gpu, None, precision)?, self.room(Some(gpu), Room { vram: 0, ram: 0 }));
+        if unopened.budget(room, 0).is_none() {
+            return Ok(Err((unopened, room)));
+        }
+        (self.opening)(gpu.name);
+        let card: Card = match gpu.open() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                return Ok(Err((unopened, Room { vram: 0, ..room })));
+            }
+            opened => opened?,
+        };
+        let target = Target::gpu(gpu, Some(&card), precision)?;
+        let taken = before.zip(gpu.memory()).map_or(0, |(before, after)| {
+            match before.ours.zip(after.ours) {
+                Some((before, after)) => after.saturating_sub(before),
+                None => before.free.saturating_sub(after.free),
+            }
+        });
+        // wgpu's first blocks are part of our slack, and the rest is the driver's.
+        let driver_bytes = taken.saturating_sub(SLACK / 2);
+        room = room.min(self.room(Some(gpu), Room { vram: taken - driver_bytes, ram: room.ram }));
+        let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, room);
+        Ok(placement.map(|placement| Placement { driver_bytes, ..placement }).ok_or((target, room)))
+    }
+
+    fn fit(
+        &self,
+        adapter: Option<Adapter>,
+        device: Device,
+        target: &Target,
+        room: Room,
+    ) -> Option<Placement> {
+        let plan = |room: Room| Some((room, self.workload.plan(target, room)?));
+        let wished = room.min(self.caps.wish);
+        let (room, phases) = match plan(wished) {
+            None if wished != room => {
+                plan(room.min(self.workload.least(target))).or_else(|| plan(room))?
+            }
+            planned => planned?,
+        };
+        let usage = self.workload.room_for(target, &phases);
+        Some(Placement {
+            adapter,
+            device,
+            target: target.clone(),
+            phases,
+            room,
+            usage,
+            driver_bytes: 0,
+            passed_over: None,
+        })
+    }
+
+    fn fall_back(&self, full: Option<(Option<Adapter>, Target, Room)>) -> Result<Placement> {
+        let shortage =
+            full.as_ref().map(|(gpu, target, room)| self.shortage(gpu.as_ref(), target, *room));
+        let asked_for = self.hardware.device == Some(DeviceName::CPU);
+        match shortage {
+            Some(error) if self.fallback != Fallback::Cpu => return Err(error),
+            None if self.fallback != Fallback::Cpu && !asked_for => {
+                return Err(Error::input(
+                    "no usable GPU was found, and --fallback rules out the CPU",
+                    "see `lorakiln devices`, or use --fallback cpu",
+                ));
+            }
+            _ => {}
+        }
+        let (target, room) =
+            (Target::cpu(self.hardware.precision), Room { vram: 0, ram: self.ram(0) });
+        let placement = self
+            .fit(None, Device::cpu(), &target, room)
+            .ok_or_else(|| self.too_large(&target, room))?;
+        match shortage {
+            Some(error) => (self.report)(Event::notice(format!(
+                "{error}; running on the CPU, which is much slower"
+            ))),
+            None if !asked_for => {
+                (self.report)(Event::notice("no usable GPU was found; running on the CPU"))
+            }
+            None if self.hardware.vram.is_some() => (self.report)(Event::notice(
+                "--vram has no effect on the CPU; --ram limits its memory",
+            )),
+            None => {}
+        }
+        Ok(Placement {
+            passed_over: full.and_then(|(gpu, _, room)| Some((gpu?, room))),
+            ..placement
+        })
+    }
+
+    fn shortage(&self, gpu: Option<&Adapter>, target: &Target, room: Room) -> Error {
+        let (least, name) = (self.workload.least(target), target.name);
+        let ever = gpu
+            .and_then(Adapter::memory)
+            .map_or(room.vram, |memory| memory.total)
+            .min(self.hardware.vram.unwrap_or(u64::MAX));
+        if least.vram >= Room::ENDLESS.vram {
+            let message = format!(
+                "{name} has no buffer large enough for this work: its largest is {}",
+                describe(target.largest_buffer)
+            );
+            Error::input(message, "use smaller pictures, or --precision f16")
+        } else if least.vram > room.vram {
+            let message = format!(
+                "this work needs at least {} on {name}, and may have {}",
+                describe(least.vram),
+                describe(room.vram)
+            );
+            let error = Error::input(
+                message,
+                "close other programs that use the GPU, raise --vram, or use the CPU",
+            );
+            // Another program may give memory back, but the user's own limit will not move.
+            if least.vram <= ever || self.hardware.vram.is_none() {
+                error.of_kind(ErrorKind::OutOfMemory)
+            } else {
+                error
+            }
+        } else {
+            self.too_large(target, room)
+        }
+    }
+
+    /// The refusal for a host that is too small, with what would fit instead.
+    fn too_large(&self, target: &Target, room: Room) -> Error {
+        let least = self.workload.least(target).ram;
+        let longest = self
+            .workload
+            .tasks
+            .iter()
+            .flat_map(|(_, sizes)| sizes)
+            .map(|[h, w]| (h * w).isqrt())
+            .max()
+            .unwrap_or(0);
+        let mut smaller = [768, 512, 384, 256, 128, 64].into_iter().filter(|side| *side < longest);
+        let fitting =
+            smaller.find(|side| self.workload.at_resolution(*side).least(target).ram <= room.ram);
+        let instead = fitting
+            .map(|side| format!(", or use pictures of {side} px, which would fit"))
+            .unwrap_or_default();
+        Error::input(
+            format!(
+                "on {} this work needs at least {} of host memory, and may have {}",
+                target.name,
+                describe(least),
+                describe(room.ram)
+            ),
+            format!(
+                "it would fit in {}: close other programs or raise --ram{instead}",
+                describe(least)
+            ),
+        )
+    }
+}
+
+impl Placement {
+    pub fn phase(&self, task: Task) -> &Phase {
+        self.phases
+            .iter()
+            .find(|phase| phase.task == task)
+            .expect("every task of the workload is planned")
+    }
+
+    pub fn arena(&self) -> u64 {
+        self.target.arena(workload::footprint(&self.phases))
+    }
+}

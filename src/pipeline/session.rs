@@ -1,0 +1,125 @@
+//! A device that holds its memory and has passed its self-check.
+
+use std::cell::Cell;
+use std::env;
+
+use lorakiln_shaders::Family;
+use lorakiln_shaders::check::Fault;
+
+use super::passes::Passes;
+use super::placement::{Caps, Placement, Request};
+use super::target::{Room, Target};
+use super::workload::{Phase, Task};
+use crate::config::DeviceName;
+use crate::device;
+use crate::error::{Error, ErrorKind, Result, from_device};
+use crate::event::Event;
+
+pub struct Session<'a> {
+    pub request: Request<'a>,
+    pub placement: Placement,
+    /// The most memory in which planning again was found to bring nothing.
+    considered: Cell<Room>,
+}
+
+impl<'a> Session<'a> {
+    /// Places the work, shows the placement to `placed`, and takes its memory. A GPU that fails
+    /// its self-check gives way to the next device, unless it was named.
+    pub fn open(mut request: Request<'a>, placed: impl Fn(&Request, &Placement)) -> Result<Self> {
+        loop {
+            let placement = request.place()?;
+            placed(&request, &placement);
+            let name = placement.target.name;
+            match Self::checked(request.clone(), placement) {
+                Err(error)
+                    if error.kind() == ErrorKind::Unsound
+                        && request.hardware.device.is_none()
+                        && name != DeviceName::CPU =>
+                {
+                    (request.report)(Event::notice(format!("{error}; it will not be used")));
+                    request.avoid.push(name);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Takes a placement's memory and runs the self-check. Wrong results are [`ErrorKind::Unsound`].
+    pub fn checked(request: Request<'a>, placement: Placement) -> Result<Self> {
+        let session = Self::unchecked(request, placement)?;
+        let Placement { adapter, device, phases, target, .. } = &session.placement;
+        let needs = session.request.workload.needs(phases, session.wants_units());
+        match device::check(adapter.as_ref(), device, &needs, session.request.report) {
+            Ok(()) => Ok(session),
+            Err(Fault::Failed { error, .. }) => Err(from_device(error)),
+            Err(fault) => {
+                Err(Error::device(format!("{} failed its self-check: {fault}", target.name))
+                    .of_kind(ErrorKind::Unsound))
+            }
+        }
+    }
+
+    /// For rehearsals, whose values are ignored. Every path is on, as it would be after a pass.
+    pub fn for_rehearsal(request: Request<'a>, placement: Placement) -> Result<Self> {
+        let session = Self::unchecked(request, placement)?;
+        if let Some(card) = session.placement.device.card() {
+            Family::ALL
+                .into_iter()
+                .for_each(|family| card.use_units(family, session.wants_units()));
+        }
+        Ok(session)
+    }
+
+    fn unchecked(request: Request<'a>, placement: Placement) -> Result<Self> {
+        placement.device.reserve(placement.arena()).map_err(from_device)?;
+        let considered = placement.passed_over.as_ref().map_or(placement.room, |(_, room)| *room);
+        Ok(Self { request, placement, considered: Cell::new(considered) })
+    }
+
+    /// Loads the model for one task. Drop it before loading another.
+    pub fn load<'b>(&'b self, task: Task, tick: &'b dyn Fn()) -> Passes<'b> {
+        let Phase { types, plan, .. } = self.placement.phase(task);
+        self.request.workload.load(task, *types, plan, &self.placement.device, tick)
+    }
+
+    /// The GPU memory held: by the driver's account where it gives one, and at least the arena.
+    pub fn vram_held(&self) -> u64 {
+        let by_driver = self
+            .placement
+            .adapter
+            .as_ref()
+            .filter(|_| !self.placement.target.shared)
+            .and_then(|gpu| gpu.memory()?.ours);
+        by_driver.unwrap_or(0).max(self.placement.arena() + self.placement.driver_bytes)
+    }
+
+    /// Whether memory has come back that would allow clearly faster training.
+    pub fn could_be_faster(&self, caps: Caps) -> bool {
+        let Placement { adapter, target, usage, passed_over, .. } = &self.placement;
+        let gpu = adapter.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
+        let room = Request { caps, ..self.request.clone() }.room(gpu, *usage).min(caps.wish);
+        let then = self.considered.get();
+        let grew = |now: u64, then: u64| now > then + then / 8;
+        if !(gpu.is_some() && grew(room.vram, then.vram) || grew(room.ram, then.ram)) {
+            return false;
+        }
+        self.considered.set(room);
+        let on_gpu = passed_over
+            .as_ref()
+            .and_then(|(gpu, _)| Target::gpu(gpu, None, self.request.hardware.precision).ok());
+        if on_gpu.is_some_and(|target| self.request.workload.plan(&target, room).is_some()) {
+            return true;
+        }
+        let now = self.placement.phase(Task::Train).footprint.seconds;
+        let phases = self.request.workload.plan(target, room).unwrap_or_default();
+        phases.iter().any(|phase| phase.task == Task::Train && phase.footprint.seconds < 0.9 * now)
+    }
+
+    fn wants_units(&self) -> bool {
+        match env::var("LORAKILN_MATRIX_UNITS").as_deref() {
+            Ok("on") => true,
+            Ok("off") => false,
+            _ => self.placement.adapter.as_ref().is_some_and(|gpu| !gpu.emulates()),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! All that planning needs to know of a device, which need not exist.
+
+use lorakiln_shaders::{Card, DType, Device, check};
+use serde::{Deserialize, Serialize};
+
+use crate::config::size::MIB;
+use crate::config::{Backend, DeviceName, Precision};
+use crate::device::{Adapter, Kind};
+use crate::error::{Error, Result};
+use crate::memory::{Budget, Footprint, Rates};
+
+/// GPU memory outside our arena: wgpu's own blocks, and the arguments of queued kernels.
+pub const SLACK: u64 = 20 * MIB;
+/// Host memory for the program, its threads, and the supervisor.
+const PROGRAM: u64 = 128 * MIB;
+/// Host memory for a GPU's driver, its shader compiler, and staged copies.
+const DRIVER: u64 = 640 * MIB;
+
+/// Bytes of GPU and host memory, with everything counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    pub vram: u64,
+    pub ram: u64,
+}
+
+impl Room {
+    pub const ENDLESS: Self = Self { vram: 1 << 50, ram: 1 << 50 };
+
+    pub fn min(self, other: Self) -> Self {
+        Self { vram: self.vram.min(other.vram), ram: self.ram.min(other.ram) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub name: DeviceName,
+    /// The denoiser's type.
+    pub dtype: DType,
+    pub dtypes: Vec<DType>,
+    pub largest_buffer: u64,
+    /// Whether its memory is the host's.
+    pub shared: bool,
+    /// Whether it can copy while it computes.
+    pub overlaps: bool,
+}
+
+impl Target {
+    pub fn cpu(precision: Precision) -> Self {
+        let dtype = named(precision).unwrap_or(DType::F32);
+        Self {
+            name: DeviceName::CPU,
+            dtype,
+            dtypes: DType::ALL.into(),
+            largest_buffer: u64::MAX,
+            shared: true,
+            overlaps: false,
+        }
+    }
+
+    /// A typical discrete card.
+    pub fn imagined(precision: Precision) -> Self {
+        let (name, dtype) = (
+            DeviceName { backend: Backend::Vulkan, index: 0 },
+            named(precision).unwrap_or(DType::F16),
+        );
+        Self { name, dtype, largest_buffer: 1 << 31, shared: false, ..Self::cpu(precision) }
+    }
+
+    /// An adapter, exactly if it is open as `card`.
+    pub fn gpu(adapter: &Adapter, card: Option<&Card>, precision: Precision) -> Result<Self> {
+        let dtypes = card.map_or(&adapter.dtypes[..], Card::dtypes).to_vec();
+        let best = if dtypes.contains(&DType::F16) { DType::F16 } else { DType::F32 };
+        let dtype = named(precision).unwrap_or(best);
+        if card.is_some() && !dtypes.contains(&dtype) {
+            return Err(Error::input(
+                format!("{} ({}) has no {dtype}", adapter.name, adapter.model),
+                format!("use --precision {best}"),
+            ));
+        }
+        Ok(Self {
+            name: adapter.name,
+            dtype,
+            dtypes,
+            largest_buffer: card.map_or(adapter.largest_buffer, Card::largest_buffer),
+            shared: adapter.kind != Kind::Discrete,
+            overlaps: adapter.name.backend == Backend::Cuda && adapter.kind == Kind::Discrete,
+        })
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        self.name == DeviceName::CPU
+    }
+
+    pub fn dry(&self) -> Device {
+        if self.is_cpu() { Device::dry_cpu() } else { Device::dry_gpu(self.largest_buffer) }
+    }
+
+    pub fn rates(&self) -> Rates {
+        if self.is_cpu() { Rates::CPU } else { Rates::GPU }
+    }
+
+    pub fn precision(&self) -> Precision {
+        match self.dtype {
+            DType::F32 => Precision::F32,
+            DType::F16 => Precision::F16,
+            DType::BF16 => Precision::Bf16,
+        }
+    }
+
+    /// The arena that a footprint needs, which also has to hold the self-check.
+    pub fn arena(&self, footprint: Footprint) -> u64 {
+        if self.is_cpu() { 0 } else { footprint.device.max(check::MEMORY) }
+    }
+
+    /// All that tensors of `footprint` and `fixed` other bytes on the host come to. The host's
+    /// allocator is allowed an eighth more than its tensors.
+    pub fn room_for(&self, footprint: Footprint, fixed: u64) -> Room {
+        let tensors = footprint.host + if self.shared { self.arena(footprint) } else { 0 };
+        let vram = if self.is_cpu() { 0 } else { self.arena(footprint) + SLACK };
+        Room { vram, ram: self.overhead(fixed) + tensors + tensors.div_ceil(8) }
+    }
+
+    /// The inverse of [`Self::room_for`], or `None` if `room` leaves nothing for tensors.
+    pub fn budget(&self, room: Room, fixed: u64) -> Option<Budget> {
+        let device = if self.is_cpu() {
+            0
+        } else {
+            room.vram.checked_sub(SLACK).filter(|arena| *arena >= check::MEMORY)?
+        };
+        Some(Budget {
+            device,
+            host: room.ram.checked_sub(self.overhead(fixed))? * 8 / 9,
+            shared: self.shared,
+        })
+    }
+
+    fn overhead(&self, fixed: u64) -> u64 {
+        PROGRAM + fixed + if self.is_cpu() { 0 } else { DRIVER }
+    }
+}
+
+fn named(precision: Precision) -> Option<DType> {
+    match precision {
+        Precision::Auto => None,
+        Precision::F32 => Some(DType::F32),
+        Precision::F16 => Some(DType::F16),
+        Precision::Bf16 => Some(DType::BF16),
+    }
+}

@@ -1,0 +1,335 @@
+//! A command's work as phases, and their plans, found by running each phase dry.
+
+use std::cell::{Cell, RefCell};
+use std::time::Instant;
+
+use lorakiln_shaders::check::Needs;
+use lorakiln_shaders::{DType, Device, DeviceError};
+
+use super::passes::{Example, Passes, Question};
+use super::target::{Room, Target};
+use crate::data::Size;
+use crate::layers::{Adapters, Limit};
+use crate::memory::{self, Budget, Executor, Footprint, Lora, Plan, Problem, StageCost, Types};
+use crate::models::{Model, Stage};
+use crate::weights::Checkpoint;
+
+/// One use of one model. Only one is loaded at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    ReadText,
+    Encode,
+    Train,
+    Denoise,
+    Decode,
+}
+
+#[derive(Clone)]
+pub struct Workload<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// Each task, with every size of picture that it will meet.
+    pub tasks: Vec<(Task, Vec<Size>)>,
+    pub batch: usize,
+    pub unet_adapters: &'a Adapters,
+    pub text_adapters: Option<&'a Adapters>,
+    /// Host memory that the command holds outside tensors.
+    pub held: u64,
+}
+
+/// A task, planned.
+#[derive(Clone)]
+pub struct Phase {
+    pub task: Task,
+    pub types: Types,
+    pub plan: Plan,
+    pub footprint: Footprint,
+    /// The size that takes the most memory.
+    pub largest: Size,
+}
+
+/// The most that any of `phases` takes.
+pub fn footprint(phases: &[Phase]) -> Footprint {
+    phases.iter().map(|phase| phase.footprint).fold(Footprint::default(), Footprint::max)
+}
+
+impl<'a> Workload<'a> {
+    /// The fastest plan for each task within `room`, if every task has one.
+    pub fn plan(&self, target: &Target, room: Room) -> Option<Vec<Phase>> {
+        let budget = target.budget(room, self.fixed())?;
+        self.tasks
+            .iter()
+            .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget))
+            .collect()
+    }
+
+    /// The least memory in which there is a plan.
+    pub fn least(&self, target: &Target) -> Room {
+        let each = self.tasks.iter().map(|(task, sizes)| {
+            let (plan, _) = self.solve(*task, &[by_area(sizes)], target, |problem| {
+                memory::leanest(problem, target.shared)
+            });
+            self.measure(*task, sizes, target, &plan).0
+        });
+        target.room_for(each.fold(Footprint::default(), Footprint::max), self.fixed())
+    }
+
+    pub fn room_for(&self, target: &Target, phases: &[Phase]) -> Room {
+        target.room_for(footprint(phases), self.fixed())
+    }
+
+    pub fn only(&self, task: Task) -> Self {
+        Self {
+            tasks: self.tasks.iter().filter(|(own, _)| *own == task).cloned().collect(),
+            ..self.clone()
+        }
+    }
+
+    /// The same work on square pictures of another size.
+    pub fn at_resolution(&self, side: usize) -> Self {
+        Self {
+            tasks: self.tasks.iter().map(|(task, _)| (*task, vec![[side; 2]])).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// What the self-check must cover.
+    pub fn needs(&self, phases: &[Phase], units: bool) -> Vec<Needs> {
+        let mut all: Vec<Needs> = Vec::new();
+        for Phase { task, types, .. } in phases {
+            let (dtype, weights) = (types.activations, types.weights);
+            let alike =
+                all.iter().position(|needs| (needs.dtype, needs.weights) == (dtype, weights));
+            let mut needs = alike
+                .map_or(Needs { dtype, weights, head_sizes: Vec::new(), units }, |index| {
+                    all.remove(index)
+                });
+            needs.head_sizes.extend(&self.model(*task).head_sizes);
+            needs.head_sizes.sort_unstable();
+            needs.head_sizes.dedup();
+            all.push(needs);
+        }
+        all
+    }
+
+    pub fn load<'b>(
+        &self,
+        task: Task,
+        types: Types,
+        plan: &'b Plan,
+        device: &'b Device,
+        tick: &'b dyn Fn(),
+    ) -> Passes<'b>
+    where
+        'a: 'b,
+    {
+        let executor = Executor::load(self.model(task), self.checkpoint, device, types, plan, tick);
+        Passes { executor, architecture: &self.checkpoint.architecture }
+    }
+
+    /// Runs a task once on zeros, and returns the seconds that it took. Training takes `pictures`.
+    pub fn rehearse(
+        &self,
+        task: Task,
+        passes: &Passes,
+        size: Size,
+        pictures: usize,
+    ) -> Result<f64, DeviceError> {
+        let architecture = &self.checkpoint.architecture;
+        let cells = size.map(|side| side / architecture.vae.factor());
+        let latents = || vec![0.0; cells[0] * cells[1] * architecture.vae.channels];
+        let text = || vec![0.0; architecture.clip.positions * architecture.clip.width];
+        let question = || Question { size: cells, noisy: latents(), timestep: 500.0, text: text() };
+        let adapters = self.adapters(task);
+        let len = adapters.filter(|_| !passes.executor.device.is_dry()).map_or(0, Adapters::len);
+        let (values, mut gradient) = (vec![0.0; len], vec![0.0; len]);
+        let lora = adapters.map(|adapters| Lora { adapters, values: &values });
+
+        let start = Instant::now();
+        match task {
+            Task::ReadText => drop(passes.read_text(lora, &text())?),
+            Task::Encode => drop(passes.encode(size, &vec![0.0; size[0] * size[1] * 3])?),
+            Task::Denoise => drop(passes.denoise(&passes.executor.start(lora), &question())?),
+            Task::Decode => drop(passes.decode(cells, &latents())?),
+            Task::Train => {
+                let examples: Vec<_> = (0..pictures)
+                    .map(|_| Example { question: question(), target: latents() })
+                    .collect();
+                passes.differentiate(
+                    Lora { adapters: self.unet_adapters, values: &values },
+                    &examples,
+                    1.0,
+                    &mut gradient,
+                )?;
+            }
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// Plans for the largest picture, then checks the others, and plans again for any that fails.
+    fn plan_task(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        budget: Budget,
+    ) -> Option<Phase> {
+        let mut probes = vec![by_area(sizes)];
+        loop {
+            let (plan, _) =
+                self.solve(task, &probes, target, |problem| memory::fastest(problem, budget))?;
+            let (footprint, largest) = self.measure(task, sizes, target, &plan);
+            if budget.holds(footprint) {
+                return Some(Phase {
+                    task,
+                    types: self.types(task, target),
+                    plan,
+                    footprint,
+                    largest,
+                });
+            }
+            probes = if probes.contains(&largest) {
+                sizes.to_vec()
+            } else {
+                [probes, vec![largest]].concat()
+            };
+        }
+    }
+
+    fn solve<R>(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        solver: impl FnOnce(&Problem) -> R,
+    ) -> R {
+        let limit: Option<fn(usize) -> Limit> = match task {
+            Task::ReadText => None,
+            Task::Encode | Task::Decode => Some(Limit::Bands),
+            Task::Train | Task::Denoise => Some(Limit::Chunks),
+        };
+        // From 256 bytes a pixel, a quarter of the VAE's largest value, down to 4.
+        let area = (sizes[0][0] * sizes[0][1]).next_power_of_two();
+        let bytes = [256, 64, 16, 4]
+            .map(|each| each * area)
+            .into_iter()
+            .filter(|bytes| *bytes as u64 <= target.largest_buffer);
+        solver(&Problem {
+            batch: (task == Task::Train).then_some(self.batch),
+            limits: [Limit::None]
+                .into_iter()
+                .chain(bytes.filter_map(|bytes| Some(limit?(bytes))))
+                .collect(),
+            rates: target.rates(),
+            overlaps: target.overlaps,
+            costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
+            measure: &|plan| self.measure(task, sizes, target, plan).0,
+        })
+    }
+
+    /// The most that `plan` takes at any of `sizes`, and the size that takes it.
+    fn measure(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        plan: &Plan,
+    ) -> (Footprint, Size) {
+        let device = target.dry();
+        let passes = self.load(task, self.types(task, target), plan, &device, &|| ());
+        let (mut seconds, mut largest) = (0.0f64, sizes[0]);
+        for &size in sizes {
+            let before = device.peak();
+            device.take_work();
+            let mut result = self.rehearse(task, &passes, size, plan.micro_batch);
+            let passes_in_step =
+                if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
+            seconds =
+                seconds.max(target.rates().seconds(device.take_work()) * passes_in_step as f64);
+            if plan.micro_batch > 1 {
+                result = result.and(self.rehearse(task, &passes, size, 1));
+            }
+            if result.is_err() {
+                return (Footprint::IMPOSSIBLE, size);
+            }
+            if device.peak() > before {
+                largest = size;
+            }
+        }
+        (
+            Footprint {
+                device: if target.is_cpu() { 0 } else { device.peak() },
+                host: device.host().peak(),
+                seconds,
+            },
+            largest,
+        )
+    }
+
+    /// Each stage's costs, from one dry pass that keeps everything.
+    fn survey(
+        &self,
+        task: Task,
+        size: Size,
+        target: &Target,
+        micro_batch: usize,
+        limit: Limit,
+    ) -> Vec<StageCost> {
+        let (model, types) = (self.model(task), self.types(task, target));
+        let device = Target { largest_buffer: u64::MAX / 2, ..target.clone() }.dry();
+        let (ticks, held) = (RefCell::new(Vec::new()), Cell::new(0));
+        let tick = || {
+            let kept = device.in_use().saturating_sub(held.replace(device.in_use()));
+            ticks.borrow_mut().push((kept, target.rates().seconds(device.take_work())));
+        };
+        let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
+        let passes = self.load(task, types, &plan, &device, &tick);
+        ticks.borrow_mut().clear();
+        self.rehearse(task, &passes, size, micro_batch)
+            .expect("a dry device with no limit refuses nothing");
+        let adapters = |stage| self.adapters(task).and_then(|adapters| adapters.of_stage(stage));
+        let cost =
+            |(index, (stage, (kept_bytes, forward_seconds))): (usize, (&Stage, _))| StageCost {
+                weight_bytes: stage.weights.iter().map(|weight| types.bytes(weight)).sum(),
+                adapter_bytes: adapters(index).map_or(0, |(range, _)| 4 * range.len() as u64),
+                kept_bytes,
+                forward_seconds,
+            };
+        model.stages.iter().zip(ticks.take()).enumerate().map(cost).collect()
+    }
+
+    /// The encoders always run in f32: some VAEs overflow in f16, and cached encodings then serve
+    /// every precision. Weights stay as narrow as the file has them.
+    fn types(&self, task: Task, target: &Target) -> Types {
+        let activations =
+            if matches!(task, Task::Train | Task::Denoise) { target.dtype } else { DType::F32 };
+        let stored = self.checkpoint.stored_type(self.model(task));
+        let stays_narrow = activations == DType::F32 && target.dtypes.contains(&stored);
+        Types { activations, weights: if stays_narrow { stored } else { activations } }
+    }
+
+    fn model(&self, task: Task) -> &'a Model {
+        let models = &self.checkpoint.models;
+        match task {
+            Task::ReadText => &models.text,
+            Task::Encode => &models.encoder,
+            Task::Train | Task::Denoise => &models.unet,
+            Task::Decode => &models.decoder,
+        }
+    }
+
+    fn adapters(&self, task: Task) -> Option<&'a Adapters> {
+        match task {
+            Task::ReadText => self.text_adapters,
+            Task::Train | Task::Denoise => Some(self.unet_adapters),
+            Task::Encode | Task::Decode => None,
+        }
+    }
+
+    fn fixed(&self) -> u64 {
+        self.held + self.checkpoint.largest_read()
+    }
+}
+
+fn by_area(sizes: &[Size]) -> Size {
+    *sizes.iter().max_by_key(|[height, width]| height * width).expect("a task has a size")
+}

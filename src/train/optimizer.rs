@@ -1,0 +1,107 @@
+//! AdamW (Loshchilov and Hutter, 2019) with clipping, and the learning rate's schedule.
+//!
+//! It runs on the host, so the state is always where a failed device cannot take it along.
+
+use std::f64::consts::PI;
+
+use rayon::prelude::*;
+
+use super::gradient::Gradient;
+use crate::layers::Adapters;
+use crate::random;
+
+const BETAS: (f32, f32) = (0.9, 0.999);
+const EPSILON: f32 = 1e-8;
+pub const WEIGHT_DECAY: f32 = 0.01;
+pub const LARGEST_NORM: f32 = 1.0;
+
+/// The LoRA's values, and AdamW's two moments of their gradient.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Optimizer {
+    /// Steps taken.
+    pub step: usize,
+    pub values: Vec<f32>,
+    pub first: Vec<f32>,
+    pub second: Vec<f32>,
+}
+
+impl Optimizer {
+    /// Each down matrix is uniform within ±1 ÷ √inputs and each up matrix zero, as in kohya's.
+    pub fn new(adapters: &Adapters, seed: u64) -> Self {
+        let zeros = || vec![0.0; adapters.len()];
+        let mut values = zeros();
+        for module in &adapters.modules {
+            let (generator, bound) = (
+                &mut random::generator(seed, &module.layer, &[]),
+                (module.inputs as f32).sqrt().recip(),
+            );
+            values[module.down.clone()].copy_from_slice(&random::uniform(
+                generator,
+                module.down.len(),
+                bound,
+            ));
+        }
+        Self { step: 0, values, first: zeros(), second: zeros() }
+    }
+
+    pub fn apply(&mut self, gradient: &Gradient, rate: f32) {
+        self.step += 1;
+        let clip = (LARGEST_NORM / (gradient.norm + 1e-6)).min(1.0);
+        let [first_bias, second_bias] =
+            [BETAS.0, BETAS.1].map(|beta| (1.0 - f64::from(beta).powf(self.step as f64)) as f32);
+        let all = (&mut self.values, &mut self.first, &mut self.second, &gradient.values);
+        all.into_par_iter().with_min_len(1 << 14).for_each(|(value, first, second, slope)| {
+            let slope = slope * clip;
+            *first = BETAS.0 * *first + (1.0 - BETAS.0) * slope;
+            *second = BETAS.1 * *second + (1.0 - BETAS.1) * slope * slope;
+            *value = *value * (1.0 - rate * WEIGHT_DECAY)
+                - rate * (*first / first_bias) / ((*second / second_bias).sqrt() + EPSILON);
+        });
+    }
+}
+
+/// The first twentieth of a run, and at most 100 steps.
+pub fn warm_up(steps: usize) -> usize {
+    (steps / 20).min(100)
+}
+
+/// The rate of `step`, counted from 1: a straight rise to `peak`, then half a cosine towards 0.
+pub fn learning_rate(peak: f32, step: usize, steps: usize) -> f32 {
+    let rise = warm_up(steps);
+    if step <= rise {
+        return peak * step as f32 / rise as f32;
+    }
+    peak * (0.5 + 0.5 * (PI * (step - 1 - rise) as f64 / (steps - rise) as f64).cos()) as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected values are those of `torch.optim.AdamW` after `clip_grad_norm_`.
+    #[test]
+    fn three_steps_match_pytorch() {
+        let mut optimizer = Optimizer {
+            step: 0,
+            values: vec![0.5, -1.0],
+            first: vec![0.0; 2],
+            second: vec![0.0; 2],
+        };
+        for values in [[3.0, 4.0], [0.1, -0.2], [-0.3, 0.0f32]] {
+            let norm = values[0].hypot(values[1]);
+            optimizer
+                .apply(&Gradient { loss: 0.0, values: values.into(), norm, answers: vec![] }, 0.1);
+        }
+        for (ours, theirs) in optimizer.values.iter().zip([0.29443, -1.17999]) {
+            assert!((ours - theirs).abs() < 1e-5, "{ours} is not {theirs}");
+        }
+    }
+
+    #[test]
+    fn the_rate_rises_to_its_peak_then_falls_and_is_never_zero() {
+        let rates: Vec<f32> = (1..=200).map(|step| learning_rate(1.0, step, 200)).collect();
+        assert_eq!([rates[0], rates[9], rates[10], rates[105]], [0.1, 1.0, 1.0, 0.5]);
+        assert!(rates[10..].is_sorted_by(|a, b| a > b) && rates[199] > 0.0 && rates[199] < 1e-3);
+        assert_eq!(learning_rate(1.0, 1, 1), 1.0);
+    }
+}

@@ -1,0 +1,290 @@
+//! Keeps a run's last sound state, writes its files, and replaces each worker that fails.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::sync::mpsc::RecvTimeoutError;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Job;
+use super::encodings::Encodings;
+use super::link::{Downlink, Ending, Orders, Report};
+use super::outputs::Outputs;
+use super::recovery::{Attempt, FIRST_CAPS_LAST, Recovery};
+use super::state::State;
+use crate::config::{Fallback, TrainConfig};
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::{Event, Outcome};
+use crate::pipeline::Caps;
+
+const WRITE_EVERY: Duration = Duration::from_secs(600);
+/// How often the caller is asked whether to stop.
+const POLL: Duration = Duration::from_millis(100);
+/// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
+const FIRST_PATIENCE: Duration = Duration::from_secs(25);
+
+/// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
+///
+/// `refuse_allocation` makes the first worker fail, for tests.
+pub fn supervise(
+    config: &TrainConfig,
+    observe: &mut dyn FnMut(Option<&Event>) -> ControlFlow<()>,
+    refuse_allocation: Option<u64>,
+) -> Result<Outcome> {
+    let (observe, said, stopped) =
+        (RefCell::new(observe), RefCell::new(HashSet::new()), Cell::new(false));
+    let show = |event: Option<&Event>| {
+        stopped.set(observe.borrow_mut()(event).is_break() || stopped.get())
+    };
+    // Each new worker would repeat the notices of the last.
+    let report = |event: Event| match &event {
+        Event::Notice { message } if !said.borrow_mut().insert(message.clone()) => {}
+        _ => show(Some(&event)),
+    };
+    let wants_stop = || {
+        show(None);
+        stopped.get()
+    };
+
+    config.check()?;
+    let mut outputs = Outputs::claim(config, &report)?;
+    // An absent device should not wait for every picture to be read.
+    if config.hardware.device.is_some() {
+        crate::device::candidates(config.hardware.device)?;
+    }
+    let mut job = Job::open(config, &report)?;
+    let encodings = Encodings::open(&job.checkpoint)?;
+    let dataset = job.dataset.verify(
+        &config.data,
+        |item| encodings.has_picture(item),
+        &report,
+        || if wants_stop() { Err(interrupted(0)) } else { Ok(()) },
+    )?;
+    drop(encodings);
+    job.dataset = dataset;
+
+    let state = outputs.resume(&job)?;
+    let step = state.optimizer.step;
+    let orders = Orders {
+        config: config.clone(),
+        model: job.checkpoint.path.clone(),
+        dataset: job.dataset.clone(),
+        caps: Caps::NONE,
+        caps_last: FIRST_CAPS_LAST,
+        avoid: Vec::new(),
+        sampled: (step > 0).then_some(step),
+        refuse_allocation,
+    };
+    let bytes = state.to_bytes();
+    drop(state);
+    let mut supervisor = Supervisor {
+        job: &job,
+        outputs,
+        orders,
+        state: bytes,
+        step,
+        written: (step, Instant::now()),
+        reported: step,
+        recovery: Recovery::default(),
+        patience: FIRST_PATIENCE,
+        show: &|event| show(Some(&event)),
+        report: &report,
+        wants_stop: &wants_stop,
+    };
+    let outcome = supervisor.run();
+    // The error that ended the run matters more than a state that cannot be written.
+    if let Err(error) = supervisor.write_state() {
+        report(Event::notice(error));
+    }
+    outcome.inspect(|outcome| report(Event::Done(outcome.clone())))
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    outputs: Outputs<'a>,
+    orders: Orders,
+    /// The last sound state, after `step` steps.
+    state: Vec<u8>,
+    step: usize,
+    /// The step of the state on disk, and when it was written.
+    written: (usize, Instant),
+    /// The latest step that the caller has been told of.
+    reported: usize,
+    recovery: Recovery,
+    patience: Duration,
+    /// Unlike `report`, this repeats a notice.
+    show: &'a dyn Fn(Event),
+    report: &'a dyn Fn(Event),
+    wants_stop: &'a dyn Fn() -> bool,
+}
+
+impl Supervisor<'_> {
+    fn run(&mut self) -> Result<Outcome> {
+        let mut waiting_since = None;
+        loop {
+            let (mut attempt, began) = (Attempt::default(), Instant::now());
+            let ending = self.watch(&mut attempt)?;
+            self.orders.refuse_allocation = None;
+            if !matches!(ending, Ending::NoRoom(_)) {
+                waiting_since = None;
+            }
+            match ending {
+                Ending::Finished(outcome) => return self.write_lora().map(|()| outcome),
+                Ending::MemoryReturned => {
+                    (self.show)(Event::notice("memory has come back; moving to a faster plan"));
+                    self.uncap_after(began);
+                }
+                Ending::NoRoom(error) if self.orders.config.fallback == Fallback::Wait => {
+                    if waiting_since.is_none() {
+                        (self.show)(Event::notice(format!("{error}; waiting for memory")));
+                    }
+                    self.uncap_after(*waiting_since.get_or_insert(began));
+                    self.write_state()?;
+                    self.pause(Duration::from_secs(2))?;
+                }
+                Ending::NoRoom(error) => return Err(error),
+                Ending::Failed(error) => {
+                    let cause = error.to_string();
+                    let next = self.recovery.after(error, attempt, &mut self.orders)?;
+                    (self.show)(Event::notice(format!(
+                        "{cause}; {next}, from step {}",
+                        self.step + 1
+                    )));
+                }
+            }
+        }
+    }
+
+    /// Starts a worker and follows it to its end.
+    fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
+        let mut link = Downlink::start(&self.orders, &self.state)?;
+        let mut silence = Silence::default();
+        loop {
+            if (self.wants_stop)() {
+                return Err(interrupted(self.step));
+            }
+            let (report, bytes) = match link.messages.recv_timeout(POLL) {
+                Ok(message) => message,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Ok(Ending::Failed(Error::device(link.cause_of_death())));
+                }
+                Err(RecvTimeoutError::Timeout) if silence.is_a_hang(&link, self.patience) => {
+                    self.patience *= 2;
+                    return Ok(Ending::Failed(Error::device("the worker stopped answering")));
+                }
+                Err(RecvTimeoutError::Timeout) => continue,
+            };
+            silence = Silence { slow: silence.slow, ..Silence::default() };
+            match report {
+                Report::Beat => {}
+                Report::Event(Event::Step { step, .. }) if step <= self.reported => {}
+                Report::Event(event) => {
+                    if let Event::Step { step, .. } = event {
+                        self.reported = step;
+                    }
+                    (self.report)(event);
+                }
+                Report::Opening(device) => attempt.device = Some(device),
+                Report::Placed { device, precision, usage, slow } => {
+                    (attempt.device, attempt.placed, silence.slow) =
+                        (Some(device), Some((precision, usage)), slow);
+                }
+                Report::Trusted => attempt.trusted = true,
+                Report::Sampling(step) => {
+                    (attempt.sampling, self.orders.sampled) =
+                        (step.is_some(), step.or(self.orders.sampled))
+                }
+                Report::State(step) => self.keep(step, bytes)?,
+                Report::End(ending) => return Ok(ending),
+            }
+        }
+    }
+
+    fn keep(&mut self, step: usize, state: Vec<u8>) -> Result {
+        (self.step, self.state) = (step, state);
+        self.recovery.moved_on();
+        let saves = self.job.saves_at(step);
+        if saves || step == self.job.steps() || self.written.1.elapsed() >= WRITE_EVERY {
+            // A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
+            let results = [self.write_state(), if saves { self.write_lora() } else { Ok(()) }];
+            results
+                .into_iter()
+                .filter_map(Result::err)
+                .for_each(|error| (self.report)(Event::notice(error)));
+        }
+        Ok(())
+    }
+
+    fn write_state(&mut self) -> Result {
+        self.written.1 = Instant::now();
+        if self.written.0 < self.step {
+            self.outputs.write_state(&self.state)?;
+            self.written.0 = self.step;
+        }
+        Ok(())
+    }
+
+    fn write_lora(&self) -> Result {
+        self.outputs.write_lora(
+            self.job,
+            &State::from_bytes(&self.state).expect("the state in memory is sound"),
+        )
+    }
+
+    /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.
+    fn uncap_after(&mut self, since: Instant) {
+        if self.orders.caps != Caps::NONE && since.elapsed() >= self.orders.caps_last {
+            (self.orders.caps, self.orders.caps_last) =
+                (Caps::NONE, (2 * self.orders.caps_last).min(WRITE_EVERY));
+        }
+    }
+
+    fn pause(&self, length: Duration) -> Result {
+        let start = Instant::now();
+        while start.elapsed() < length {
+            if (self.wants_stop)() {
+                return Err(interrupted(self.step));
+            }
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+}
+
+/// Time without a message. It is counted in polls, so that a computer's sleep adds nothing.
+#[derive(Default)]
+struct Silence {
+    polls: u32,
+    /// The worker's processor time after the first second.
+    busy_then: Option<u64>,
+    slow: bool,
+}
+
+impl Silence {
+    /// A worker that waits for a lost device is idle. One that is busy may be compiling, or have a
+    /// long stage on a slow device, and gets longer.
+    fn is_a_hang(&mut self, link: &Downlink, patience: Duration) -> bool {
+        self.polls += 1;
+        if self.polls == 10 {
+            self.busy_then = link.busy_milliseconds();
+        }
+        let length = POLL * self.polls;
+        if length < patience || !self.polls.is_multiple_of(10) {
+            return false;
+        }
+        let idle = self
+            .busy_then
+            .zip(link.busy_milliseconds())
+            .is_some_and(|(then, now)| now.saturating_sub(then) < 250);
+        idle || length >= patience * if self.slow { 100 } else { 2 }
+    }
+}
+
+fn interrupted(step: usize) -> Error {
+    Error::new(
+        ErrorKind::Interrupted,
+        format!("interrupted after step {step}"),
+        "run the same command again to resume",
+    )
+}

@@ -1,0 +1,206 @@
+//! The training loop. It may die at any moment: the supervisor has the last sound state.
+
+use std::cell::Cell;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use super::Job;
+use super::encodings::Encodings;
+use super::gradient::Gradient;
+use super::link::{Ending, Orders, Report, Uplink};
+use super::optimizer::learning_rate;
+use super::order::Order;
+use super::outputs::samples_folder;
+use super::state::State;
+use crate::config::SampleConfig;
+use crate::data::picture;
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::{Event, Outcome};
+use crate::memory::Lora;
+use crate::pipeline::{Caps, Request, Session, Task};
+use crate::sample::{self, Drawing};
+use crate::weights::Checkpoint;
+
+/// The most work that the supervisor may be behind, apart from the step under way.
+const MOST_UNSENT: Duration = Duration::from_secs(15);
+/// How often to look whether memory has come back.
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+pub fn work(orders: Orders, state: State, link: &Uplink) -> Ending {
+    let placed = Cell::new(false);
+    attempt(orders, state, link, &placed).unwrap_or_else(|error| match error.kind() {
+        ErrorKind::OutOfMemory if !placed.get() => Ending::NoRoom(error),
+        _ => Ending::Failed(error),
+    })
+}
+
+fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> Result<Ending> {
+    let report = |event| link.send(Report::Event(event));
+    let job = Job::new(orders.config, Checkpoint::open(&orders.model, &report)?, orders.dataset);
+    let opening = |name| link.send(Report::Opening(name));
+    let request = Request {
+        caps: orders.caps,
+        avoid: orders.avoid,
+        opening: &opening,
+        ..job.request(&report)
+    };
+    let session = Session::open(request, |request, placement| {
+        placed.set(true);
+        let slow = placement.adapter.as_ref().is_none_or(|gpu| gpu.emulates());
+        link.send(Report::Placed {
+            device: placement.target.name,
+            precision: placement.target.precision(),
+            usage: placement.usage,
+            slow,
+        });
+        report(Event::Plan(job.forecast(request, placement)));
+    })?;
+    link.send(Report::Trusted);
+    if let Some(number) = orders.refuse_allocation {
+        session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
+    }
+    let encodings = Encodings::open(&job.checkpoint)?;
+    encodings.complete(&job, &session, &|| link.beat())?;
+    let now = Instant::now();
+    Worker {
+        job: &job,
+        session,
+        encodings,
+        link,
+        state,
+        next_send: now,
+        next_look: now + LOOK_EVERY,
+        uncap_at: now + orders.caps_last,
+    }
+    .run(orders.sampled)
+}
+
+struct Worker<'a> {
+    job: &'a Job,
+    session: Session<'a>,
+    encodings: Encodings<'a>,
+    link: &'a Uplink,
+    state: State,
+    next_send: Instant,
+    next_look: Instant,
+    /// When what earlier failures taught about memory no longer counts.
+    uncap_at: Instant,
+}
+
+impl Worker<'_> {
+    /// `sampled` is the latest step at which sampling has been tried.
+    fn run(mut self, sampled: Option<usize>) -> Result<Ending> {
+        loop {
+            let step = self.state.optimizer.step;
+            if self.job.samples_at(step) && sampled.is_none_or(|sampled| sampled < step) {
+                self.link.send(Report::Sampling(Some(step)));
+                self.sample(step)?;
+                self.link.send(Report::Sampling(None));
+            }
+            if step == self.job.steps() {
+                let (device, peak_vram_bytes) =
+                    (self.session.placement.target.name, self.session.vram_held());
+                return Ok(Ending::Finished(Outcome { steps: step, device, peak_vram_bytes }));
+            }
+            if let Some(ending) = self.train()? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    /// Takes steps until the next sample is due or the run is over, or ends the attempt early.
+    fn train(&mut self) -> Result<Option<Ending>> {
+        let (job, link) = (self.job, self.link);
+        let beat = || link.beat();
+        let passes = self.session.load(Task::Train, &beat);
+        let mut order = Order::new(&job.dataset, job.config.batch, job.config.seed);
+        loop {
+            link.check_wanted()?;
+            let (start, step) = (Instant::now(), self.state.optimizer.step + 1);
+            let example = |(place, index): (usize, &usize)| {
+                self.encodings.example(&job.dataset.items[*index], job.config.seed, step, place)
+            };
+            let examples =
+                order.batch(step).iter().enumerate().map(example).collect::<Result<Vec<_>>>()?;
+            let lora = Lora { adapters: &job.adapters, values: &self.state.optimizer.values };
+            let gradient = Gradient::of(&passes, lora, &examples, &mut self.state.scale)?;
+            let learning_rate = learning_rate(job.config.learning_rate, step, job.steps());
+            self.state.optimizer.apply(&gradient, learning_rate);
+            let event = Event::Step {
+                step,
+                loss: gradient.loss,
+                learning_rate,
+                seconds: start.elapsed().as_secs_f64(),
+            };
+
+            let pauses = step == job.steps() || job.samples_at(step);
+            let mut faster = false;
+            if !pauses && Instant::now() >= self.next_look {
+                self.next_look = Instant::now() + LOOK_EVERY;
+                let caps = if Instant::now() >= self.uncap_at {
+                    Caps::NONE
+                } else {
+                    self.session.request.caps
+                };
+                faster = self.session.could_be_faster(caps);
+            }
+            if pauses || faster || job.saves_at(step) || Instant::now() >= self.next_send {
+                let start = Instant::now();
+                link.send_state(step, self.state.to_bytes());
+                // Sending takes about a fiftieth of the time, unless that would risk too much.
+                self.next_send = Instant::now() + (50 * start.elapsed()).min(MOST_UNSENT);
+            }
+            link.send(Report::Event(event));
+            if pauses || faster {
+                return Ok(faster.then_some(Ending::MemoryReturned));
+            }
+        }
+    }
+
+    /// Only a failure that has spoiled the device ends the attempt.
+    fn sample(&self, step: usize) -> Result {
+        let (config, report) = (&self.job.config, self.session.request.report);
+        let draw = || {
+            let drawing = |(index, prompt): (usize, &String)| {
+                let (prompt, empty, seed) = (
+                    self.encodings.text(prompt)?,
+                    self.encodings.text("")?,
+                    config.seed.wrapping_add(index as u64),
+                );
+                Ok(Drawing {
+                    prompt,
+                    empty,
+                    size: [self.job.resolution(); 2],
+                    steps: SampleConfig::STEPS,
+                    guidance: None,
+                    seed,
+                })
+            };
+            let drawings = config
+                .sample_prompts
+                .iter()
+                .enumerate()
+                .map(drawing)
+                .collect::<Result<Vec<_>>>()?;
+            let folder = samples_folder(&config.out);
+            fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+            let lora = Lora { adapters: &self.job.adapters, values: &self.state.optimizer.values };
+            for (index, drawn) in
+                sample::draw(&self.session, lora, &drawings, &|| self.link.beat())?
+                    .iter()
+                    .enumerate()
+            {
+                let path = folder.join(format!("step{step:08}-{}.png", index + 1));
+                picture::write_png(&path, drawn)?;
+                report(Event::Saved { path });
+            }
+            Ok(())
+        };
+        draw().or_else(|error: Error| match self.session.placement.device.status() {
+            Ok(()) => {
+                Ok(report(Event::notice(format!("no sample pictures for step {step}: {error}"))))
+            }
+            Err(_) => Err(error),
+        })
+    }
+}
