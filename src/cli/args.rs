@@ -168,7 +168,7 @@ pub struct Picture {
     /// Denoising steps
     #[arg(long, value_name = "N", default_value_t = SampleConfig::STEPS)]
     steps: usize,
-    /// How hard to push the picture towards the prompt [default: 7.5]
+    /// How hard to push the picture towards the prompt [default: 7.5; 2 for a model under 256 px]
     #[arg(long, value_name = "X")]
     guidance: Option<f32>,
     /// Decides the starting noise

@@ -57,7 +57,7 @@ pub fn draw(
         batch: 1,
         unet_adapters: &unet.adapters,
         text_adapters: Some(&text.adapters),
-        held: (4 * (unet.adapters.len() + text.adapters.len()) + 32 * size[0] * size[1]) as u64,
+        held: (4 * (unet.adapters.len() + text.adapters.len())) as u64,
     };
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
     let reader = session.load(Task::ReadText, &|| ());

@@ -2,7 +2,8 @@
 
 use super::Size;
 
-/// Sizes of about one area, whose sides lie between half and twice the resolution.
+/// Sizes of about one area, whose sides lie between 256, or half the resolution if that is less,
+/// and twice the resolution.
 pub struct Buckets(Vec<Size>);
 
 impl Buckets {
@@ -13,7 +14,7 @@ impl Buckets {
         let step = steps
             .find(|step| resolution.is_multiple_of(*step) && resolution >= 8 * step)
             .unwrap_or(factor);
-        let (least, most) = ((resolution / 2 / step).max(1) * step, 2 * resolution);
+        let (least, most) = (((resolution / 2).min(256) / step).max(1) * step, 2 * resolution);
         let mut sizes = vec![[resolution; 2]];
         for side in (least..=most).step_by(step) {
             let other = most.min(resolution * resolution / side / step * step);
@@ -52,7 +53,7 @@ mod tests {
 
     #[test]
     fn buckets_agree_with_kohyas() {
-        assert_eq!([512, 1024].map(|resolution| Buckets::new(resolution, 8).0.len()), [17, 25]);
+        assert_eq!([512, 1024].map(|resolution| Buckets::new(resolution, 8).0.len()), [17, 41]);
         for (size, bucket, scaled) in [
             ([3024, 4032], [448, 576], [448, 597]),
             ([1080, 1920], [384, 640], [384, 683]),

@@ -44,9 +44,11 @@ impl Adapter {
             .map_or_else(|| cuda::memory(self.name.index), super::free::of_adapter)
     }
 
-    /// Software Vulkan offers matrix units, and emulates them far slower than the portable path.
+    /// Whether the CPU does its work, whatever kind it claims to be. Software Vulkan offers matrix
+    /// units, and emulates them far slower than the portable path.
     pub fn emulates(&self) -> bool {
-        self.kind == Kind::Software || self.driver.contains("llvmpipe")
+        self.kind == Kind::Software
+            || self.graphics.as_ref().is_some_and(graphics::Handle::is_lavapipe)
     }
 
     pub fn open(&self) -> Result<Card> {

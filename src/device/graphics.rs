@@ -18,6 +18,12 @@ pub struct Handle {
 }
 
 impl Handle {
+    pub fn is_lavapipe(&self) -> bool {
+        const MESA: u32 = 0x10005;
+        let info = self.adapter.get_info();
+        info.vendor == MESA && info.driver_info.contains("LLVM")
+    }
+
     pub fn open(&self, backend: Backend) -> Result<burn::tensor::Device, String> {
         let api = match backend {
             Backend::Vulkan => WgpuBackend::Vulkan,

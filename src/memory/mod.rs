@@ -6,6 +6,8 @@ mod plan;
 mod planner;
 mod run;
 mod supply;
+#[cfg(test)]
+mod tests;
 
 pub use cost::{Footprint, Rates, StageCost};
 pub use executor::{Executor, Source, Types};

@@ -37,9 +37,10 @@ impl Architecture {
         }
     }
 
-    /// The guidance to draw with, unless the user sets one.
+    /// The guidance to draw with, unless the user sets one. What Stable Diffusion needs burns the
+    /// colours of a model made for small pictures.
     pub fn guidance(&self) -> f32 {
-        7.5
+        if self.resolution < 256 { 2.0 } else { 7.5 }
     }
 
     /// Why no models can be built with these sizes, if none can.

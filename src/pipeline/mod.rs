@@ -10,4 +10,6 @@ mod workload;
 pub use placement::{Caps, Placement, Request};
 pub use session::Session;
 pub use target::Room;
+#[cfg(test)]
+pub use target::Target;
 pub use workload::{Task, Workload};

@@ -32,7 +32,7 @@ pub struct Workload<'a> {
     pub batch: usize,
     pub unet_adapters: &'a Adapters,
     pub text_adapters: Option<&'a Adapters>,
-    /// Host memory that the command holds outside tensors.
+    /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
     pub held: u64,
 }
 
@@ -325,8 +325,13 @@ impl<'a> Workload<'a> {
         }
     }
 
+    /// Host memory outside tensors.
     fn fixed(&self) -> u64 {
-        self.held + self.checkpoint.largest_read()
+        let clip = &self.checkpoint.architecture.clip;
+        let area = self.tasks.iter().map(|(_, sizes)| by_area(sizes)).map(|[h, w]| h * w).max().unwrap_or(0);
+        // A picture's values on their way in or out, and each example's latents and text.
+        let pictures = 32 * area + self.batch * (area + 8 * clip.positions * clip.width);
+        self.held + self.checkpoint.largest_read() + pictures as u64
     }
 }
 

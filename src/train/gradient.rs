@@ -31,7 +31,7 @@ pub fn example(
 /// What the loss is multiplied by in f16, where most gradients would otherwise round to zero.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScale {
-    factor: f32,
+    pub factor: f32,
     /// Steps since it last changed.
     calm: usize,
 }

@@ -157,13 +157,7 @@ impl Job {
             .map(|item| 16 * item.size[0] * item.size[1])
             .max()
             .unwrap_or(0);
-        let clip = &self.checkpoint.architecture.clip;
-        let examples =
-            self.config.batch * (self.resolution().pow(2) + 8 * clip.positions * clip.width);
-        (optimizer
-            + picture
-            + examples
-            + 32 * self.resolution().pow(2) * (1 + self.config.sample_prompts.len() / 8))
-            as u64
+        let samples = 3 * self.resolution().pow(2) * self.config.sample_prompts.len();
+        (optimizer + picture + samples) as u64
     }
 }

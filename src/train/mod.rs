@@ -11,6 +11,8 @@ mod outputs;
 mod recovery;
 mod state;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 pub use job::Job;

@@ -8,10 +8,14 @@ mod hub;
 pub mod lora;
 mod names;
 mod single;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
 pub use file::{Entry, TensorFile, serialize, widen};
+#[cfg(test)]
+pub use names::original as original_names;
 pub use tokenizer::Tokenizer;
 
 /// The remedy for any model that this version cannot train.

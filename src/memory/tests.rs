@@ -1,0 +1,281 @@
+//! Every plan gives the same results, and every plan that the planner picks keeps its budget.
+
+use std::sync::LazyLock;
+
+use lorakiln_shaders::{DType, Device};
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+
+use super::plan::StagePlan;
+use super::*;
+use crate::config::Precision;
+use crate::config::size::MIB;
+use crate::data::Size;
+use crate::layers::{Adapters, Limit};
+use crate::models::{Architecture, UnetConfig};
+use crate::pipeline::passes::Example;
+use crate::pipeline::{Room, Target, Task, Workload};
+use crate::random::{generator, normal};
+use crate::testing::{distance, gpu, seeded, tiny};
+use crate::train::gradient::{Gradient, LossScale, example};
+use crate::weights::Checkpoint;
+
+const F32: Types = Types { activations: DType::F32, weights: DType::F32 };
+
+static TINY: LazyLock<Fixture> = LazyLock::new(|| Fixture::new(tiny(), 3));
+static SD15: LazyLock<Fixture> = LazyLock::new(|| Fixture::new(Architecture::sd1(), 16));
+
+struct Fixture {
+    checkpoint: Checkpoint,
+    adapters: Adapters,
+}
+
+impl Fixture {
+    fn new(architecture: Architecture, rank: usize) -> Self {
+        let checkpoint = Checkpoint::made_up(architecture);
+        Self { adapters: UnetConfig::adapters(&checkpoint.models.unet, rank, 2.0), checkpoint }
+    }
+
+    fn workload(&self, tasks: &[Task], sizes: &[Size], batch: usize) -> Workload<'_> {
+        let tasks = tasks.iter().map(|task| (*task, sizes.to_vec())).collect();
+        Workload {
+            checkpoint: &self.checkpoint,
+            tasks,
+            batch,
+            unet_adapters: &self.adapters,
+            text_adapters: None,
+            held: 0,
+        }
+    }
+
+    fn examples(&self, sizes: &[Size]) -> Vec<Example> {
+        let one = |(place, size): (usize, &Size)| {
+            let draw = |purpose, count| normal(&mut generator(1, purpose, &[place]), count);
+            let cells = size[0] * size[1] / 4;
+            example(
+                &tiny(),
+                *size,
+                &draw("latents", cells),
+                draw("noise", cells),
+                30.0 * place as f32,
+                draw("text", 77 * 8),
+            )
+        };
+        sizes.iter().enumerate().map(one).collect()
+    }
+
+    fn gradient(
+        &self,
+        device: &Device,
+        types: Types,
+        plan: &Plan,
+        examples: &[Example],
+        scale: &mut LossScale,
+    ) -> Gradient {
+        let values: Vec<f32> = normal(&mut generator(1, "lora", &[]), self.adapters.len())
+            .iter()
+            .map(|value| 0.1 * value)
+            .collect();
+        let passes = self.workload(&[], &[], 1).load(Task::Train, types, plan, device, &|| ());
+        Gradient::of(&passes, Lora { adapters: &self.adapters, values: &values }, examples, scale)
+            .unwrap()
+    }
+
+    fn plain_gradient(&self, examples: &[Example]) -> Vec<f32> {
+        let plan = Plan::roomy(self.checkpoint.models.unet.stages.len(), examples.len());
+        self.gradient(&Device::cpu(), F32, &plan, examples, &mut LossScale::default()).values
+    }
+}
+
+fn open(gpu: &crate::device::Adapter, bytes: u64) -> Device {
+    let device = Device::gpu(gpu.open().unwrap());
+    device.reserve(bytes).unwrap();
+    device
+}
+
+fn any_plan() -> impl Strategy<Value = Plan> {
+    let activations =
+        prop::sample::select(vec![Activations::Keep, Activations::Recompute, Activations::Offload]);
+    let homes = prop::sample::select(vec![Home::Device, Home::Host, Home::File]);
+    let stage =
+        (activations, homes, any::<bool>()).prop_map(|(activations, weights, stream_adapters)| {
+            StagePlan { activations, weights, stream_adapters }
+        });
+    let stages = prop::collection::vec(stage, TINY.checkpoint.models.unet.stages.len());
+    (stages, 1..=3usize, prop::option::of(20_000..90_000usize), any::<bool>()).prop_map(
+        |(stages, micro_batch, chunk, overlap)| Plan {
+            stages,
+            micro_batch,
+            limit: chunk.map_or(Limit::None, Limit::Chunks),
+            overlap,
+        },
+    )
+}
+
+#[test]
+fn every_plan_gives_the_same_gradient() {
+    let examples = TINY.examples(&[[20, 28], [24, 16], [20, 28], [20, 28]]);
+    let plain = TINY.plain_gradient(&examples);
+    for (device, cases) in
+        gpu().map(|gpu| (open(&gpu, 32 * MIB), 6)).into_iter().chain([(Device::cpu(), 48)])
+    {
+        let result = TestRunner::new(seeded(cases)).run(&any_plan(), |plan| {
+            let gradient = TINY.gradient(&device, F32, &plan, &examples, &mut LossScale::default());
+            prop_assert!(distance(&gradient.values, &plain) < 1e-4);
+            prop_assert_eq!(device.in_use() + device.host().in_use(), 0);
+            Ok(())
+        });
+        result.unwrap();
+    }
+}
+
+#[test]
+fn bands_leave_no_seams() {
+    let workload = TINY.workload(&[], &[], 1);
+    let (pixels, latents) = (
+        normal(&mut generator(2, "", &[]), 44 * 20 * 3),
+        normal(&mut generator(3, "", &[]), 11 * 5 * 4),
+    );
+    let both_ways = |device: &Device, limit| {
+        let plan =
+            |model: &crate::models::Model| Plan { limit, ..Plan::roomy(model.stages.len(), 1) };
+        let (encoder, decoder) =
+            (plan(&TINY.checkpoint.models.encoder), plan(&TINY.checkpoint.models.decoder));
+        let encoded = workload
+            .load(Task::Encode, F32, &encoder, device, &|| ())
+            .encode([44, 20], &pixels)
+            .unwrap();
+        (
+            encoded,
+            workload
+                .load(Task::Decode, F32, &decoder, device, &|| ())
+                .decode([11, 5], &latents)
+                .unwrap(),
+        )
+    };
+    let whole = both_ways(&Device::cpu(), Limit::None);
+    for (device, limits) in gpu()
+        .map(|gpu| (open(&gpu, 32 * MIB), vec![30_000]))
+        .into_iter()
+        .chain([(Device::cpu(), vec![1, 9_000, 30_000, 120_000])])
+    {
+        for limit in limits {
+            let banded = both_ways(&device, Limit::Bands(limit));
+            assert!(
+                distance(&banded.0, &whole.0) < 1e-4 && distance(&banded.1, &whole.1) < 1e-4,
+                "in bands of {limit}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_planned_run_takes_exactly_its_forecast_and_keeps_its_budget() {
+    let Some(gpu) = gpu() else { return };
+    let sizes = [[64, 48], [40, 72]];
+    let (workload, examples) = (TINY.workload(&[Task::Train], &sizes, 2), TINY.examples(&sizes));
+    let target = Target::gpu(&gpu, Some(&gpu.open().unwrap()), Precision::F32)
+        .map(|target| Target { shared: false, ..target })
+        .unwrap();
+    let (plain, least) = (TINY.plain_gradient(&examples), workload.least(&target).vram);
+    let roomy = workload.room_for(&target, &workload.plan(&target, Room::ENDLESS).unwrap()).vram;
+    let result =
+        TestRunner::new(seeded(3)).run(&(least..roomy, any::<bool>()), |(vram, overlaps)| {
+            let target = Target { overlaps, ..target.clone() };
+            let phases = workload.plan(&target, Room { vram, ..Room::ENDLESS }).unwrap();
+            prop_assert!(workload.room_for(&target, &phases).vram <= vram);
+            // With not a byte to spare, a forecast that was too low would fail the run.
+            let device = open(&gpu, phases[0].footprint.device);
+            let gradient = TINY.gradient(
+                &device,
+                phases[0].types,
+                &phases[0].plan,
+                &examples,
+                &mut LossScale::default(),
+            );
+            prop_assert!(distance(&gradient.values, &plain) < 1e-4);
+            Ok(())
+        });
+    result.unwrap();
+}
+
+#[test]
+fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
+    let all = [Task::ReadText, Task::Encode, Task::Train, Task::Denoise, Task::Decode];
+    let cases = (0.0..1.0f64, 0.0..1.0f64, 1..=4usize, any::<[bool; 3]>());
+    let result = TestRunner::new(seeded(8)).run(
+        &cases,
+        |(vram, ram, batch, [shared, overlaps, small_buffers])| {
+            let workload = SD15.workload(&all, &[[512, 512], [384, 640]], batch);
+            let largest_buffer = if small_buffers { 128 * MIB } else { 2048 * MIB };
+            let target = Target {
+                shared,
+                overlaps: overlaps && !shared,
+                largest_buffer,
+                ..Target::imagined(Precision::Auto)
+            };
+            let least = workload.least(&target);
+            let above = |least: u64, share: f64| least + (share.powi(3) * 4e9) as u64;
+            let room = Room { vram: above(least.vram, vram), ram: above(least.ram, ram) };
+            let taken = workload.room_for(&target, &workload.plan(&target, room).expect("a plan"));
+            prop_assert_eq!(taken.min(room), taken);
+            let too_little = Room { vram: least.vram / 10 * 9, ..room };
+            // With one pool, the least is that of the sum, and not of either part.
+        prop_assert!(shared || workload.plan(&target, too_little).is_none());
+            Ok(())
+        },
+    );
+    result.unwrap();
+}
+
+#[test]
+fn as_the_budget_shrinks_each_means_comes_into_use_and_time_rises() {
+    let (workload, target) =
+        (SD15.workload(&[Task::Train], &[[1024, 1024]], 2), Target::imagined(Precision::Auto));
+    let planned = |vram, ram| workload.plan(&target, Room { vram, ram }).unwrap().remove(0);
+    let least = workload.least(&target);
+    let phases = [64 << 30, 6 << 30, 3 << 30, 2 << 30, 1 << 30, least.vram]
+        .map(|vram| planned(vram, Room::ENDLESS.ram));
+    assert!(phases.is_sorted_by(|a, b| a.footprint.seconds < b.footprint.seconds));
+    assert_eq!(phases[0].plan, Plan::roomy(phases[0].plan.stages.len(), 2));
+
+    let leanest = &phases[5].plan;
+    assert!(leanest.micro_batch == 1 && matches!(leanest.limit, Limit::Chunks(_)));
+    assert!(leanest.count(|stage| stage.activations == Activations::Offload) > 0);
+    assert!(
+        leanest.count(|stage| stage.stream_adapters) > 0
+            && leanest.count(|stage| stage.weights == Home::Host) > 0
+    );
+    assert!(planned(least.vram, least.ram).plan.count(|stage| stage.weights == Home::File) > 0);
+}
+
+#[test]
+fn batch_32_fits_where_batch_1_does_and_has_the_gradient_of_the_unsplit_batch() {
+    let target = Target::cpu(Precision::F32);
+    let [one, many] = [1, 32].map(|batch| TINY.workload(&[Task::Train], &[[32, 32]], batch));
+    let room = one.room_for(&target, &one.plan(&target, Room::ENDLESS).unwrap());
+    let phase = many.plan(&target, room).unwrap().remove(0);
+    assert!(phase.plan.micro_batch < 32);
+
+    let (device, examples) = (Device::cpu(), TINY.examples(&[[32, 32]; 32]));
+    let gradient =
+        TINY.gradient(&device, phase.types, &phase.plan, &examples, &mut LossScale::default());
+    assert!(distance(&gradient.values, &TINY.plain_gradient(&examples)) < 1e-4);
+    assert_eq!(device.peak(), phase.footprint.host);
+
+    let (card, sizes) = (Target::imagined(Precision::Auto), [[512, 512]]);
+    let [one, many] = [1, 32].map(|batch| SD15.workload(&[Task::Train], &sizes, batch));
+    assert_eq!(one.least(&card).vram, many.least(&card).vram);
+}
+
+#[test]
+fn a_step_that_overflows_f16_is_redone_at_a_lower_scale() {
+    let mut examples = TINY.examples(&[[16, 16]]);
+    examples[0].target.iter_mut().for_each(|target| *target *= 300.0);
+    let (half, mut scale) =
+        (Types { activations: DType::F16, weights: DType::F16 }, LossScale::default());
+    let plan = Plan::roomy(TINY.checkpoint.models.unet.stages.len(), 1);
+    let gradient = TINY.gradient(&Device::cpu(), half, &plan, &examples, &mut scale);
+    assert!(scale.factor < LossScale::default().factor);
+    assert!(distance(&gradient.values, &TINY.plain_gradient(&examples)) < 2e-2);
+}
