@@ -27,7 +27,7 @@ pub struct Work {
     pub kernels: u64,
     /// Bytes copied between the host and the device.
     pub moved: f64,
-    /// Bytes copied to the device while it computed.
+    /// Bytes copied while the device computed.
     pub moved_aside: f64,
     /// Bytes that the host wrote into new tensors, such as weights from a file.
     pub filled: f64,
@@ -46,7 +46,7 @@ struct Inner {
 
 enum Kind {
     Cpu { dry: bool },
-    Gpu { card: Option<Card>, slab: u64, host: Device },
+    Gpu { card: Option<Box<Card>>, slab: u64, host: Device },
 }
 
 #[derive(Default)]
@@ -85,7 +85,11 @@ impl Device {
 
     /// A GPU with no memory yet: see [`Self::reserve`].
     pub fn gpu(card: Card) -> Self {
-        Self::new(Kind::Gpu { slab: card.largest_buffer(), card: Some(card), host: Self::cpu() })
+        Self::new(Kind::Gpu {
+            slab: card.largest_buffer(),
+            card: Some(card.into()),
+            host: Self::cpu(),
+        })
     }
 
     pub fn dry_cpu() -> Self {
@@ -123,7 +127,7 @@ impl Device {
     pub fn card(&self) -> Option<&Card> {
         match &self.0.kind {
             Kind::Cpu { .. } => None,
-            Kind::Gpu { card, .. } => card.as_ref(),
+            Kind::Gpu { card, .. } => card.as_deref(),
         }
     }
 

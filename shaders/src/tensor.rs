@@ -9,6 +9,7 @@ use cubecl::prelude::BufferArg;
 use cubecl::server::Handle;
 
 use crate::device::{Engine, Lease};
+use crate::gpu::Stream;
 use crate::{DType, Device, DeviceError};
 
 /// A dense, row-major array. Cloning shares its memory.
@@ -107,7 +108,7 @@ impl Tensor {
         }
         let mut copy = Self::empty(device, &self.shape, self.dtype);
         if self.device().is_cpu() {
-            copy.upload(self, 0);
+            copy.upload(self, 0, Stream::Main);
         } else {
             self.download(&mut copy, 0);
         }
@@ -117,18 +118,41 @@ impl Tensor {
     /// A tensor of `shape` on `device`, from this host tensor's elements at `start` and after.
     pub fn part_to(&self, device: &Device, start: usize, shape: &[usize]) -> Self {
         let mut part = Self::empty(device, shape, self.dtype);
-        part.upload(self, start);
+        part.upload(self, start, Stream::Main);
         part
     }
 
     /// Writes this tensor into the host tensor `whole`, at element `start`.
     pub fn download(&self, whole: &mut Self, start: usize) {
+        self.read_into(whole, start, Stream::Main);
+    }
+
+    /// Copies this tensor to the host on a second stream, beside the queued kernels, none of which
+    /// may write to it.
+    pub fn download_aside(&self) -> Self {
+        let mut copy = Self::empty(self.device().host(), &self.shape, self.dtype);
+        self.read_into(&mut copy, 0, Stream::Aside);
+        copy
+    }
+
+    /// Starts copying a host tensor into this one on a second stream, beside the queued kernels.
+    ///
+    /// No queued kernel may use this memory, and the copy is complete only after [`Device::sync`].
+    pub fn upload_aside(&mut self, source: &Self) {
+        if !Arc::ptr_eq(&self.buffer, &source.buffer) {
+            self.upload(source, 0, Stream::Aside);
+        }
+    }
+
+    fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
         let (device, range) = (self.device(), self.byte_range(start));
-        self.count_transfer(1);
+        self.count_transfer(stream);
+        device.tally(|work| work.waits += 1);
         match device.engine() {
             Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
             Engine::Gpu(card) => {
-                if let Err(error) = card.read(self.handle(), &mut whole.bytes_mut()[range]) {
+                if let Err(error) = card.read(stream, self.handle(), &mut whole.bytes_mut()[range])
+                {
                     device.fail(error);
                 }
             }
@@ -136,25 +160,12 @@ impl Tensor {
         }
     }
 
-    /// Starts copying a host tensor into this one on a second stream, beside the queued kernels.
-    ///
-    /// No queued kernel may use this memory, and the copy is complete only after [`Device::sync`].
-    pub fn upload_aside(&mut self, source: &Self) {
-        let device = self.device().clone();
-        device.tally(|work| work.moved_aside += self.byte_size() as f64);
-        match device.engine() {
-            Engine::Cpu => self.bytes_mut().copy_from_slice(source.bytes()),
-            Engine::Gpu(card) => card.write_aside(self.handle(), source.bytes()),
-            Engine::Idle => {}
-        }
-    }
-
-    fn upload(&mut self, whole: &Self, start: usize) {
+    fn upload(&mut self, whole: &Self, start: usize, stream: Stream) {
         let (device, range) = (self.device().clone(), self.byte_range(start));
-        self.count_transfer(0);
+        self.count_transfer(stream);
         match device.engine() {
             Engine::Cpu => self.bytes_mut().copy_from_slice(&whole.bytes()[range]),
-            Engine::Gpu(card) => card.write(self.handle(), &whole.bytes()[range]),
+            Engine::Gpu(card) => card.write(stream, self.handle(), &whole.bytes()[range]),
             Engine::Idle => {}
         }
     }
@@ -225,10 +236,10 @@ impl Tensor {
         start * self.dtype.size()..start * self.dtype.size() + self.byte_size()
     }
 
-    fn count_transfer(&self, waits: u64) {
-        self.device().tally(|work| {
-            work.moved += self.byte_size() as f64;
-            work.waits += waits;
+    fn count_transfer(&self, stream: Stream) {
+        self.device().tally(|work| match stream {
+            Stream::Main => work.moved += self.byte_size() as f64,
+            Stream::Aside => work.moved_aside += self.byte_size() as f64,
         });
     }
 }

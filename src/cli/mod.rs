@@ -18,7 +18,7 @@ use crate::commands::{bench, demo, devices, plan, replay, sample};
 use crate::config::TrainConfig;
 use crate::config::size::describe;
 use crate::error::{ErrorKind, Result, from_panic};
-use crate::event::Event;
+use crate::event::{Event, Outcome};
 
 const INTERRUPTED: u8 = 130;
 
@@ -59,10 +59,10 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result {
     match arguments.command {
         Command::Demo { out } => {
             let config = demo::prepare(&out, &hardware)?;
-            train(&config, terminal)?;
-            demo::compare(&config, report)?;
+            let outcome = train(&config, terminal)?;
+            demo::compare(&config, outcome.device, report)?;
         }
-        Command::Train { run, out } => train(&run.config(out, hardware), terminal)?,
+        Command::Train { run, out } => _ = train(&run.config(out, hardware), terminal)?,
         Command::Plan { run, out, measure } => {
             let config = run.config(out.unwrap_or_default(), hardware);
             let report = &|event| match event {
@@ -121,7 +121,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result {
     Ok(())
 }
 
-fn train(config: &TrainConfig, terminal: &Terminal) -> Result {
+fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
     let mut observe = |event: Option<&Event>| {
         if let Some(event) = event {
             TRAINING.fetch_or(matches!(event, Event::Plan(_)), Ordering::Relaxed);
@@ -135,5 +135,5 @@ fn train(config: &TrainConfig, terminal: &Terminal) -> Result {
     };
     let outcome = crate::train::supervise(config, &mut observe, None);
     TRAINING.store(false, Ordering::Relaxed);
-    outcome.map(drop)
+    outcome
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use image::{RgbImage, imageops};
 use include_dir::{Dir, DirEntry, include_dir};
 
-use crate::config::{Hardware, SampleConfig, TrainConfig};
+use crate::config::{DeviceName, Hardware, SampleConfig, TrainConfig};
 use crate::data::picture;
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -37,10 +37,10 @@ pub fn prepare(folder: &Path, hardware: &Hardware) -> Result<TrainConfig> {
 }
 
 /// Writes one picture: the base model's drawings above, and below them those with the LoRA.
-pub fn compare(run: &TrainConfig, report: &dyn Fn(Event)) -> Result {
+pub fn compare(run: &TrainConfig, device: DeviceName, report: &dyn Fn(Event)) -> Result {
     let out = run.out.with_file_name("before-after.png");
-    let before =
-        SampleConfig { hardware: run.hardware.clone(), ..SampleConfig::new(&run.model, "", &out) };
+    let hardware = Hardware { device: Some(device), ..run.hardware.clone() };
+    let before = SampleConfig { hardware, ..SampleConfig::new(&run.model, "", &out) };
     let after = SampleConfig { lora: Some(run.out.clone()), ..before.clone() };
     let rows = [
         super::sample::draw(&before, &PROMPTS, report)?,

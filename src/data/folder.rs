@@ -158,7 +158,8 @@ pub fn list(folder: &Path, except: &Path) -> Result<Vec<PathBuf>> {
         WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted)
     {
         let entry = entry.map_err(|error| {
-            Error::reading(&error.path().unwrap_or(folder).to_owned(), &error.into())
+            let path = error.path().unwrap_or(folder).to_owned();
+            Error::reading(&path, &error.into())
         })?;
         if entry.file_type().is_file() && !LITTER.contains(&&*extension(entry.path())) {
             files.push(entry.into_path());

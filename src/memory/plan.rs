@@ -39,7 +39,7 @@ pub struct Plan {
     /// Pictures that go through the model together.
     pub micro_batch: usize,
     pub limit: Limit,
-    /// Whether the next streamed stage's weights are copied while this one computes.
+    /// Whether weights and offloaded inputs are copied while a stage computes.
     pub overlap: bool,
 }
 

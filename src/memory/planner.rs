@@ -14,17 +14,19 @@ use crate::layers::Limit;
 pub struct Budget {
     pub device: u64,
     pub host: u64,
-    /// Whether the device's memory is the host's, as on the CPU or an integrated GPU.
-    pub shared: bool,
+    /// The most for both together, where the device's memory is the host's.
+    pub pool: Option<u64>,
 }
 
 impl Budget {
-    pub fn holds(&self, footprint: Footprint) -> bool {
-        footprint.device <= self.device && self.host_use(footprint) <= self.host
+    pub fn holds(&self, Footprint { device, host, .. }: Footprint) -> bool {
+        device <= self.device
+            && host <= self.host
+            && self.pool.is_none_or(|pool| device + host <= pool)
     }
 
-    fn host_use(&self, footprint: Footprint) -> u64 {
-        footprint.host.saturating_add(if self.shared { footprint.device } else { 0 })
+    fn shared(&self) -> bool {
+        self.pool.is_some()
     }
 }
 
@@ -66,7 +68,7 @@ pub fn fastest(problem: &Problem, budget: Budget) -> Option<(Plan, Footprint)> {
     for micro_batch in (1..=batch).rev().filter(|size| batch.is_multiple_of(*size)) {
         let mut previous = f64::INFINITY;
         for &limit in &problem.limits {
-            let ladder = Ladder::new(problem, micro_batch, limit, budget.shared);
+            let ladder = Ladder::new(problem, micro_batch, limit, budget.shared());
             let Some((height, footprint)) = ladder.lowest_fit(problem, budget) else { continue };
             let (plan, footprint) = ladder.with_host_copies(height, footprint, problem, budget);
             if best.as_ref().is_none_or(|(_, best)| footprint.seconds < best.seconds) {
@@ -165,7 +167,7 @@ impl Ladder {
     fn lowest_fit(&self, problem: &Problem, budget: Budget) -> Option<(usize, Footprint)> {
         // A separate host gains nothing from climbing, so it has its say only at the end.
         let climbing =
-            Budget { host: if budget.shared { budget.host } else { u64::MAX }, ..budget };
+            Budget { host: if budget.shared() { budget.host } else { u64::MAX }, ..budget };
         let fit = |height| {
             Some((height, (problem.measure)(&self.plan(height))))
                 .filter(|(_, footprint)| climbing.holds(*footprint))
@@ -191,9 +193,9 @@ impl Ladder {
         budget: Budget,
     ) -> (Plan, Footprint) {
         let from_file = self.plan(height);
-        let (mut plan, mut room) = (from_file.clone(), budget.host - budget.host_use(footprint));
+        let (mut plan, mut room) = (from_file.clone(), budget.host - footprint.host);
         for (stage, cost) in plan.stages.iter_mut().zip(&self.costs) {
-            if stage.weights == Home::File && !budget.shared && cost.weight_bytes <= room {
+            if stage.weights == Home::File && !budget.shared() && cost.weight_bytes <= room {
                 (stage.weights, room) = (Home::Host, room - cost.weight_bytes);
             }
         }

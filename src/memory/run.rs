@@ -27,6 +27,8 @@ struct Placed {
 enum Saved {
     Recording(Recording),
     Inputs(Vec<Tensor>),
+    /// Its inputs, on the host.
+    Parked(Vec<Tensor>),
 }
 
 /// Passes that share one LoRA, such as the micro-batches of a step.
@@ -99,7 +101,8 @@ impl<'a> Run<'a> {
         // Values on the host, so that one that several stages need is copied once.
         let mut parked = HashMap::new();
         let mut saved = Vec::new();
-        let mut supply = Supply::new(self.executor, 0..model.stages.len());
+        let mut supply =
+            Supply::new(self.executor, (0..model.stages.len()).map(|stage| (stage, Vec::new())));
 
         for (index, stage) in model.stages.iter().enumerate() {
             let take = |&value: &usize| {
@@ -113,20 +116,24 @@ impl<'a> Run<'a> {
                 .collect();
             let choice =
                 self.tracked[model.inputs + index].then_some(plan.stages[index].activations);
+            let mut park = |inputs: &[Tensor], copy: &dyn Fn(&Tensor) -> Tensor| {
+                let once = |(value, input): (&usize, &Tensor)| {
+                    parked.entry(*value).or_insert_with(|| copy(input)).clone()
+                };
+                Saved::Parked(stage.inputs.iter().zip(inputs).map(once).collect())
+            };
+            let mut leaving = None;
             match choice {
                 Some(Activations::Recompute) => saved.push((index, Saved::Inputs(inputs.clone()))),
+                Some(Activations::Offload) if supply.overlaps(index) => {
+                    leaving = Some(inputs.clone())
+                }
                 Some(Activations::Offload) => {
-                    let park = |(value, input): (&usize, &Tensor)| {
-                        parked.entry(*value).or_insert_with(|| input.to(device.host())).clone()
-                    };
-                    saved.push((
-                        index,
-                        Saved::Inputs(stage.inputs.iter().zip(&inputs).map(park).collect()),
-                    ));
+                    saved.push((index, park(&inputs, &|input| input.to(device.host()))))
                 }
                 Some(Activations::Keep) | None => {}
             }
-            let out = supply.with(index, |weights| {
+            let out = supply.with(index, |weights, _| {
                 let streamed =
                     self.resident[index].is_none().then(|| self.place(index, false)).flatten();
                 let adapters = self.resident[index].as_ref().or(streamed.as_ref());
@@ -138,23 +145,32 @@ impl<'a> Run<'a> {
                 saved.push((index, Saved::Recording(recording)));
                 out
             });
+            saved.extend(leaving.map(|inputs| (index, park(&inputs, &Tensor::download_aside))));
             values.push(Some(out));
             tick();
         }
         (values.pop().flatten().expect("a model has a stage"), saved)
     }
 
-    fn backward(&mut self, saved: Vec<(usize, Saved)>, grad: Tensor) -> Result<(), DeviceError> {
+    fn backward(
+        &mut self,
+        mut saved: Vec<(usize, Saved)>,
+        grad: Tensor,
+    ) -> Result<(), DeviceError> {
         let Executor { model, plan, tick, .. } = *self.executor;
         let mut gradients: Vec<Option<Tensor>> = vec![None; self.tracked.len() - 1];
         gradients.push(Some(grad));
-        let mut supply = Supply::new(self.executor, saved.iter().rev().map(|(index, _)| *index));
+        let order = saved.iter_mut().rev().map(|(index, saved)| match saved {
+            Saved::Parked(inputs) => (*index, std::mem::take(inputs)),
+            _ => (*index, Vec::new()),
+        });
+        let mut supply = Supply::new(self.executor, order);
 
         for (index, saved) in saved.into_iter().rev() {
             let grad =
                 gradients[model.inputs + index].take().expect("every stage leads to the output");
             let mut placed = self.resident[index].take().or_else(|| self.place(index, true));
-            let of_inputs = supply.with(index, |weights| {
+            let of_inputs = supply.with(index, |weights, returned| {
                 let (values, sum) = placed
                     .as_mut()
                     .map(|placed| (&placed.values, placed.gradient.as_mut()))
@@ -163,6 +179,7 @@ impl<'a> Run<'a> {
                 let recording = match saved {
                     Saved::Recording(recording) => recording,
                     Saved::Inputs(inputs) => self.record(index, bound, inputs).1,
+                    Saved::Parked(_) => self.record(index, bound, returned).1,
                 };
                 recording.backward(grad, bound, sum.flatten())
             });

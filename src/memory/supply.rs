@@ -1,50 +1,82 @@
-//! Brings each stage's frozen weights to the device, in the order in which a pass needs them.
+//! Brings each stage's frozen weights, and its offloaded inputs, to the device when a pass needs them.
 
 use lorakiln_shaders::Tensor;
 
 use super::executor::Executor;
 use super::plan::Home;
-use crate::layers::Weight;
 
 pub struct Supply<'a> {
     executor: &'a Executor<'a>,
-    /// The streamed stages still to come, last first.
-    coming: Vec<usize>,
-    /// The second slot: room for the weights of the next of those.
+    /// The stages still to come that need something sent, last first, with their offloaded inputs.
+    coming: Vec<(usize, Vec<Tensor>)>,
+    /// The second slot: the weights and then the inputs of the next of those.
     ahead: Option<Vec<Tensor>>,
 }
 
 impl<'a> Supply<'a> {
-    /// For a pass that will visit the stages in `order`.
-    pub fn new(executor: &'a Executor<'a>, order: impl DoubleEndedIterator<Item = usize>) -> Self {
-        let streamed = |stage: &usize| executor.plan.stages[*stage].weights != Home::Device;
-        Self { executor, coming: order.rev().filter(streamed).collect(), ahead: None }
+    /// For a pass that will visit the stages in `order`, each with any inputs that are on the host.
+    pub fn new(
+        executor: &'a Executor<'a>,
+        order: impl DoubleEndedIterator<Item = (usize, Vec<Tensor>)>,
+    ) -> Self {
+        let needs_sending = |(stage, inputs): &(usize, Vec<Tensor>)| {
+            executor.plan.stages[*stage].weights != Home::Device || !inputs.is_empty()
+        };
+        Self { executor, coming: order.rev().filter(needs_sending).collect(), ahead: None }
     }
 
-    /// Calls `compute` with the weights of the next stage in the order, on the device.
-    pub fn with<R>(&mut self, stage: usize, compute: impl FnOnce(&[Tensor]) -> R) -> R {
-        let Executor { device, plan, model, types, .. } = *self.executor;
-        let streamed = self.coming.pop_if(|next| *next == stage).is_some();
-        let arrived = self.ahead.take_if(|_| streamed);
-        let weights = arrived.unwrap_or_else(|| {
-            self.executor.weights(stage).map(|weight| weight.to(device)).collect()
-        });
-        if !(streamed && plan.overlap) {
-            return compute(&weights);
-        }
+    /// Whether the device will be waited for before `stage`, and copies may then run beside it.
+    pub fn overlaps(&self, stage: usize) -> bool {
+        self.executor.plan.overlap && self.coming.last().is_some_and(|(next, _)| *next == stage)
+    }
 
-        // After this wait the weights have arrived, and no queued kernel still uses freed memory,
-        // so the second slot may be filled from another stream. A failure stays with the device.
-        device.sync().ok();
-        let Some(&next) = self.coming.last() else { return compute(&weights) };
-        let room =
-            |weight: &Weight| Tensor::empty(device, &weight.form.device_shape(), types.of(weight));
-        let mut slot: Vec<_> = model.stages[next].weights.iter().map(room).collect();
-        let result = compute(&weights);
-        for (room, weight) in slot.iter_mut().zip(self.executor.weights(next)) {
-            room.upload_aside(&weight);
+    /// Calls `compute` with the weights and the offloaded inputs of the next stage in the order.
+    pub fn with<R>(
+        &mut self,
+        stage: usize,
+        compute: impl FnOnce(&[Tensor], Vec<Tensor>) -> R,
+    ) -> R {
+        let (executor, device, overlaps) =
+            (self.executor, self.executor.device, self.overlaps(stage));
+        let parked = self
+            .coming
+            .pop_if(|(next, _)| *next == stage)
+            .map(|(_, inputs)| inputs)
+            .unwrap_or_default();
+        let send_now =
+            || executor.weights(stage).chain(parked).map(|tensor| tensor.to(device)).collect();
+        let mut weights: Vec<_> = self.ahead.take_if(|_| overlaps).unwrap_or_else(send_now);
+        let inputs = weights.split_off(executor.model.stages[stage].weights.len());
+        if overlaps {
+            // After this wait everything has arrived, and no queued kernel still uses freed memory,
+            // so the second slot may be filled from another stream. A failure stays with the device.
+            device.sync().ok();
+        }
+        let Some((next, parked)) = self.coming.last().filter(|_| overlaps) else {
+            return compute(&weights, inputs);
+        };
+
+        let mut slot = self.room_for_weights(*next);
+        slot.extend(parked.iter().map(|input| Tensor::empty(device, input.shape(), input.dtype())));
+        let result = compute(&weights, inputs);
+        for (room, tensor) in
+            slot.iter_mut().zip(executor.weights(*next).chain(parked.iter().cloned()))
+        {
+            room.upload_aside(&tensor);
         }
         self.ahead = Some(slot);
         result
+    }
+
+    /// Weights that live on the device are their own room.
+    fn room_for_weights(&self, stage: usize) -> Vec<Tensor> {
+        let Executor { device, plan, model, types, .. } = *self.executor;
+        if plan.stages[stage].weights == Home::Device {
+            return self.executor.weights(stage).collect();
+        }
+        let weights = model.stages[stage].weights.iter();
+        weights
+            .map(|weight| Tensor::empty(device, &weight.form.device_shape(), types.of(weight)))
+            .collect()
     }
 }

@@ -203,7 +203,7 @@ fn a_planned_run_takes_exactly_its_forecast_and_keeps_its_budget() {
 fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
     let all = [Task::ReadText, Task::Encode, Task::Train, Task::Denoise, Task::Decode];
     let cases = (0.0..1.0f64, 0.0..1.0f64, 1..=4usize, any::<[bool; 3]>());
-    let result = TestRunner::new(seeded(8)).run(
+    let result = TestRunner::new(seeded(24)).run(
         &cases,
         |(vram, ram, batch, [shared, overlaps, small_buffers])| {
             let workload = SD15.workload(&all, &[[512, 512], [384, 640]], batch);
@@ -221,7 +221,7 @@ fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
             prop_assert_eq!(taken.min(room), taken);
             let too_little = Room { vram: least.vram / 10 * 9, ..room };
             // With one pool, the least is that of the sum, and not of either part.
-        prop_assert!(shared || workload.plan(&target, too_little).is_none());
+            prop_assert!(shared || workload.plan(&target, too_little).is_none());
             Ok(())
         },
     );

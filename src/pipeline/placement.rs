@@ -3,7 +3,7 @@
 use lorakiln_shaders::{Card, Device};
 use serde::{Deserialize, Serialize};
 
-use super::target::{Room, SLACK, Target};
+use super::target::{FIRST_BLOCK, Room, Target};
 use super::workload::{self, Phase, Task, Workload};
 use crate::config::size::{MIB, describe};
 use crate::config::{Backend, DeviceName, Fallback, Hardware};
@@ -158,8 +158,8 @@ impl<'a> Request<'a> {
                 None => before.free.saturating_sub(after.free),
             }
         });
-        // wgpu's first blocks are part of our slack, and the rest is the driver's.
-        let driver_bytes = taken.saturating_sub(SLACK / 2);
+        // wgpu's first block is part of our slack, and the rest is the driver's.
+        let driver_bytes = taken.saturating_sub(FIRST_BLOCK);
         room = room.min(self.room(Some(gpu), Room { vram: taken - driver_bytes, ram: room.ram }));
         let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, room);
         Ok(placement.map(|placement| Placement { driver_bytes, ..placement }).ok_or((target, room)))

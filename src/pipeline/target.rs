@@ -9,8 +9,10 @@ use crate::device::{Adapter, Kind};
 use crate::error::{Error, Result};
 use crate::memory::{Budget, Footprint, Rates};
 
-/// GPU memory outside our arena: wgpu's own blocks, and the arguments of queued kernels.
-pub const SLACK: u64 = 20 * MIB;
+/// The block that wgpu takes for itself when a card is opened.
+pub const FIRST_BLOCK: u64 = 8 * MIB;
+/// GPU memory outside our arena: that block, and the arguments of kernels.
+const SLACK: u64 = FIRST_BLOCK + 4 * MIB;
 /// Host memory for the program, its threads, and the supervisor.
 const PROGRAM: u64 = 128 * MIB;
 /// Host memory for a GPU's driver, its shader compiler, and staged copies.
@@ -127,11 +129,8 @@ impl Target {
         } else {
             room.vram.checked_sub(SLACK).filter(|arena| *arena >= check::MEMORY)?
         };
-        Some(Budget {
-            device,
-            host: room.ram.checked_sub(self.overhead(fixed))? * 8 / 9,
-            shared: self.shared,
-        })
+        let host = room.ram.checked_sub(self.overhead(fixed))? * 8 / 9;
+        Some(Budget { device, host, pool: self.shared.then_some(host) })
     }
 
     fn overhead(&self, fixed: u64) -> u64 {

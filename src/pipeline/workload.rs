@@ -56,21 +56,37 @@ impl<'a> Workload<'a> {
     /// The fastest plan for each task within `room`, if every task has one.
     pub fn plan(&self, target: &Target, room: Room) -> Option<Vec<Phase>> {
         let budget = target.budget(room, self.fixed())?;
-        self.tasks
-            .iter()
-            .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget))
-            .collect()
+        let within = |budget| -> Option<Vec<Phase>> {
+            self.tasks
+                .iter()
+                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget))
+                .collect()
+        };
+        let phases = within(budget)?;
+        let Some(pool) = budget.pool.filter(|_| self.room_for(target, &phases).ram > room.ram)
+        else {
+            return Some(phases);
+        };
+        // The arena lasts the whole run, so in one pool it adds to the host's share in every phase.
+        // Where that is too much, the pool is divided between the two first.
+        let leanest = self.leanest(target);
+        let host = leanest.host + pool.checked_sub(target.arena(leanest) + leanest.host)? / 4;
+        within(Budget { device: budget.device.min(pool - host), host, ..budget })
     }
 
     /// The least memory in which there is a plan.
     pub fn least(&self, target: &Target) -> Room {
+        target.room_for(self.leanest(target), self.fixed())
+    }
+
+    fn leanest(&self, target: &Target) -> Footprint {
         let each = self.tasks.iter().map(|(task, sizes)| {
             let (plan, _) = self.solve(*task, &[by_area(sizes)], target, |problem| {
                 memory::leanest(problem, target.shared)
             });
             self.measure(*task, sizes, target, &plan).0
         });
-        target.room_for(each.fold(Footprint::default(), Footprint::max), self.fixed())
+        each.fold(Footprint::default(), Footprint::max)
     }
 
     pub fn room_for(&self, target: &Target, phases: &[Phase]) -> Room {
@@ -328,7 +344,13 @@ impl<'a> Workload<'a> {
     /// Host memory outside tensors.
     fn fixed(&self) -> u64 {
         let clip = &self.checkpoint.architecture.clip;
-        let area = self.tasks.iter().map(|(_, sizes)| by_area(sizes)).map(|[h, w]| h * w).max().unwrap_or(0);
+        let area = self
+            .tasks
+            .iter()
+            .map(|(_, sizes)| by_area(sizes))
+            .map(|[h, w]| h * w)
+            .max()
+            .unwrap_or(0);
         // A picture's values on their way in or out, and each example's latents and text.
         let pictures = 32 * area + self.batch * (area + 8 * clip.positions * clip.width);
         self.held + self.checkpoint.largest_read() + pictures as u64

@@ -160,7 +160,7 @@ impl Worker<'_> {
     /// Only a failure that has spoiled the device ends the attempt.
     fn sample(&self, step: usize) -> Result {
         let (config, report) = (&self.job.config, self.session.request.report);
-        let draw = || {
+        let draw = || -> Result {
             let drawing = |(index, prompt): (usize, &String)| {
                 let (prompt, empty, seed) = (
                     self.encodings.text(prompt)?,
@@ -196,11 +196,12 @@ impl Worker<'_> {
             }
             Ok(())
         };
-        draw().or_else(|error: Error| match self.session.placement.device.status() {
-            Ok(()) => {
-                Ok(report(Event::notice(format!("no sample pictures for step {step}: {error}"))))
+        match draw() {
+            Err(error) if self.session.placement.device.status().is_ok() => {
+                report(Event::notice(format!("no sample pictures for step {step}: {error}")));
+                Ok(())
             }
-            Err(_) => Err(error),
-        })
+            result => result,
+        }
     }
 }

@@ -169,7 +169,8 @@ fn make_up(weight: &Weight, dtype: DType, bytes: &mut [u8]) {
     let spread = (3.0 / shape[1..].iter().product::<usize>() as f32).sqrt();
     let pattern =
         crate::random::uniform(&mut crate::random::generator(0, &weight.name, &[]), 10_007, spread);
-    let pattern: Vec<f32> = pattern.into_iter().map(|value| half::f16::from_f32(value).into()).collect();
+    let pattern: Vec<f32> =
+        pattern.into_iter().map(|value| half::f16::from_f32(value).into()).collect();
     for piece in bytes.chunks_mut(pattern.len() * dtype.size()) {
         dtype.narrow(&pattern[..piece.len() / dtype.size()], piece);
     }

@@ -14,7 +14,7 @@ const MIB: f64 = 1_048_576.0;
 /// With `SHRINKS`, making this file resets the card and takes memory, and removing it gives it back.
 const CUE: &str = "cue";
 const SHRINKS: &str = "4096 --lose-device --after-file cue --shrink-to";
-/// Its roomy plan takes more than 48 MiB.
+/// Its roomy plan takes more than 24 MiB.
 const RUN: &str = "train --model model --data subject --out lora.safetensors --resolution 96 --rank 2 --lr 1e-3 --batch 3 --precision f32";
 
 static CALM: LazyLock<Vec<f32>> = LazyLock::new(|| {
@@ -84,7 +84,7 @@ fn survives(
 #[test]
 fn a_small_card_is_kept_to_and_its_peak_is_forecast_and_rehearsed() {
     let Some(place) = place() else { return };
-    let run = survives(&place, "32", "", "vulkan", |_| ());
+    let run = survives(&place, "24", "", "vulkan", |_| ());
     let forecast = run.ran.of("plan")[0]["vram_bytes"].as_f64().unwrap() / MIB;
     assert!(
         run.refused == 0 && run.peak_mib <= forecast && forecast <= 1.15 * run.peak_mib + 64.0,
@@ -94,7 +94,7 @@ fn a_small_card_is_kept_to_and_its_peak_is_forecast_and_rehearsed() {
 
     let rehearsal = on_card(
         &place,
-        "32 --skip-kernels",
+        "24 --skip-kernels",
         &format!("{RUN} --steps 3 --measure").replacen("train", "plan", 1),
         |_, _| (),
     );
@@ -109,14 +109,14 @@ fn a_small_card_is_kept_to_and_its_peak_is_forecast_and_rehearsed() {
 #[test]
 fn a_card_that_lies_about_its_memory() {
     let Some(place) = place() else { return };
-    assert!(survives(&place, "32 --hide-budget", "", "vulkan", |_| ()).refused > 0);
+    assert!(survives(&place, "24 --hide-budget", "", "vulkan", |_| ()).refused > 0);
 }
 
 #[test]
 fn a_card_that_resets_and_shrinks() {
     let Some(place) = place() else { return };
     assert!(
-        survives(&place, &format!("{SHRINKS} 32"), "", "vulkan", |_| ()).ran.of("plan").len() > 1
+        survives(&place, &format!("{SHRINKS} 24"), "", "vulkan", |_| ()).ran.of("plan").len() > 1
     );
 }
 
@@ -125,7 +125,7 @@ fn a_card_too_small_for_anything() {
     let Some(place) = place() else { return };
     let stopped = on_card(&place, "1", &format!("{RUN} --steps 3 --fallback stop"), |_, _| ());
     assert_eq!(stopped.ran.status, Some(1));
-    stopped.ran.said("this work needs at least 24 MiB on vulkan");
+    stopped.ran.said("this work needs at least 16 MiB on vulkan");
     survives(&place, "1", "", "cpu", |_| ()).ran.said("running on the CPU, which is much slower");
 }
 

@@ -150,8 +150,8 @@ pub fn not_tested(why: &str) {
         "{why}, and LORAKILN_REQUIRE_GPU is set"
     );
     // Written past the test harness, which would swallow it.
-    writeln!(std::io::stderr(), "\n*** NOT TESTED ON A GPU: {why}. Run scripts/test. ***\n")
-        .unwrap();
+    let warning = format!("\n*** NOT TESTED ON A GPU: {why}. Run scripts/test. ***\n");
+    std::io::stderr().write_all(warning.as_bytes()).unwrap();
 }
 
 pub fn read(path: &Path) -> Tensors {

@@ -30,6 +30,15 @@ impl Family {
     pub const ALL: [Self; 2] = [Self::Product, Self::Attention];
 }
 
+/// Which of a card's two streams a copy goes on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    /// In order with the kernels.
+    Main,
+    /// Beside them. On CUDA, CubeCL stages each piece in pinned memory, which the card reaches alone.
+    Aside,
+}
+
 /// An open GPU.
 pub struct Card {
     pub(crate) client: Client,
@@ -143,8 +152,9 @@ impl Card {
         let handle = client.memory_dedicated_allocation((), |()| client.empty(bytes as usize));
         // A refusal shows only once the buffer is used.
         let first_word = part(&handle, 0, 4);
-        self.write(&first_word, &[0; 4]);
-        self.read(&first_word, &mut [0; 4]).map_err(|_| DeviceError::Refused { bytes })?;
+        self.write(Stream::Main, &first_word, &[0; 4]);
+        self.read(Stream::Main, &first_word, &mut [0; 4])
+            .map_err(|_| DeviceError::Refused { bytes })?;
         Ok(handle)
     }
 
@@ -154,35 +164,48 @@ impl Card {
         self.sync().ok();
     }
 
-    pub(crate) fn write(&self, handle: &Handle, bytes: &[u8]) {
+    pub(crate) fn write(&self, stream: Stream, handle: &Handle, bytes: &[u8]) {
         for (index, piece) in bytes.chunks(PIECE).enumerate() {
-            if self.backlog.fetch_add(piece.len(), Ordering::Relaxed) > BACKLOG {
+            if stream == Stream::Main
+                && self.backlog.fetch_add(piece.len(), Ordering::Relaxed) > BACKLOG
+            {
                 // A failure stays with the device, and the next read reports it.
                 self.sync().ok();
             }
-            write_piece(&self.client, handle, index, piece);
+            let mut words = Vec::with_capacity(piece.len().next_multiple_of(4));
+            words.extend_from_slice(piece);
+            words.resize(piece.len().next_multiple_of(4), 0);
+            self.on(stream)
+                .write(&part(handle, index * PIECE, words.len()), Bytes::from_bytes_vec(words));
         }
     }
 
-    /// On CUDA, CubeCL stages each piece in pinned memory, from which the card fetches it alone.
-    pub(crate) fn write_aside(&self, handle: &Handle, bytes: &[u8]) {
-        if !self.copying_aside.swap(true, Ordering::Relaxed) {
-            // Starts the kernels that this copy is to overlap with.
-            self.client.flush().ok();
-        }
-        for (index, piece) in bytes.chunks(PIECE).enumerate() {
-            write_piece(&self.aside, handle, index, piece);
-        }
-    }
-
-    pub(crate) fn read(&self, handle: &Handle, bytes: &mut [u8]) -> Result<(), DeviceError> {
+    pub(crate) fn read(
+        &self,
+        stream: Stream,
+        handle: &Handle,
+        bytes: &mut [u8],
+    ) -> Result<(), DeviceError> {
         for (index, piece) in bytes.chunks_mut(PIECE).enumerate() {
             let source = part(handle, index * PIECE, piece.len().next_multiple_of(4));
-            let words = self.client.read_one(source).map_err(driver_error)?;
+            let words = self.on(stream).read_one(source).map_err(driver_error)?;
             piece.copy_from_slice(&words[..piece.len()]);
         }
-        self.backlog.store(0, Ordering::Relaxed);
+        if stream == Stream::Main {
+            self.backlog.store(0, Ordering::Relaxed);
+        }
         Ok(())
+    }
+
+    fn on(&self, stream: Stream) -> &Client {
+        if stream == Stream::Main {
+            return &self.client;
+        }
+        if !self.copying_aside.swap(true, Ordering::Relaxed) {
+            // Starts the kernels that the copy is to overlap with.
+            self.client.flush().ok();
+        }
+        &self.aside
     }
 
     pub(crate) fn sync(&self) -> Result<(), DeviceError> {
@@ -192,13 +215,6 @@ impl Card {
         }
         block_on(self.client.sync()).map_err(driver_error)
     }
-}
-
-fn write_piece(client: &Client, handle: &Handle, index: usize, piece: &[u8]) {
-    let mut words = Vec::with_capacity(piece.len().next_multiple_of(4));
-    words.extend_from_slice(piece);
-    words.resize(piece.len().next_multiple_of(4), 0);
-    client.write(&part(handle, index * PIECE, words.len()), Bytes::from_bytes_vec(words));
 }
 
 fn part(handle: &Handle, start: usize, bytes: usize) -> Handle {

@@ -7,7 +7,7 @@ mod wgsl;
 
 use std::ops::Range;
 
-pub use card::{Card, Family};
+pub use card::{Card, Family, Stream};
 use cubecl::prelude::{CubeCount, CubeDim};
 pub use wgsl::open_wgsl;
 
