@@ -110,6 +110,6 @@ pub struct Outcome {
     pub steps: usize,
     /// The device that took the last of them.
     pub device: DeviceName,
-    /// The most GPU memory that the run held.
+    /// The most GPU memory that the run held under its last plan.
     pub peak_vram_bytes: u64,
 }

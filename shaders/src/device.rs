@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cubecl::server::Handle;
 
 use crate::arena::{ALIGNMENT, Arena};
-use crate::gpu::Card;
+use crate::gpu::{Card, Stream};
 
 /// Why a device stopped computing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -197,9 +197,15 @@ impl Device {
         self.ledger().failure.get_or_insert(error);
     }
 
-    /// Lets the device compute again after the driver rejected a kernel.
+    /// Lets a device that holds no tensors compute again after the driver rejected a kernel.
     pub(crate) fn forgive(&self) {
-        self.ledger().failure.take_if(|failure| matches!(failure, DeviceError::Driver(_)));
+        let mut ledger = self.ledger();
+        let rejected = ledger.failure.take_if(|failure| matches!(failure, DeviceError::Driver(_)));
+        // CubeCL skips any kernel that touches what a failed one was to write, until it is rewritten.
+        if let (Some(_), Some(card), Some(slab)) = (rejected, self.card(), ledger.slabs.first()) {
+            card.write(Stream::Main, slab, &vec![0; ledger.peak.min(slab.size()) as usize]);
+            card.sync().ok();
+        }
     }
 
     pub(crate) fn tally(&self, count: impl FnOnce(&mut Work)) {

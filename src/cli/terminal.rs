@@ -20,6 +20,8 @@ pub struct Terminal {
     json: bool,
     bar: ProgressBar,
     run: RefCell<Run>,
+    /// Notices from before the first plan. On stdout they follow it, so that it is always first.
+    early: RefCell<Vec<Event>>,
 }
 
 #[derive(Default)]
@@ -34,9 +36,14 @@ struct Run {
 
 impl Terminal {
     pub fn new(json: bool) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {bar:20} {wide_msg}")
+        let style = ProgressStyle::with_template("{prefix} {bar:12} {wide_msg}")
             .expect("the template is valid");
-        Self { json, bar: ProgressBar::no_length().with_style(style), run: RefCell::default() }
+        Self {
+            json,
+            bar: ProgressBar::no_length().with_style(style),
+            run: RefCell::default(),
+            early: RefCell::default(),
+        }
     }
 
     /// Prints a result as JSON or in words.
@@ -54,7 +61,12 @@ impl Terminal {
                 self.remark(&forecast.description.join("\n"));
                 self.run.replace(Run { forecast: Some(forecast.clone()), ..Run::default() });
             }
-            Event::Notice { message } => self.remark(&format!("note: {message}")),
+            Event::Notice { message } => {
+                self.remark(&format!("note: {message}"));
+                if self.run.borrow().forecast.is_none() {
+                    return self.early.borrow_mut().push(event.clone());
+                }
+            }
             Event::Progress { task, done, total, unit } => {
                 let amount = match (unit, total) {
                     (Unit::Bytes, _) => format!("{} of {}", HumanBytes(*done), HumanBytes(*total)),
@@ -75,7 +87,10 @@ impl Terminal {
             }
         }
         if self.json {
-            self.result(event, "");
+            [event.clone()]
+                .into_iter()
+                .chain(self.early.take())
+                .for_each(|event| self.result(&event, ""));
         }
     }
 

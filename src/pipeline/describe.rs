@@ -1,8 +1,9 @@
 //! A placement in plain words.
 
+use super::phases::Phase;
 use super::placement::{Placement, Request};
 use super::target::Room;
-use super::workload::{Phase, Task};
+use super::workload::Task;
 use crate::config::size::describe;
 use crate::event::Forecast;
 use crate::layers::Limit;

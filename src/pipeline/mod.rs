@@ -2,6 +2,7 @@
 
 mod describe;
 pub mod passes;
+mod phases;
 mod placement;
 mod session;
 mod target;

@@ -3,8 +3,9 @@
 use lorakiln_shaders::{Card, Device};
 use serde::{Deserialize, Serialize};
 
+use super::phases::{self, Phase};
 use super::target::{FIRST_BLOCK, Room, Target};
-use super::workload::{self, Phase, Task, Workload};
+use super::workload::{Task, Workload};
 use crate::config::size::{MIB, describe};
 use crate::config::{Backend, DeviceName, Fallback, Hardware};
 use crate::device::{self, Adapter};
@@ -16,7 +17,7 @@ use crate::event::Event;
 pub struct Caps {
     /// The GPU has refused more than this.
     pub vram: u64,
-    /// To stay within, unless no plan does.
+    /// To stay within, as far as any plan can.
     pub wish: Room,
 }
 
@@ -32,6 +33,10 @@ pub struct Request<'a> {
     pub caps: Caps,
     /// GPUs that have proved unusable.
     pub avoid: Vec<DeviceName>,
+    /// Whether a supervisor will try again after a failure.
+    pub supervised: bool,
+    /// Whether this run has had a GPU. If there is none now, it may come back.
+    pub had_gpu: bool,
     /// Whether `--vram` describes a card to plan for, rather than limiting the real one.
     pub imagine: bool,
     pub report: &'a dyn Fn(Event),
@@ -65,6 +70,8 @@ impl<'a> Request<'a> {
             fallback,
             caps: Caps::NONE,
             avoid: Vec::new(),
+            supervised: false,
+            had_gpu: false,
             imagine: false,
             report,
             opening: &|_| (),
@@ -73,9 +80,7 @@ impl<'a> Request<'a> {
 
     /// An error of the kind [`ErrorKind::OutOfMemory`] means that waiting may help.
     pub fn place(&self) -> Result<Placement> {
-        let (mut gpus, notices) = device::candidates(self.hardware.device)?;
-        gpus.retain(|gpu| !self.avoid.contains(&gpu.name));
-        notices.into_iter().for_each(|notice| (self.report)(Event::notice(notice)));
+        let gpus = self.gpus()?;
 
         let mut full = None;
         let imagined = self
@@ -90,6 +95,7 @@ impl<'a> Request<'a> {
                 None => full = Some((None, target, room)),
             }
         }
+        let may_move_on = self.hardware.device.is_none() || self.had_gpu;
         for gpu in gpus {
             // WGSL is there for a card whose own backend is faulty. It has no more memory.
             if full.is_some() && gpu.name.backend == Backend::WebGpu {
@@ -98,15 +104,23 @@ impl<'a> Request<'a> {
             match self.try_gpu(&gpu) {
                 Ok(Ok(placement)) => return Ok(placement),
                 Ok(Err((target, room))) => full = full.or(Some((Some(gpu), target, room))),
-                Err(error)
-                    if error.kind() == ErrorKind::Device && self.hardware.device.is_none() =>
-                {
+                Err(error) if error.kind() == ErrorKind::Device && may_move_on => {
                     (self.report)(Event::notice(error))
                 }
                 Err(error) => return Err(error),
             }
         }
         self.fall_back(full)
+    }
+
+    /// The GPUs to try, best first.
+    pub fn gpus(&self) -> Result<Vec<Adapter>> {
+        let (gpus, notices) = match device::candidates(self.hardware.device) {
+            Err(_) if self.had_gpu => Default::default(),
+            found => found?,
+        };
+        notices.into_iter().for_each(|notice| (self.report)(Event::notice(notice)));
+        Ok(gpus.into_iter().filter(|gpu| !self.avoid.contains(&gpu.name)).collect())
     }
 
     /// The memory that a GPU, or else the CPU, could be given if we let go of what we hold.
@@ -173,13 +187,12 @@ impl<'a> Request<'a> {
         room: Room,
     ) -> Option<Placement> {
         let plan = |room: Room| Some((room, self.workload.plan(target, room)?));
-        let wished = room.min(self.caps.wish);
-        let (room, phases) = match plan(wished) {
-            None if wished != room => {
-                plan(room.min(self.workload.least(target))).or_else(|| plan(room))?
-            }
-            planned => planned?,
+        let wished = match self.caps.wish {
+            Room::ENDLESS => room,
+            wish => room.min(wish.max(self.workload.least(target))),
         };
+        let (room, phases) =
+            if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
         let usage = self.workload.room_for(target, &phases);
         Some(Placement {
             adapter,
@@ -196,6 +209,8 @@ impl<'a> Request<'a> {
     fn fall_back(&self, full: Option<(Option<Adapter>, Target, Room)>) -> Result<Placement> {
         let shortage =
             full.as_ref().map(|(gpu, target, room)| self.shortage(gpu.as_ref(), target, *room));
+        let gone = || Error::device("the GPU has gone away").of_kind(ErrorKind::OutOfMemory);
+        let shortage = shortage.or_else(|| self.had_gpu.then(gone));
         let asked_for = self.hardware.device == Some(DeviceName::CPU);
         match shortage {
             Some(error) if self.fallback != Fallback::Cpu => return Err(error),
@@ -304,6 +319,6 @@ impl Placement {
     }
 
     pub fn arena(&self) -> u64 {
-        self.target.arena(workload::footprint(&self.phases))
+        self.target.arena(phases::footprint(&self.phases))
     }
 }

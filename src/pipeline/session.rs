@@ -7,9 +7,10 @@ use lorakiln_shaders::Family;
 use lorakiln_shaders::check::Fault;
 
 use super::passes::Passes;
+use super::phases::Phase;
 use super::placement::{Caps, Placement, Request};
 use super::target::{Room, Target};
-use super::workload::{Phase, Task};
+use super::workload::Task;
 use crate::config::DeviceName;
 use crate::device;
 use crate::error::{Error, ErrorKind, Result, from_device};
@@ -30,9 +31,13 @@ impl<'a> Session<'a> {
             let placement = request.place()?;
             placed(&request, &placement);
             let name = placement.target.name;
+            // A device that failed outright may only have been reset, so a supervisor tries again.
+            let unfit = |kind| {
+                kind == ErrorKind::Unsound || kind == ErrorKind::Device && !request.supervised
+            };
             match Self::checked(request.clone(), placement) {
                 Err(error)
-                    if error.kind() == ErrorKind::Unsound
+                    if unfit(error.kind())
                         && request.hardware.device.is_none()
                         && name != DeviceName::CPU =>
                 {
@@ -93,9 +98,14 @@ impl<'a> Session<'a> {
         by_driver.unwrap_or(0).max(self.placement.arena() + self.placement.driver_bytes)
     }
 
-    /// Whether memory has come back that would allow clearly faster training.
-    pub fn could_be_faster(&self, caps: Caps) -> bool {
+    /// Whether a GPU or memory has come back that would allow clearly faster training.
+    /// Once the run has `settled`, what earlier failures taught no longer counts.
+    pub fn could_be_faster(&self, settled: bool) -> bool {
+        let caps = if settled { Caps::NONE } else { self.request.caps };
         let Placement { adapter, target, usage, passed_over, .. } = &self.placement;
+        if target.is_cpu() && passed_over.is_none() && self.request.had_gpu {
+            return settled && self.request.gpus().is_ok_and(|gpus| !gpus.is_empty());
+        }
         let gpu = adapter.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
         let room = Request { caps, ..self.request.clone() }.room(gpu, *usage).min(caps.wish);
         let then = self.considered.get();

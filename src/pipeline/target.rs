@@ -28,6 +28,10 @@ pub struct Room {
 impl Room {
     pub const ENDLESS: Self = Self { vram: 1 << 50, ram: 1 << 50 };
 
+    pub fn max(self, other: Self) -> Self {
+        Self { vram: self.vram.max(other.vram), ram: self.ram.max(other.ram) }
+    }
+
     pub fn min(self, other: Self) -> Self {
         Self { vram: self.vram.min(other.vram), ram: self.ram.min(other.ram) }
     }

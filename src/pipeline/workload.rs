@@ -1,17 +1,16 @@
-//! A command's work as phases, and their plans, found by running each phase dry.
+//! A command's work as tasks, each of which can be loaded and rehearsed.
 
-use std::cell::{Cell, RefCell};
 use std::time::Instant;
 
 use lorakiln_shaders::check::Needs;
-use lorakiln_shaders::{DType, Device, DeviceError};
+use lorakiln_shaders::{Device, DeviceError};
 
 use super::passes::{Example, Passes, Question};
-use super::target::{Room, Target};
+use super::phases::Phase;
 use crate::data::Size;
-use crate::layers::{Adapters, Limit};
-use crate::memory::{self, Budget, Executor, Footprint, Lora, Plan, Problem, StageCost, Types};
-use crate::models::{Model, Stage};
+use crate::layers::Adapters;
+use crate::memory::{Executor, Lora, Plan, Types};
+use crate::models::Model;
 use crate::weights::Checkpoint;
 
 /// One use of one model. Only one is loaded at a time.
@@ -36,63 +35,7 @@ pub struct Workload<'a> {
     pub held: u64,
 }
 
-/// A task, planned.
-#[derive(Clone)]
-pub struct Phase {
-    pub task: Task,
-    pub types: Types,
-    pub plan: Plan,
-    pub footprint: Footprint,
-    /// The size that takes the most memory.
-    pub largest: Size,
-}
-
-/// The most that any of `phases` takes.
-pub fn footprint(phases: &[Phase]) -> Footprint {
-    phases.iter().map(|phase| phase.footprint).fold(Footprint::default(), Footprint::max)
-}
-
 impl<'a> Workload<'a> {
-    /// The fastest plan for each task within `room`, if every task has one.
-    pub fn plan(&self, target: &Target, room: Room) -> Option<Vec<Phase>> {
-        let budget = target.budget(room, self.fixed())?;
-        let within = |budget| -> Option<Vec<Phase>> {
-            self.tasks
-                .iter()
-                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget))
-                .collect()
-        };
-        let phases = within(budget)?;
-        let Some(pool) = budget.pool.filter(|_| self.room_for(target, &phases).ram > room.ram)
-        else {
-            return Some(phases);
-        };
-        // The arena lasts the whole run, so in one pool it adds to the host's share in every phase.
-        // Where that is too much, the pool is divided between the two first.
-        let leanest = self.leanest(target);
-        let host = leanest.host + pool.checked_sub(target.arena(leanest) + leanest.host)? / 4;
-        within(Budget { device: budget.device.min(pool - host), host, ..budget })
-    }
-
-    /// The least memory in which there is a plan.
-    pub fn least(&self, target: &Target) -> Room {
-        target.room_for(self.leanest(target), self.fixed())
-    }
-
-    fn leanest(&self, target: &Target) -> Footprint {
-        let each = self.tasks.iter().map(|(task, sizes)| {
-            let (plan, _) = self.solve(*task, &[by_area(sizes)], target, |problem| {
-                memory::leanest(problem, target.shared)
-            });
-            self.measure(*task, sizes, target, &plan).0
-        });
-        each.fold(Footprint::default(), Footprint::max)
-    }
-
-    pub fn room_for(&self, target: &Target, phases: &[Phase]) -> Room {
-        target.room_for(footprint(phases), self.fixed())
-    }
-
     pub fn only(&self, task: Task) -> Self {
         Self {
             tasks: self.tasks.iter().filter(|(own, _)| *own == task).cloned().collect(),
@@ -181,149 +124,7 @@ impl<'a> Workload<'a> {
         Ok(start.elapsed().as_secs_f64())
     }
 
-    /// Plans for the largest picture, then checks the others, and plans again for any that fails.
-    fn plan_task(
-        &self,
-        task: Task,
-        sizes: &[Size],
-        target: &Target,
-        budget: Budget,
-    ) -> Option<Phase> {
-        let mut probes = vec![by_area(sizes)];
-        loop {
-            let (plan, _) =
-                self.solve(task, &probes, target, |problem| memory::fastest(problem, budget))?;
-            let (footprint, largest) = self.measure(task, sizes, target, &plan);
-            if budget.holds(footprint) {
-                return Some(Phase {
-                    task,
-                    types: self.types(task, target),
-                    plan,
-                    footprint,
-                    largest,
-                });
-            }
-            probes = if probes.contains(&largest) {
-                sizes.to_vec()
-            } else {
-                [probes, vec![largest]].concat()
-            };
-        }
-    }
-
-    fn solve<R>(
-        &self,
-        task: Task,
-        sizes: &[Size],
-        target: &Target,
-        solver: impl FnOnce(&Problem) -> R,
-    ) -> R {
-        let limit: Option<fn(usize) -> Limit> = match task {
-            Task::ReadText => None,
-            Task::Encode | Task::Decode => Some(Limit::Bands),
-            Task::Train | Task::Denoise => Some(Limit::Chunks),
-        };
-        // From 256 bytes a pixel, a quarter of the VAE's largest value, down to 4.
-        let area = (sizes[0][0] * sizes[0][1]).next_power_of_two();
-        let bytes = [256, 64, 16, 4]
-            .map(|each| each * area)
-            .into_iter()
-            .filter(|bytes| *bytes as u64 <= target.largest_buffer);
-        solver(&Problem {
-            batch: (task == Task::Train).then_some(self.batch),
-            limits: [Limit::None]
-                .into_iter()
-                .chain(bytes.filter_map(|bytes| Some(limit?(bytes))))
-                .collect(),
-            rates: target.rates(),
-            overlaps: target.overlaps,
-            costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
-            measure: &|plan| self.measure(task, sizes, target, plan).0,
-        })
-    }
-
-    /// The most that `plan` takes at any of `sizes`, and the size that takes it.
-    fn measure(
-        &self,
-        task: Task,
-        sizes: &[Size],
-        target: &Target,
-        plan: &Plan,
-    ) -> (Footprint, Size) {
-        let device = target.dry();
-        let passes = self.load(task, self.types(task, target), plan, &device, &|| ());
-        let (mut seconds, mut largest) = (0.0f64, sizes[0]);
-        for &size in sizes {
-            let before = device.peak();
-            device.take_work();
-            let mut result = self.rehearse(task, &passes, size, plan.micro_batch);
-            let passes_in_step =
-                if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
-            seconds =
-                seconds.max(target.rates().seconds(device.take_work()) * passes_in_step as f64);
-            if plan.micro_batch > 1 {
-                result = result.and(self.rehearse(task, &passes, size, 1));
-            }
-            if result.is_err() {
-                return (Footprint::IMPOSSIBLE, size);
-            }
-            if device.peak() > before {
-                largest = size;
-            }
-        }
-        (
-            Footprint {
-                device: if target.is_cpu() { 0 } else { device.peak() },
-                host: device.host().peak(),
-                seconds,
-            },
-            largest,
-        )
-    }
-
-    /// Each stage's costs, from one dry pass that keeps everything.
-    fn survey(
-        &self,
-        task: Task,
-        size: Size,
-        target: &Target,
-        micro_batch: usize,
-        limit: Limit,
-    ) -> Vec<StageCost> {
-        let (model, types) = (self.model(task), self.types(task, target));
-        let device = Target { largest_buffer: u64::MAX / 2, ..target.clone() }.dry();
-        let (ticks, held) = (RefCell::new(Vec::new()), Cell::new(0));
-        let tick = || {
-            let kept = device.in_use().saturating_sub(held.replace(device.in_use()));
-            ticks.borrow_mut().push((kept, target.rates().seconds(device.take_work())));
-        };
-        let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
-        let passes = self.load(task, types, &plan, &device, &tick);
-        ticks.borrow_mut().clear();
-        self.rehearse(task, &passes, size, micro_batch)
-            .expect("a dry device with no limit refuses nothing");
-        let adapters = |stage| self.adapters(task).and_then(|adapters| adapters.of_stage(stage));
-        let cost =
-            |(index, (stage, (kept_bytes, forward_seconds))): (usize, (&Stage, _))| StageCost {
-                weight_bytes: stage.weights.iter().map(|weight| types.bytes(weight)).sum(),
-                adapter_bytes: adapters(index).map_or(0, |(range, _)| 4 * range.len() as u64),
-                kept_bytes,
-                forward_seconds,
-            };
-        model.stages.iter().zip(ticks.take()).enumerate().map(cost).collect()
-    }
-
-    /// The encoders always run in f32: some VAEs overflow in f16, and cached encodings then serve
-    /// every precision. Weights stay as narrow as the file has them.
-    fn types(&self, task: Task, target: &Target) -> Types {
-        let activations =
-            if matches!(task, Task::Train | Task::Denoise) { target.dtype } else { DType::F32 };
-        let stored = self.checkpoint.stored_type(self.model(task));
-        let stays_narrow = activations == DType::F32 && target.dtypes.contains(&stored);
-        Types { activations, weights: if stays_narrow { stored } else { activations } }
-    }
-
-    fn model(&self, task: Task) -> &'a Model {
+    pub(super) fn model(&self, task: Task) -> &'a Model {
         let models = &self.checkpoint.models;
         match task {
             Task::ReadText => &models.text,
@@ -333,30 +134,11 @@ impl<'a> Workload<'a> {
         }
     }
 
-    fn adapters(&self, task: Task) -> Option<&'a Adapters> {
+    pub(super) fn adapters(&self, task: Task) -> Option<&'a Adapters> {
         match task {
             Task::ReadText => self.text_adapters,
             Task::Train | Task::Denoise => Some(self.unet_adapters),
             Task::Encode | Task::Decode => None,
         }
     }
-
-    /// Host memory outside tensors.
-    fn fixed(&self) -> u64 {
-        let clip = &self.checkpoint.architecture.clip;
-        let area = self
-            .tasks
-            .iter()
-            .map(|(_, sizes)| by_area(sizes))
-            .map(|[h, w]| h * w)
-            .max()
-            .unwrap_or(0);
-        // A picture's values on their way in or out, and each example's latents and text.
-        let pictures = 32 * area + self.batch * (area + 8 * clip.positions * clip.width);
-        self.held + self.checkpoint.largest_read() + pictures as u64
-    }
-}
-
-fn by_area(sizes: &[Size]) -> Size {
-    *sizes.iter().max_by_key(|[height, width]| height * width).expect("a task has a size")
 }

@@ -42,6 +42,7 @@ pub struct Orders {
     pub caps: Caps,
     pub caps_last: Duration,
     pub avoid: Vec<DeviceName>,
+    pub had_gpu: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
     /// Which allocation is to fail, in tests of recovery.

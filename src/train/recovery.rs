@@ -32,6 +32,11 @@ impl Recovery {
         self.causes.clear();
     }
 
+    /// How long to wait before the next worker. A driver takes seconds to come back from a reset.
+    pub fn rest(&self) -> Duration {
+        Duration::from_secs(5) * self.causes.len().saturating_sub(1) as u32
+    }
+
     /// Changes `orders` for the next worker and says what it will do, or returns the error that
     /// ends the run.
     pub fn after(

@@ -13,7 +13,7 @@ use super::link::{Downlink, Ending, Orders, Report};
 use super::outputs::Outputs;
 use super::recovery::{Attempt, FIRST_CAPS_LAST, Recovery};
 use super::state::State;
-use crate::config::{Fallback, TrainConfig};
+use crate::config::{DeviceName, Fallback, TrainConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::pipeline::Caps;
@@ -73,6 +73,7 @@ pub fn supervise(
         caps: Caps::NONE,
         caps_last: FIRST_CAPS_LAST,
         avoid: Vec::new(),
+        had_gpu: false,
         sampled: (step > 0).then_some(step),
         refuse_allocation,
     };
@@ -151,6 +152,7 @@ impl Supervisor<'_> {
                         "{cause}; {next}, from step {}",
                         self.step + 1
                     )));
+                    self.pause(self.recovery.rest())?;
                 }
             }
         }
@@ -190,7 +192,10 @@ impl Supervisor<'_> {
                     (attempt.device, attempt.placed, silence.slow) =
                         (Some(device), Some((precision, usage)), slow);
                 }
-                Report::Trusted => attempt.trusted = true,
+                Report::Trusted => {
+                    attempt.trusted = true;
+                    self.orders.had_gpu |= attempt.device != Some(DeviceName::CPU);
+                }
                 Report::Sampling(step) => {
                     (attempt.sampling, self.orders.sampled) =
                         (step.is_some(), step.or(self.orders.sampled))
@@ -234,7 +239,7 @@ impl Supervisor<'_> {
 
     /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.
     fn uncap_after(&mut self, since: Instant) {
-        if self.orders.caps != Caps::NONE && since.elapsed() >= self.orders.caps_last {
+        if since.elapsed() >= self.orders.caps_last {
             (self.orders.caps, self.orders.caps_last) =
                 (Caps::NONE, (2 * self.orders.caps_last).min(WRITE_EVERY));
         }

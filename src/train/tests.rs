@@ -141,6 +141,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {
         caps: Caps::NONE,
         caps_last: Duration::ZERO,
         avoid: vec![],
+        had_gpu: true,
         sampled: None,
         refuse_allocation: None,
     };

@@ -17,7 +17,7 @@ use crate::data::picture;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::memory::Lora;
-use crate::pipeline::{Caps, Request, Session, Task};
+use crate::pipeline::{Request, Session, Task};
 use crate::sample::{self, Drawing};
 use crate::weights::Checkpoint;
 
@@ -41,6 +41,8 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
     let request = Request {
         caps: orders.caps,
         avoid: orders.avoid,
+        had_gpu: orders.had_gpu,
+        supervised: true,
         opening: &opening,
         ..job.request(&report)
     };
@@ -137,12 +139,7 @@ impl Worker<'_> {
             let mut faster = false;
             if !pauses && Instant::now() >= self.next_look {
                 self.next_look = Instant::now() + LOOK_EVERY;
-                let caps = if Instant::now() >= self.uncap_at {
-                    Caps::NONE
-                } else {
-                    self.session.request.caps
-                };
-                faster = self.session.could_be_faster(caps);
+                faster = self.session.could_be_faster(Instant::now() >= self.uncap_at);
             }
             if pauses || faster || job.saves_at(step) || Instant::now() >= self.next_send {
                 let start = Instant::now();
