@@ -47,14 +47,16 @@ def attention() -> None:
     print("tokens | tensors, MiB | on the card, MiB | CPU resident, MiB | CPU seconds")
     for tokens in (1024, 2048, 4096, 8192, 16384):
         cpu, _, resident = run("bench", "attention", tokens, "--device", "cpu")
-        _, stderr, _ = run("bench", "attention", tokens, "--precision", "f32", card=on_card(4096))
+        # Software Vulkan would take an hour over the longest. The first run passes the self-check.
+        card = on_card(4096) if tokens == 1024 else on_card(4096, "--skip-kernels")
+        _, stderr, _ = run("bench", "attention", tokens, "--precision", "f32", card=card)
         row = [cpu["peak_tensor_bytes"] / MIB, card_peak(stderr), resident, cpu["seconds_per_step"]]
         print(tokens, *(f"{figure:.2f}" for figure in row), sep=" | ", flush=True)
 
 
 def budget() -> None:
     print("--ram | resident, MiB | seconds a step")
-    for ram in ("8GiB", "4GiB", "3GiB", "2GiB", "1GiB", "600MiB"):
+    for ram in ("8GiB", "3GiB", "1536MiB", "640MiB"):
         timing, _, resident = run("bench", "sd15", 512, "--device", "cpu", "--ram", ram)
         print(ram, f"{resident:.0f}", f"{timing['seconds_per_step']:.1f}", sep=" | ", flush=True)
 

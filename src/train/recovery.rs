@@ -11,6 +11,7 @@ use crate::pipeline::{Caps, Room};
 const TRIES: usize = 3;
 /// How long the first failure's lesson about memory is heeded.
 pub const FIRST_CAPS_LAST: Duration = Duration::from_secs(60);
+pub const LONGEST_CAPS_LAST: Duration = Duration::from_secs(16 * 60);
 
 /// What the supervisor knows of one worker.
 #[derive(Clone, Copy, Default)]
@@ -62,7 +63,8 @@ impl Recovery {
             }
             ErrorKind::OutOfMemory if gpu.is_some() => {
                 // A card that could not even be opened has no room at all.
-                orders.caps.vram = if attempt.placed.is_some() { less(usage.vram) } else { 0 };
+                orders.caps.vram = if attempt.placed.is_some() { usage.vram - 1 } else { 0 };
+                orders.caps.wish.vram = less(usage.vram);
                 return Ok("planning again with less memory");
             }
             _ => {}

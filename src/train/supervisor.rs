@@ -11,7 +11,7 @@ use super::Job;
 use super::encodings::Encodings;
 use super::link::{Downlink, Ending, Orders, Report};
 use super::outputs::Outputs;
-use super::recovery::{Attempt, FIRST_CAPS_LAST, Recovery};
+use super::recovery::{Attempt, FIRST_CAPS_LAST, LONGEST_CAPS_LAST, Recovery};
 use super::state::State;
 use crate::config::{DeviceName, Fallback, TrainConfig};
 use crate::error::{Error, ErrorKind, Result};
@@ -133,7 +133,7 @@ impl Supervisor<'_> {
             match ending {
                 Ending::Finished(outcome) => return self.write_lora().map(|()| outcome),
                 Ending::MemoryReturned => {
-                    (self.show)(Event::notice("memory has come back; moving to a faster plan"));
+                    (self.show)(Event::notice("there may be room for a faster plan now; trying it"));
                     self.uncap_after(began);
                 }
                 Ending::NoRoom(error) if self.orders.config.fallback == Fallback::Wait => {
@@ -241,7 +241,7 @@ impl Supervisor<'_> {
     fn uncap_after(&mut self, since: Instant) {
         if since.elapsed() >= self.orders.caps_last {
             (self.orders.caps, self.orders.caps_last) =
-                (Caps::NONE, (2 * self.orders.caps_last).min(WRITE_EVERY));
+                (Caps::NONE, (4 * self.orders.caps_last).min(LONGEST_CAPS_LAST));
         }
     }
 

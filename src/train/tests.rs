@@ -172,7 +172,7 @@ fn refusals_lower_the_budget_and_never_end_the_run() {
             .after(Error::device("full").of_kind(ErrorKind::OutOfMemory), attempt, &mut orders)
             .unwrap();
     }
-    assert_eq!(orders.caps.vram, 3000);
+    assert_eq!((orders.caps.vram, orders.caps.wish.vram), (3999, 3000));
 }
 
 #[test]
