@@ -39,9 +39,10 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let Batch { size, pixels, noise, timesteps, captions } =
         Batch::read(&replay.batch, architecture)?;
     let [unet, text] = lora::read(&replay.lora, &checkpoint)?;
-    if let Some(name) =
-        text.names.first().or(unet.names.iter().find(|name| name.contains("time_emb")))
-    {
+    let mut modules = unet.adapters.modules.iter().zip(&unet.names);
+    let of_time =
+        modules.find(|(module, _)| module.layer.contains("time_emb")).map(|(_, name)| name);
+    if let Some(name) = text.names.first().or(of_time) {
         return Err(Error::file(
             &replay.lora,
             format!("adapts `{name}`, which this version cannot train"),

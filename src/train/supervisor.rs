@@ -22,7 +22,7 @@ const WRITE_EVERY: Duration = Duration::from_secs(600);
 /// How often the caller is asked whether to stop.
 const POLL: Duration = Duration::from_millis(100);
 /// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
-const FIRST_PATIENCE: Duration = Duration::from_secs(25);
+const FIRST_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
 ///
@@ -133,7 +133,9 @@ impl Supervisor<'_> {
             match ending {
                 Ending::Finished(outcome) => return self.write_lora().map(|()| outcome),
                 Ending::MemoryReturned => {
-                    (self.show)(Event::notice("there may be room for a faster plan now; trying it"));
+                    (self.show)(Event::notice(
+                        "there may be room for a faster plan now; trying it",
+                    ));
                     self.uncap_after(began);
                 }
                 Ending::NoRoom(error) if self.orders.config.fallback == Fallback::Wait => {

@@ -168,26 +168,29 @@ fn a_run_on_the_cpu_returns_to_the_card_when_its_memory_does() {
     assert!(run.ran.steps().into_iter().zip(1..).all(|(step, expected)| step == expected));
 }
 
+/// Whether the run made an `nth` allocation, after checking that it ended well.
+fn outlasts_refusal(device: &str, nth: u32) -> bool {
+    let Some(place) = place() else { return false };
+    let run = on_card(
+        &place,
+        &format!("4096 --refuse-nth {nth}"),
+        &format!("{RUN} --steps 3 --device {device}"),
+        |_, _| (),
+    );
+    assert_eq!((run.ran.status, run.ran.steps()), (Some(0), vec![1, 2, 3]), "{}", run.ran.stderr);
+    assert!(distance(&place.changes("lora.safetensors"), &CALM) < 0.02);
+    assert!(run.refused > 0 || device == "webgpu" && nth > 2, "no allocation number {nth}");
+    run.refused > 0
+}
+
 /// Through WGSL, where wgpu gathers small buffers into blocks, so that there are few to try.
 #[test]
 fn each_device_allocation_may_be_refused() {
-    let refuses = |nth: &u32| {
-        let Some(place) = place() else { return false };
-        let run = on_card(
-            &place,
-            &format!("4096 --refuse-nth {nth}"),
-            &format!("{RUN} --steps 3 --device webgpu"),
-            |_, _| (),
-        );
-        assert_eq!(
-            (run.ran.status, run.ran.steps()),
-            (Some(0), vec![1, 2, 3]),
-            "{}",
-            run.ran.stderr
-        );
-        assert!(distance(&place.changes("lora.safetensors"), &CALM) < 0.02);
-        assert!(run.refused > 0 || *nth > 2, "the run made too few allocations to test");
-        run.refused > 0
-    };
-    (1..).take_while(refuses).for_each(drop);
+    (1..).take_while(|nth| outlasts_refusal("webgpu", *nth)).for_each(drop);
+}
+
+/// Through SPIR-V each set of arguments is an allocation of its own, in the middle of a step.
+#[test]
+fn a_kernels_arguments_may_be_refused() {
+    outlasts_refusal("vulkan", 150);
 }
