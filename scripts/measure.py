@@ -77,19 +77,15 @@ def flat() -> None:
         data.mkdir()
         for index, size in enumerate([(64, 64), (96, 48), (48, 96), (128, 32), (32, 128), (80, 56)]):
             Image.open(ROOT / f"examples/doodle/subject/0{index}.png").resize(size).save(data / f"{index}.png")
-        model = ROOT / "examples/doodle/model"
-        for name, card, flags in [("cpu", [], ["--device", "cpu"]), ("card", on_card(64), [])]:
-            line = [*card, BINARY, "train", "--model", str(model), "--data", str(data), "--caption", "a sks"]
-            line += [
-                "--out",
-                f"{scratch}/{name}.safetensors",
-                "--resolution",
-                "32",
-                "--steps",
-                "2000",
-                "--json",
-                *flags,
-            ]
+        words = ["train", "--model", str(ROOT / "examples/doodle/model"), "--data", str(data), "--caption", "a sks"]
+        words += ["--resolution", "32", "--precision", "f32"]
+        # The long run on the card makes every allocation and skips the kernels, which would take software Vulkan
+        # 20 minutes. One real step first passes the self-check and fills the cache.
+        run(*words, "--out", f"{scratch}/first.safetensors", "--steps", 1, card=on_card(24))
+        small = on_card(24, "--skip-kernels")
+        for name, card, steps in [("vulkan", small, 100), ("vulkan", small, 2000), ("cpu", [], 2000)]:
+            line = [*card, BINARY, *words, "--out", f"{scratch}/{name}-{steps}.safetensors", "--steps", str(steps)]
+            line += ["--device", name, "--json"]
             with (
                 tempfile.TemporaryFile("w+") as stderr,
                 subprocess.Popen(line, stdout=subprocess.PIPE, stderr=stderr, text=True) as process,

@@ -69,7 +69,15 @@ pub fn fastest(problem: &Problem, budget: Budget) -> Option<(Plan, Footprint)> {
         let mut previous = f64::INFINITY;
         for &limit in &problem.limits {
             let ladder = Ladder::new(problem, micro_batch, limit, budget.shared());
-            let Some((height, footprint)) = ladder.lowest_fit(problem, budget) else { continue };
+            let foot = (problem.measure)(&ladder.base);
+            // Neither climbing nor a tighter limit gets faster than the foot of this ladder.
+            let hopeless = |(_, best): &(Plan, Footprint)| foot.seconds >= best.seconds;
+            if foot != Footprint::IMPOSSIBLE && best.as_ref().is_some_and(hopeless) {
+                break;
+            }
+            let Some((height, footprint)) = ladder.lowest_fit(foot, problem, budget) else {
+                continue;
+            };
             let (plan, footprint) = ladder.with_host_copies(height, footprint, problem, budget);
             if best.as_ref().is_none_or(|(_, best)| footprint.seconds < best.seconds) {
                 best = Some((plan, footprint));
@@ -164,7 +172,13 @@ impl Ladder {
         plan
     }
 
-    fn lowest_fit(&self, problem: &Problem, budget: Budget) -> Option<(usize, Footprint)> {
+    /// `foot` is what the plan with no means takes.
+    fn lowest_fit(
+        &self,
+        foot: Footprint,
+        problem: &Problem,
+        budget: Budget,
+    ) -> Option<(usize, Footprint)> {
         // A separate host gains nothing from climbing, so it has its say only at the end.
         let climbing =
             Budget { host: if budget.shared() { budget.host } else { u64::MAX }, ..budget };
@@ -172,7 +186,7 @@ impl Ladder {
             Some((height, (problem.measure)(&self.plan(height))))
                 .filter(|(_, footprint)| climbing.holds(*footprint))
         };
-        let mut found = fit(0).or_else(|| fit(self.rungs.len()))?;
+        let mut found = if climbing.holds(foot) { (0, foot) } else { fit(self.rungs.len())? };
         let mut too_low = 0;
         while too_low + 1 < found.0 {
             let middle = too_low.midpoint(found.0);

@@ -2,7 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 
-use lorakiln_shaders::DType;
+use lorakiln_shaders::{DType, DeviceError};
+use rayon::prelude::*;
 
 use super::target::{Room, Target};
 use super::workload::{Task, Workload};
@@ -137,35 +138,39 @@ impl Workload<'_> {
         target: &Target,
         plan: &Plan,
     ) -> (Footprint, Size) {
+        let at = |size: &Size| {
+            self.measure_at(task, *size, target, plan).unwrap_or(Footprint::IMPOSSIBLE)
+        };
+        let each: Vec<_> = sizes.par_iter().map(at).collect();
+        let largest =
+            each.iter().zip(sizes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
+        (
+            each.iter().copied().fold(Footprint::default(), Footprint::max),
+            *largest.expect("a task has a size").1,
+        )
+    }
+
+    fn measure_at(
+        &self,
+        task: Task,
+        size: Size,
+        target: &Target,
+        plan: &Plan,
+    ) -> Result<Footprint, DeviceError> {
         let device = target.dry();
         let passes = self.load(task, self.types(task, target), plan, &device, &|| ());
-        let (mut seconds, mut largest) = (0.0f64, sizes[0]);
-        for &size in sizes {
-            let before = device.peak();
-            device.take_work();
-            let mut result = self.rehearse(task, &passes, size, plan.micro_batch);
-            let passes_in_step =
-                if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
-            seconds =
-                seconds.max(target.rates().seconds(device.take_work()) * passes_in_step as f64);
-            if plan.micro_batch > 1 {
-                result = result.and(self.rehearse(task, &passes, size, 1));
-            }
-            if result.is_err() {
-                return (Footprint::IMPOSSIBLE, size);
-            }
-            if device.peak() > before {
-                largest = size;
-            }
+        device.take_work();
+        self.rehearse(task, &passes, size, plan.micro_batch)?;
+        let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
+        let seconds = target.rates().seconds(device.take_work()) * passes_in_step as f64;
+        if plan.micro_batch > 1 {
+            self.rehearse(task, &passes, size, 1)?;
         }
-        (
-            Footprint {
-                device: if target.is_cpu() { 0 } else { device.peak() },
-                host: device.host().peak(),
-                seconds,
-            },
-            largest,
-        )
+        Ok(Footprint {
+            device: if target.is_cpu() { 0 } else { device.peak() },
+            host: device.host().peak(),
+            seconds,
+        })
     }
 
     /// Each stage's costs, from one dry pass that keeps everything.
