@@ -64,32 +64,27 @@ struct Ladder {
 /// The fastest plan within `budget`, if there is one.
 pub fn fastest(problem: &Problem, budget: Budget) -> Option<(Plan, Footprint)> {
     let batch = problem.batch.unwrap_or(1);
+    let sizes = (1..=batch).filter(|size| batch.is_multiple_of(*size));
+    // Once a micro-batch is too large for any plan, so is every larger one.
+    let plans = sizes.map_while(|micro_batch| fastest_for(micro_batch, problem, budget));
+    plans.min_by(|(_, a), (_, b)| a.seconds.total_cmp(&b.seconds))
+}
+
+/// Tightens the limit for as long as that helps.
+fn fastest_for(micro_batch: usize, problem: &Problem, budget: Budget) -> Option<(Plan, Footprint)> {
     let mut best: Option<(Plan, Footprint)> = None;
-    for micro_batch in (1..=batch).rev().filter(|size| batch.is_multiple_of(*size)) {
-        let mut previous = f64::INFINITY;
-        for &limit in &problem.limits {
-            let ladder = Ladder::new(problem, micro_batch, limit, budget.shared());
-            let foot = (problem.measure)(&ladder.base);
-            // Neither climbing nor a tighter limit gets faster than the foot of this ladder.
-            let hopeless = |(_, best): &(Plan, Footprint)| foot.seconds >= best.seconds;
-            if foot != Footprint::IMPOSSIBLE && best.as_ref().is_some_and(hopeless) {
-                break;
-            }
-            let Some((height, footprint)) = ladder.lowest_fit(foot, problem, budget) else {
-                continue;
-            };
-            let (plan, footprint) = ladder.with_host_copies(height, footprint, problem, budget);
-            if best.as_ref().is_none_or(|(_, best)| footprint.seconds < best.seconds) {
-                best = Some((plan, footprint));
-            }
-            // With nothing else left to gain, cutting the work smaller can only cost time.
-            if height == 0 && limit == problem.limits[0] {
-                return best;
-            }
-            if height == 0 || footprint.seconds > previous {
-                break;
-            }
-            previous = footprint.seconds;
+    for &limit in &problem.limits {
+        let ladder = Ladder::new(problem, micro_batch, limit, budget.shared());
+        let Some((height, footprint)) = ladder.lowest_fit(problem, budget) else { continue };
+        let (plan, footprint) = ladder.with_host_copies(height, footprint, problem, budget);
+        match &best {
+            Some((_, earlier)) if footprint.seconds > earlier.seconds => break,
+            // A limit that nothing reaches changes nothing.
+            Some((_, earlier)) if footprint.seconds == earlier.seconds => {}
+            _ => best = Some((plan, footprint)),
+        }
+        if height == 0 {
+            break;
         }
     }
     best
@@ -172,13 +167,7 @@ impl Ladder {
         plan
     }
 
-    /// `foot` is what the plan with no means takes.
-    fn lowest_fit(
-        &self,
-        foot: Footprint,
-        problem: &Problem,
-        budget: Budget,
-    ) -> Option<(usize, Footprint)> {
+    fn lowest_fit(&self, problem: &Problem, budget: Budget) -> Option<(usize, Footprint)> {
         // A separate host gains nothing from climbing, so it has its say only at the end.
         let climbing =
             Budget { host: if budget.shared() { budget.host } else { u64::MAX }, ..budget };
@@ -186,7 +175,7 @@ impl Ladder {
             Some((height, (problem.measure)(&self.plan(height))))
                 .filter(|(_, footprint)| climbing.holds(*footprint))
         };
-        let mut found = if climbing.holds(foot) { (0, foot) } else { fit(self.rungs.len())? };
+        let mut found = fit(0).or_else(|| fit(self.rungs.len()))?;
         let mut too_low = 0;
         while too_low + 1 < found.0 {
             let middle = too_low.midpoint(found.0);

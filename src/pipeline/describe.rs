@@ -105,7 +105,7 @@ impl Placement {
     }
 
     fn gain_line(&self, request: &Request) -> String {
-        let workload = request.workload.only(Task::Train);
+        let workload = request.workload.only(Task::Train, self.phase(Task::Train).largest);
         let gain = workload.plan(&self.target, Room::ENDLESS).map(|best| {
             (
                 self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds,

@@ -36,11 +36,9 @@ pub struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    pub fn only(&self, task: Task) -> Self {
-        Self {
-            tasks: self.tasks.iter().filter(|(own, _)| *own == task).cloned().collect(),
-            ..self.clone()
-        }
+    /// One task, at one size.
+    pub fn only(&self, task: Task, size: Size) -> Self {
+        Self { tasks: vec![(task, vec![size])], ..self.clone() }
     }
 
     /// The same work on square pictures of another size.
