@@ -212,9 +212,10 @@ fn plan_answers_for_a_card_that_is_not_there_and_writes_nothing() {
         command.env("VK_DRIVER_FILES", "none");
         watch(command, |_, _| ()).succeeded().of("plan")[0].clone()
     };
-    let (roomy, tight) = (plan("64GiB"), plan("48MiB"));
+    let (roomy, tight) = (plan("64GiB"), plan("28MiB"));
     assert!(roomy["device"] != "cpu" && roomy["micro_batch"] == 4 && roomy["steps"] == 300);
-    assert!(tight["device"] != "cpu" && tight["micro_batch"] != 4 && tight["batch"] == 4);
+    assert!(tight["device"] != "cpu" && tight["micro_batch"] == 1 && tight["batch"] == 4);
+    assert!(tight["vram_bytes"].as_u64().unwrap() <= 28 << 20);
     assert!(tight["description"].to_string().contains("times as fast"));
     assert_eq!(plan("1MiB")["device"], "cpu");
     assert_eq!(fs::read_dir(place.at("")).unwrap().count(), 2);
