@@ -18,8 +18,10 @@ mod dtype;
 mod gpu;
 pub mod layout;
 pub mod norm;
+pub mod packed;
 pub mod pointwise;
 pub mod product;
+pub mod scaling;
 mod tensor;
 
 pub use device::{Device, DeviceError, Work};

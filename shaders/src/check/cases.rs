@@ -5,9 +5,10 @@ use burn::tensor::{Gradients, Tensor as Plain};
 use super::trial::{Fault, Trial};
 use crate::attention::{self, Attention};
 use crate::norm::{self, Moments, Norm, Over};
+use crate::packed::{self, Format};
 use crate::pointwise::{self, Activation};
 use crate::product::{self, Convolution, Matrix, Product};
-use crate::{DType, Tensor, layout};
+use crate::{DType, Tensor, layout, scaling};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionCase {
@@ -97,22 +98,42 @@ impl Trial<'_> {
         let (weight, plain_weight) =
             self.input_as([shape.size * shape.size, outputs, inputs], weights);
         let (bias, plain_bias) = self.input_as([outputs], DType::F32);
-        let plain =
-            product::reference::convolution(plain_x.clone(), plain_weight, plain_bias, shape);
+        let plain = product::reference::convolution(
+            plain_x.clone(),
+            plain_weight.clone(),
+            plain_bias,
+            shape,
+        );
 
         let ours = Product::convolution(&x, &weight, shape)
             .biased(Some(&bias))
             .compute(&plain.dims(), self.dtype);
         let (grad, gradients) = self.forward("convolution", &ours, plain)?;
         let ours = Product::input_gradient(&grad, &weight, shape).compute(x.shape(), self.dtype);
-        self.compare("convolution's input gradient", &ours, plain_x.grad(&gradients))
+        self.compare("convolution's input gradient", &ours, plain_x.grad(&gradients))?;
+        let unfolded = product::unfold(&grad, shape);
+        let ours = Product::new(Matrix::of(&unfolded).t(), Matrix::of(&x))
+            .compute(weight.shape(), DType::F32);
+        self.compare("convolution's weight gradient", &ours, plain_weight.grad(&gradients))
     }
 
-    pub fn norm(&self, shape: [usize; 3], over: Over, silu: bool) -> Result<(), Fault> {
+    pub fn norm(
+        &self,
+        shape: [usize; 3],
+        over: Over,
+        [silu, centred, weighted, biased]: [bool; 4],
+    ) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
         let [(weight, plain_weight), (bias, plain_bias)] =
             [(); 2].map(|()| self.input_as([shape[2]], DType::F32));
-        let ours = Norm { over, epsilon: 1e-2, weight, bias, silu };
+        let ours = Norm {
+            over,
+            epsilon: 1e-2,
+            centred,
+            weight: weighted.then_some(weight),
+            bias: biased.then_some(bias),
+            silu,
+        };
         let plain = norm::reference::norm(plain_x.clone(), plain_weight, plain_bias, &ours);
 
         let moments = Moments::of(&x, over);
@@ -127,7 +148,9 @@ impl Trial<'_> {
     /// The last axis is even.
     pub fn pointwise(&self, shape: [usize; 3]) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
-        for activation in [Activation::Silu, Activation::Gelu, Activation::QuickGelu] {
+        for activation in
+            [Activation::Silu, Activation::Gelu, Activation::QuickGelu, Activation::TanhGelu]
+        {
             let plain = pointwise::reference::activate(activation, plain_x.clone());
             let (grad, gradients) =
                 self.forward("an activation", &pointwise::activate(activation, &x, None), plain)?;
@@ -155,6 +178,62 @@ impl Trial<'_> {
             &pointwise::add(&x, &rows),
             Some(plain_x + plain_rows.unsqueeze_dim(1)),
         )
+    }
+
+    /// `x` may be wider than the trial's type, as FLUX's residual stream is.
+    pub fn scaling(
+        &self,
+        shape @ [batch, tokens, width]: [usize; 3],
+        dtype: DType,
+    ) -> Result<(), Fault> {
+        let (x, plain_x) = self.input_as(shape, dtype);
+        let [(y, plain_y), (z, plain_z)] = [(); 2].map(|()| self.input([batch, 1, width]));
+        let plain = plain_x.clone() * (plain_y.clone() + 1.0) + plain_z.clone();
+        let ours = scaling::multiply(&x, 1.0, &y, Some(&z), self.dtype);
+        let (grad, gradients) = self.forward("modulation", &ours, plain)?;
+        for (ours, plain) in [
+            (scaling::multiply(&grad, 1.0, &y, None, dtype), &plain_x),
+            (scaling::sum_rows(&grad, Some(&x), batch), &plain_y),
+            (scaling::sum_rows(&grad, None, batch), &plain_z),
+        ] {
+            self.compare("modulation's gradient", &ours, plain.grad(&gradients))?;
+        }
+        let ours = scaling::inverse_root(&scaling::sum_rows(&x, Some(&x), 1));
+        let squares = (plain_x.clone() * plain_x).sum_dim(0).sum_dim(1);
+        self.compare("an inverse root", &ours, Some(squares.sqrt().recip()))?;
+
+        let (x, plain_x) = self.input([batch, tokens, 4 * width]);
+        let (turns, plain_turns) = self.input_as([tokens, 2 * width], DType::F32);
+        let plain = scaling::reference::rotate(plain_x.clone(), plain_turns);
+        let (grad, gradients) =
+            self.forward("rotation", &scaling::rotate(&x, &turns, false), plain)?;
+        self.compare(
+            "rotation's gradient",
+            &scaling::rotate(&grad, &turns, true),
+            plain_x.grad(&gradients),
+        )
+    }
+
+    /// Unpacks all but the first of some blocks of random bytes.
+    pub fn unpacking(&self, format: Format) -> Result<(), Fault> {
+        let (count, size) = format.block();
+        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        while values.len() < 1024 {
+            let (block, mut own) = (self.bytes(size), vec![0.0; count]);
+            format.widen(&block, 0.5, &mut own);
+            // Blocks of like size, so that no large one hides the others' errors.
+            if own.iter().all(|value| value.abs() < 8.0)
+                && own.iter().any(|value| value.abs() > 0.1)
+            {
+                bytes.extend(block);
+                values.extend(own);
+            }
+        }
+        let words = Tensor::from_bytes(self.device, &[bytes.len() / 4], DType::F32, |words| {
+            words.copy_from_slice(&bytes)
+        });
+        let ours = packed::unpack(&words, format, 0.5, count, &[values.len() - count], self.dtype);
+        self.compare_values("unpacking", &ours, &values[count..])
     }
 
     pub fn layout(&self, shape: [usize; 4]) -> Result<(), Fault> {

@@ -13,6 +13,7 @@ use self::cases::AttentionCase;
 pub use self::trial::Fault;
 use self::trial::Trial;
 use crate::norm::Over;
+use crate::packed::Format;
 use crate::product::Convolution;
 use crate::{DType, Device, Family};
 
@@ -25,6 +26,8 @@ pub struct Needs {
     pub dtype: DType,
     /// The type of the frozen weights, which may be narrower.
     pub weights: DType,
+    /// The formats that weights are unpacked from.
+    pub formats: Vec<Format>,
     /// Attention is compiled for each head size.
     pub head_sizes: Vec<usize>,
     /// Whether to try the matrix units, where there are any.
@@ -61,6 +64,7 @@ pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rej
         check_family(&trial(device), family, needs)?;
     }
     check_the_rest(&trial(device))?;
+    needs.formats.iter().try_for_each(|format| trial(device).unpacking(*format))?;
 
     let mut rejected = Vec::new();
     let Some(card) = device.card().filter(|card| needs.units && card.has_units(needs.dtype)) else {
@@ -106,8 +110,11 @@ fn check_family(trial: &Trial, family: Family, needs: &Needs) -> Result<(), Faul
 }
 
 fn check_the_rest(trial: &Trial) -> Result<(), Fault> {
-    trial.norm([2, 700, 12], Over::Groups(2), true)?;
-    trial.norm([2, 5, 77], Over::Token, false)?;
+    trial.norm([2, 700, 12], Over::Groups(2), [true; 4])?;
+    trial.norm([2, 5, 77], Over::Token, [false, true, false, false])?;
+    trial.norm([2, 5, 77], Over::Token, [false, false, true, false])?;
+    trial.scaling([2, 70, 5], trial.dtype)?;
+    trial.scaling([2, 70, 5], DType::F32)?;
     trial.pointwise([2, 7, 38])?;
     trial.layout([2, 3, 4, 5])
 }

@@ -80,7 +80,7 @@ fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Resu
 }
 
 fn needs(dtype: DType, units: bool) -> Needs {
-    Needs { dtype, weights: dtype, head_sizes: vec![40], units }
+    Needs { dtype, weights: dtype, formats: vec![], head_sizes: vec![40], units }
 }
 
 #[test]
@@ -101,9 +101,15 @@ fn attention_matches_on_ragged_sizes() {
 #[test]
 fn attention_matches_for_every_models_head_size_and_over_several_cpu_tiles() {
     for device in devices() {
-        for (head_size, queries, keys) in
-            [(8, 131, 1100), (40, 67, 77), (80, 65, 77), (160, 30, 65), (512, 9, 66)]
-        {
+        for (head_size, queries, keys) in [
+            (8, 131, 1100),
+            (40, 67, 77),
+            (64, 70, 77),
+            (80, 65, 77),
+            (128, 66, 65),
+            (160, 30, 65),
+            (512, 9, 66),
+        ] {
             let case = AttentionCase {
                 batch: 1,
                 heads: 1,
@@ -200,10 +206,10 @@ fn convolutions_match_on_ragged_sizes() {
 #[test]
 fn norms_match_on_ragged_sizes() {
     on_every_device(
-        (1..3usize, 1..900usize, 1..5usize, 1..12usize, any::<bool>()),
-        |trial, (batch, pixels, groups, each, silu)| {
-            trial.norm([batch, pixels, groups * each], Over::Groups(groups), silu)?;
-            trial.norm([batch, groups, pixels], Over::Token, silu)
+        (1..3usize, 1..900usize, 1..5usize, 1..12usize, any::<[bool; 4]>()),
+        |trial, (batch, pixels, groups, each, options)| {
+            trial.norm([batch, pixels, groups * each], Over::Groups(groups), options)?;
+            trial.norm([batch, groups, pixels], Over::Token, options)
         },
     );
 }
@@ -214,12 +220,12 @@ fn moments_of_bands_merge_to_those_of_the_picture_even_far_from_zero() {
         let values: Vec<f32> =
             (0..6000).map(|i| 300.0 + (i as f32 * 0.7).sin() + (i / 3000) as f32).collect();
         let x = Tensor::from_values(&device, &[1, 50, 30, 4], DType::F32, &values);
-        let filled = |value| Tensor::from_values(&device, &[4], DType::F32, &[value; 4]);
         let norm = crate::norm::Norm {
             over: Over::Groups(1),
             epsilon: 0.0,
-            weight: filled(1.0),
-            bias: filled(0.0),
+            centred: true,
+            weight: None,
+            bias: None,
             silu: false,
         };
         let [top, bottom] =
@@ -234,6 +240,7 @@ fn moments_of_bands_merge_to_those_of_the_picture_even_far_from_zero() {
 fn small_kernels_match_on_ragged_sizes() {
     on_every_device([1..4usize, 1..9usize, 1..9usize, 1..40usize], |trial, shape| {
         trial.pointwise([shape[0], shape[1], 2 * shape[3]])?;
+        trial.scaling([shape[0], shape[1] * shape[2] * 3, shape[3]], DType::F32)?;
         trial.layout(shape)
     });
 }
@@ -247,7 +254,12 @@ fn the_self_check_passes_in_every_type_within_its_memory() {
             } else {
                 dtype
             };
-            let needs = Needs { weights, head_sizes: vec![40, 512], ..needs(dtype, false) };
+            let needs = Needs {
+                weights,
+                formats: Format::ALL.into(),
+                head_sizes: vec![40, 512],
+                ..needs(dtype, false)
+            };
             assert_eq!(verify(&device, &needs, &|| ()), Ok(vec![]), "{dtype} on {}", name(&device));
         }
     }

@@ -59,6 +59,10 @@ impl<'a> Trial<'a> {
         )
     }
 
+    pub fn bytes(&self, count: usize) -> Vec<u8> {
+        (0..count).map(|_| self.random.borrow_mut().random()).collect()
+    }
+
     /// Demands that no element differ by more than rounding, beside the size of the largest.
     pub fn compare<const D: usize>(
         &self,
@@ -68,11 +72,20 @@ impl<'a> Trial<'a> {
     ) -> Result<(), Fault> {
         let plain = plain.and_then(|plain| plain.try_into_vec_as::<f32>().ok());
         let plain = plain.expect("a reference has a result, and a gradient for each input");
+        self.compare_values(kernel, ours, &plain)
+    }
+
+    pub fn compare_values(
+        &self,
+        kernel: &'static str,
+        ours: &Tensor,
+        plain: &[f32],
+    ) -> Result<(), Fault> {
         let ours = ours.read().map_err(|error| Fault::Failed { kernel, error })?;
         (self.tick)();
         assert_eq!(ours.len(), plain.len(), "{kernel}");
         let largest = plain.iter().fold(1.0f32, |largest, value| largest.max(value.abs()));
-        let errors = ours.iter().zip(&plain).map(|(ours, plain)| (ours - plain).abs() / largest);
+        let errors = ours.iter().zip(plain).map(|(ours, plain)| (ours - plain).abs() / largest);
         let error = errors.max_by(f32::total_cmp).unwrap_or_default();
         let limit = match self.dtype {
             DType::F32 => 5e-5,

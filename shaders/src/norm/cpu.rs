@@ -1,7 +1,5 @@
 //! The CPU twin. It works on whole rows of channels, so that narrow groups still fill vectors.
 
-use std::borrow::Cow;
-
 use rayon::prelude::*;
 
 use super::{Moments, Norm, Sets};
@@ -93,8 +91,11 @@ pub fn differentiate(
                 }
             },
         );
-        let [level, tilt] = [&*out, &tilts]
+        let [mut level, tilt] = [&*out, &tilts]
             .map(|all| per_channel(&group_sums(all, sets, |_, value| value / count), sets));
+        if !norm.centred {
+            level.fill(0.0);
+        }
         each_row(
             out,
             channels.width,
@@ -117,8 +118,8 @@ struct Channels<'a> {
     width: usize,
     centre: Vec<f32>,
     scale: Vec<f32>,
-    weight: Cow<'a, [f32]>,
-    bias: Cow<'a, [f32]>,
+    weight: &'a [f32],
+    bias: &'a [f32],
 }
 
 impl Channels<'_> {
@@ -138,21 +139,19 @@ fn each_picture(
     work: impl Fn(usize, &Channels, &mut [f32]) + Sync,
 ) {
     let (width, moments) = (sets.groups * sets.channels, moments.0.values());
+    let [weight, bias] = [(&norm.weight, 1.0), (&norm.bias, 0.0)].map(|(own, neutral)| {
+        own.as_ref().map_or_else(|| vec![neutral; width].into(), |own| own.values())
+    });
     let pictures = out.par_chunks_mut(sets.pixels * width).zip(moments.par_chunks(3 * sets.groups));
     pictures.enumerate().for_each(|(picture, (out, moments))| {
         let statistics = |[count, mean, squares]: &[f32; 3]| {
-            (*mean, (squares / count + norm.epsilon).sqrt().recip())
+            let (centre, rest) = if norm.centred { (*mean, 0.0) } else { (0.0, mean * mean) };
+            (centre, (squares / count + rest + norm.epsilon).sqrt().recip())
         };
         let (means, scales): (Vec<_>, Vec<_>) =
             moments.as_chunks().0.iter().map(statistics).unzip();
         let (centre, scale) = (per_channel(&means, sets), per_channel(&scales, sets));
-        let channels = Channels {
-            width,
-            centre,
-            scale,
-            weight: norm.weight.values(),
-            bias: norm.bias.values(),
-        };
+        let channels = Channels { width, centre, scale, weight: &weight, bias: &bias };
         work(picture * out.len(), &channels, out);
     });
 }

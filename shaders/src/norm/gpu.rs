@@ -22,6 +22,9 @@ struct Layout {
 struct Options {
     epsilon: f32,
     silu: u32,
+    centred: u32,
+    weighted: u32,
+    biased: u32,
     /// The moments may have been measured in other parts than these.
     moment_parts: usize,
 }
@@ -76,7 +79,8 @@ fn apply_part<T: Float>(
     let (mean, scale) = statistics(moments, share.set, options);
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
-        let value = (f32::cast_from(x[at]) - mean) * scale * weight[channel] + bias[channel];
+        let (gain, shift) = affine(weight, bias, channel, options);
+        let value = (f32::cast_from(x[at]) - mean) * scale * gain + shift;
         out[at] = T::cast_from(select(options.silu != 0, value * sigmoid(value), value));
     }
 }
@@ -103,16 +107,16 @@ fn differentiate_part<T: Float>(
     let mut tilt = 0.0f32;
     if finish {
         for part in share.set * layout.parts..(share.set + 1) * layout.parts {
-            level += sums[2 * part] / count;
+            level += select(options.centred != 0, sums[2 * part] / count, 0.0f32);
             tilt += sums[2 * part + 1] / count;
         }
     }
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
         let normal = (f32::cast_from(x[at]) - mean) * scale;
-        let slope =
-            select(options.silu != 0, silu_slope(normal * weight[channel] + bias[channel]), 1.0f32);
-        let pulled = f32::cast_from(grad[at]) * weight[channel] * slope;
+        let (gain, shift) = affine(weight, bias, channel, options);
+        let slope = select(options.silu != 0, silu_slope(normal * gain + shift), 1.0f32);
+        let pulled = f32::cast_from(grad[at]) * gain * slope;
         if finish {
             out[at] = T::cast_from(scale * (pulled - level - tilt * normal));
         } else {
@@ -150,6 +154,20 @@ fn locate(layout: &Layout, share: &Share, element: usize) -> (usize, usize) {
     (pixel * layout.groups * layout.channels + channel, channel)
 }
 
+/// A channel's weight and bias.
+#[cube]
+fn affine(weight: &[f32], bias: &[f32], channel: usize, options: &Options) -> (f32, f32) {
+    let mut gain = 1.0f32;
+    let mut shift = 0.0f32;
+    if options.weighted != 0 {
+        gain = weight[channel];
+    }
+    if options.biased != 0 {
+        shift = bias[channel];
+    }
+    (gain, shift)
+}
+
 /// A set's mean, and the reciprocal of its deviation.
 #[cube]
 fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
@@ -162,6 +180,10 @@ fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
         mean += step * fraction;
         squares += moments[3 * part + 2] + step * step * count * fraction;
         count += added;
+    }
+    if options.centred == 0 {
+        squares += count * mean * mean;
+        mean = 0.0;
     }
     (mean, 1.0 / (squares / count + options.epsilon).sqrt())
 }
@@ -197,7 +219,13 @@ fn launch(sets: Sets, parts: usize) -> (CubeCount, CubeDim, LayoutLaunch) {
 }
 
 fn options(norm: &Norm, moments: &Moments) -> OptionsLaunch {
-    OptionsLaunch::new(norm.epsilon, norm.silu.into(), moments.0.shape()[1])
+    let [silu, centred, weighted, biased] =
+        [norm.silu, norm.centred, norm.weight.is_some(), norm.bias.is_some()].map(u32::from);
+    OptionsLaunch::new(norm.epsilon, silu, centred, weighted, biased, moments.0.shape()[1])
+}
+
+fn optional(tensor: &Option<Tensor>, moments: &Moments) -> BufferArg {
+    tensor.as_ref().map_or_else(|| moments.0.unread_arg(), Tensor::arg)
 }
 
 pub fn measure(card: &Card, x: &Tensor, sets: Sets, moments: &Tensor) {
@@ -220,8 +248,8 @@ pub fn apply(card: &Card, norm: &Norm, x: &Tensor, sets: Sets, moments: &Moments
         count,
         dim,
         x.arg(),
-        norm.weight.arg(),
-        norm.bias.arg(),
+        optional(&norm.weight, moments),
+        optional(&norm.bias, moments),
         moments.0.arg(),
         out.arg(),
         layout,
@@ -247,8 +275,8 @@ pub fn differentiate(
             dim,
             x.arg(),
             grad.arg(),
-            norm.weight.arg(),
-            norm.bias.arg(),
+            optional(&norm.weight, moments),
+            optional(&norm.bias, moments),
             moments.0.arg(),
             sums.arg(),
             out.arg(),

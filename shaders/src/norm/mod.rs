@@ -1,4 +1,4 @@
-//! Group norm, with SiLU if wanted, and layer norm, which is one group over one token.
+//! Group norm, with SiLU if wanted, layer norm, which is one group over one token, and RMS norm.
 
 mod cpu;
 mod gpu;
@@ -16,13 +16,15 @@ pub enum Over {
     Token,
 }
 
-/// A norm with frozen weights, both f32.
+/// A norm, and any frozen weights that it has, in f32.
 #[derive(Clone)]
 pub struct Norm {
     pub over: Over,
     pub epsilon: f32,
-    pub weight: Tensor,
-    pub bias: Tensor,
+    /// Whether the mean is taken off. RMS norm leaves it.
+    pub centred: bool,
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
     pub silu: bool,
 }
 
@@ -122,7 +124,9 @@ impl Norm {
     fn sets(&self, x: &Tensor, moments: &Moments) -> Sets {
         let sets = Sets::new(x, self.over);
         let fits = |t: &Tensor| t.count() == x.width() && t.dtype() == DType::F32;
-        assert!(fits(&self.weight) && fits(&self.bias) && moments.0.shape()[0] == sets.count());
+        assert!(
+            self.weight.iter().chain(&self.bias).all(fits) && moments.0.shape()[0] == sets.count()
+        );
         sets
     }
 }

@@ -1,4 +1,4 @@
-//! Both norms, from means.
+//! The norms, from means.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
@@ -13,9 +13,10 @@ pub fn norm(x: Tensor<3>, weight: Tensor<1>, bias: Tensor<1>, settings: &Norm) -
         Over::Token => x.reshape([batch * pixels, 1, 1, width]),
     };
     let mean = |x: Tensor<4>| x.mean_dim(3).mean_dim(1);
-    let centred = sets.clone() - mean(sets);
+    let centred = if settings.centred { sets.clone() - mean(sets) } else { sets };
     let variance = mean(centred.clone() * centred.clone());
     let normal = (centred / (variance + settings.epsilon).sqrt()).reshape([batch, pixels, width]);
-    let out = normal * weight.unsqueeze() + bias.unsqueeze();
+    let out = if settings.weight.is_some() { normal * weight.unsqueeze() } else { normal };
+    let out = if settings.bias.is_some() { out + bias.unsqueeze() } else { out };
     if settings.silu { silu(out) } else { out }
 }

@@ -1,6 +1,6 @@
 //! The CPU twins.
 
-use super::Activation;
+use super::{Activation, TANH_CUBIC, TANH_LINEAR};
 use crate::Tensor;
 use crate::cpu::math::{gelu_slope, normal_cdf, sigmoid, silu_slope};
 use crate::cpu::{each_row, zip_map};
@@ -25,6 +25,13 @@ pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: 
         (Activation::Silu, None) => zip_map(out, &x, &x, |x, _| x * sigmoid(x)),
         (Activation::Gelu, None) => zip_map(out, &x, &x, |x, _| x * normal_cdf(x)),
         (Activation::QuickGelu, None) => zip_map(out, &x, &x, |x, _| x * sigmoid(1.702 * x)),
+        (Activation::TanhGelu, None) => {
+            zip_map(out, &x, &x, |x, _| x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x)))
+        }
+        (Activation::TanhGelu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| {
+            let gate = sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x));
+            grad * gate * (1.0 + (1.0 - gate) * x * (TANH_LINEAR + 3.0 * TANH_CUBIC * x * x))
+        }),
         (Activation::Silu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * silu_slope(x)),
         (Activation::Gelu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * gelu_slope(x)),
         (Activation::QuickGelu, Some(grad)) => {

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::Activation;
+use super::{Activation, TANH_CUBIC, TANH_LINEAR};
 use crate::gpu::{Card, spread};
 use crate::{DType, Tensor};
 
@@ -46,6 +46,9 @@ fn activate_element<T: Float>(
             comptime!(if activation == Activation::QuickGelu { 1.702f32 } else { 1.0f32 });
         let (gate, slope) = if comptime!(activation == Activation::Gelu) {
             (normal_cdf(x), gelu_slope(x))
+        } else if comptime!(activation == Activation::TanhGelu) {
+            let gate = sigmoid(x * (x * x * TANH_CUBIC + TANH_LINEAR));
+            (gate, gate * (1.0 + (1.0 - gate) * x * (x * x * 3.0 * TANH_CUBIC + TANH_LINEAR)))
         } else {
             (sigmoid(x * sharpness), silu_slope(x * sharpness))
         };

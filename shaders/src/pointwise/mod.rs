@@ -13,7 +13,13 @@ pub enum Activation {
     Gelu,
     /// CLIP's `x * sigmoid(1.702 x)`.
     QuickGelu,
+    /// The approximation by tanh, which FLUX and T5 have.
+    TanhGelu,
 }
+
+/// That GELU is `x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x²))`.
+const TANH_LINEAR: f32 = 1.595_769_2;
+const TANH_CUBIC: f32 = 0.044_715 * TANH_LINEAR;
 
 pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
     let out = Tensor::empty(device, shape, dtype);
@@ -39,6 +45,16 @@ pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, dtype: DType) -> Tensor {
 /// `x + y`, in `x`'s type. `y` may be broadcast as in [`combine`].
 pub fn add(x: &Tensor, y: &Tensor) -> Tensor {
     combine(1.0, x, 1.0, y, x.dtype())
+}
+
+/// `scale * x`, as `dtype`.
+pub fn convert(scale: f32, x: &Tensor, dtype: DType) -> Tensor {
+    // Halves, as 0 times an infinity would not be 0.
+    if scale == 1.0 && x.dtype() == dtype {
+        x.clone()
+    } else {
+        combine(0.5 * scale, x, 0.5 * scale, x, dtype)
+    }
 }
 
 /// The activation of `x`, or with `grad`, that of its result, the gradient of `x`.

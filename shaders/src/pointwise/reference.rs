@@ -10,6 +10,10 @@ pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
         Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
+        Activation::TanhGelu => {
+            let inner = x.clone() + x.clone() * x.clone() * x.clone() * 0.044_715;
+            x * ((inner * std::f32::consts::FRAC_2_PI.sqrt()).tanh() + 1.0) * 0.5
+        }
     }
 }
 

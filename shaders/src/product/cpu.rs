@@ -119,7 +119,7 @@ fn gather<'a>(
     Mat::dense(scratch, channels.len())
 }
 
-fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> {
+pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> {
     let along = |axis: usize, position: usize, tap: usize| {
         let at =
             position as i32 * window.stride + tap as i32 * window.direction + window.start[axis];

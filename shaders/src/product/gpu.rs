@@ -18,8 +18,8 @@ enum Order {
 
 /// [`super::Window`], as a kernel's argument.
 #[derive(CubeType, CubeLaunch)]
-struct Taps {
-    size: usize,
+pub struct Taps {
+    pub size: usize,
     source_height: usize,
     source_width: usize,
     height: usize,
@@ -178,19 +178,8 @@ fn stage_window<T: Float, N: Size, S: Float>(
         let (row, quad) = (index / quads, index % quads);
         if row < comptime!(tile.rows) {
             let pixel = first_row + row;
-            let line = pixel / taps.width;
-            let y = (line % taps.height) as i32 * taps.stride
-                + (tap / taps.size) as i32 * taps.direction
-                + taps.top;
-            let x = (pixel % taps.width) as i32 * taps.stride
-                + (tap % taps.size) as i32 * taps.direction
-                + taps.left;
-            let whole = y >= 0 && x >= 0 && ((y | x) & taps.shift) == 0;
-            let (y, x) = ((y >> taps.shift) as usize, (x >> taps.shift) as usize);
-            let inside =
-                whole && pixel < view.rows && y < taps.source_height && x < taps.source_width;
-            let start = ((line / taps.height * taps.source_height + y) * taps.source_width + x)
-                * view.depth;
+            let (read, inside) = source_pixel(taps, pixel, tap);
+            let (start, inside) = (read * view.depth, inside && pixel < view.rows);
             target[row * comptime!(tile.pitch()) + quad] = stage::read_quad::<T, N, S>(
                 source,
                 start,
@@ -198,6 +187,34 @@ fn stage_window<T: Float, N: Size, S: Float>(
                 select(inside, view.depth, 0),
             );
         }
+    }
+}
+
+/// The pixel that `tap` reads for one of the result's, and whether there is one.
+#[cube]
+pub fn source_pixel(taps: &Taps, pixel: usize, tap: usize) -> (usize, bool) {
+    let line = pixel / taps.width;
+    let y = (line % taps.height) as i32 * taps.stride
+        + (tap / taps.size) as i32 * taps.direction
+        + taps.top;
+    let x = (pixel % taps.width) as i32 * taps.stride
+        + (tap % taps.size) as i32 * taps.direction
+        + taps.left;
+    let whole = y >= 0 && x >= 0 && ((y | x) & taps.shift) == 0;
+    let (y, x) = ((y >> taps.shift) as usize, (x >> taps.shift) as usize);
+    let inside = whole && y < taps.source_height && x < taps.source_width;
+    ((line / taps.height * taps.source_height + y) * taps.source_width + x, inside)
+}
+
+pub fn taps(window: Option<super::Window>) -> TapsLaunch {
+    match window {
+        Some(super::Window { size, source, result, stride, direction, start, shift }) => {
+            let ([top, left], [height, width]) = (start, result);
+            TapsLaunch::new(
+                size, source[0], source[1], height, width, stride, direction, top, left, shift,
+            )
+        }
+        None => TapsLaunch::new(1, 0, 0, 0, 0, 0, 0, 0, 0, 0),
     }
 }
 
@@ -216,15 +233,6 @@ pub fn multiply(
 
     let ending = || EndingLaunch::new(offset, scale, bias.is_some().into(), add.into());
     let bias = || bias.map_or_else(|| b.tensor.unread_arg(), Tensor::arg);
-    let taps = || match window {
-        Some(super::Window { size, source, result, stride, direction, start, shift }) => {
-            let ([top, left], [height, width]) = (start, result);
-            TapsLaunch::new(
-                size, source[0], source[1], height, width, stride, direction, top, left, shift,
-            )
-        }
-        None => TapsLaunch::new(1, 0, 0, 0, 0, 0, 0, 0, 0, 0),
-    };
     let order = |matrix: Matrix| if matrix.transposed { Order::Across } else { Order::Along };
     let view = |matrix: Matrix| {
         ViewLaunch::new(matrix.offset, matrix.rows, matrix.columns, matrix.pitch())
@@ -247,7 +255,7 @@ pub fn multiply(
                 target.arg(),
                 view(a),
                 view(b),
-                taps(),
+                taps(window),
                 if partial.is_some() { EndingLaunch::new(0, 1.0, 0, 0) } else { ending() },
                 cubes.start,
                 (if window.is_some() { Order::Windowed } else { order(a) }, order(b)),

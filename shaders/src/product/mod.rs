@@ -4,7 +4,9 @@ mod cpu;
 mod gpu;
 pub(crate) mod reference;
 mod strategy;
+mod unfold;
 
+pub use self::unfold::unfold;
 use crate::device::Engine;
 use crate::{DType, Tensor};
 
@@ -66,6 +68,21 @@ struct Window {
     shift: i32,
 }
 
+impl Window {
+    /// From the pixels of a convolution's input to those of its output.
+    fn backward(shape: Convolution) -> Self {
+        Self {
+            size: shape.size,
+            source: shape.output,
+            result: shape.input,
+            stride: 1,
+            direction: -1,
+            start: shape.padding.map(|padding| padding as i32),
+            shift: shape.stride as i32 - 1,
+        }
+    }
+}
+
 /// `scale * a * b + bias`, not yet computed.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
@@ -99,16 +116,7 @@ impl<'a> Product<'a> {
 
     /// The gradient of a convolution's input, from `grad`, [B, H, W, O], that of its output.
     pub fn input_gradient(grad: &'a Tensor, weight: &'a Tensor, shape: Convolution) -> Self {
-        let window = Window {
-            size: shape.size,
-            source: shape.output,
-            result: shape.input,
-            stride: 1,
-            direction: -1,
-            start: shape.padding.map(|padding| padding as i32),
-            shift: shape.stride as i32 - 1,
-        };
-        Self::windowed(grad, first_tap(weight, shape), window)
+        Self::windowed(grad, first_tap(weight, shape), Window::backward(shape))
     }
 
     fn windowed(source: &'a Tensor, tap: Matrix<'a>, window: Window) -> Self {

@@ -1,0 +1,119 @@
+//! The GPU kernel, with one unit for each value.
+
+use cubecl::prelude::*;
+
+use super::{Format, NF4};
+use crate::Tensor;
+use crate::gpu::{Card, spread};
+
+#[cube(launch)]
+fn unpack_value<T: Float>(
+    words: &[u32],
+    out: &mut [T],
+    first: usize,
+    scale: f32,
+    #[comptime] format: Format,
+    #[define(T)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < out.len() {
+        let (count, size) = comptime!(format.block());
+        let (block, i) = ((first + ABSOLUTE_POS) / count * size, (first + ABSOLUTE_POS) % count);
+        out[ABSOLUTE_POS] = T::cast_from(scale * decode(words, block, i, format));
+    }
+}
+
+/// Value `i` of the block that starts at byte `at`.
+#[cube]
+fn decode(words: &[u32], at: usize, i: usize, #[comptime] format: Format) -> f32 {
+    if comptime!(format == Format::F16) {
+        half(words, at)
+    } else if comptime!(format == Format::BF16) {
+        f32::reinterpret(bits(words, at, 0, 0xFFFFu32) << 16)
+    } else if comptime!(format == Format::E4M3) {
+        let byte = bits(words, at, 0, 255u32);
+        let moved = (byte & 0x80) << 8 | (byte & 0x7F) << 7;
+        256.0 * from_half(select(byte & 0x7F == 0x7F, 0x7E00u32, moved))
+    } else if comptime!(format == Format::E5M2) {
+        from_half(bits(words, at, 0, 255u32) << 8)
+    } else if comptime!(format == Format::Q8_0) {
+        half(words, at) * signed(words, at + 2 + i)
+    } else if comptime!(format == Format::Q4_0) {
+        half(words, at) * (f32::cast_from(bits(words, at + 2 + i % 16, i / 16 * 4, 15u32)) - 8.0)
+    } else if comptime!(format == Format::Q6K) {
+        let (side, place) = (i / 128, i % 128);
+        let low = bits(words, at + 64 * side + place % 64, place / 64 * 4, 15u32);
+        let high = bits(words, at + 128 + 32 * side + place % 32, place / 32 * 2, 3u32);
+        half(words, at + 208)
+            * signed(words, at + 192 + i / 16)
+            * (f32::cast_from(low | high << 4) - 32.0)
+    } else if comptime!(format == Format::Nf4) {
+        let index = bits(words, at + 4 + i / 2, 4 - i % 2 * 4, 15u32);
+        let mut level = 0.0f32;
+        #[unroll]
+        for known in 0..16u32 {
+            level = select(index == known, f32::new(comptime!(NF4[known as usize])), level);
+        }
+        f32::reinterpret(words[at / 4]) * level
+    } else {
+        with_minima(words, at, i, comptime!(format == Format::Q5K))
+    }
+}
+
+#[cube]
+fn with_minima(words: &[u32], at: usize, i: usize, #[comptime] five_bits: bool) -> f32 {
+    let (group, place) = (i / 32, i % 32);
+    let pair = at + 4 + group % 4;
+    let mut scale = bits(words, pair, 0, 63u32);
+    let mut least = bits(words, pair + 4, 0, 63u32);
+    if group >= 4 {
+        scale = bits(words, pair + 8, 0, 15u32) | bits(words, pair, 6, 3u32) << 4;
+        least = bits(words, pair + 8, 4, 15u32) | bits(words, pair + 4, 6, 3u32) << 4;
+    }
+    let nibbles = at + comptime!(if five_bits { 48usize } else { 16usize });
+    let mut level = bits(words, nibbles + group / 2 * 32 + place, group % 2 * 4, 15u32);
+    if five_bits {
+        level |= bits(words, at + 16 + place, group, 1u32) << 4;
+    }
+    half(words, at) * f32::cast_from(scale) * f32::cast_from(level)
+        - half(words, at + 2) * f32::cast_from(least)
+}
+
+/// The bits under `mask`, from bit `shift` of byte `at` on. They lie in one word.
+#[cube]
+fn bits(words: &[u32], at: usize, shift: usize, mask: u32) -> u32 {
+    (words[at / 4] >> (at % 4 * 8 + shift) as u32) & mask
+}
+
+#[cube]
+fn signed(words: &[u32], at: usize) -> f32 {
+    f32::cast_from(bits(words, at, 0, 255u32) ^ 128) - 128.0
+}
+
+#[cube]
+fn half(words: &[u32], at: usize) -> f32 {
+    from_half(bits(words, at, 0, 0xFFFFu32))
+}
+
+#[cube]
+fn from_half(half: u32) -> f32 {
+    let (exponent, fraction) = ((half >> 10) & 31, half & 1023);
+    let widened = select(exponent == 31, 255u32, exponent + 112);
+    let normal = f32::reinterpret(widened << 23 | fraction << 13);
+    let size = select(exponent == 0, f32::cast_from(fraction) / 16_777_216.0, normal);
+    select(half >= 0x8000, -size, size)
+}
+
+pub fn unpack(card: &Card, words: &Tensor, format: Format, scale: f32, first: usize, out: &Tensor) {
+    let ((count, dim), dtype) = (spread(out.count()), out.dtype().elem());
+    unpack_value::launch(
+        &card.client,
+        count,
+        dim,
+        words.arg(),
+        out.arg(),
+        first,
+        scale,
+        format,
+        dtype,
+    );
+}

@@ -1,0 +1,64 @@
+//! Lays out a convolution's output by tap, which makes a kernel's gradient a plain product.
+
+use cubecl::prelude::*;
+
+use super::gpu::{Taps, source_pixel, taps};
+use super::{Convolution, Window, cpu};
+use crate::Tensor;
+use crate::cpu::each_row;
+use crate::device::Engine;
+use crate::gpu::spread;
+
+/// From `grad`, [B, H′, W′, O], to [B, H, W, size² × O]: for each pixel of the convolution's
+/// input and each tap, the output pixel that read it with that tap, or zeros.
+pub fn unfold(grad: &Tensor, shape: Convolution) -> Tensor {
+    let (window, [batch, .., channels]) = (Window::backward(shape), grad.dims::<4>());
+    assert_eq!(grad.shape()[1..3], window.source);
+    let (count, [height, width]) = (shape.size * shape.size, shape.input);
+    let mut out =
+        Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
+    match grad.device().run(0, 2 * out.byte_size()) {
+        Engine::Cpu => out.update(|out| {
+            let grad = grad.values();
+            each_row(out, channels, |row, out| {
+                if let Some(pixel) = cpu::source_pixel(&window, row / count, row % count) {
+                    out.copy_from_slice(&grad[pixel * channels..][..channels]);
+                }
+            });
+        }),
+        Engine::Gpu(card) => {
+            let ((cubes, dim), dtype) = (spread(out.count()), grad.dtype().elem());
+            unfold_element::launch(
+                &card.client,
+                cubes,
+                dim,
+                grad.arg(),
+                out.arg(),
+                taps(Some(window)),
+                channels,
+                dtype,
+            );
+        }
+        Engine::Idle => {}
+    }
+    out
+}
+
+#[cube(launch)]
+fn unfold_element<T: Float>(
+    grad: &[T],
+    out: &mut [T],
+    taps: &Taps,
+    channels: usize,
+    #[define(T)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < out.len() {
+        let (row, count) = (ABSOLUTE_POS / channels, taps.size * taps.size);
+        let (pixel, inside) = source_pixel(taps, row / count, row % count);
+        let mut value = T::cast_from(0.0f32);
+        if inside {
+            value = grad[pixel * channels + ABSOLUTE_POS % channels];
+        }
+        out[ABSOLUTE_POS] = value;
+    }
+}

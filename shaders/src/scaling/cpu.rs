@@ -1,0 +1,67 @@
+//! The CPU twins.
+
+use super::SHARE;
+use crate::Tensor;
+use crate::cpu::{each_row, zip_map};
+
+pub fn multiply(x: &Tensor, offset: f32, y: &Tensor, z: Option<&Tensor>, out: &mut [f32]) {
+    let (width, run) = (x.width(), x.rows() / y.rows());
+    let (x, y, z) = (x.values(), y.values(), z.map(Tensor::values));
+    each_row(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let inputs = x[row * width..].iter().zip(&y[row / run * width..]);
+            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = x * (offset + y));
+            if let Some(z) = &z {
+                out.iter_mut().zip(&z[row / run * width..]).for_each(|(out, z)| *out += z);
+            }
+        },
+    );
+}
+
+pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize, out: &mut [f32]) {
+    let (width, run) = (x.width(), x.rows() / groups);
+    let (parts, x, y) = (run.div_ceil(SHARE), x.values(), y.map(Tensor::values));
+    each_row(
+        out,
+        width,
+        #[inline(always)]
+        |part, out| {
+            let first = part % parts * SHARE;
+            for row in first..run.min(first + SHARE) {
+                let start = (part / parts * run + row) * width;
+                let sums = out.iter_mut().zip(&x[start..]);
+                match &y {
+                    Some(y) => sums.zip(&y[start..]).for_each(|((sum, x), y)| *sum += x * y),
+                    None => sums.for_each(|(sum, x)| *sum += x),
+                }
+            }
+        },
+    );
+}
+
+pub fn inverse_root(x: &Tensor, out: &mut [f32]) {
+    let x = x.values();
+    zip_map(out, &x, &x, |x, _| x.max(1e-20).sqrt().recip());
+}
+
+pub fn rotate(x: &Tensor, turns: &Tensor, sign: f32, out: &mut [f32]) {
+    let ([tokens, head_size], heads) = (turns.dims(), x.width() / turns.width());
+    let (x, turns) = (x.values(), turns.values());
+    each_row(
+        out,
+        head_size,
+        #[inline(always)]
+        |head, out| {
+            let pairs = x[head * head_size..].as_chunks::<2>().0;
+            let turns = turns[head / heads % tokens * head_size..].as_chunks::<2>().0;
+            for ((out, [a, b]), [cos, sin]) in
+                out.as_chunks_mut().0.iter_mut().zip(pairs).zip(turns)
+            {
+                *out = [a * cos - sign * b * sin, b * cos + sign * a * sin];
+            }
+        },
+    );
+}
