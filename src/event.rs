@@ -92,6 +92,9 @@ pub struct Forecast {
     pub vram_bytes: u64,
     /// The peak of the host's memory.
     pub ram_bytes: u64,
+    /// Bytes of weights that each step reads from the model's files, as memory has no room for them.
+    #[serde(default)]
+    pub disk_bytes_per_step: u64,
     /// Optimizer steps in the whole run.
     pub steps: usize,
     /// Pictures in each step.

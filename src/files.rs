@@ -1,6 +1,6 @@
 //! Writing files so that no failure leaves half of one.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -10,9 +10,12 @@ use crate::error::{Error, Result};
 
 /// Replaces the file at `path` all at once.
 pub fn write(path: &Path, bytes: &[u8]) -> Result {
+    write_with(path, |file| file.write_all(bytes))
+}
+
+pub fn write_with(path: &Path, write: impl FnOnce(&mut fs::File) -> io::Result<()>) -> Result {
     let mut draft = draft(path)?;
-    draft
-        .write_all(bytes)
+    write(draft.as_file_mut())
         .and_then(|()| draft.as_file().sync_all())
         .map_err(|error| Error::writing(path, error))?;
     draft.persist(path).map_err(|error| Error::writing(path, error.error))?;

@@ -1,5 +1,5 @@
-//! Trains LoRAs for Stable Diffusion on any vendor's GPU, or on the CPU. Memory changes how fast a
-//! run is, never whether it finishes or what it learns.
+//! Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU. Memory changes how
+//! fast a run is, never whether it finishes or what it learns.
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;
@@ -42,7 +42,10 @@ use std::ops::ControlFlow;
 
 #[doc(hidden)]
 pub use cli::run_command_line;
-pub use config::{DeviceName, Fallback, Hardware, Precision, SampleConfig, TrainConfig};
+pub use config::{
+    AdapterOptions, DeviceName, Fallback, FlowOptions, Hardware, ModelOptions, Naming, Precision,
+    Prediction, Quantize, SampleConfig, Sampler, Timesteps, TrainConfig,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};
 pub use train::enable_worker_process;

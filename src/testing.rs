@@ -1,6 +1,6 @@
 //! What the library's own tests share: a tiny model, and a GPU if there is one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
 
@@ -8,9 +8,11 @@ use lorakiln_shaders::DType;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::device::{self, Adapter};
-use crate::layers::Form;
-use crate::models::{Architecture, ClipConfig, Models, Part, UnetConfig, VaeConfig};
-use crate::weights::{Entry, original_names, serialize};
+use crate::layers::{Part, Weight};
+use crate::models::{
+    Architecture, ClipConfig, Denoiser, Family, FluxConfig, Models, T5Config, UnetConfig, VaeConfig,
+};
+use crate::weights::{Entry, View, names, serialize};
 use crate::{files, random};
 
 pub fn seeded(cases: u32) -> Config {
@@ -23,43 +25,102 @@ pub fn seeded(cases: u32) -> Config {
     }
 }
 
-/// About the least that a single file can describe, as it has 32 groups and 8 heads.
+/// About the least that a single file of SD1 can describe.
 pub fn tiny() -> Architecture {
-    let attends = vec![[true; 2], [false; 2]];
-    Architecture {
-        clip: ClipConfig { width: 8, inner_width: 12, heads: 1, layers: 1, ..ClipConfig::large() },
-        vae: VaeConfig { widths: vec![32, 32, 64], resnets: 1, ..VaeConfig::sd1() },
-        unet: UnetConfig {
-            widths: vec![64, 64],
-            heads: vec![8; 2],
-            attends,
-            resnets: 1,
-            context: 8,
-            ..UnetConfig::sd1()
-        },
-        ..Architecture::sd1()
+    tiny_of(Family::Sd1)
+}
+
+/// Shapes do not tell groups or heads, so those are as many as in the published models.
+pub fn tiny_of(family: Family) -> Architecture {
+    let mut tiny = Architecture::published(family);
+    tiny.vae = VaeConfig { widths: vec![32, 32, 64], resnets: 1, ..tiny.vae };
+    for clip in &mut tiny.text.clips {
+        let layers = if family == Family::Sdxl { 2 } else { 1 };
+        *clip = ClipConfig {
+            width: 8,
+            inner_width: 12,
+            heads: 1,
+            layers,
+            projection: clip.projection.min(8),
+            ..*clip
+        };
     }
+    if let Some(t5) = &mut tiny.text.t5 {
+        *t5 = T5Config {
+            vocabulary: 9,
+            width: 8,
+            inner_width: 12,
+            heads: 2,
+            head_size: 8,
+            layers: 1,
+            ..*t5
+        };
+    }
+    let (context, pooled) = (tiny.text.context()[1], tiny.text.pooled());
+    tiny.denoiser = match tiny.denoiser {
+        Denoiser::Unet(unet) => {
+            let heads = vec![if family == Family::Sd1 { 8 } else { 1 }; 2];
+            Denoiser::Unet(
+                UnetConfig {
+                    widths: vec![64, 64],
+                    heads,
+                    middle: unet.middle.min(2),
+                    context,
+                    pooled,
+                    ..unet
+                }
+                .with_depths(&[1, 0], 1),
+            )
+        }
+        Denoiser::Flux(flux) => Denoiser::Flux(FluxConfig {
+            heads: 2,
+            axes: [4, 14, 14],
+            inner_width: 96,
+            double_blocks: 1,
+            single_blocks: 2,
+            context,
+            pooled,
+            ..flux
+        }),
+    };
+    tiny
 }
 
 /// Writes [`tiny`] with random weights as a single file, after `change` has seen its entries.
 pub fn write_tiny(path: &Path, change: impl FnOnce(&mut Vec<(String, Vec<usize>)>)) {
-    let (architecture, models) = (tiny(), Models::new(&tiny()));
-    let tables = architecture.clip.embeddings();
-    let weights = models
-        .all()
-        .into_iter()
-        .flat_map(|model| model.weights().map(|weight| (model.part, weight)));
-    let mut listing: Vec<_> = weights
-        .chain(tables.iter().map(|table| (Part::Text, table)))
-        .map(|(part, weight)| {
-            // Published files hold the VAE's attention as convolutions.
-            let as_kernel = part == Part::Vae
-                && matches!(weight.form, Form::Matrix { as_convolution: false, .. });
-            let shape =
-                [weight.form.file_shape(), if as_kernel { vec![1, 1] } else { vec![] }].concat();
-            (original_names(&architecture, part, &weight.name).remove(0), shape)
-        })
-        .collect();
+    write_single(path, &tiny(), change);
+}
+
+pub fn write_single(
+    path: &Path,
+    architecture: &Architecture,
+    change: impl FnOnce(&mut Vec<(String, Vec<usize>)>),
+) {
+    let models = Models::new(architecture);
+    let entry = |weight: &Weight| {
+        let (prefix, is_renamed) = match (weight.part, architecture.family) {
+            (Part::Denoiser, _) => ("model.diffusion_model.", true),
+            (Part::Vae, _) => ("first_stage_model.", true),
+            (Part::T5, _) => ("text_encoders.t5xxl.transformer.", true),
+            (Part::Clip(1), _) => ("conditioner.embedders.1.model.", true),
+            (_, Family::Sdxl) => ("conditioner.embedders.0.transformer.", false),
+            _ => ("cond_stage_model.transformer.", false),
+        };
+        let (key, view) = names::spellings(architecture, weight).swap_remove(is_renamed.into());
+        let mut shape = weight.form.file_shape();
+        if let View::Rows { total, .. } = view {
+            shape[0] = total;
+        }
+        // Published files hold the VAE's attention as convolutions.
+        shape.extend(if weight.part == Part::Vae && shape.len() == 2 {
+            vec![1, 1]
+        } else {
+            vec![]
+        });
+        (format!("{prefix}{key}"), shape)
+    };
+    let mut listing: Vec<_> =
+        models.weights().map(entry).collect::<BTreeMap<_, _>>().into_iter().collect();
     change(&mut listing);
     let entry = |(key, shape): (String, Vec<usize>)| {
         let spread = (3.0 / shape.iter().skip(1).product::<usize>() as f32).sqrt();

@@ -1,7 +1,7 @@
 """Write the batch, the LoRA and diffusers' results that the test of `replay` compares with.
 
     pip install torch diffusers transformers safetensors
-    python scripts/reference.py
+    python scripts/reference/doodle.py
 
 The latents are 9 by 13, so that every level of the UNet has an odd side.
 """
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from diffusers import DDPMScheduler, DiffusionPipeline
 from safetensors.torch import save_file
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CAPTIONS = ["a red star on a blue background", "Zoë's  café, (3pm)"]
 RANK, ALPHA = 1, 0.5
 Tensors = dict[str, torch.Tensor]

@@ -1,13 +1,14 @@
-//! The commands and their flags.
+//! The commands, and the flags that all of them take.
 
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 
-use crate::config::{DeviceName, Fallback, Hardware, Precision, SampleConfig, TrainConfig};
+use super::flags::{Model, Picture, Run};
+use crate::config::{DeviceName, Hardware, Precision, Quantize};
 
-/// Trains LoRAs for Stable Diffusion on any vendor's GPU, or on the CPU.
+/// Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU.
 #[derive(Parser)]
 #[command(name = "lorakiln", version, max_term_width = 100)]
 pub struct Arguments {
@@ -16,7 +17,7 @@ pub struct Arguments {
     /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N]
     #[arg(long, global = true, help_heading = "Hardware", default_value = "auto", value_parser = device)]
     device: DeviceChoice,
-    /// The denoiser's precision; auto is f16 on a GPU and f32 on the CPU
+    /// The denoiser's precision; auto is f16 on a GPU, or bf16 for FLUX, and f32 on the CPU
     #[arg(long, global = true, help_heading = "Hardware", default_value = "auto", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
     precision: Precision,
     /// The most GPU memory to take, such as 4GiB [default: what is free]
@@ -64,9 +65,8 @@ pub enum Command {
     Sample(Picture),
     /// Compute one step's loss and gradients on given inputs, to compare with another trainer
     Replay {
-        /// A .safetensors checkpoint, a diffusers folder or a Hugging Face id
-        #[arg(long)]
-        model: PathBuf,
+        #[command(flatten)]
+        model: Model,
         /// The LoRA to differentiate by
         #[arg(long, value_name = "FILE")]
         lora: PathBuf,
@@ -79,101 +79,33 @@ pub enum Command {
     },
     /// Time a training step, or attention alone, on made-up weights
     Bench {
-        family: Family,
+        family: Benchmark,
         /// The picture's side in pixels, or for attention the number of tokens
         size: usize,
         /// Pictures in each step
         #[arg(long, value_name = "N", default_value_t = 1)]
         batch: usize,
+        /// Pack the frozen transformers
+        #[arg(long, value_parser = word::<Quantize>(&["int8", "nf4"]))]
+        quantize: Option<Quantize>,
+    },
+    /// Say what a checkpoint or a LoRA is, and look for damage
+    Inspect {
+        /// A file of weights, or a diffusers folder
+        file: PathBuf,
     },
     /// List the devices, with their free memory
     Devices,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Family {
+pub enum Benchmark {
     Sd15,
+    Sd21,
+    Sdxl,
+    #[value(alias = "flux-dev")]
+    Flux,
     Attention,
-}
-
-#[derive(Args)]
-pub struct Run {
-    /// A .safetensors checkpoint, a diffusers folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
-    /// The folder of pictures, each with its caption in a .txt file of the same name
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
-    /// Optimizer steps [default: enough to see each picture 100 times, and 1000 to 3000 in all]
-    #[arg(long, value_name = "N", conflicts_with = "epochs")]
-    steps: Option<usize>,
-    /// Passes over the pictures, in place of --steps
-    #[arg(long, value_name = "N")]
-    epochs: Option<usize>,
-    /// Pictures in each optimizer step; memory never limits it
-    #[arg(long, value_name = "N", default_value_t = usual().batch)]
-    batch: usize,
-    /// The side of a square picture; other shapes get the same area [default: the model's own]
-    #[arg(long, value_name = "N")]
-    resolution: Option<usize>,
-    /// The LoRA's rank
-    #[arg(long, value_name = "N", default_value_t = usual().rank)]
-    rank: usize,
-    /// Scales the LoRA by alpha / rank [default: the rank]
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    alpha: Option<f32>,
-    /// The peak learning rate
-    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = usual().learning_rate)]
-    lr: f32,
-    /// Decides the order of the pictures and all noise
-    #[arg(long, value_name = "N", default_value_t = usual().seed)]
-    seed: u64,
-    /// The caption of pictures that have none
-    #[arg(long, value_name = "TEXT")]
-    caption: Option<String>,
-    /// A word to put at the start of each caption that lacks it
-    #[arg(long, value_name = "WORD")]
-    trigger: Option<String>,
-    /// Also save the LoRA after every N steps
-    #[arg(long, value_name = "N")]
-    save_every: Option<usize>,
-    /// Draw this before the first step and after the last; may be repeated
-    #[arg(long, value_name = "TEXT")]
-    sample_prompt: Vec<String>,
-    /// Also draw the prompts after every N steps
-    #[arg(long, value_name = "N")]
-    sample_every: Option<usize>,
-    /// What to do while no plan fits the GPU
-    #[arg(long, default_value = "cpu", value_parser = word::<Fallback>(&["cpu", "wait", "stop"]))]
-    fallback: Fallback,
-}
-
-#[derive(Args)]
-pub struct Picture {
-    /// A .safetensors checkpoint, a diffusers folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
-    /// A LoRA in kohya's format
-    #[arg(long, value_name = "FILE")]
-    lora: Option<PathBuf>,
-    /// What to draw
-    #[arg(long, value_name = "TEXT")]
-    prompt: String,
-    /// The picture to write
-    #[arg(long, value_name = "FILE.png")]
-    out: PathBuf,
-    /// Width and height [default: the model's own square]
-    #[arg(long, value_name = "WxH", value_parser = sides)]
-    size: Option<(usize, usize)>,
-    /// Denoising steps
-    #[arg(long, value_name = "N", default_value_t = SampleConfig::STEPS)]
-    steps: usize,
-    /// How hard to push the picture towards the prompt [default: 7.5; 2 for a model under 256 px]
-    #[arg(long, value_name = "X")]
-    guidance: Option<f32>,
-    /// Decides the starting noise
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
 }
 
 impl Arguments {
@@ -182,62 +114,8 @@ impl Arguments {
     }
 }
 
-impl Run {
-    pub fn config(self, out: PathBuf, hardware: Hardware) -> TrainConfig {
-        let Self {
-            model,
-            data,
-            steps,
-            epochs,
-            batch,
-            resolution,
-            rank,
-            alpha,
-            seed,
-            caption,
-            trigger,
-            save_every,
-            sample_every,
-            fallback,
-            ..
-        } = self;
-        let (learning_rate, sample_prompts) = (self.lr, self.sample_prompt);
-        TrainConfig {
-            model,
-            data,
-            out,
-            steps,
-            epochs,
-            batch,
-            resolution,
-            rank,
-            alpha,
-            learning_rate,
-            seed,
-            caption,
-            trigger,
-            save_every,
-            sample_prompts,
-            sample_every,
-            fallback,
-            hardware,
-        }
-    }
-}
-
-impl Picture {
-    pub fn config(self, hardware: Hardware) -> SampleConfig {
-        let Self { model, lora, prompt, out, size, steps, guidance, seed } = self;
-        SampleConfig { model, lora, prompt, out, size, steps, guidance, seed, hardware }
-    }
-}
-
-fn usual() -> TrainConfig {
-    TrainConfig::new("", "", "")
-}
-
 /// Parses one of `words` as the enum that serde spells so.
-fn word<T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
+pub fn word<T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
     words: &'static [&'static str],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(words.iter().copied())
@@ -250,15 +128,6 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
     } else {
         text.parse().map(Some).map_err(|error: crate::Error| error.remedy().into())
     }
-}
-
-fn sides(text: &str) -> Result<(usize, usize), &'static str> {
-    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
-    width
-        .parse()
-        .ok()
-        .zip(height.parse().ok())
-        .ok_or("give width and height in pixels, such as 512x768")
 }
 
 /// Cards are sold in GB that are really GiB, so both mean the same here.

@@ -1,6 +1,8 @@
 //! The command line: it parses, calls the library, and prints.
 
 mod args;
+mod flags;
+mod inspection;
 mod terminal;
 
 use std::ops::ControlFlow;
@@ -11,14 +13,16 @@ use std::time::Duration;
 use clap::Parser;
 use indicatif::HumanDuration;
 
-use self::args::{Arguments, Command, Family};
+use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use crate::commands::replay::Replay;
 use crate::commands::{bench, demo, devices, plan, replay, sample};
 use crate::config::TrainConfig;
 use crate::config::size::describe;
-use crate::error::{ErrorKind, Result, from_panic};
+use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
+use crate::models::Family;
+use crate::weights::inspect::inspect;
 
 const INTERRUPTED: u8 = 130;
 
@@ -85,13 +89,33 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result {
         }
         Command::Sample(picture) => sample::run(&picture.config(hardware), report)?,
         Command::Replay { model, lora, batch, out } => {
-            replay::run(&Replay { model, lora, batch, out, hardware }, report)?
+            let (model, model_options) = model.into_parts();
+            replay::run(&Replay { model, model_options, lora, batch, out, hardware }, report)?
         }
-        Command::Bench { family, size, batch } => {
+        Command::Inspect { file } => {
+            let found = inspect(&file, report)?;
+            terminal.result(&found, &inspection::describe(&file, &found));
+            if !found.damage.is_empty() {
+                return Err(Error::file(
+                    &file,
+                    "is damaged",
+                    "fetch it again, or use another save",
+                ));
+            }
+        }
+        Command::Bench { family, size, batch, quantize } => {
+            let step = |family| bench::step(family, size, batch, quantize, &hardware, report);
             let timing = match family {
-                Family::Sd15 => bench::step(size, batch, &hardware, report)?,
-                Family::Attention => bench::attention(size, batch, &hardware, report)?,
-            };
+                Benchmark::Sd15 => step(Family::Sd1),
+                Benchmark::Sd21 => step(Family::Sd2),
+                Benchmark::Sdxl => step(Family::Sdxl),
+                Benchmark::Flux => step(Family::Flux),
+                Benchmark::Attention if quantize.is_some() => Err(Error::input(
+                    "attention has no weights to quantize",
+                    "leave --quantize out",
+                )),
+                Benchmark::Attention => bench::attention(size, batch, &hardware, report),
+            }?;
             let (tensors, vram) =
                 (describe(timing.peak_tensor_bytes), describe(timing.peak_vram_bytes));
             terminal.result(

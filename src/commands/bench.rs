@@ -6,15 +6,18 @@ use lorakiln_shaders::attention::Attention;
 use lorakiln_shaders::{DType, Device, DeviceError, Tensor, layout};
 use serde::Serialize;
 
-use crate::config::{DeviceName, Hardware, check_range, check_side};
+use crate::config::{DeviceName, Hardware, Quantize, TrainConfig, check_range, check_side};
+use crate::data::Size;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::memory::Lora;
-use crate::models::{Architecture, UnetConfig};
-use crate::pipeline::{Placement, Request, Session, Task, Workload};
+use crate::models::{Architecture, Family};
+use crate::pipeline::passes::Example;
+use crate::pipeline::{Placement, Question, Request, Session, Task, Text, Workload};
 use crate::random;
 use crate::train::gradient::{Gradient, LossScale, example};
-use crate::train::optimizer::Optimizer;
+use crate::train::optimizer::{Optimizer, first_values};
+use crate::train::targets;
 use crate::weights::Checkpoint;
 
 #[derive(Debug, Serialize)]
@@ -27,26 +30,25 @@ pub struct Timing {
     pub peak_tensor_bytes: u64,
 }
 
-/// Times the step of a rank 16 LoRA on Stable Diffusion 1.5, with its encodings cached.
+/// Times the step of a rank 16 LoRA on a published model, with its encodings cached.
 pub fn step(
+    family: Family,
     pixels: usize,
     batch: usize,
+    quantize: Option<Quantize>,
     hardware: &Hardware,
     report: &dyn Fn(Event),
 ) -> Result<Timing> {
-    let checkpoint = Checkpoint::made_up(Architecture::sd1());
-    let Architecture { vae, clip, .. } = &checkpoint.architecture;
-    check_side("the size", pixels, vae.factor())?;
+    let checkpoint = Checkpoint::made_up(Architecture::published(family));
+    let (architecture, size) = (&checkpoint.architecture, [pixels; 2]);
+    check_side("the size", pixels, architecture.granule())?;
     check_range("--batch", batch, 1..=4096)?;
-    let adapters = UnetConfig::adapters(&checkpoint.models.unet, 16, 16.0);
-    let tasks = vec![(Task::Train, vec![[pixels; 2]])];
+    let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
     let workload = Workload {
-        checkpoint: &checkpoint,
-        tasks,
         batch,
-        unet_adapters: &adapters,
-        text_adapters: None,
+        quantize,
         held: 16 * adapters.len() as u64,
+        ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[size])
     };
     let announce = |request: &Request, placement: &Placement| {
         placement
@@ -57,23 +59,13 @@ pub fn step(
     };
     let session = Session::open(Request::new(workload, hardware, report), announce)?;
 
-    let normal =
-        |purpose, place, count| random::normal(&mut random::generator(0, purpose, &[place]), count);
-    let (cells, words) =
-        ((pixels / vae.factor()).pow(2) * vae.channels, clip.positions * clip.width);
-    let made_up = |place| {
-        example(
-            &checkpoint.architecture,
-            [pixels; 2],
-            &normal("latents", place, cells),
-            normal("noise", place, cells),
-            500.0,
-            normal("text", place, words),
-        )
-    };
-    let examples: Vec<_> = (0..batch).map(made_up).collect();
-    let (passes, mut optimizer, mut scale) =
-        (session.load(Task::Train, &|| ()), Optimizer::new(&adapters, 0), LossScale::default());
+    let examples: Vec<_> =
+        (0..batch).map(|place| made_up_example(architecture, size, place)).collect();
+    let (passes, mut optimizer, mut scale) = (
+        session.load(Task::Train, &|| ()),
+        Optimizer::new(first_values(&adapters, 0)),
+        LossScale::default(),
+    );
     let seconds_per_step = median_seconds(&session.placement, report, || {
         let gradient = Gradient::of(
             &passes,
@@ -81,13 +73,33 @@ pub fn step(
             &examples,
             &mut scale,
         )?;
-        optimizer.apply(&gradient, 1e-4);
+        optimizer.apply(&gradient, |_| 1e-4);
         Ok(())
     })?;
     Ok(timing(&session, seconds_per_step))
 }
 
-/// Times the self-attention of that model's finest level, 8 heads of 40, forward and backward.
+/// Random latents, noise and text, which differ with `place`.
+pub fn made_up_example(architecture: &Architecture, size: Size, place: usize) -> Example {
+    let normal =
+        |purpose, count| random::normal(&mut random::generator(0, purpose, &[place]), count);
+    let (config, latents) = (&architecture.text, architecture.latents(size));
+    let text = Text {
+        tokens: config.pad([0, 1], &vec![2 + place; 1 + place % 5], &[2, 3]),
+        context: normal("context", config.context().iter().product()),
+        pooled: normal("pooled", config.pooled()),
+    };
+    let question =
+        Question { timestep: (500 + 30 * place % 500) as f32, ..Question::new(size, text) };
+    example(
+        &architecture.schedule,
+        question,
+        &normal("latents", latents),
+        &normal("noise", latents),
+    )
+}
+
+/// Times the self-attention of Stable Diffusion 1.5's finest level, 8 heads of 40, forward and backward.
 pub fn attention(
     tokens: usize,
     batch: usize,
@@ -98,15 +110,9 @@ pub fn attention(
     check_range("--batch", batch, 1..=4096)?;
     let shape = [batch, tokens, 320];
     // The smallest training stands in, so that the device is chosen and checked as for a run.
-    let checkpoint = Checkpoint::made_up(Architecture::sd1());
-    let workload = Workload {
-        checkpoint: &checkpoint,
-        tasks: vec![(Task::Denoise, vec![[64; 2]])],
-        batch: 1,
-        unet_adapters: &Default::default(),
-        text_adapters: None,
-        held: 0,
-    };
+    let (checkpoint, adapters) =
+        (Checkpoint::made_up(Architecture::published(Family::Sd1)), Default::default());
+    let workload = Workload::new(&checkpoint, &adapters, &[Task::Denoise], &[[64; 2]]);
     let request = Request::new(workload, hardware, report);
     let mut placement = request.place()?;
     let (dry, dtype) = (placement.target.dry(), placement.target.dtype);
@@ -150,8 +156,7 @@ fn median_seconds(
     report: &dyn Fn(Event),
     mut run: impl FnMut() -> Result,
 ) -> Result<f64> {
-    let (warm_up, runs) =
-        if placement.adapter.as_ref().is_none_or(|gpu| gpu.emulates()) { (1, 3) } else { (3, 11) };
+    let (warm_up, runs) = if placement.is_slow() { (1, 3) } else { (3, 11) };
     let mut times = Vec::new();
     for index in 0..runs {
         report(Event::progress("timing", index, runs));

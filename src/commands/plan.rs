@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use crate::config::{SampleConfig, TrainConfig};
+use crate::config::TrainConfig;
 use crate::error::{Result, from_device};
 use crate::event::{Event, Forecast};
 use crate::pipeline::{Request, Session, Task};
+use crate::sample::Drawing;
 use crate::train::Job;
 
 /// What a rehearsal found.
@@ -41,6 +42,9 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         job.dataset.items.iter().map(|item| &item.caption).collect::<BTreeSet<_>>().len();
     let between = config.sample_every.map_or(0, |every| (job.steps() - 1) / every);
     let samples = config.sample_prompts.len() * (2 + between);
+    let architecture = &job.checkpoint.architecture;
+    let drawing = Drawing::new(architecture, "", [0; 2], 0);
+    let answers = 1 + usize::from(drawing.push(architecture).is_some());
     let mut measured = Measured { peak_vram_bytes: 0, seconds_per_step: 0.0, seconds: 0.0 };
     for (index, phase) in phases.iter().enumerate() {
         (session.request.report)(Event::progress("rehearsing", index, phases.len()));
@@ -56,9 +60,9 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let first = once()?;
         let seconds = if session.placement.target.is_cpu() { first } else { once()? };
         let times = match phase.task {
-            Task::ReadText => captions + config.sample_prompts.len(),
+            Task::ReadText => samples * answers + if job.caches_text() { captions } else { 0 },
             Task::Encode => job.dataset.items.len(),
-            Task::Denoise => samples * 2 * SampleConfig::STEPS,
+            Task::Denoise => samples * answers * drawing.steps,
             Task::Decode => samples,
             Task::Train => {
                 measured.seconds_per_step = seconds * (config.batch / pictures) as f64;

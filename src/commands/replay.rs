@@ -5,18 +5,20 @@ use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
 
-use crate::config::Hardware;
+use crate::config::{Hardware, ModelOptions};
 use crate::data::Size;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::files;
 use crate::models::Architecture;
-use crate::pipeline::{Placement, Request, Session, Task, Workload};
+use crate::pipeline::{Placement, Question, Request, Session, Task, Workload};
 use crate::train::gradient::{Gradient, LossScale, example};
-use crate::weights::{Checkpoint, Entry, TensorFile, lora, serialize};
+use crate::weights::lora::{self, transpose};
+use crate::weights::{Checkpoint, Entry, TensorFile, Tokenizer, serialize};
 
 pub struct Replay {
     pub model: PathBuf,
+    pub model_options: ModelOptions,
     pub lora: PathBuf,
     pub batch: PathBuf,
     pub out: PathBuf,
@@ -33,32 +35,30 @@ struct Batch {
 }
 
 pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
-    files::check_writable(&replay.out, &[&replay.model, &replay.lora, &replay.batch])?;
-    let checkpoint = Checkpoint::open(&replay.model, report)?;
-    let (architecture, tokenizer) = (&checkpoint.architecture, checkpoint.tokenizer()?);
+    let inputs: Vec<_> = replay
+        .model_options
+        .files()
+        .chain([&replay.model, &replay.lora, &replay.batch].map(PathBuf::as_path))
+        .collect();
+    files::check_writable(&replay.out, &inputs)?;
+    let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
+    let (architecture, tokenizer) = (&checkpoint.architecture, Tokenizer::of(&checkpoint, report)?);
     let Batch { size, pixels, noise, timesteps, captions } =
         Batch::read(&replay.batch, architecture)?;
-    let [unet, text] = lora::read(&replay.lora, &checkpoint)?;
-    let mut modules = unet.adapters.modules.iter().zip(&unet.names);
-    let of_time =
-        modules.find(|(module, _)| module.layer.contains("time_emb")).map(|(_, name)| name);
-    if let Some(name) = text.names.first().or(of_time) {
-        return Err(Error::file(
-            &replay.lora,
-            format!("adapts `{name}`, which this version cannot train"),
-            "give a LoRA of the UNet's transformers",
-        ));
-    }
-    tokenizer.report_cuts(captions.iter().map(String::as_str), report);
+    let loaded = lora::read(&replay.lora, &checkpoint)?;
+    loaded.check_trainable(&replay.lora)?;
+    tokenizer.report_cuts(&architecture.text, captions.iter().map(String::as_str), report);
 
     let (count, channels) = (captions.len(), architecture.vae.channels);
     let workload = Workload {
-        checkpoint: &checkpoint,
-        tasks: [Task::ReadText, Task::Encode, Task::Train].map(|task| (task, vec![size])).into(),
         batch: count,
-        unet_adapters: &unet.adapters,
-        text_adapters: None,
-        held: (16 * unet.adapters.len() + 16 * count * size[0] * size[1]) as u64,
+        held: (16 * loaded.adapters.len() + 16 * count * size[0] * size[1]) as u64,
+        ..Workload::new(
+            &checkpoint,
+            &loaded.adapters,
+            &[Task::ReadText, Task::Encode, Task::Train],
+            &[size],
+        )
     };
     let announce = |request: &Request, placement: &Placement| {
         report(Event::Plan(placement.forecast(request, 1, Vec::new())))
@@ -66,9 +66,9 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let session = Session::open(Request::new(workload, &replay.hardware, report), announce)?;
 
     let passes = session.load(Task::ReadText, &|| ());
-    let texts = captions
-        .iter()
-        .map(|caption| passes.read_text(None, &checkpoint.embed(&tokenizer.encode(caption).0)));
+    let texts = captions.iter().map(|caption| {
+        passes.read_text(Some(loaded.lora()), tokenizer.encode(&architecture.text, caption))
+    });
     let texts = texts.collect::<Result<Vec<_>, _>>().map_err(from_device)?;
     drop(passes);
     let passes = session.load(Task::Encode, &|| ());
@@ -81,17 +81,22 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let parts = latents.iter().zip(noise).zip(timesteps).zip(texts);
     let examples: Vec<_> = parts
         .map(|(((latents, noise), timestep), text)| {
-            example(architecture, size, latents, noise, timestep, text)
+            example(
+                &architecture.schedule,
+                Question { timestep, ..Question::new(size, text) },
+                latents,
+                &noise,
+            )
         })
         .collect();
     let gradient = Gradient::of(
         &session.load(Task::Train, &|| ()),
-        unet.lora(),
+        loaded.lora(),
         &examples,
         &mut LossScale::default(),
     )?;
 
-    let [height, width] = examples[0].question.size;
+    let [height, width] = architecture.cells(size);
     let pictures = |key: &str, all: &[Vec<f32>]| {
         let values: Vec<f32> =
             all.iter().flat_map(|picture| transpose(picture, channels)).collect();
@@ -102,20 +107,16 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         pictures("prediction", &gradient.answers),
         Entry::new("loss", DType::F32, &[], &[gradient.loss]),
     ];
-    for (key, shape, range) in unet
-        .adapters
-        .modules
-        .iter()
-        .zip(&unet.names)
-        .flat_map(|(module, name)| lora::matrices(module, name))
-    {
-        entries.push(Entry::new(
-            format!("{key}.grad"),
-            DType::F32,
-            &shape,
-            &gradient.values[range],
-        ));
+    if architecture.text.t5.is_some() {
+        let states: Vec<f32> =
+            examples.iter().flat_map(|example| &example.question.text.context).copied().collect();
+        let [tokens, width] = architecture.text.context();
+        entries.push(Entry::new("text", DType::F32, &[count, tokens, width], &states));
     }
+    let gradients = loaded.as_in_file(&gradient.values);
+    entries.extend(gradients.map(|(key, shape, values)| {
+        Entry::new(format!("{key}.grad"), DType::F32, &shape, &values)
+    }));
     files::write(&replay.out, &serialize(&entries, HashMap::new()))?;
     report(Event::Saved { path: replay.out.clone() });
     Ok(())
@@ -132,9 +133,13 @@ impl Batch {
         let &[count @ (1..), 3, height @ (1..), width @ (1..)] = &pixels.shape[..] else {
             return Err(wrong("does not hold `pixels` as [N, 3, H, W]"));
         };
-        if !(height.is_multiple_of(factor) && width.is_multiple_of(factor))
-            || noise.shape != [count, channels, height / factor, width / factor]
-        {
+        let granule = architecture.granule();
+        if !(height.is_multiple_of(granule) && width.is_multiple_of(granule)) {
+            return Err(wrong(&format!(
+                "holds `pixels` whose sides are not multiples of {granule}"
+            )));
+        }
+        if noise.shape != [count, channels, height / factor, width / factor] {
             return Err(wrong(&format!(
                 "does not hold `noise` as [N, {channels}, H ÷ {factor}, W ÷ {factor}]"
             )));
@@ -165,8 +170,4 @@ impl Batch {
             captions,
         })
     }
-}
-
-fn transpose(matrix: &[f32], columns: usize) -> Vec<f32> {
-    (0..columns).flat_map(|column| matrix[column..].iter().step_by(columns)).copied().collect()
 }

@@ -1,23 +1,25 @@
 //! One picture from a prompt.
 
+use std::path::Path;
+
 use image::RgbImage;
 
-use crate::config::{SampleConfig, check_range, check_side};
-use crate::data::picture;
-use crate::error::{Error, Result, from_device};
+use crate::config::{SampleConfig, Sampler, check_range, check_side, word};
+use crate::data::{Size, picture};
+use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
-use crate::models::Schedule;
+use crate::memory::Lora;
+use crate::models::{Architecture, Family, Schedule};
 use crate::pipeline::{Request, Session, Task, Workload};
 use crate::sample::{self, Drawing};
-use crate::weights::{Checkpoint, lora};
+use crate::weights::{Checkpoint, TensorFile, Tokenizer, lora};
 
 pub fn run(config: &SampleConfig, report: &dyn Fn(Event)) -> Result {
-    let inputs: Vec<_> = [Some(&config.model), config.lora.as_ref()]
+    let inputs = [Some(&*config.model), config.lora.as_deref(), config.noise.as_deref()]
         .into_iter()
-        .flatten()
-        .map(|path| path.as_path())
-        .collect();
+        .flatten();
+    let inputs: Vec<_> = inputs.chain(config.model_options.files()).collect();
     files::check_writable(&config.out, &inputs)?;
     if !config.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
         return Err(Error::file(&config.out, "is not the name of a PNG file", "end it in .png"));
@@ -36,48 +38,103 @@ pub fn draw(
 ) -> Result<Vec<RgbImage>> {
     check_range("--steps", config.steps, 1..=Schedule::STEPS)?;
     check_range("--guidance", config.guidance.unwrap_or(0.0), 0.0..=100.0)?;
-    let checkpoint = Checkpoint::open(&config.model, report)?;
-    let side = checkpoint.architecture.resolution;
-    let size = config.size.map_or([side; 2], |(width, height)| [height, width]);
-    size.iter().try_for_each(|side| {
-        check_side("a side of --size", *side, checkpoint.architecture.vae.factor())
-    })?;
-    let [unet, text] = config
+    check_range("--strength", config.strength, -10.0..=10.0)?;
+    if config.lora.is_none() && config.strength != 1.0 {
+        return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
+    }
+    let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
+    let tokenizer = Tokenizer::of(&checkpoint, report)?;
+    let texts = || prompts.iter().copied().chain(config.negative_prompt.as_deref());
+    if config.model_options.max_tokens.is_none() && checkpoint.architecture.text.t5.is_none() {
+        let longest = texts().map(|text| tokenizer.count(text)).max().unwrap_or(0);
+        checkpoint.set_runs(longest.div_ceil(checkpoint.architecture.text.capacity()).clamp(1, 3));
+    }
+    let architecture = &checkpoint.architecture;
+    tokenizer.report_cuts(&architecture.text, texts(), report);
+    check_steering(config, architecture, report)?;
+    let size = config.size.map_or([architecture.resolution; 2], |(width, height)| [height, width]);
+    size.iter()
+        .try_for_each(|side| check_side("a side of --size", *side, architecture.granule()))?;
+    let noise =
+        config.noise.as_deref().map(|path| read_noise(path, architecture, size)).transpose()?;
+    let loaded = config
         .lora
         .as_ref()
         .map(|path| lora::read(path, &checkpoint))
         .transpose()?
         .unwrap_or_default();
-    let tokenizer = checkpoint.tokenizer()?;
-    tokenizer.report_cuts(prompts.iter().copied(), report);
+    let adapters = loaded.adapters.at_strength(config.strength);
 
+    let tasks = [Task::ReadText, Task::Denoise, Task::Decode];
     let workload = Workload {
-        checkpoint: &checkpoint,
-        tasks: [Task::ReadText, Task::Denoise, Task::Decode].map(|task| (task, vec![size])).into(),
-        batch: 1,
-        unet_adapters: &unet.adapters,
-        text_adapters: Some(&text.adapters),
-        held: (4 * (unet.adapters.len() + text.adapters.len())) as u64,
+        held: 4 * adapters.len() as u64,
+        ..Workload::new(&checkpoint, &adapters, &tasks, &[size])
     };
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
-    let reader = session.load(Task::ReadText, &|| ());
-    let read = |prompt| {
-        reader
-            .read_text(Some(text.lora()), &checkpoint.embed(&tokenizer.encode(prompt).0))
-            .map_err(from_device)
+    let drawing = |(index, prompt): (u64, &&str)| Drawing {
+        negative: config.negative_prompt.clone(),
+        steps: config.steps,
+        guidance: config.guidance,
+        sampler: config.sampler,
+        noise: noise.clone(),
+        ..Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
     };
-    let (empty, &SampleConfig { steps, guidance, .. }) = (read("")?, config);
-    let drawing = |(index, prompt): (u64, _)| {
-        Ok(Drawing {
-            prompt: read(prompt)?,
-            empty: empty.clone(),
-            size,
-            steps,
-            guidance,
-            seed: config.seed.wrapping_add(index),
-        })
-    };
-    let drawings = (0..).zip(prompts.iter().copied()).map(drawing).collect::<Result<Vec<_>>>()?;
-    drop(reader);
-    sample::draw(&session, unet.lora(), &drawings, &|| ())
+    let drawings: Vec<_> = (0..).zip(prompts).map(drawing).collect();
+    sample::draw(
+        &session,
+        &tokenizer,
+        Lora { adapters: &adapters, values: &loaded.values },
+        &drawings,
+        &|| (),
+    )
+}
+
+/// Refuses or reports what the model cannot be steered by.
+fn check_steering(
+    config: &SampleConfig,
+    architecture: &Architecture,
+    report: &dyn Fn(Event),
+) -> Result {
+    let is_flux = architecture.family == Family::Flux;
+    if let Some(sampler) = config.sampler.filter(|sampler| is_flux && *sampler != Sampler::Euler) {
+        return Err(Error::input(
+            format!("--sampler {} is not for FLUX.1", word(sampler)),
+            "use euler",
+        ));
+    }
+    let remarks = [
+        (
+            architecture.schedule.guessed,
+            format!("the objective is {}", architecture.schedule.describe()),
+        ),
+        (
+            is_flux && config.negative_prompt.is_some(),
+            "--negative has no effect on FLUX.1, which is asked only once for each step".into(),
+        ),
+        (
+            !is_flux && config.negative_prompt.is_some() && config.guidance == Some(1.0),
+            "--negative has no effect at a guidance of 1".into(),
+        ),
+        (
+            architecture.is_schnell() && config.guidance.is_some(),
+            "--guidance has no effect on FLUX.1 schnell".into(),
+        ),
+    ];
+    remarks
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .for_each(|(_, remark)| report(Event::notice(remark)));
+    Ok(())
+}
+
+fn read_noise(path: &Path, architecture: &Architecture, size: Size) -> Result<Vec<f32>> {
+    let (noise, [height, width]) =
+        (TensorFile::open(path)?.get("noise")?, architecture.cells(size));
+    let shape = [1, architecture.vae.channels, height, width];
+    if noise.shape != shape {
+        let cause =
+            format!("holds `noise` with the shape {:?}, where {shape:?} is needed", noise.shape);
+        return Err(Error::file(path, cause, "give the --size that it was made for"));
+    }
+    Ok(lora::transpose(&noise.values(), height * width))
 }

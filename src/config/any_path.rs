@@ -24,3 +24,23 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf
         Spelling::Units(units) => units.into(),
     })
 }
+
+pub mod optional {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Any(#[serde(with = "super")] PathBuf);
+
+    pub fn serialize<S: Serializer>(
+        path: &Option<PathBuf>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        path.clone().map(Any).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<PathBuf>, D::Error> {
+        Ok(Option::deserialize(deserializer)?.map(|Any(path)| path))
+    }
+}

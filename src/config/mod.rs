@@ -1,13 +1,19 @@
 //! The settings of every command, typed. `docs/training.md` gives the reasons for the defaults.
 
+mod adapter;
 pub(crate) mod any_path;
+mod flow;
 mod hardware;
+mod model;
 mod sample;
 pub(crate) mod size;
 mod train;
 
+pub use adapter::{AdapterOptions, Naming};
+pub use flow::{FlowOptions, Timesteps};
 pub use hardware::{Backend, DeviceName, Hardware, Precision};
-pub use sample::SampleConfig;
+pub use model::{ModelOptions, Prediction, Quantize};
+pub use sample::{SampleConfig, Sampler};
 pub use train::{Fallback, TrainConfig};
 
 use crate::error::{Error, Result};
@@ -30,7 +36,22 @@ pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(
     ))
 }
 
-/// Demands that a picture's side be a whole number of latent cells of `factor` pixels.
+fn check_positive(flag: &str, value: f32) -> Result {
+    if value.is_finite() && value > 0.0 {
+        return Ok(());
+    }
+    Err(Error::input(format!("{flag} cannot be {value}"), "give a number above 0"))
+}
+
+/// How a setting's value is spelled on the command line.
+pub(crate) fn word(value: impl serde::Serialize) -> String {
+    serde_json::to_value(value)
+        .ok()
+        .and_then(|word| Some(word.as_str()?.into()))
+        .unwrap_or_default()
+}
+
+/// Demands that a picture's side be a multiple of `factor`.
 pub(crate) fn check_side(flag: &str, side: usize, factor: usize) -> Result {
     check_range(flag, side, 2 * factor..=LONGEST_SIDE)?;
     if side.is_multiple_of(factor) {

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::Hardware;
+use serde::{Deserialize, Serialize};
+
+use super::{Hardware, ModelOptions};
 
 /// A picture to draw. Start from [`SampleConfig::new`] and change what you need.
 #[derive(Clone, Debug)]
@@ -10,22 +12,49 @@ use super::Hardware;
 pub struct SampleConfig {
     /// A single-file checkpoint, a diffusers folder or a Hugging Face id.
     pub model: PathBuf,
-    /// A LoRA in kohya's format.
+    /// What goes with the model.
+    pub model_options: ModelOptions,
+    /// A LoRA, LoCon or DoRA.
     pub lora: Option<PathBuf>,
+    /// What the LoRA's change to each weight is multiplied by.
+    pub strength: f32,
     /// What to draw.
     pub prompt: String,
+    /// What to steer away from.
+    pub negative_prompt: Option<String>,
     /// The PNG file to write.
     pub out: PathBuf,
     /// Width and height. `None` is the model's own square.
     pub size: Option<(usize, usize)>,
     /// Denoising steps.
     pub steps: usize,
+    /// `None` is DDIM, or for FLUX Euler.
+    pub sampler: Option<Sampler>,
     /// How hard the picture is pushed towards the prompt. `None` suits the model.
     pub guidance: Option<f32>,
     /// Decides the starting noise.
     pub seed: u64,
+    /// A safetensors file whose `noise`, [1, C, h, w], is the starting noise instead.
+    pub noise: Option<PathBuf>,
     /// Where to run.
     pub hardware: Hardware,
+}
+
+/// A way from noise to a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Sampler {
+    /// DDIM, with no added noise.
+    Ddim,
+    /// Euler's method.
+    Euler,
+    /// Euler's method, with fresh noise at each step.
+    #[serde(rename = "euler-a")]
+    EulerAncestral,
+    /// The second-order multistep form of DPM-Solver++.
+    #[serde(rename = "dpmpp-2m")]
+    DpmPp2M,
 }
 
 impl SampleConfig {
@@ -41,6 +70,11 @@ impl SampleConfig {
         Self {
             model,
             lora: None,
+            model_options: ModelOptions::default(),
+            strength: 1.0,
+            negative_prompt: None,
+            sampler: None,
+            noise: None,
             prompt,
             out,
             size: None,

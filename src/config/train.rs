@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Hardware, any_path, check_range};
+use super::{
+    AdapterOptions, FlowOptions, Hardware, ModelOptions, any_path, check_positive, check_range,
+};
 use crate::error::{Error, Result};
 
 /// A training run. Start from [`TrainConfig::new`] and change what you need.
@@ -14,6 +16,9 @@ pub struct TrainConfig {
     /// A single-file checkpoint, a diffusers folder or a Hugging Face id.
     #[serde(with = "any_path")]
     pub model: PathBuf,
+    /// What goes with the model.
+    #[serde(default)]
+    pub model_options: ModelOptions,
     /// The folder of pictures and captions.
     #[serde(with = "any_path")]
     pub data: PathBuf,
@@ -32,6 +37,12 @@ pub struct TrainConfig {
     pub rank: usize,
     /// The LoRA is scaled by alpha ÷ rank. `None` is the rank.
     pub alpha: Option<f32>,
+    /// The rest of the LoRA's shape.
+    #[serde(default)]
+    pub adapter: AdapterOptions,
+    /// How FLUX's timesteps are drawn.
+    #[serde(default)]
+    pub flow: FlowOptions,
     /// The peak learning rate.
     pub learning_rate: f32,
     /// Decides the LoRA's first values, the order of the pictures, and all noise.
@@ -83,6 +94,9 @@ impl TrainConfig {
             resolution: None,
             rank: 16,
             alpha: None,
+            model_options: ModelOptions::default(),
+            adapter: AdapterOptions::default(),
+            flow: FlowOptions::default(),
             learning_rate: 2e-4,
             seed: 0,
             caption: None,
@@ -128,14 +142,9 @@ impl TrainConfig {
         })?;
         check_range("--batch", self.batch, 1..=4096)?;
         check_range("--rank", self.rank, 1..=1024)?;
-        for (flag, value) in [("--alpha", self.alpha()), ("--lr", self.learning_rate)] {
-            if !(value.is_finite() && value > 0.0) {
-                return Err(Error::input(
-                    format!("{flag} cannot be {value}"),
-                    "give a number above 0",
-                ));
-            }
-        }
-        Ok(())
+        check_positive("--alpha", self.alpha())?;
+        check_positive("--lr", self.learning_rate)?;
+        self.adapter.check()?;
+        self.flow.check()
     }
 }

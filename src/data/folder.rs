@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use walkdir::{DirEntry, WalkDir};
 
-use super::buckets::Buckets;
+use super::buckets::{Buckets, covering};
 use super::{Size, caption, picture};
 use crate::config::{TrainConfig, any_path};
 use crate::error::{Error, Result};
@@ -31,6 +31,14 @@ pub struct Item {
     pub bucket: Size,
     /// A hash of the file, once [`Dataset::verify`] has read it.
     pub digest: [u8; 32],
+}
+
+impl Item {
+    /// The pixels cut from its top and from its left, once it is scaled to cover its bucket.
+    pub fn crop(&self) -> Size {
+        let scaled = covering(self.size, self.bucket);
+        [0, 1].map(|axis| scaled[axis].saturating_sub(self.bucket[axis]) / 2)
+    }
 }
 
 /// The pictures of a run, in the order of their names. It is never empty.

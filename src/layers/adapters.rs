@@ -2,34 +2,67 @@
 
 use std::ops::Range;
 
-use super::{Form, Weight};
+use super::{Form, Part, Weight};
 
-/// The LoRA of one linear layer: `scale * up * down` is added to its weight, but never formed.
+/// The LoRA that a layer is to have.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Module {
-    /// The layer's path in diffusers.
-    pub layer: String,
-    pub inputs: usize,
-    pub outputs: usize,
-    pub as_convolution: bool,
+pub struct Choice {
+    /// Layers of one stage with the same name share a module, as FLUX's fused projections do.
+    pub name: String,
     pub rank: usize,
     pub alpha: f32,
-    /// [rank, inputs], in the flat list.
+    pub dora: bool,
+}
+
+/// One LoRA: `alpha / rank * up * down` is added to its layers' weights, but never formed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Module {
+    pub choice: Choice,
+    /// They share `down`, and each has its run of `up`'s rows.
+    pub layers: Vec<Weight>,
+    /// [taps, rank, inputs], in the flat list.
     pub down: Range<usize>,
     /// [outputs, rank]
     pub up: Range<usize>,
+    /// DoRA's length for each input's column of the adapted weight. It is empty without DoRA.
+    pub magnitudes: Range<usize>,
 }
 
-/// A module's place in its stage's part of the flat list.
+impl Module {
+    pub fn part(&self) -> Part {
+        self.layers[0].part
+    }
+
+    pub fn form(&self) -> Form {
+        self.layers[0].form
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.up.len() / self.choice.rank
+    }
+
+    /// Each layer, with its part of `up`.
+    pub fn shares(&self) -> impl Iterator<Item = (&Weight, Range<usize>)> {
+        self.layers.iter().scan(self.up.start, |next, layer| {
+            let start = std::mem::replace(next, *next + layer.form.outputs() * self.choice.rank);
+            Some((layer, start..*next))
+        })
+    }
+}
+
+/// A layer's place in its stage's part of the flat list.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
     pub down: usize,
     pub up: usize,
+    pub magnitudes: Option<usize>,
     pub rank: usize,
     pub scale: f32,
+    /// How much of a DoRA's change is applied. A plain LoRA has this in its `scale`.
+    pub strength: f32,
 }
 
-/// The layout of a model's LoRA. Each stage's numbers are together, so they travel as one tensor.
+/// The layout of a LoRA. Each stage's numbers are together, so they travel as one tensor.
 #[derive(Clone, Debug, Default)]
 pub struct Adapters {
     pub modules: Vec<Module>,
@@ -37,49 +70,68 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    /// Adapts each linear layer for which `choose`, given its path, has a rank and an alpha.
+    /// Adapts each linear layer and convolution for which `choose` has a choice.
     pub fn new<'a>(
         stages: impl IntoIterator<Item = &'a [Weight]>,
-        mut choose: impl FnMut(&str) -> Option<(usize, f32)>,
+        mut choose: impl FnMut(&Weight) -> Option<Choice>,
     ) -> Self {
         let mut adapters = Self::default();
         for weights in stages {
-            let start = adapters.len();
-            let slots = weights.iter().map(|weight| {
-                let Form::Matrix { outputs, inputs, as_convolution } = weight.form else {
-                    return None;
-                };
-                let layer = weight.name.strip_suffix(".weight")?.to_owned();
-                let (rank, alpha) = choose(&layer)?;
-                let down = adapters.len()..adapters.len() + rank * inputs;
-                let up = down.end..down.end + outputs * rank;
-                let slot = Slot {
-                    down: down.start - start,
-                    up: up.start - start,
-                    rank,
-                    scale: alpha / rank as f32,
-                };
-                adapters.modules.push(Module {
-                    layer,
-                    inputs,
-                    outputs,
-                    as_convolution,
-                    rank,
-                    alpha,
-                    down,
-                    up,
-                });
-                Some(slot)
-            });
-            let slots = slots.collect();
+            let mut groups: Vec<(Choice, Vec<Weight>)> = Vec::new();
+            for weight in weights.iter().filter(|weight| !matches!(weight.form, Form::Vector(_))) {
+                let Some(choice) = choose(weight) else { continue };
+                match groups.iter_mut().find(|(earlier, _)| *earlier == choice) {
+                    Some((_, layers)) => layers.push(weight.clone()),
+                    None => groups.push((choice, vec![weight.clone()])),
+                }
+            }
+            let (start, mut slots) = (adapters.len(), vec![None; weights.len()]);
+            for (choice, layers) in groups {
+                let module = adapters.append(choice, layers);
+                let Choice { rank, alpha, dora, .. } = module.choice;
+                for (layer, up) in module.shares() {
+                    let index = weights.iter().position(|weight| weight == layer);
+                    slots[index.expect("a module's layers are its stage's")] = Some(Slot {
+                        down: module.down.start - start,
+                        up: up.start - start,
+                        magnitudes: dora.then_some(module.magnitudes.start - start),
+                        rank,
+                        scale: alpha / rank as f32,
+                        strength: 1.0,
+                    });
+                }
+            }
             adapters.stages.push((start..adapters.len(), slots));
         }
         adapters
     }
 
+    fn append(&mut self, choice: Choice, layers: Vec<Weight>) -> &Module {
+        let (form, outputs) = (layers[0].form, layers.iter().map(|layer| layer.form.outputs()));
+        let down = self.len()..self.len() + form.taps() * choice.rank * form.inputs();
+        let up = down.end..down.end + outputs.sum::<usize>() * choice.rank;
+        let magnitudes = up.end..up.end + if choice.dora { form.inputs() } else { 0 };
+        self.modules.push_mut(Module { choice, layers, down, up, magnitudes })
+    }
+
+    /// The same LoRA with its change to each weight multiplied, for drawing.
+    pub fn at_strength(mut self, strength: f32) -> Self {
+        for slot in self.stages.iter_mut().flat_map(|(_, slots)| slots).flatten() {
+            *(if slot.magnitudes.is_some() { &mut slot.strength } else { &mut slot.scale }) *=
+                strength;
+        }
+        self
+    }
+
     /// How many numbers the LoRA has.
     pub fn len(&self) -> usize {
-        self.modules.last().map_or(0, |module| module.up.end)
+        self.modules.last().map_or(0, |module| module.magnitudes.end)
+    }
+
+    /// Where the text encoders' numbers start, if they have any. They follow the denoiser's.
+    pub fn text_start(&self) -> Option<usize> {
+        let first = self.modules.iter().find(|module| module.part() != Part::Denoiser);
+        first.map(|module| module.down.start)
     }
 
     /// A stage's part of the flat list and the slot of each of its weights, if it has adapters.

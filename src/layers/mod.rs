@@ -5,19 +5,25 @@
 //! anything lives.
 
 mod adapters;
+mod affine;
 mod bands;
+mod chunks;
 mod conv;
+mod dora;
+mod frozen;
 mod linear;
 mod norm;
 mod ops;
 mod pass;
 mod scope;
+mod shapes;
 mod tape;
 
-pub use adapters::{Adapters, Module};
+pub use adapters::{Adapters, Choice, Module, Slot};
 pub use conv::Conv;
+pub use frozen::Storage;
 pub use linear::Linear;
 pub use norm::Norm;
 pub use pass::{Bound, Limit, Pass, Var};
-pub use scope::{Form, Scope, Weight};
+pub use scope::{Form, Part, Scope, Weight};
 pub use tape::Recording;

@@ -1,4 +1,4 @@
-//! Frozen group norm and layer norm.
+//! Frozen group norm, layer norm and RMS norm.
 
 use lorakiln_shaders::norm::{self, Moments, Over};
 
@@ -6,8 +6,9 @@ use super::{Bound, Form, Pass, Scope, Var};
 
 #[derive(Clone, Copy)]
 pub struct Norm {
-    weight: usize,
-    bias: usize,
+    weight: Option<usize>,
+    bias: Option<usize>,
+    centred: bool,
     over: Over,
     epsilon: f32,
     silu: bool,
@@ -16,8 +17,21 @@ pub struct Norm {
 impl Norm {
     pub fn layer(scope: Scope, channels: usize, epsilon: f32) -> Self {
         let [weight, bias] =
-            ["weight", "bias"].map(|name| scope.declare(name, Form::Vector(channels)));
-        Self { weight, bias, over: Over::Token, epsilon, silu: false }
+            ["weight", "bias"].map(|name| Some(scope.declare(name, Form::Vector(channels))));
+        Self { weight, bias, ..Self::bare(epsilon) }
+    }
+
+    /// Layer norm with no weights.
+    pub const fn bare(epsilon: f32) -> Self {
+        Self { weight: None, bias: None, centred: true, over: Over::Token, epsilon, silu: false }
+    }
+
+    pub fn rms(scope: Scope, channels: usize, epsilon: f32) -> Self {
+        Self {
+            weight: Some(scope.declare("weight", Form::Vector(channels))),
+            centred: false,
+            ..Self::bare(epsilon)
+        }
     }
 
     pub fn group(scope: Scope, channels: usize, groups: usize, epsilon: f32) -> Self {
@@ -50,7 +64,9 @@ impl Norm {
     }
 
     fn kernel(self, bound: Bound) -> norm::Norm {
-        let [weight, bias] = [self.weight, self.bias].map(|index| bound.weights[index].clone());
-        norm::Norm { over: self.over, epsilon: self.epsilon, weight, bias, silu: self.silu }
+        let [weight, bias] =
+            [self.weight, self.bias].map(|index| Some(bound.weights[index?].clone()));
+        let Self { over, epsilon, centred, silu, .. } = self;
+        norm::Norm { over, epsilon, centred, weight, bias, silu }
     }
 }

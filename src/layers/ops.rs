@@ -1,12 +1,10 @@
-//! The operations that have no weights.
-
-use std::ops::Range;
+//! The arithmetic that has no weights.
 
 use lorakiln_shaders::attention::Attention;
 use lorakiln_shaders::pointwise::{self, Activation};
-use lorakiln_shaders::{Tensor, layout};
+use lorakiln_shaders::{DType, Tensor, scaling};
 
-use super::{Limit, Pass, Var};
+use super::{Pass, Var};
 
 impl Pass<'_> {
     pub fn add(&self, x: Var, y: Var) -> Var {
@@ -28,10 +26,15 @@ impl Pass<'_> {
     /// Adds each row of `shift`, [B, C], to every pixel of one picture of `x`.
     pub fn shift(&self, x: Var, shift: Var) -> Var {
         let ((x, node), (shift, shift_node)) = (x.into_parts(), shift.into_parts());
-        assert!(shift_node.is_none(), "nothing before the time embedding is trained");
-        self.result(pointwise::add(&x, &shift), node.is_some(), move |grad, backward| {
-            backward.add(node, || grad)
-        })
+        let shape = shift.shape().to_vec();
+        self.result(
+            pointwise::add(&x, &shift),
+            node.or(shift_node).is_some(),
+            move |grad, backward| {
+                backward.add(shift_node, || summed(&grad, None, &shape, grad.dtype()));
+                backward.add(node, || grad);
+            },
+        )
     }
 
     pub fn activate(&self, activation: Activation, x: Var) -> Var {
@@ -53,44 +56,61 @@ impl Pass<'_> {
         })
     }
 
-    /// The channels of `x`, then those of `y`.
-    pub fn join(&self, x: Var, y: Var) -> Var {
-        let ((x, x_node), (y, y_node)) = (x.into_parts(), y.into_parts());
-        let (last, split) = (x.shape().len() - 1, x.width());
-        self.result(layout::join(&x, &y), x_node.or(y_node).is_some(), move |grad, backward| {
-            backward.add(x_node, || layout::narrow(&grad, last, 0..split));
-            backward.add(y_node, || layout::narrow(&grad, last, split..grad.width()));
-        })
-    }
-
-    /// Doubles each pixel both ways. A side of `size` may be one less than double.
-    pub fn enlarge(&self, x: Var, size: [usize; 2]) -> Var {
-        let shape = [x.shape()[0], size[0], size[1], x.shape()[3]];
-        if let Some(bands) = self.bands(&x, shape.iter().product()) {
-            let bands = bands.derive(shape, move |source, rows| {
-                let first = rows.start / 2;
-                let doubled = layout::enlarge(
-                    &source.rows(first..rows.end.div_ceil(2)),
-                    [rows.end - 2 * first, size[1]],
-                );
-                if rows.start == 2 * first {
-                    doubled
-                } else {
-                    layout::narrow(&doubled, 1, 1..1 + rows.len())
-                }
-            });
-            return bands.into();
-        }
+    /// `factor * x`
+    pub fn scale(&self, factor: f32, x: Var) -> Var {
         let (x, node) = x.into_parts();
-        self.result(layout::enlarge(&x, size), node.is_some(), move |grad, backward| {
-            backward.add(node, || layout::enlarge_gradient(&grad));
+        self.result(
+            pointwise::convert(factor, &x, x.dtype()),
+            node.is_some(),
+            move |grad, backward| {
+                backward.add(node, || pointwise::convert(factor, &grad, grad.dtype()));
+            },
+        )
+    }
+
+    /// `x * y`, in `x`'s type. `y` has `x`'s shape, or one row for each of its pictures.
+    pub fn multiply(&self, x: Var, y: Var) -> Var {
+        self.affect(x, 0.0, y, None)
+    }
+
+    /// `x * (1 + scale) + shift`, in the pass's type, with one row of each for each picture.
+    pub fn modulate(&self, x: Var, scale: Var, shift: Var) -> Var {
+        self.affect(x, 1.0, scale, Some(shift))
+    }
+
+    fn affect(&self, x: Var, offset: f32, y: Var, z: Option<Var>) -> Var {
+        let ((x, x_node), (y, y_node)) = (x.into_parts(), y.into_parts());
+        let (z, z_node) = z.map(Var::into_parts).map_or((None, None), |(z, node)| (Some(z), node));
+        let dtype = x.dtype();
+        let out = scaling::multiply(
+            &x,
+            offset,
+            &y,
+            z.as_ref(),
+            if z.is_some() { self.bound.dtype } else { dtype },
+        );
+        let x = y_node.map(|_| x);
+        self.result(out, x_node.or(y_node).or(z_node).is_some(), move |grad, backward| {
+            backward.add(z_node, || summed(&grad, None, y.shape(), y.dtype()));
+            backward.add(y_node, || summed(&grad, x.as_ref(), y.shape(), y.dtype()));
+            drop(x);
+            backward.add(x_node, || scaling::multiply(&grad, offset, &y, None, dtype));
         })
     }
 
-    /// Tiled attention over queries, keys and values, each [B, …, H × D].
-    pub fn attend(&self, qkv: [Var; 3], heads: usize, causal: bool) -> Var {
+    /// Rotary positions: see [`scaling::rotate`].
+    pub fn rotate(&self, x: Var, turns: Var) -> Var {
+        let ((x, node), (turns, _)) = (x.into_parts(), turns.into_parts());
+        self.result(scaling::rotate(&x, &turns, false), node.is_some(), move |grad, backward| {
+            backward.add(node, || scaling::rotate(&grad, &turns, true));
+        })
+    }
+
+    /// Tiled attention over queries, keys and values, each [B, …, H × D]. `bias` is constant.
+    pub fn attend(&self, qkv: [Var; 3], heads: usize, causal: bool, bias: Option<Var>) -> Var {
         let [(q, q_node), (k, k_node), (v, v_node)] = qkv.map(Var::into_parts);
-        let attention = Attention { q, k, v, heads, causal, bias: None };
+        let bias = bias.map(|bias| bias.into_parts().0);
+        let attention = Attention { q, k, v, heads, causal, bias };
         let attended = attention.forward();
         self.result(
             attended.out.clone(),
@@ -104,55 +124,10 @@ impl Pass<'_> {
             },
         )
     }
-
-    /// Applies `layers`, which treat each token alone, keep its width, and are `widest` channels
-    /// wide inside. Over the limit they run in chunks, and again for the backward pass.
-    pub fn rowwise(
-        &self,
-        x: Var,
-        widest: usize,
-        layers: impl Fn(&Pass, Var) -> Var + Copy + 'static,
-    ) -> Var {
-        let Limit::Chunks(limit) = self.bound.limit else { return layers(self, x) };
-        let (whole, node) = x.clone().into_parts();
-        let each = (limit / (widest * whole.dtype().size())).max(1);
-        if whole.rows() <= each {
-            drop(whole);
-            return layers(self, x);
-        }
-        let forward = move |pass: &Pass, mut inputs: Vec<Var>| layers(pass, inputs.remove(0));
-        let out =
-            in_chunks(&whole, each, |rows| self.bound.run(vec![chunk(&whole, rows)], forward));
-        self.result(out, node.is_some() || self.bound.adapters.is_some(), move |grad, backward| {
-            let bound = backward.bound;
-            let of_x = in_chunks(&whole, each, |rows| {
-                let (_, recording) =
-                    bound.record(vec![(chunk(&whole, rows.clone()), true)], forward);
-                let mut gradients = recording.backward(
-                    chunk(&grad, rows),
-                    bound,
-                    backward.adapter_gradient.as_deref_mut(),
-                );
-                gradients.remove(0).expect("the layers use their input")
-            });
-            backward.add(node, || of_x);
-        })
-    }
 }
 
-fn chunk(x: &Tensor, rows: Range<usize>) -> Tensor {
-    layout::narrow(&x.clone().reshape(&[x.rows(), x.width()]), 0, rows)
-}
-
-/// A tensor shaped `like` another, from `compute` on `each` rows at a time.
-fn in_chunks(
-    like: &Tensor,
-    each: usize,
-    mut compute: impl FnMut(Range<usize>) -> Tensor,
-) -> Tensor {
-    let mut out = Tensor::empty(like.device(), &[like.rows(), like.width()], like.dtype());
-    for first in (0..like.rows()).step_by(each) {
-        layout::place(&mut out, 0, first, &compute(first..like.rows().min(first + each)));
-    }
-    out.reshape(like.shape())
+/// The gradient of a value of `shape` that was broadcast: `grad`, or `grad * x`, summed over rows.
+fn summed(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
+    let groups = shape.iter().product::<usize>() / grad.width();
+    pointwise::convert(1.0, &scaling::sum_rows(grad, x, groups), dtype).reshape(shape)
 }

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 
-use lorakiln_shaders::{Device, Tensor};
+use lorakiln_shaders::{DType, Device, Tensor};
 
+use super::Storage;
 use super::adapters::Slot;
 use super::bands::Bands;
 use super::tape::{Backward, Node, Recording, Step};
@@ -16,7 +17,7 @@ pub enum Limit {
     /// Row-wise work runs in chunks of rows.
     Chunks(usize),
     /// Larger pictures stay on the host and pass through the device in bands. For one picture at
-    /// a time, without gradients.
+    /// a time, without gradients or adapters.
     Bands(usize),
 }
 
@@ -24,7 +25,10 @@ pub enum Limit {
 #[derive(Clone, Copy)]
 pub struct Bound<'a> {
     pub device: &'a Device,
+    /// The type of the activations.
+    pub dtype: DType,
     pub weights: &'a [Tensor],
+    pub storage: &'a [Storage],
     /// The stage's adapters in one flat tensor, and where each weight's lies in it.
     pub adapters: Option<(&'a Tensor, &'a [Option<Slot>])>,
     pub limit: Limit,

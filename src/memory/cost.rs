@@ -19,17 +19,20 @@ pub struct Footprint {
     pub device: u64,
     pub host: u64,
     pub seconds: f64,
+    /// Bytes of weights read from the file in that time.
+    pub read: u64,
 }
 
 impl Footprint {
     /// That of a plan with a tensor too large for any of the device's buffers.
-    pub const IMPOSSIBLE: Self = Self { device: 1 << 55, host: 0, seconds: f64::INFINITY };
+    pub const IMPOSSIBLE: Self = Self { device: 1 << 55, host: 0, seconds: f64::INFINITY, read: 0 };
 
     pub fn max(self, other: Self) -> Self {
         Self {
             device: self.device.max(other.device),
             host: self.host.max(other.host),
             seconds: self.seconds.max(other.seconds),
+            read: self.read.max(other.read),
         }
     }
 }

@@ -1,33 +1,35 @@
 //! A model loaded as its plan says.
 
+use std::cell::Cell;
+
+use lorakiln_shaders::packed::Format;
 use lorakiln_shaders::{DType, Device, Tensor};
 
 use super::plan::{Home, Plan};
 use super::run::{Lora, Run};
-use crate::layers::{Form, Weight};
-use crate::models::{Model, Part};
+use crate::layers::{Storage, Weight};
+use crate::models::Model;
 
 /// Where frozen weights come from.
 pub trait Source {
-    /// Writes the weight as `dtype`, in its [`Form::device_shape`].
-    fn fill(&self, part: Part, weight: &Weight, dtype: DType, bytes: &mut [u8]);
+    /// How a model that runs in `types` holds the weight.
+    fn storage(&self, weight: &Weight, types: Types) -> Storage;
+    /// Writes the weight as the bytes of its [`Storage::tensor`].
+    fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]);
+    /// The bytes of the file that filling reads.
+    fn bytes_read(&self, weight: &Weight) -> usize;
+    /// Starts bringing weights from the disk, without waiting for them.
+    fn read_ahead(&self, weights: &[Weight]);
 }
 
 /// The types that a model runs in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Types {
     pub activations: DType,
-    pub weights: DType,
-}
-
-impl Types {
-    pub(super) fn of(self, weight: &Weight) -> DType {
-        if matches!(weight.form, Form::Vector(_)) { DType::F32 } else { self.weights }
-    }
-
-    pub fn bytes(self, weight: &Weight) -> u64 {
-        (weight.form.device_shape().iter().product::<usize>() * self.of(weight).size()) as u64
-    }
+    /// For each of [`DType::ALL`], whether the device has it.
+    pub native: [bool; 3],
+    /// What the user wants the denoiser's transformers packed to.
+    pub quantize: Option<Format>,
 }
 
 /// Runs any model on any device, real or dry, and does all moving and recomputing.
@@ -35,12 +37,15 @@ pub struct Executor<'a> {
     pub device: &'a Device,
     pub types: Types,
     pub plan: &'a Plan,
-    pub(super) model: &'a Model,
+    pub model: &'a Model,
     /// Called after each stage, forward or backward.
     pub(super) tick: &'a dyn Fn(),
     source: &'a dyn Source,
+    /// For each weight of each stage.
+    pub(super) storage: Vec<Vec<Storage>>,
     /// Each stage's weights, where they have a home on the device or the host.
     held: Vec<Option<Vec<Tensor>>>,
+    bytes_read: Cell<u64>,
 }
 
 impl<'a> Executor<'a> {
@@ -52,19 +57,33 @@ impl<'a> Executor<'a> {
         plan: &'a Plan,
         tick: &'a dyn Fn(),
     ) -> Self {
-        let mut executor = Self { device, types, plan, model, tick, source, held: Vec::new() };
-        for (stage, plan) in model.stages.iter().zip(&plan.stages) {
+        let stages = model.stages.iter();
+        let storage = stages
+            .map(|stage| stage.weights.iter().map(|weight| source.storage(weight, types)).collect())
+            .collect();
+        let mut executor = Self {
+            device,
+            types,
+            plan,
+            model,
+            tick,
+            source,
+            storage,
+            held: Vec::new(),
+            bytes_read: Cell::new(0),
+        };
+        for (stage, plan) in plan.stages.iter().enumerate() {
             let home = match plan.weights {
                 Home::Device => Some(device),
                 Home::Host => Some(device.host()),
                 Home::File => None,
             };
-            let weights = home.map(|home| {
-                stage.weights.iter().map(|weight| executor.read(weight).to(home)).collect()
-            });
+            let weights =
+                home.map(|home| executor.weights(stage).map(|weight| weight.to(home)).collect());
             executor.held.push(weights);
             tick();
         }
+        executor.bytes_read.set(0);
         executor
     }
 
@@ -78,19 +97,36 @@ impl<'a> Executor<'a> {
         Run::new(self, Some(lora), Some(gradient))
     }
 
+    /// What passes have read from the file so far.
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.get()
+    }
+
+    /// The memory that a stage's weights take.
+    pub fn weight_bytes(&self, stage: usize) -> u64 {
+        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
+        weights.map(|(weight, storage)| storage.bytes(weight.form) as u64).sum()
+    }
+
     /// A stage's weights one by one, from wherever they wait.
     pub(super) fn weights(&self, stage: usize) -> impl Iterator<Item = Tensor> {
-        self.model.stages[stage].weights.iter().enumerate().map(move |(index, weight)| match &self
-            .held[stage]
-        {
-            Some(held) => held[index].clone(),
-            None => self.read(weight),
+        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
+        weights.enumerate().map(move |(index, (weight, storage))| match self.held.get(stage) {
+            Some(Some(held)) => held[index].clone(),
+            _ => self.read(weight, *storage),
         })
     }
 
-    fn read(&self, weight: &Weight) -> Tensor {
-        let dtype = self.types.of(weight);
-        let fill = |bytes: &mut [u8]| self.source.fill(self.model.part, weight, dtype, bytes);
-        Tensor::from_bytes(self.device.host(), &weight.form.device_shape(), dtype, fill)
+    pub(super) fn read_ahead(&self, stage: usize) {
+        if !self.device.is_dry() {
+            self.source.read_ahead(&self.model.stages[stage].weights);
+        }
+    }
+
+    fn read(&self, weight: &Weight, storage: Storage) -> Tensor {
+        self.bytes_read.update(|bytes| bytes + self.source.bytes_read(weight) as u64);
+        let ((shape, dtype), size) = (storage.tensor(weight.form), storage.bytes(weight.form));
+        let fill = |bytes: &mut [u8]| self.source.fill(weight, storage, &mut bytes[..size]);
+        Tensor::from_bytes(self.device.host(), &shape, dtype, fill)
     }
 }

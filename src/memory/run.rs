@@ -1,13 +1,14 @@
 //! Passes through a loaded model: forward, and backward with each stage kept or recomputed.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
 
 use super::executor::Executor;
 use super::plan::Activations;
 use super::supply::Supply;
-use crate::layers::{Adapters, Bound, Recording};
+use crate::layers::{Adapters, Bound, Recording, Slot};
 
 /// A LoRA on the host.
 #[derive(Clone, Copy)]
@@ -53,10 +54,10 @@ impl<'a> Run<'a> {
             lora,
             gradient,
             resident: Vec::new(),
-            tracked: vec![false; executor.model.inputs],
+            tracked: vec![false; executor.model.inputs.len()],
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
-            let adapted = lora.is_some_and(|lora| lora.adapters.of_stage(index).is_some());
+            let adapted = run.adapters(index).is_some();
             run.tracked
                 .push(trains && (adapted || stage.inputs.iter().any(|input| run.tracked[*input])));
             let stays = !executor.plan.stages[index].stream_adapters;
@@ -65,8 +66,8 @@ impl<'a> Run<'a> {
         run
     }
 
-    /// The model's output. The inputs may be on the host, and under a limit so may the output be.
-    pub fn infer(&self, inputs: Vec<Tensor>) -> Tensor {
+    /// The model's outputs. The inputs may be on the host, and under a limit so may the outputs be.
+    pub fn infer(&self, inputs: Vec<Tensor>) -> Vec<Tensor> {
         self.forward(inputs).0
     }
 
@@ -76,7 +77,8 @@ impl<'a> Run<'a> {
         inputs: Vec<Tensor>,
         seed: impl FnOnce(&Tensor) -> Tensor,
     ) -> Result<Tensor, DeviceError> {
-        let (out, saved) = self.forward(inputs);
+        let (mut outputs, saved) = self.forward(inputs);
+        let out = outputs.remove(0);
         self.backward(saved, seed(&out))?;
         Ok(out)
     }
@@ -89,14 +91,15 @@ impl<'a> Run<'a> {
         self.executor.device.status()
     }
 
-    fn forward(&self, inputs: Vec<Tensor>) -> (Tensor, Vec<(usize, Saved)>) {
+    fn forward(&self, inputs: Vec<Tensor>) -> (Vec<Tensor>, Vec<(usize, Saved)>) {
         let Executor { model, plan, device, tick, .. } = *self.executor;
         let uses = model
             .stages
             .iter()
             .enumerate()
             .flat_map(|(index, stage)| stage.inputs.iter().map(move |value| (*value, index)));
-        let last_use: HashMap<_, _> = uses.collect();
+        let last_use: HashMap<_, _> =
+            uses.chain(model.outputs.iter().map(|(_, value)| (*value, usize::MAX))).collect();
         let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
         // Values on the host, so that one that several stages need is copied once.
         let mut parked = HashMap::new();
@@ -115,7 +118,7 @@ impl<'a> Run<'a> {
                 .map(|input| input.expect("a value lives until its last use"))
                 .collect();
             let choice =
-                self.tracked[model.inputs + index].then_some(plan.stages[index].activations);
+                self.tracked[model.inputs.len() + index].then_some(plan.stages[index].activations);
             let mut park = |inputs: &[Tensor], copy: &dyn Fn(&Tensor) -> Tensor| {
                 let once = |(value, input): (&usize, &Tensor)| {
                     parked.entry(*value).or_insert_with(|| copy(input)).clone()
@@ -139,7 +142,7 @@ impl<'a> Run<'a> {
                 let adapters = self.resident[index].as_ref().or(streamed.as_ref());
                 let bound = self.bind(index, weights, adapters.map(|placed| &placed.values));
                 if choice != Some(Activations::Keep) {
-                    return bound.run(inputs, &stage.forward);
+                    return bound.run(inputs, &*stage.forward);
                 }
                 let (out, recording) = self.record(index, bound, inputs);
                 saved.push((index, Saved::Recording(recording)));
@@ -149,7 +152,8 @@ impl<'a> Run<'a> {
             values.push(Some(out));
             tick();
         }
-        (values.pop().flatten().expect("a model has a stage"), saved)
+        let outputs = model.outputs.iter().map(|(_, value)| values[*value].take());
+        (outputs.map(|output| output.expect("an output lives to the end")).collect(), saved)
     }
 
     fn backward(
@@ -167,8 +171,9 @@ impl<'a> Run<'a> {
         let mut supply = Supply::new(self.executor, order);
 
         for (index, saved) in saved.into_iter().rev() {
-            let grad =
-                gradients[model.inputs + index].take().expect("every stage leads to the output");
+            let grad = gradients[model.inputs.len() + index]
+                .take()
+                .expect("every stage leads to the output");
             let mut placed = self.resident[index].take().or_else(|| self.place(index, true));
             let of_inputs = supply.with(index, |weights, returned| {
                 let (values, sum) = placed
@@ -203,7 +208,7 @@ impl<'a> Run<'a> {
     fn record(&self, index: usize, bound: Bound, inputs: Vec<Tensor>) -> (Tensor, Recording) {
         let stage = &self.executor.model.stages[index];
         let tracked = stage.inputs.iter().map(|value| self.tracked[*value]);
-        bound.record(inputs.into_iter().zip(tracked).collect(), &stage.forward)
+        bound.record(inputs.into_iter().zip(tracked).collect(), &*stage.forward)
     }
 
     fn bind<'b>(
@@ -212,20 +217,25 @@ impl<'a> Run<'a> {
         weights: &'b [Tensor],
         adapters: Option<&'b Tensor>,
     ) -> Bound<'b> {
-        let slots =
-            self.lora.and_then(|lora| lora.adapters.of_stage(stage)).map(|(_, slots)| slots);
+        let slots = self.adapters(stage).map(|(_, slots)| slots);
         Bound {
             device: self.executor.device,
+            dtype: self.executor.types.activations,
+            storage: &self.executor.storage[stage],
             weights,
             adapters: adapters.zip(slots),
             limit: self.executor.plan.limit,
         }
     }
 
+    fn adapters(&self, stage: usize) -> Option<(Range<usize>, &'a [Option<Slot>])> {
+        self.lora?.adapters.of_stage(self.executor.model.stages[stage].number?)
+    }
+
     /// Sends a stage's adapters to the device, if it has any.
     fn place(&self, stage: usize, with_gradient: bool) -> Option<Placed> {
         let (lora, device) = (self.lora?, self.executor.device);
-        let (range, _) = lora.adapters.of_stage(stage)?;
+        let (range, _) = self.adapters(stage)?;
         let shape = [range.len()];
         let values = Tensor::from_bytes(device, &shape, DType::F32, |bytes| {
             DType::F32.narrow(&lora.values[range], bytes)
@@ -242,9 +252,8 @@ impl<'a> Run<'a> {
         let Some(gradient) = placed.and_then(|placed| placed.gradient) else { return Ok(()) };
         let gradient = gradient.to(device.host());
         device.status()?;
-        if let (Some(lora), Some(sum), false) = (self.lora, &mut self.gradient, device.is_dry()) {
-            let (range, _) =
-                lora.adapters.of_stage(stage).expect("only adapted stages have gradients");
+        let (range, _) = self.adapters(stage).expect("only adapted stages have gradients");
+        if let (Some(sum), false) = (&mut self.gradient, device.is_dry()) {
             sum[range]
                 .iter_mut()
                 .zip(gradient.values().iter())

@@ -43,6 +43,12 @@ impl<'a> Supply<'a> {
             .pop_if(|(next, _)| *next == stage)
             .map(|(_, inputs)| inputs)
             .unwrap_or_default();
+        let from_file = |stage: &usize| executor.plan.stages[*stage].weights == Home::File;
+        if from_file(&stage) {
+            let mut later = self.coming.iter().rev().map(|(stage, _)| *stage).filter(from_file);
+            // With a second slot, the next stage is read during this one, so the disk is two ahead.
+            later.nth(overlaps.into()).into_iter().for_each(|stage| executor.read_ahead(stage));
+        }
         let send_now =
             || executor.weights(stage).chain(parked).map(|tensor| tensor.to(device)).collect();
         let mut weights: Vec<_> = self.ahead.take_if(|_| overlaps).unwrap_or_else(send_now);
@@ -70,13 +76,14 @@ impl<'a> Supply<'a> {
 
     /// Weights that live on the device are their own room.
     fn room_for_weights(&self, stage: usize) -> Vec<Tensor> {
-        let Executor { device, plan, model, types, .. } = *self.executor;
+        let Executor { device, plan, model, .. } = *self.executor;
         if plan.stages[stage].weights == Home::Device {
             return self.executor.weights(stage).collect();
         }
-        let weights = model.stages[stage].weights.iter();
+        let weights = model.stages[stage].weights.iter().zip(&self.executor.storage[stage]);
         weights
-            .map(|weight| Tensor::empty(device, &weight.form.device_shape(), types.of(weight)))
+            .map(|(weight, storage)| storage.tensor(weight.form))
+            .map(|(shape, dtype)| Tensor::empty(device, &shape, dtype))
             .collect()
     }
 }

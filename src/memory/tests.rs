@@ -8,22 +8,26 @@ use proptest::test_runner::TestRunner;
 
 use super::plan::StagePlan;
 use super::*;
-use crate::config::Precision;
+use crate::commands::bench::made_up_example;
 use crate::config::size::MIB;
+use crate::config::{Precision, Quantize, TrainConfig};
 use crate::data::Size;
 use crate::layers::{Adapters, Limit};
-use crate::models::{Architecture, UnetConfig};
+use crate::models::{Architecture, Family};
 use crate::pipeline::passes::Example;
 use crate::pipeline::{Room, Target, Task, Workload};
 use crate::random::{generator, normal};
-use crate::testing::{distance, gpu, seeded, tiny};
-use crate::train::gradient::{Gradient, LossScale, example};
+use crate::testing::{distance, gpu, seeded, tiny, tiny_of};
+use crate::train::gradient::{Gradient, LossScale};
+use crate::train::targets;
 use crate::weights::Checkpoint;
 
-const F32: Types = Types { activations: DType::F32, weights: DType::F32 };
+const F32: Types = Types { activations: DType::F32, native: [true; 3], quantize: None };
 
-static TINY: LazyLock<Fixture> = LazyLock::new(|| Fixture::new(tiny(), 3));
-static SD15: LazyLock<Fixture> = LazyLock::new(|| Fixture::new(Architecture::sd1(), 16));
+static TINY: LazyLock<Fixture> =
+    LazyLock::new(|| Fixture::new(tiny(), |config| (config.rank, config.alpha) = (3, Some(2.0))));
+static SD15: LazyLock<Fixture> =
+    LazyLock::new(|| Fixture::new(Architecture::published(Family::Sd1), |_| ()));
 
 struct Fixture {
     checkpoint: Checkpoint,
@@ -31,37 +35,26 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn new(architecture: Architecture, rank: usize) -> Self {
-        let checkpoint = Checkpoint::made_up(architecture);
-        Self { adapters: UnetConfig::adapters(&checkpoint.models.unet, rank, 2.0), checkpoint }
+    fn new(architecture: Architecture, change: impl FnOnce(&mut TrainConfig)) -> Self {
+        let (checkpoint, mut config) =
+            (Checkpoint::made_up(architecture), TrainConfig::new("", "", ""));
+        change(&mut config);
+        Self { adapters: targets::choose(&config, &checkpoint).unwrap(), checkpoint }
     }
 
     fn workload(&self, tasks: &[Task], sizes: &[Size], batch: usize) -> Workload<'_> {
-        let tasks = tasks.iter().map(|task| (*task, sizes.to_vec())).collect();
-        Workload {
-            checkpoint: &self.checkpoint,
-            tasks,
-            batch,
-            unet_adapters: &self.adapters,
-            text_adapters: None,
-            held: 0,
-        }
+        Workload { batch, ..Workload::new(&self.checkpoint, &self.adapters, tasks, sizes) }
+    }
+
+    fn stages(&self) -> usize {
+        self.workload(&[], &[], 1).model(Task::Train).stages.len()
     }
 
     fn examples(&self, sizes: &[Size]) -> Vec<Example> {
-        let one = |(place, size): (usize, &Size)| {
-            let draw = |purpose, count| normal(&mut generator(1, purpose, &[place]), count);
-            let cells = size[0] * size[1] / 4;
-            example(
-                &tiny(),
-                *size,
-                &draw("latents", cells),
-                draw("noise", cells),
-                30.0 * place as f32,
-                draw("text", 77 * 8),
-            )
-        };
-        sizes.iter().enumerate().map(one).collect()
+        (0..)
+            .zip(sizes)
+            .map(|(place, size)| made_up_example(&self.checkpoint.architecture, *size, place))
+            .collect()
     }
 
     fn gradient(
@@ -82,7 +75,7 @@ impl Fixture {
     }
 
     fn plain_gradient(&self, examples: &[Example]) -> Vec<f32> {
-        let plan = Plan::roomy(self.checkpoint.models.unet.stages.len(), examples.len());
+        let plan = Plan::roomy(self.stages(), examples.len());
         self.gradient(&Device::cpu(), F32, &plan, examples, &mut LossScale::default()).values
     }
 }
@@ -93,7 +86,7 @@ fn open(gpu: &crate::device::Adapter, bytes: u64) -> Device {
     device
 }
 
-fn any_plan() -> impl Strategy<Value = Plan> {
+fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
     let activations =
         prop::sample::select(vec![Activations::Keep, Activations::Recompute, Activations::Offload]);
     let homes = prop::sample::select(vec![Home::Device, Home::Host, Home::File]);
@@ -101,7 +94,7 @@ fn any_plan() -> impl Strategy<Value = Plan> {
         (activations, homes, any::<bool>()).prop_map(|(activations, weights, stream_adapters)| {
             StagePlan { activations, weights, stream_adapters }
         });
-    let stages = prop::collection::vec(stage, TINY.checkpoint.models.unet.stages.len());
+    let stages = prop::collection::vec(stage, stages);
     (stages, 1..=3usize, prop::option::of(20_000..90_000usize), any::<bool>()).prop_map(
         |(stages, micro_batch, chunk, overlap)| Plan {
             stages,
@@ -119,7 +112,7 @@ fn every_plan_gives_the_same_gradient() {
     for (device, cases) in
         gpu().map(|gpu| (open(&gpu, 32 * MIB), 6)).into_iter().chain([(Device::cpu(), 48)])
     {
-        let result = TestRunner::new(seeded(cases)).run(&any_plan(), |plan| {
+        let result = TestRunner::new(seeded(cases)).run(&any_plan(TINY.stages()), |plan| {
             let gradient = TINY.gradient(&device, F32, &plan, &examples, &mut LossScale::default());
             prop_assert!(distance(&gradient.values, &plain) < 1e-4);
             prop_assert_eq!(device.in_use() + device.host().in_use(), 0);
@@ -149,7 +142,7 @@ fn bands_leave_no_seams() {
             encoded,
             workload
                 .load(Task::Decode, F32, &decoder, device, &|| ())
-                .decode([11, 5], &latents)
+                .decode([44, 20], &latents)
                 .unwrap(),
         )
     };
@@ -272,10 +265,63 @@ fn batch_32_fits_where_batch_1_does_and_has_the_gradient_of_the_unsplit_batch() 
 fn a_step_that_overflows_f16_is_redone_at_a_lower_scale() {
     let mut examples = TINY.examples(&[[16, 16]]);
     examples[0].target.iter_mut().for_each(|target| *target *= 300.0);
-    let (half, mut scale) =
-        (Types { activations: DType::F16, weights: DType::F16 }, LossScale::default());
-    let plan = Plan::roomy(TINY.checkpoint.models.unet.stages.len(), 1);
+    let (half, mut scale) = (Types { activations: DType::F16, ..F32 }, LossScale::default());
+    let plan = Plan::roomy(TINY.stages(), 1);
     let gradient = TINY.gradient(&Device::cpu(), half, &plan, &examples, &mut scale);
     assert!(scale.factor < LossScale::default().factor);
     assert!(distance(&gradient.values, &TINY.plain_gradient(&examples)) < 2e-2);
+}
+
+#[test]
+fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_packed_weights() {
+    for (family, dora) in [(Family::Sdxl, true), (Family::Flux, false), (Family::Flux, true)] {
+        let mut architecture = tiny_of(family);
+        match &mut architecture.text.t5 {
+            Some(t5) => (t5.tokens, t5.masked) = (110, true),
+            None => architecture.text.runs = 2,
+        }
+        let fixture = Fixture::new(architecture, |config| {
+            (config.rank, config.adapter.text, config.adapter.dora) = (2, true, dora);
+            config.adapter.conv_rank = (family != Family::Flux).then_some(3);
+        });
+        let (examples, device) = (fixture.examples(&[[24, 32], [16, 16], [24, 32]]), Device::cpu());
+        let types = Types { quantize: Some(Quantize::Nf4.format()), ..F32 };
+        let gradient = |plan: &Plan| {
+            fixture.gradient(&device, types, plan, &examples, &mut LossScale::default()).values
+        };
+        let roomy = gradient(&Plan::roomy(fixture.stages(), 1));
+        let result = TestRunner::new(seeded(8)).run(&any_plan(fixture.stages()), |plan| {
+            prop_assert!(distance(&gradient(&plan), &roomy) < 1e-4);
+            prop_assert_eq!(device.in_use(), 0);
+            Ok(())
+        });
+        result.unwrap();
+    }
+}
+
+#[test]
+fn the_published_models_fit_their_small_cards() {
+    let all = [Task::ReadText, Task::Encode, Task::Train, Task::Denoise, Task::Decode];
+    for (family, runs, batch, vram, ram) in
+        [(Family::Sdxl, 1, 1, 2, 10), (Family::Sdxl, 3, 3, 3, 10), (Family::Flux, 1, 1, 4, 16)]
+    {
+        let mut architecture = Architecture::published(family);
+        architecture.text.runs = runs;
+        let fixture = Fixture::new(architecture, |config| config.adapter.text = runs > 1);
+        let room = Room { vram: vram << 30, ram: ram << 30 };
+        let phases = fixture
+            .workload(&all, &[[1024; 2]], batch)
+            .plan(&Target::imagined(Precision::Auto), room)
+            .unwrap();
+        // Only FLUX is larger than the host, and packed it is not.
+        assert_eq!(phases[2].footprint.read > 0, family == Family::Flux);
+        let packed = Workload {
+            quantize: Some(Quantize::Int8),
+            ..fixture.workload(&[Task::Train], &[[512; 2]], 1)
+        };
+        assert_eq!(
+            packed.plan(&Target::imagined(Precision::Auto), room).unwrap()[0].footprint.read,
+            0
+        );
+    }
 }

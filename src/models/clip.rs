@@ -1,10 +1,10 @@
-//! CLIP's text encoder (Radford et al., 2021), with the names that transformers gives it.
+//! CLIP's text encoder (Radford et al., 2021) and OpenCLIP's, with the names that transformers gives them.
 
 use lorakiln_shaders::pointwise::Activation;
 
-use super::stage::{Model, Part};
+use super::stage::{Model, Value};
 use super::transformer::Attention;
-use crate::layers::{Form, Linear, Norm, Pass, Scope, Var, Weight};
+use crate::layers::{Form, Linear, Norm, Part, Pass, Scope, Var, Weight};
 
 #[derive(Clone, Debug)]
 pub struct ClipConfig {
@@ -16,6 +16,10 @@ pub struct ClipConfig {
     pub layers: usize,
     pub activation: Activation,
     pub epsilon: f32,
+    /// The channels that the pooled state is projected to, or 0 if it is not.
+    pub projection: usize,
+    /// Whether texts are padded with token 0, and not with the end token.
+    pub pads_with_zero: bool,
 }
 
 impl ClipConfig {
@@ -30,35 +34,70 @@ impl ClipConfig {
             layers: 12,
             activation: Activation::QuickGelu,
             epsilon: 1e-5,
+            projection: 0,
+            pads_with_zero: false,
         }
     }
 
-    /// The tables of tokens and of positions. The host looks rows up, so no stage holds them.
-    pub fn embeddings(&self) -> [Weight; 2] {
+    /// OpenCLIP ViT-H/14, as far as Stable Diffusion 2 uses it.
+    pub fn huge() -> Self {
+        Self {
+            width: 1024,
+            inner_width: 4096,
+            heads: 16,
+            layers: 23,
+            projection: 0,
+            ..Self::big_g()
+        }
+    }
+
+    /// OpenCLIP ViT-bigG/14.
+    pub fn big_g() -> Self {
+        Self {
+            width: 1280,
+            inner_width: 5120,
+            heads: 20,
+            layers: 32,
+            activation: Activation::Gelu,
+            projection: 1280,
+            pads_with_zero: true,
+            ..Self::large()
+        }
+    }
+
+    /// The tables of tokens and of positions, for a checkpoint's CLIP number `index`.
+    pub fn tables(&self, index: usize) -> [Weight; 2] {
         [("token", self.vocabulary), ("position", self.positions)].map(|(kind, rows)| Weight {
+            part: Part::Clip(index),
             name: format!("text_model.embeddings.{kind}_embedding.weight"),
-            form: Form::Matrix { outputs: rows, inputs: self.width, as_convolution: false },
+            form: Form::matrix(rows, self.width),
         })
     }
 
-    /// From summed embeddings [B, positions, width] to the last hidden states.
-    pub fn model(&self) -> Model {
-        let (mut model, [mut x]) = Model::new(Part::Text, [self.width / self.heads]);
+    /// Appends the layers, and returns `words`, the summed embeddings, and then each layer's states.
+    pub(super) fn layers(&self, model: &mut Model, words: Value) -> Vec<Value> {
+        let mut states = vec![words];
         for i in 0..self.layers {
-            x = model.stage(
-                &format!("text_model.encoder.layers.{i}"),
-                [x],
-                |w| Layer::new(w, self),
-                Layer::forward,
-            );
+            let path = format!("text_model.encoder.layers.{i}");
+            states.push(model.stage(&path, [states[i]], |w| Layer::new(w, self), Layer::forward));
         }
-        model.stage(
-            "text_model",
-            [x],
-            |w| Norm::layer(w.at("final_layer_norm"), self.width, self.epsilon),
-            |norm, pass, [x]| norm.forward(pass, x),
-        );
-        model
+        states
+    }
+
+    pub(super) fn final_norm(&self, w: &Scope) -> Norm {
+        Norm::layer(w.at("text_model.final_layer_norm"), self.width, self.epsilon)
+    }
+
+    /// Appends the summary of each text: its state at the token that `ends` marks.
+    pub(super) fn pool(&self, model: &mut Model, states: Value, ends: Value) -> Value {
+        let build = |w: &Scope| {
+            let project = || Linear::unbiased(w.at("text_projection"), self.width, self.projection);
+            (self.final_norm(w), (self.projection > 0).then(project))
+        };
+        model.stage("", [states, ends], build, |(norm, projection), pass, [x, ends]| {
+            let x = norm.forward(pass, pass.pick(x, ends));
+            projection.iter().fold(x, |x, projection| projection.forward(pass, x))
+        })
     }
 }
 

@@ -1,107 +1,83 @@
 //! The networks, each a list of stages. They are maths only, and sized by their configs.
 
+mod architecture;
 mod clip;
+mod embedding;
+mod flux;
 mod resnet;
 mod schedule;
 mod stage;
+mod t5;
+mod text;
 mod transformer;
 mod unet;
 mod vae;
 
+pub use architecture::{Architecture, Denoiser, Family};
 pub use clip::ClipConfig;
-pub use schedule::Schedule;
-pub use stage::{Model, Part, Stage};
+pub use embedding::sinusoids;
+pub use flux::FluxConfig;
+pub use schedule::{Objective, Schedule, Spacing};
+pub use stage::{Model, Role, Stage};
+pub use t5::T5Config;
+pub use text::{TextConfig, Tokens};
 pub use unet::UnetConfig;
 pub use vae::VaeConfig;
 
-/// The sizes of all of a checkpoint's networks.
-#[derive(Clone, Debug)]
-pub struct Architecture {
-    pub clip: ClipConfig,
-    pub vae: VaeConfig,
-    pub unet: UnetConfig,
-    pub schedule: Schedule,
-    /// The side of the pictures that the model was trained on.
-    pub resolution: usize,
-}
-
-impl Architecture {
-    /// Stable Diffusion 1.x as it was published.
-    pub fn sd1() -> Self {
-        Self {
-            clip: ClipConfig::large(),
-            vae: VaeConfig::sd1(),
-            unet: UnetConfig::sd1(),
-            schedule: Schedule::scaled_linear(0.00085, 0.012),
-            resolution: 512,
-        }
-    }
-
-    /// The guidance to draw with, unless the user sets one. What Stable Diffusion needs burns the
-    /// colours of a model made for small pictures.
-    pub fn guidance(&self) -> f32 {
-        if self.resolution < 256 { 2.0 } else { 7.5 }
-    }
-
-    /// Why no models can be built with these sizes, if none can.
-    pub fn flaw(&self) -> Option<&'static str> {
-        let Self { clip, vae, unet, .. } = self;
-        let divides = |part: usize, whole: &usize| *whole > 0 && whole.is_multiple_of(part);
-        let depths = [unet.widths.len(), unet.resnets, vae.widths.len(), vae.resnets];
-        let rules = [
-            (
-                depths.iter().all(|depth| (1..=8).contains(depth))
-                    && (1..=128).contains(&clip.layers),
-                "it has too few or too many layers",
-            ),
-            (unet.channels == vae.channels, "its UNet and its VAE have different latents"),
-            (
-                unet.context == clip.width && clip.positions >= 2,
-                "its UNet does not fit its text encoder",
-            ),
-            (
-                unet.widths.iter().all(|width| divides(unet.groups, width) && divides(2, width)),
-                "its UNet's groups do not divide its widths",
-            ),
-            (
-                vae.widths.iter().all(|width| divides(vae.groups, width)),
-                "its VAE's groups do not divide its widths",
-            ),
-            (
-                unet.heads.len() == unet.widths.len()
-                    && unet
-                        .heads
-                        .iter()
-                        .zip(&unet.widths)
-                        .all(|(heads, width)| divides(*heads, width)),
-                "its UNet's heads do not divide its widths",
-            ),
-            (divides(clip.heads, &clip.width), "its text encoder's heads do not divide its width"),
-        ];
-        rules.into_iter().find(|(holds, _)| !holds).map(|(_, flaw)| flaw)
-    }
-}
+use crate::layers::{Adapters, Choice, Weight};
 
 /// The networks of one checkpoint.
 pub struct Models {
     pub text: Model,
     pub encoder: Model,
     pub decoder: Model,
-    pub unet: Model,
+    pub denoiser: Model,
+    /// CLIP and then the denoiser, for a step that trains both.
+    pub joint: Model,
+    /// `text` with the layers that it has no use for. LoRA files adapt those too.
+    whole_text: Model,
+    tables: Vec<Weight>,
 }
 
 impl Models {
     pub fn new(architecture: &Architecture) -> Self {
-        let Architecture { clip, vae, unet, .. } = architecture;
+        let Architecture { family, text, vae, .. } = architecture;
+        let mut whole_text = text.model(*family);
+        let (mut denoiser, from_clip) = match &architecture.denoiser {
+            Denoiser::Unet(unet) => (unet.model(), &[Role::Context, Role::Pooled][..]),
+            Denoiser::Flux(flux) => {
+                let masked = text.t5.as_ref().is_some_and(|t5| t5.masked);
+                (flux.model(text.context()[0], masked), &[Role::Pooled][..])
+            }
+        };
+        for (number, stage) in denoiser.stages.iter_mut().chain(&mut whole_text.stages).enumerate()
+        {
+            stage.number = Some(number);
+        }
         Self {
-            text: clip.model(),
+            text: whole_text.clone().pruned(),
             encoder: vae.encoder(),
             decoder: vae.decoder(),
-            unet: unet.model(),
+            joint: denoiser.clone().after(whole_text.clone(), from_clip),
+            denoiser,
+            whole_text,
+            tables: text.tables(),
         }
     }
 
+    /// Between them they have each stage once.
     pub fn all(&self) -> [&Model; 4] {
-        [&self.text, &self.encoder, &self.decoder, &self.unet]
+        [&self.whole_text, &self.encoder, &self.decoder, &self.denoiser]
+    }
+
+    /// All that a checkpoint must hold.
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        self.all().into_iter().flat_map(Model::weights).chain(&self.tables)
+    }
+
+    /// Adapts each layer of the denoiser and the text encoders for which `choose` has a choice.
+    pub fn adapters(&self, choose: impl FnMut(&Weight) -> Option<Choice>) -> Adapters {
+        let stages = self.denoiser.stages.iter().chain(&self.whole_text.stages);
+        Adapters::new(stages.map(|stage| &stage.weights[..]), choose)
     }
 }

@@ -1,31 +1,56 @@
 //! A model as a list of stages, each a function from earlier values to a new one.
 
-use crate::layers::{Adapters, Pass, Scope, Var, Weight};
+use std::sync::Arc;
 
-/// Which of a checkpoint's networks a weight belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Part {
-    Text,
-    Vae,
-    Unet,
+use crate::layers::{Part, Pass, Scope, Var, Weight};
+
+/// What a model's input or output is. B counts pictures and R runs of 75 tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// [1, H, W, 3]
+    Pixels,
+    /// [B, h, w, C], or for FLUX [B, patches, 4 C].
+    Latents,
+    /// The sinusoids of the timestep, of FLUX's guidance, and of SDXL's six sizes: [B, n].
+    Time,
+    Guidance,
+    Geometry,
+    /// The text's states, [B, tokens, C], and its summary, [B, C].
+    Context,
+    Pooled,
+    /// A text encoder's embeddings: [B × R, tokens, C].
+    Words(Part),
+    /// [B, B × R × 77], with a 1 at each caption's first end token.
+    Ends,
+    /// T5's bias for each head, query and key.
+    Distances,
+    /// FLUX's cosines and sines for each token, and its bias for each key.
+    Turns,
+    Mask,
 }
 
 /// The number of a value. A model's inputs come first, then each stage's output in turn.
 pub type Value = usize;
 
-type Forward = Box<dyn Fn(&Pass, Vec<Var>) -> Var + Send + Sync>;
+type Forward = Arc<dyn Fn(&Pass, Vec<Var>) -> Var + Send + Sync>;
 
+#[derive(Clone)]
 pub struct Stage {
+    /// Its place among the stages that a LoRA may adapt, in whichever model it is.
+    pub number: Option<usize>,
     pub inputs: Vec<Value>,
     pub weights: Vec<Weight>,
     pub forward: Forward,
 }
 
-/// The last stage's output is the model's.
+#[derive(Clone)]
 pub struct Model {
-    pub part: Part,
-    pub inputs: usize,
+    /// Whose weights the next stage declares.
+    pub(super) part: Part,
+    pub inputs: Vec<Role>,
     pub stages: Vec<Stage>,
+    /// A model that is trained has one.
+    pub outputs: Vec<(Role, Value)>,
     /// The attention head sizes that it uses, for the self-check.
     pub head_sizes: Vec<usize>,
 }
@@ -34,18 +59,15 @@ impl Model {
     /// An empty model, and its inputs.
     pub(super) fn new<const N: usize>(
         part: Part,
+        inputs: [Role; N],
         head_sizes: impl IntoIterator<Item = usize>,
     ) -> (Self, [Value; N]) {
-        let model = Self {
-            part,
-            inputs: N,
-            stages: Vec::new(),
-            head_sizes: head_sizes.into_iter().collect(),
-        };
+        let (inputs, head_sizes) = (inputs.into(), head_sizes.into_iter().collect());
+        let model = Self { part, inputs, stages: Vec::new(), outputs: Vec::new(), head_sizes };
         (model, std::array::from_fn(|value| value))
     }
 
-    /// Appends a stage. `build` declares its layers under `path`, and returns its forward pass.
+    /// Appends a stage. `build` declares its layers under `path`, and `forward` runs them.
     pub(super) fn stage<const N: usize, L: Send + Sync + 'static>(
         &mut self,
         path: &str,
@@ -53,21 +75,62 @@ impl Model {
         build: impl FnOnce(&Scope) -> L,
         forward: impl Fn(&L, &Pass, [Var; N]) -> Var + Send + Sync + 'static,
     ) -> Value {
-        let (layers, weights) = Scope::collect(path, build);
-        let forward = Box::new(move |pass: &Pass, inputs: Vec<Var>| match inputs.try_into() {
+        let (layers, weights) = Scope::collect(self.part, path, build);
+        let forward = Arc::new(move |pass: &Pass, inputs: Vec<Var>| match inputs.try_into() {
             Ok(inputs) => forward(&layers, pass, inputs),
             Err(_) => unreachable!("a stage is given the inputs that it named"),
         });
-        self.stages.push(Stage { inputs: inputs.to_vec(), weights, forward });
-        self.inputs + self.stages.len() - 1
+        self.stages.push(Stage { number: None, inputs: inputs.to_vec(), weights, forward });
+        self.inputs.len() + self.stages.len() - 1
+    }
+
+    /// Makes the last stage's value the output.
+    pub(super) fn giving(self, role: Role) -> Self {
+        Self { outputs: vec![(role, self.inputs.len() + self.stages.len() - 1)], ..self }.pruned()
+    }
+
+    /// Without the inputs and stages that lead to no output.
+    pub(super) fn pruned(mut self) -> Self {
+        let first = self.inputs.len();
+        let mut needed = vec![false; first + self.stages.len()];
+        self.outputs.iter().for_each(|(_, value)| needed[*value] = true);
+        for (index, stage) in self.stages.iter().enumerate().rev() {
+            if needed[first + index] {
+                stage.inputs.iter().for_each(|value| needed[*value] = true);
+            }
+        }
+        let mut marks = needed.iter();
+        self.inputs.retain(|_| marks.next() == Some(&true));
+        self.stages.retain(|_| marks.next() == Some(&true));
+        self.renumber(|value| needed[..value].iter().filter(|needed| **needed).count());
+        self
+    }
+
+    /// `first` and then this model, whose inputs of `roles` are `first`'s outputs.
+    pub(super) fn after(mut self, mut first: Self, roles: &[Role]) -> Self {
+        let (own, before) = (self.inputs.clone(), first.inputs.len() + first.stages.len());
+        first.renumber(|value| own.len() + value);
+        self.renumber(|value| match own.get(value) {
+            Some(role) => {
+                let given =
+                    first.outputs.iter().find(|(given, _)| given == role && roles.contains(role));
+                given.map_or(value, |(_, given)| *given)
+            }
+            None => value + before,
+        });
+        self.inputs.extend(first.inputs);
+        self.stages.splice(0..0, first.stages);
+        self.head_sizes.extend(first.head_sizes);
+        self.pruned()
+    }
+
+    fn renumber(&mut self, new: impl Fn(Value) -> Value) {
+        let uses = self.stages.iter_mut().flat_map(|stage| &mut stage.inputs);
+        uses.chain(self.outputs.iter_mut().map(|(_, value)| value))
+            .for_each(|value| *value = new(*value));
     }
 
     pub fn weights(&self) -> impl Iterator<Item = &Weight> {
         self.stages.iter().flat_map(|stage| &stage.weights)
-    }
-
-    /// Adapts each linear layer for which `choose`, given its path, has a rank and an alpha.
-    pub fn adapters(&self, choose: impl FnMut(&str) -> Option<(usize, f32)>) -> Adapters {
-        Adapters::new(self.stages.iter().map(|stage| &stage.weights[..]), choose)
     }
 }

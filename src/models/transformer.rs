@@ -26,7 +26,7 @@ impl Attention {
             to_k.forward(pass, context.clone()),
             to_v.forward(pass, context),
         ];
-        self.out.forward(pass, pass.attend(qkv, self.heads, self.causal))
+        self.out.forward(pass, pass.attend(qkv, self.heads, self.causal, None))
     }
 }
 
@@ -57,7 +57,7 @@ impl Block {
         let ([norm1, norm2, norm3], [widen, narrow]) = (self.norms, self.ff);
         let x = pass.add(self.attn1.forward(pass, norm1.forward(pass, x.clone()), None), x);
         let x = pass.add(self.attn2.forward(pass, norm2.forward(pass, x.clone()), Some(text)), x);
-        let fed = pass.rowwise(x.clone(), 8 * self.width, move |pass, x| {
+        let fed = pass.rowwise([x.clone()], 8 * self.width, move |pass, [x]| {
             narrow.forward(pass, pass.geglu(widen.forward(pass, norm3.forward(pass, x))))
         });
         pass.add(fed, x)

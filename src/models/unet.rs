@@ -1,11 +1,13 @@
-//! The denoiser of Stable Diffusion (Rombach et al., 2022), with diffusers' names.
+//! The denoiser of Stable Diffusion 1, 2 and XL (Rombach et al., 2022; Podell et al., 2023), with
+//! diffusers' names.
 
 use lorakiln_shaders::pointwise::Activation::Silu;
 
+use super::embedding::Embedder;
 use super::resnet::{Groups, Head, Resnet};
-use super::stage::{Model, Part, Value};
+use super::stage::{Model, Role, Value};
 use super::transformer::Block;
-use crate::layers::{Adapters, Conv, Linear, Scope};
+use crate::layers::{Conv, Linear, Part, Scope};
 
 #[derive(Clone, Debug)]
 pub struct UnetConfig {
@@ -14,47 +16,87 @@ pub struct UnetConfig {
     /// From the finest level to the coarsest.
     pub widths: Vec<usize>,
     pub heads: Vec<usize>,
-    /// Whether each level has transformers, on the way down and on the way up.
-    pub attends: Vec<[bool; 2]>,
-    pub resnets: usize,
+    /// For each resnet of each level, the blocks of the transformer after it. With 0 there is none.
+    pub down: Vec<Vec<usize>>,
+    /// With 0, the middle is a single resnet.
+    pub middle: usize,
+    /// From the coarsest level to the finest, each with one more resnet.
+    pub up: Vec<Vec<usize>>,
+    /// Whether files hold the transformers' projections as linear layers, and not as convolutions.
+    pub linear_projections: bool,
     /// Channels of the text.
     pub context: usize,
+    /// SDXL is also given this many channels of pooled text, and sinusoids for each of six sizes.
+    pub pooled: usize,
+    pub size_features: usize,
     pub groups: usize,
     pub epsilon: f32,
 }
 
 impl UnetConfig {
     pub fn sd1() -> Self {
-        Self {
+        let plain = Self {
             channels: 4,
             widths: vec![320, 640, 1280, 1280],
             heads: vec![8; 4],
-            attends: vec![[true; 2], [true; 2], [true; 2], [false; 2]],
-            resnets: 2,
+            down: Vec::new(),
+            middle: 1,
+            up: Vec::new(),
+            linear_projections: false,
             context: 768,
+            pooled: 0,
+            size_features: 0,
             groups: 32,
             epsilon: 1e-5,
+        };
+        plain.with_depths(&[1, 1, 1, 0], 2)
+    }
+
+    pub fn sd2() -> Self {
+        Self { heads: vec![5, 10, 20, 20], linear_projections: true, context: 1024, ..Self::sd1() }
+    }
+
+    pub fn sdxl() -> Self {
+        let (widths, heads) = (vec![320, 640, 1280], vec![5, 10, 20]);
+        Self {
+            widths,
+            heads,
+            middle: 10,
+            context: 2048,
+            pooled: 1280,
+            size_features: 256,
+            ..Self::sd2()
+        }
+        .with_depths(&[0, 2, 10], 2)
+    }
+
+    /// With transformers of one depth in each level.
+    pub fn with_depths(self, depths: &[usize], resnets: usize) -> Self {
+        let down = depths.iter().map(|depth| vec![*depth; resnets]).collect();
+        Self {
+            down,
+            up: depths.iter().rev().map(|depth| vec![*depth; resnets + 1]).collect(),
+            ..self
         }
     }
 
-    /// From noisy latents [B, H, W, C], [`Self::time_features`] and text [B, T, context], to the noise.
-    pub fn model(&self) -> Model {
+    /// In each level on the way down.
+    pub fn resnets(&self) -> usize {
+        self.down.first().map_or(0, Vec::len)
+    }
+
+    pub fn depths(&self) -> impl Iterator<Item = usize> {
+        self.down.iter().chain(&self.up).flatten().copied().chain([self.middle])
+    }
+
+    /// From noisy latents, [B, H, W, C], to the prediction.
+    pub(super) fn model(&self) -> Model {
+        use Role::{Context, Geometry, Latents, Pooled, Time};
         let head_sizes = self.widths.iter().zip(&self.heads).map(|(width, heads)| width / heads);
-        let (mut model, [latents, time, text]) = Model::new(Part::Unet, head_sizes);
+        let (mut model, [latents, time, text, pooled, geometry]) =
+            Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Geometry], head_sizes);
         let (base, last) = (self.widths[0], self.widths.len() - 1);
-        let time = model.stage(
-            "time_embedding",
-            [time],
-            |w| {
-                [
-                    Linear::new(w.at("linear_1"), base, 4 * base),
-                    Linear::new(w.at("linear_2"), 4 * base, 4 * base),
-                ]
-            },
-            |layers, pass, [time]| {
-                layers.iter().fold(time, |h, linear| pass.activate(Silu, linear.forward(pass, h)))
-            },
-        );
+        let time = self.summary(&mut model, [time, pooled, geometry]);
         let x = model.stage(
             "",
             [latents],
@@ -65,11 +107,9 @@ impl UnetConfig {
 
         let mut skips = vec![(unet.x, base)];
         for level in 0..=last {
-            for i in 0..self.resnets {
+            for (i, depth) in self.down[level].iter().enumerate() {
                 unet.resnet(&format!("down_blocks.{level}.resnets.{i}"), level);
-                if self.attends[level][0] {
-                    unet.transformer(&format!("down_blocks.{level}.attentions.{i}"), level);
-                }
+                unet.transformer(&format!("down_blocks.{level}.attentions.{i}"), level, *depth);
                 skips.push((unet.x, unet.width));
             }
             if level < last {
@@ -79,17 +119,21 @@ impl UnetConfig {
         }
 
         unet.resnet("mid_block.resnets.0", last);
-        unet.transformer("mid_block.attentions.0", last);
-        unet.resnet("mid_block.resnets.1", last);
+        if self.middle > 0 {
+            unet.transformer("mid_block.attentions.0", last, self.middle);
+            unet.resnet("mid_block.resnets.1", last);
+        }
 
         for (block, level) in (0..=last).rev().enumerate() {
             for (i, skip) in
-                skips.split_off(skips.len() - self.resnets - 1).into_iter().rev().enumerate()
+                skips.split_off(skips.len() - self.resnets() - 1).into_iter().rev().enumerate()
             {
                 unet.joining_resnet(&format!("up_blocks.{block}.resnets.{i}"), level, skip);
-                if self.attends[level][1] {
-                    unet.transformer(&format!("up_blocks.{block}.attentions.{i}"), level);
-                }
+                unet.transformer(
+                    &format!("up_blocks.{block}.attentions.{i}"),
+                    level,
+                    self.up[block][i],
+                );
             }
             if let Some(&(next_skip, _)) = skips.last() {
                 unet.double(&format!("up_blocks.{block}.upsamplers.0"), next_skip);
@@ -101,20 +145,27 @@ impl UnetConfig {
             |w| Head::new(w, base, self.channels, self.norms()),
             Head::forward,
         );
-        unet.model
+        unet.model.giving(Latents)
     }
 
-    /// A LoRA on every linear layer of the transformers, which is kohya's default.
-    pub fn adapters(model: &Model, rank: usize, alpha: f32) -> Adapters {
-        model.adapters(|layer| layer.contains(".attentions.").then_some((rank, alpha)))
-    }
-
-    /// The sinusoids of one timestep, cosines first.
-    pub fn time_features(&self, timestep: f32) -> Vec<f32> {
-        let half = self.widths[0] / 2;
-        let angles =
-            (0..half).map(|i| f64::from(timestep) * 10_000f64.powf(-(i as f64) / half as f64));
-        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32).collect()
+    /// The timestep, with SDXL's pooled text and sizes, as one vector, through its SiLU.
+    fn summary(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
+        let (base, added) = (self.widths[0], self.pooled + 6 * self.size_features);
+        let of_time = |w: &Scope| Embedder::new(w.at("time_embedding"), base, 4 * base);
+        if added == 0 {
+            return model.stage("", [inputs[0]], of_time, |of_time, pass, [time]| {
+                pass.activate(Silu, of_time.forward(pass, time))
+            });
+        }
+        model.stage(
+            "",
+            inputs,
+            |w| (of_time(w), Embedder::new(w.at("add_embedding"), added, 4 * base)),
+            |(of_time, of_rest), pass, [time, pooled, geometry]| {
+                let rest = of_rest.forward(pass, pass.join(pooled, geometry));
+                pass.activate(Silu, pass.add(of_time.forward(pass, time), rest))
+            },
+        )
     }
 
     fn norms(&self) -> Groups {
@@ -161,26 +212,31 @@ impl Builder<'_> {
         move |w| Resnet::new(w, inputs, outputs, Some(time), norms)
     }
 
-    fn transformer(&mut self, path: &str, level: usize) {
+    fn transformer(&mut self, path: &str, level: usize, depth: usize) {
+        if depth == 0 {
+            return;
+        }
         let (config, width) = (self.config, self.width);
+        let projection = if config.linear_projections { Linear::new } else { Linear::pointwise };
         let norms = Groups { epsilon: 1e-6, ..config.norms() };
         let h = self.model.stage(
             path,
             [self.x],
-            |w| (norms.norm(w.at("norm"), width), Linear::pointwise(w.at("proj_in"), width, width)),
+            |w| (norms.norm(w.at("norm"), width), projection(w.at("proj_in"), width, width)),
             |(norm, proj_in), pass, [x]| proj_in.forward(pass, norm.forward(pass, x)),
         );
-        let block = format!("{path}.transformer_blocks.0");
-        let h = self.model.stage(
-            &block,
-            [h, self.text],
-            |w| Block::new(w, width, config.context, config.heads[level]),
-            Block::forward,
-        );
+        let h = (0..depth).fold(h, |h, block| {
+            self.model.stage(
+                &format!("{path}.transformer_blocks.{block}"),
+                [h, self.text],
+                |w| Block::new(w, width, config.context, config.heads[level]),
+                Block::forward,
+            )
+        });
         self.x = self.model.stage(
             path,
             [h, self.x],
-            |w| Linear::pointwise(w.at("proj_out"), width, width),
+            |w| projection(w.at("proj_out"), width, width),
             |proj_out, pass, [h, x]| pass.add(proj_out.forward(pass, h), x),
         );
     }

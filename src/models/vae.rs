@@ -1,9 +1,9 @@
 //! The autoencoder between pixels and latents (Rombach et al., 2022), with diffusers' names.
 
 use super::resnet::{Groups, Head, Resnet};
-use super::stage::{Model, Part, Value};
+use super::stage::{Model, Role, Value};
 use super::transformer::Attention;
-use crate::layers::{Conv, Linear};
+use crate::layers::{Conv, Linear, Part, Scope};
 
 #[derive(Clone, Debug)]
 pub struct VaeConfig {
@@ -17,6 +17,8 @@ pub struct VaeConfig {
     /// The denoiser sees `(latents - shift) * scale`.
     pub scale: f32,
     pub shift: f32,
+    /// Whether a 1 × 1 convolution lies on each side of the latents.
+    pub projected: bool,
 }
 
 impl VaeConfig {
@@ -28,6 +30,7 @@ impl VaeConfig {
             groups: 32,
             scale: 0.18215,
             shift: 0.0,
+            projected: true,
         }
     }
 
@@ -38,7 +41,7 @@ impl VaeConfig {
 
     /// From pixels [1, H, W, 3] in −1…1 to each cell's means, then its log variances.
     pub fn encoder(&self) -> Model {
-        let (mut model, [pixels]) = Model::new(Part::Vae, [self.widest()]);
+        let (mut model, [pixels]) = Model::new(Part::Vae, [Role::Pixels], [self.widest()]);
         let mut width = self.widths[0];
         let mut x = model.stage(
             "encoder",
@@ -68,29 +71,32 @@ impl VaeConfig {
             |w| {
                 (
                     Head::new(&w.at("encoder"), width, moments, self.norms()),
-                    Linear::pointwise(w.at("quant_conv"), moments, moments),
+                    self.projection(w.at("quant_conv"), moments),
                 )
             },
-            |(head, quant_conv), pass, x| quant_conv.forward(pass, head.forward(pass, x)),
+            |(head, quant_conv), pass, x| {
+                quant_conv.iter().fold(head.forward(pass, x), |x, conv| conv.forward(pass, x))
+            },
         );
-        model
+        model.giving(Role::Latents)
     }
 
     /// From unscaled latents [1, h, w, C] to pixels.
     pub fn decoder(&self) -> Model {
-        let (mut model, [latents]) = Model::new(Part::Vae, [self.widest()]);
+        let (mut model, [latents]) = Model::new(Part::Vae, [Role::Latents], [self.widest()]);
         let (channels, mut width) = (self.channels, self.widest());
         let x = model.stage(
             "",
             [latents],
             |w| {
                 (
-                    Linear::pointwise(w.at("post_quant_conv"), channels, channels),
+                    self.projection(w.at("post_quant_conv"), channels),
                     Conv::new(w.at("decoder.conv_in"), channels, width),
                 )
             },
             |(post_quant_conv, conv_in), pass, [x]| {
-                conv_in.forward(pass, post_quant_conv.forward(pass, x))
+                conv_in
+                    .forward(pass, post_quant_conv.iter().fold(x, |x, conv| conv.forward(pass, x)))
             },
         );
         let mut x = self.middle(&mut model, "decoder", x);
@@ -113,7 +119,11 @@ impl VaeConfig {
             }
         }
         model.stage("decoder", [x], |w| Head::new(w, width, 3, self.norms()), Head::forward);
-        model
+        model.giving(Role::Pixels)
+    }
+
+    fn projection(&self, w: Scope, channels: usize) -> Option<Linear> {
+        self.projected.then(|| Linear::pointwise(w, channels, channels))
     }
 
     fn middle(&self, model: &mut Model, half: &str, x: Value) -> Value {

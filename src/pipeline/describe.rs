@@ -3,27 +3,48 @@
 use super::phases::Phase;
 use super::placement::{Placement, Request};
 use super::target::Room;
-use super::workload::Task;
+use super::workload::{Task, Workload};
 use crate::config::size::describe;
+use crate::config::{Quantize, word};
 use crate::event::Forecast;
 use crate::layers::Limit;
 use crate::memory::{Activations, Home};
 
 impl Placement {
-    /// The forecast of a run of `steps` steps, whose description opens with `about`.
+    /// The forecast of a run of `steps` steps, with `about` in its description.
     pub fn forecast(&self, request: &Request, steps: usize, about: Vec<String>) -> Forecast {
-        let mut description = about;
+        let architecture = &request.workload.checkpoint.architecture;
+        let packed = request
+            .workload
+            .quantize
+            .map(|quantize| format!(", with its transformers packed to {}", word(quantize)));
+        let mut description = vec![format!(
+            "Model: {}{}. Objective: {}.",
+            architecture.name(),
+            packed.unwrap_or_default(),
+            architecture.schedule.describe()
+        )];
+        description.extend(about);
         description.push(self.device_line());
         description.extend(self.phases.iter().map(|phase| {
             format!("{}: {}.", title(phase.task), self.means(phase, request.workload.batch))
         }));
         description.push(self.memory_line());
+        let read = self.phase(Task::Train).footprint.read;
+        description.extend((read > 0).then(|| {
+            format!(
+                "Each step reads {} of weights from the disk, unless the system has them cached.",
+                describe(read)
+            )
+        }));
         description.push(self.gain_line(request));
+        description.extend(self.quantizing_line(request));
         Forecast {
             device: self.target.name,
             precision: self.target.precision(),
             vram_bytes: self.usage.vram + self.driver_bytes,
             ram_bytes: self.usage.ram,
+            disk_bytes_per_step: read,
             steps,
             batch: request.workload.batch,
             micro_batch: self.phase(Task::Train).plan.micro_batch,
@@ -102,6 +123,44 @@ impl Placement {
             share(self.usage.vram, self.room.vram),
             describe(self.driver_bytes)
         )
+    }
+
+    /// Quantizing changes the result, so it is only ever suggested.
+    fn quantizing_line(&self, request: &Request) -> Option<String> {
+        let now = self.phase(Task::Train);
+        now.plan.stages.iter().find(|stage| stage.weights != Home::Device)?;
+        let smaller = [Quantize::Int8, Quantize::Nf4]
+            .into_iter()
+            .skip(request.workload.quantize.map_or(0, |own| own as usize + 1));
+        let offer = |quantize: Quantize| {
+            let workload = Workload {
+                quantize: Some(quantize),
+                ..request.workload.only(Task::Train, now.largest)
+            };
+            let then = workload.plan(&self.target, self.room)?[0].footprint;
+            let (gain, ends_reading) =
+                (now.footprint.seconds / then.seconds, now.footprint.read > 0 && then.read == 0);
+            let gains = [
+                ends_reading.then(|| "end that reading".into()),
+                (gain >= 1.5).then(|| format!("make steps about {gain:.1} times as fast")),
+            ];
+            let gains: Vec<String> = gains.into_iter().flatten().collect();
+            (!gains.is_empty()).then(|| {
+                (
+                    ends_reading,
+                    format!(
+                        "--quantize {} would {}, but it changes the result a little.",
+                        word(quantize),
+                        gains.join(" and ")
+                    ),
+                )
+            })
+        };
+        // The mildest that ends the reading, or else the mildest that helps.
+        smaller
+            .filter_map(offer)
+            .min_by_key(|(ends_reading, _)| !ends_reading)
+            .map(|(_, line)| line)
     }
 
     fn gain_line(&self, request: &Request) -> String {

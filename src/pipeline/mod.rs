@@ -1,6 +1,7 @@
 //! What every command shares: the passes through each model, and a device planned for them.
 
 mod describe;
+mod inputs;
 pub mod passes;
 mod phases;
 mod placement;
@@ -8,6 +9,7 @@ mod session;
 mod target;
 mod workload;
 
+pub use inputs::{Question, Text};
 pub use placement::{Caps, Placement, Request};
 pub use session::Session;
 pub use target::Room;

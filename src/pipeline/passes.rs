@@ -5,22 +5,15 @@ use std::collections::BTreeMap;
 
 use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
 
+use super::inputs::{Question, Text};
 use crate::data::Size;
 use crate::memory::{Executor, Lora, Run};
-use crate::models::Architecture;
+use crate::models::{Role, Tokens};
+use crate::weights::Checkpoint;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// What the denoiser is given for one picture. Latents are [h, w, C].
-pub struct Question {
-    /// In latent cells.
-    pub size: Size,
-    pub noisy: Vec<f32>,
-    pub timestep: f32,
-    pub text: Vec<f32>,
-}
-
-/// A question, and the noise that the denoiser should find.
+/// A question, and what the denoiser should answer.
 pub struct Example {
     pub question: Question,
     pub target: Vec<f32>,
@@ -29,25 +22,29 @@ pub struct Example {
 /// A model's passes, on one executor.
 pub struct Passes<'a> {
     pub executor: Executor<'a>,
-    pub architecture: &'a Architecture,
+    pub checkpoint: &'a Checkpoint,
 }
 
 impl Passes<'_> {
-    /// The text encoder's states for one caption's embeddings.
-    pub fn read_text(&self, lora: Option<Lora>, embeddings: &[f32]) -> Result<Vec<f32>> {
-        let clip = &self.architecture.clip;
-        self.infer(
-            &self.executor.start(lora),
-            vec![self.input(&[1, clip.positions, clip.width], embeddings)],
-        )
+    /// What the text encoders make of one text.
+    pub fn read_text(&self, lora: Option<Lora>, tokens: Tokens) -> Result<Text> {
+        let mut question = Question::new([0; 2], Text { tokens, ..Text::default() });
+        let outputs = self.infer(&self.executor.start(lora), self.ask(&[&question]))?;
+        for ((role, _), values) in self.executor.model.outputs.iter().zip(outputs) {
+            *(if *role == Role::Context {
+                &mut question.text.context
+            } else {
+                &mut question.text.pooled
+            }) = values;
+        }
+        Ok(question.text)
     }
 
     /// For each latent cell of one picture, its means and then its deviations, as the denoiser
     /// sees them.
     pub fn encode(&self, [height, width]: Size, pixels: &[f32]) -> Result<Vec<f32>> {
-        let vae = &self.architecture.vae;
-        let mut moments = self
-            .infer(&self.executor.start(None), vec![self.input(&[1, height, width, 3], pixels)])?;
+        let vae = &self.checkpoint.architecture.vae;
+        let mut moments = self.through_vae(&[1, height, width, 3], pixels)?;
         for cell in moments.chunks_mut(2 * vae.channels) {
             let (means, spreads) = cell.split_at_mut(vae.channels);
             means.iter_mut().for_each(|mean| *mean = (*mean - vae.shift) * vae.scale);
@@ -58,20 +55,18 @@ impl Passes<'_> {
         Ok(moments)
     }
 
-    /// The pixels of one picture, from latents of `size` cells.
-    pub fn decode(&self, [height, width]: Size, latents: &[f32]) -> Result<Vec<f32>> {
-        let vae = &self.architecture.vae;
+    /// The pixels of one picture of `size`.
+    pub fn decode(&self, size: Size, latents: &[f32]) -> Result<Vec<f32>> {
+        let (vae, [height, width]) =
+            (&self.checkpoint.architecture.vae, self.checkpoint.architecture.cells(size));
         let unscaled: Vec<f32> =
             latents.iter().map(|value| value / vae.scale + vae.shift).collect();
-        self.infer(
-            &self.executor.start(None),
-            vec![self.input(&[1, height, width, vae.channels], &unscaled)],
-        )
+        self.through_vae(&[1, height, width, vae.channels], &unscaled)
     }
 
-    /// The noise that the denoiser finds.
+    /// The denoiser's answer.
     pub fn denoise(&self, run: &Run, question: &Question) -> Result<Vec<f32>> {
-        self.infer(run, self.ask(&[question]))
+        Ok(self.as_cells(question.size, &self.infer(run, self.ask(&[question]))?[0]))
     }
 
     /// Adds to `gradient` that of `scale` times the examples' mean squared error, and returns the
@@ -87,57 +82,35 @@ impl Passes<'_> {
         let mut run = self.executor.start_training(lora, gradient);
         for group in micro_batches(examples, self.executor.plan.micro_batch) {
             let questions: Vec<_> = group.iter().map(|index| &examples[*index].question).collect();
-            let targets: Vec<f32> =
-                group.iter().flat_map(|index| &examples[*index].target).copied().collect();
-            let each = targets.len() / group.len();
+            let size = questions[0].size;
+            let each = self.checkpoint.architecture.latents(size);
             let slope = 2.0 * scale / (each * examples.len()) as f32;
             let out = run.differentiate(self.ask(&questions), |out| {
-                let targets = Tensor::from_values(out.device(), out.shape(), DType::F32, &targets);
+                let target = |place: usize| self.as_given(size, &examples[group[place]].target);
+                let targets = self.stacked(out.shape(), DType::F32, group.len(), &target);
                 pointwise::combine(slope, out, -slope, &targets, out.dtype())
             })?;
             for (index, answer) in group.into_iter().zip(out.read()?.chunks(each)) {
-                answers[index] = answer.to_vec();
+                answers[index] = self.as_cells(size, answer);
             }
         }
         run.finish()?;
         Ok(answers)
     }
 
-    /// The denoiser's inputs, for questions of one size.
-    fn ask(&self, questions: &[&Question]) -> Vec<Tensor> {
-        let Architecture { clip, unet, .. } = self.architecture;
-        let (count, [height, width]) = (questions.len(), questions[0].size);
-        let all = |part: &dyn Fn(&Question) -> Vec<f32>| {
-            questions.iter().map(|question| part(question)).collect::<Vec<_>>().concat()
-        };
-        let inputs = [
-            self.input(
-                &[count, height, width, unet.channels],
-                &all(&|question| question.noisy.clone()),
-            ),
-            self.input(
-                &[count, unet.widths[0]],
-                &all(&|question| unet.time_features(question.timestep)),
-            ),
-            self.input(
-                &[count, clip.positions, clip.width],
-                &all(&|question| question.text.clone()),
-            ),
-        ];
-        inputs.map(|input| input.to(self.executor.device)).into()
-    }
-
-    fn input(&self, shape: &[usize], values: &[f32]) -> Tensor {
-        Tensor::from_values(
+    /// The input stays on the host, as it may have to go in bands.
+    fn through_vae(&self, shape: &[usize], values: &[f32]) -> Result<Vec<f32>> {
+        let input = Tensor::from_values(
             self.executor.device.host(),
             shape,
             self.executor.types.activations,
             values,
-        )
+        );
+        Ok(self.infer(&self.executor.start(None), vec![input])?.remove(0))
     }
 
-    fn infer(&self, run: &Run, inputs: Vec<Tensor>) -> Result<Vec<f32>> {
-        let values = run.infer(inputs).read();
+    fn infer(&self, run: &Run, inputs: Vec<Tensor>) -> Result<Vec<Vec<f32>>> {
+        let values = run.infer(inputs).iter().map(Tensor::read).collect();
         // An output in bands is on the host, which knows nothing of the device's failures.
         self.executor.device.status().and(values)
     }

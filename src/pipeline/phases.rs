@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::target::{Room, Target};
 use super::workload::{Task, Workload};
+use crate::config::Quantize;
 use crate::data::Size;
 use crate::layers::Limit;
 use crate::memory::{self, Budget, Footprint, Plan, Problem, StageCost, Types};
@@ -163,6 +164,7 @@ impl Workload<'_> {
         self.rehearse(task, &passes, size, plan.micro_batch)?;
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
         let seconds = target.rates().seconds(device.take_work()) * passes_in_step as f64;
+        let read = passes.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
             self.rehearse(task, &passes, size, 1)?;
         }
@@ -170,6 +172,7 @@ impl Workload<'_> {
             device: if target.is_cpu() { 0 } else { device.peak() },
             host: device.host().peak(),
             seconds,
+            read,
         })
     }
 
@@ -194,30 +197,29 @@ impl Workload<'_> {
         ticks.borrow_mut().clear();
         self.rehearse(task, &passes, size, micro_batch)
             .expect("a dry device with no limit refuses nothing");
-        let adapters = |stage| self.adapters(task).and_then(|adapters| adapters.of_stage(stage));
+        let adapters = |stage: &Stage| self.adapters.of_stage(stage.number?);
         let cost =
             |(index, (stage, (kept_bytes, forward_seconds))): (usize, (&Stage, _))| StageCost {
-                weight_bytes: stage.weights.iter().map(|weight| types.bytes(weight)).sum(),
-                adapter_bytes: adapters(index).map_or(0, |(range, _)| 4 * range.len() as u64),
+                weight_bytes: passes.executor.weight_bytes(index),
+                adapter_bytes: adapters(stage).map_or(0, |(range, _)| 4 * range.len() as u64),
                 kept_bytes,
                 forward_seconds,
             };
         model.stages.iter().zip(ticks.take()).enumerate().map(cost).collect()
     }
 
-    /// The encoders always run in f32: some VAEs overflow in f16, and cached encodings then serve
-    /// every precision. Weights stay as narrow as the file has them.
+    /// The encoders and the decoder run in f32: T5 and some VAEs overflow in f16, and cached
+    /// encodings then serve every precision.
     fn types(&self, task: Task, target: &Target) -> Types {
         let activations =
             if matches!(task, Task::Train | Task::Denoise) { target.dtype } else { DType::F32 };
-        let stored = self.checkpoint.stored_type(self.model(task));
-        let stays_narrow = activations == DType::F32 && target.dtypes.contains(&stored);
-        Types { activations, weights: if stays_narrow { stored } else { activations } }
+        let native = DType::ALL.map(|dtype| target.dtypes.contains(&dtype));
+        Types { activations, native, quantize: self.quantize.map(Quantize::format) }
     }
 
     /// Host memory outside tensors.
     fn fixed(&self) -> u64 {
-        let clip = &self.checkpoint.architecture.clip;
+        let architecture = &self.checkpoint.architecture;
         let area = self
             .tasks
             .iter()
@@ -226,7 +228,14 @@ impl Workload<'_> {
             .max()
             .unwrap_or(0);
         // A picture's values on their way in or out, and each example's latents and text.
-        let pictures = 32 * area + self.batch * (area + 8 * clip.positions * clip.width);
+        let (latents, text) = (
+            area / architecture.vae.factor().pow(2) * architecture.vae.channels,
+            architecture.text.context().iter().product::<usize>(),
+        );
+        let pictures = 32 * area + self.batch * (16 * latents + 8 * text);
+        // T5's biases are built on the host first.
+        let biases = architecture.text.t5.as_ref().map_or(0, |t5| 8 * t5.heads * t5.tokens.pow(2));
+        let pictures = pictures.max(biases);
         self.held + self.checkpoint.largest_read() + pictures as u64
     }
 }

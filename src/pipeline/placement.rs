@@ -140,6 +140,12 @@ impl<'a> Request<'a> {
         }
     }
 
+    pub(super) fn target(&self, gpu: &Adapter, card: Option<&Card>) -> Result<Target> {
+        let (family, precision) =
+            (self.workload.checkpoint.architecture.family, self.hardware.precision);
+        Ok(Target::gpu(gpu, card, precision)?.suiting(family, precision))
+    }
+
     fn ram(&self, held: u64) -> u64 {
         let free = device::free_ram() + held;
         let asked = self.hardware.ram.unwrap_or(u64::MAX).min(Room::ENDLESS.ram);
@@ -152,9 +158,9 @@ impl<'a> Request<'a> {
 
     /// A placement on `gpu`, or the memory in which none was found.
     fn try_gpu(&self, gpu: &Adapter) -> Result<Result<Placement, (Target, Room)>> {
-        let (precision, before) = (self.hardware.precision, gpu.memory());
+        let before = gpu.memory();
         let (unopened, mut room) =
-            (Target::gpu(gpu, None, precision)?, self.room(Some(gpu), Room { vram: 0, ram: 0 }));
+            (self.target(gpu, None)?, self.room(Some(gpu), Room { vram: 0, ram: 0 }));
         if unopened.budget(room, 0).is_none() {
             return Ok(Err((unopened, room)));
         }
@@ -165,7 +171,7 @@ impl<'a> Request<'a> {
             }
             opened => opened?,
         };
-        let target = Target::gpu(gpu, Some(&card), precision)?;
+        let target = self.target(gpu, Some(&card))?;
         let taken = before.zip(gpu.memory()).map_or(0, |(before, after)| {
             match before.ours.zip(after.ours) {
                 Some((before, after)) => after.saturating_sub(before),
@@ -316,6 +322,11 @@ impl Placement {
             .iter()
             .find(|phase| phase.task == task)
             .expect("every task of the workload is planned")
+    }
+
+    /// Whether it is the CPU, or a GPU that is only emulated.
+    pub fn is_slow(&self) -> bool {
+        self.adapter.as_ref().is_none_or(Adapter::emulates)
     }
 
     pub fn arena(&self) -> u64 {

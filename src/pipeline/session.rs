@@ -9,7 +9,7 @@ use lorakiln_shaders::check::Fault;
 use super::passes::Passes;
 use super::phases::Phase;
 use super::placement::{Caps, Placement, Request};
-use super::target::{Room, Target};
+use super::target::Room;
 use super::workload::Task;
 use crate::config::DeviceName;
 use crate::device;
@@ -114,9 +114,7 @@ impl<'a> Session<'a> {
             return false;
         }
         self.considered.set(room);
-        let on_gpu = passed_over
-            .as_ref()
-            .and_then(|(gpu, _)| Target::gpu(gpu, None, self.request.hardware.precision).ok());
+        let on_gpu = passed_over.as_ref().and_then(|(gpu, _)| self.request.target(gpu, None).ok());
         if on_gpu.is_some_and(|target| self.request.workload.plan(&target, room).is_some()) {
             return true;
         }
@@ -129,7 +127,7 @@ impl<'a> Session<'a> {
         match env::var("LORAKILN_MATRIX_UNITS").as_deref() {
             Ok("on") => true,
             Ok("off") => false,
-            _ => self.placement.adapter.as_ref().is_some_and(|gpu| !gpu.emulates()),
+            _ => !self.placement.is_slow(),
         }
     }
 }

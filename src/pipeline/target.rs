@@ -8,6 +8,7 @@ use crate::config::{Backend, DeviceName, Precision};
 use crate::device::{Adapter, Kind};
 use crate::error::{Error, Result};
 use crate::memory::{Budget, Footprint, Rates};
+use crate::models::Family;
 
 /// The block that wgpu takes for itself when a card is opened.
 pub const FIRST_BLOCK: u64 = 8 * MIB;
@@ -91,6 +92,16 @@ impl Target {
             shared: adapter.kind != Kind::Discrete,
             overlaps: adapter.name.backend == Backend::Cuda && adapter.kind == Kind::Discrete,
         })
+    }
+
+    /// With bf16 as the automatic choice, where there is any: FLUX was made in it.
+    pub fn suiting(self, family: Family, precision: Precision) -> Self {
+        let wants_range = family == Family::Flux && precision == Precision::Auto;
+        if wants_range && self.dtypes.contains(&DType::BF16) {
+            Self { dtype: DType::BF16, ..self }
+        } else {
+            self
+        }
     }
 
     pub fn is_cpu(&self) -> bool {

@@ -5,11 +5,13 @@ use std::time::Instant;
 use lorakiln_shaders::check::Needs;
 use lorakiln_shaders::{Device, DeviceError};
 
-use super::passes::{Example, Passes, Question};
+use super::inputs::{Question, Text};
+use super::passes::{Example, Passes};
 use super::phases::Phase;
+use crate::config::Quantize;
 use crate::data::Size;
-use crate::layers::Adapters;
-use crate::memory::{Executor, Lora, Plan, Types};
+use crate::layers::{Adapters, Form, Storage};
+use crate::memory::{Executor, Lora, Plan, Source, Types};
 use crate::models::Model;
 use crate::weights::Checkpoint;
 
@@ -29,13 +31,31 @@ pub struct Workload<'a> {
     /// Each task, with every size of picture that it will meet.
     pub tasks: Vec<(Task, Vec<Size>)>,
     pub batch: usize,
-    pub unet_adapters: &'a Adapters,
-    pub text_adapters: Option<&'a Adapters>,
+    pub adapters: &'a Adapters,
+    pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
     pub held: u64,
 }
 
 impl<'a> Workload<'a> {
+    /// One picture at a time, with nothing held.
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        adapters: &'a Adapters,
+        tasks: &[Task],
+        sizes: &[Size],
+    ) -> Self {
+        let tasks = tasks.iter().map(|task| (*task, sizes.to_vec())).collect();
+        Self {
+            checkpoint,
+            tasks,
+            batch: 1,
+            adapters,
+            quantize: checkpoint.options.quantize,
+            held: 0,
+        }
+    }
+
     /// One task, at one size.
     pub fn only(&self, task: Task, size: Size) -> Self {
         Self { tasks: vec![(task, vec![size])], ..self.clone() }
@@ -53,17 +73,27 @@ impl<'a> Workload<'a> {
     pub fn needs(&self, phases: &[Phase], units: bool) -> Vec<Needs> {
         let mut all: Vec<Needs> = Vec::new();
         for Phase { task, types, .. } in phases {
-            let (dtype, weights) = (types.activations, types.weights);
-            let alike =
-                all.iter().position(|needs| (needs.dtype, needs.weights) == (dtype, weights));
-            let mut needs = alike
-                .map_or(Needs { dtype, weights, head_sizes: Vec::new(), units }, |index| {
-                    all.remove(index)
-                });
-            needs.head_sizes.extend(&self.model(*task).head_sizes);
-            needs.head_sizes.sort_unstable();
-            needs.head_sizes.dedup();
-            all.push(needs);
+            let (model, dtype) = (self.model(*task), types.activations);
+            for weight in model.weights().filter(|weight| !matches!(weight.form, Form::Vector(_))) {
+                let (weights, format) = match self.checkpoint.storage(weight, *types) {
+                    Storage::Plain(weights) => (weights, None),
+                    Storage::Packed { format, .. } => (dtype, Some(format)),
+                };
+                let alike =
+                    all.iter().position(|needs| (needs.dtype, needs.weights) == (dtype, weights));
+                let needs = match alike {
+                    Some(index) => &mut all[index],
+                    None => all.push_mut(Needs {
+                        dtype,
+                        weights,
+                        formats: Vec::new(),
+                        head_sizes: Vec::new(),
+                        units,
+                    }),
+                };
+                include(&mut needs.formats, format);
+                include(&mut needs.head_sizes, model.head_sizes.iter().copied());
+            }
         }
         all
     }
@@ -80,7 +110,7 @@ impl<'a> Workload<'a> {
         'a: 'b,
     {
         let executor = Executor::load(self.model(task), self.checkpoint, device, types, plan, tick);
-        Passes { executor, architecture: &self.checkpoint.architecture }
+        Passes { executor, checkpoint: self.checkpoint }
     }
 
     /// Runs a task once on zeros, and returns the seconds that it took. Training takes `pictures`.
@@ -92,51 +122,50 @@ impl<'a> Workload<'a> {
         pictures: usize,
     ) -> Result<f64, DeviceError> {
         let architecture = &self.checkpoint.architecture;
-        let cells = size.map(|side| side / architecture.vae.factor());
-        let latents = || vec![0.0; cells[0] * cells[1] * architecture.vae.channels];
-        let text = || vec![0.0; architecture.clip.positions * architecture.clip.width];
-        let question = || Question { size: cells, noisy: latents(), timestep: 500.0, text: text() };
-        let adapters = self.adapters(task);
-        let len = adapters.filter(|_| !passes.executor.device.is_dry()).map_or(0, Adapters::len);
-        let (values, mut gradient) = (vec![0.0; len], vec![0.0; len]);
-        let lora = adapters.map(|adapters| Lora { adapters, values: &values });
+        // A dry run never looks at values.
+        let zeros =
+            |count: usize| vec![0.0; if passes.executor.device.is_dry() { 0 } else { count }];
+        let (latents, text) = (|| zeros(architecture.latents(size)), &architecture.text);
+        let question = || {
+            let (context, pooled) = (zeros(text.context().iter().product()), zeros(text.pooled()));
+            let text = Text { tokens: text.pad([0; 2], &[], &[]), context, pooled };
+            Question { noisy: latents(), timestep: 500.0, ..Question::new(size, text) }
+        };
+        let lora = Lora { adapters: self.adapters, values: &zeros(self.adapters.len()) };
 
         let start = Instant::now();
         match task {
-            Task::ReadText => drop(passes.read_text(lora, &text())?),
-            Task::Encode => drop(passes.encode(size, &vec![0.0; size[0] * size[1] * 3])?),
-            Task::Denoise => drop(passes.denoise(&passes.executor.start(lora), &question())?),
-            Task::Decode => drop(passes.decode(cells, &latents())?),
+            Task::ReadText => drop(passes.read_text(Some(lora), question().text.tokens)?),
+            Task::Encode => drop(passes.encode(size, &zeros(size[0] * size[1] * 3))?),
+            Task::Denoise => drop(passes.denoise(&passes.executor.start(Some(lora)), &question())?),
+            Task::Decode => drop(passes.decode(size, &latents())?),
             Task::Train => {
                 let examples: Vec<_> = (0..pictures)
                     .map(|_| Example { question: question(), target: latents() })
                     .collect();
-                passes.differentiate(
-                    Lora { adapters: self.unet_adapters, values: &values },
-                    &examples,
-                    1.0,
-                    &mut gradient,
-                )?;
+                passes.differentiate(lora, &examples, 1.0, &mut zeros(self.adapters.len()))?;
             }
         }
         Ok(start.elapsed().as_secs_f64())
     }
 
-    pub(super) fn model(&self, task: Task) -> &'a Model {
+    pub fn model(&self, task: Task) -> &'a Model {
         let models = &self.checkpoint.models;
         match task {
             Task::ReadText => &models.text,
             Task::Encode => &models.encoder,
-            Task::Train | Task::Denoise => &models.unet,
+            Task::Train if self.adapters.text_start().is_some() => &models.joint,
+            Task::Train | Task::Denoise => &models.denoiser,
             Task::Decode => &models.decoder,
         }
     }
+}
 
-    pub(super) fn adapters(&self, task: Task) -> Option<&'a Adapters> {
-        match task {
-            Task::ReadText => self.text_adapters,
-            Task::Train | Task::Denoise => Some(self.unet_adapters),
-            Task::Encode | Task::Decode => None,
+/// Adds to a sorted list what it lacks.
+fn include<T: Ord>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
+    for item in items {
+        if let Err(place) = list.binary_search(&item) {
+            list.insert(place, item);
         }
     }
 }

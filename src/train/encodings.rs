@@ -1,47 +1,43 @@
 //! A run's encoded captions and pictures, kept in the cache and read back at each step.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::fs;
 
-use rand::RngExt;
-
-use super::Job;
 use super::gradient::example;
+use super::{Job, timesteps};
 use crate::data::{Cache, Item, Key, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
-use crate::models::Schedule;
+use crate::layers::{Part, Weight};
+use crate::models::Tokens;
 use crate::pipeline::passes::Example;
-use crate::pipeline::{Session, Task};
-use crate::weights::{Checkpoint, Tokenizer};
+use crate::pipeline::{Question, Session, Task, Text};
+use crate::weights::Tokenizer;
 use crate::{files, random};
 
+/// T5 is too large to hash whole at each start, so only this much of each of its weights is.
+const T5_SAMPLE: usize = 1 << 20;
+
 pub struct Encodings<'a> {
-    checkpoint: &'a Checkpoint,
+    job: &'a Job,
     cache: Cache,
-    tokenizer: Tokenizer,
-    /// Hashes of each encoder's weights and settings.
-    text_encoder: String,
+    pub tokenizer: Tokenizer,
+    /// Hashes of the encoders' weights and settings.
+    text_encoders: OnceCell<String>,
     vae: String,
 }
 
 impl<'a> Encodings<'a> {
-    pub fn open(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let (architecture, models) = (&checkpoint.architecture, &checkpoint.models);
+    pub fn open(job: &'a Job, report: &dyn Fn(Event)) -> Result<Self> {
+        let checkpoint = &job.checkpoint;
+        let vae = checkpoint.digest(checkpoint.models.encoder.weights(), |_| usize::MAX);
         Ok(Self {
-            checkpoint,
+            job,
             cache: Cache::open(&files::cache_folder())?,
-            tokenizer: checkpoint.tokenizer()?,
-            text_encoder: format!(
-                "{} {:?}",
-                checkpoint.digest(&models.text, usize::MAX),
-                architecture.clip
-            ),
-            vae: format!(
-                "{} {:?}",
-                checkpoint.digest(&models.encoder, usize::MAX),
-                architecture.vae
-            ),
+            tokenizer: Tokenizer::of(checkpoint, report)?,
+            text_encoders: OnceCell::new(),
+            vae: format!("{vae} {:?}", checkpoint.architecture.vae),
         })
     }
 
@@ -50,23 +46,24 @@ impl<'a> Encodings<'a> {
     }
 
     /// Encodes whatever the job needs and the cache lacks.
-    pub fn complete(&self, job: &Job, session: &Session, tick: &dyn Fn()) -> Result {
-        let report = session.request.report;
-        let prompts = job.config.sample_prompts.iter().flat_map(|prompt| [prompt.as_str(), ""]);
-        let texts: BTreeSet<_> =
-            job.dataset.items.iter().map(|item| item.caption.as_str()).chain(prompts).collect();
-        self.tokenizer.report_cuts(texts.iter().copied(), report);
-        let missing: Vec<_> =
-            texts.into_iter().filter(|text| self.text(text).is_err()).inspect(|_| tick()).collect();
+    pub fn complete(&self, session: &Session, tick: &dyn Fn()) -> Result {
+        let (job, report) = (self.job, session.request.report);
+        let captions: BTreeSet<_> =
+            job.dataset.items.iter().map(|item| item.caption.as_str()).collect();
+        let texts =
+            captions.iter().copied().chain(job.config.sample_prompts.iter().map(String::as_str));
+        self.tokenizer.report_cuts(&job.checkpoint.architecture.text, texts, report);
+        let missing: Vec<_> = captions
+            .into_iter()
+            .filter(|text| self.text(text).is_err())
+            .inspect(|_| tick())
+            .collect();
         if !missing.is_empty() {
             let passes = session.load(Task::ReadText, tick);
-            for (index, text) in missing.iter().enumerate() {
-                let (key, embeddings) = self.text_key(text);
-                self.keep(
-                    key,
-                    &passes.read_text(None, &embeddings).map_err(from_device)?,
-                    "text encoder",
-                )?;
+            for (index, caption) in missing.iter().enumerate() {
+                let Text { tokens, context, pooled } =
+                    passes.read_text(None, self.tokens(caption)).map_err(from_device)?;
+                self.keep(self.text_key(&tokens), &[context, pooled].concat(), "text encoder")?;
                 report(Event::progress("encoding captions", index + 1, missing.len()));
             }
         }
@@ -103,15 +100,10 @@ impl<'a> Encodings<'a> {
         Ok(())
     }
 
-    /// The text encoder's states for a caption or a prompt.
-    pub fn text(&self, text: &str) -> Result<Vec<f32>> {
-        self.cached(self.text_key(text).0)
-    }
-
     /// What the picture at `place` in the batch of `step` is trained on.
-    pub fn example(&self, item: &Item, seed: u64, step: usize, place: usize) -> Result<Example> {
-        let architecture = &self.checkpoint.architecture;
-        let generator = |purpose| random::generator(seed, purpose, &[step, place]);
+    pub fn example(&self, item: &Item, step: usize, place: usize) -> Result<Example> {
+        let (config, architecture) = (&self.job.config, &self.job.checkpoint.architecture);
+        let generator = |purpose| random::generator(config.seed, purpose, &[step, place]);
         let (moments, channels) = (self.cached(self.picture_key(item))?, architecture.vae.channels);
         let cells = moments
             .chunks(2 * channels)
@@ -120,13 +112,43 @@ impl<'a> Encodings<'a> {
         let latents: Vec<f32> =
             cells.zip(draws).map(|((mean, deviation), draw)| mean + deviation * draw).collect();
         let noise = random::normal(&mut generator("noise"), latents.len());
-        let timestep = generator("timestep").random_range(0..Schedule::STEPS as u32) as f32;
-        Ok(example(architecture, item.bucket, &latents, noise, timestep, self.text(&item.caption)?))
+        let (schedule, patches) = (&architecture.schedule, architecture.patches(item.bucket));
+        let question = Question {
+            timestep: timesteps::draw(schedule, &config.flow, patches, &mut generator("timestep")),
+            original: item.size,
+            crop: item.crop(),
+            ..Question::new(item.bucket, self.text(&item.caption)?)
+        };
+        Ok(example(schedule, question, &latents, &noise))
     }
 
-    fn text_key(&self, text: &str) -> (Key, Vec<f32>) {
-        let embeddings = self.checkpoint.embed(&self.tokenizer.encode(text).0);
-        (Key::new(&[self.text_encoder.as_bytes(), bytemuck::cast_slice(&embeddings)]), embeddings)
+    fn text(&self, caption: &str) -> Result<Text> {
+        let tokens = self.tokens(caption);
+        if !self.job.caches_text() {
+            return Ok(Text { tokens, ..Text::default() });
+        }
+        let mut context = self.cached(self.text_key(&tokens))?;
+        let pooled =
+            context.split_off(context.len() - self.job.checkpoint.architecture.text.pooled());
+        Ok(Text { tokens, context, pooled })
+    }
+
+    fn tokens(&self, caption: &str) -> Tokens {
+        self.tokenizer.encode(&self.job.checkpoint.architecture.text, caption)
+    }
+
+    fn text_key(&self, tokens: &Tokens) -> Key {
+        let encoders = self.text_encoders.get_or_init(|| {
+            let (checkpoint, config) =
+                (&self.job.checkpoint, &self.job.checkpoint.architecture.text);
+            let sample =
+                |weight: &Weight| if weight.part == Part::T5 { T5_SAMPLE } else { usize::MAX };
+            format!(
+                "{} {config:?}",
+                checkpoint.digest(checkpoint.models.text.weights().chain(&config.tables()), sample)
+            )
+        });
+        Key::new(&[encoders.as_bytes(), format!("{tokens:?}").as_bytes()])
     }
 
     fn picture_key(&self, item: &Item) -> Key {
@@ -148,7 +170,7 @@ impl<'a> Encodings<'a> {
         if !values.iter().all(|value| value.is_finite()) {
             let message = format!(
                 "the {encoder} of `{}` gave numbers that are not finite",
-                self.checkpoint.path.display()
+                self.job.checkpoint.path.display()
             );
             return Err(Error::new(
                 ErrorKind::Unsound,

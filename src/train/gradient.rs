@@ -3,29 +3,20 @@
 use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Size;
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::memory::Lora;
-use crate::models::Architecture;
-use crate::pipeline::passes::{Example, Passes, Question};
+use crate::models::Schedule;
+use crate::pipeline::Question;
+use crate::pipeline::passes::{Example, Passes};
+use crate::sample::blend;
 
-/// The example of finding `noise` in the `latents` of a picture of `size` pixels.
-pub fn example(
-    architecture: &Architecture,
-    size: Size,
-    latents: &[f32],
-    noise: Vec<f32>,
-    timestep: f32,
-    text: Vec<f32>,
-) -> Example {
-    let (signal, strength) = architecture.schedule.mix(timestep as usize);
-    let noisy = latents
-        .iter()
-        .zip(&noise)
-        .map(|(value, noise)| signal * value + strength * noise)
-        .collect();
-    let size = size.map(|side| side / architecture.vae.factor());
-    Example { question: Question { size, noisy, timestep, text }, target: noise }
+/// The example of `latents` under `noise`, at the question's timestep.
+pub fn example(schedule: &Schedule, question: Question, latents: &[f32], noise: &[f32]) -> Example {
+    let mix = schedule.mix(question.timestep);
+    Example {
+        question: Question { noisy: blend(mix, latents, noise), ..question },
+        target: blend(schedule.target(mix), latents, noise),
+    }
 }
 
 /// What the loss is multiplied by in f16, where most gradients would otherwise round to zero.

@@ -1,19 +1,20 @@
 //! A run's settings joined with its model and its pictures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::gradient::LossScale;
-use super::optimizer::Optimizer;
+use super::optimizer::{Optimizer, first_values};
 use super::outputs::samples_folder;
 use super::state::State;
-use crate::config::{TrainConfig, check_side};
+use super::targets;
+use crate::config::{FlowOptions, Naming, TrainConfig, check_side};
 use crate::data::{self, Buckets, Dataset};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::{Event, Forecast};
-use crate::layers::Adapters;
-use crate::models::UnetConfig;
+use crate::layers::{Adapters, Part};
+use crate::models::{Family, Role};
 use crate::pipeline::{Placement, Request, Task, Workload};
-use crate::weights::Checkpoint;
+use crate::weights::{Checkpoint, lora};
 
 pub struct Job {
     pub config: TrainConfig,
@@ -28,19 +29,61 @@ impl Job {
         config.check()?;
         // A mistyped folder should not cost a download first.
         let listing = data::list(&config.data, &samples_folder(&config.out))?;
-        let checkpoint = Checkpoint::open(&config.model, report)?;
+        let checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
         let (resolution, factor) = (
             config.resolution.unwrap_or(checkpoint.architecture.resolution),
-            checkpoint.architecture.vae.factor(),
+            checkpoint.architecture.granule(),
         );
         check_side("--resolution", resolution, factor)?;
         let dataset = Dataset::scan(listing, config, &Buckets::new(resolution, factor), report)?;
-        Ok(Self::new(config.clone(), checkpoint, dataset))
+        Self::new(config.clone(), checkpoint, dataset)
     }
 
-    pub fn new(config: TrainConfig, checkpoint: Checkpoint, dataset: Dataset) -> Self {
-        let adapters = UnetConfig::adapters(&checkpoint.models.unet, config.rank, config.alpha());
-        Self { config, checkpoint, dataset, adapters }
+    pub fn new(config: TrainConfig, checkpoint: Checkpoint, dataset: Dataset) -> Result<Self> {
+        let (options, family) = (&config.adapter, checkpoint.architecture.family);
+        if config.flow != FlowOptions::default() && family != Family::Flux {
+            return Err(Error::input(
+                format!("--timesteps and --flow-shift are not for {}", family.name()),
+                "leave them out: they are for FLUX",
+            ));
+        }
+        let adapters = match &options.from {
+            Some(path) => {
+                let loaded = lora::read(path, &checkpoint)?;
+                loaded.check_trainable(path)?;
+                if options.text_learning_rate.is_some() && loaded.adapters.text_start().is_none() {
+                    return Err(Error::file(
+                        path,
+                        "adapts no text encoder, so --text-lr has nothing to train",
+                        "leave --text-lr out",
+                    ));
+                }
+                loaded.adapters
+            }
+            None => targets::choose(&config, &checkpoint)?,
+        };
+        if options.naming == Naming::Diffusers
+            && adapters.modules.iter().any(|module| module.choice.dora)
+        {
+            return Err(Error::input(
+                "diffusers' naming has no place for a DoRA along the input axis",
+                "leave --naming out",
+            ));
+        }
+        Ok(Self { config, checkpoint, dataset, adapters })
+    }
+
+    /// The text encoders' peak rate, if they are trained.
+    pub fn text_learning_rate(&self) -> Option<f32> {
+        self.adapters.text_start().map(|_| {
+            self.config.adapter.text_learning_rate.unwrap_or(self.config.learning_rate / 2.0)
+        })
+    }
+
+    /// Whether a step takes anything from the text encoders that it does not compute itself.
+    pub fn caches_text(&self) -> bool {
+        self.adapters.text_start().is_none()
+            || self.checkpoint.models.joint.inputs.contains(&Role::Context)
     }
 
     pub fn steps(&self) -> usize {
@@ -67,21 +110,19 @@ impl Job {
 
     pub fn request<'a>(&'a self, report: &'a dyn Fn(Event)) -> Request<'a> {
         let (buckets, square) = (self.dataset.buckets(), vec![[self.resolution(); 2]]);
-        let mut tasks = vec![
-            (Task::ReadText, square.clone()),
-            (Task::Encode, buckets.clone()),
-            (Task::Train, buckets),
+        let samples = !self.config.sample_prompts.is_empty();
+        let tasks = [
+            (self.caches_text() || samples).then(|| (Task::ReadText, square.clone())),
+            Some((Task::Encode, buckets.clone())),
+            Some((Task::Train, buckets)),
+            samples.then(|| (Task::Denoise, square.clone())),
+            samples.then_some((Task::Decode, square)),
         ];
-        if !self.config.sample_prompts.is_empty() {
-            tasks.extend([(Task::Denoise, square.clone()), (Task::Decode, square)]);
-        }
         let workload = Workload {
-            checkpoint: &self.checkpoint,
-            tasks,
+            tasks: tasks.into_iter().flatten().collect(),
             batch: self.config.batch,
-            unet_adapters: &self.adapters,
-            text_adapters: None,
             held: self.held(),
+            ..Workload::new(&self.checkpoint, &self.adapters, &[], &[])
         };
         Request {
             fallback: self.config.fallback,
@@ -90,7 +131,7 @@ impl Job {
     }
 
     pub fn forecast(&self, request: &Request, placement: &Placement) -> Forecast {
-        let TrainConfig { batch, rank, .. } = self.config;
+        let batch = self.config.batch;
         let (pictures, buckets, steps) =
             (self.dataset.items.len(), self.dataset.buckets().len(), self.steps());
         let plural = |count: usize, noun: &str| {
@@ -104,51 +145,64 @@ impl Job {
                 self.resolution()
             ),
             format!(
-                "Run: {} of batch {batch}, for a LoRA of rank {rank} on {} layers.",
+                "Run: {} of batch {batch}, for {}.",
                 plural(steps, "step"),
-                self.adapters.modules.len()
+                self.describe_lora()
             ),
         ];
         placement.forecast(request, steps, about)
     }
 
+    fn describe_lora(&self) -> String {
+        let modules = &self.adapters.modules;
+        let ranks: BTreeSet<_> = modules.iter().map(|module| module.choice.rank).collect();
+        let ranks: Vec<_> = ranks.iter().map(usize::to_string).collect();
+        let kind = if modules.iter().any(|module| module.choice.dora) { "DoRA" } else { "LoRA" };
+        let in_text = modules.iter().filter(|module| module.part() != Part::Denoiser).count();
+        let text = self
+            .text_learning_rate()
+            .map(|rate| format!(", {in_text} of them in the text encoder at a rate of {rate}"));
+        let from = self
+            .config
+            .adapter
+            .from
+            .as_ref()
+            .map(|path| format!(", going on from `{}`", path.display()));
+        format!(
+            "a {kind} of rank {} on {} layers{}{}",
+            ranks.join(" or "),
+            modules.len(),
+            text.unwrap_or_default(),
+            from.unwrap_or_default()
+        )
+    }
+
     /// The state before the first step.
-    pub fn first_state(&self) -> State {
-        let mut pictures = blake3::Hasher::new();
-        for item in &self.dataset.items {
-            pictures.update(&item.digest).update(
-                format!("{} {} {}", item.repeats, item.caption.len(), item.caption).as_bytes(),
-            );
-        }
-        let model = self
-            .checkpoint
-            .models
-            .all()
-            .map(|model| self.checkpoint.digest(model, 4096).to_hex()[..16].to_owned());
-        // All that decides what a run learns, but for its length.
-        let settings = [
-            ("the model", model.concat()),
-            ("the pictures or captions", pictures.finalize().to_string()),
-            ("--resolution", self.resolution().to_string()),
-            ("--batch", self.config.batch.to_string()),
-            ("--rank", self.config.rank.to_string()),
-            ("--alpha", self.config.alpha().to_string()),
-            ("--lr", self.config.learning_rate.to_string()),
-            ("--seed", self.config.seed.to_string()),
-        ];
-        State {
-            settings: BTreeMap::from(settings.map(|(name, value)| (name.to_owned(), value))),
+    pub fn first_state(&self, settings: BTreeMap<String, String>) -> Result<State> {
+        let values = match &self.config.adapter.from {
+            Some(path) => lora::read(path, &self.checkpoint)?.values,
+            None => {
+                let mut values = first_values(&self.adapters, self.config.seed);
+                for module in self.adapters.modules.iter().filter(|module| module.choice.dora) {
+                    values[module.magnitudes.clone()]
+                        .copy_from_slice(&self.checkpoint.column_norms(&module.layers[0]));
+                }
+                values
+            }
+        };
+        Ok(State {
+            settings,
             started: super::metadata::now(),
             scale: LossScale::default(),
-            optimizer: Optimizer::new(&self.adapters, self.config.seed),
-        }
+            optimizer: Optimizer::new(values),
+        })
     }
 
     /// Host memory outside tensors.
     fn held(&self) -> u64 {
-        // The worker has the LoRA, its gradient and two moments. While a state travels, there are
-        // two copies of it in the worker and three in the supervisor, of three numbers a weight.
-        let optimizer = 4 * (4 + 5 * 3) * self.adapters.len();
+        // A state has three numbers for each of the LoRA's. While one travels, the worker has it
+        // and the supervisor has it and the last. A step needs less: one more, for the gradient.
+        let optimizer = 4 * 3 * 3 * self.adapters.len();
         // Decoding, flattening and scaling hold up to 16 bytes for each pixel of the largest picture.
         let picture = self
             .dataset

@@ -1,6 +1,7 @@
 //! How a supervisor starts a worker and hears from it, whether that is a process or a thread.
 //!
-//! Between processes a message is a marked line of JSON with a length, then that many bytes.
+//! Between processes a message is a marked line of JSON with the lengths of some lists of
+//! f32, and then those lists.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Write};
@@ -66,8 +67,8 @@ pub enum Report {
     Trusted,
     /// Sampling for a step begins, or with `None` is over.
     Sampling(Option<usize>),
-    /// The bytes that come with this are the sound state after so many steps.
-    State(usize),
+    /// A sound state. Its lists come beside it.
+    State(Box<State>),
     End(Ending),
 }
 
@@ -80,26 +81,27 @@ pub enum Ending {
     Failed(Error),
 }
 
-pub type Message = (Report, Vec<u8>);
+pub type Message = (Report, Vec<Vec<f32>>);
+type Deliver = dyn Fn(Report, &[&[f32]]);
 
 /// The worker's end.
 pub struct Uplink {
-    deliver: Box<dyn Fn(Message)>,
+    deliver: Box<Deliver>,
     dismissed: Arc<AtomicBool>,
     last: Cell<Instant>,
 }
 
 impl Uplink {
-    fn new(dismissed: Arc<AtomicBool>, deliver: impl Fn(Message) + 'static) -> Self {
+    fn new(dismissed: Arc<AtomicBool>, deliver: impl Fn(Report, &[&[f32]]) + 'static) -> Self {
         Self { deliver: Box::new(deliver), dismissed, last: Cell::new(Instant::now()) }
     }
 
     pub fn send(&self, report: Report) {
-        (self.deliver)((report, Vec::new()));
+        (self.deliver)(report, &[]);
     }
 
-    pub fn send_state(&self, step: usize, bytes: Vec<u8>) {
-        (self.deliver)((Report::State(step), bytes));
+    pub fn send_state(&self, state: &State) {
+        (self.deliver)(Report::State(state.without_lists().into()), &state.optimizer.lists());
     }
 
     pub fn beat(&self) {
@@ -116,11 +118,6 @@ impl Uplink {
             false => Ok(()),
         }
     }
-
-    fn serve(&self, orders: Orders, state: &[u8]) -> Ending {
-        let state = State::from_bytes(state).expect("the supervisor holds a sound state");
-        worker::work(orders, state, self)
-    }
 }
 
 /// The supervisor's end. Dropping it ends the worker.
@@ -131,16 +128,19 @@ pub struct Downlink {
 }
 
 impl Downlink {
-    pub fn start(orders: &Orders, state: &[u8]) -> Result<Self> {
+    pub fn start(orders: &Orders, state: &State) -> Result<Self> {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
         let mut link = Self { messages, process: None, dismissed: Arc::default() };
         if !PROCESSES_ENABLED.load(Ordering::Relaxed) {
             let (orders, state, dismissed) =
-                (orders.clone(), state.to_vec(), link.dismissed.clone());
+                (orders.clone(), state.clone(), link.dismissed.clone());
             thread::spawn(move || {
-                let link = Uplink::new(dismissed, move |message| drop(sender.send(message)));
-                let ending = panic::catch_unwind(AssertUnwindSafe(|| link.serve(orders, &state)));
+                let link = Uplink::new(dismissed, move |report, lists| {
+                    drop(sender.send((report, lists.iter().map(|list| list.to_vec()).collect())))
+                });
+                let ending =
+                    panic::catch_unwind(AssertUnwindSafe(|| worker::work(orders, state, &link)));
                 link.send(Report::End(
                     ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic))),
                 ));
@@ -169,8 +169,12 @@ impl Downlink {
                 .try_for_each(|message| sender.send(message))
         });
         // A worker that dies before it has its orders is noticed by its silence.
-        write_message(child.stdin.as_mut().expect("the worker's input is piped"), orders, state)
-            .ok();
+        write_message(
+            child.stdin.as_mut().expect("the worker's input is piped"),
+            &(orders, state),
+            &state.optimizer.lists(),
+        )
+        .ok();
         Ok(link)
     }
 
@@ -185,12 +189,17 @@ impl Downlink {
         Some(system.process(pid)?.accumulated_cpu_time())
     }
 
-    /// How a worker that fell silent for good came to its end.
-    pub fn cause_of_death(&mut self) -> String {
-        match self.process.as_mut().map(Child::wait) {
-            Some(Ok(status)) => format!("the worker ended unexpectedly ({status})"),
-            _ => "the worker ended unexpectedly".into(),
-        }
+    /// How a worker that fell silent for good came to its end, and whether it was killed outright,
+    /// as by a system that is out of memory.
+    pub fn cause_of_death(&mut self) -> (String, bool) {
+        let Some(Ok(status)) = self.process.as_mut().map(Child::wait) else {
+            return ("the worker ended unexpectedly".into(), false);
+        };
+        #[cfg(unix)]
+        let was_killed = std::os::unix::process::ExitStatusExt::signal(&status) == Some(9);
+        #[cfg(not(unix))]
+        let was_killed = false;
+        (format!("the worker ended unexpectedly ({status})"), was_killed)
     }
 }
 
@@ -223,16 +232,19 @@ pub fn enable_worker_process() {
     panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
     // Ctrl-C reaches both processes, and it is for the supervisor to act on.
     ctrlc::set_handler(|| ()).ok();
-    let Some((orders, state)) = read_message(&mut io::stdin().lock()) else { process::exit(1) };
+    let Some(((orders, state), lists)) = read_message::<(Orders, State)>(&mut io::stdin().lock())
+    else {
+        process::exit(1)
+    };
     // The supervisor keeps our input open for as long as it lives, however it dies.
     thread::spawn(|| {
         io::copy(&mut io::stdin(), &mut io::sink()).ok();
         process::exit(1)
     });
-    let link = Uplink::new(Arc::default(), |(report, bytes)| {
-        drop(write_message(&mut io::stdout().lock(), &report, &bytes))
+    let link = Uplink::new(Arc::default(), |report, lists| {
+        drop(write_message(&mut io::stdout().lock(), &report, lists))
     });
-    end(link.serve(orders, &state))
+    end(worker::work(orders, state.with_lists(lists), &link))
 }
 
 /// On Linux this still names the running program after its file has been replaced.
@@ -242,20 +254,23 @@ fn own_program() -> io::Result<PathBuf> {
     })
 }
 
-fn write_message(to: &mut impl Write, head: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(&[&[MARK], &serde_json::to_vec(&(head, bytes.len()))?[..], b"\n"].concat())?;
-    to.write_all(bytes)?;
+fn write_message(to: &mut impl Write, head: &impl Serialize, lists: &[&[f32]]) -> io::Result<()> {
+    let lengths: Vec<_> = lists.iter().map(|list| list.len()).collect();
+    to.write_all(&[&[MARK], &serde_json::to_vec(&(head, lengths))?[..], b"\n"].concat())?;
+    lists.iter().try_for_each(|list| to.write_all(bytemuck::cast_slice(list)))?;
     to.flush()
 }
 
-fn read_message<T: DeserializeOwned>(from: &mut impl BufRead) -> Option<(T, Vec<u8>)> {
+fn read_message<T: DeserializeOwned>(from: &mut impl BufRead) -> Option<(T, Vec<Vec<f32>>)> {
     let (mut stray, mut line) = (Vec::new(), Vec::new());
     from.read_until(MARK, &mut stray).ok()?;
     stray.pop_if(|last| *last == MARK);
     io::stderr().write_all(&stray).ok();
     from.read_until(b'\n', &mut line).ok()?;
-    let (head, len) = serde_json::from_slice(&line).ok()?;
-    let mut bytes = vec![0; len];
-    from.read_exact(&mut bytes).ok()?;
-    Some((head, bytes))
+    let (head, lengths): (_, Vec<usize>) = serde_json::from_slice(&line).ok()?;
+    let list = |len| {
+        let mut list = vec![0.0; len];
+        from.read_exact(bytemuck::cast_slice_mut(&mut list)).ok().map(|()| list)
+    };
+    Some((head, lengths.into_iter().map(list).collect::<Option<_>>()?))
 }

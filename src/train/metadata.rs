@@ -9,6 +9,8 @@ use serde_json::json;
 use super::Job;
 use super::optimizer::{LARGEST_NORM, WEIGHT_DECAY, warm_up};
 use super::state::State;
+use crate::layers::Module;
+use crate::models::{Architecture, Family, Objective};
 
 /// In Unix seconds.
 pub fn now() -> u64 {
@@ -39,19 +41,43 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
         .collect();
     let title = config.out.file_stem().unwrap_or_default().to_string_lossy();
 
+    let (architecture, modules) = (&job.checkpoint.architecture, &job.adapters.modules);
+    let is_velocity = architecture.schedule.objective == Objective::Velocity;
+    let (version, model, implementation) = base(architecture, is_velocity);
+    let is_kernel = |module: &&Module| module.form().taps() > 1;
+    let choice = &modules.iter().find(|module| !is_kernel(module)).unwrap_or(&modules[0]).choice;
+    let mut arguments = if choice.dora {
+        json!({ "algo": "locon", "dora_wd": "True", "wd_on_output": "False" })
+    } else {
+        json!({})
+    };
+    if let Some(Module { choice, .. }) = modules.iter().find(is_kernel) {
+        (arguments["conv_dim"], arguments["conv_alpha"]) =
+            (choice.rank.to_string().into(), format!("{:?}", choice.alpha).into());
+    }
+    let network = match architecture.family {
+        _ if choice.dora => "lycoris.kohya",
+        Family::Flux => "networks.lora_flux",
+        _ => "networks.lora",
+    };
+    let or_none = |value: Option<String>| value.unwrap_or("None".into());
+    let (text, truth) = (&architecture.text, |holds: bool| if holds { "True" } else { "False" });
+
     let pairs: [(&str, &dyn ToString); _] = [
         ("lorakiln_lora_version", &1),
         ("lorakiln_version", &env!("CARGO_PKG_VERSION")),
-        ("ss_network_module", &"networks.lora"),
-        ("ss_network_dim", &config.rank),
-        ("ss_network_alpha", &format!("{:?}", config.alpha())),
-        ("ss_network_args", &"{}"),
-        ("ss_v2", &"False"),
-        ("ss_base_model_version", &"sd_v1"),
+        ("ss_network_module", &network),
+        ("ss_network_dim", &choice.rank),
+        ("ss_network_alpha", &format!("{:?}", choice.alpha)),
+        ("ss_network_args", &arguments),
+        ("ss_v2", &truth(architecture.family == Family::Sd2)),
+        ("ss_zero_terminal_snr", &truth(architecture.schedule.zero_snr)),
+        ("ss_base_model_version", &version),
         ("ss_output_name", &title),
         ("ss_sd_model_name", &name(&config.model)),
         ("ss_resolution", &format!("({side}, {side})")),
-        ("ss_clip_skip", &"None"),
+        ("ss_clip_skip", &or_none((text.skip > 1).then(|| text.skip.to_string()))),
+        ("ss_max_token_length", &or_none((text.runs > 1).then(|| text.capacity().to_string()))),
         ("ss_seed", &config.seed),
         ("ss_steps", &step),
         ("ss_epoch", &step.div_ceil(job.dataset.epoch_len().div_ceil(config.batch))),
@@ -60,7 +86,7 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
         ("ss_total_batch_size", &config.batch),
         ("ss_learning_rate", &config.learning_rate),
         ("ss_unet_lr", &config.learning_rate),
-        ("ss_text_encoder_lr", &"None"),
+        ("ss_text_encoder_lr", &or_none(job.text_learning_rate().map(|rate| rate.to_string()))),
         ("ss_optimizer", &format!("AdamW(weight_decay={WEIGHT_DECAY})")),
         ("ss_max_grad_norm", &format!("{LARGEST_NORM:?}")),
         ("ss_lr_scheduler", &"cosine"),
@@ -70,13 +96,41 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
         ("ss_dataset_dirs", &json!(folders)),
         ("ss_tag_frequency", &json!(tags)),
         ("modelspec.sai_model_spec", &"1.0.1"),
-        ("modelspec.architecture", &"stable-diffusion-v1/lora"),
-        ("modelspec.implementation", &"diffusers"),
+        ("modelspec.architecture", &format!("{model}/lora")),
+        ("modelspec.implementation", &implementation),
         ("modelspec.title", &title),
         ("modelspec.resolution", &format!("{side}x{side}")),
-        ("modelspec.prediction_type", &"epsilon"),
     ];
-    let trigger =
-        config.trigger.clone().map(|trigger| ("modelspec.trigger_phrase".into(), trigger));
-    pairs.into_iter().map(|(key, value)| (key.into(), value.to_string())).chain(trigger).collect()
+    let optional = [
+        ("modelspec.trigger_phrase", config.trigger.clone()),
+        (
+            "modelspec.prediction_type",
+            (architecture.family != Family::Flux)
+                .then(|| if is_velocity { "v" } else { "epsilon" }.into()),
+        ),
+        ("modelspec.encoder_layer", (text.skip > 1).then(|| text.skip.to_string())),
+    ];
+    let optional = optional.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
+    pairs.into_iter().map(|(key, value)| (key.into(), value.to_string())).chain(optional).collect()
+}
+
+/// kohya's name for the base model, and the model spec's for it and for its implementation.
+fn base(
+    architecture: &Architecture,
+    is_velocity: bool,
+) -> (&'static str, &'static str, &'static str) {
+    let flux = "https://github.com/black-forest-labs/flux";
+    match (architecture.family, is_velocity) {
+        (Family::Sd1, false) => ("sd_v1", "stable-diffusion-v1", "diffusers"),
+        (Family::Sd1, true) => ("sd_v1_v", "stable-diffusion-v1", "diffusers"),
+        (Family::Sd2, false) => ("sd_v2", "stable-diffusion-v2-512", "diffusers"),
+        (Family::Sd2, true) => ("sd_v2_v", "stable-diffusion-v2-768-v", "diffusers"),
+        (Family::Sdxl, _) => (
+            "sdxl_base_v1-0",
+            "stable-diffusion-xl-v1-base",
+            "https://github.com/Stability-AI/generative-models",
+        ),
+        (Family::Flux, _) if architecture.is_schnell() => ("flux1", "flux-1-schnell", flux),
+        (Family::Flux, _) => ("flux1", "flux-1-dev", flux),
+    }
 }

@@ -9,10 +9,13 @@ pub mod optimizer;
 mod order;
 mod outputs;
 mod recovery;
+mod settings;
 mod state;
 mod supervisor;
+pub mod targets;
 #[cfg(test)]
 mod tests;
+mod timesteps;
 mod worker;
 
 pub use job::Job;

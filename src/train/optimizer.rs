@@ -5,6 +5,7 @@
 use std::f64::consts::PI;
 
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::gradient::Gradient;
 use crate::layers::Adapters;
@@ -16,47 +17,60 @@ pub const WEIGHT_DECAY: f32 = 0.01;
 pub const LARGEST_NORM: f32 = 1.0;
 
 /// The LoRA's values, and AdamW's two moments of their gradient.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Optimizer {
     /// Steps taken.
     pub step: usize,
+    /// The lists are too large to go through serde.
+    #[serde(skip)]
     pub values: Vec<f32>,
+    #[serde(skip)]
     pub first: Vec<f32>,
+    #[serde(skip)]
     pub second: Vec<f32>,
 }
 
+/// A LoRA that changes nothing, but for DoRA's magnitudes. As in kohya's trainer, each down matrix
+/// is uniform within ±1 ÷ √fan-in and each up matrix zero.
+pub fn first_values(adapters: &Adapters, seed: u64) -> Vec<f32> {
+    let mut values = vec![0.0; adapters.len()];
+    for module in &adapters.modules {
+        let generator = &mut random::generator(seed, module.layers[0].layer(), &[]);
+        let bound = ((module.down.len() / module.choice.rank) as f32).sqrt().recip();
+        values[module.down.clone()].copy_from_slice(&random::uniform(
+            generator,
+            module.down.len(),
+            bound,
+        ));
+    }
+    values
+}
+
 impl Optimizer {
-    /// Each down matrix is uniform within ±1 ÷ √inputs and each up matrix zero, as in kohya's.
-    pub fn new(adapters: &Adapters, seed: u64) -> Self {
-        let zeros = || vec![0.0; adapters.len()];
-        let mut values = zeros();
-        for module in &adapters.modules {
-            let (generator, bound) = (
-                &mut random::generator(seed, &module.layer, &[]),
-                (module.inputs as f32).sqrt().recip(),
-            );
-            values[module.down.clone()].copy_from_slice(&random::uniform(
-                generator,
-                module.down.len(),
-                bound,
-            ));
-        }
-        Self { step: 0, values, first: zeros(), second: zeros() }
+    pub fn new(values: Vec<f32>) -> Self {
+        Self { step: 0, first: vec![0.0; values.len()], second: vec![0.0; values.len()], values }
     }
 
-    pub fn apply(&mut self, gradient: &Gradient, rate: f32) {
+    pub fn lists(&self) -> [&[f32]; 3] {
+        [&self.values, &self.first, &self.second]
+    }
+
+    /// `rate` gives the learning rate of each place in the lists.
+    pub fn apply(&mut self, gradient: &Gradient, rate: impl Fn(usize) -> f32 + Sync) {
         self.step += 1;
         let clip = (LARGEST_NORM / (gradient.norm + 1e-6)).min(1.0);
         let [first_bias, second_bias] =
             [BETAS.0, BETAS.1].map(|beta| (1.0 - f64::from(beta).powf(self.step as f64)) as f32);
         let all = (&mut self.values, &mut self.first, &mut self.second, &gradient.values);
-        all.into_par_iter().with_min_len(1 << 14).for_each(|(value, first, second, slope)| {
-            let slope = slope * clip;
-            *first = BETAS.0 * *first + (1.0 - BETAS.0) * slope;
-            *second = BETAS.1 * *second + (1.0 - BETAS.1) * slope * slope;
-            *value = *value * (1.0 - rate * WEIGHT_DECAY)
-                - rate * (*first / first_bias) / ((*second / second_bias).sqrt() + EPSILON);
-        });
+        all.into_par_iter().enumerate().with_min_len(1 << 14).for_each(
+            |(place, (value, first, second, slope))| {
+                let (slope, rate) = (slope * clip, rate(place));
+                *first = BETAS.0 * *first + (1.0 - BETAS.0) * slope;
+                *second = BETAS.1 * *second + (1.0 - BETAS.1) * slope * slope;
+                *value = *value * (1.0 - rate * WEIGHT_DECAY)
+                    - rate * (*first / first_bias) / ((*second / second_bias).sqrt() + EPSILON);
+            },
+        );
     }
 }
 
@@ -89,8 +103,10 @@ mod tests {
         };
         for values in [[3.0, 4.0], [0.1, -0.2], [-0.3, 0.0f32]] {
             let norm = values[0].hypot(values[1]);
-            optimizer
-                .apply(&Gradient { loss: 0.0, values: values.into(), norm, answers: vec![] }, 0.1);
+            optimizer.apply(
+                &Gradient { loss: 0.0, values: values.into(), norm, answers: vec![] },
+                |_| 0.1,
+            );
         }
         for (ours, theirs) in optimizer.values.iter().zip([0.29443, -1.17999]) {
             assert!((ours - theirs).abs() < 1e-5, "{ours} is not {theirs}");

@@ -1,5 +1,6 @@
 //! The files that a run writes beside its LoRA. None of an earlier run's is ever overwritten.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use half::f16;
 
 use super::state::{State, Unreadable};
-use super::{Job, metadata};
+use super::{Job, metadata, settings};
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -32,7 +33,13 @@ pub struct Outputs<'a> {
 impl<'a> Outputs<'a> {
     pub fn claim(config: &'a TrainConfig, report: &'a dyn Fn(Event)) -> Result<Self> {
         let out = &config.out;
-        files::check_writable(out, &[&config.model])?;
+        let inputs: Vec<_> = config
+            .model_options
+            .files()
+            .chain([&*config.model])
+            .chain(config.adapter.from.as_deref())
+            .collect();
+        files::check_writable(out, &inputs)?;
         if out.extension().is_some_and(|extension| extension == "state" || extension == "lock") {
             return Err(Error::file(
                 out,
@@ -65,9 +72,9 @@ impl<'a> Outputs<'a> {
 
     /// The state on disk if it is this job's, or else the job's first.
     pub fn resume(&mut self, job: &Job) -> Result<State> {
-        let (path, first) = (self.state_path(), job.first_state());
+        let (path, settings) = (self.state_path(), settings::of(job)?);
         let stored = match fs::read(&path) {
-            Err(error) if error.kind() == NotFound => return Ok(first),
+            Err(error) if error.kind() == NotFound => return job.first_state(settings),
             read => State::from_bytes(&read.map_err(|error| Error::reading(&path, &error))?),
         };
         let stored = stored.map_err(|why| match why {
@@ -82,10 +89,9 @@ impl<'a> Outputs<'a> {
                 "use that version, or choose another --out",
             ),
         })?;
-        let differs =
-            |(name, value): &(&String, &String)| stored.settings.get(*name) != Some(value);
-        let mut changed: Vec<_> =
-            first.settings.iter().filter(differs).map(|(name, _)| name.as_str()).collect();
+        let names: BTreeSet<_> = settings.keys().chain(stored.settings.keys()).collect();
+        let differs = |name: &&String| stored.settings.get(*name) != settings.get(*name);
+        let mut changed: Vec<_> = names.into_iter().filter(differs).map(String::as_str).collect();
         changed.extend((stored.optimizer.step > job.steps()).then_some("--steps"));
         if changed.is_empty() {
             (self.report)(Event::notice(format!(
@@ -101,15 +107,16 @@ impl<'a> Outputs<'a> {
             changed.join(" and ")
         )));
         self.foreign_state = true;
-        Ok(first)
+        drop(stored);
+        job.first_state(settings)
     }
 
-    pub fn write_state(&mut self, bytes: &[u8]) -> Result {
+    pub fn write_state(&mut self, state: &State) -> Result {
         if self.foreign_state {
             self.make_way(&self.state_path())?;
             self.foreign_state = false;
         }
-        files::write(&self.state_path(), bytes)
+        files::write_with(&self.state_path(), |file| state.write(file))
     }
 
     /// Writes the LoRA: under the run's own name after the last step, and before it with the step's.
@@ -141,8 +148,12 @@ impl<'a> Outputs<'a> {
         } else {
             files::beside(self.out, &format!("-step{step:08}.safetensors"))
         };
-        let (bytes, hash) =
-            lora::write(Lora { adapters: &job.adapters, values }, metadata::describe(job, state));
+        let (bytes, hash) = lora::write(
+            Lora { adapters: &job.adapters, values },
+            &job.checkpoint.architecture,
+            job.config.adapter.naming,
+            metadata::describe(job, state),
+        );
         if !TensorFile::open(&path)
             .is_ok_and(|file| file.metadata("sshs_model_hash") == Some(&hash))
         {

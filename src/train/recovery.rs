@@ -20,6 +20,7 @@ pub struct Attempt {
     pub placed: Option<(Precision, Room)>,
     pub trusted: bool,
     pub sampling: bool,
+    pub killed: bool,
 }
 
 /// The failures since the run last moved on.
@@ -79,8 +80,7 @@ impl Recovery {
                 let vram = if gpu.is_some() { less(usage.vram) } else { orders.caps.wish.vram };
                 // What a leaner GPU plan frees moves to the host, so the host is not squeezed too
                 // unless it may have been the cause.
-                let was_killed = error.to_string().contains("SIGKILL");
-                let ram = if gpu.is_none() || was_killed {
+                let ram = if gpu.is_none() || attempt.killed {
                     less(usage.ram)
                 } else {
                     orders.caps.wish.ram

@@ -54,7 +54,7 @@ pub fn supervise(
         crate::device::candidates(config.hardware.device)?;
     }
     let mut job = Job::open(config, &report)?;
-    let encodings = Encodings::open(&job.checkpoint)?;
+    let encodings = Encodings::open(&job, &report)?;
     let dataset = job.dataset.verify(
         &config.data,
         |item| encodings.has_picture(item),
@@ -77,14 +77,11 @@ pub fn supervise(
         sampled: (step > 0).then_some(step),
         refuse_allocation,
     };
-    let bytes = state.to_bytes();
-    drop(state);
     let mut supervisor = Supervisor {
         job: &job,
         outputs,
         orders,
-        state: bytes,
-        step,
+        state,
         written: (step, Instant::now()),
         reported: step,
         recovery: Recovery::default(),
@@ -105,9 +102,8 @@ struct Supervisor<'a> {
     job: &'a Job,
     outputs: Outputs<'a>,
     orders: Orders,
-    /// The last sound state, after `step` steps.
-    state: Vec<u8>,
-    step: usize,
+    /// The last sound state.
+    state: State,
     /// The step of the state on disk, and when it was written.
     written: (usize, Instant),
     /// The latest step that the caller has been told of.
@@ -152,7 +148,7 @@ impl Supervisor<'_> {
                     let next = self.recovery.after(error, attempt, &mut self.orders)?;
                     (self.show)(Event::notice(format!(
                         "{cause}; {next}, from step {}",
-                        self.step + 1
+                        self.step() + 1
                     )));
                     self.pause(self.recovery.rest())?;
                 }
@@ -166,12 +162,14 @@ impl Supervisor<'_> {
         let mut silence = Silence::default();
         loop {
             if (self.wants_stop)() {
-                return Err(interrupted(self.step));
+                return Err(interrupted(self.step()));
             }
-            let (report, bytes) = match link.messages.recv_timeout(POLL) {
+            let (report, lists) = match link.messages.recv_timeout(POLL) {
                 Ok(message) => message,
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Ok(Ending::Failed(Error::device(link.cause_of_death())));
+                    let cause;
+                    (cause, attempt.killed) = link.cause_of_death();
+                    return Ok(Ending::Failed(Error::device(cause)));
                 }
                 Err(RecvTimeoutError::Timeout) if silence.is_a_hang(&link, self.patience) => {
                     self.patience *= 2;
@@ -189,7 +187,7 @@ impl Supervisor<'_> {
                     }
                     (self.report)(event);
                 }
-                Report::Opening(device) => attempt.device = Some(device),
+                Report::Opening(device) => (attempt.device, attempt.placed) = (Some(device), None),
                 Report::Placed { device, precision, usage, slow } => {
                     (attempt.device, attempt.placed, silence.slow) =
                         (Some(device), Some((precision, usage)), slow);
@@ -202,14 +200,19 @@ impl Supervisor<'_> {
                     (attempt.sampling, self.orders.sampled) =
                         (step.is_some(), step.or(self.orders.sampled))
                 }
-                Report::State(step) => self.keep(step, bytes)?,
+                Report::State(state) => self.keep(state.with_lists(lists)),
                 Report::End(ending) => return Ok(ending),
             }
         }
     }
 
-    fn keep(&mut self, step: usize, state: Vec<u8>) -> Result {
-        (self.step, self.state) = (step, state);
+    fn step(&self) -> usize {
+        self.state.optimizer.step
+    }
+
+    fn keep(&mut self, state: State) {
+        self.state = state;
+        let step = self.step();
         self.recovery.moved_on();
         let saves = self.job.saves_at(step);
         if saves || step == self.job.steps() || self.written.1.elapsed() >= WRITE_EVERY {
@@ -220,23 +223,19 @@ impl Supervisor<'_> {
                 .filter_map(Result::err)
                 .for_each(|error| (self.report)(Event::notice(error)));
         }
-        Ok(())
     }
 
     fn write_state(&mut self) -> Result {
         self.written.1 = Instant::now();
-        if self.written.0 < self.step {
+        if self.written.0 < self.step() {
             self.outputs.write_state(&self.state)?;
-            self.written.0 = self.step;
+            self.written.0 = self.step();
         }
         Ok(())
     }
 
     fn write_lora(&self) -> Result {
-        self.outputs.write_lora(
-            self.job,
-            &State::from_bytes(&self.state).expect("the state in memory is sound"),
-        )
+        self.outputs.write_lora(self.job, &self.state)
     }
 
     /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.
@@ -251,7 +250,7 @@ impl Supervisor<'_> {
         let start = Instant::now();
         while start.elapsed() < length {
             if (self.wants_stop)() {
-                return Err(interrupted(self.step));
+                return Err(interrupted(self.step()));
             }
             thread::sleep(POLL);
         }

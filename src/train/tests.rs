@@ -119,8 +119,9 @@ fn a_rehearsal_reaches_the_planned_peak_exactly() {
 #[test]
 fn a_state_survives_its_file_and_any_damage_is_noticed() {
     let folder = tempfile::tempdir().unwrap();
-    let state = Job::open(&short_run(folder.path()), &|_| ()).unwrap().first_state();
-    let mut bytes = state.to_bytes();
+    let job = Job::open(&short_run(folder.path()), &|_| ()).unwrap();
+    let (state, mut bytes) = (job.first_state(settings::of(&job).unwrap()).unwrap(), Vec::new());
+    state.write(&mut bytes).unwrap();
     assert_eq!(State::from_bytes(&bytes), Ok(state));
     assert_eq!(State::from_bytes(&bytes[..bytes.len() - 1]), Err(Unreadable::Damaged));
     *bytes.last_mut().unwrap() ^= 1;
@@ -147,7 +148,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {
     };
     (
         Recovery::default(),
-        Attempt { device: "vulkan".parse().ok(), placed, trusted, sampling: false },
+        Attempt { device: "vulkan".parse().ok(), placed, trusted, sampling: false, killed: false },
         orders,
     )
 }

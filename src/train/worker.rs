@@ -12,7 +12,6 @@ use super::optimizer::learning_rate;
 use super::order::Order;
 use super::outputs::samples_folder;
 use super::state::State;
-use crate::config::SampleConfig;
 use crate::data::picture;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
@@ -36,8 +35,19 @@ pub fn work(orders: Orders, state: State, link: &Uplink) -> Ending {
 
 fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> Result<Ending> {
     let report = |event| link.send(Report::Event(event));
-    let job = Job::new(orders.config, Checkpoint::open(&orders.model, &report)?, orders.dataset);
-    let opening = |name| link.send(Report::Opening(name));
+    let checkpoint = Checkpoint::open(&orders.model, &orders.config.model_options, &report)?;
+    let job = Job::new(orders.config, checkpoint, orders.dataset)?;
+    if job.adapters.len() != state.optimizer.values.len() {
+        return Err(Error::input(
+            "the model or --from-lora changed while the run was going",
+            "run the command again",
+        ));
+    }
+    // A GPU that failed its self-check may have been placed before this one.
+    let opening = |name| {
+        placed.set(false);
+        link.send(Report::Opening(name));
+    };
     let request = Request {
         caps: orders.caps,
         avoid: orders.avoid,
@@ -48,12 +58,11 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
     };
     let session = Session::open(request, |request, placement| {
         placed.set(true);
-        let slow = placement.adapter.as_ref().is_none_or(|gpu| gpu.emulates());
         link.send(Report::Placed {
             device: placement.target.name,
             precision: placement.target.precision(),
             usage: placement.usage,
-            slow,
+            slow: placement.is_slow(),
         });
         report(Event::Plan(job.forecast(request, placement)));
     })?;
@@ -61,8 +70,8 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
     if let Some(number) = orders.refuse_allocation {
         session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
     }
-    let encodings = Encodings::open(&job.checkpoint)?;
-    encodings.complete(&job, &session, &|| link.beat())?;
+    let encodings = Encodings::open(&job, &report)?;
+    encodings.complete(&session, &|| link.beat())?;
     let now = Instant::now();
     Worker {
         job: &job,
@@ -120,20 +129,26 @@ impl Worker<'_> {
             link.check_wanted()?;
             let (start, step) = (Instant::now(), self.state.optimizer.step + 1);
             let example = |(place, index): (usize, &usize)| {
-                self.encodings.example(&job.dataset.items[*index], job.config.seed, step, place)
+                self.encodings.example(&job.dataset.items[*index], step, place)
             };
             let examples =
                 order.batch(step).iter().enumerate().map(example).collect::<Result<Vec<_>>>()?;
             let lora = Lora { adapters: &job.adapters, values: &self.state.optimizer.values };
             let gradient = Gradient::of(&passes, lora, &examples, &mut self.state.scale)?;
-            let learning_rate = learning_rate(job.config.learning_rate, step, job.steps());
-            self.state.optimizer.apply(&gradient, learning_rate);
+            let rate = |peak| learning_rate(peak, step, job.steps());
+            let (learning_rate, text_rate) =
+                (rate(job.config.learning_rate), job.text_learning_rate().map_or(0.0, rate));
+            let text_start = job.adapters.text_start().unwrap_or(usize::MAX);
+            self.state.optimizer.apply(&gradient, |place| {
+                if place < text_start { learning_rate } else { text_rate }
+            });
             let event = Event::Step {
                 step,
                 loss: gradient.loss,
                 learning_rate,
                 seconds: start.elapsed().as_secs_f64(),
             };
+            drop(gradient);
 
             let pauses = step == job.steps() || job.samples_at(step);
             let mut faster = false;
@@ -143,7 +158,7 @@ impl Worker<'_> {
             }
             if pauses || faster || job.saves_at(step) || Instant::now() >= self.next_send {
                 let start = Instant::now();
-                link.send_state(step, self.state.to_bytes());
+                link.send_state(&self.state);
                 // Sending takes about a fiftieth of the time, unless that would risk too much.
                 self.next_send = Instant::now() + (50 * start.elapsed()).min(MOST_UNSENT);
             }
@@ -158,34 +173,21 @@ impl Worker<'_> {
     fn sample(&self, step: usize) -> Result {
         let (config, report) = (&self.job.config, self.session.request.report);
         let draw = || -> Result {
-            let drawing = |(index, prompt): (usize, &String)| {
-                let (prompt, empty, seed) = (
-                    self.encodings.text(prompt)?,
-                    self.encodings.text("")?,
-                    config.seed.wrapping_add(index as u64),
-                );
-                Ok(Drawing {
-                    prompt,
-                    empty,
-                    size: [self.job.resolution(); 2],
-                    steps: SampleConfig::STEPS,
-                    guidance: None,
-                    seed,
-                })
+            let (architecture, size) =
+                (&self.job.checkpoint.architecture, [self.job.resolution(); 2]);
+            let drawing = |(index, prompt): (u64, &String)| {
+                Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
             };
-            let drawings = config
-                .sample_prompts
-                .iter()
-                .enumerate()
-                .map(drawing)
-                .collect::<Result<Vec<_>>>()?;
+            let drawings: Vec<_> = (0..).zip(&config.sample_prompts).map(drawing).collect();
             let folder = samples_folder(&config.out);
             fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
             let lora = Lora { adapters: &self.job.adapters, values: &self.state.optimizer.values };
             for (index, drawn) in
-                sample::draw(&self.session, lora, &drawings, &|| self.link.beat())?
-                    .iter()
-                    .enumerate()
+                sample::draw(&self.session, &self.encodings.tokenizer, lora, &drawings, &|| {
+                    self.link.beat()
+                })?
+                .iter()
+                .enumerate()
             {
                 let path = folder.join(format!("step{step:08}-{}.png", index + 1));
                 picture::write_png(&path, drawn)?;

@@ -3,36 +3,65 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path};
 
-use super::checkpoint::Layout;
+use super::TensorFile;
 use super::configs::{self, Config};
-use super::{TensorFile, names};
+use super::holder::Holder;
+use super::layout::Core;
 use crate::error::{Error, Result};
-use crate::models::Part;
+use crate::layers::Part;
+use crate::models::Family;
 
-/// Each network's subfolder, and the stem of its weights' files.
-pub const PARTS: [(Part, &str, &str); 3] = [
-    (Part::Text, "text_encoder", "model"),
-    (Part::Vae, "vae", "diffusion_pytorch_model"),
-    (Part::Unet, "unet", "diffusion_pytorch_model"),
-];
-
-pub fn read(folder: &Path) -> Result<Layout> {
+pub fn read(folder: &Path) -> Result<Core> {
     if !folder.join("model_index.json").is_file() && !folder.join("unet").is_dir() {
-        let remedy =
-            "give a folder with `model_index.json` in it, or a .safetensors checkpoint itself";
+        let remedy = "give a folder with `model_index.json` in it, or a checkpoint itself";
         return Err(Error::file(folder, "is not a diffusers folder", remedy));
     }
-    let architecture = configs::architecture(folder)?;
-    let mut files = HashMap::new();
-    for (part, subfolder, stem) in PARTS {
-        files.insert(part, weight_files(&folder.join(subfolder), stem)?);
-    }
-    let tokenizer = Some(folder.join("tokenizer"));
-    Ok(Layout { architecture, tokenizer, files, keys: names::diffusers, unet_prefix: "" })
+    let (family, denoiser, cells) = configs::denoiser(folder)?;
+    let schedule = configs::schedule(&Config::read(&folder.join(configs::SCHEDULER))?, family)?;
+    let holder = network(&folder.join(subfolder(family, Part::Denoiser)), Part::Denoiser)?;
+    Ok(Core { family, denoiser, holder, schedule, cells })
 }
 
-/// The names under which a network's weights, or the index of their shards, may be found.
-pub fn weight_names(stem: &str) -> [String; 5] {
+pub fn subfolder(family: Family, part: Part) -> &'static str {
+    match part {
+        Part::Clip(0) => "text_encoder",
+        Part::Clip(_) | Part::T5 => "text_encoder_2",
+        Part::Vae => "vae",
+        Part::Denoiser if family == Family::Flux => "transformer",
+        Part::Denoiser => "unet",
+    }
+}
+
+/// An encoder in a model's folder, if its subfolder is there.
+pub fn part(model: &Path, part: Part) -> Result<Option<Holder>> {
+    let folder = model.join(subfolder(Family::Flux, part));
+    folder.is_dir().then(|| network(&folder, part)).transpose()
+}
+
+/// The network whose config and weights are in `folder`.
+pub fn network(folder: &Path, part: Part) -> Result<Holder> {
+    let (config, names) = (Config::read(&folder.join("config.json"))?, weight_names(part));
+    let Some(path) = names.iter().map(|name| folder.join(name)).find(|path| path.exists()) else {
+        return Err(Error::file(
+            folder,
+            "holds no weights",
+            format!("fetch `{}` into it", names[0]),
+        ));
+    };
+    let files = match path.extension().is_some_and(|extension| extension == "json") {
+        true => shards(&path)?.iter().map(|shard| TensorFile::open(&folder.join(shard))).collect(),
+        false => TensorFile::open(&path).map(|file| vec![file]),
+    };
+    Ok(Holder::new(part, files?, Some(config)))
+}
+
+/// The names under which a network's weights, or the index of their shards, may be found. The
+/// last is a pickle's.
+pub fn weight_names(part: Part) -> Vec<String> {
+    let (stem, pickle) = match part {
+        Part::Clip(_) | Part::T5 => ("model", "pytorch_model.bin"),
+        Part::Vae | Part::Denoiser => ("diffusion_pytorch_model", "diffusion_pytorch_model.bin"),
+    };
     let endings = [
         "safetensors",
         "safetensors.index.json",
@@ -40,7 +69,7 @@ pub fn weight_names(stem: &str) -> [String; 5] {
         "safetensors.index.fp16.json",
         "fp16.safetensors",
     ];
-    endings.map(|ending| format!("{stem}.{ending}"))
+    endings.iter().map(|ending| format!("{stem}.{ending}")).chain([pickle.into()]).collect()
 }
 
 /// The files that an index of shards names.
@@ -60,17 +89,4 @@ pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
         ));
     }
     Ok(names)
-}
-
-fn weight_files(folder: &Path, stem: &str) -> Result<Vec<TensorFile>> {
-    let Some(path) =
-        weight_names(stem).into_iter().map(|name| folder.join(name)).find(|path| path.exists())
-    else {
-        let remedy = format!("fetch `{stem}.safetensors` into it; pickled .bin files are not read");
-        return Err(Error::file(folder, "holds no safetensors weights", remedy));
-    };
-    if path.extension().is_some_and(|extension| extension == "json") {
-        return shards(&path)?.iter().map(|shard| TensorFile::open(&folder.join(shard))).collect();
-    }
-    Ok(vec![TensorFile::open(&path)?])
 }

@@ -1,4 +1,4 @@
-//! Fetches a diffusers folder from Hugging Face into the cache that its own clients use.
+//! Fetches models and their parts from Hugging Face into the cache that its own clients use.
 //!
 //! The `hf-hub` crate is not used: its blocking client trusts only bundled certificates, which
 //! fails behind company proxies, and its newer one brings an async runtime.
@@ -13,10 +13,11 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::{configs, folder};
+use super::{configs, folder, layout};
 use crate::error::{Error, Result};
 use crate::event::{Event, Unit};
 use crate::files;
+use crate::layers::Part;
 
 /// `name` as a repository's id, if it has that form and does not look like a path.
 pub fn id(name: &Path) -> Option<&str> {
@@ -25,7 +26,7 @@ pub fn id(name: &Path) -> Option<&str> {
         word.starts_with(char::is_alphanumeric)
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let is_file = [".safetensors", ".ckpt", ".gguf", ".bin", ".pt"]
+    let is_file = [".safetensors", ".ckpt", ".gguf", ".bin", ".pt", ".sft", ".json"]
         .iter()
         .any(|ending| repository.ends_with(ending));
     name.to_str()
@@ -87,14 +88,52 @@ impl Hub {
         }
     }
 
-    /// The folder that holds the repository. A whole copy in the cache is used without asking the
-    /// hub, so that a run always resumes on the weights that it began with.
-    pub fn fetch(&self, id: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {
+    /// The folder of a diffusers model, but for the networks that are `given` elsewhere.
+    pub fn fetch_model(
+        &self,
+        id: &str,
+        given: &[(Part, PathBuf)],
+        report: &dyn Fn(Event),
+    ) -> Result<PathBuf> {
+        let is_whole = |folder: &Path| layout::read(folder, given).is_ok();
+        self.fetch(id, ("model_index.json", "a diffusers model"), is_whole, report, |snapshot| {
+            snapshot.download_model(given)
+        })
+    }
+
+    /// The folder of a repository that is one network, such as a VAE.
+    pub fn fetch_network(&self, id: &str, part: Part, report: &dyn Fn(Event)) -> Result<PathBuf> {
+        let is_whole = |folder: &Path| folder::network(folder, part).is_ok();
+        self.fetch(id, ("config.json", "a single network"), is_whole, report, |snapshot| {
+            snapshot.download_network("", part)
+        })
+    }
+
+    pub fn fetch_file(&self, id: &str, name: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {
+        let (sign, is_whole) =
+            ((name, &*format!("a repository with `{name}`")), |folder: &Path| {
+                folder.join(name).is_file()
+            });
+        Ok(self
+            .fetch(id, sign, is_whole, report, |snapshot| snapshot.download(name).map(drop))?
+            .join(name))
+    }
+
+    /// The folder that holds a repository of the `kind` that has the file `sign`. A whole copy in the
+    /// cache is used without asking the hub, so that a run always resumes on the weights that it began with.
+    fn fetch(
+        &self,
+        id: &str,
+        (sign, kind): (&str, &str),
+        is_whole: impl Fn(&Path) -> bool,
+        report: &dyn Fn(Event),
+        download: impl FnOnce(&Snapshot) -> Result,
+    ) -> Result<PathBuf> {
         let root = self.cache.join(format!("models--{}", id.replace('/', "--")));
         let reference = root.join("refs/main");
         let commit = fs::read_to_string(&reference).unwrap_or_default().trim().to_owned();
         let mut snapshot = Snapshot { hub: self, id, root, commit, report };
-        if folder::read(&snapshot.folder()).is_ok() {
+        if is_whole(&snapshot.folder()) {
             return Ok(snapshot.folder());
         }
         if self.offline {
@@ -106,12 +145,12 @@ impl Hub {
         snapshot.commit = "main".into();
         let absent = || {
             Error::input(
-                format!("`{id}` is neither a path nor a diffusers model on Hugging Face"),
+                format!("`{id}` is neither a path nor {kind} on Hugging Face"),
                 "check its spelling",
             )
         };
-        snapshot.commit = snapshot.ask("model_index.json")?.ok_or_else(absent)?.commit;
-        snapshot.download_all()?;
+        snapshot.commit = snapshot.ask(sign)?.ok_or_else(absent)?.commit;
+        download(&snapshot)?;
         create_parent(&reference)?;
         files::write(&reference, snapshot.commit.as_bytes())?;
         Ok(snapshot.folder())
@@ -123,37 +162,46 @@ impl Snapshot<'_> {
         self.root.join("snapshots").join(&self.commit)
     }
 
-    fn download_all(&self) -> Result {
-        let parts = folder::PARTS.map(|(_, subfolder, _)| format!("{subfolder}/config.json"));
+    fn download_model(&self, given: &[(Part, PathBuf)]) -> Result {
         let small = [
             "model_index.json",
             configs::SCHEDULER,
+            "unet/config.json",
             "transformer/config.json",
+            "vae/config.json",
             "tokenizer/vocab.json",
             "tokenizer/merges.txt",
             "tokenizer/tokenizer.json",
+            "tokenizer_2/tokenizer.json",
         ];
-        for name in small.into_iter().chain(parts.iter().map(String::as_str)) {
-            self.download(name)?;
-        }
+        small.into_iter().try_for_each(|name| self.download(name).map(drop))?;
         // An unsupported model is refused before its gigabytes are fetched.
-        configs::architecture(&self.folder())?;
-        for (_, subfolder, stem) in folder::PARTS {
-            let mut names = folder::weight_names(stem).map(|name| format!("{subfolder}/{name}"));
-            // What is here already comes first, and then f16, which is half the download.
-            names.reverse();
-            names.sort_by_key(|name| !self.folder().join(name).exists());
-            for name in names {
-                if !self.download(&name)? {
-                    continue;
-                }
-                if name.ends_with(".json") {
-                    folder::shards(&self.folder().join(name))?.iter().try_for_each(|shard| {
-                        self.download(&format!("{subfolder}/{shard}")).map(drop)
-                    })?;
-                }
-                break;
+        let (family, ..) = configs::denoiser(&self.folder())?;
+        let parts = layout::other_parts(family).iter().chain(&[Part::Denoiser]);
+        parts.filter(|part| given.iter().all(|(given, _)| given != *part)).try_for_each(|part| {
+            self.download_network(&format!("{}/", folder::subfolder(family, *part)), *part)
+        })
+    }
+
+    /// `within` is empty, or a subfolder and its slash.
+    fn download_network(&self, within: &str, part: Part) -> Result {
+        self.download(&format!("{within}config.json"))?;
+        let mut names: Vec<_> =
+            folder::weight_names(part).iter().map(|name| format!("{within}{name}")).collect();
+        // What is here already comes first, then f16, which is half the download, and a pickle last.
+        names.reverse();
+        names.sort_by_key(|name| (!self.folder().join(name).exists(), name.ends_with(".bin")));
+        for name in names {
+            if !self.download(&name)? {
+                continue;
             }
+            if name.ends_with(".json") {
+                let shards = folder::shards(&self.folder().join(name))?;
+                shards
+                    .iter()
+                    .try_for_each(|shard| self.download(&format!("{within}{shard}")).map(drop))?;
+            }
+            break;
         }
         Ok(())
     }
@@ -309,7 +357,7 @@ impl Snapshot<'_> {
         );
         Error::input(
             message,
-            "check its spelling; for a gated model, accept its terms and set HF_TOKEN",
+            "check its spelling; for a gated model, accept its terms and set HF_TOKEN to a token from huggingface.co/settings/tokens",
         )
     }
 

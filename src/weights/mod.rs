@@ -4,20 +4,31 @@ mod checkpoint;
 mod configs;
 mod file;
 mod folder;
+mod holder;
 mod hub;
+pub mod inspect;
+mod layout;
 pub mod lora;
-mod names;
+pub mod names;
+mod options;
 mod single;
+mod sizes;
+mod source;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
-pub use file::{Entry, TensorFile, serialize, widen};
 #[cfg(test)]
-pub use names::original as original_names;
+pub use file::View;
+pub use file::{Entry, TensorFile, serialize, widen};
 pub use tokenizer::Tokenizer;
 
 /// The remedy for any model that this version cannot train.
-const USE_SD1: &str =
-    "this version trains Stable Diffusion 1.x; choose a checkpoint of that family";
+const USE_KNOWN: &str =
+    "choose a Stable Diffusion 1.x, Stable Diffusion 2, SDXL or FLUX.1 checkpoint";
+
+/// What files and folders alike are refused as.
+const INPAINTING: &str = "is an inpainting model, which is not supported";
+const CONDITIONED: &str = "is conditioned on pictures, which is not supported";
+const REFINER: &str = "is an SDXL refiner, which is not supported";

@@ -1,138 +1,137 @@
-//! Single-file checkpoints. They have no configs, so the family and the sizes come from shapes.
+//! Single-file checkpoints. They have no configs, so keys and shapes tell the family.
 
-use std::path::Path;
-
-use super::checkpoint::Layout;
-use super::{TensorFile, USE_SD1, names};
+use super::file::{TensorFile, is_plain_fp8};
+use super::holder::Holder;
+use super::layout::Core;
+use super::{USE_KNOWN, lora, sizes};
 use crate::error::{Error, Result};
-use crate::models::{Architecture, ClipConfig, Part, UnetConfig, VaeConfig};
+use crate::layers::Part;
+use crate::models::{Architecture, Denoiser, Family, Objective, Schedule};
 
-pub const UNET: &str = "model.diffusion_model.";
-pub const VAE: &str = "first_stage_model.";
-pub const TEXT: &str = "cond_stage_model.transformer.";
+const USE_BASE: &str = "use the model that it was made from";
 
-pub fn read(path: &Path) -> Result<Layout> {
-    let file = TensorFile::open(path)?;
-    if let Some((cause, remedy)) = objection(&file) {
-        return Err(Error::file(path, cause, remedy));
-    }
-    let sized = || {
-        Some(Architecture {
-            unet: unet(&file)?,
-            vae: vae(&file)?,
-            clip: clip(&file)?,
-            ..Architecture::sd1()
-        })
+pub fn read(file: &TensorFile) -> Result<Core> {
+    let (family, holder) =
+        recognize(file).map_err(|(cause, remedy)| Error::file(&file.path, cause, remedy))?;
+    let denoiser = match family {
+        Family::Flux => sizes::flux(&holder).map(Denoiser::Flux),
+        _ => sizes::unet(&holder, family).map(Denoiser::Unet),
     };
-    let architecture = sized().ok_or_else(|| {
-        Error::file(path, "lacks layers that every Stable Diffusion 1.x checkpoint has", USE_SD1)
+    let denoiser = denoiser.ok_or_else(|| {
+        Error::file(
+            &file.path,
+            format!("lacks layers that every {} checkpoint has", family.name()),
+            USE_KNOWN,
+        )
     })?;
-    if let Some(flaw) = architecture.flaw() {
-        return Err(Error::file(path, format!("is not supported: {flaw}"), USE_SD1));
-    }
-    let files = [Part::Text, Part::Vae, Part::Unet]
-        .into_iter()
-        .map(|part| (part, vec![file.clone()]))
-        .collect();
-    Ok(Layout { architecture, tokenizer: None, files, keys: names::original, unet_prefix: UNET })
+    let schedule = match &denoiser {
+        Denoiser::Flux(flux) => Schedule::flow((!flux.guided).then_some(1.0)),
+        Denoiser::Unet(_) => schedule(family, &holder),
+    };
+    Ok(Core { family, denoiser, holder, schedule, cells: None })
 }
 
-/// What the file is instead, if it is not a whole Stable Diffusion 1.x checkpoint.
-fn objection(file: &TensorFile) -> Option<(&'static str, &'static str)> {
-    const WHOLE: &str =
-        "use a checkpoint that holds the UNet, the VAE and the text encoder, or a diffusers folder";
-    let keys = file.keys();
-    let has = |text: &str| keys.iter().any(|key| key.contains(text));
-    let first_inputs =
-        file.shape(&format!("{UNET}input_blocks.0.0.weight")).and_then(|shape| shape.get(1));
-    let predicts_v =
-        file.shape("v_pred").is_some() || file.metadata("modelspec.prediction_type") == Some("v");
-    Some(match () {
-        () if ["lora_", "hada_", "lokr_"].into_iter().any(has) => {
+/// The file's family and its denoiser, or what it is instead.
+fn recognize(file: &TensorFile) -> Result<(Family, Holder), (&'static str, &'static str)> {
+    let has = |text: &str| file.keys().any(|key| key.contains(text));
+    let holder = Holder::within(Part::Denoiser, file);
+    let objection = match () {
+        () if lora::is_adapter(file) => {
             ("is a LoRA, not a model", "give the checkpoint that it was made for")
         }
-        () if has("double_blocks.") => ("is a FLUX model, which is not supported", USE_SD1),
+        () if has("bitsandbytes__") || !quantizes_plainly(file) => (
+            "is packed in a format that is not supported, such as bitsandbytes' NF4",
+            "use a copy in bf16, fp8 or GGUF; --quantize nf4 packs it while loading",
+        ),
         () if has("joint_blocks.") => {
-            ("is a Stable Diffusion 3 model, which is not supported", USE_SD1)
+            ("is a Stable Diffusion 3 model, which is not supported", USE_KNOWN)
         }
-        () if has("conditioner.embedders.") && has("label_emb.") => {
-            ("is an SDXL model, which is not supported", USE_SD1)
+        () if has("distilled_guidance_layer.") => {
+            ("is a Chroma model, which is not supported", USE_KNOWN)
         }
-        () if has("cond_stage_model.model.") || has("conditioner.embedders.") => {
-            ("is a Stable Diffusion 2 model, which is not supported", USE_SD1)
+        () if has("edm_mean") || has("edm_vpred.") => {
+            ("has the EDM objective of Playground 2.5 or CosXL, which is not supported", USE_KNOWN)
         }
-        () if has("down_blocks.") => {
+        () if has("input_hint_block.") || has("controlnet_") => {
+            ("is a ControlNet, not a model", "give the checkpoint that it was made for")
+        }
+        () if holder.is_none() && has("down_blocks.") => {
             ("is one part of a diffusers folder", "give the folder that holds `model_index.json`")
         }
-        () if first_inputs.is_none() => {
-            ("is not a Stable Diffusion checkpoint: it has no UNet", USE_SD1)
+        () => {
+            let holder = holder.ok_or((
+                "is not a Stable Diffusion or FLUX checkpoint: it has no denoiser",
+                USE_KNOWN,
+            ))?;
+            return family(file, &holder).map(|family| (family, holder));
         }
-        () if first_inputs == Some(&9) => (
-            "is an inpainting model, which is not supported",
-            "use the model that it was made from",
-        ),
-        () if first_inputs != Some(&4) => {
-            ("is conditioned on pictures, which is not supported", USE_SD1)
+    };
+    Err(objection)
+}
+
+fn family(file: &TensorFile, holder: &Holder) -> Result<Family, (&'static str, &'static str)> {
+    if let Some(channels) = holder.side("x_embedder.weight", 1) {
+        return match channels {
+            384 => Err((super::INPAINTING, USE_BASE)),
+            _ if Some(channels) != holder.side("proj_out.weight", 0) => {
+                Err((super::CONDITIONED, USE_BASE))
+            }
+            _ => Ok(Family::Flux),
+        };
+    }
+    let inputs = |key: &str| holder.plain_shape(key).and_then(|shape| shape.get(1).copied());
+    let is_linear = |key: &str| {
+        key.starts_with(holder.prefix)
+            && key.ends_with(".proj_in.weight")
+            && file.shape(key).is_some_and(|shape| shape.len() == 2)
+    };
+    let has = |start: &str| file.keys().any(|key| key.starts_with(start));
+    match (inputs("input_blocks.0.0.weight"), inputs("label_emb.0.0.weight")) {
+        (Some(9), _) => Err((super::INPAINTING, USE_BASE)),
+        (Some(channels), _) if channels != 4 => Err((super::CONDITIONED, USE_BASE)),
+        (_, Some(2560)) => Err((super::REFINER, "use the SDXL base model")),
+        (_, Some(_)) if has("cond_stage_model.") => {
+            Err(("is an unCLIP model, which is not supported", USE_BASE))
         }
-        () if predicts_v => (
-            "uses v-prediction, which is not supported",
-            "choose a checkpoint that predicts the noise",
-        ),
-        () if !has(VAE) => ("has no VAE", WHOLE),
-        () if !has(TEXT) => ("has no text encoder", WHOLE),
-        () => return None,
-    })
+        (_, Some(_)) => Ok(Family::Sdxl),
+        _ if file.keys().any(is_linear) => Ok(Family::Sd2),
+        _ => Ok(Family::Sd1),
+    }
 }
 
-fn unet(file: &TensorFile) -> Option<UnetConfig> {
-    let side = |key: String, axis: usize| file.shape(&format!("{UNET}{key}"))?.get(axis).copied();
-    let halves = |block: usize| side(format!("input_blocks.{block}.0.op.weight"), 0).is_some();
-    let width = |block: usize| side(format!("input_blocks.{block}.0.in_layers.2.weight"), 0);
-    let attends = |block: usize| side(format!("input_blocks.{block}.1.norm.weight"), 0).is_some();
-    let resnets = (1..).take_while(|block| !halves(*block) && width(*block).is_some()).count();
-    let firsts =
-        (1..).step_by(resnets + 1).map_while(|block| Some((width(block)?, [attends(block); 2])));
-    let (widths, attends): (Vec<_>, Vec<_>) = firsts.unzip();
-    let context = side("middle_block.1.transformer_blocks.0.attn2.to_k.weight".into(), 1)?;
-    Some(UnetConfig {
-        heads: vec![8; widths.len()],
-        widths,
-        attends,
-        resnets,
-        context,
-        ..UnetConfig::sd1()
-    })
+/// Whether every layer that ComfyUI's metadata lists is fp8 with one scale.
+fn quantizes_plainly(file: &TensorFile) -> bool {
+    let listed =
+        file.metadata("_quantization_metadata").and_then(|text| serde_json::from_str(text).ok());
+    let listed: serde_json::Value = listed.unwrap_or_default();
+    let mut layers = listed["layers"].as_object().into_iter().flat_map(|layers| layers.values());
+    layers.all(|layer| layer["format"].as_str().or(layer.as_str()).is_none_or(is_plain_fp8))
 }
 
-fn vae(file: &TensorFile) -> Option<VaeConfig> {
-    let width = |level: usize, block: usize| {
-        file.shape(&format!("{VAE}encoder.down.{level}.block.{block}.conv1.weight"))?
-            .first()
-            .copied()
+fn schedule(family: Family, holder: &Holder) -> Schedule {
+    let file = &holder.files[0];
+    let told = match file.metadata("modelspec.prediction_type") {
+        _ if file.shape("v_pred").is_some() => Some(true),
+        Some("v" | "v_prediction") => Some(true),
+        Some("epsilon") => Some(false),
+        _ => None,
     };
-    let (widths, resnets) = (
-        (0..).map_while(|level| width(level, 0)).collect(),
-        (0..).map_while(|block| width(0, block)).count(),
-    );
-    let channels = *file.shape(&format!("{VAE}post_quant_conv.weight"))?.first()?;
-    Some(VaeConfig { channels, widths, resnets, ..VaeConfig::sd1() })
+    let guessed = told.is_none() && family == Family::Sd2;
+    let is_velocity = told.unwrap_or_else(|| guessed && looks_like_velocity(holder));
+    Schedule {
+        objective: if is_velocity { Objective::Velocity } else { Objective::Noise },
+        guessed,
+        zero_snr: file.shape("ztsnr").is_some(),
+        ..Architecture::published(family).schedule
+    }
 }
 
-fn clip(file: &TensorFile) -> Option<ClipConfig> {
-    let shape = |key: &str| {
-        file.shape(&format!("{TEXT}text_model.{key}"))
-            .or_else(|| file.shape(&format!("{TEXT}{key}")))
-    };
-    let &[vocabulary, width] = shape("embeddings.token_embedding.weight")? else { return None };
-    let layers =
-        (0..).map_while(|layer| shape(&format!("encoder.layers.{layer}.mlp.fc1.weight"))).count();
-    let inner_width = *shape("encoder.layers.0.mlp.fc1.weight")?.first()?;
-    Some(ClipConfig {
-        vocabulary,
-        width,
-        inner_width,
-        heads: width.div_ceil(64),
-        layers,
-        ..ClipConfig::large()
-    })
+/// SD2's two kinds have the same keys and shapes. As ComfyUI has found, one bias is spread wider
+/// in the kind that predicts v.
+fn looks_like_velocity(holder: &Holder) -> bool {
+    let key = format!("{}output_blocks.11.1.transformer_blocks.0.norm1.bias", holder.prefix);
+    let values = holder.files[0].get(&key).map(|bias| bias.values()).unwrap_or_default();
+    let mean =
+        |power| values.iter().map(|value| value.powi(power)).sum::<f32>() / values.len() as f32;
+    (mean(2) - mean(1).powi(2)).sqrt() > 0.09
 }

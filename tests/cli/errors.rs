@@ -37,8 +37,8 @@ fn models_that_are_missing_truncated_or_unsupported() {
         (b"", "is empty", again),
         (
             b"PK\x03\x04 and a pickle",
-            "is a pickled checkpoint (.ckpt), which is not supported",
-            "use its .safetensors version",
+            "is truncated or damaged: its zip directory cannot be read",
+            again,
         ),
         (
             b"<!doctype html>",
@@ -60,22 +60,22 @@ fn models_that_are_missing_truncated_or_unsupported() {
             remedy,
         );
     }
-    let kinds = "give a .safetensors checkpoint, a diffusers folder or a Hugging Face id";
+    let kinds = "give a checkpoint, a diffusers folder or a Hugging Face id";
     refused(&place, &with("model", "none.safetensors"), "`none.safetensors` does not exist", kinds);
-    let remedy = "give a folder with `model_index.json` in it, or a .safetensors checkpoint itself";
+    let remedy = "give a folder with `model_index.json` in it, or a checkpoint itself";
     refused(&place, &with("model", "subject"), "`subject` is not a diffusers folder", remedy);
 }
 
 #[test]
 #[cfg(unix)]
 fn configs_that_would_change_the_maths() {
-    let use_sd1 = "this version trains Stable Diffusion 1.x; choose a checkpoint of that family";
+    let use_known = "choose a Stable Diffusion 1.x, Stable Diffusion 2, SDXL or FLUX.1 checkpoint";
     for (file, from, to, cause) in [
         (
             "scheduler/scheduler_config.json",
             "\"epsilon\"",
-            "\"v_prediction\"",
-            "`model/scheduler/scheduler_config.json` sets `prediction_type` to \"v_prediction\", which is not supported",
+            "\"sample\"",
+            "`model/scheduler/scheduler_config.json` sets `prediction_type` to \"sample\", which is not supported",
         ),
         (
             "unet/config.json",
@@ -92,7 +92,7 @@ fn configs_that_would_change_the_maths() {
     ] {
         let place = Place::new();
         edit(&place.at("model").join(file), from, to);
-        refused(&place, &with("seed", "1"), cause, use_sd1);
+        refused(&place, &with("seed", "1"), cause, use_known);
     }
 }
 
@@ -208,10 +208,50 @@ fn a_lora_that_is_not_finite_or_never_moved_is_a_failure() {
 #[test]
 fn a_lora_with_parts_that_would_be_ignored() {
     let place = Place::new();
-    let mut lora = read(&project("tests/fixtures/replay/lora.safetensors"));
-    lora.insert("lora_unet_mid_block_attentions_0_proj_in.dora_scale".into(), (vec![1], vec![1.0]));
-    write(&place.at("dora.safetensors"), &lora);
-    let ran = place.run("sample --model model --lora dora.safetensors --prompt x --out x.png");
-    assert_eq!(ran.status, Some(2));
-    ran.said("holds `lora_unet_mid_block_attentions_0_proj_in.dora_scale`");
+    for (ending, shape, cause) in [
+        ("proj_in.dora_scale", vec![96, 1], "a DoRA along the output axis"),
+        ("proj_in.hada_w1_a", vec![1], "is a LoHa"),
+        (
+            "nowhere.lora_down.weight",
+            vec![1, 1],
+            "fits no layer of this Stable Diffusion 1.x model",
+        ),
+    ] {
+        let mut lora = read(&project("tests/fixtures/replay/lora.safetensors"));
+        lora.insert(
+            format!("lora_unet_mid_block_attentions_0_{ending}"),
+            (shape.clone(), vec![1.0; shape[0]]),
+        );
+        write(&place.at("other.safetensors"), &lora);
+        let ran = place.run("sample --model model --lora other.safetensors --prompt x --out x.png");
+        assert_eq!(ran.status, Some(2));
+        ran.said(cause);
+    }
+}
+
+#[test]
+fn settings_that_do_not_suit_the_model() {
+    let place = Place::new();
+    refused(
+        &place,
+        &with("max-tokens", "100"),
+        "--max-tokens cannot be 100",
+        "give 75, 150 or 225",
+    );
+    refused(
+        &place,
+        &with("t5-mask", ""),
+        "--t5-mask is not for Stable Diffusion 1.x",
+        "leave it out",
+    );
+    for (flag, value, cause) in [
+        ("layers", "attn9", "no layer that would be adapted has `attn9`"),
+        ("zero-snr", "", "zero terminal SNR needs v-prediction"),
+        ("flow-shift", "3", "are not for Stable Diffusion 1.x"),
+        ("vae", "model/text_encoder/model.safetensors", "holds no VAE"),
+    ] {
+        let ran = place.run(&with(flag, value));
+        assert_eq!(ran.status, Some(2));
+        ran.said(cause);
+    }
 }

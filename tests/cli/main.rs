@@ -1,8 +1,10 @@
 //! The binary and the library, from outside.
 
+mod adapters;
 #[cfg(target_os = "linux")]
 mod card;
 mod errors;
+mod families;
 mod hub;
 mod library;
 mod replay;

@@ -1,4 +1,4 @@
-//! One step of Doodle against diffusers' results, which `scripts/reference.py` wrote.
+//! One step of Doodle against diffusers' results, which `scripts/reference/doodle.py` wrote.
 
 use std::fs;
 
@@ -7,29 +7,29 @@ use serde_json::json;
 use crate::support::*;
 
 /// The limits on the relative error of the forward results, and of each gradient.
-const F32: (f32, f32) = (3e-4, 2e-3);
+pub const F32: (f32, f32) = (3e-4, 2e-3);
 const F16: (f32, f32) = (2e-2, 6e-2);
 const BF16: (f32, f32) = (1.2e-1, 4e-1);
 
 #[track_caller]
-fn agrees(place: &Place, flags: &str, (forward, gradient): (f32, f32)) -> Ran {
+fn agrees(place: &Place, flags: &str, limits: (f32, f32)) -> Ran {
     copy(&project("tests/fixtures/replay"), &place.at("given"));
     let ran = place.run(&format!("replay --model model --lora given/lora.safetensors --batch given/batch.safetensors --out ours.safetensors {flags}"));
-    let (ran, ours, theirs) = (
-        ran.succeeded(),
-        read(&place.at("ours.safetensors")),
-        read(&place.at("given/expected.safetensors")),
-    );
+    let ran = ran.succeeded();
+    compare(place, "given/expected.safetensors", limits, flags);
+    ran
+}
+
+/// Compares `ours.safetensors` with `expected`. A gradient that is zero there must be zero here.
+#[track_caller]
+pub fn compare(place: &Place, expected: &str, (forward, gradient): (f32, f32), flags: &str) {
+    let (ours, theirs) = (read(&place.at("ours.safetensors")), read(&place.at(expected)));
     assert!(ours.keys().eq(theirs.keys()));
     for (key, (shape, expected)) in &theirs {
-        let error = distance(&ours[key].1, expected);
-        assert!(
-            ours[key].0 == *shape
-                && error <= if key.ends_with(".grad") { gradient } else { forward },
-            "{key} is off by {error} with {flags}"
-        );
+        let error = if ours[key].1 == *expected { 0.0 } else { distance(&ours[key].1, expected) };
+        let limit = if key.ends_with(".grad") { gradient } else { forward };
+        assert!(ours[key].0 == *shape && error <= limit, "{key} is off by {error} with {flags}");
     }
-    ran
 }
 
 #[test]

@@ -1,4 +1,12 @@
-//! Safetensors files: reading through a memory map, and writing.
+//! Files of tensors, read through a memory map: safetensors, PyTorch's pickles and GGUF.
+
+mod gguf;
+mod pickle;
+mod safe;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod torch;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -6,32 +14,41 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytemuck::cast_slice_mut;
-use lorakiln_shaders::DType;
 use memmap2::Mmap;
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorView};
 
+pub use self::safe::{Entry, serialize};
+pub use self::stored::{Kind, Stored, View, read_ahead, widen};
 use crate::error::{Error, Result};
 
 const FETCH_AGAIN: &str = "the download probably stopped early; fetch this file again";
 
-/// A mapped safetensors file. Opening it reads only the header.
+/// Why a file cannot be read, as the rest of a sentence about it, and the remedy.
+type Flaw = (String, &'static str);
+
+/// What a container's header says.
+struct Contents {
+    container: &'static str,
+    tensors: Vec<(String, Place)>,
+    metadata: HashMap<String, String>,
+}
+
+/// Where a tensor lies. Its reader has checked that all of it is within the file.
+#[derive(Clone)]
+struct Place {
+    kind: Kind,
+    shape: Vec<usize>,
+    range: Range<usize>,
+    /// In elements, unless it is dense and row-major.
+    strides: Option<Vec<usize>>,
+}
+
+/// A mapped file. Opening it reads only the header.
 #[derive(Clone)]
 pub struct TensorFile {
     pub path: PathBuf,
     map: Arc<Mmap>,
-    data_start: usize,
-    header: Metadata,
-}
-
-/// A floating-point tensor in a mapped file.
-#[derive(Clone)]
-pub struct Stored {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    map: Arc<Mmap>,
-    range: Range<usize>,
+    contents: Arc<Contents>,
+    index: Arc<HashMap<String, usize>>,
 }
 
 impl TensorFile {
@@ -43,23 +60,43 @@ impl TensorFile {
         // SAFETY: nothing in lorakiln writes to a mapped file. If another program shortens it, the
         // process is killed, which a training run survives.
         let map = unsafe { Mmap::map(&file) }.map_err(|error| Error::reading(path, &error))?;
-        let (data_start, header) =
-            parse_header(&map).map_err(|(cause, remedy)| Error::file(path, cause, remedy))?;
-        Ok(Self { path: path.into(), map: Arc::new(map), data_start, header })
+        let contents = read(&map).map_err(|(cause, remedy)| Error::file(path, cause, remedy))?;
+        let index = contents.tensors.iter().map(|(key, _)| key.clone()).zip(0..).collect();
+        Ok(Self {
+            path: path.into(),
+            map: map.into(),
+            contents: contents.into(),
+            index: Arc::new(index),
+        })
     }
 
-    pub fn keys(&self) -> Vec<String> {
-        self.header.offset_keys()
+    pub fn container(&self) -> &'static str {
+        self.contents.container
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> + Clone {
+        self.contents.tensors.iter().map(|(key, _)| key.as_str())
     }
 
     pub fn shape(&self, key: &str) -> Option<&[usize]> {
-        self.header.info(key).map(|info| &info.shape[..])
+        self.place(key).map(|place| &place.shape[..])
+    }
+
+    pub fn kind(&self, key: &str) -> Option<&Kind> {
+        self.place(key).map(|place| &place.kind)
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
-        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+        self.contents.metadata.get(key).map(String::as_str)
     }
 
+    /// All the bytes from the first tensor's on.
+    pub fn data(&self) -> &[u8] {
+        let starts = self.contents.tensors.iter().map(|(_, place)| place.range.start);
+        &self.map[starts.min().unwrap_or(self.map.len())..]
+    }
+
+    /// A tensor of numbers, with its scale if it is scaled fp8.
     pub fn get(&self, key: &str) -> Result<Stored> {
         let lacks = || {
             Error::file(
@@ -68,146 +105,133 @@ impl TensorFile {
                 "check that it is the right file, and whole",
             )
         };
-        let info = self.header.info(key).ok_or_else(lacks)?;
-        let dtype = match info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => {
-                let cause = format!("holds `{key}` as {other}, which is not supported");
-                return Err(Error::file(&self.path, cause, "use a copy in f16, bf16 or f32"));
-            }
-        };
-        let range = self.data_start + info.data_offsets.0..self.data_start + info.data_offsets.1;
-        Ok(Stored { dtype, shape: info.shape.clone(), map: self.map.clone(), range })
+        let place = self.place(key).ok_or_else(lacks)?;
+        if let Kind::Other(other) = &place.kind {
+            let cause = format!("holds `{key}` as {other}, which is not supported");
+            let remedy =
+                "use a copy in f16, bf16, f32 or fp8, or GGUF's Q8_0, Q4_0, Q4_K, Q5_K or Q6_K";
+            return Err(Error::file(&self.path, cause, remedy));
+        }
+        let scale = key.strip_suffix(".weight").map_or(Ok(1.0), |layer| self.scale(layer))?;
+        Ok(Stored::new(self.map.clone(), place.clone(), scale))
     }
 
     /// A tensor that holds one number, which files also store as an integer or a double.
     pub fn scalar(&self, key: &str) -> Option<f32> {
-        let info = self.header.info(key)?;
-        let bytes = &self.map[self.data_start..][info.data_offsets.0..info.data_offsets.1];
-        match info.dtype {
-            Dtype::F64 => Some(f64::from_le_bytes(bytes.try_into().ok()?) as f32),
-            Dtype::I64 => Some(i64::from_le_bytes(bytes.try_into().ok()?) as f32),
-            Dtype::I32 => Some(i32::from_le_bytes(bytes.try_into().ok()?) as f32),
+        let place = self.place(key).filter(|place| place.shape.iter().all(|side| *side == 1))?;
+        let bytes = &self.map[place.range.clone()];
+        match &place.kind {
+            Kind::Other(name) if name == "F64" => {
+                Some(f64::from_le_bytes(*bytes.first_chunk()?) as f32)
+            }
+            Kind::Other(name) if name == "I64" => {
+                Some(i64::from_le_bytes(*bytes.first_chunk()?) as f32)
+            }
+            Kind::Other(name) if name == "I32" => {
+                Some(i32::from_le_bytes(*bytes.first_chunk()?) as f32)
+            }
             _ => self.get(key).ok()?.values().first().copied(),
         }
     }
-}
 
-impl Stored {
-    pub fn bytes(&self) -> &[u8] {
-        &self.map[self.range.clone()]
+    /// Whether a tensor only says how another is quantized.
+    pub fn is_annotation(key: &str) -> bool {
+        let last = key.rsplit('.').next().unwrap_or(key);
+        ["scaled_fp8", "scale_weight", "scale_input", "weight_scale", "input_scale", "comfy_quant"]
+            .contains(&last)
     }
 
-    pub fn values(&self) -> Vec<f32> {
-        widen(self.dtype, self.bytes())
-    }
-
-    /// One row of a matrix.
-    pub fn row(&self, row: usize) -> Vec<f32> {
-        let size = self.shape[1] * self.dtype.size();
-        widen(self.dtype, &self.bytes()[row * size..][..size])
-    }
-
-    /// Stops the pages that were read from counting as this process's memory.
-    pub fn release(&self) {
-        // SAFETY: the map is read-only and backed by the file, so its pages come back unchanged.
-        #[cfg(unix)]
-        unsafe {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            self.map.unchecked_advise_range(advice, self.range.start, self.range.len()).ok();
+    /// What a layer's stored weight is multiplied by. An ignored scale would give only noise, so
+    /// any scheme but one number for the whole layer is refused.
+    fn scale(&self, layer: &str) -> Result<f32> {
+        let refuse = |what: String| {
+            let cause = format!("quantizes `{layer}` {what}, which is not supported");
+            Error::file(&self.path, cause, "use a copy in bf16, fp8, scaled fp8 or GGUF")
+        };
+        let note =
+            self.place(&format!("{layer}.comfy_quant")).map(|place| &self.map[place.range.clone()]);
+        let note = note.and_then(|note| serde_json::from_slice::<serde_json::Value>(note).ok());
+        if let Some(format) = note
+            .as_ref()
+            .and_then(|note| note["format"].as_str())
+            .filter(|format| !is_plain_fp8(format))
+        {
+            return Err(refuse(format!("as {format}")));
         }
+        let mut keys =
+            ["scale_weight", "weight_scale"].map(|name| format!("{layer}.{name}")).into_iter();
+        let Some(key) = keys.find(|key| self.place(key).is_some()) else { return Ok(1.0) };
+        self.scalar(&key).ok_or_else(|| refuse("with more than one scale".into()))
+    }
+
+    fn place(&self, key: &str) -> Option<&Place> {
+        self.index.get(key).map(|index| &self.contents.tensors[*index].1)
     }
 }
 
-/// Decodes bytes that need not be aligned, as those in a file need not be.
-pub fn widen(dtype: DType, bytes: &[u8]) -> Vec<f32> {
-    let mut words = vec![0u32; bytes.len().div_ceil(4)];
-    let aligned = &mut cast_slice_mut(&mut words)[..bytes.len()];
-    aligned.copy_from_slice(bytes);
-    let mut values = vec![0.0; bytes.len() / dtype.size()];
-    dtype.widen(aligned, &mut values);
-    values
+/// Whether ComfyUI's name for a layer's format is that of fp8 with one scale.
+pub fn is_plain_fp8(format: &str) -> bool {
+    ["float8_e4m3fn", "float8_e5m2"].contains(&format)
 }
 
-/// Where the data starts, and the header; or a cause and its remedy.
-fn parse_header(bytes: &[u8]) -> Result<(usize, Metadata), (String, &'static str)> {
-    let Some((length, rest)) =
-        bytes.split_first_chunk::<8>().filter(|(_, rest)| rest.starts_with(b"{"))
-    else {
-        let (what, remedy) = match bytes {
-            [] => ("is empty", FETCH_AGAIN),
-            [b'P', b'K', ..] | [0x80, 2..=5, ..] => (
-                "is a pickled checkpoint (.ckpt), which is not supported",
-                "use its .safetensors version",
-            ),
-            [b'G', b'G', b'U', b'F', ..] => {
-                ("is a GGUF file, which is not supported", "use its .safetensors version")
-            }
-            _ if bytes.starts_with(b"version https://git-lfs") => {
-                ("is a Git LFS pointer, not the weights", "run `git lfs pull` in its repository")
-            }
-            _ if bytes.trim_ascii_start().starts_with(b"<") => {
-                ("is a web page, not weights", "download it again; the site may want a login")
-            }
-            _ if bytes.len() <= 8 => ("ends before its header", FETCH_AGAIN),
-            _ => ("is not a safetensors file", "name a .safetensors file"),
-        };
-        return Err((what.into(), remedy));
+fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
+    let (what, remedy) = match bytes {
+        [b'P', b'K', 3, 4, ..] => return torch::read(bytes),
+        [b'G', b'G', b'U', b'F', ..] => return gguf::read(bytes),
+        [_, _, _, _, _, _, _, _, b'{', ..] => return safe::read(bytes),
+        [] => ("is empty", FETCH_AGAIN),
+        [0x80, 2..=5, ..] => (
+            "is a pickle from before PyTorch 1.6, which is not supported",
+            "use its .safetensors version",
+        ),
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            ("is a Git LFS pointer, not the weights", "run `git lfs pull` in its repository")
+        }
+        _ if bytes.trim_ascii_start().starts_with(b"<") => {
+            ("is a web page, not weights", "download it again; the site may want a login")
+        }
+        _ if bytes.len() <= 8 => ("ends before its header", FETCH_AGAIN),
+        _ => ("is not a safetensors, .ckpt or GGUF file", "name a file of weights"),
     };
-    let text =
-        usize::try_from(u64::from_le_bytes(*length)).ok().and_then(|length| rest.get(..length));
-    let text = text.ok_or_else(|| {
-        (format!("ends inside its header, after {} bytes", bytes.len()), FETCH_AGAIN)
-    })?;
-    let header: Metadata = serde_json::from_slice(text)
-        .map_err(|error| (format!("has a damaged header: {error}"), "fetch this file again"))?;
-    let (data_start, expected) =
-        (8 + text.len(), (8 + text.len()).saturating_add(header.data_len()));
-    if bytes.len() < expected {
-        return Err((
-            format!(
-                "is truncated: it holds {} bytes, but its header describes {expected}",
-                bytes.len()
-            ),
-            FETCH_AGAIN,
-        ));
+    Err((what.into(), remedy))
+}
+
+fn check_length(bytes: &[u8], expected: usize) -> Result<(), Flaw> {
+    if bytes.len() >= expected {
+        return Ok(());
     }
-    Ok((data_start, header))
+    Err((
+        format!(
+            "is truncated: it holds {} bytes, but its header describes {expected}",
+            bytes.len()
+        ),
+        FETCH_AGAIN,
+    ))
 }
 
-/// A tensor to be written.
-pub struct Entry {
-    key: String,
-    dtype: DType,
-    shape: Vec<usize>,
-    words: Vec<u32>,
+/// The elements in `shape`, unless they are beyond counting.
+fn count(shape: &[usize]) -> Option<usize> {
+    shape.iter().try_fold(1usize, |count, side| count.checked_mul(*side))
 }
 
-impl Entry {
-    pub fn new(key: impl Into<String>, dtype: DType, shape: &[usize], values: &[f32]) -> Self {
-        let size = values.len() * dtype.size();
-        let mut words = vec![0; size.div_ceil(4)];
-        dtype.narrow(values, &mut cast_slice_mut(&mut words)[..size]);
-        Self { key: key.into(), dtype, shape: shape.to_vec(), words }
+/// The bytes of a file whose parts are not aligned, taken from the front.
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
     }
-}
 
-/// The bytes of a safetensors file.
-pub fn serialize(entries: &[Entry], metadata: HashMap<String, String>) -> Vec<u8> {
-    let views = entries.iter().map(|Entry { key, dtype, shape, words }| {
-        let bytes = &bytemuck::cast_slice(words)[..shape.iter().product::<usize>() * dtype.size()];
-        let dtype = match dtype {
-            DType::F32 => Dtype::F32,
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-        };
-        (
-            key,
-            TensorView::new(dtype, shape.clone(), bytes).expect("the bytes were cut to the shape"),
-        )
-    });
-    let metadata = Some(metadata).filter(|metadata| !metadata.is_empty());
-    safetensors::serialize(views, metadata).expect("whole tensors can be serialized")
+    /// A little-endian number of `len` bytes.
+    fn number(&mut self, len: usize) -> Option<usize> {
+        self.take(len)?
+            .iter()
+            .rev()
+            .try_fold(0usize, |sum, byte| Some(sum.checked_mul(256)? + usize::from(*byte)))
+    }
+
+    /// As many bytes as the number before them, of `len` bytes, says.
+    fn counted(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.number(len).and_then(|len| self.take(len))
+    }
 }

@@ -1,167 +1,63 @@
-//! From diffusers' names for weights to those in the original single files.
+//! From diffusers' name for a weight to the keys that files have for it.
 
-use super::single::{TEXT, UNET, VAE};
-use crate::models::{Architecture, Part, UnetConfig};
+mod flux;
+mod stable;
+mod text;
 
-/// The keys that a weight may have in a single file.
-pub fn original(architecture: &Architecture, part: Part, name: &str) -> Vec<String> {
-    match part {
-        Part::Text => [name, name.trim_start_matches("text_model.")]
-            .map(|name| format!("{TEXT}{name}"))
-            .into(),
-        Part::Vae => vec![format!("{VAE}{}", vae(name, architecture.vae.widths.len()))],
-        Part::Unet => vec![format!("{UNET}{}", unet(name, &architecture.unet))],
-    }
+use super::file::View;
+use crate::layers::{Part, Weight};
+use crate::models::{Architecture, Denoiser};
+
+/// How a weight is cut from the tensor that holds it.
+#[derive(Clone, Copy, PartialEq)]
+enum Cut {
+    Whole,
+    /// One of fused queries, keys and values.
+    Third(usize),
+    /// The same, with a single block's feed-forward layer as the fourth.
+    Parallel(usize),
+    Transposed,
+    Swapped,
 }
 
-/// The keys that a weight may have in a diffusers folder of any age.
-pub fn diffusers(_: &Architecture, part: Part, name: &str) -> Vec<String> {
-    let other = match part {
-        Part::Text => name.trim_start_matches("text_model.").into(),
-        Part::Vae => replace(
-            name,
-            &[("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")],
-        ),
-        Part::Unet => return vec![name.into()],
-    };
-    vec![name.into(), other]
-}
-
-/// The original name of a UNet's weight or layer.
-pub fn unet(name: &str, config: &UnetConfig) -> String {
-    const RESNET: [(&str, &str); 6] = [
-        ("norm1", "in_layers.0"),
-        ("conv1", "in_layers.2"),
-        ("time_emb_proj", "emb_layers.1"),
-        ("norm2", "out_layers.0"),
-        ("conv2", "out_layers.3"),
-        ("conv_shortcut", "skip_connection"),
-    ];
-    let name = if name.contains(".resnets.") { replace(name, &RESNET) } else { name.into() };
-    let Some((way, block, kind, index, rest)) = split_block(&name) else {
-        let others = [
-            ("time_embedding.linear_1", "time_embed.0"),
-            ("time_embedding.linear_2", "time_embed.2"),
-            ("conv_in", "input_blocks.0.0"),
-            ("mid_block.resnets.0", "middle_block.0"),
-            ("mid_block.attentions.0", "middle_block.1"),
-            ("mid_block.resnets.1", "middle_block.2"),
-            ("conv_norm_out", "out.0"),
-            ("conv_out", "out.2"),
-        ];
-        return replace(&name, &others);
-    };
-    let (first, last) =
-        (block * (config.resnets + 1), block * (config.resnets + 1) + config.resnets);
-    let place = usize::from(kind == "attentions");
-    match (way, kind) {
-        ("down_blocks", "downsamplers") => {
-            format!("input_blocks.{}.0.{}", last + 1, rest.replace("conv", "op"))
+/// The keys that a weight may have, below its network's prefix: diffusers' own, then the original.
+pub fn spellings(architecture: &Architecture, weight: &Weight) -> Vec<(String, View)> {
+    let (name, len) = (weight.name.as_str(), weight.form.outputs());
+    let others = match (weight.part, &architecture.denoiser) {
+        (Part::Clip(_), _) => text::clip(name),
+        (Part::T5, _) => text::t5(name),
+        (Part::Vae, _) => {
+            let older =
+                [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")];
+            let names = [stable::vae(name, architecture.vae.widths.len()), replace(name, &older)];
+            names.map(|name| (name, Cut::Whole)).into()
         }
-        ("down_blocks", _) => format!("input_blocks.{}.{place}.{rest}", first + index + 1),
-        (_, "upsamplers") => {
-            let attends = config.attends[config.widths.len() - 1 - block][1];
-            format!("output_blocks.{last}.{}.{rest}", 1 + usize::from(attends))
-        }
-        _ => format!("output_blocks.{}.{place}.{rest}", first + index),
-    }
+        (Part::Denoiser, Denoiser::Unet(config)) => vec![(stable::unet(name, config), Cut::Whole)],
+        (Part::Denoiser, Denoiser::Flux(_)) => vec![flux::original(name)],
+    };
+    let view = |cut| match (cut, architecture.flux()) {
+        (Cut::Third(index), _) => View::Rows { start: index * len, len, total: 3 * len },
+        (Cut::Parallel(index), Some(flux)) => View::Rows {
+            start: index * flux.width(),
+            len,
+            total: 3 * flux.width() + flux.inner_width,
+        },
+        (Cut::Transposed, _) => View::Transposed,
+        (Cut::Swapped, _) => View::Swapped,
+        _ => View::Whole,
+    };
+    [(name.to_owned(), Cut::Whole)]
+        .into_iter()
+        .chain(others)
+        .map(|(key, cut)| (key, view(cut)))
+        .collect()
 }
 
-fn vae(name: &str, levels: usize) -> String {
-    let renames = [
-        ("mid_block.resnets.0", "mid.block_1"),
-        ("mid_block.resnets.1", "mid.block_2"),
-        ("mid_block.attentions.0", "mid.attn_1"),
-        ("group_norm", "norm"),
-        ("to_out.0", "proj_out"),
-        (".to_", "."),
-        ("conv_shortcut", "nin_shortcut"),
-        ("conv_norm_out", "norm_out"),
-    ];
-    let name = replace(name, &renames);
-    let Some((half, (way, block, kind, index, rest))) =
-        name.split_once('.').and_then(|(half, rest)| Some((half, split_block(rest)?)))
-    else {
-        return name;
-    };
-    let level = if way == "down_blocks" {
-        format!("down.{block}")
-    } else {
-        format!("up.{}", levels - 1 - block)
-    };
-    match kind {
-        "resnets" => format!("{half}.{level}.block.{index}.{rest}"),
-        _ => format!("{half}.{level}.{}.{rest}", kind.trim_end_matches("rs")),
-    }
-}
-
-/// The parts of a name such as `down_blocks.1.resnets.0.conv1.weight`.
-fn split_block(name: &str) -> Option<(&str, usize, &str, usize, &str)> {
-    let [way, block, kind, index, rest] = name.splitn(5, '.').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    Some((way, block.parse().ok()?, kind, index.parse().ok()?, rest))
+/// A weight's key in the original single files.
+pub fn original(architecture: &Architecture, weight: &Weight) -> (String, View) {
+    spellings(architecture, weight).swap_remove(1)
 }
 
 fn replace(name: &str, pairs: &[(&str, &str)]) -> String {
     pairs.iter().fold(name.into(), |name, (from, to)| name.replace(from, to))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_become_those_of_the_published_checkpoint() {
-        let sd1 = Architecture::sd1();
-        for (part, name, expected) in [
-            (
-                Part::Unet,
-                "down_blocks.1.resnets.0.conv_shortcut.weight",
-                "input_blocks.4.0.skip_connection.weight",
-            ),
-            (Part::Unet, "down_blocks.2.downsamplers.0.conv.bias", "input_blocks.9.0.op.bias"),
-            (
-                Part::Unet,
-                "down_blocks.0.attentions.1.transformer_blocks.0.norm1.bias",
-                "input_blocks.2.1.transformer_blocks.0.norm1.bias",
-            ),
-            (
-                Part::Unet,
-                "mid_block.resnets.1.time_emb_proj.weight",
-                "middle_block.2.emb_layers.1.weight",
-            ),
-            (Part::Unet, "up_blocks.0.upsamplers.0.conv.weight", "output_blocks.2.1.conv.weight"),
-            (Part::Unet, "up_blocks.1.upsamplers.0.conv.weight", "output_blocks.5.2.conv.weight"),
-            (Part::Unet, "conv_norm_out.weight", "out.0.weight"),
-            (
-                Part::Vae,
-                "decoder.up_blocks.3.resnets.0.conv_shortcut.weight",
-                "decoder.up.0.block.0.nin_shortcut.weight",
-            ),
-            (
-                Part::Vae,
-                "decoder.up_blocks.0.upsamplers.0.conv.bias",
-                "decoder.up.3.upsample.conv.bias",
-            ),
-            (
-                Part::Vae,
-                "encoder.down_blocks.0.downsamplers.0.conv.bias",
-                "encoder.down.0.downsample.conv.bias",
-            ),
-            (
-                Part::Vae,
-                "encoder.mid_block.attentions.0.to_out.0.weight",
-                "encoder.mid.attn_1.proj_out.weight",
-            ),
-            (
-                Part::Vae,
-                "encoder.mid_block.attentions.0.to_q.weight",
-                "encoder.mid.attn_1.q.weight",
-            ),
-        ] {
-            let prefix = if part == Part::Unet { UNET } else { VAE };
-            assert_eq!(original(&sd1, part, name), [format!("{prefix}{expected}")]);
-        }
-    }
 }

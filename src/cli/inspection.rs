@@ -1,0 +1,40 @@
+//! What `inspect` found, in words.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use indicatif::HumanCount;
+
+use crate::weights::inspect::Inspection;
+
+pub fn describe(path: &Path, found: &Inspection) -> String {
+    let networks: Vec<_> = found.networks.iter().copied().collect();
+    let mut rows = vec![
+        ("file", format!("{} ({})", path.display(), found.container)),
+        ("kind", found.kind.into()),
+        ("family", found.family.clone().unwrap_or("unknown".into())),
+        ("objective", found.objective.clone().unwrap_or_default()),
+        ("networks", networks.join(", ")),
+        ("precision", tally(&found.precision, "numbers")),
+        ("rank", tally(&found.ranks, "modules")),
+        ("alpha", tally(&found.alphas, "modules")),
+    ];
+    rows.extend(found.settings.iter().map(|(key, value)| {
+        (key.trim_start_matches("ss_").trim_start_matches("modelspec."), value.clone())
+    }));
+    rows.extend(found.objection.clone().map(|objection| ("not usable as it is", objection)));
+    rows.extend(found.damage.iter().map(|damage| ("damage", damage.clone())));
+    rows.extend(found.damage.is_empty().then(|| ("damage", "none found".into())));
+    // A file's own text must not steer the terminal.
+    let line = |(name, value): (&str, String)| {
+        format!("{name:20}{}", value.replace(char::is_control, " "))
+    };
+    rows.into_iter().filter(|(_, value)| !value.is_empty()).map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn tally(counts: &BTreeMap<impl Display, usize>, noun: &str) -> String {
+    let each =
+        counts.iter().map(|(what, count)| format!("{what} ({} {noun})", HumanCount(*count as u64)));
+    each.collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,74 @@
+//! The settings that shape a LoRA, beyond its rank and alpha.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{any_path, check_positive, check_range};
+use crate::error::{Error, Result};
+
+/// The default is a plain LoRA of the denoiser's transformers, in kohya's naming.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct AdapterOptions {
+    /// Whether CLIP is adapted too.
+    pub text: bool,
+    /// CLIP's peak learning rate, which implies `text`. `None` is half the denoiser's.
+    pub text_learning_rate: Option<f32>,
+    /// Adapts the UNet's resnets and samplers too (LoCon), their 3 × 3 kernels at this rank.
+    pub conv_rank: Option<usize>,
+    /// Those kernels' alpha. `None` is their rank.
+    pub conv_alpha: Option<f32>,
+    /// Whether each layer also learns a magnitude for each input (DoRA).
+    pub dora: bool,
+    /// If there are any, only the denoiser's layers whose names contain one of these are adapted.
+    pub layers: Vec<String>,
+    /// The denoiser's layers whose names contain one of these are not.
+    pub skip_layers: Vec<String>,
+    /// A LoRA to go on from. It decides the layers, their ranks and their alphas.
+    #[serde(with = "any_path::optional")]
+    pub from: Option<PathBuf>,
+    /// How the file names its tensors.
+    pub naming: Naming,
+}
+
+/// How a LoRA file names its tensors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Naming {
+    /// As kohya's trainer does, which every tool loads.
+    #[default]
+    Kohya,
+    /// As diffusers and PEFT do.
+    Diffusers,
+}
+
+impl AdapterOptions {
+    pub(super) fn check(&self) -> Result {
+        check_range("--conv-rank", self.conv_rank.unwrap_or(1), 1..=1024)?;
+        check_positive("--conv-alpha", self.conv_alpha.unwrap_or(1.0))?;
+        check_positive("--text-lr", self.text_learning_rate.unwrap_or(1.0))?;
+        if self.conv_alpha.is_some() && self.conv_rank.is_none() {
+            return Err(Error::input(
+                "--conv-alpha has no convolutions to scale",
+                "add --conv-rank",
+            ));
+        }
+        let shaping = [
+            ("--text-lora", self.text),
+            ("--conv-rank", self.conv_rank.is_some()),
+            ("--dora", self.dora),
+            ("--layers", !self.layers.is_empty()),
+            ("--skip-layers", !self.skip_layers.is_empty()),
+        ];
+        match shaping.into_iter().find(|(_, set)| *set && self.from.is_some()) {
+            Some((flag, _)) => Err(Error::input(
+                format!("{flag} cannot change the LoRA of --from-lora"),
+                format!("leave {flag} out"),
+            )),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The settings that say how FLUX's timesteps are drawn.
+
+use serde::{Deserialize, Serialize};
+
+use super::{check_positive, check_range};
+use crate::error::Result;
+
+/// The default is a sigmoid of a normal draw, shifted to suit each picture's size.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct FlowOptions {
+    /// How the share of noise is drawn, before it is shifted.
+    pub timesteps: Timesteps,
+    /// Moves it towards pure noise; 1 leaves it. `None` follows the picture's size.
+    pub shift: Option<f32>,
+    /// The deviation of the normal draw, 1 by default; for [`Timesteps::Mode`] its scale, 1.29.
+    pub scale: Option<f32>,
+    /// The mean of the normal draw.
+    pub mean: f32,
+}
+
+/// How the share of noise is drawn. The last three keep to 1,000 levels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Timesteps {
+    /// The sigmoid of a normal draw.
+    #[default]
+    Sigmoid,
+    /// Evenly.
+    Uniform,
+    /// Each level as often as the others.
+    Discrete,
+    /// The level's number, counted from pure noise, by the sigmoid of a normal draw.
+    LogitNormal,
+    /// The level's number by Stable Diffusion 3's heavy-tailed mode sampling.
+    Mode,
+}
+
+impl FlowOptions {
+    pub(super) fn check(&self) -> Result {
+        check_positive("--flow-shift", self.shift.unwrap_or(1.0))?;
+        check_positive("--timestep-scale", self.scale.unwrap_or(1.0))?;
+        check_range("--timestep-mean", self.mean, -10.0..=10.0)
+    }
+}

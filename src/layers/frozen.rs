@@ -1,0 +1,187 @@
+//! Products with a frozen weight, which may be packed.
+
+use std::ops::Range;
+
+use lorakiln_shaders::packed::{self, Format};
+use lorakiln_shaders::product::{Convolution, Matrix, Product};
+use lorakiln_shaders::{DType, Tensor, layout, pointwise};
+
+use super::Form;
+
+/// The most values of a packed weight that are unpacked at once.
+const PIECE: usize = 1 << 24;
+
+/// How a frozen weight is held, on the host and on the device alike.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Plain(DType),
+    /// For a linear layer's matrix only.
+    Packed {
+        format: Format,
+        scale: f32,
+    },
+}
+
+impl Storage {
+    /// The shape and type of the tensor that holds a weight. Packed bytes travel as f32 words.
+    pub fn tensor(self, form: Form) -> (Vec<usize>, DType) {
+        match self {
+            Self::Plain(dtype) => (form.device_shape(), dtype),
+            Self::Packed { .. } => (vec![self.bytes(form).div_ceil(4)], DType::F32),
+        }
+    }
+
+    pub fn bytes(self, form: Form) -> usize {
+        match self {
+            Self::Plain(dtype) => form.count() * dtype.size(),
+            Self::Packed { format, .. } => {
+                format.bytes(form.count()).expect("only whole blocks are packed")
+            }
+        }
+    }
+}
+
+/// A matrix or a kernel on the device.
+pub(super) struct Frozen {
+    pub tensor: Tensor,
+    pub storage: Storage,
+    pub form: Form,
+    /// What it is unpacked to.
+    pub dtype: DType,
+}
+
+impl Frozen {
+    /// The layer's result. `window` is that of a convolution.
+    pub fn apply(
+        &self,
+        x: &Tensor,
+        window: Option<Convolution>,
+        bias: Option<&Tensor>,
+        dtype: DType,
+    ) -> Tensor {
+        let outputs = self.form.outputs();
+        if let Some(window) = window {
+            let shape = [x.shape()[0], window.output[0], window.output[1], outputs];
+            return Product::convolution(x, &self.tensor, window)
+                .biased(bias)
+                .compute(&shape, dtype);
+        }
+        let product = |rows: &Tensor, bias: Option<&Tensor>| {
+            let shape = x.shape_with_width(rows.rows());
+            Product::new(Matrix::of(x), Matrix::of(rows).t()).biased(bias).compute(&shape, dtype)
+        };
+        if self.piece() >= outputs {
+            return product(&self.rows(0..outputs), bias);
+        }
+        let mut out = Tensor::empty(x.device(), &x.shape_with_width(outputs), dtype);
+        for (range, rows) in self.pieces() {
+            let bias = bias.map(|bias| layout::narrow(bias, 0, range.clone()));
+            layout::place(
+                &mut out,
+                x.shape().len() - 1,
+                range.start,
+                &product(&rows, bias.as_ref()),
+            );
+        }
+        out
+    }
+
+    /// The gradient of the layer's input, from `grad`, that of its result.
+    pub fn pull(&self, grad: &Tensor, window: Option<Convolution>) -> Tensor {
+        let (inputs, outputs, dtype) = (self.form.inputs(), self.form.outputs(), grad.dtype());
+        if let Some(window) = window {
+            let shape = [grad.shape()[0], window.input[0], window.input[1], inputs];
+            return Product::input_gradient(grad, &self.tensor, window).compute(&shape, dtype);
+        }
+        let shape = grad.shape_with_width(inputs);
+        if self.piece() >= outputs {
+            return Product::new(Matrix::of(grad), Matrix::of(&self.rows(0..outputs)))
+                .compute(&shape, dtype);
+        }
+        let mut sum = pointwise::zeros(grad.device(), &shape, dtype);
+        for (range, rows) in self.pieces() {
+            let grad = layout::narrow(grad, shape.len() - 1, range);
+            Product::new(Matrix::of(&grad), Matrix::of(&rows)).add_to(&mut sum, 0);
+        }
+        sum
+    }
+
+    /// Runs of outputs with their weights: [rows, I], or all of a kernel, [9, O, I].
+    pub fn pieces(&self) -> impl Iterator<Item = (Range<usize>, Tensor)> {
+        let (outputs, piece) = (self.form.outputs(), self.piece());
+        let ranges =
+            (0..outputs).step_by(piece).map(move |first| first..outputs.min(first + piece));
+        ranges.map(|range| (range.clone(), self.rows(range)))
+    }
+
+    /// Rows in a piece. A multiple of 256 starts a block in every format.
+    fn piece(&self) -> usize {
+        match self.storage {
+            Storage::Plain(_) => self.form.outputs(),
+            Storage::Packed { .. } => (PIECE / self.form.inputs() / 256).max(1) * 256,
+        }
+    }
+
+    fn rows(&self, rows: Range<usize>) -> Tensor {
+        let Storage::Packed { format, scale } = self.storage else { return self.tensor.clone() };
+        let inputs = self.form.inputs();
+        packed::unpack(
+            &self.tensor,
+            format,
+            scale,
+            rows.start * inputs,
+            &[rows.len(), inputs],
+            self.dtype,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lorakiln_shaders::Device;
+
+    use super::*;
+    use crate::random::{generator, normal};
+    use crate::testing::distance;
+
+    /// The last layer is unpacked in two pieces.
+    #[test]
+    fn a_packed_layer_has_the_result_and_the_gradient_of_its_unpacked_copy() {
+        let (device, dtype) = (Device::cpu(), DType::F32);
+        let random = |shape: &[usize]| {
+            Tensor::from_values(
+                &device,
+                shape,
+                dtype,
+                &normal(&mut generator(0, "", shape), shape.iter().product()),
+            )
+        };
+        for (format, outputs, inputs) in Format::ALL
+            .map(|format| (format, 5, 512))
+            .into_iter()
+            .chain([(Format::Q8_0, 300, 1 << 16)])
+        {
+            let (form, storage) =
+                (Form::matrix(outputs, inputs), Storage::Packed { format, scale: 0.5 });
+            // Bytes this small make only finite numbers.
+            let bytes: Vec<u8> = (0..storage.bytes(form)).map(|i| (i * 7 % 61) as u8).collect();
+            let mut values = vec![0.0; form.count()];
+            format.widen(&bytes, 0.5, &mut values);
+            let words = Tensor::from_bytes(&device, &storage.tensor(form).0, dtype, |words| {
+                words[..bytes.len()].copy_from_slice(&bytes)
+            });
+            let plain = Tensor::from_values(&device, &[outputs, inputs], dtype, &values);
+            let (x, grad, bias) = (random(&[3, inputs]), random(&[3, outputs]), random(&[outputs]));
+            let [packed, plain] =
+                [(words, storage), (plain, Storage::Plain(dtype))].map(|(tensor, storage)| {
+                    let layer = Frozen { tensor, storage, form, dtype };
+                    [layer.apply(&x, None, Some(&bias), dtype), layer.pull(&grad, None)]
+                        .map(|result| result.read().unwrap())
+                });
+            assert!(
+                distance(&packed[0], &plain[0]) < 1e-5 && distance(&packed[1], &plain[1]) < 1e-5,
+                "{format}"
+            );
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! How a denoiser is told a number, such as the timestep.
+
+use lorakiln_shaders::pointwise::Activation::Silu;
+
+use crate::layers::{Linear, Pass, Scope, Var};
+
+/// `count` sinusoids of `value`, cosines first.
+pub fn sinusoids(value: f32, count: usize) -> Vec<f32> {
+    let half = count / 2;
+    let angles = (0..half).map(|i| f64::from(value) * 10_000f64.powf(-(i as f64) / half as f64));
+    angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32).collect()
+}
+
+/// Two linear layers with a SiLU between.
+pub(super) struct Embedder([Linear; 2]);
+
+impl Embedder {
+    pub fn new(w: Scope, inputs: usize, width: usize) -> Self {
+        Self([
+            Linear::new(w.at("linear_1"), inputs, width),
+            Linear::new(w.at("linear_2"), width, width),
+        ])
+    }
+
+    pub fn forward(&self, pass: &Pass, x: Var) -> Var {
+        self.0[1].forward(pass, pass.activate(Silu, self.0[0].forward(pass, x)))
+    }
+}

@@ -1,0 +1,146 @@
+//! The encoder of T5 v1.1 (Raffel et al., 2020), with the names that transformers gives it.
+
+use lorakiln_shaders::pointwise::Activation;
+
+use super::stage::{Model, Value};
+use crate::layers::{Form, Linear, Norm, Part, Pass, Scope, Var, Weight};
+
+const EPSILON: f32 = 1e-6;
+/// Tokens further apart than this share a bucket.
+const FARTHEST: f32 = 128.0;
+
+#[derive(Clone, Debug)]
+pub struct T5Config {
+    pub vocabulary: usize,
+    pub width: usize,
+    pub inner_width: usize,
+    pub heads: usize,
+    pub head_size: usize,
+    pub layers: usize,
+    /// Of relative positions.
+    pub buckets: usize,
+    /// What every text is padded to.
+    pub tokens: usize,
+    /// Whether the padding is hidden, here and in the denoiser.
+    pub masked: bool,
+}
+
+impl T5Config {
+    pub const END: usize = 1;
+
+    pub fn xxl() -> Self {
+        Self {
+            vocabulary: 32_128,
+            width: 4096,
+            inner_width: 10_240,
+            heads: 64,
+            head_size: 64,
+            layers: 24,
+            buckets: 32,
+            tokens: 512,
+            masked: false,
+        }
+    }
+
+    /// The tables of tokens, and of each head's bias for each bucket.
+    pub fn tables(&self) -> [Weight; 2] {
+        [
+            ("shared.weight", Form::matrix(self.vocabulary, self.width)),
+            (
+                "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+                Form::matrix(self.buckets, self.heads),
+            ),
+        ]
+        .map(|(name, form)| Weight { part: Part::T5, name: name.into(), form })
+    }
+
+    /// Half of the buckets are for each direction. In each, the first half count single tokens
+    /// and the rest grow geometrically.
+    pub fn bucket(&self, query: usize, key: usize) -> usize {
+        let (side, exact, distance) = (self.buckets / 2, self.buckets / 4, query.abs_diff(key));
+        let far = (distance as f32 / exact as f32).ln() / (FARTHEST / exact as f32).ln();
+        let own = if distance < exact {
+            distance
+        } else {
+            exact + (far * (side - exact) as f32) as usize
+        };
+        own.min(side - 1) + if key > query { side } else { 0 }
+    }
+
+    /// Appends the encoder, from embeddings to its last states.
+    pub(super) fn layers(&self, model: &mut Model, mut x: Value, distances: Value) -> Value {
+        for i in 0..self.layers {
+            let path = |layer: usize| format!("encoder.block.{i}.layer.{layer}");
+            x = model.stage(
+                &path(0),
+                [x, distances],
+                |w| Attention::new(w, self),
+                Attention::forward,
+            );
+            x = model.stage(&path(1), [x], |w| FeedForward::new(w, self), FeedForward::forward);
+        }
+        model.stage(
+            "encoder",
+            [x],
+            |w| Norm::rms(w.at("final_layer_norm"), self.width, EPSILON),
+            |norm, pass, [x]| norm.forward(pass, x),
+        )
+    }
+}
+
+struct Attention {
+    norm: Norm,
+    qkv: [Linear; 3],
+    out: Linear,
+    heads: usize,
+    head_size: usize,
+}
+
+impl Attention {
+    fn new(w: &Scope, &T5Config { width, heads, head_size, .. }: &T5Config) -> Self {
+        let inner = w.at("SelfAttention");
+        Self {
+            norm: Norm::rms(w.at("layer_norm"), width, EPSILON),
+            qkv: ["q", "k", "v"]
+                .map(|name| Linear::unbiased(inner.at(name), width, heads * head_size)),
+            out: Linear::unbiased(inner.at("o"), heads * head_size, width),
+            heads,
+            head_size,
+        }
+    }
+
+    fn forward(&self, pass: &Pass, [x, distances]: [Var; 2]) -> Var {
+        let h = self.norm.forward(pass, x.clone());
+        let [q, k, v] = self.qkv.map(|linear| linear.forward(pass, h.clone()));
+        // T5 does not divide its scores by √D.
+        let q = pass.scale((self.head_size as f32).sqrt(), q);
+        pass.add(
+            self.out.forward(pass, pass.attend([q, k, v], self.heads, false, Some(distances))),
+            x,
+        )
+    }
+}
+
+struct FeedForward {
+    norm: Norm,
+    wi: [Linear; 2],
+    wo: Linear,
+}
+
+impl FeedForward {
+    fn new(w: &Scope, &T5Config { width, inner_width, .. }: &T5Config) -> Self {
+        let inner = w.at("DenseReluDense");
+        Self {
+            norm: Norm::rms(w.at("layer_norm"), width, EPSILON),
+            wi: ["wi_0", "wi_1"].map(|name| Linear::unbiased(inner.at(name), width, inner_width)),
+            wo: Linear::unbiased(inner.at("wo"), inner_width, width),
+        }
+    }
+
+    fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
+        let h = self.norm.forward(pass, x.clone());
+        let [gate, value] = self.wi.map(|linear| linear.forward(pass, h.clone()));
+        let inner = pass.multiply(pass.activate(Activation::TanhGelu, gate), value);
+        pass.add(self.wo.forward(pass, inner), x)
+    }
+}
