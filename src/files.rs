@@ -68,7 +68,7 @@ pub fn cache_folder() -> PathBuf {
         .map_or_else(usual, PathBuf::from)
 }
 
-fn folder(path: &Path) -> &Path {
+pub fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

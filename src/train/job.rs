@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::gradient::LossScale;
 use super::optimizer::{Optimizer, first_values};
 use super::outputs::samples_folder;
+use super::snapshot::Snapshot;
 use super::state::State;
 use super::targets;
 use crate::config::{FlowOptions, Naming, TrainConfig, check_side};
@@ -200,9 +201,7 @@ impl Job {
 
     /// Host memory outside tensors.
     fn held(&self) -> u64 {
-        // A state has three numbers for each of the LoRA's. While one travels, the worker has it
-        // and the supervisor has it and the last. A step needs less: one more, for the gradient.
-        let optimizer = 4 * 3 * 3 * self.adapters.len();
+        let optimizer = Snapshot::memory(self.adapters.len());
         // Decoding, flattening and scaling hold up to 16 bytes for each pixel of the largest picture.
         let picture = self
             .dataset

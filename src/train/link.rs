@@ -1,12 +1,11 @@
 //! How a supervisor starts a worker and hears from it, whether that is a process or a thread.
 //!
-//! Between processes a message is a marked line of JSON with the lengths of some lists of
-//! f32, and then those lists.
+//! Between processes a message is a marked line of JSON with a length, then that many bytes.
 
 use std::cell::Cell;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::panic::{self, AssertUnwindSafe};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,7 +17,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::state::State;
+use super::snapshot::Snapshot;
+use super::state::{State, StateFile};
 use super::worker;
 use crate::config::{DeviceName, Precision, TrainConfig, any_path};
 use crate::data::Dataset;
@@ -67,8 +67,8 @@ pub enum Report {
     Trusted,
     /// Sampling for a step begins, or with `None` is over.
     Sampling(Option<usize>),
-    /// A sound state. Its lists come beside it.
-    State(Box<State>),
+    /// What comes with this is the sound state after so many steps.
+    State(usize),
     End(Ending),
 }
 
@@ -81,8 +81,8 @@ pub enum Ending {
     Failed(Error),
 }
 
-pub type Message = (Report, Vec<Vec<f32>>);
-type Deliver = dyn Fn(Report, &[&[f32]]);
+pub type Message = (Report, Option<Box<Snapshot>>);
+type Deliver = dyn Fn(Report, Option<&State>);
 
 /// The worker's end.
 pub struct Uplink {
@@ -92,16 +92,16 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    fn new(dismissed: Arc<AtomicBool>, deliver: impl Fn(Report, &[&[f32]]) + 'static) -> Self {
+    fn new(dismissed: Arc<AtomicBool>, deliver: impl Fn(Report, Option<&State>) + 'static) -> Self {
         Self { deliver: Box::new(deliver), dismissed, last: Cell::new(Instant::now()) }
     }
 
     pub fn send(&self, report: Report) {
-        (self.deliver)(report, &[]);
+        (self.deliver)(report, None);
     }
 
     pub fn send_state(&self, state: &State) {
-        (self.deliver)(Report::State(state.without_lists().into()), &state.optimizer.lists());
+        (self.deliver)(Report::State(state.optimizer.step), Some(state));
     }
 
     pub fn beat(&self) {
@@ -128,16 +128,17 @@ pub struct Downlink {
 }
 
 impl Downlink {
-    pub fn start(orders: &Orders, state: &State) -> Result<Self> {
+    pub fn start(orders: &Orders, snapshot: &mut Snapshot) -> Result<Self> {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
+        let out = orders.config.out.clone();
         let mut link = Self { messages, process: None, dismissed: Arc::default() };
         if !PROCESSES_ENABLED.load(Ordering::Relaxed) {
             let (orders, state, dismissed) =
-                (orders.clone(), state.clone(), link.dismissed.clone());
+                (orders.clone(), snapshot.state(true)?, link.dismissed.clone());
             thread::spawn(move || {
-                let link = Uplink::new(dismissed, move |report, lists| {
-                    drop(sender.send((report, lists.iter().map(|list| list.to_vec()).collect())))
+                let link = Uplink::new(dismissed, move |report, state| {
+                    drop(sender.send(message(report, state.map(|state| Snapshot::of(state, &out)))))
                 });
                 let ending =
                     panic::catch_unwind(AssertUnwindSafe(|| worker::work(orders, state, &link)));
@@ -163,18 +164,17 @@ impl Downlink {
             )
         };
         let child = link.process.insert(spawned.map_err(cannot)?);
-        let mut output = BufReader::new(child.stdout.take().expect("the worker's output is piped"));
+        let mut output = BufReader::with_capacity(
+            1 << 16,
+            child.stdout.take().expect("the worker's output is piped"),
+        );
         thread::spawn(move || {
-            std::iter::from_fn(|| read_message(&mut output))
+            std::iter::from_fn(|| receive(&mut output, &out))
                 .try_for_each(|message| sender.send(message))
         });
         // A worker that dies before it has its orders is noticed by its silence.
-        write_message(
-            child.stdin.as_mut().expect("the worker's input is piped"),
-            &(orders, state),
-            &state.optimizer.lists(),
-        )
-        .ok();
+        let input = child.stdin.as_mut().expect("the worker's input is piped");
+        write_message(input, orders, snapshot.len, |to| snapshot.copy(to)).ok();
         Ok(link)
     }
 
@@ -225,26 +225,36 @@ pub fn enable_worker_process() {
         return PROCESSES_ENABLED.store(true, Ordering::Relaxed);
     }
     let end = |ending| -> ! {
-        write_message(&mut io::stdout().lock(), &Report::End(ending), &[]).ok();
+        write_message(&mut io::stdout().lock(), &Report::End(ending), 0, |_| Ok(())).ok();
         process::exit(0)
     };
     // A lost device panics on one of wgpu's threads, and would leave the others waiting for ever.
     panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
     // Ctrl-C reaches both processes, and it is for the supervisor to act on.
     ctrlc::set_handler(|| ()).ok();
-    let Some(((orders, state), lists)) = read_message::<(Orders, State)>(&mut io::stdin().lock())
-    else {
-        process::exit(1)
+    let start = || {
+        let mut input = io::stdin().lock();
+        let (orders, len): (Orders, _) = read_head(&mut input)?;
+        Some((orders, State::read(input, len as u64, true).ok()?))
     };
+    let Some((orders, state)) = start() else { process::exit(1) };
     // The supervisor keeps our input open for as long as it lives, however it dies.
     thread::spawn(|| {
         io::copy(&mut io::stdin(), &mut io::sink()).ok();
         process::exit(1)
     });
-    let link = Uplink::new(Arc::default(), |report, lists| {
-        drop(write_message(&mut io::stdout().lock(), &report, lists))
+    let link = Uplink::new(Arc::default(), |report, state| {
+        let file = state.map(State::file);
+        let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
+        write_message(
+            &mut io::stdout().lock(),
+            &report,
+            file.as_ref().map_or(0, StateFile::len),
+            write,
+        )
+        .ok();
     });
-    end(worker::work(orders, state.with_lists(lists), &link))
+    end(worker::work(orders, state, &link))
 }
 
 /// On Linux this still names the running program after its file has been replaced.
@@ -254,23 +264,40 @@ fn own_program() -> io::Result<PathBuf> {
     })
 }
 
-fn write_message(to: &mut impl Write, head: &impl Serialize, lists: &[&[f32]]) -> io::Result<()> {
-    let lengths: Vec<_> = lists.iter().map(|list| list.len()).collect();
-    to.write_all(&[&[MARK], &serde_json::to_vec(&(head, lengths))?[..], b"\n"].concat())?;
-    lists.iter().try_for_each(|list| to.write_all(bytemuck::cast_slice(list)))?;
+/// A state that cannot be kept ends the attempt.
+fn message(report: Report, snapshot: Option<Result<Snapshot>>) -> Message {
+    match snapshot.transpose() {
+        Ok(snapshot) => (report, snapshot.map(Box::new)),
+        Err(error) => (Report::End(Ending::Failed(error)), None),
+    }
+}
+
+/// `None` once the worker is gone, even if that is in the middle of a state.
+fn receive(from: &mut impl BufRead, out: &Path) -> Option<Message> {
+    let (report, len) = read_head(from)?;
+    let Report::State(step) = report else { return Some((report, None)) };
+    let mut body = from.take(len as u64);
+    let snapshot = Snapshot::new(step, len, out, |to| io::copy(&mut body, to).map(drop));
+    (snapshot.is_err() || body.limit() == 0).then(|| message(report, Some(snapshot)))
+}
+
+fn write_message(
+    to: &mut impl Write,
+    head: &impl Serialize,
+    len: usize,
+    body: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    to.write_all(&[&[MARK], &serde_json::to_vec(&(head, len))?[..], b"\n"].concat())?;
+    body(to)?;
     to.flush()
 }
 
-fn read_message<T: DeserializeOwned>(from: &mut impl BufRead) -> Option<(T, Vec<Vec<f32>>)> {
+/// A message's head, and how many bytes follow it.
+fn read_head<T: DeserializeOwned>(from: &mut impl BufRead) -> Option<(T, usize)> {
     let (mut stray, mut line) = (Vec::new(), Vec::new());
     from.read_until(MARK, &mut stray).ok()?;
     stray.pop_if(|last| *last == MARK);
     io::stderr().write_all(&stray).ok();
     from.read_until(b'\n', &mut line).ok()?;
-    let (head, lengths): (_, Vec<usize>) = serde_json::from_slice(&line).ok()?;
-    let list = |len| {
-        let mut list = vec![0.0; len];
-        from.read_exact(bytemuck::cast_slice_mut(&mut list)).ok().map(|()| list)
-    };
-    Some((head, lengths.into_iter().map(list).collect::<Option<_>>()?))
+    serde_json::from_slice(&line).ok()
 }

@@ -10,6 +10,7 @@ mod order;
 mod outputs;
 mod recovery;
 mod settings;
+mod snapshot;
 mod state;
 mod supervisor;
 pub mod targets;

@@ -5,7 +5,6 @@
 use std::f64::consts::PI;
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
 use super::gradient::Gradient;
 use crate::layers::Adapters;
@@ -17,16 +16,12 @@ pub const WEIGHT_DECAY: f32 = 0.01;
 pub const LARGEST_NORM: f32 = 1.0;
 
 /// The LoRA's values, and AdamW's two moments of their gradient.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Optimizer {
     /// Steps taken.
     pub step: usize,
-    /// The lists are too large to go through serde.
-    #[serde(skip)]
     pub values: Vec<f32>,
-    #[serde(skip)]
     pub first: Vec<f32>,
-    #[serde(skip)]
     pub second: Vec<f32>,
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use half::f16;
 
+use super::snapshot::Snapshot;
 use super::state::{State, Unreadable};
 use super::{Job, metadata, settings};
 use crate::config::TrainConfig;
@@ -73,9 +74,10 @@ impl<'a> Outputs<'a> {
     /// The state on disk if it is this job's, or else the job's first.
     pub fn resume(&mut self, job: &Job) -> Result<State> {
         let (path, settings) = (self.state_path(), settings::of(job)?);
-        let stored = match fs::read(&path) {
+        let stored = match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
             Err(error) if error.kind() == NotFound => return job.first_state(settings),
-            read => State::from_bytes(&read.map_err(|error| Error::reading(&path, &error))?),
+            Err(error) => return Err(Error::reading(&path, &error)),
+            Ok((len, file)) => State::read(file, len, true),
         };
         let stored = stored.map_err(|why| match why {
             Unreadable::Damaged => Error::file(
@@ -111,12 +113,12 @@ impl<'a> Outputs<'a> {
         job.first_state(settings)
     }
 
-    pub fn write_state(&mut self, state: &State) -> Result {
+    pub fn write_state(&mut self, state: &mut Snapshot) -> Result {
         if self.foreign_state {
             self.make_way(&self.state_path())?;
             self.foreign_state = false;
         }
-        files::write_with(&self.state_path(), |file| state.write(file))
+        files::write_with(&self.state_path(), |file| state.copy(file))
     }
 
     /// Writes the LoRA: under the run's own name after the last step, and before it with the step's.

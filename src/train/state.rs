@@ -1,21 +1,19 @@
 //! All that a run needs to go on, and its file format, which `docs/formats.md` describes.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
-use lorakiln_shaders::DType;
-use safetensors::SafeTensors;
+use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::gradient::LossScale;
 use super::optimizer::Optimizer;
-use crate::weights::widen;
 
 const VERSION: u32 = 1;
 const TENSORS: [&str; 3] = ["values", "first_moment", "second_moment"];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// What the run was started with, by the name that the user knows.
     pub settings: BTreeMap<String, String>,
@@ -41,21 +39,25 @@ pub enum Unreadable {
     Newer,
 }
 
+/// A state as a safetensors file. It borrows the lists, as a copy may be gigabytes.
+pub struct StateFile<'a> {
+    header: Vec<u8>,
+    lists: [&'a [f32]; 3],
+}
+
+impl StateFile<'_> {
+    pub fn len(&self) -> usize {
+        self.header.len() + self.lists.map(size_of_val).iter().sum::<usize>()
+    }
+
+    pub fn write(&self, to: &mut dyn Write) -> io::Result<()> {
+        to.write_all(&self.header)?;
+        self.lists.iter().try_for_each(|list| to.write_all(bytemuck::cast_slice(list)))
+    }
+}
+
 impl State {
-    pub fn without_lists(&self) -> Self {
-        let optimizer = Optimizer { step: self.optimizer.step, ..Optimizer::new(Vec::new()) };
-        Self { settings: self.settings.clone(), optimizer, ..*self }
-    }
-
-    /// Puts back the lists that were sent beside it.
-    pub fn with_lists(mut self, lists: Vec<Vec<f32>>) -> Self {
-        let Optimizer { values, first, second, .. } = &mut self.optimizer;
-        [values, first, second].into_iter().zip(lists).for_each(|(own, list)| *own = list);
-        self
-    }
-
-    /// Writes a safetensors file straight from the lists, as a copy may be gigabytes.
-    pub fn write(&self, to: &mut impl Write) -> io::Result<()> {
+    pub fn file(&self) -> StateFile<'_> {
         let (lists, step) = (self.optimizer.lists(), self.optimizer.step);
         let run = Header {
             settings: self.settings.clone(),
@@ -64,40 +66,44 @@ impl State {
             loss_scale: self.scale,
             checksum: checksum(lists),
         };
-        let metadata = json!({ "lorakiln_state_version": VERSION.to_string(), "run": serde_json::to_string(&run)? });
+        let run = serde_json::to_string(&run).expect("the header has only strings and numbers");
+        let metadata = json!({ "lorakiln_state_version": VERSION.to_string(), "run": run });
         let (mut header, len) = (json!({ "__metadata__": metadata }), lists[0].len());
         for (place, key) in TENSORS.into_iter().enumerate() {
             header[key] = json!({ "dtype": "F32", "shape": [len], "data_offsets": [4 * len * place, 4 * len * (place + 1)] });
         }
         let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
-        to.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
-        lists.into_iter().try_for_each(|list| to.write_all(bytemuck::cast_slice(list)))
+        StateFile { header: [&(header.len() as u64).to_le_bytes(), &header[..]].concat(), lists }
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
-        let (_, header) = SafeTensors::read_metadata(bytes).map_err(|_| Unreadable::Damaged)?;
-        let text = |key: &str| header.metadata().as_ref()?.get(key);
+    /// Reads a file of `len` bytes. Without its moments, a state is not checked, and serves only
+    /// for saving the LoRA.
+    pub fn read(mut from: impl Read, len: u64, with_moments: bool) -> Result<Self, Unreadable> {
+        let tensors = read_header(&mut from, len).ok_or(Unreadable::Damaged)?;
+        let text = |key: &str| tensors.metadata().as_ref()?.get(key);
         if text("lorakiln_state_version")
             .and_then(|version| version.parse::<u32>().ok())
             .is_some_and(|version| version > VERSION)
         {
             return Err(Unreadable::Newer);
         }
-        let read = || {
-            let (header, file): (Header, _) =
-                (serde_json::from_str(text("run")?).ok()?, SafeTensors::deserialize(bytes).ok()?);
-            let list = |key| {
-                file.tensor(key)
-                    .ok()
-                    .filter(|list| list.dtype() == safetensors::Dtype::F32)
-                    .map(|list| widen(DType::F32, list.data()))
-            };
-            let [values, first, second] = TENSORS.map(list);
-            let optimizer =
-                Optimizer { step: header.step, values: values?, first: first?, second: second? };
-            let whole = checksum(optimizer.lists()) == header.checksum;
-            whole.then_some(Self {
+        let mut read = || {
+            let (header, mut lists): (Header, [Vec<f32>; 3]) =
+                (serde_json::from_str(text("run")?).ok()?, Default::default());
+            for key in tensors.offset_keys() {
+                let (place, info) =
+                    (TENSORS.iter().position(|known| *known == key)?, tensors.info(&key)?);
+                lists[place] = vec![0.0; (info.data_offsets.1 - info.data_offsets.0) / 4];
+                from.read_exact(bytemuck::cast_slice_mut(&mut lists[place])).ok()?;
+                if place == 0 && !with_moments {
+                    break;
+                }
+            }
+            let [values, first, second] = lists;
+            let optimizer = Optimizer { step: header.step, values, first, second };
+            let is_whole = !with_moments || checksum(optimizer.lists()) == header.checksum;
+            is_whole.then_some(Self {
                 settings: header.settings,
                 started: header.started,
                 scale: header.loss_scale,
@@ -106,6 +112,16 @@ impl State {
         };
         read().ok_or(Unreadable::Damaged)
     }
+}
+
+/// The list of tensors, if it accounts for all `len` bytes of the file.
+fn read_header(from: &mut impl Read, len: u64) -> Option<Metadata> {
+    let mut length = [0; 8];
+    from.read_exact(&mut length).ok()?;
+    let data = len.checked_sub(8)?.checked_sub(u64::from_le_bytes(length))?;
+    let tensors: Metadata =
+        serde_json::from_reader(io::BufReader::new(from.take(u64::from_le_bytes(length)))).ok()?;
+    (tensors.data_len() as u64 == data).then_some(tensors)
 }
 
 fn checksum(lists: [&[f32]; 3]) -> String {

@@ -12,7 +12,7 @@ use super::encodings::Encodings;
 use super::link::{Downlink, Ending, Orders, Report};
 use super::outputs::Outputs;
 use super::recovery::{Attempt, FIRST_CAPS_LAST, LONGEST_CAPS_LAST, Recovery};
-use super::state::State;
+use super::snapshot::Snapshot;
 use crate::config::{DeviceName, Fallback, TrainConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
@@ -64,8 +64,8 @@ pub fn supervise(
     drop(encodings);
     job.dataset = dataset;
 
-    let state = outputs.resume(&job)?;
-    let step = state.optimizer.step;
+    let state = Snapshot::of(&outputs.resume(&job)?, &config.out)?;
+    let step = state.step;
     let orders = Orders {
         config: config.clone(),
         model: job.checkpoint.path.clone(),
@@ -103,7 +103,7 @@ struct Supervisor<'a> {
     outputs: Outputs<'a>,
     orders: Orders,
     /// The last sound state.
-    state: State,
+    state: Snapshot,
     /// The step of the state on disk, and when it was written.
     written: (usize, Instant),
     /// The latest step that the caller has been told of.
@@ -158,13 +158,13 @@ impl Supervisor<'_> {
 
     /// Starts a worker and follows it to its end.
     fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
-        let mut link = Downlink::start(&self.orders, &self.state)?;
+        let mut link = Downlink::start(&self.orders, &mut self.state)?;
         let mut silence = Silence::default();
         loop {
             if (self.wants_stop)() {
                 return Err(interrupted(self.step()));
             }
-            let (report, lists) = match link.messages.recv_timeout(POLL) {
+            let (report, snapshot) = match link.messages.recv_timeout(POLL) {
                 Ok(message) => message,
                 Err(RecvTimeoutError::Disconnected) => {
                     let cause;
@@ -200,17 +200,17 @@ impl Supervisor<'_> {
                     (attempt.sampling, self.orders.sampled) =
                         (step.is_some(), step.or(self.orders.sampled))
                 }
-                Report::State(state) => self.keep(state.with_lists(lists)),
+                Report::State(_) => snapshot.into_iter().for_each(|snapshot| self.keep(*snapshot)),
                 Report::End(ending) => return Ok(ending),
             }
         }
     }
 
     fn step(&self) -> usize {
-        self.state.optimizer.step
+        self.state.step
     }
 
-    fn keep(&mut self, state: State) {
+    fn keep(&mut self, state: Snapshot) {
         self.state = state;
         let step = self.step();
         self.recovery.moved_on();
@@ -228,14 +228,14 @@ impl Supervisor<'_> {
     fn write_state(&mut self) -> Result {
         self.written.1 = Instant::now();
         if self.written.0 < self.step() {
-            self.outputs.write_state(&self.state)?;
+            self.outputs.write_state(&mut self.state)?;
             self.written.0 = self.step();
         }
         Ok(())
     }
 
-    fn write_lora(&self) -> Result {
-        self.outputs.write_lora(self.job, &self.state)
+    fn write_lora(&mut self) -> Result {
+        self.outputs.write_lora(self.job, &self.state.state(false)?)
     }
 
     /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.

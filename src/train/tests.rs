@@ -38,6 +38,10 @@ fn short_run(folder: &Path) -> TrainConfig {
     config
 }
 
+fn read(bytes: &[u8]) -> Result<State, Unreadable> {
+    State::read(bytes, bytes.len() as u64, true)
+}
+
 /// The run's last state and its notices. Its files are removed.
 fn finish(config: &TrainConfig, refuse_allocation: Option<u64>) -> (State, Vec<String>) {
     let (mut notices, mut steps) = (Vec::new(), Vec::new());
@@ -51,7 +55,7 @@ fn finish(config: &TrainConfig, refuse_allocation: Option<u64>) -> (State, Vec<S
     };
     supervise(config, &mut observe, refuse_allocation).unwrap();
     assert_eq!(steps, [1, 2]);
-    let state = State::from_bytes(&fs::read(config.out.with_extension("state")).unwrap()).unwrap();
+    let state = read(&fs::read(config.out.with_extension("state")).unwrap()).unwrap();
     fs::remove_file(config.out.with_extension("state"))
         .and_then(|()| fs::remove_file(&config.out))
         .unwrap();
@@ -121,16 +125,16 @@ fn a_state_survives_its_file_and_any_damage_is_noticed() {
     let folder = tempfile::tempdir().unwrap();
     let job = Job::open(&short_run(folder.path()), &|_| ()).unwrap();
     let (state, mut bytes) = (job.first_state(settings::of(&job).unwrap()).unwrap(), Vec::new());
-    state.write(&mut bytes).unwrap();
-    assert_eq!(State::from_bytes(&bytes), Ok(state));
-    assert_eq!(State::from_bytes(&bytes[..bytes.len() - 1]), Err(Unreadable::Damaged));
+    state.file().write(&mut bytes).unwrap();
+    assert_eq!(read(&bytes), Ok(state));
+    assert_eq!(read(&bytes[..bytes.len() - 1]), Err(Unreadable::Damaged));
     *bytes.last_mut().unwrap() ^= 1;
-    assert_eq!(State::from_bytes(&bytes), Err(Unreadable::Damaged));
+    assert_eq!(read(&bytes), Err(Unreadable::Damaged));
     let version = br#""lorakiln_state_version":""#;
     let at =
         bytes.windows(version.len()).position(|window| window == version).unwrap() + version.len();
     bytes[at] = b'2';
-    assert_eq!(State::from_bytes(&bytes), Err(Unreadable::Newer));
+    assert_eq!(read(&bytes), Err(Unreadable::Newer));
 }
 
 fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {

@@ -11,6 +11,7 @@ use super::link::{Ending, Orders, Report, Uplink};
 use super::optimizer::learning_rate;
 use super::order::Order;
 use super::outputs::samples_folder;
+use super::snapshot::Snapshot;
 use super::state::State;
 use crate::data::picture;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,6 +23,8 @@ use crate::weights::Checkpoint;
 
 /// The most work that the supervisor may be behind, apart from the step under way.
 const MOST_UNSENT: Duration = Duration::from_secs(15);
+/// The same, where each state is gigabytes that go to the disk.
+const MOST_UNWRITTEN: Duration = Duration::from_secs(600);
 /// How often to look whether memory has come back.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
@@ -160,7 +163,12 @@ impl Worker<'_> {
                 let start = Instant::now();
                 link.send_state(&self.state);
                 // Sending takes about a fiftieth of the time, unless that would risk too much.
-                self.next_send = Instant::now() + (50 * start.elapsed()).min(MOST_UNSENT);
+                let most = if Snapshot::is_on_disk(job.adapters.len()) {
+                    MOST_UNWRITTEN
+                } else {
+                    MOST_UNSENT
+                };
+                self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
             }
             link.send(Report::Event(event));
             if pauses || faster {

@@ -30,7 +30,12 @@ impl Config {
                 "fetch the model again, whole",
             )
         })?;
-        let value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0);
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        // Python writes these words, which JSON does not have.
+        let words = [": -Infinity", ": Infinity", ": NaN"];
+        let value = serde_json::from_str(
+            &words.iter().fold(text.into_owned(), |text, word| text.replace(word, ": null")),
+        );
         let value = value.map_err(|error| {
             Error::file(path, format!("is not valid JSON: {error}"), "fetch this file again")
         })?;

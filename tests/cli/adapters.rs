@@ -52,7 +52,7 @@ fn a_dora_starts_as_the_base_model() {
 
 #[test]
 fn a_run_goes_on_from_a_lora_in_pefts_naming_with_its_alpha() {
-    let (place, layer) = (Place::new(), "mid_block.attentions.0.transformer_blocks.0.attn1.to_q");
+    let (place, layer) = (Place::new(), "mid_block.attentions.0.transformer_blocks.0.attn1.to_v");
     let matrices = [("A", vec![2, 96]), ("B", vec![96, 2])].map(|(which, shape)| {
         (format!("base_model.model.{layer}.lora_{which}.weight"), (shape, vec![0.125; 192]))
     });

@@ -9,7 +9,7 @@ use std::fmt;
 use crate::device::Engine;
 use crate::{DType, Tensor};
 
-/// How a list of values is packed. `docs/formats.md` has the layouts' sources.
+/// How a list of values is packed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Format {
     /// For devices that lack the type.
