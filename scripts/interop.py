@@ -3,8 +3,9 @@
     pip install torch diffusers transformers peft lycoris-lora
     python scripts/interop.py MODEL PICTURES
 
-MODEL is a diffusers folder of any family. Each LoRA is loaded by diffusers, which must use every key. diffusers drops
-DoRA, so LyCORIS merges that into the weights instead. Each figure is a relative error.
+MODEL is a diffusers folder of any family. FLUX must have its real width, which diffusers assumes. Each LoRA is loaded
+by diffusers, which must use every key. diffusers drops DoRA, so LyCORIS merges that into the weights instead. Each
+figure is a relative error.
 """
 
 import argparse

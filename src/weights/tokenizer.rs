@@ -96,9 +96,13 @@ impl Tokenizer {
         tokens.into_iter().map(|token| token.to_u16().into()).collect()
     }
 
+    /// SentencePiece drops the space at a text's ends, which its `tokenizer.json` does not say.
     fn pieces(&self, text: &str) -> Option<Vec<usize>> {
-        let encoding =
-            self.t5.as_ref()?.encode_fast(text, false).expect("it has a token for the unknown");
+        let encoding = self
+            .t5
+            .as_ref()?
+            .encode_fast(text.trim(), false)
+            .expect("it has a token for the unknown");
         Some(encoding.get_ids().iter().map(|id| *id as usize).collect())
     }
 }
@@ -192,6 +196,15 @@ fn from_folder(folder: &Path) -> Result<instant_clip_tokenizer::Tokenizer> {
 mod tests {
     use super::*;
     use crate::models::ClipConfig;
+
+    #[test]
+    fn t5_has_no_token_for_the_space_at_a_texts_ends() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/fixtures/families/flux/tokenizer_2/tokenizer.json");
+        let tokenizer =
+            Tokenizer { clip: instant_clip_tokenizer::Tokenizer::new(), t5: read_t5(&path).ok() };
+        assert_eq!(tokenizer.pieces(" a red star "), Some(vec![4, 5, 6]));
+    }
 
     #[test]
     fn the_built_in_tokenizer_gives_clips_ids_and_counts_what_it_cuts() {
