@@ -14,7 +14,6 @@ use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::files;
-use crate::memory::Lora;
 use crate::weights::{TensorFile, lora};
 
 pub fn samples_folder(out: &Path) -> PathBuf {
@@ -122,8 +121,9 @@ impl<'a> Outputs<'a> {
     }
 
     /// Writes the LoRA: under the run's own name after the last step, and before it with the step's.
-    pub fn write_lora(&self, job: &Job, state: &State) -> Result {
-        let (step, values) = (state.optimizer.step, &state.optimizer.values);
+    pub fn write_lora(&self, job: &Job, state: State) -> Result {
+        let metadata = metadata::describe(job, &state);
+        let (step, values) = (state.optimizer.step, state.optimizer.values);
         let stored = |value: &f32| f16::from_f32(*value).to_f32();
         if !values.iter().map(stored).all(f32::is_finite) {
             return Err(Error::new(
@@ -151,10 +151,11 @@ impl<'a> Outputs<'a> {
             files::beside(self.out, &format!("-step{step:08}.safetensors"))
         };
         let (bytes, hash) = lora::write(
-            Lora { adapters: &job.adapters, values },
+            &job.adapters,
+            values,
             &job.checkpoint.architecture,
             job.config.adapter.naming,
-            metadata::describe(job, state),
+            metadata,
         );
         if !TensorFile::open(&path)
             .is_ok_and(|file| file.metadata("sshs_model_hash") == Some(&hash))

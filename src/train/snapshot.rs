@@ -27,9 +27,9 @@ impl Snapshot {
 
     /// The host memory that states take, in the worker and the supervisor together, at their most.
     pub fn memory(count: usize) -> usize {
-        // In numbers for each of the LoRA's: a state has 3 and a step adds 1, and saving the LoRA
-        // takes 2. In memory there is also the last snapshot, and at times the next.
-        4 * count * if Self::is_on_disk(count) { 3 + 1 + 2 } else { 3 * 3 }
+        // For each of the LoRA's numbers a state has 12 bytes, a step adds 4, and saving the LoRA
+        // takes 6. In memory there is also the last snapshot, and at times the next.
+        count * if Self::is_on_disk(count) { 12 + 4 + 6 } else { 3 * 12 }
     }
 
     /// Takes the `len` bytes that `write` gives, for the run that writes `out`.

@@ -235,7 +235,7 @@ impl Supervisor<'_> {
     }
 
     fn write_lora(&mut self) -> Result {
-        self.outputs.write_lora(self.job, &self.state.state(false)?)
+        self.outputs.write_lora(self.job, self.state.state(false)?)
     }
 
     /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.

@@ -7,19 +7,22 @@ use sha2::{Digest, Sha256};
 
 use super::keys::{self, Piece};
 use crate::config::Naming;
-use crate::layers::Module;
+use crate::layers::{Adapters, Module};
 use crate::memory::Lora;
 use crate::models::Architecture;
 use crate::weights::file::{Entry, View, serialize};
 
 /// The bytes of a LoRA in f16, with kohya's two hashes added to `metadata`, and the hash of its tensors.
 pub fn write(
-    lora: Lora,
+    adapters: &Adapters,
+    values: Vec<f32>,
     architecture: &Architecture,
     naming: Naming,
     mut metadata: HashMap<String, String>,
 ) -> (Vec<u8>, String) {
-    let entries = entries(lora, architecture, naming);
+    let entries = entries(Lora { adapters, values: &values }, architecture, naming);
+    // They may be gigabytes, and the run's budget counts on their going first.
+    drop(values);
     let only_training =
         metadata.clone().into_iter().filter(|(key, _)| key.starts_with("ss_")).collect();
     let bytes = serialize(&entries, only_training);
