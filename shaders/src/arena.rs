@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 /// The strictest alignment that any graphics API asks of a buffer binding.
 pub const ALIGNMENT: u64 = 256;
 
+#[derive(Hash)]
 pub struct Arena {
     /// The size of each buffer behind the addresses. No tensor may span two.
     slab: u64,

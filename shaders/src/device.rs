@@ -1,11 +1,15 @@
 //! A place where tensors live and kernels run, and the account of its memory and work.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cubecl::server::Handle;
 
+use crate::Tensor;
 use crate::arena::{ALIGNMENT, Arena};
+use crate::cpu::spares::Spares;
 use crate::gpu::{Card, Stream};
+use crate::profile::{Lap, Profile, Totals};
 
 /// Why a device stopped computing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,6 +29,8 @@ pub struct Work {
     /// Bytes that kernels read and wrote.
     pub touched: f64,
     pub kernels: u64,
+    /// What the host sent to a real GPU for them. A recording counts as one.
+    pub launches: u64,
     /// Bytes copied between the host and the device.
     pub moved: f64,
     /// Bytes copied while the device computed.
@@ -60,13 +66,24 @@ struct Ledger {
     allocations: u64,
     refuse_at: Option<u64>,
     failure: Option<DeviceError>,
+    /// Whether kernels are counted and not run, as a recording will run them.
+    muted: bool,
+    spares: Spares,
+    profile: Option<Profile>,
+}
+
+/// A kernel under way. In a profile it is timed until this is dropped.
+pub(crate) struct Running<'a> {
+    pub engine: Engine<'a>,
+    _lap: Option<Lap>,
 }
 
 /// What runs the next kernel.
+#[derive(Clone, Copy)]
 pub(crate) enum Engine<'a> {
     Cpu,
     Gpu(&'a Card),
-    /// The device is dry, or has failed.
+    /// The device is dry or muted, or has failed.
     Idle,
 }
 
@@ -74,7 +91,9 @@ pub(crate) enum Engine<'a> {
 pub(crate) struct Lease {
     pub device: Device,
     pub handle: Option<Handle>,
-    address: Option<u64>,
+    /// The elements, on a real CPU. Words keep them aligned for every type.
+    pub words: Vec<u32>,
+    pub address: Option<u64>,
     bytes: u64,
 }
 
@@ -159,10 +178,44 @@ impl Device {
     /// The work since the last call, with what the host prepared for it.
     pub fn take_work(&self) -> Work {
         let mut work = std::mem::take(&mut self.ledger().work);
+        work.launches = self.card().map_or(0, Card::take_launches);
         if !self.is_cpu() {
             work.filled += self.host().take_work().filled;
         }
         work
+    }
+
+    /// Times each kernel and copy in `work`. The host waits for each, so the whole takes longer.
+    pub fn profile<R>(&self, work: impl FnOnce() -> R) -> (R, Profile) {
+        self.sync().ok();
+        self.ledger().profile = Some(Profile::new());
+        let result = work();
+        (result, self.ledger().profile.take().unwrap_or_default())
+    }
+
+    pub(crate) fn is_profiled(&self) -> bool {
+        self.ledger().profile.is_some()
+    }
+
+    pub(crate) fn add_to_profile(&self, name: &'static str, add: impl FnOnce(&mut Totals)) {
+        if let Some(profile) = &mut self.ledger().profile {
+            add(profile.entry(name).or_default());
+        }
+    }
+
+    pub(crate) fn muted<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.ledger().muted = true;
+        let result = work();
+        self.ledger().muted = false;
+        result
+    }
+
+    /// A hash of where `tensors` lie, and of where any new ones would.
+    pub(crate) fn fingerprint(&self, tensors: &[Tensor]) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.ledger().arena.hash(&mut hasher);
+        tensors.iter().for_each(|own| (own.address(), own.shape(), own.dtype()).hash(&mut hasher));
+        hasher.finish()
     }
 
     /// How many tensors have been allocated.
@@ -213,17 +266,19 @@ impl Device {
     }
 
     /// Counts one kernel, and says what should run it.
-    pub(crate) fn run(&self, flops: usize, touched: usize) -> Engine<'_> {
+    pub(crate) fn run(&self, name: &'static str, flops: usize, touched: usize) -> Running<'_> {
         self.tally(|work| {
             work.flops += flops as f64;
             work.touched += touched as f64;
             work.kernels += 1;
         });
-        self.engine()
+        let lap = self.is_profiled().then(|| Lap::of_kernel(self, name, flops, touched));
+        Running { engine: self.engine(), _lap: lap }
     }
 
     pub(crate) fn engine(&self) -> Engine<'_> {
-        if self.is_dry() || self.ledger().failure.is_some() {
+        let ledger = self.ledger();
+        if self.is_dry() || ledger.muted || ledger.failure.is_some() {
             return Engine::Idle;
         }
         self.card().map_or(Engine::Cpu, Engine::Gpu)
@@ -231,7 +286,8 @@ impl Device {
 
     pub(crate) fn lease(&self, exact: usize) -> Lease {
         let bytes = (exact as u64).max(1).next_multiple_of(ALIGNMENT);
-        let mut lease = Lease { device: self.clone(), handle: None, address: None, bytes };
+        let mut lease =
+            Lease { device: self.clone(), handle: None, words: Vec::new(), address: None, bytes };
         let ledger = &mut *self.ledger();
         if ledger.refuse_at == Some(ledger.allocations) {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
@@ -240,6 +296,10 @@ impl Device {
         ledger.in_use += bytes;
         let (Kind::Gpu { card, slab, .. }, Some(arena)) = (&self.0.kind, &mut ledger.arena) else {
             ledger.peak = ledger.peak.max(ledger.in_use);
+            if !self.is_dry() {
+                // What is spare and what is in use never come to more than the peak.
+                lease.words = ledger.spares.take(exact.div_ceil(4), ledger.peak - ledger.in_use);
+            }
             return lease;
         };
         lease.address = arena.take(bytes);
@@ -264,10 +324,20 @@ impl Device {
     }
 }
 
+impl Lease {
+    /// The first [`ALIGNMENT`] bytes, which the lease has however small its tensor is.
+    pub fn first_bytes(&self) -> Handle {
+        let mut handle = self.handle.clone().expect("every tensor on a sound GPU has memory");
+        handle.offset_end = Some(handle.size() - handle.offset_start.unwrap_or(0) - ALIGNMENT);
+        handle
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         let ledger = &mut *self.device.ledger();
         ledger.in_use -= self.bytes;
+        ledger.spares.keep(std::mem::take(&mut self.words));
         if let (Some(arena), Some(address)) = (&mut ledger.arena, self.address) {
             arena.give_back(address, self.bytes);
         }

@@ -27,8 +27,13 @@ impl DType {
     pub fn widen(self, bytes: &[u8], values: &mut [f32]) {
         match self {
             Self::F32 => values.copy_from_slice(cast_slice(bytes)),
-            Self::F16 => cast_slice::<u8, f16>(bytes).convert_to_f32_slice(values),
-            Self::BF16 => cast_slice::<u8, bf16>(bytes).convert_to_f32_slice(values),
+            Self::F16 => widen_f16(cast_slice(bytes), values),
+            Self::BF16 => {
+                assert_eq!(bytes.len(), 2 * values.len());
+                for (value, bits) in values.iter_mut().zip(cast_slice::<u8, u16>(bytes)) {
+                    *value = f32::from_bits(u32::from(*bits) << 16);
+                }
+            }
         }
     }
 
@@ -48,6 +53,27 @@ impl DType {
             Self::BF16 => FloatKind::BF16,
         })
     }
+}
+
+/// `half` makes a call for every eight values, which is several times slower.
+fn widen_f16(halves: &[f16], values: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") && is_x86_feature_detected!("avx") {
+        #[target_feature(enable = "f16c,avx")]
+        fn by_eights(halves: &[f16], values: &mut [f32]) {
+            let ((halves, odd), (values, rest)) =
+                (halves.as_chunks::<8>(), values.as_chunks_mut::<8>());
+            assert_eq!(halves.len(), values.len());
+            for (halves, values) in halves.iter().zip(values) {
+                *values =
+                    bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*halves)));
+            }
+            odd.convert_to_f32_slice(rest);
+        }
+        // SAFETY: the processor has just been found to have both.
+        return unsafe { by_eights(halves, values) };
+    }
+    halves.convert_to_f32_slice(values);
 }
 
 impl fmt::Display for DType {

@@ -18,13 +18,16 @@ mod dtype;
 mod gpu;
 pub mod layout;
 pub mod norm;
+pub mod optimizer;
 pub mod packed;
 pub mod pointwise;
 pub mod product;
+mod profile;
 pub mod scaling;
 mod tensor;
 
 pub use device::{Device, DeviceError, Work};
 pub use dtype::DType;
-pub use gpu::{Card, Family, open_wgsl};
+pub use gpu::{Card, Path, Replays, keep_kernels, open_wgsl};
+pub use profile::{Profile, Totals};
 pub use tensor::Tensor;

@@ -10,6 +10,7 @@ use cubecl::server::Handle;
 
 use crate::device::{Engine, Lease};
 use crate::gpu::Stream;
+use crate::profile::Lap;
 use crate::{DType, Device, DeviceError};
 
 /// A dense, row-major array. Cloning shares its memory.
@@ -17,23 +18,14 @@ use crate::{DType, Device, DeviceError};
 pub struct Tensor {
     shape: Vec<usize>,
     dtype: DType,
-    buffer: Arc<Buffer>,
-}
-
-struct Buffer {
-    lease: Lease,
-    /// The elements, on a real CPU. Words keep them aligned for every type.
-    words: Vec<u32>,
+    lease: Arc<Lease>,
 }
 
 impl Tensor {
-    /// A tensor for a kernel to fill.
+    /// A tensor for a kernel to fill. Until then it holds whatever its memory did.
     pub fn empty(device: &Device, shape: &[usize], dtype: DType) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.size();
-        let lease = device.lease(bytes);
-        let held = if device.is_cpu() && !device.is_dry() { bytes.div_ceil(4) } else { 0 };
-        let buffer = Arc::new(Buffer { lease, words: vec![0; held] });
-        Self { shape: shape.to_vec(), dtype, buffer }
+        Self { shape: shape.to_vec(), dtype, lease: Arc::new(device.lease(bytes)) }
     }
 
     /// A tensor whose bytes `write` supplies. A dry device never calls it.
@@ -92,7 +84,7 @@ impl Tensor {
     }
 
     pub fn device(&self) -> &Device {
-        &self.buffer.lease.device
+        &self.lease.device
     }
 
     pub fn reshape(mut self, shape: &[usize]) -> Self {
@@ -139,14 +131,14 @@ impl Tensor {
     ///
     /// No queued kernel may use this memory, and the copy is complete only after [`Device::sync`].
     pub fn upload_aside(&mut self, source: &Self) {
-        if !Arc::ptr_eq(&self.buffer, &source.buffer) {
+        if !Arc::ptr_eq(&self.lease, &source.lease) {
             self.upload(source, 0, Stream::Aside);
         }
     }
 
     fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
         let (device, range) = (self.device(), self.byte_range(start));
-        self.count_transfer(stream);
+        let _lap = self.count_transfer("copies to the host", stream);
         device.tally(|work| work.waits += 1);
         match device.engine() {
             Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
@@ -162,7 +154,7 @@ impl Tensor {
 
     fn upload(&mut self, whole: &Self, start: usize, stream: Stream) {
         let (device, range) = (self.device().clone(), self.byte_range(start));
-        self.count_transfer(stream);
+        let _lap = self.count_transfer("copies to the device", stream);
         match device.engine() {
             Engine::Cpu => self.bytes_mut().copy_from_slice(&whole.bytes()[range]),
             Engine::Gpu(card) => card.write(stream, self.handle(), &whole.bytes()[range]),
@@ -201,19 +193,24 @@ impl Tensor {
         self.dtype.narrow(&values, self.bytes_mut());
     }
 
+    /// Lets a CPU kernel add to elements that start as zeros.
+    pub(crate) fn sum_into(&mut self, add: impl FnOnce(&mut [f32])) {
+        self.bytes_mut().fill(0);
+        self.update(add);
+    }
+
     pub(crate) fn empty_like(&self) -> Self {
         Self::empty(self.device(), &self.shape, self.dtype)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &cast_slice(&self.buffer.words)[..self.byte_size()]
+        &cast_slice(&self.lease.words)[..self.byte_size()]
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         let size = self.byte_size();
-        let buffer =
-            Arc::get_mut(&mut self.buffer).expect("only a tensor's one owner writes to it");
-        &mut cast_slice_mut(&mut buffer.words)[..size]
+        let lease = Arc::get_mut(&mut self.lease).expect("only a tensor's one owner writes to it");
+        &mut cast_slice_mut(&mut lease.words)[..size]
     }
 
     /// This tensor as the argument of a GPU kernel.
@@ -222,24 +219,31 @@ impl Tensor {
         unsafe { BufferArg::from_raw_parts(self.handle().clone(), self.count()) }
     }
 
-    /// Fills the place of an optional argument that the kernel will not read.
-    pub(crate) fn unread_arg(&self) -> BufferArg {
-        // SAFETY: every handle covers at least one word.
-        unsafe { BufferArg::from_raw_parts(self.handle().clone(), 1) }
+    /// An optional argument. Where it is missing this tensor fills its place, and is not read.
+    pub(crate) fn arg_of(&self, optional: Option<&Self>) -> BufferArg {
+        // SAFETY: a binding must hold one element of any type. The arena rounds every tensor up to
+        // more than that.
+        let stand_in = || unsafe { BufferArg::from_raw_parts(self.lease.first_bytes(), 1) };
+        optional.map_or_else(stand_in, Self::arg)
     }
 
-    fn handle(&self) -> &Handle {
-        self.buffer.lease.handle.as_ref().expect("every tensor on a sound GPU has memory")
+    pub(crate) fn address(&self) -> Option<u64> {
+        self.lease.address
+    }
+
+    pub(crate) fn handle(&self) -> &Handle {
+        self.lease.handle.as_ref().expect("every tensor on a sound GPU has memory")
     }
 
     fn byte_range(&self, start: usize) -> Range<usize> {
         start * self.dtype.size()..start * self.dtype.size() + self.byte_size()
     }
 
-    fn count_transfer(&self, stream: Stream) {
+    fn count_transfer(&self, name: &'static str, stream: Stream) -> Option<Lap> {
         self.device().tally(|work| match stream {
             Stream::Main => work.moved += self.byte_size() as f64,
             Stream::Aside => work.moved_aside += self.byte_size() as f64,
         });
+        self.device().is_profiled().then(|| Lap::of_copy(self.device(), name, self.byte_size()))
     }
 }

@@ -4,6 +4,7 @@ mod args;
 mod flags;
 mod inspection;
 mod terminal;
+mod timing;
 
 use std::ops::ControlFlow;
 use std::process::{self, ExitCode};
@@ -116,15 +117,7 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result {
                 )),
                 Benchmark::Attention => bench::attention(size, batch, &hardware, report),
             }?;
-            let (tensors, vram) =
-                (describe(timing.peak_tensor_bytes), describe(timing.peak_vram_bytes));
-            terminal.result(
-                &timing,
-                &format!(
-                    "{}: {:.3} s a step; tensors peak at {tensors}, GPU memory at {vram}",
-                    timing.device, timing.seconds_per_step
-                ),
-            );
+            terminal.result(&timing, &timing::describe(&timing));
         }
         Command::Devices => {
             for listing in devices::list() {

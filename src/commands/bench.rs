@@ -3,19 +3,19 @@
 use std::time::Instant;
 
 use lorakiln_shaders::attention::Attention;
-use lorakiln_shaders::{DType, Device, DeviceError, Tensor, layout};
+use lorakiln_shaders::{DType, Device, DeviceError, Tensor, Totals, layout};
 use serde::Serialize;
 
 use crate::config::{DeviceName, Hardware, Quantize, TrainConfig, check_range, check_side};
 use crate::data::Size;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
-use crate::memory::Lora;
 use crate::models::{Architecture, Family};
 use crate::pipeline::passes::Example;
 use crate::pipeline::{Placement, Question, Request, Session, Task, Text, Workload};
 use crate::random;
-use crate::train::gradient::{Gradient, LossScale, example};
+use crate::train::gradient::{LossScale, example};
+use crate::train::learner::Learner;
 use crate::train::optimizer::{Optimizer, first_values};
 use crate::train::targets;
 use crate::weights::Checkpoint;
@@ -28,6 +28,27 @@ pub struct Timing {
     pub peak_vram_bytes: u64,
     /// The most that tensors took on the device, or on the CPU in the host's memory.
     pub peak_tensor_bytes: u64,
+    /// The rest is for one step.
+    pub flops: f64,
+    /// What the host sent to a GPU. A recording of many counts as one.
+    pub launches: u64,
+    pub waits: u64,
+    /// Between the host and the device.
+    pub moved_bytes: u64,
+    /// From one more step, in which each call is timed alone. The slowest is first.
+    pub breakdown: Vec<Share>,
+    /// What the breakdown leaves of a step: the host's own work, and gaps between launches.
+    pub idle_seconds: f64,
+}
+
+/// One kind of kernel or copy.
+#[derive(Debug, Serialize)]
+pub struct Share {
+    pub name: &'static str,
+    pub calls: u64,
+    pub seconds: f64,
+    pub flops: f64,
+    pub bytes: f64,
 }
 
 /// Times the step of a rank 16 LoRA on a published model, with its encodings cached.
@@ -48,6 +69,7 @@ pub fn step(
         batch,
         quantize,
         held: 16 * adapters.len() as u64,
+        device_optimizer: true,
         ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[size])
     };
     let announce = |request: &Request, placement: &Placement| {
@@ -66,17 +88,9 @@ pub fn step(
         Optimizer::new(first_values(&adapters, 0)),
         LossScale::default(),
     );
-    let seconds_per_step = median_seconds(&session.placement, report, || {
-        let gradient = Gradient::of(
-            &passes,
-            Lora { adapters: &adapters, values: &optimizer.values },
-            &examples,
-            &mut scale,
-        )?;
-        optimizer.apply(&gradient, |_| 1e-4);
-        Ok(())
-    })?;
-    Ok(timing(&session, seconds_per_step))
+    let mut learner = Learner::new(&passes, &adapters, &optimizer);
+    let rates = [(0..adapters.len(), 1e-4)];
+    time(&session, || learner.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
 }
 
 /// Random latents, noise and text, which differ with `place`.
@@ -128,9 +142,7 @@ pub fn attention(
     let session = Session::checked(request, placement)?;
 
     let inputs = inputs(&session.placement.device, shape, dtype);
-    let seconds_per_step =
-        median_seconds(&session.placement, report, || attend(&inputs).map_err(from_device))?;
-    Ok(timing(&session, seconds_per_step))
+    time(&session, || attend(&inputs).map_err(from_device))
 }
 
 /// Queries, keys, values, and the result's gradient.
@@ -151,29 +163,44 @@ fn attend(inputs: &[Tensor; 4]) -> Result<(), DeviceError> {
 }
 
 /// As for PyTorch: of 11 runs on a GPU the last 8 count, and of 3 on the CPU the last 2.
-fn median_seconds(
-    placement: &Placement,
-    report: &dyn Fn(Event),
-    mut run: impl FnMut() -> Result,
-) -> Result<f64> {
-    let (warm_up, runs) = if placement.is_slow() { (1, 3) } else { (3, 11) };
+fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
+    let (Placement { target, device, .. }, report) = (&session.placement, session.request.report);
+    let (warm_up, runs) = if session.placement.is_slow() { (1, 3) } else { (3, 11) };
     let mut times = Vec::new();
     for index in 0..runs {
-        report(Event::progress("timing", index, runs));
+        report(Event::progress("timing", index, runs + 1));
+        device.take_work();
         let start = Instant::now();
         run()?;
         times.extend((index >= warm_up).then(|| start.elapsed().as_secs_f64()));
     }
     times.sort_by(f64::total_cmp);
-    Ok(times[times.len() / 2 - 1].midpoint(times[times.len() / 2]))
-}
+    let (seconds_per_step, work) =
+        (times[times.len() / 2 - 1].midpoint(times[times.len() / 2]), device.take_work());
 
-fn timing(session: &Session, seconds_per_step: f64) -> Timing {
-    let Placement { target, device, .. } = &session.placement;
-    Timing {
+    report(Event::progress("timing", runs, runs + 1));
+    let (result, profile) = device.profile(run);
+    result?;
+    let share = |(name, Totals { calls, seconds, flops, bytes })| Share {
+        name,
+        calls,
+        seconds,
+        flops,
+        bytes,
+    };
+    let mut breakdown: Vec<_> = profile.into_iter().map(share).collect();
+    breakdown.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let busy: f64 = breakdown.iter().map(|share| share.seconds).sum();
+    Ok(Timing {
         device: target.name,
         seconds_per_step,
         peak_vram_bytes: session.vram_held(),
         peak_tensor_bytes: device.peak(),
-    }
+        flops: work.flops,
+        launches: work.launches,
+        waits: work.waits,
+        moved_bytes: (work.moved + work.moved_aside) as u64,
+        breakdown,
+        idle_seconds: (seconds_per_step - busy).max(0.0),
+    })
 }

@@ -34,6 +34,16 @@ pub struct Item {
 }
 
 impl Item {
+    /// The picture as the trainer sees it: [H, W, 3] in −1…1.
+    pub fn pixels(&self) -> Result<Vec<f32>> {
+        let bytes = fs::read(&self.path).map_err(|error| Error::reading(&self.path, &error))?;
+        let decoded = (blake3::hash(&bytes) == self.digest).then(|| picture::decode(&bytes).ok());
+        let decoded = decoded.flatten().ok_or_else(|| {
+            Error::file(&self.path, "changed while the run was starting", "run the command again")
+        })?;
+        Ok(picture::fit(&decoded, self.bucket))
+    }
+
     /// The pixels cut from its top and from its left, once it is scaled to cover its bucket.
     pub fn crop(&self) -> Size {
         let scaled = covering(self.size, self.bucket);

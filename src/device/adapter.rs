@@ -55,6 +55,7 @@ impl Adapter {
         // Burn can set a device up only once in a process.
         static OPENED: LazyLock<Mutex<HashMap<DeviceName, burn::tensor::Device>>> =
             LazyLock::new(Mutex::default);
+        super::program::keep_kernels();
         let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
         let device = match (opened.get(&self.name), &self.graphics) {
             (Some(device), _) => Ok(device.clone()),

@@ -5,6 +5,7 @@ mod cuda;
 mod free;
 mod graphics;
 mod host;
+mod program;
 mod trust;
 
 pub use adapter::{Adapter, Kind, candidates, discover, select};

@@ -1,12 +1,12 @@
 //! Runs the self-check once for each program, device, driver and precision.
 
 use std::cell::Cell;
-use std::{env, fs};
+use std::fs;
 
+use lorakiln_shaders::Device;
 use lorakiln_shaders::check::{self, Fault, Needs};
-use lorakiln_shaders::{Device, Family};
 
-use super::Adapter;
+use super::{Adapter, program};
 use crate::event::Event;
 use crate::files;
 
@@ -19,24 +19,22 @@ pub fn check(
     needs: &[Needs],
     report: &dyn Fn(Event),
 ) -> Result<(), Fault> {
-    let program = env::current_exe()
-        .and_then(fs::metadata)
-        .ok()
-        .map(|file| (file.len(), file.modified().ok()));
+    let program = program::identity();
     let card = adapter.map(|adapter| (adapter.name, &adapter.model, &adapter.driver));
     let count = Cell::new(0);
     let tick =
         || report(Event::progress("checking kernels", count.replace(count.get() + 1) + 1, 0));
     for needs in needs {
+        let offered = needs.offered(device);
         let folder = files::cache_folder().join("checked");
-        let record = folder
-            .join(blake3::hash(format!("{program:?} {card:?} {needs:?}").as_bytes()).to_hex());
+        let record = folder.join(
+            blake3::hash(format!("{program:?} {card:?} {needs:?} {offered:?}").as_bytes()).to_hex(),
+        );
         if program.is_some() && record.exists() {
-            if let Some(card) =
-                device.card().filter(|card| needs.units && card.has_units(needs.dtype))
-            {
-                Family::ALL.into_iter().for_each(|family| card.use_units(family, true));
-            }
+            device
+                .card()
+                .into_iter()
+                .for_each(|card| offered.iter().for_each(|path| card.turn_on(*path)));
             continue;
         }
         let rejected = check::verify(device, needs, &tick)?;

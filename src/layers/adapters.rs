@@ -62,6 +62,14 @@ pub struct Slot {
     pub strength: f32,
 }
 
+impl Slot {
+    /// Its place in a list where its stage's part begins at `start`.
+    pub(super) fn from(self, start: usize) -> Self {
+        let magnitudes = self.magnitudes.map(|at| start + at);
+        Self { down: start + self.down, up: start + self.up, magnitudes, ..self }
+    }
+}
+
 /// The layout of a LoRA. Each stage's numbers are together, so they travel as one tensor.
 #[derive(Clone, Debug, Default)]
 pub struct Adapters {
@@ -132,6 +140,11 @@ impl Adapters {
     pub fn text_start(&self) -> Option<usize> {
         let first = self.modules.iter().find(|module| module.part() != Part::Denoiser);
         first.map(|module| module.down.start)
+    }
+
+    /// How many stages it was laid out for.
+    pub fn stages(&self) -> usize {
+        self.stages.len()
     }
 
     /// A stage's part of the flat list and the slot of each of its weights, if it has adapters.

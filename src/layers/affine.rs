@@ -4,7 +4,7 @@ use lorakiln_shaders::product::{self, Convolution, Matrix, Product};
 use lorakiln_shaders::{DType, Tensor, layout, pointwise};
 
 use super::adapters::Slot;
-use super::frozen::Frozen;
+use super::frozen::{Added, Frozen};
 use super::{Bound, Form, Pass, Scope, Var, dora};
 
 #[derive(Clone, Copy)]
@@ -32,76 +32,96 @@ impl Affine {
     pub fn plain(self, bound: Bound) -> impl Fn(&Tensor, Option<Convolution>) -> Tensor + use<> {
         let (frozen, bias) =
             (self.frozen(bound), self.bias.map(|bias| bound.weights[bias].clone()));
-        let dtype = if self.wide && bound.dtype == DType::F16 { DType::F32 } else { bound.dtype };
-        move |x, window| frozen.apply(x, window, bias.as_ref(), dtype)
+        let dtype = self.dtype(bound);
+        move |x, window| frozen.apply(x, window, bias.as_ref(), Added::default(), dtype)
     }
 
-    pub fn forward(self, pass: &Pass, x: Var, window: Option<Convolution>) -> Var {
+    fn dtype(self, bound: Bound) -> DType {
+        if self.wide && bound.dtype == DType::F16 { DType::F32 } else { bound.dtype }
+    }
+
+    /// The layer's result, plus any `residual`, which has that result's type.
+    pub fn forward(
+        self,
+        pass: &Pass,
+        x: Var,
+        window: Option<Convolution>,
+        residual: Option<Var>,
+    ) -> Var {
         let slot = pass.bound.adapter(self.weight).map(|(_, slot)| slot);
         let Some(Slot { magnitudes: Some(_), strength, .. }) = slot else {
-            return self.adapted(pass, x, window);
+            return self.adapted(pass, x, window, residual);
         };
-        let out = self.adapted(pass, dora::rescale(self, pass, x.clone()), window);
+        let rescaled = dora::rescale(self, pass, x.clone());
         if strength == 1.0 {
-            return out;
+            return self.adapted(pass, rescaled, window, residual);
         }
-        let ((out, node), (x, _)) = (out.into_parts(), x.into_parts());
+        let ((out, node), (x, _)) =
+            (self.adapted(pass, rescaled, window, None).into_parts(), x.into_parts());
         assert!(node.is_none(), "a strength is for drawing");
         let plain = self.plain(pass.bound)(&x, window);
+        let mixed = pointwise::combine(strength, &out, 1.0 - strength, &plain, out.dtype());
+        pass.add_any(pass.result(mixed, false, |_, _| ()), residual)
+    }
+
+    fn adapted(
+        self,
+        pass: &Pass,
+        x: Var,
+        window: Option<Convolution>,
+        residual: Option<Var>,
+    ) -> Var {
+        let (bound, (x, node), (earlier, earlier_node)) =
+            (pass.bound, x.into_parts(), residual.map(Var::into_parts).unzip());
+        let (adapter, earlier_node) = (bound.adapter(self.weight), earlier_node.flatten());
+        let hidden = adapter.map(|(flat, slot)| self.hidden(&x, window, flat, slot));
+        let up = adapter.map(|(flat, slot)| self.factors(flat, slot).1.t());
+        let added = Added { lora: hidden.as_ref().zip(up), earlier: earlier.as_ref() };
+        let bias = self.bias.map(|bias| &bound.weights[bias]);
+        let out = self.frozen(bound).apply(&x, window, bias, added, self.dtype(bound));
+        // Only an adapter needs the input for its gradient. A frozen layer keeps nothing.
+        let kept = hidden.map(|hidden| (x, hidden));
         pass.result(
-            pointwise::combine(strength, &out, 1.0 - strength, &plain, out.dtype()),
-            false,
-            |_, _| (),
+            out,
+            node.or(earlier_node).is_some() || kept.is_some(),
+            move |grad, backward| {
+                let bound = backward.bound;
+                backward.add(earlier_node, || grad.clone());
+                let grad = pointwise::convert(1.0, &grad, bound.dtype);
+                let through_adapter =
+                    kept.zip(bound.adapter(self.weight)).map(|((x, hidden), (flat, slot))| {
+                        let (down, up) = self.factors(flat, slot);
+                        let pulled = Product::new(Matrix::of(&grad), up)
+                            .scaled(slot.scale)
+                            .compute(hidden.shape(), DType::F32);
+                        let pulled = window
+                            .map_or(pulled.clone(), |window| product::unfold(&pulled, window));
+                        if let Some(sum) = backward.adapter_gradient.as_deref_mut() {
+                            Product::new(Matrix::of(&pulled).t(), Matrix::of(&x))
+                                .add_to(sum, slot.down);
+                            Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
+                                .add_to(sum, slot.up);
+                        }
+                        (pulled, down)
+                    });
+                backward.add_onto(node, grad.dtype(), |earlier| {
+                    let lora = through_adapter.as_ref().map(|(pulled, down)| (pulled, *down));
+                    self.frozen(bound).pull(&grad, window, Added { lora, earlier })
+                });
+            },
         )
     }
 
-    fn adapted(self, pass: &Pass, x: Var, window: Option<Convolution>) -> Var {
-        let (x, node) = x.into_parts();
-        let mut out = self.plain(pass.bound)(&x, window);
-        // Only an adapter needs the input for its gradient. A frozen layer keeps nothing.
-        let kept = pass.bound.adapter(self.weight).map(|(flat, slot)| {
-            let ((down, up), shape) = (self.factors(flat, slot), out.shape_with_width(slot.rank));
-            let hidden = match window {
-                None => Product::new(Matrix::of(&x), down.t())
-                    .scaled(slot.scale)
-                    .compute(&shape, DType::F32),
-                Some(window) => {
-                    let kernel = self.down(flat, slot);
-                    Product::convolution(&x, &kernel, window)
-                        .scaled(slot.scale)
-                        .compute(&shape, DType::F32)
-                }
-            };
-            Product::new(Matrix::of(&hidden), up.t()).add_to(&mut out, 0);
-            (x, hidden)
-        });
-        pass.result(out, node.is_some() || kept.is_some(), move |grad, backward| {
-            let bound = backward.bound;
-            let grad = pointwise::convert(1.0, &grad, bound.dtype);
-            let through_adapter =
-                kept.zip(bound.adapter(self.weight)).map(|((x, hidden), (flat, slot))| {
-                    let (down, up) = self.factors(flat, slot);
-                    let pulled = Product::new(Matrix::of(&grad), up)
-                        .scaled(slot.scale)
-                        .compute(hidden.shape(), DType::F32);
-                    let pulled =
-                        window.map_or(pulled.clone(), |window| product::unfold(&pulled, window));
-                    if let Some(sum) = backward.adapter_gradient.as_deref_mut() {
-                        Product::new(Matrix::of(&pulled).t(), Matrix::of(&x))
-                            .add_to(sum, slot.down);
-                        Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
-                            .add_to(sum, slot.up);
-                    }
-                    (pulled, down)
-                });
-            backward.add(node, || {
-                let mut of_x = self.frozen(bound).pull(&grad, window);
-                if let Some((pulled, down)) = &through_adapter {
-                    Product::new(Matrix::of(pulled), *down).add_to(&mut of_x, 0);
-                }
-                of_x
-            });
-        })
+    /// What the LoRA's down matrix makes of `x`, times its scale.
+    fn hidden(self, x: &Tensor, window: Option<Convolution>, flat: &Tensor, slot: Slot) -> Tensor {
+        let Some(window) = window else {
+            let product = Product::new(Matrix::of(x), self.factors(flat, slot).0.t());
+            return product.scaled(slot.scale).compute(&x.shape_with_width(slot.rank), DType::F32);
+        };
+        let shape = [x.shape()[0], window.output[0], window.output[1], slot.rank];
+        Product::convolution(x, &self.down(flat, slot), window)
+            .scaled(slot.scale)
+            .compute(&shape, DType::F32)
     }
 
     /// A copy of the LoRA's down matrix, [taps, rank, I].

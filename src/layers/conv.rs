@@ -30,13 +30,22 @@ impl Conv {
 
     /// [B, H, W, inputs] to [B, H′, W′, outputs]
     pub fn forward(self, pass: &Pass, x: Var) -> Var {
+        self.run(pass, x, None)
+    }
+
+    /// The result plus `residual`, in one kernel.
+    pub fn onto(self, pass: &Pass, x: Var, residual: Var) -> Var {
+        self.run(pass, x, Some(residual))
+    }
+
+    fn run(self, pass: &Pass, x: Var, residual: Option<Var>) -> Var {
         let (batch, input) = (x.shape()[0], [x.shape()[1], x.shape()[2]]);
         let output = input.map(|side| (side + self.padding - 2) / self.stride + 1);
         let shape =
             Convolution { size: 3, stride: self.stride, padding: [self.padding; 2], input, output };
         let result = [batch, output[0], output[1], self.affine.form.outputs()];
         let Some(bands) = pass.bands(&x, result.iter().product()) else {
-            return self.affine.forward(pass, x, Some(shape));
+            return self.affine.forward(pass, x, Some(shape), residual);
         };
 
         let plain = self.affine.plain(pass.bound);
@@ -53,6 +62,6 @@ impl Conv {
             };
             plain(&source.rows(read), Some(band))
         });
-        bands.into()
+        pass.add_any(bands.into(), residual)
     }
 }

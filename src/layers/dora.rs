@@ -76,7 +76,7 @@ fn of_tap(all: &Tensor, tap: usize, rows: usize) -> Matrix<'_> {
 }
 
 fn times(x: &Tensor, row: &Tensor) -> Tensor {
-    multiply(x, 0.0, row, None, x.dtype())
+    multiply(x, row, x.dtype())
 }
 
 fn add_at(sum: &mut Tensor, start: usize, scale: f32, values: &Tensor) {

@@ -50,6 +50,20 @@ pub(super) struct Frozen {
     pub dtype: DType,
 }
 
+/// What a product adds in the same pass.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Added<'a> {
+    /// The two factors of a LoRA's share.
+    pub lora: Option<(&'a Tensor, Matrix<'a>)>,
+    pub earlier: Option<&'a Tensor>,
+}
+
+impl<'a> Added<'a> {
+    fn to(self, product: Product<'a>) -> Product<'a> {
+        product.plus(self.lora).onto(self.earlier)
+    }
+}
+
 impl Frozen {
     /// The layer's result. `window` is that of a convolution.
     pub fn apply(
@@ -57,21 +71,26 @@ impl Frozen {
         x: &Tensor,
         window: Option<Convolution>,
         bias: Option<&Tensor>,
+        added: Added,
         dtype: DType,
     ) -> Tensor {
         let outputs = self.form.outputs();
         if let Some(window) = window {
             let shape = [x.shape()[0], window.output[0], window.output[1], outputs];
-            return Product::convolution(x, &self.tensor, window)
+            return added
+                .to(Product::convolution(x, &self.tensor, window))
                 .biased(bias)
                 .compute(&shape, dtype);
         }
-        let product = |rows: &Tensor, bias: Option<&Tensor>| {
+        let product = |rows: &Tensor, bias: Option<&Tensor>, added: Added| {
             let shape = x.shape_with_width(rows.rows());
-            Product::new(Matrix::of(x), Matrix::of(rows).t()).biased(bias).compute(&shape, dtype)
+            added
+                .to(Product::new(Matrix::of(x), Matrix::of(rows).t()))
+                .biased(bias)
+                .compute(&shape, dtype)
         };
         if self.piece() >= outputs {
-            return product(&self.rows(0..outputs), bias);
+            return product(&self.rows(0..outputs), bias, added);
         }
         let mut out = Tensor::empty(x.device(), &x.shape_with_width(outputs), dtype);
         for (range, rows) in self.pieces() {
@@ -80,30 +99,40 @@ impl Frozen {
                 &mut out,
                 x.shape().len() - 1,
                 range.start,
-                &product(&rows, bias.as_ref()),
+                &product(&rows, bias.as_ref(), Added::default()),
             );
         }
-        out
+        if let Some((hidden, up)) = added.lora {
+            Product::new(Matrix::of(hidden), up).add_to(&mut out, 0);
+        }
+        added.earlier.map_or(out.clone(), |earlier| pointwise::add(&out, earlier))
     }
 
     /// The gradient of the layer's input, from `grad`, that of its result.
-    pub fn pull(&self, grad: &Tensor, window: Option<Convolution>) -> Tensor {
-        let (inputs, outputs, dtype) = (self.form.inputs(), self.form.outputs(), grad.dtype());
+    pub fn pull(&self, grad: &Tensor, window: Option<Convolution>, added: Added) -> Tensor {
+        let inputs = self.form.inputs();
+        let dtype = grad.dtype();
         if let Some(window) = window {
             let shape = [grad.shape()[0], window.input[0], window.input[1], inputs];
-            return Product::input_gradient(grad, &self.tensor, window).compute(&shape, dtype);
-        }
-        let shape = grad.shape_with_width(inputs);
-        if self.piece() >= outputs {
-            return Product::new(Matrix::of(grad), Matrix::of(&self.rows(0..outputs)))
+            return added
+                .to(Product::input_gradient(grad, &self.tensor, window))
                 .compute(&shape, dtype);
         }
-        let mut sum = pointwise::zeros(grad.device(), &shape, dtype);
+        let shape = grad.shape_with_width(inputs);
+        let part = |range: Range<usize>| match range.len() == grad.width() {
+            true => grad.clone(),
+            false => layout::narrow(grad, shape.len() - 1, range),
+        };
+        let mut sum = None;
         for (range, rows) in self.pieces() {
-            let grad = layout::narrow(grad, shape.len() - 1, range);
-            Product::new(Matrix::of(&grad), Matrix::of(&rows)).add_to(&mut sum, 0);
+            let grad = part(range);
+            let product = Product::new(Matrix::of(&grad), Matrix::of(&rows));
+            match &mut sum {
+                Some(sum) => product.add_to(sum, 0),
+                None => sum = Some(added.to(product).compute(&shape, dtype)),
+            }
         }
-        sum
+        sum.expect("a layer has outputs")
     }
 
     /// Runs of outputs with their weights: [rows, I], or all of a kernel, [9, O, I].
@@ -172,11 +201,19 @@ mod tests {
             });
             let plain = Tensor::from_values(&device, &[outputs, inputs], dtype, &values);
             let (x, grad, bias) = (random(&[3, inputs]), random(&[3, outputs]), random(&[outputs]));
+            let (hidden, up, down) = (random(&[3, 2]), random(&[2, outputs]), random(&[2, inputs]));
             let [packed, plain] =
                 [(words, storage), (plain, Storage::Plain(dtype))].map(|(tensor, storage)| {
                     let layer = Frozen { tensor, storage, form, dtype };
-                    [layer.apply(&x, None, Some(&bias), dtype), layer.pull(&grad, None)]
-                        .map(|result| result.read().unwrap())
+                    let added = |factor, earlier| Added {
+                        lora: Some((&hidden, Matrix::of(factor))),
+                        earlier: Some(earlier),
+                    };
+                    [
+                        layer.apply(&x, None, Some(&bias), added(&up, &grad), dtype),
+                        layer.pull(&grad, None, added(&down, &x)),
+                    ]
+                    .map(|result| result.read().unwrap())
                 });
             assert!(
                 distance(&packed[0], &plain[0]) < 1e-5 && distance(&packed[1], &plain[1]) < 1e-5,

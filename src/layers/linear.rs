@@ -28,13 +28,22 @@ impl Linear {
 
     /// […, inputs] to […, outputs]
     pub fn forward(self, pass: &Pass, x: Var) -> Var {
+        self.run(pass, x, None)
+    }
+
+    /// The result plus `residual`, in one kernel.
+    pub fn onto(self, pass: &Pass, x: Var, residual: Var) -> Var {
+        self.run(pass, x, Some(residual))
+    }
+
+    fn run(self, pass: &Pass, x: Var, residual: Option<Var>) -> Var {
         let (inputs, outputs) = (self.0.form.inputs(), self.0.form.outputs());
         match pass.bands(&x, x.shape().iter().product::<usize>() / inputs * outputs) {
             Some(bands) => {
                 let plain = self.0.plain(pass.bound);
-                bands.map(outputs, move |x| plain(&x, None)).into()
+                pass.add_any(bands.map(outputs, move |x| plain(&x, None)).into(), residual)
             }
-            None => self.0.forward(pass, x, None),
+            None => self.0.forward(pass, x, None, residual),
         }
     }
 }

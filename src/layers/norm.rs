@@ -1,15 +1,17 @@
-//! Frozen group norm, layer norm and RMS norm.
+//! Frozen group norm, layer norm and RMS norm, and the modulated norm that has no weights.
 
-use lorakiln_shaders::norm::{self, Moments, Over};
+use lorakiln_shaders::norm::token::TokenNorm;
+use lorakiln_shaders::norm::{GroupNorm, Moments};
 
+use super::ops::summed;
 use super::{Bound, Form, Pass, Scope, Var};
 
 #[derive(Clone, Copy)]
 pub struct Norm {
-    weight: Option<usize>,
+    weight: usize,
+    /// RMS norm has none, and leaves the mean.
     bias: Option<usize>,
-    centred: bool,
-    over: Over,
+    groups: Option<usize>,
     epsilon: f32,
     silu: bool,
 }
@@ -17,38 +19,43 @@ pub struct Norm {
 impl Norm {
     pub fn layer(scope: Scope, channels: usize, epsilon: f32) -> Self {
         let [weight, bias] =
-            ["weight", "bias"].map(|name| Some(scope.declare(name, Form::Vector(channels))));
-        Self { weight, bias, ..Self::bare(epsilon) }
-    }
-
-    /// Layer norm with no weights.
-    pub const fn bare(epsilon: f32) -> Self {
-        Self { weight: None, bias: None, centred: true, over: Over::Token, epsilon, silu: false }
+            ["weight", "bias"].map(|name| scope.declare(name, Form::Vector(channels)));
+        Self { weight, bias: Some(bias), groups: None, epsilon, silu: false }
     }
 
     pub fn rms(scope: Scope, channels: usize, epsilon: f32) -> Self {
-        Self {
-            weight: Some(scope.declare("weight", Form::Vector(channels))),
-            centred: false,
-            ..Self::bare(epsilon)
-        }
+        let weight = scope.declare("weight", Form::Vector(channels));
+        Self { weight, bias: None, groups: None, epsilon, silu: false }
     }
 
     pub fn group(scope: Scope, channels: usize, groups: usize, epsilon: f32) -> Self {
-        Self { over: Over::Groups(groups), ..Self::layer(scope, channels, epsilon) }
+        Self { groups: Some(groups), ..Self::layer(scope, channels, epsilon) }
     }
 
-    /// The norm and a SiLU after it, in one kernel.
+    /// A group norm and a SiLU after it, in one kernel.
     pub fn then_silu(self) -> Self {
+        assert!(self.groups.is_some());
         Self { silu: true, ..self }
     }
 
     pub fn forward(self, pass: &Pass, x: Var) -> Var {
-        let kernel = self.kernel(pass.bound);
-        if let (Some(bands), Over::Groups(_)) = (pass.bands(&x, 0), self.over) {
+        if let Some(groups) = self.groups {
+            return self.over_groups(pass, x, groups);
+        }
+        let (x, node) = x.into_parts();
+        let out = self.for_tokens(pass.bound).apply(&x, x.dtype());
+        pass.result(out, node.is_some(), move |grad, backward| {
+            let kernel = self.for_tokens(backward.bound);
+            backward.add_onto(node, x.dtype(), |earlier| kernel.input_gradient(&x, &grad, earlier));
+        })
+    }
+
+    fn over_groups(self, pass: &Pass, x: Var, groups: usize) -> Var {
+        let kernel = self.for_groups(pass.bound, groups);
+        if let Some(bands) = pass.bands(&x, 0) {
             let mut moments: Option<Moments> = None;
             let bands = bands.measured(|band| {
-                let own = Moments::of(band, self.over);
+                let own = Moments::of(band, groups);
                 moments = Some(moments.take().map_or(own.clone(), |earlier| earlier.merged(&own)));
             });
             let (moments, channels) = (moments.expect("a picture has a band"), bands.shape[3]);
@@ -56,17 +63,48 @@ impl Norm {
         }
 
         let (x, node) = x.into_parts();
-        let moments = Moments::of(&x, self.over);
+        let moments = Moments::of(&x, groups);
         pass.result(kernel.apply(&x, &moments), node.is_some(), move |grad, backward| {
-            let kernel = self.kernel(backward.bound);
+            let kernel = self.for_groups(backward.bound, groups);
             backward.add(node, || kernel.input_gradient(&x, &moments, &grad));
         })
     }
 
-    fn kernel(self, bound: Bound) -> norm::Norm {
+    fn for_groups(self, bound: Bound, groups: usize) -> GroupNorm {
+        let bias = self.bias.expect("a group norm has a bias");
+        let [weight, bias] = [self.weight, bias].map(|index| bound.weights[index].clone());
+        GroupNorm { groups, epsilon: self.epsilon, weight, bias, silu: self.silu }
+    }
+
+    fn for_tokens(self, bound: Bound) -> TokenNorm {
         let [weight, bias] =
-            [self.weight, self.bias].map(|index| Some(bound.weights[index?].clone()));
-        let Self { over, epsilon, centred, silu, .. } = self;
-        norm::Norm { over, epsilon, centred, weight, bias, silu }
+            [Some(self.weight), self.bias].map(|index| Some(bound.weights[index?].clone()));
+        TokenNorm { epsilon: self.epsilon, centred: bias.is_some(), weight, bias, offset: 0.0 }
+    }
+}
+
+impl Pass<'_> {
+    /// The layer norm of `x`, times `1 + scale`, plus `shift`, in the pass's type. Those two have
+    /// one row for each picture.
+    pub fn modulate(&self, x: Var, epsilon: f32, scale: Var, shift: Var) -> Var {
+        let [(x, node), (scale, scale_node), (shift, shift_node)] =
+            [x, scale, shift].map(Var::into_parts);
+        let (shape, dtype) = (scale.shape().to_vec(), scale.dtype());
+        let norm = TokenNorm {
+            epsilon,
+            centred: true,
+            weight: Some(scale),
+            bias: Some(shift),
+            offset: 1.0,
+        };
+        let out = norm.apply(&x, self.bound.dtype);
+        self.result(out, node.or(scale_node).or(shift_node).is_some(), move |grad, backward| {
+            backward.add(shift_node, || summed(&grad, None, &shape, dtype));
+            backward.add(scale_node, || {
+                let normal = TokenNorm { weight: None, bias: None, ..norm }.apply(&x, grad.dtype());
+                summed(&grad, Some(&normal), &shape, dtype)
+            });
+            backward.add_onto(node, x.dtype(), |earlier| norm.input_gradient(&x, &grad, earlier));
+        })
     }
 }

@@ -23,6 +23,10 @@ impl Pass<'_> {
         })
     }
 
+    pub(super) fn add_any(&self, x: Var, y: Option<Var>) -> Var {
+        y.into_iter().fold(x, |x, y| self.add(x, y))
+    }
+
     /// Adds each row of `shift`, [B, C], to every pixel of one picture of `x`.
     pub fn shift(&self, x: Var, shift: Var) -> Var {
         let ((x, node), (shift, shift_node)) = (x.into_parts(), shift.into_parts());
@@ -70,31 +74,13 @@ impl Pass<'_> {
 
     /// `x * y`, in `x`'s type. `y` has `x`'s shape, or one row for each of its pictures.
     pub fn multiply(&self, x: Var, y: Var) -> Var {
-        self.affect(x, 0.0, y, None)
-    }
-
-    /// `x * (1 + scale) + shift`, in the pass's type, with one row of each for each picture.
-    pub fn modulate(&self, x: Var, scale: Var, shift: Var) -> Var {
-        self.affect(x, 1.0, scale, Some(shift))
-    }
-
-    fn affect(&self, x: Var, offset: f32, y: Var, z: Option<Var>) -> Var {
         let ((x, x_node), (y, y_node)) = (x.into_parts(), y.into_parts());
-        let (z, z_node) = z.map(Var::into_parts).map_or((None, None), |(z, node)| (Some(z), node));
-        let dtype = x.dtype();
-        let out = scaling::multiply(
-            &x,
-            offset,
-            &y,
-            z.as_ref(),
-            if z.is_some() { self.bound.dtype } else { dtype },
-        );
+        let (out, dtype) = (scaling::multiply(&x, &y, x.dtype()), x.dtype());
         let x = y_node.map(|_| x);
-        self.result(out, x_node.or(y_node).or(z_node).is_some(), move |grad, backward| {
-            backward.add(z_node, || summed(&grad, None, y.shape(), y.dtype()));
+        self.result(out, x_node.or(y_node).is_some(), move |grad, backward| {
             backward.add(y_node, || summed(&grad, x.as_ref(), y.shape(), y.dtype()));
             drop(x);
-            backward.add(x_node, || scaling::multiply(&grad, offset, &y, None, dtype));
+            backward.add(x_node, || scaling::multiply(&grad, &y, dtype));
         })
     }
 
@@ -127,7 +113,7 @@ impl Pass<'_> {
 }
 
 /// The gradient of a value of `shape` that was broadcast: `grad`, or `grad * x`, summed over rows.
-fn summed(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
+pub(super) fn summed(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
     let groups = shape.iter().product::<usize>() / grad.width();
     pointwise::convert(1.0, &scaling::sum_rows(grad, x, groups), dtype).reshape(shape)
 }

@@ -29,14 +29,15 @@ pub struct Bound<'a> {
     pub dtype: DType,
     pub weights: &'a [Tensor],
     pub storage: &'a [Storage],
-    /// The stage's adapters in one flat tensor, and where each weight's lies in it.
-    pub adapters: Option<(&'a Tensor, &'a [Option<Slot>])>,
+    /// The flat tensor that holds the stage's adapters, where they start in it, and where each
+    /// weight's lies from there.
+    pub adapters: Option<(&'a Tensor, usize, &'a [Option<Slot>])>,
     pub limit: Limit,
 }
 
 impl<'a> Bound<'a> {
     pub(super) fn adapter(&self, weight: usize) -> Option<(&'a Tensor, Slot)> {
-        self.adapters.and_then(|(flat, slots)| Some((flat, slots[weight]?)))
+        self.adapters.and_then(|(flat, start, slots)| Some((flat, slots[weight]?.from(start))))
     }
 
     /// Runs `forward` and keeps nothing.

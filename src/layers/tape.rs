@@ -4,7 +4,7 @@
 //! may have to leave the device, and starts only from a scalar. The self-check does use it, to
 //! confirm each kernel's gradient.
 
-use lorakiln_shaders::{Tensor, pointwise};
+use lorakiln_shaders::{DType, Tensor, pointwise};
 
 use super::Bound;
 
@@ -39,6 +39,18 @@ impl Backward<'_> {
             Some(earlier) => pointwise::add(&earlier, &gradient),
             None => gradient,
         });
+    }
+
+    /// The same for a kernel that gives `dtype`, and can add the gradient so far as it goes.
+    pub fn add_onto(
+        &mut self,
+        node: Option<Node>,
+        dtype: DType,
+        gradient: impl FnOnce(Option<&Tensor>) -> Tensor,
+    ) {
+        let earlier =
+            node.and_then(|node| self.gradients[node].take_if(|own| own.dtype() == dtype));
+        self.add(node, || gradient(earlier.as_ref()));
     }
 }
 

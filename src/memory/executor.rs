@@ -3,11 +3,12 @@
 use std::cell::Cell;
 
 use lorakiln_shaders::packed::Format;
-use lorakiln_shaders::{DType, Device, Tensor};
+use lorakiln_shaders::{DType, Device, Replays, Tensor};
 
+use super::banks::Bank;
 use super::plan::{Home, Plan};
 use super::run::{Lora, Run};
-use crate::layers::{Storage, Weight};
+use crate::layers::{Adapters, Storage, Weight};
 use crate::models::Model;
 
 /// Where frozen weights come from.
@@ -46,6 +47,7 @@ pub struct Executor<'a> {
     /// Each stage's weights, where they have a home on the device or the host.
     held: Vec<Option<Vec<Tensor>>>,
     bytes_read: Cell<u64>,
+    pub(super) replays: Replays,
 }
 
 impl<'a> Executor<'a> {
@@ -71,6 +73,7 @@ impl<'a> Executor<'a> {
             storage,
             held: Vec::new(),
             bytes_read: Cell::new(0),
+            replays: Replays::default(),
         };
         for (stage, plan) in plan.stages.iter().enumerate() {
             let home = match plan.weights {
@@ -89,12 +92,17 @@ impl<'a> Executor<'a> {
 
     /// Starts passes that share one LoRA.
     pub fn start<'r>(&'r self, lora: Option<Lora<'r>>) -> Run<'r> {
-        Run::new(self, lora, None)
+        Run::new(self, lora, None, lora.map_or(Vec::new(), |lora| Bank::staying(self, lora, false)))
     }
 
     /// Starts passes whose gradients by the LoRA are added to `gradient`.
     pub fn start_training<'r>(&'r self, lora: Lora<'r>, gradient: &'r mut [f32]) -> Run<'r> {
-        Run::new(self, Some(lora), Some(gradient))
+        Run::new(self, Some(lora), Some(gradient), Bank::staying(self, lora, true))
+    }
+
+    /// Starts passes whose whole LoRA is in `banks` already, where its gradient stays.
+    pub fn go_on_training<'r>(&'r self, adapters: &'r Adapters, banks: Vec<Bank>) -> Run<'r> {
+        Run::new(self, Some(Lora { adapters, values: &[] }), Some(&mut []), banks)
     }
 
     /// What passes have read from the file so far.

@@ -1,5 +1,6 @@
 //! Where everything lives: the planner decides, and the executor moves and recomputes.
 
+mod banks;
 mod cost;
 mod executor;
 mod plan;
@@ -9,6 +10,7 @@ mod supply;
 #[cfg(test)]
 mod tests;
 
+pub use banks::{Bank, send};
 pub use cost::{Footprint, Rates, StageCost};
 pub use executor::{Executor, Source, Types};
 pub use plan::{Activations, Home, Plan};

@@ -41,6 +41,8 @@ pub struct Plan {
     pub limit: Limit,
     /// Whether weights and offloaded inputs are copied while a stage computes.
     pub overlap: bool,
+    /// Whether the LoRA and its optimizer's state stay on the device between steps.
+    pub device_optimizer: bool,
 }
 
 impl Plan {
@@ -51,7 +53,17 @@ impl Plan {
             micro_batch,
             limit: Limit::None,
             overlap: false,
+            device_optimizer: false,
         }
+    }
+
+    /// Whether a pass copies nothing to or from the device.
+    pub fn copies_nothing(&self) -> bool {
+        self.stages.iter().all(|stage| {
+            stage.weights == Home::Device
+                && stage.activations != Activations::Offload
+                && !stage.stream_adapters
+        })
     }
 
     pub fn count(&self, matches: impl Fn(&StagePlan) -> bool) -> usize {

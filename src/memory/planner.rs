@@ -39,6 +39,8 @@ pub struct Problem<'a> {
     pub rates: Rates,
     /// Whether the device can copy while it computes.
     pub overlaps: bool,
+    /// Whether the optimizer can run on the device.
+    pub device_optimizer: bool,
     /// The stages' costs for a micro-batch size and a limit.
     pub costs: &'a dyn Fn(usize, Limit) -> Vec<StageCost>,
     pub measure: &'a dyn Fn(&Plan) -> Footprint,
@@ -46,6 +48,7 @@ pub struct Problem<'a> {
 
 #[derive(Clone, Copy)]
 enum Means {
+    HostOptimizer,
     Recompute(usize),
     StreamWeights(usize),
     StreamAdapters(usize),
@@ -115,6 +118,8 @@ impl Ladder {
             / if problem.overlaps { 4.0 } else { 1.0 };
 
         let mut priced = Vec::new();
+        // The LoRA then goes both ways at each step. It must come before any adapter streams.
+        priced.extend(problem.device_optimizer.then_some((1.5 / rates.link, Means::HostOptimizer)));
         for (stage, cost) in costs.iter().enumerate() {
             let per_byte = |seconds: f64, bytes: u64| seconds / bytes.max(1) as f64;
             priced.push((
@@ -145,6 +150,7 @@ impl Ladder {
             base: Plan {
                 limit,
                 overlap: problem.overlaps,
+                device_optimizer: problem.device_optimizer,
                 ..Plan::roomy(costs.len(), micro_batch)
             },
             costs,
@@ -157,6 +163,7 @@ impl Ladder {
         let mut plan = self.base.clone();
         for means in &self.rungs[..height] {
             match *means {
+                Means::HostOptimizer => plan.device_optimizer = false,
                 Means::Recompute(stage) => plan.stages[stage].activations = Activations::Recompute,
                 Means::StreamWeights(stage) => plan.stages[stage].weights = Home::File,
                 Means::StreamAdapters(stage) => plan.stages[stage].stream_adapters = true,

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
+use lorakiln_shaders::{DeviceError, Tensor, pointwise};
 
+use super::banks::Bank;
 use super::executor::Executor;
 use super::plan::Activations;
 use super::supply::Supply;
@@ -16,12 +17,6 @@ pub struct Lora<'a> {
     pub adapters: &'a Adapters,
     /// A dry run never looks at these.
     pub values: &'a [f32],
-}
-
-/// One stage's adapters on the device.
-struct Placed {
-    values: Tensor,
-    gradient: Option<Tensor>,
 }
 
 /// What a stage left for the backward pass.
@@ -37,7 +32,8 @@ pub struct Run<'a> {
     executor: &'a Executor<'a>,
     lora: Option<Lora<'a>>,
     gradient: Option<&'a mut [f32]>,
-    resident: Vec<Option<Placed>>,
+    /// The adapters that stay on the device.
+    banks: Vec<Bank>,
     /// For each value, whether it depends on an adapter that is being trained.
     tracked: Vec<bool>,
 }
@@ -47,21 +43,20 @@ impl<'a> Run<'a> {
         executor: &'a Executor<'a>,
         lora: Option<Lora<'a>>,
         gradient: Option<&'a mut [f32]>,
+        banks: Vec<Bank>,
     ) -> Self {
         let trains = gradient.is_some();
         let mut run = Self {
             executor,
             lora,
             gradient,
-            resident: Vec::new(),
+            banks,
             tracked: vec![false; executor.model.inputs.len()],
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
             let adapted = run.adapters(index).is_some();
             run.tracked
                 .push(trains && (adapted || stage.inputs.iter().any(|input| run.tracked[*input])));
-            let stays = !executor.plan.stages[index].stream_adapters;
-            run.resident.push(if stays { run.place(index, trains) } else { None });
         }
         run
     }
@@ -71,24 +66,41 @@ impl<'a> Run<'a> {
         self.forward(inputs).0
     }
 
-    /// The model's output, after a backward pass from the gradient that `seed` makes of it.
+    /// The model's output, after a backward pass from the loss that `aims` describes: see
+    /// [`pointwise::loss_gradient`].
     pub fn differentiate(
         &mut self,
         inputs: Vec<Tensor>,
-        seed: impl FnOnce(&Tensor) -> Tensor,
+        aims: Tensor,
     ) -> Result<Tensor, DeviceError> {
-        let (mut outputs, saved) = self.forward(inputs);
-        let out = outputs.remove(0);
-        self.backward(saved, seed(&out))?;
-        Ok(out)
+        let Executor { device, plan, replays, .. } = self.executor;
+        // The CPU writes only to tensors that have one owner, and has no launches to record.
+        let uses = (plan.copies_nothing() && !device.is_cpu()).then(|| {
+            let banks =
+                self.banks.iter().flat_map(|bank| bank.gradient.iter().chain([&bank.values]));
+            inputs.iter().chain([&aims]).chain(banks).cloned().collect::<Vec<_>>()
+        });
+        let mut pass = |inputs, aims: Tensor| {
+            let (mut outputs, saved) = self.forward(inputs);
+            let out = outputs.remove(0);
+            let grad = pointwise::loss_gradient(&out, &aims);
+            drop(aims);
+            self.backward(saved, grad).map(|()| out)
+        };
+        match uses {
+            Some(uses) => replays.run(device, &uses, || pass(inputs.clone(), aims.clone())),
+            None => pass(inputs, aims),
+        }
     }
 
     /// Adds the gradients that were summed on the device to the host's.
     pub fn finish(mut self) -> Result<(), DeviceError> {
-        for (stage, placed) in std::mem::take(&mut self.resident).into_iter().enumerate() {
-            self.collect(stage, placed)?;
-        }
+        std::mem::take(&mut self.banks).into_iter().try_for_each(|bank| self.collect(bank))?;
         self.executor.device.status()
+    }
+
+    pub fn into_banks(self) -> Vec<Bank> {
+        self.banks
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> (Vec<Tensor>, Vec<(usize, Saved)>) {
@@ -137,10 +149,10 @@ impl<'a> Run<'a> {
                 Some(Activations::Keep) | None => {}
             }
             let out = supply.with(index, |weights, _| {
-                let streamed =
-                    self.resident[index].is_none().then(|| self.place(index, false)).flatten();
-                let adapters = self.resident[index].as_ref().or(streamed.as_ref());
-                let bound = self.bind(index, weights, adapters.map(|placed| &placed.values));
+                let streamed = self.stream(index, false);
+                let bank = streamed.as_ref().or(self.bank_of(index).map(|bank| &self.banks[bank]));
+                let bound =
+                    self.bind(index, weights, bank.map(|bank| (&bank.values, bank.range.start)));
                 if choice != Some(Activations::Keep) {
                     return bound.run(inputs, &*stage.forward);
                 }
@@ -161,7 +173,7 @@ impl<'a> Run<'a> {
         mut saved: Vec<(usize, Saved)>,
         grad: Tensor,
     ) -> Result<(), DeviceError> {
-        let Executor { model, plan, tick, .. } = *self.executor;
+        let Executor { model, tick, .. } = *self.executor;
         let mut gradients: Vec<Option<Tensor>> = vec![None; self.tracked.len() - 1];
         gradients.push(Some(grad));
         let order = saved.iter_mut().rev().map(|(index, saved)| match saved {
@@ -174,11 +186,12 @@ impl<'a> Run<'a> {
             let grad = gradients[model.inputs.len() + index]
                 .take()
                 .expect("every stage leads to the output");
-            let mut placed = self.resident[index].take().or_else(|| self.place(index, true));
+            let (mut streamed, own) = (self.stream(index, true), self.bank_of(index));
+            let mut banks = std::mem::take(&mut self.banks);
             let of_inputs = supply.with(index, |weights, returned| {
-                let (values, sum) = placed
-                    .as_mut()
-                    .map(|placed| (&placed.values, placed.gradient.as_mut()))
+                let bank = streamed.as_mut().or(own.map(|own| &mut banks[own]));
+                let (values, sum) = bank
+                    .map(|bank| ((&bank.values, bank.range.start), bank.gradient.as_mut()))
                     .unzip();
                 let bound = self.bind(index, weights, values);
                 let recording = match saved {
@@ -195,11 +208,8 @@ impl<'a> Run<'a> {
                     .chain(gradient)
                     .reduce(|a, b| pointwise::add(&a, &b));
             }
-            if plan.stages[index].stream_adapters {
-                self.collect(index, placed)?;
-            } else {
-                self.resident[index] = placed;
-            }
+            self.banks = banks;
+            streamed.into_iter().try_for_each(|bank| self.collect(bank))?;
             tick();
         }
         Ok(())
@@ -215,15 +225,17 @@ impl<'a> Run<'a> {
         &'b self,
         stage: usize,
         weights: &'b [Tensor],
-        adapters: Option<&'b Tensor>,
+        bank: Option<(&'b Tensor, usize)>,
     ) -> Bound<'b> {
-        let slots = self.adapters(stage).map(|(_, slots)| slots);
+        let within = |((flat, start), (range, slots)): (_, (Range<usize>, _))| {
+            (flat, range.start - start, slots)
+        };
         Bound {
             device: self.executor.device,
             dtype: self.executor.types.activations,
             storage: &self.executor.storage[stage],
             weights,
-            adapters: adapters.zip(slots),
+            adapters: bank.zip(self.adapters(stage)).map(within),
             limit: self.executor.plan.limit,
         }
     }
@@ -232,32 +244,26 @@ impl<'a> Run<'a> {
         self.lora?.adapters.of_stage(self.executor.model.stages[stage].number?)
     }
 
-    /// Sends a stage's adapters to the device, if it has any.
-    fn place(&self, stage: usize, with_gradient: bool) -> Option<Placed> {
-        let (lora, device) = (self.lora?, self.executor.device);
+    fn bank_of(&self, stage: usize) -> Option<usize> {
         let (range, _) = self.adapters(stage)?;
-        let shape = [range.len()];
-        let values = Tensor::from_bytes(device, &shape, DType::F32, |bytes| {
-            DType::F32.narrow(&lora.values[range], bytes)
-        });
-        Some(Placed {
-            values,
-            gradient: with_gradient.then(|| pointwise::zeros(device, &shape, DType::F32)),
-        })
+        self.banks.iter().position(|bank| bank.range.contains(&range.start))
     }
 
-    /// Adds a stage's gradient on the device to the host's.
-    fn collect(&mut self, stage: usize, placed: Option<Placed>) -> Result<(), DeviceError> {
+    /// Sends a stage's adapters to the device, if it has any that are not there.
+    fn stream(&self, stage: usize, trains: bool) -> Option<Bank> {
+        let (range, _) = self.adapters(stage).filter(|_| self.bank_of(stage).is_none())?;
+        Some(Bank::place(self.executor.device, self.lora?.values, range, trains))
+    }
+
+    /// Adds a gradient on the device to the host's.
+    fn collect(&mut self, Bank { range, gradient, .. }: Bank) -> Result<(), DeviceError> {
         let device = self.executor.device;
-        let Some(gradient) = placed.and_then(|placed| placed.gradient) else { return Ok(()) };
-        let gradient = gradient.to(device.host());
+        let Some(gradient) = gradient.map(|gradient| gradient.to(device.host())) else {
+            return Ok(());
+        };
         device.status()?;
-        let (range, _) = self.adapters(stage).expect("only adapted stages have gradients");
         if let (Some(sum), false) = (&mut self.gradient, device.is_dry()) {
-            sum[range]
-                .iter_mut()
-                .zip(gradient.values().iter())
-                .for_each(|(sum, value)| *sum += value);
+            sum[range].iter_mut().zip(&*gradient.values()).for_each(|(sum, value)| *sum += value);
         }
         Ok(())
     }

@@ -19,6 +19,8 @@ use crate::pipeline::{Room, Target, Task, Workload};
 use crate::random::{generator, normal};
 use crate::testing::{distance, gpu, seeded, tiny, tiny_of};
 use crate::train::gradient::{Gradient, LossScale};
+use crate::train::learner::Learner;
+use crate::train::optimizer::{Optimizer, first_values};
 use crate::train::targets;
 use crate::weights::Checkpoint;
 
@@ -101,6 +103,7 @@ fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
             micro_batch,
             limit: chunk.map_or(Limit::None, Limit::Chunks),
             overlap,
+            device_optimizer: false,
         },
     )
 }
@@ -120,6 +123,35 @@ fn every_plan_gives_the_same_gradient() {
         });
         result.unwrap();
     }
+}
+
+/// The device's steps are seen, recorded and replayed, with two sizes of picture in turn.
+#[test]
+fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed() {
+    let Some(gpu) = gpu() else { return };
+    let (examples, len) = (TINY.examples(&[[16, 16], [8, 24]]), TINY.adapters.len());
+    let learn = |device: &Device, device_optimizer| {
+        let plan = Plan { device_optimizer, ..Plan::roomy(TINY.stages(), 1) };
+        let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, device, &|| ());
+        let mut optimizer = Optimizer::new(first_values(&TINY.adapters, 0));
+        let mut learner = Learner::new(&passes, &TINY.adapters, &optimizer);
+        for step in 0..7 {
+            device.take_work();
+            let (examples, rates) =
+                (&examples[step % 2..][..1], [(0..500, 1e-3), (500..len, 3e-3)]);
+            learner.step(&mut optimizer, &mut LossScale::default(), examples, &rates).unwrap();
+        }
+        let work = device.take_work();
+        learner.settle(&mut optimizer).unwrap();
+        (optimizer, work)
+    };
+    let (device, (plain, _)) = (open(&gpu, 32 * MIB), learn(&Device::cpu(), false));
+    let (launched, _) = learn(&device, true);
+    device.card().unwrap().turn_on(lorakiln_shaders::Path::Replay);
+    let (replayed, work) = learn(&device, true);
+    assert_eq!(replayed, launched);
+    assert!(plain.lists().iter().zip(replayed.lists()).all(|(a, b)| distance(a, b) < 1e-3));
+    assert!(work.launches <= 6 && work.waits == 2, "{work:?}");
 }
 
 #[test]
@@ -200,6 +232,7 @@ fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
         &cases,
         |(vram, ram, batch, [shared, overlaps, small_buffers])| {
             let workload = SD15.workload(&all, &[[512, 512], [384, 640]], batch);
+            let workload = Workload { device_optimizer: true, ..workload };
             let largest_buffer = if small_buffers { 128 * MIB } else { 2048 * MIB };
             let target = Target {
                 shared,

@@ -127,9 +127,9 @@ impl Layer {
 
     fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
         let ([norm1, norm2], [fc1, fc2]) = (self.norms, self.mlp);
-        let x = pass.add(self.self_attn.forward(pass, norm1.forward(pass, x.clone()), None), x);
+        let x = self.self_attn.onto(pass, norm1.forward(pass, x.clone()), None, x);
         let inner =
             pass.activate(self.activation, fc1.forward(pass, norm2.forward(pass, x.clone())));
-        pass.add(fc2.forward(pass, inner), x)
+        fc2.onto(pass, inner, x)
     }
 }

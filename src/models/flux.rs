@@ -10,7 +10,6 @@ use crate::data::Size;
 use crate::layers::{Linear, Norm, Part, Pass, Scope, Var};
 
 const EPSILON: f32 = 1e-6;
-const NORM: Norm = Norm::bare(EPSILON);
 
 #[derive(Clone, Debug)]
 pub struct FluxConfig {
@@ -92,7 +91,7 @@ impl FluxConfig {
                         |(stream, x, tuning)| {
                             let [shift, scale, _, _, _, _] = pass.split(tuning);
                             projections[stream]
-                                .forward(pass, pass.modulate(NORM.forward(pass, x), scale, shift))
+                                .forward(pass, pass.modulate(x, EPSILON, scale, shift))
                         },
                     );
                     let mut picture = picture.into_iter();
@@ -131,10 +130,8 @@ impl FluxConfig {
             |w| Linear::new(w.at("proj_out"), width, self.channels),
             move |proj_out, pass, [x, tuning]| {
                 let ([scale, shift], patches) = (pass.split(tuning), tokens..x.shape()[1]);
-                proj_out.forward(
-                    pass,
-                    pass.modulate(NORM.forward(pass, pass.narrow(x, 1, patches)), scale, shift),
-                )
+                proj_out
+                    .forward(pass, pass.modulate(pass.narrow(x, 1, patches), EPSILON, scale, shift))
             },
         );
         model.giving(Latents)
@@ -279,7 +276,7 @@ impl Stream {
         let (own, all) = (x.shape()[1], mixed.shape()[1]);
         let mixed = pass.narrow(mixed, 1, if self.is_text { 0..own } else { all - own..all });
         let x = pass.add(pass.multiply(self.out.forward(pass, mixed), gate), x);
-        let h = pass.modulate(NORM.forward(pass, x.clone()), scale, shift);
+        let h = pass.modulate(x.clone(), EPSILON, scale, shift);
         let fed = pass.rowwise([h], self.inner_width, move |pass, [h]| {
             narrow.forward(pass, pass.activate(TanhGelu, widen.forward(pass, h)))
         });
@@ -310,7 +307,7 @@ impl Single {
 
     fn forward(&self, pass: &Pass, [x, tuning, turns, mask]: [Var; 4]) -> Var {
         let ([shift, scale, gate], &Self { proj_mlp, proj_out, .. }) = (pass.split(tuning), self);
-        let h = pass.modulate(NORM.forward(pass, x.clone()), scale, shift);
+        let h = pass.modulate(x.clone(), EPSILON, scale, shift);
         let mixed =
             self.mixer.forward(pass, self.projections.forward(pass, h.clone()), turns, mask);
         let out = pass.rowwise([mixed, h], self.widest, move |pass, [mixed, h]| {

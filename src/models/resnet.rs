@@ -49,10 +49,10 @@ impl Resnet {
         if let Some((projection, time)) = self.time_emb_proj.zip(time) {
             h = pass.shift(h, projection.forward(pass, time));
         }
-        let h = self.conv2.forward(pass, self.norm2.forward(pass, h));
+        let h = self.norm2.forward(pass, h);
         match self.conv_shortcut {
-            Some(shortcut) => pass.add(h, shortcut.forward(pass, x)),
-            None => pass.add(h, x),
+            Some(shortcut) => shortcut.onto(pass, x, self.conv2.forward(pass, h)),
+            None => self.conv2.onto(pass, h, x),
         }
     }
 }

@@ -17,8 +17,8 @@ impl Attention {
         Self { qkv, out: Linear::new(w.at("to_out.0"), width, width), heads, causal: false }
     }
 
-    /// `x`, [B, …, C], attends to `context`, or else to itself.
-    pub fn forward(&self, pass: &Pass, x: Var, context: Option<Var>) -> Var {
+    /// `x`, [B, …, C], attends to `context`, or else to itself. The result is added to `residual`.
+    pub fn onto(&self, pass: &Pass, x: Var, context: Option<Var>, residual: Var) -> Var {
         let context = context.unwrap_or_else(|| x.clone());
         let [to_q, to_k, to_v] = self.qkv;
         let qkv = [
@@ -26,7 +26,7 @@ impl Attention {
             to_k.forward(pass, context.clone()),
             to_v.forward(pass, context),
         ];
-        self.out.forward(pass, pass.attend(qkv, self.heads, self.causal, None))
+        self.out.onto(pass, pass.attend(qkv, self.heads, self.causal, None), residual)
     }
 }
 
@@ -55,11 +55,10 @@ impl Block {
     /// `x` is [B, H, W, C] and `text` [B, T, context].
     pub fn forward(&self, pass: &Pass, [x, text]: [Var; 2]) -> Var {
         let ([norm1, norm2, norm3], [widen, narrow]) = (self.norms, self.ff);
-        let x = pass.add(self.attn1.forward(pass, norm1.forward(pass, x.clone()), None), x);
-        let x = pass.add(self.attn2.forward(pass, norm2.forward(pass, x.clone()), Some(text)), x);
-        let fed = pass.rowwise([x.clone()], 8 * self.width, move |pass, [x]| {
-            narrow.forward(pass, pass.geglu(widen.forward(pass, norm3.forward(pass, x))))
-        });
-        pass.add(fed, x)
+        let x = self.attn1.onto(pass, norm1.forward(pass, x.clone()), None, x);
+        let x = self.attn2.onto(pass, norm2.forward(pass, x.clone()), Some(text), x);
+        pass.rowwise([x], 8 * self.width, move |pass, [x]| {
+            narrow.onto(pass, pass.geglu(widen.forward(pass, norm3.forward(pass, x.clone()))), x)
+        })
     }
 }

@@ -237,7 +237,7 @@ impl Builder<'_> {
             path,
             [h, self.x],
             |w| projection(w.at("proj_out"), width, width),
-            |proj_out, pass, [h, x]| pass.add(proj_out.forward(pass, h), x),
+            |proj_out, pass, [h, x]| proj_out.onto(pass, h, x),
         );
     }
 

@@ -141,7 +141,7 @@ impl VaeConfig {
                 )
             },
             |(norm, attention), pass, [x]| {
-                pass.add(attention.forward(pass, norm.forward(pass, x.clone()), None), x)
+                attention.onto(pass, norm.forward(pass, x.clone()), None, x)
             },
         );
         self.resnet(model, &format!("{half}.mid_block.resnets.1"), x, [width; 2])

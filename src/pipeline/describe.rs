@@ -96,6 +96,9 @@ impl Placement {
                 Some(format!("pictures pass through in bands of {}", describe(bytes as u64)))
             }
         });
+        if *task == Task::Train && !self.target.shared && !plan.device_optimizer {
+            means.push("the optimizer runs on the host".into());
+        }
         if means.is_empty() {
             means.push(format!(
                 "everything stays {}",
@@ -110,10 +113,7 @@ impl Placement {
             true => format!("{} of {}", describe(used), describe(allowed)),
             false => describe(used),
         };
-        let host = format!(
-            "{} on the host, where the optimizer's state lives",
-            share(self.usage.ram, self.room.ram)
-        );
+        let host = format!("{} on the host", share(self.usage.ram, self.room.ram));
         if self.target.is_cpu() {
             return format!("Peak memory: {host}.");
         }

@@ -5,12 +5,14 @@ mod inputs;
 pub mod passes;
 mod phases;
 mod placement;
+mod resident;
 mod session;
 mod target;
 mod workload;
 
 pub use inputs::{Question, Text};
 pub use placement::{Caps, Placement, Request};
+pub use resident::Resident;
 pub use session::Session;
 pub use target::Room;
 #[cfg(test)]

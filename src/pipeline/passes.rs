@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
+use lorakiln_shaders::{DType, DeviceError, Tensor};
 
 use super::inputs::{Question, Text};
 use crate::data::Size;
@@ -13,10 +13,37 @@ use crate::weights::Checkpoint;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// A question, and what the denoiser should answer.
+/// A question, what the denoiser should answer, and how an error counts.
+#[derive(Clone)]
 pub struct Example {
     pub question: Question,
     pub target: Vec<f32>,
+    /// For each element. Without any, all count once.
+    pub weights: Vec<f32>,
+    /// With s for this, an error e costs 2e² ÷ (√(1 + s e²) + 1): its square at 0, and otherwise
+    /// the pseudo-Huber loss whose knee is at 1 ÷ √s.
+    pub stiffness: f32,
+}
+
+impl Example {
+    /// With the plain mean squared error.
+    pub fn new(question: Question, target: Vec<f32>) -> Self {
+        Self { question, target, weights: Vec::new(), stiffness: 0.0 }
+    }
+
+    pub fn loss(&self, answer: &[f32]) -> f64 {
+        let cost = |((answer, target), weight): ((&f32, &f32), f32)| {
+            let square = f64::from(answer - target).powi(2);
+            2.0 * f64::from(weight) * square
+                / ((1.0 + f64::from(self.stiffness) * square).sqrt() + 1.0)
+        };
+        answer.iter().zip(&self.target).zip(self.each_weight()).map(cost).sum::<f64>()
+            / answer.len() as f64
+    }
+
+    fn each_weight(&self) -> impl Iterator<Item = f32> {
+        self.weights.iter().copied().chain(std::iter::repeat(1.0)).take(self.target.len())
+    }
 }
 
 /// A model's passes, on one executor.
@@ -69,7 +96,7 @@ impl Passes<'_> {
         Ok(self.as_cells(question.size, &self.infer(run, self.ask(&[question]))?[0]))
     }
 
-    /// Adds to `gradient` that of `scale` times the examples' mean squared error, and returns the
+    /// Adds to `gradient` that of `scale` times the examples' mean loss, and returns the
     /// denoiser's answers.
     pub fn differentiate(
         &self,
@@ -78,23 +105,40 @@ impl Passes<'_> {
         scale: f32,
         gradient: &mut [f32],
     ) -> Result<Vec<Vec<f32>>> {
-        let mut answers = vec![Vec::new(); examples.len()];
         let mut run = self.executor.start_training(lora, gradient);
+        let answers = self.accumulate(&mut run, examples, scale)?;
+        run.finish().map(|()| answers)
+    }
+
+    /// The same, with the gradient left in `run`.
+    pub(super) fn accumulate(
+        &self,
+        run: &mut Run,
+        examples: &[Example],
+        scale: f32,
+    ) -> Result<Vec<Vec<f32>>> {
+        let mut answers = vec![Vec::new(); examples.len()];
         for group in micro_batches(examples, self.executor.plan.micro_batch) {
             let questions: Vec<_> = group.iter().map(|index| &examples[*index].question).collect();
             let size = questions[0].size;
             let each = self.checkpoint.architecture.latents(size);
             let slope = 2.0 * scale / (each * examples.len()) as f32;
-            let out = run.differentiate(self.ask(&questions), |out| {
-                let target = |place: usize| self.as_given(size, &examples[group[place]].target);
-                let targets = self.stacked(out.shape(), DType::F32, group.len(), &target);
-                pointwise::combine(slope, out, -slope, &targets, out.dtype())
-            })?;
+            let aims = self.stacked(&[group.len(), each, 3], DType::F32, group.len(), &|place| {
+                let example = &examples[group[place]];
+                let weights: Vec<_> = example.each_weight().collect();
+                let pairs = self
+                    .as_given(size, &example.target)
+                    .into_iter()
+                    .zip(self.as_given(size, &weights));
+                pairs
+                    .flat_map(|(target, weight)| [target, slope * weight, example.stiffness])
+                    .collect()
+            });
+            let out = run.differentiate(self.ask(&questions), aims)?;
             for (index, answer) in group.into_iter().zip(out.read()?.chunks(each)) {
                 answers[index] = self.as_cells(size, answer);
             }
         }
-        run.finish()?;
         Ok(answers)
     }
 

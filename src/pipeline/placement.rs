@@ -1,6 +1,8 @@
 //! Chooses the device and the plans for a workload, from the memory that is free now.
 
-use lorakiln_shaders::{Card, Device};
+use std::env;
+
+use lorakiln_shaders::{Card, Device, Path};
 use serde::{Deserialize, Serialize};
 
 use super::phases::{self, Phase};
@@ -11,6 +13,10 @@ use crate::config::{Backend, DeviceName, Fallback, Hardware};
 use crate::device::{self, Adapter};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
+
+/// What cuBLASLt and recorded launches are allowed, on the device and on the host alike. The driver
+/// gives them their memory, so they are used only where this much is left over.
+const EXTRAS: u64 = 1024 * MIB;
 
 /// What failures have taught about memory, beyond what the drivers say.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +43,8 @@ pub struct Request<'a> {
     pub supervised: bool,
     /// Whether this run has had a GPU. If there is none now, it may come back.
     pub had_gpu: bool,
+    /// Whether to do without cuBLASLt and recorded launches, as after any failure.
+    pub plain: bool,
     /// Whether `--vram` describes a card to plan for, rather than limiting the real one.
     pub imagine: bool,
     pub report: &'a dyn Fn(Event),
@@ -54,6 +62,8 @@ pub struct Placement {
     /// What the plans were allowed, and what they take.
     pub room: Room,
     pub usage: Room,
+    /// The faster paths to try.
+    pub paths: Vec<Path>,
     /// What opening the GPU cost, beyond our slack.
     pub driver_bytes: u64,
     /// The GPU that had no room, and the memory that there was.
@@ -72,6 +82,7 @@ impl<'a> Request<'a> {
             avoid: Vec::new(),
             supervised: false,
             had_gpu: false,
+            plain: false,
             imagine: false,
             report,
             opening: &|_| (),
@@ -200,13 +211,30 @@ impl<'a> Request<'a> {
         let (room, phases) =
             if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
         let usage = self.workload.room_for(target, &phases);
+        let wanted = |switch: &str| match env::var(switch).as_deref() {
+            Ok("on") => true,
+            Ok("off") => false,
+            _ => adapter.as_ref().is_some_and(|gpu| !gpu.emulates()),
+        };
+        let ample = Room { vram: usage.vram + EXTRAS, ram: usage.ram + EXTRAS };
+        let extras = !self.plain
+            && !target.is_cpu()
+            && wanted("LORAKILN_EXTRAS")
+            && ample.min(room) == ample
+            && phases.iter().any(|phase| phase.task == Task::Train && phase.plan.copies_nothing());
+        let paths = [(Path::UNITS, wanted("LORAKILN_MATRIX_UNITS")), (Path::EXTRAS, extras)];
         Some(Placement {
             adapter,
             device,
             target: target.clone(),
             phases,
             room,
-            usage,
+            usage: if extras { ample } else { usage },
+            paths: paths
+                .into_iter()
+                .filter(|(_, wanted)| *wanted)
+                .flat_map(|(paths, _)| paths)
+                .collect(),
             driver_bytes: 0,
             passed_over: None,
         })

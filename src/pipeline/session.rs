@@ -1,9 +1,7 @@
 //! A device that holds its memory and has passed its self-check.
 
 use std::cell::Cell;
-use std::env;
 
-use lorakiln_shaders::Family;
 use lorakiln_shaders::check::Fault;
 
 use super::passes::Passes;
@@ -52,8 +50,8 @@ impl<'a> Session<'a> {
     /// Takes a placement's memory and runs the self-check. Wrong results are [`ErrorKind::Unsound`].
     pub fn checked(request: Request<'a>, placement: Placement) -> Result<Self> {
         let session = Self::unchecked(request, placement)?;
-        let Placement { adapter, device, phases, target, .. } = &session.placement;
-        let needs = session.request.workload.needs(phases, session.wants_units());
+        let Placement { adapter, device, phases, target, paths, .. } = &session.placement;
+        let needs = session.request.workload.needs(phases, paths);
         match device::check(adapter.as_ref(), device, &needs, session.request.report) {
             Ok(()) => Ok(session),
             Err(Fault::Failed { error, .. }) => Err(from_device(error)),
@@ -67,11 +65,11 @@ impl<'a> Session<'a> {
     /// For rehearsals, whose values are ignored. Every path is on, as it would be after a pass.
     pub fn for_rehearsal(request: Request<'a>, placement: Placement) -> Result<Self> {
         let session = Self::unchecked(request, placement)?;
-        if let Some(card) = session.placement.device.card() {
-            Family::ALL
-                .into_iter()
-                .for_each(|family| card.use_units(family, session.wants_units()));
-        }
+        let Placement { device, paths, .. } = &session.placement;
+        device
+            .card()
+            .into_iter()
+            .for_each(|card| paths.iter().for_each(|path| card.turn_on(*path)));
         Ok(session)
     }
 
@@ -121,13 +119,5 @@ impl<'a> Session<'a> {
         let now = self.placement.phase(Task::Train).footprint.seconds;
         let phases = self.request.workload.plan(target, room).unwrap_or_default();
         phases.iter().any(|phase| phase.task == Task::Train && phase.footprint.seconds < 0.9 * now)
-    }
-
-    fn wants_units(&self) -> bool {
-        match env::var("LORAKILN_MATRIX_UNITS").as_deref() {
-            Ok("on") => true,
-            Ok("off") => false,
-            _ => !self.placement.is_slow(),
-        }
     }
 }

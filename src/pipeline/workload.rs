@@ -3,11 +3,13 @@
 use std::time::Instant;
 
 use lorakiln_shaders::check::Needs;
-use lorakiln_shaders::{Device, DeviceError};
+use lorakiln_shaders::optimizer::AdamW;
+use lorakiln_shaders::{Device, DeviceError, Path};
 
 use super::inputs::{Question, Text};
 use super::passes::{Example, Passes};
 use super::phases::Phase;
+use super::resident::Resident;
 use crate::config::Quantize;
 use crate::data::Size;
 use crate::layers::{Adapters, Form, Storage};
@@ -35,6 +37,8 @@ pub struct Workload<'a> {
     pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
     pub held: u64,
+    /// Whether training has an optimizer that can run on a GPU.
+    pub device_optimizer: bool,
 }
 
 impl<'a> Workload<'a> {
@@ -53,6 +57,7 @@ impl<'a> Workload<'a> {
             adapters,
             quantize: checkpoint.options.quantize,
             held: 0,
+            device_optimizer: false,
         }
     }
 
@@ -70,7 +75,7 @@ impl<'a> Workload<'a> {
     }
 
     /// What the self-check must cover.
-    pub fn needs(&self, phases: &[Phase], units: bool) -> Vec<Needs> {
+    pub fn needs(&self, phases: &[Phase], paths: &[Path]) -> Vec<Needs> {
         let mut all: Vec<Needs> = Vec::new();
         for Phase { task, types, .. } in phases {
             let (model, dtype) = (self.model(*task), types.activations);
@@ -88,7 +93,7 @@ impl<'a> Workload<'a> {
                         weights,
                         formats: Vec::new(),
                         head_sizes: Vec::new(),
-                        units,
+                        paths: paths.to_vec(),
                     }),
                 };
                 include(&mut needs.formats, format);
@@ -131,7 +136,14 @@ impl<'a> Workload<'a> {
             let text = Text { tokens: text.pad([0; 2], &[], &[]), context, pooled };
             Question { noisy: latents(), timestep: 500.0, ..Question::new(size, text) }
         };
-        let lora = Lora { adapters: self.adapters, values: &zeros(self.adapters.len()) };
+        let has_lora = !matches!(task, Task::Encode | Task::Decode);
+        let values = zeros(if has_lora { self.adapters.len() } else { 0 });
+        let mut resident = Resident::place(passes, self.adapters, [&values; 3]);
+        let lora = Lora { adapters: self.adapters, values: &values };
+        if resident.is_some() {
+            // Placing is not part of a step.
+            passes.executor.device.take_work();
+        }
 
         let start = Instant::now();
         match task {
@@ -140,10 +152,20 @@ impl<'a> Workload<'a> {
             Task::Denoise => drop(passes.denoise(&passes.executor.start(Some(lora)), &question())?),
             Task::Decode => drop(passes.decode(size, &latents())?),
             Task::Train => {
-                let examples: Vec<_> = (0..pictures)
-                    .map(|_| Example { question: question(), target: latents() })
-                    .collect();
-                passes.differentiate(lora, &examples, 1.0, &mut zeros(self.adapters.len()))?;
+                let examples: Vec<_> =
+                    (0..pictures).map(|_| Example::new(question(), latents())).collect();
+                match &mut resident {
+                    Some(resident) => {
+                        resident.differentiate(&examples, 1.0)?;
+                        resident.update(0..self.adapters.len(), AdamW::IDLE);
+                    }
+                    None => drop(passes.differentiate(
+                        lora,
+                        &examples,
+                        1.0,
+                        &mut zeros(self.adapters.len()),
+                    )?),
+                }
             }
         }
         Ok(start.elapsed().as_secs_f64())

@@ -2,11 +2,12 @@
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
-use std::fs;
+use std::sync::mpsc;
+use std::thread;
 
 use super::gradient::example;
 use super::{Job, timesteps};
-use crate::data::{Cache, Item, Key, picture};
+use crate::data::{Cache, Item, Key};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 use crate::layers::{Part, Weight};
@@ -77,25 +78,20 @@ impl<'a> Encodings<'a> {
             .collect();
         if !missing.is_empty() {
             let passes = session.load(Task::Encode, tick);
-            for (index, item) in missing.iter().enumerate() {
-                let bytes =
-                    fs::read(&item.path).map_err(|error| Error::reading(&item.path, &error))?;
-                let decoded = Some(&bytes)
-                    .filter(|bytes| blake3::hash(bytes) == item.digest)
-                    .and_then(|bytes| picture::decode(bytes).ok());
-                let decoded = decoded.ok_or_else(|| {
-                    Error::file(
-                        &item.path,
-                        "changed while the run was starting",
-                        "run the command again",
-                    )
-                })?;
-                let moments = passes
-                    .encode(item.bucket, &picture::fit(&decoded, item.bucket))
-                    .map_err(from_device)?;
-                self.keep(self.picture_key(item), &moments, "VAE")?;
-                report(Event::progress("encoding pictures", index + 1, missing.len()));
-            }
+            // The next picture is decoded while this one is encoded.
+            let (sender, fitted) = mpsc::sync_channel(0);
+            thread::scope(|scope| {
+                let missing = &missing;
+                scope.spawn(move || {
+                    missing.iter().try_for_each(|item| sender.send(item.pixels())).ok()
+                });
+                for (index, (item, pixels)) in missing.iter().zip(fitted).enumerate() {
+                    let moments = passes.encode(item.bucket, &pixels?).map_err(from_device)?;
+                    self.keep(self.picture_key(item), &moments, "VAE")?;
+                    report(Event::progress("encoding pictures", index + 1, missing.len()));
+                }
+                Ok(())
+            })?;
         }
         Ok(())
     }

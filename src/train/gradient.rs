@@ -1,6 +1,7 @@
 //! The objective, and one batch's sound gradient.
 
-use lorakiln_shaders::DType;
+use lorakiln_shaders::{DType, DeviceError};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, from_device};
@@ -13,10 +14,8 @@ use crate::sample::blend;
 /// The example of `latents` under `noise`, at the question's timestep.
 pub fn example(schedule: &Schedule, question: Question, latents: &[f32], noise: &[f32]) -> Example {
     let mix = schedule.mix(question.timestep);
-    Example {
-        question: Question { noisy: blend(mix, latents, noise), ..question },
-        target: blend(schedule.target(mix), latents, noise),
-    }
+    let target = blend(schedule.target(mix), latents, noise);
+    Example::new(Question { noisy: blend(mix, latents, noise), ..question }, target)
 }
 
 /// What the loss is multiplied by in f16, where most gradients would otherwise round to zero.
@@ -48,35 +47,47 @@ impl LossScale {
 /// A batch's results, all read back and found finite.
 pub struct Gradient {
     pub loss: f32,
-    /// In the order of the LoRA's values.
+    /// In the order of the LoRA's values. It is empty if the gradient stays on the device.
     pub values: Vec<f32>,
     pub norm: f32,
     pub answers: Vec<Vec<f32>>,
 }
 
 impl Gradient {
-    /// A batch that overflows f16 is done again at half the scale, so that none is ever skipped.
     pub fn of(
         passes: &Passes,
         lora: Lora,
         examples: &[Example],
         scale: &mut LossScale,
     ) -> Result<Self> {
+        Self::sound(passes, examples, scale, |factor| {
+            let mut values = vec![0.0; lora.values.len()];
+            let answers = passes.differentiate(lora, examples, factor, &mut values)?;
+            let unscale = |part: &mut [f32]| {
+                part.iter_mut().for_each(|value| *value /= factor);
+                part.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>()
+            };
+            // Parts of a fixed size, summed in order, give one norm on any number of threads.
+            let squares: Vec<_> = values.par_chunks_mut(1 << 16).map(unscale).collect();
+            Ok((answers, values, squares.iter().sum::<f64>().sqrt() as f32))
+        })
+    }
+
+    /// `attempt` takes the loss's scale, and gives the answers, the values and their norm.
+    /// A batch that overflows f16 is done again at half the scale, so that none is ever skipped.
+    pub fn sound(
+        passes: &Passes,
+        examples: &[Example],
+        scale: &mut LossScale,
+        mut attempt: impl FnMut(f32) -> Result<(Vec<Vec<f32>>, Vec<f32>, f32), DeviceError>,
+    ) -> Result<Self> {
         let scaled = passes.executor.types.activations == DType::F16;
         loop {
             let factor = if scaled { scale.factor } else { 1.0 };
-            let mut values = vec![0.0; lora.values.len()];
-            let answers =
-                passes.differentiate(lora, examples, factor, &mut values).map_err(from_device)?;
-            values.iter_mut().for_each(|value| *value /= factor);
-            let norm = sum_of_squares(values.iter().copied()).sqrt() as f32;
-            let error = |(example, answer): (&Example, &Vec<f32>)| {
-                sum_of_squares(
-                    answer.iter().zip(&example.target).map(|(answer, target)| answer - target),
-                ) / answer.len() as f64
-            };
-            let loss = (examples.iter().zip(&answers).map(error).sum::<f64>()
-                / examples.len() as f64) as f32;
+            let (answers, values, norm) = attempt(factor).map_err(from_device)?;
+            let losses =
+                examples.iter().zip(&answers).map(|(example, answer)| example.loss(answer));
+            let loss = (losses.sum::<f64>() / examples.len() as f64) as f32;
             if loss.is_finite() && norm.is_finite() {
                 if scaled {
                     scale.after_sound_step();
@@ -99,8 +110,4 @@ impl Gradient {
             *scale = LossScale { factor: factor / 2.0, calm: 0 };
         }
     }
-}
-
-fn sum_of_squares(values: impl Iterator<Item = f32>) -> f64 {
-    values.map(|value| f64::from(value).powi(2)).sum()
 }

@@ -123,6 +123,7 @@ impl Job {
             tasks: tasks.into_iter().flatten().collect(),
             batch: self.config.batch,
             held: self.held(),
+            device_optimizer: true,
             ..Workload::new(&self.checkpoint, &self.adapters, &[], &[])
         };
         Request {

@@ -44,6 +44,8 @@ pub struct Orders {
     pub caps_last: Duration,
     pub avoid: Vec<DeviceName>,
     pub had_gpu: bool,
+    /// Whether any worker has failed.
+    pub plain: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
     /// Which allocation is to fail, in tests of recovery.

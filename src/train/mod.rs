@@ -3,6 +3,7 @@
 mod encodings;
 pub mod gradient;
 mod job;
+pub mod learner;
 mod link;
 mod metadata;
 pub mod optimizer;

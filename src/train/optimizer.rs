@@ -1,17 +1,14 @@
 //! AdamW (Loshchilov and Hutter, 2019) with clipping, and the learning rate's schedule.
-//!
-//! It runs on the host, so the state is always where a failed device cannot take it along.
 
 use std::f64::consts::PI;
+use std::ops::Range;
 
-use rayon::prelude::*;
+use lorakiln_shaders::optimizer::AdamW;
 
 use super::gradient::Gradient;
 use crate::layers::Adapters;
 use crate::random;
 
-const BETAS: (f32, f32) = (0.9, 0.999);
-const EPSILON: f32 = 1e-8;
 pub const WEIGHT_DECAY: f32 = 0.01;
 pub const LARGEST_NORM: f32 = 1.0;
 
@@ -50,23 +47,22 @@ impl Optimizer {
         [&self.values, &self.first, &self.second]
     }
 
-    /// `rate` gives the learning rate of each place in the lists.
-    pub fn apply(&mut self, gradient: &Gradient, rate: impl Fn(usize) -> f32 + Sync) {
+    /// `rates` has the learning rate of each part of the lists.
+    pub fn apply(&mut self, gradient: &Gradient, rates: &[(Range<usize>, f32)]) {
         self.step += 1;
-        let clip = (LARGEST_NORM / (gradient.norm + 1e-6)).min(1.0);
-        let [first_bias, second_bias] =
-            [BETAS.0, BETAS.1].map(|beta| (1.0 - f64::from(beta).powf(self.step as f64)) as f32);
-        let all = (&mut self.values, &mut self.first, &mut self.second, &gradient.values);
-        all.into_par_iter().enumerate().with_min_len(1 << 14).for_each(
-            |(place, (value, first, second, slope))| {
-                let (slope, rate) = (slope * clip, rate(place));
-                *first = BETAS.0 * *first + (1.0 - BETAS.0) * slope;
-                *second = BETAS.1 * *second + (1.0 - BETAS.1) * slope * slope;
-                *value = *value * (1.0 - rate * WEIGHT_DECAY)
-                    - rate * (*first / first_bias) / ((*second / second_bias).sqrt() + EPSILON);
-            },
-        );
+        for (range, rate) in rates {
+            let lists = [&mut self.values, &mut self.first, &mut self.second]
+                .map(|list| &mut list[range.clone()]);
+            adamw(self.step, *rate, gradient.norm, 1.0)
+                .apply_on_host(lists, &gradient.values[range.clone()]);
+        }
     }
+}
+
+/// The update for a gradient that has this `norm` once it is multiplied by `factor`.
+pub fn adamw(step: usize, rate: f32, norm: f32, factor: f32) -> AdamW {
+    let factor = factor * (LARGEST_NORM / (norm + 1e-6)).min(1.0);
+    AdamW { rate, betas: [0.9, 0.999], epsilon: 1e-8, decay: WEIGHT_DECAY, step, factor }
 }
 
 /// The first twentieth of a run, and at most 100 steps.
@@ -100,7 +96,7 @@ mod tests {
             let norm = values[0].hypot(values[1]);
             optimizer.apply(
                 &Gradient { loss: 0.0, values: values.into(), norm, answers: vec![] },
-                |_| 0.1,
+                &[(0..2, 0.1)],
             );
         }
         for (ours, theirs) in optimizer.values.iter().zip([0.29443, -1.17999]) {

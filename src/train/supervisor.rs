@@ -74,6 +74,7 @@ pub fn supervise(
         caps_last: FIRST_CAPS_LAST,
         avoid: Vec::new(),
         had_gpu: false,
+        plain: false,
         sampled: (step > 0).then_some(step),
         refuse_allocation,
     };
@@ -145,6 +146,7 @@ impl Supervisor<'_> {
                 Ending::NoRoom(error) => return Err(error),
                 Ending::Failed(error) => {
                     let cause = error.to_string();
+                    self.orders.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.orders)?;
                     (self.show)(Event::notice(format!(
                         "{cause}; {next}, from step {}",

@@ -147,6 +147,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {
         caps_last: Duration::ZERO,
         avoid: vec![],
         had_gpu: true,
+        plain: false,
         sampled: None,
         refuse_allocation: None,
     };

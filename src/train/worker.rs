@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Job;
 use super::encodings::Encodings;
-use super::gradient::Gradient;
+use super::learner::Learner;
 use super::link::{Ending, Orders, Report, Uplink};
 use super::optimizer::learning_rate;
 use super::order::Order;
@@ -55,6 +55,7 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
         caps: orders.caps,
         avoid: orders.avoid,
         had_gpu: orders.had_gpu,
+        plain: orders.plain,
         supervised: true,
         opening: &opening,
         ..job.request(&report)
@@ -127,6 +128,10 @@ impl Worker<'_> {
         let (job, link) = (self.job, self.link);
         let beat = || link.beat();
         let passes = self.session.load(Task::Train, &beat);
+        let mut learner = Learner::new(&passes, &job.adapters, &self.state.optimizer);
+        if !self.session.placement.target.is_cpu() {
+            link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
+        }
         let mut order = Order::new(&job.dataset, job.config.batch, job.config.seed);
         loop {
             link.check_wanted()?;
@@ -136,22 +141,15 @@ impl Worker<'_> {
             };
             let examples =
                 order.batch(step).iter().enumerate().map(example).collect::<Result<Vec<_>>>()?;
-            let lora = Lora { adapters: &job.adapters, values: &self.state.optimizer.values };
-            let gradient = Gradient::of(&passes, lora, &examples, &mut self.state.scale)?;
             let rate = |peak| learning_rate(peak, step, job.steps());
             let (learning_rate, text_rate) =
                 (rate(job.config.learning_rate), job.text_learning_rate().map_or(0.0, rate));
-            let text_start = job.adapters.text_start().unwrap_or(usize::MAX);
-            self.state.optimizer.apply(&gradient, |place| {
-                if place < text_start { learning_rate } else { text_rate }
-            });
-            let event = Event::Step {
-                step,
-                loss: gradient.loss,
-                learning_rate,
-                seconds: start.elapsed().as_secs_f64(),
-            };
-            drop(gradient);
+            let (len, State { optimizer, scale, .. }) = (job.adapters.len(), &mut self.state);
+            let text_start = job.adapters.text_start().unwrap_or(len);
+            let rates = [(0..text_start, learning_rate), (text_start..len, text_rate)];
+            let loss = learner.step(optimizer, scale, &examples, &rates)?;
+            let event =
+                Event::Step { step, loss, learning_rate, seconds: start.elapsed().as_secs_f64() };
 
             let pauses = step == job.steps() || job.samples_at(step);
             let mut faster = false;
@@ -161,6 +159,7 @@ impl Worker<'_> {
             }
             if pauses || faster || job.saves_at(step) || Instant::now() >= self.next_send {
                 let start = Instant::now();
+                learner.settle(&mut self.state.optimizer)?;
                 link.send_state(&self.state);
                 // Sending takes about a fiftieth of the time, unless that would risk too much.
                 let most = if Snapshot::is_on_disk(job.adapters.len()) {

@@ -7,13 +7,14 @@ use rayon::prelude::*;
 
 use super::{Attended, Attention, MASKED, Sizes};
 use crate::Tensor;
-use crate::cpu::gemm::{Mat, gemm};
+use crate::cpu::gemm::{Panels, gemm};
 use crate::cpu::math::{exp, fold};
 use crate::cpu::vectorized;
 
-/// Two tiles of scores of this size fit in any recent core's second-level cache.
+/// Two tiles of scores of this size fit in any recent core's second-level cache. With a power of
+/// two for a row, a column's elements would fall into the same few lines of the first.
 const QUERIES: usize = 96;
-const KEYS: usize = 512;
+const KEYS: usize = 288;
 
 struct Inputs<'a> {
     sizes: Sizes,
@@ -32,7 +33,7 @@ pub fn forward(attention: &Attention, out: &mut Tensor, log_sums: &mut Tensor) {
     let inputs = Inputs::new(attention);
     let tasks = inputs.tasks();
     let results: Vec<_> = tasks.par_iter().map(|task| inputs.attend(task)).collect();
-    out.update(|out| {
+    out.sum_into(|out| {
         for (task, (rows, _)) in tasks.iter().zip(&results) {
             inputs.merge(out, rows, task.head, task.queries.start);
         }
@@ -53,7 +54,7 @@ pub fn backward(
     let results: Vec<_> =
         tasks.par_iter().map(|task| inputs.differentiate(task, &out, &log_sums, &grad)).collect();
     for (which, gradient) in gradients.iter_mut().enumerate() {
-        gradient.update(|gradient| {
+        gradient.sum_into(|gradient| {
             for (task, result) in tasks.iter().zip(&results) {
                 let first = if which == 0 { task.queries.start } else { 0 };
                 inputs.merge(gradient, &result[which], task.head, first);
@@ -87,13 +88,13 @@ impl<'a> Inputs<'a> {
         let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
         let mut out = vec![0.0; task.queries.len() * size];
         let mut log_sums = Vec::with_capacity(task.queries.len());
-        let mut scores = Vec::new();
+        let (mut scores, k, v) = (Vec::new(), self.packed(&k, true), self.packed(&v, false));
         for (queries, out) in
             tiles(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
         {
             let mut running = vec![(MASKED, 0.0f32); queries.len()];
-            for keys in tiles(0..self.sizes.keys, KEYS) {
-                self.score(&mut scores, task.head, [&q, &k], [&queries, &keys]);
+            for ((keys, k), v) in tiles(0..self.sizes.keys, KEYS).zip(&k).zip(&v) {
+                self.score(&mut scores, task.head, (&q, k), [&queries, &keys]);
                 let rows = scores.chunks_mut(keys.len()).zip(out.chunks_mut(size));
                 vectorized(
                     #[inline(always)]
@@ -107,7 +108,7 @@ impl<'a> Inputs<'a> {
                         }
                     },
                 );
-                gemm(out, true, 1.0, Mat::dense(&scores, keys.len()), self.rows(&v, &keys));
+                gemm(out, true, 1.0, (&scores, false), v);
             }
             for (out, (top, sum)) in out.chunks_mut(size).zip(running) {
                 let sum = if sum == 0.0 { 1.0 } else { sum };
@@ -136,13 +137,19 @@ impl<'a> Inputs<'a> {
         let [mut dq, mut dk, mut dv] =
             [task.queries.len() * size, k.len(), v.len()].map(|len| vec![0.0; len]);
         let (mut weights, mut slopes) = (Vec::new(), Vec::new());
+        let (k_across, v_across, k) =
+            (self.packed(&k, true), self.packed(&v, true), self.packed(&k, false));
         for (queries, dq) in tiles(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
         {
             let key_gradients = dk.chunks_mut(KEYS * size).zip(dv.chunks_mut(KEYS * size));
-            for (keys, (dk, dv)) in tiles(0..self.sizes.keys, KEYS).zip(key_gradients) {
-                self.score(&mut weights, task.head, [&q, &k], [&queries, &keys]);
+            let [own_q, own_grad] =
+                [&q, &grad].map(|all| Panels::of(self.rows(all, &queries), size, false));
+            for (tile, (keys, (dk, dv))) in
+                tiles(0..self.sizes.keys, KEYS).zip(key_gradients).enumerate()
+            {
+                self.score(&mut weights, task.head, (&q, &k_across[tile]), [&queries, &keys]);
                 slopes.resize(weights.len(), 0.0);
-                gemm(&mut slopes, false, 1.0, self.rows(&grad, &queries), self.rows(&v, &keys).t());
+                gemm(&mut slopes, false, 1.0, (self.rows(&grad, &queries), false), &v_across[tile]);
                 let rows = weights.chunks_mut(keys.len()).zip(slopes.chunks_mut(keys.len()));
                 vectorized(
                     #[inline(always)]
@@ -156,11 +163,9 @@ impl<'a> Inputs<'a> {
                         }
                     },
                 );
-                let [weights, slopes] =
-                    [&weights, &slopes].map(|tile| Mat::dense(tile, keys.len()));
-                gemm(dv, true, 1.0, weights.t(), self.rows(&grad, &queries));
-                gemm(dk, true, scale, slopes.t(), self.rows(&q, &queries));
-                gemm(dq, true, scale, slopes, self.rows(&k, &keys));
+                gemm(dv, true, 1.0, (&weights, true), &own_grad);
+                gemm(dk, true, scale, (&slopes, true), &own_q);
+                gemm(dq, true, scale, (&slopes, false), &k[tile]);
             }
         }
         [dq, dk, dv]
@@ -171,11 +176,11 @@ impl<'a> Inputs<'a> {
         &self,
         scores: &mut Vec<f32>,
         head: usize,
-        [q, k]: [&[f32]; 2],
+        (q, k): (&[f32], &Panels),
         [queries, keys]: [&Range<usize>; 2],
     ) {
         scores.resize(queries.len() * keys.len(), 0.0);
-        gemm(scores, false, self.sizes.scale(), self.rows(q, queries), self.rows(k, keys).t());
+        gemm(scores, false, self.sizes.scale(), (self.rows(q, queries), false), k);
         for (row, query) in scores.chunks_mut(keys.len()).zip(queries.clone()) {
             if let Some((bias, strides)) = &self.bias {
                 let start = head / self.sizes.heads * strides[0]
@@ -209,9 +214,15 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    fn rows<'b>(&self, head: &'b [f32], tokens: &Range<usize>) -> Mat<'b> {
+    fn rows<'b>(&self, head: &'b [f32], tokens: &Range<usize>) -> &'b [f32] {
         let size = self.sizes.head_size;
-        Mat::dense(&head[tokens.start * size..tokens.end * size], size)
+        &head[tokens.start * size..tokens.end * size]
+    }
+
+    /// Each tile of a head's keys or values, as a right factor.
+    fn packed(&self, head: &[f32], transposed: bool) -> Vec<Panels> {
+        let size = self.sizes.head_size;
+        head.chunks(KEYS * size).map(|tile| Panels::of(tile, size, transposed)).collect()
     }
 }
 

@@ -61,7 +61,7 @@ impl Attention {
         let mut out = self.q.empty_like();
         let mut log_sums =
             Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
-        match device.run(2 * sizes.flops(), self.touched()) {
+        match device.run("attention", 2 * sizes.flops(), self.touched()).engine {
             Engine::Cpu => cpu::forward(self, &mut out, &mut log_sums),
             Engine::Gpu(card) => gpu::forward(card, self, &out, &log_sums),
             Engine::Idle => {}
@@ -75,7 +75,10 @@ impl Attention {
         let device = self.q.device();
         let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
         let summaries = Tensor::empty(device, &[attended.log_sums.count(), 2], DType::F32);
-        match device.run(5 * self.sizes().flops(), 2 * self.touched()) {
+        match device
+            .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.touched())
+            .engine
+        {
             Engine::Cpu => cpu::backward(self, attended, grad, &mut gradients),
             Engine::Gpu(card) => gpu::backward(card, self, attended, grad, &summaries, &gradients),
             Engine::Idle => {}

@@ -4,11 +4,13 @@ use burn::tensor::{Gradients, Tensor as Plain};
 
 use super::trial::{Fault, Trial};
 use crate::attention::{self, Attention};
-use crate::norm::{self, Moments, Norm, Over};
+use crate::norm::token::TokenNorm;
+use crate::norm::{self, GroupNorm, Moments};
+use crate::optimizer::{self, AdamW};
 use crate::packed::{self, Format};
 use crate::pointwise::{self, Activation};
 use crate::product::{self, Convolution, Matrix, Product};
-use crate::{DType, Tensor, layout, scaling};
+use crate::{DType, Replays, Tensor, layout, scaling};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionCase {
@@ -42,18 +44,35 @@ impl Trial<'_> {
         (0..3).try_for_each(|i| self.compare(names[i], &results[i], inputs[i].grad(&gradients)))
     }
 
+    /// With a LoRA's product in the same pass, and a tensor added, both ways.
     pub fn linear(&self, [rows, inputs, outputs]: [usize; 3], weights: DType) -> Result<(), Fault> {
         let (x, plain_x) = self.input([rows, inputs]);
         let (weight, plain_weight) = self.input_as([outputs, inputs], weights);
         let (bias, plain_bias) = self.input_as([1, outputs], DType::F32);
-        let plain = plain_x.clone().matmul(plain_weight.transpose()) + plain_bias;
+        let [(hidden, plain_hidden), (up, plain_up), (down, plain_down)] =
+            [[rows, 5], [outputs, 5], [5, inputs]].map(|shape| self.input_as(shape, DType::F32));
+        let (earlier, plain_earlier) = self.input([rows, outputs]);
+        let plain = plain_x.clone().matmul(plain_weight.transpose())
+            + plain_hidden.clone().matmul(plain_up.transpose())
+            + plain_bias
+            + plain_earlier;
 
-        let product = Product::new(Matrix::of(&x), Matrix::of(&weight).t()).biased(Some(&bias));
+        let product = Product::new(Matrix::of(&x), Matrix::of(&weight).t())
+            .plus(Some((&hidden, Matrix::of(&up).t())))
+            .biased(Some(&bias))
+            .onto(Some(&earlier));
         let (grad, gradients) =
             self.forward("matmul", &product.compute(&[rows, outputs], self.dtype), plain)?;
-        let ours =
-            Product::new(Matrix::of(&grad), Matrix::of(&weight)).compute(x.shape(), self.dtype);
-        self.compare("matmul's input gradient", &ours, plain_x.grad(&gradients))
+        let (product, plain) =
+            (Product::new(Matrix::of(&grad), Matrix::of(&weight)), plain_x.grad(&gradients));
+        self.compare(
+            "matmul's input gradient",
+            &product.compute(x.shape(), self.dtype),
+            plain.clone(),
+        )?;
+        let ours = product.plus(Some((&hidden, Matrix::of(&down)))).compute(x.shape(), self.dtype);
+        let plain = plain.map(|plain| plain + plain_hidden.matmul(plain_down).inner());
+        self.compare("an adapted matmul's input gradient", &ours, plain)
     }
 
     /// The narrow products of a LoRA, whose f32 matrices lie in one flat tensor.
@@ -117,32 +136,117 @@ impl Trial<'_> {
         self.compare("convolution's weight gradient", &ours, plain_weight.grad(&gradients))
     }
 
-    pub fn norm(
-        &self,
-        shape: [usize; 3],
-        over: Over,
-        [silu, centred, weighted, biased]: [bool; 4],
-    ) -> Result<(), Fault> {
+    pub fn group_norm(&self, shape: [usize; 3], groups: usize, silu: bool) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
         let [(weight, plain_weight), (bias, plain_bias)] =
             [(); 2].map(|()| self.input_as([shape[2]], DType::F32));
-        let ours = Norm {
-            over,
+        let ours = GroupNorm { groups, epsilon: 1e-2, weight, bias, silu };
+        let plain = norm::reference::groups(plain_x.clone(), plain_weight, plain_bias, &ours);
+
+        let moments = Moments::of(&x, groups);
+        let (grad, gradients) = self.forward("group norm", &ours.apply(&x, &moments), plain)?;
+        self.compare(
+            "group norm's gradient",
+            &ours.input_gradient(&x, &moments, &grad),
+            plain_x.grad(&gradients),
+        )
+    }
+
+    /// When modulated, `x` is f32 and each picture has weights of the trial's type, as in FLUX.
+    pub fn token_norm(
+        &self,
+        shape: [usize; 3],
+        [modulated, centred, weighted, biased]: [bool; 4],
+    ) -> Result<(), Fault> {
+        let (dtype, rows, weights) = if modulated {
+            (DType::F32, shape[0], self.dtype)
+        } else {
+            (self.dtype, 1, DType::F32)
+        };
+        let [(x, plain_x), (earlier, plain_earlier)] =
+            [(); 2].map(|()| self.input_as(shape, dtype));
+        let [(weight, plain_weight), (bias, plain_bias)] =
+            [(); 2].map(|()| self.input_as([rows, 1, shape[2]], weights));
+        let ours = TokenNorm {
             epsilon: 1e-2,
             centred,
             weight: weighted.then_some(weight),
             bias: biased.then_some(bias),
-            silu,
+            offset: modulated.into(),
         };
-        let plain = norm::reference::norm(plain_x.clone(), plain_weight, plain_bias, &ours);
+        let plain = norm::reference::tokens(plain_x.clone(), plain_weight, plain_bias, &ours);
 
-        let moments = Moments::of(&x, over);
-        let (grad, gradients) = self.forward("a norm", &ours.apply(&x, &moments), plain)?;
+        let (grad, gradients) = self.forward("token norm", &ours.apply(&x, self.dtype), plain)?;
+        let plain = plain_x.grad(&gradients);
         self.compare(
-            "a norm's gradient",
-            &ours.input_gradient(&x, &moments, &grad),
+            "token norm's gradient",
+            &ours.input_gradient(&x, &grad, None),
+            plain.clone(),
+        )?;
+        let plain = plain.map(|plain| plain + plain_earlier.inner());
+        self.compare(
+            "token norm's gradient",
+            &ours.input_gradient(&x, &grad, Some(&earlier)),
+            plain,
+        )
+    }
+
+    pub fn loss(&self, [batch, width]: [usize; 2]) -> Result<(), Fault> {
+        let (x, plain_x) = self.input([batch, width, 1]);
+        let (roots, plain_roots) = self.input_as([batch, width, 3], DType::F32);
+        let aims = scaling::multiply(&roots, &roots, DType::F32);
+        let plain_aims = [0, 1, 2].map(|part| plain_roots.clone().narrow(2, part, 1).square());
+        let gradients = pointwise::reference::loss(plain_x.clone(), plain_aims).sum().backward();
+        self.compare(
+            "the loss's gradient",
+            &pointwise::loss_gradient(&x, &aims),
             plain_x.grad(&gradients),
         )
+    }
+
+    /// Two steps on all but the first of `len` values. The reference is the twin, which is tested
+    /// against PyTorch.
+    pub fn optimizer(&self, len: usize) -> Result<(), Fault> {
+        let read = |x: &Tensor| x.read().map_err(|error| Fault::Failed { kernel: "AdamW", error });
+        let zeros = |len| pointwise::zeros(self.device, &[len], DType::F32);
+        let (mut lists, mut sums) =
+            ([self.input_as([len], DType::F32).0, zeros(len), zeros(len)], zeros(optimizer::PARTS));
+        let (mut plain, mut squares) = ([read(&lists[0])?, vec![0.0; len], vec![0.0; len]], 0.0);
+        for step in 1..=2 {
+            let adamw =
+                AdamW { rate: 0.3, betas: [0.8, 0.9], epsilon: 0.1, decay: 0.2, step, factor: 0.5 };
+            let gradient = self.input_as([len], DType::F32).0;
+            adamw.apply(lists.each_mut(), &gradient, 1..len);
+            optimizer::add_squares(&gradient, 0.5, &mut sums);
+            let gradient = read(&gradient)?;
+            adamw.apply_on_host(plain.each_mut().map(|list| &mut list[1..]), &gradient[1..]);
+            squares += gradient.iter().map(|value| f64::from(0.5 * value).powi(2)).sum::<f64>();
+        }
+        let total = scaling::sum_rows(&sums.reshape(&[optimizer::PARTS, 1]), None, 1);
+        self.compare_values("a gradient's norm", &total, &[squares as f32])?;
+        lists
+            .iter()
+            .zip(plain)
+            .try_for_each(|(ours, plain)| self.compare_values("AdamW", ours, &plain))
+    }
+
+    /// Work that is seen, recorded and then replayed twice, each time on new values.
+    pub fn replay(&self) -> Result<(), Fault> {
+        let (replays, mut sum) =
+            (Replays::default(), pointwise::zeros(self.device, &[9, 9], DType::F32));
+        let mut plain_sum: Option<Plain<2>> = None;
+        for _ in 0..4 {
+            let (x, plain_x) = self.input([9, 40]);
+            let out = replays.run(self.device, std::slice::from_ref(&x), || {
+                let doubled = pointwise::add(&x, &x);
+                Product::new(Matrix::of(&doubled), Matrix::of(&x).t()).add_to(&mut sum, 0);
+                pointwise::add(&doubled, &x)
+            });
+            let product = plain_x.clone().matmul(plain_x.clone().transpose()) * 2.0;
+            plain_sum = plain_sum.into_iter().chain([product]).reduce(|a, b| a + b);
+            self.compare("a replayed result", &out, Some(plain_x * 3.0))?;
+        }
+        self.compare("a replayed sum", &sum, plain_sum)
     }
 
     /// The last axis is even.
@@ -187,17 +291,21 @@ impl Trial<'_> {
         dtype: DType,
     ) -> Result<(), Fault> {
         let (x, plain_x) = self.input_as(shape, dtype);
-        let [(y, plain_y), (z, plain_z)] = [(); 2].map(|()| self.input([batch, 1, width]));
-        let plain = plain_x.clone() * (plain_y.clone() + 1.0) + plain_z.clone();
-        let ours = scaling::multiply(&x, 1.0, &y, Some(&z), self.dtype);
-        let (grad, gradients) = self.forward("modulation", &ours, plain)?;
+        let (y, plain_y) = self.input([batch, 1, width]);
+        let plain = plain_x.clone() * plain_y.clone();
+        let (grad, gradients) =
+            self.forward("a gate", &scaling::multiply(&x, &y, self.dtype), plain)?;
         for (ours, plain) in [
-            (scaling::multiply(&grad, 1.0, &y, None, dtype), &plain_x),
+            (scaling::multiply(&grad, &y, dtype), &plain_x),
             (scaling::sum_rows(&grad, Some(&x), batch), &plain_y),
-            (scaling::sum_rows(&grad, None, batch), &plain_z),
         ] {
-            self.compare("modulation's gradient", &ours, plain.grad(&gradients))?;
+            self.compare("a gate's gradient", &ours, plain.grad(&gradients))?;
         }
+        self.compare(
+            "a sum of rows",
+            &scaling::sum_rows(&x, None, batch),
+            Some(plain_x.clone().sum_dim(1)),
+        )?;
         let ours = scaling::inverse_root(&scaling::sum_rows(&x, Some(&x), 1));
         let squares = (plain_x.clone() * plain_x).sum_dim(0).sum_dim(1);
         self.compare("an inverse root", &ours, Some(squares.sqrt().recip()))?;
@@ -239,7 +347,9 @@ impl Trial<'_> {
     pub fn layout(&self, shape: [usize; 4]) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
         let (y, plain_y) = self.input([shape[0], shape[1], shape[2], 3]);
-        let joined = layout::join(&x, &y);
+        let mut joined = Tensor::empty(self.device, &x.shape_with_width(shape[3] + 3), self.dtype);
+        layout::place(&mut joined, 3, 0, &x);
+        layout::place(&mut joined, 3, shape[3], &y);
         self.compare(
             "joining",
             &joined,

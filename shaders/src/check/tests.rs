@@ -80,7 +80,8 @@ fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Resu
 }
 
 fn needs(dtype: DType, units: bool) -> Needs {
-    Needs { dtype, weights: dtype, formats: vec![], head_sizes: vec![40], units }
+    let paths = if units { Path::UNITS.to_vec() } else { Path::EXTRAS.to_vec() };
+    Needs { dtype, weights: dtype, formats: vec![], head_sizes: vec![40], paths }
 }
 
 #[test]
@@ -156,6 +157,51 @@ fn masked_keys_get_no_weight_and_a_query_that_sees_nothing_gets_zeros() {
     }
 }
 
+/// Each tile of keys scores far above the last, or far below, so rows are rescaled again and again.
+#[test]
+fn attention_follows_scores_that_outgrow_their_headroom() {
+    let (tokens, width) = (200, 40);
+    let results = devices().into_iter().map(|device| {
+        let tensor = |value: &dyn Fn(f32, usize) -> f32| {
+            let values: Vec<_> =
+                (0..tokens * width).map(|i| value((i / width) as f32, i)).collect();
+            Tensor::from_values(&device, &[1, tokens, width], DType::F32, &values)
+        };
+        let (q, k) = (tensor(&|token, _| token.cos()), tensor(&|token, _| token / 12.0));
+        let v = tensor(&|_, i| (i as f32).sin());
+        Attention { q, k, v, heads: 1, causal: false, bias: None }.forward().out.read().unwrap()
+    });
+    let plain: Vec<f32> = (0..tokens * width)
+        .map(|i| {
+            let weight =
+                |key| (((i / width) as f64).cos() * key as f64 / 12.0 * 40f64.sqrt()).exp();
+            let mixed =
+                (0..tokens).map(|key| weight(key) * ((key * width + i % width) as f64).sin());
+            (mixed.sum::<f64>() / (0..tokens).map(weight).sum::<f64>()) as f32
+        })
+        .collect();
+    for result in results {
+        assert!(result.iter().zip(&plain).all(|(ours, plain)| (ours - plain).abs() < 1e-4));
+    }
+}
+
+#[test]
+fn work_that_repeats_is_replayed_as_one_launch() {
+    for device in cards().map(|card| open(card, MEMORY)) {
+        device.card().unwrap().turn_on(Path::Replay);
+        let (replays, x) =
+            (crate::Replays::default(), Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]));
+        let launches = [(); 4].map(|()| {
+            let out = replays.run(&device, std::slice::from_ref(&x), || {
+                (0..5).fold(x.clone(), |x, _| pointwise::add(&x, &x))
+            });
+            assert_eq!(out.read(), Ok(vec![32.0]));
+            device.take_work().launches
+        });
+        assert_eq!(launches, [5, 10, 1, 1]);
+    }
+}
+
 #[test]
 fn attention_memory_grows_linearly() {
     let peak = |tokens| {
@@ -208,8 +254,8 @@ fn norms_match_on_ragged_sizes() {
     on_every_device(
         (1..3usize, 1..900usize, 1..5usize, 1..12usize, any::<[bool; 4]>()),
         |trial, (batch, pixels, groups, each, options)| {
-            trial.norm([batch, pixels, groups * each], Over::Groups(groups), options)?;
-            trial.norm([batch, groups, pixels], Over::Token, options)
+            trial.group_norm([batch, pixels, groups * each], groups, options[0])?;
+            trial.token_norm([batch, groups, pixels], options)
         },
     );
 }
@@ -220,16 +266,10 @@ fn moments_of_bands_merge_to_those_of_the_picture_even_far_from_zero() {
         let values: Vec<f32> =
             (0..6000).map(|i| 300.0 + (i as f32 * 0.7).sin() + (i / 3000) as f32).collect();
         let x = Tensor::from_values(&device, &[1, 50, 30, 4], DType::F32, &values);
-        let norm = crate::norm::Norm {
-            over: Over::Groups(1),
-            epsilon: 0.0,
-            centred: true,
-            weight: None,
-            bias: None,
-            silu: false,
-        };
-        let [top, bottom] =
-            [0..7, 7..50].map(|rows| Moments::of(&layout::narrow(&x, 1, rows), norm.over));
+        let [weight, bias] =
+            [1.0, 0.0].map(|own| Tensor::from_values(&device, &[4], DType::F32, &[own; 4]));
+        let norm = crate::norm::GroupNorm { groups: 1, epsilon: 0.0, weight, bias, silu: false };
+        let [top, bottom] = [0..7, 7..50].map(|rows| Moments::of(&layout::narrow(&x, 1, rows), 1));
         let normal = norm.apply(&x, &top.merged(&bottom)).read().unwrap();
         let mean = |power| normal.iter().map(|value| value.powi(power)).sum::<f32>() / 6000.0;
         assert!(mean(1).abs() < 1e-3 && (mean(2) - 1.0).abs() < 1e-3, "on {}", name(&device));
@@ -241,6 +281,8 @@ fn small_kernels_match_on_ragged_sizes() {
     on_every_device([1..4usize, 1..9usize, 1..9usize, 1..40usize], |trial, shape| {
         trial.pointwise([shape[0], shape[1], 2 * shape[3]])?;
         trial.scaling([shape[0], shape[1] * shape[2] * 3, shape[3]], DType::F32)?;
+        trial.loss([shape[0], shape[1] * shape[3]])?;
+        trial.optimizer(1 + shape.iter().product::<usize>() * 40)?;
         trial.layout(shape)
     });
 }
@@ -266,7 +308,8 @@ fn the_self_check_passes_in_every_type_within_its_memory() {
 }
 
 fn cards_with_units() -> Vec<Card> {
-    let found: Vec<_> = cards().filter(|card| card.has_units(DType::F16)).collect();
+    let found: Vec<_> =
+        cards().filter(|card| card.offers(Path::ProductUnits, DType::F16)).collect();
     if found.is_empty() {
         writeln!(std::io::stderr(), "\n*** NO MATRIX UNITS: THEIR KERNELS WERE NOT TESTED. ***\n")
             .unwrap();
@@ -279,7 +322,7 @@ fn the_paths_on_matrix_units_pass_and_are_then_used() {
     for device in cards_with_units().into_iter().map(|card| open(card, MEMORY)) {
         assert_eq!(verify(&device, &needs(DType::F16, true), &|| ()), Ok(vec![]));
         let card = device.card().unwrap();
-        assert!(card.uses_units(Family::Product) && card.uses_units(Family::Attention));
+        assert!(Path::UNITS.iter().all(|path| card.uses(*path)));
     }
 }
 
@@ -292,17 +335,13 @@ fn a_path_that_fails_the_self_check_is_not_used() {
         assert!(
             matches!(
                 rejected[..],
-                [Rejected { family: Family::Attention, fault: Fault::Wrong { .. } }]
+                [Rejected { path: Path::AttentionUnits, fault: Fault::Wrong { .. } }]
             ),
             "{rejected:?}"
         );
-        assert!(!device.card().unwrap().uses_units(Family::Attention));
+        assert!(!device.card().unwrap().uses(Path::AttentionUnits));
         assert_eq!(
-            check_family(
-                &Trial::new(&device, DType::F16, 3),
-                Family::Attention,
-                &needs(DType::F16, true)
-            ),
+            check_attention(&Trial::new(&device, DType::F16, 3), &needs(DType::F16, true)),
             Ok(())
         );
     }

@@ -6,6 +6,7 @@ use burn::tensor::{Tensor as Plain, TensorData};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
+use crate::gpu::Forced;
 use crate::{DType, Device, DeviceError, Tensor};
 
 /// Why a kernel cannot be trusted.
@@ -33,10 +34,10 @@ impl<'a> Trial<'a> {
         Self { tick, ..self }
     }
 
-    /// Runs `cases` with every product that could have a large tile given this one, if it fits.
-    pub fn with_tile<R>(&self, sides: (usize, usize), cases: impl FnOnce() -> R) -> R {
-        let force = |sides| self.device.card().map(|card| card.force_tile(sides));
-        force(Some(sides));
+    /// Runs `cases` with every product that could go this way sent there.
+    pub fn forcing<R>(&self, way: Forced, cases: impl FnOnce() -> R) -> R {
+        let force = |way| self.device.card().map(|card| card.force(way));
+        force(Some(way));
         let result = cases();
         force(None);
         result

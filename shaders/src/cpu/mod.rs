@@ -2,6 +2,7 @@
 
 pub mod gemm;
 pub mod math;
+pub mod spares;
 
 use rayon::prelude::*;
 

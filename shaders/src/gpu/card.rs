@@ -1,7 +1,7 @@
-//! An open GPU: its limits, its memory, and which kernels may use its matrix units.
+//! An open GPU: its limits, its memory, and which of its faster paths may be used.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use burn::backend::DispatchDevice;
 use cubecl::bytes::Bytes;
@@ -10,6 +10,8 @@ use cubecl::future::block_on;
 use cubecl::server::{Handle, ServerError};
 use cubecl_environment::stream::StreamId;
 
+use super::cublas::Cublas;
+use super::paths::{Path, Switches};
 use super::tile::{Tile, Units};
 use crate::arena::ALIGNMENT;
 use crate::{DType, DeviceError};
@@ -18,17 +20,6 @@ use crate::{DType, DeviceError};
 const PIECE: usize = 16 << 20;
 /// After queueing this much, uploads wait for the device, so that staging memory cannot pile up.
 const BACKLOG: usize = 128 << 20;
-
-/// The kernels that have a path on matrix units beside the portable one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Product,
-    Attention,
-}
-
-impl Family {
-    pub const ALL: [Self; 2] = [Self::Product, Self::Attention];
-}
 
 /// Which of a card's two streams a copy goes on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +30,13 @@ pub enum Stream {
     Aside,
 }
 
+/// Lets the self-check reach, with small products, the ways that large ones go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Forced {
+    Tile(usize, usize),
+    Cublas,
+}
+
 /// An open GPU.
 pub struct Card {
     pub(crate) client: Client,
@@ -46,10 +44,12 @@ pub struct Card {
     aside: Client,
     copying_aside: AtomicBool,
     dtypes: Vec<DType>,
-    /// By [`Family`]. They start off, and the self-check turns on those that pass.
-    units_on: [AtomicBool; 2],
-    /// Lets the self-check reach large tiles with small products.
-    forced_tile: Mutex<Option<(usize, usize)>>,
+    switches: Switches,
+    cuda_index: Option<usize>,
+    cublas: OnceLock<Option<Cublas>>,
+    forced: Mutex<Option<Forced>>,
+    launches: AtomicU64,
+    detours: AtomicU64,
     backlog: AtomicUsize,
     /// Makes attention on matrix units give wrong results.
     #[cfg(test)]
@@ -79,8 +79,12 @@ impl Card {
             aside,
             copying_aside: AtomicBool::new(false),
             dtypes: DType::ALL.into_iter().filter(supported).collect(),
-            units_on: Default::default(),
-            forced_tile: Mutex::new(None),
+            switches: Switches::default(),
+            cuda_index: if let cubecl::Device::Cuda(card) = cube { Some(card.index) } else { None },
+            cublas: OnceLock::new(),
+            forced: Mutex::new(None),
+            launches: AtomicU64::new(0),
+            detours: AtomicU64::new(0),
             backlog: AtomicUsize::new(0),
             #[cfg(test)]
             sabotaged: false,
@@ -102,30 +106,62 @@ impl Card {
         self.client.properties().memory.max_page_size.min(1 << 31) / ALIGNMENT * ALIGNMENT
     }
 
-    /// Whether the card has matrix units that our kernels can use for `dtype`.
-    pub fn has_units(&self, dtype: DType) -> bool {
-        self.units(dtype).is_some()
+    /// Whether the card has `path` for tensors of `dtype`, and it has not failed.
+    pub fn offers(&self, path: Path, dtype: DType) -> bool {
+        let has = match path {
+            Path::ProductUnits | Path::AttentionUnits => self.units(dtype).is_some(),
+            Path::Cublas => dtype != DType::F32 && self.cublas().is_some(),
+            Path::Replay => true,
+        };
+        has && !self.switches.is_barred(path)
     }
 
-    pub fn uses_units(&self, family: Family) -> bool {
-        self.units_on[family as usize].load(Ordering::Relaxed)
+    pub fn uses(&self, path: Path) -> bool {
+        self.switches.is_on(path)
     }
 
-    pub fn use_units(&self, family: Family, on: bool) {
-        self.units_on[family as usize].store(on, Ordering::Relaxed);
+    pub fn turn_on(&self, path: Path) {
+        self.switches.turn_on(path);
     }
 
-    /// The matrix units that `family` may use for `dtype`.
-    pub(crate) fn units_for(&self, family: Family, dtype: DType) -> Option<Units> {
-        self.units(dtype).filter(|_| self.uses_units(family))
+    pub(crate) fn bar(&self, path: Path) {
+        self.switches.bar(path);
     }
 
-    pub(crate) fn force_tile(&self, sides: Option<(usize, usize)>) {
-        *self.forced_tile.lock().unwrap_or_else(PoisonError::into_inner) = sides;
+    /// The matrix units that `path` may use for `dtype`.
+    pub(crate) fn units_for(&self, path: Path, dtype: DType) -> Option<Units> {
+        self.units(dtype).filter(|_| self.uses(path))
     }
 
-    pub(crate) fn forced_tile(&self) -> Option<(usize, usize)> {
-        *self.forced_tile.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn cublas(&self) -> Option<&Cublas> {
+        self.cublas.get_or_init(|| Cublas::open(self.cuda_index?)).as_ref()
+    }
+
+    pub(crate) fn force(&self, way: Option<Forced>) {
+        *self.forced.lock().unwrap_or_else(PoisonError::into_inner) = way;
+    }
+
+    pub(crate) fn forced(&self) -> Option<Forced> {
+        *self.forced.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts a launch, and gives the client for it.
+    pub(crate) fn launch(&self) -> &Client {
+        self.launches.fetch_add(1, Ordering::Relaxed);
+        &self.client
+    }
+
+    pub(crate) fn take_launches(&self) -> u64 {
+        self.launches.swap(0, Ordering::Relaxed)
+    }
+
+    /// Counts something other than a launch: a copy, a wait, or a call to a library.
+    pub(crate) fn detour(&self) {
+        self.detours.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn detours(&self) -> u64 {
+        self.detours.load(Ordering::Relaxed)
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
@@ -142,7 +178,7 @@ impl Card {
         });
         shapes
             .filter_map(|shape| Units::new([shape.m, shape.n, shape.k], widest_plane))
-            .filter(|units| Tile::new(64, 64, Some(*units)).is_some())
+            .filter(|units| Tile::new([64, 64, 32], Some(*units)).is_some())
             .max_by_key(|units| (units.m * units.n, units.k == 16, units.m))
     }
 
@@ -198,6 +234,7 @@ impl Card {
     }
 
     fn on(&self, stream: Stream) -> &Client {
+        self.detour();
         if stream == Stream::Main {
             return &self.client;
         }
@@ -209,6 +246,7 @@ impl Card {
     }
 
     pub(crate) fn sync(&self) -> Result<(), DeviceError> {
+        self.detour();
         self.backlog.store(0, Ordering::Relaxed);
         if self.copying_aside.swap(false, Ordering::Relaxed) {
             block_on(self.aside.sync()).map_err(driver_error)?;
@@ -223,7 +261,7 @@ fn part(handle: &Handle, start: usize, bytes: usize) -> Handle {
 }
 
 /// CubeCL's errors run to many lines and end in a backtrace.
-fn driver_error(error: ServerError) -> DeviceError {
+pub(super) fn driver_error(error: ServerError) -> DeviceError {
     let text = error.to_string();
     let lines = text.lines().map(str::trim).take_while(|line| !line.starts_with("Backtrace"));
     let words: Vec<_> = lines.filter(|line| !line.is_empty()).take(8).collect();

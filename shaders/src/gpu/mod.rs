@@ -1,14 +1,22 @@
 //! What the GPU kernels share: the card, the tile product, and the shapes of launches.
 
+mod cache;
 mod card;
+pub mod cublas;
+mod paths;
+pub mod reduce;
+mod replay;
 pub mod stage;
 pub mod tile;
 mod wgsl;
 
 use std::ops::Range;
 
-pub use card::{Card, Family, Stream};
+pub use cache::keep_kernels;
+pub use card::{Card, Forced, Stream};
 use cubecl::prelude::{CubeCount, CubeDim};
+pub use paths::Path;
+pub use replay::Replays;
 pub use wgsl::open_wgsl;
 
 /// The most cubes along one axis that every API can launch.

@@ -37,16 +37,19 @@ impl Units {
 pub struct Tile {
     pub rows: usize,
     pub columns: usize,
+    /// How much of the summed axis is in shared memory at a time.
+    pub depth: usize,
     pub units: Option<Units>,
     /// On matrix units, the planes form a grid of this many rows and columns of fragments.
     planes: (usize, usize),
 }
 
 impl Tile {
-    /// Both sides are multiples of 16. `None` if the planes cannot be laid over them.
-    pub fn new(rows: usize, columns: usize, units: Option<Units>) -> Option<Self> {
+    /// All sides are multiples of 16, and on matrix units the depth is one of 32. `None` if the
+    /// planes cannot be laid over them.
+    pub fn new([rows, columns, depth]: [usize; 3], units: Option<Units>) -> Option<Self> {
         let Some(Units { m, n, planes, .. }) = units else {
-            return Some(Self { rows, columns, units, planes: (1, 1) });
+            return Some(Self { rows, columns, depth, units, planes: (1, 1) });
         };
         let grids =
             (1..=rows / m).flat_map(|down| (1..=columns / n).map(move |across| (down, across)));
@@ -55,7 +58,7 @@ impl Tile {
         grids
             .filter(|&(down, across)| down * across <= planes)
             .filter(|&(down, across)| covers(down * m, rows) && covers(across * n, columns))
-            .map(|planes| Self { rows, columns, units, planes })
+            .map(|planes| Self { rows, columns, depth, units, planes })
             .min_by_key(|tile| {
                 let (down, across) = tile.fragments();
                 (down * across, down + across)
@@ -67,14 +70,13 @@ impl Tile {
         if self.units.is_some() { dtype } else { DType::F32 }
     }
 
-    /// How much of the summed axis is in shared memory at a time.
-    pub fn depth(self) -> usize {
-        if self.units.is_some() { 32 } else { 16 }
+    pub fn quads(self) -> usize {
+        self.depth / 4
     }
 
     /// Quads from one staged row to the next. The spare 16 bytes spread rows over the banks.
     pub fn pitch(self) -> usize {
-        self.depth() / 4 + if self.units.is_some() { 2 } else { 1 }
+        self.quads() + if self.units.is_some() { 2 } else { 1 }
     }
 
     /// The rows and columns of cells that each unit owns.
@@ -84,7 +86,12 @@ impl Tile {
 
     /// The floats through which one fragment of each plane reaches the units.
     pub fn drain_len(self) -> usize {
-        self.span().0 * self.span().1
+        self.span().0 * self.drain_pitch()
+    }
+
+    /// The spare floats spread a fragment's rows over the banks.
+    fn drain_pitch(self) -> usize {
+        self.span().1 + 8
     }
 
     pub fn stage_bytes(self) -> usize {
@@ -178,23 +185,29 @@ impl Sum {
         let tile = comptime!(self.tile);
         let (rows, columns) = comptime!(tile.cells());
         let pitch = comptime!(tile.pitch());
-        for quad in 0..rolled(comptime!(tile.depth() / 4)) {
-            let mut b = Array::<Quad<f32>>::new(columns);
+        // A small tile takes several quads a turn, or the loop would cost more than its work.
+        let each = comptime!(if rows * columns == 1 { 4usize } else { 1usize });
+        for turn in 0..rolled(comptime!(tile.quads() / each)) {
             #[unroll]
-            for j in 0..columns {
-                b[j] = Vector::cast_from(stage.b[cell_column(j) * pitch + quad]);
-            }
-            #[unroll]
-            for i in 0..rows {
-                let a = Quad::<f32>::cast_from(stage.a[cell_row(i) * pitch + quad]);
+            for next in 0..each {
+                let quad = turn * each + next;
+                let mut b = Array::<Quad<f32>>::new(columns);
                 #[unroll]
                 for j in 0..columns {
-                    let mut cell = self.cells[i * columns + j];
+                    b[j] = Vector::cast_from(stage.b[cell_column(j) * pitch + quad]);
+                }
+                #[unroll]
+                for i in 0..rows {
+                    let a = Quad::<f32>::cast_from(stage.a[cell_row(i) * pitch + quad]);
                     #[unroll]
-                    for lane in 0..4usize {
-                        cell += a.extract(lane) * b[j].extract(lane);
+                    for j in 0..columns {
+                        let mut cell = self.cells[i * columns + j];
+                        #[unroll]
+                        for lane in 0..4usize {
+                            cell += a.extract(lane) * b[j].extract(lane);
+                        }
+                        self.cells[i * columns + j] = cell;
                     }
-                    self.cells[i * columns + j] = cell;
                 }
             }
         }
@@ -209,38 +222,41 @@ impl Sum {
         let stride = comptime!(4 * pitch as u32);
         let (row, column) = plane_corner(tile);
         if row < span_rows {
-            #[unroll]
-            for step in 0..comptime!(tile.depth() / k) {
-                let mut b = Sequence::<cmma::Matrix<Quad<S>>>::new();
+            for turn in 0..rolled(comptime!(tile.depth / 32)) {
                 #[unroll]
-                for j in 0..across {
-                    let start = (j * span_columns + column) * pitch + step * k / 4;
-                    b.push(cmma::Matrix::<Quad<S>>::from_slice(
-                        cmma::MatrixIdent::B,
-                        m,
-                        n,
-                        k,
-                        cmma::MatrixLayout::ColMajor,
-                        &stage.b[start..stage.b.len()],
-                        stride,
-                    ));
-                }
-                #[unroll]
-                for i in 0..down {
-                    let start = (i * span_rows + row) * pitch + step * k / 4;
-                    let a = cmma::Matrix::<Quad<S>>::from_slice(
-                        cmma::MatrixIdent::A,
-                        m,
-                        n,
-                        k,
-                        cmma::MatrixLayout::RowMajor,
-                        &stage.a[start..stage.a.len()],
-                        stride,
-                    );
+                for step in 0..comptime!(32 / k) {
+                    let quad = turn * 8 + step * k / 4;
+                    let mut b = Sequence::<cmma::Matrix<Quad<S>>>::new();
                     #[unroll]
                     for j in 0..across {
-                        let sum = &self.fragments[i * across + j];
-                        cmma::execute(&a, &b[j], sum, sum);
+                        let start = (j * span_columns + column) * pitch + quad;
+                        b.push(cmma::Matrix::<Quad<S>>::from_slice(
+                            cmma::MatrixIdent::B,
+                            m,
+                            n,
+                            k,
+                            cmma::MatrixLayout::ColMajor,
+                            &stage.b[start..stage.b.len()],
+                            stride,
+                        ));
+                    }
+                    #[unroll]
+                    for i in 0..down {
+                        let start = (i * span_rows + row) * pitch + quad;
+                        let a = cmma::Matrix::<Quad<S>>::from_slice(
+                            cmma::MatrixIdent::A,
+                            m,
+                            n,
+                            k,
+                            cmma::MatrixLayout::RowMajor,
+                            &stage.a[start..stage.a.len()],
+                            stride,
+                        );
+                        #[unroll]
+                        for j in 0..across {
+                            let sum = &self.fragments[i * across + j];
+                            cmma::execute(&a, &b[j], sum, sum);
+                        }
                     }
                 }
             }
@@ -253,15 +269,16 @@ impl Sum {
         let (down, across) = comptime!(tile.fragments());
         let (span_rows, span_columns) = comptime!(tile.span());
         let (rows, columns) = comptime!((span_rows / SIDE, span_columns / SIDE));
+        let pitch = comptime!(tile.drain_pitch());
         #[unroll]
         for index in 0..comptime!(down * across) {
             let (row, column) = plane_corner(tile);
             if row < span_rows {
                 let end = stage.scratch.len();
                 cmma::store(
-                    &mut stage.scratch[row * span_columns + column..end],
+                    &mut stage.scratch[row * pitch + column..end],
                     &self.fragments[index],
-                    comptime!(span_columns as u32),
+                    comptime!(pitch as u32),
                     cmma::MatrixLayout::RowMajor,
                 );
             }
@@ -274,7 +291,7 @@ impl Sum {
                     let cell = (index / across * rows + i) * comptime!(tile.cells().1)
                         + index % across * columns
                         + j;
-                    self.cells[cell] += stage.scratch[cell_row(i) * span_columns + cell_column(j)];
+                    self.cells[cell] += stage.scratch[cell_row(i) * pitch + cell_column(j)];
                 }
             }
             sync_cube();
@@ -325,7 +342,7 @@ mod tests {
         for (shape, plane) in cards {
             let units = Units::new(shape, plane).unwrap();
             for (rows, columns) in [(64, 48), (64, 64), (64, 80), (128, 64), (128, 128)] {
-                let tile = Tile::new(rows, columns, Some(units)).unwrap();
+                let tile = Tile::new([rows, columns, 32], Some(units)).unwrap();
                 let (down, across) = tile.fragments();
                 assert_eq!((down * tile.span().0, across * tile.span().1), (rows, columns));
                 assert!(tile.planes.0 * tile.planes.1 * plane <= UNITS);

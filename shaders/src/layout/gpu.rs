@@ -71,7 +71,7 @@ pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block) {
     let [from, to] =
         [block.source, block.target].map(|(start, pitch)| RunsLaunch::new(start, pitch));
     copy_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         source.arg(),
@@ -89,7 +89,7 @@ pub fn resize(card: &Card, x: &Tensor, shrink: bool, out: &Tensor) {
     let [from, to] =
         [x, out].map(|picture| SidesLaunch::new(picture.shape()[1], picture.shape()[2]));
     resize_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),

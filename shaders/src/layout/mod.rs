@@ -47,15 +47,6 @@ pub fn place(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
     );
 }
 
-/// The channels of `x`, then those of `y`.
-pub fn join(x: &Tensor, y: &Tensor) -> Tensor {
-    let mut out = Tensor::empty(x.device(), &x.shape_with_width(x.width() + y.width()), x.dtype());
-    let last = x.shape().len() - 1;
-    place(&mut out, last, 0, x);
-    place(&mut out, last, x.width(), y);
-    out
-}
-
 /// Doubles each pixel of [B, H, W, C] both ways. A side of `size` may be one less than double.
 pub fn enlarge(x: &Tensor, size: [usize; 2]) -> Tensor {
     assert_eq!(size.map(|side| side.div_ceil(2)), x.shape()[1..3]);
@@ -70,8 +61,8 @@ pub fn enlarge_gradient(grad: &Tensor) -> Tensor {
 fn resize(x: &Tensor, [height, width]: [usize; 2], shrink: bool) -> Tensor {
     let shape = [x.shape()[0], height, width, x.width()];
     let mut out = Tensor::empty(x.device(), &shape, x.dtype());
-    match x.device().run(0, x.byte_size() + out.byte_size()) {
-        Engine::Cpu => out.update(|out| cpu::resize(x, shape, shrink, out)),
+    match x.device().run("resizing", 0, x.byte_size() + out.byte_size()).engine {
+        Engine::Cpu => out.sum_into(|out| cpu::resize(x, shape, shrink, out)),
         Engine::Gpu(card) => gpu::resize(card, x, shrink, &out),
         Engine::Idle => {}
     }
@@ -79,7 +70,11 @@ fn resize(x: &Tensor, [height, width]: [usize; 2], shrink: bool) -> Tensor {
 }
 
 fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
-    match source.device().run(0, 2 * block.rows * block.len * source.dtype().size()) {
+    match source
+        .device()
+        .run("cutting and joining", 0, 2 * block.rows * block.len * source.dtype().size())
+        .engine
+    {
         Engine::Cpu => cpu::copy(source, target, block),
         Engine::Gpu(card) => gpu::copy(card, source, target, block),
         Engine::Idle => {}

@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::{Moments, Norm, Sets};
+use super::{GroupNorm, Moments, Sets};
+use crate::Tensor;
 use crate::cpu::math::{fold, sigmoid, silu_slope};
 use crate::cpu::{each_row, vectorized};
 
@@ -32,7 +33,7 @@ pub fn merge(moments: &[f32]) -> [f32; 3] {
     [count, mean, squares].map(|value| value as f32)
 }
 
-pub fn apply(norm: &Norm, x: &[f32], sets: Sets, moments: &Moments, out: &mut [f32]) {
+pub fn apply(norm: &GroupNorm, x: &[f32], sets: Sets, moments: &Moments, out: &mut [f32]) {
     each_picture(norm, sets, moments, out, |start, channels, out| {
         each_row(
             out,
@@ -53,7 +54,7 @@ pub fn apply(norm: &Norm, x: &[f32], sets: Sets, moments: &Moments, out: &mut [f
 }
 
 pub fn differentiate(
-    norm: &Norm,
+    norm: &GroupNorm,
     x: &[f32],
     sets: Sets,
     moments: &Moments,
@@ -91,11 +92,8 @@ pub fn differentiate(
                 }
             },
         );
-        let [mut level, tilt] = [&*out, &tilts]
+        let [level, tilt] = [&*out, &tilts]
             .map(|all| per_channel(&group_sums(all, sets, |_, value| value / count), sets));
-        if !norm.centred {
-            level.fill(0.0);
-        }
         each_row(
             out,
             channels.width,
@@ -132,21 +130,18 @@ impl Channels<'_> {
 
 /// Calls `work` with each picture's first element, its channels, and its part of `out`.
 fn each_picture(
-    norm: &Norm,
+    norm: &GroupNorm,
     sets: Sets,
     moments: &Moments,
     out: &mut [f32],
     work: impl Fn(usize, &Channels, &mut [f32]) + Sync,
 ) {
     let (width, moments) = (sets.groups * sets.channels, moments.0.values());
-    let [weight, bias] = [(&norm.weight, 1.0), (&norm.bias, 0.0)].map(|(own, neutral)| {
-        own.as_ref().map_or_else(|| vec![neutral; width].into(), |own| own.values())
-    });
+    let [weight, bias] = [&norm.weight, &norm.bias].map(Tensor::values);
     let pictures = out.par_chunks_mut(sets.pixels * width).zip(moments.par_chunks(3 * sets.groups));
     pictures.enumerate().for_each(|(picture, (out, moments))| {
         let statistics = |[count, mean, squares]: &[f32; 3]| {
-            let (centre, rest) = if norm.centred { (*mean, 0.0) } else { (0.0, mean * mean) };
-            (centre, (squares / count + rest + norm.epsilon).sqrt().recip())
+            (*mean, (squares / count + norm.epsilon).sqrt().recip())
         };
         let (means, scales): (Vec<_>, Vec<_>) =
             moments.as_chunks().0.iter().map(statistics).unzip();

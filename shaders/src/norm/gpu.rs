@@ -2,12 +2,11 @@
 
 use cubecl::prelude::*;
 
-use super::{Moments, Norm, Sets};
+use super::{GroupNorm, Moments, Sets};
 use crate::Tensor;
+use crate::gpu::reduce::{UNITS, total};
 use crate::gpu::{Card, grid};
 use crate::pointwise::gpu::{sigmoid, silu_slope};
-
-const UNITS: usize = 64;
 
 #[derive(CubeType, CubeLaunch)]
 struct Layout {
@@ -22,9 +21,6 @@ struct Layout {
 struct Options {
     epsilon: f32,
     silu: u32,
-    centred: u32,
-    weighted: u32,
-    biased: u32,
     /// The moments may have been measured in other parts than these.
     moment_parts: usize,
 }
@@ -79,7 +75,7 @@ fn apply_part<T: Float>(
     let (mean, scale) = statistics(moments, share.set, options);
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
-        let (gain, shift) = affine(weight, bias, channel, options);
+        let (gain, shift) = (weight[channel], bias[channel]);
         let value = (f32::cast_from(x[at]) - mean) * scale * gain + shift;
         out[at] = T::cast_from(select(options.silu != 0, value * sigmoid(value), value));
     }
@@ -107,14 +103,14 @@ fn differentiate_part<T: Float>(
     let mut tilt = 0.0f32;
     if finish {
         for part in share.set * layout.parts..(share.set + 1) * layout.parts {
-            level += select(options.centred != 0, sums[2 * part] / count, 0.0f32);
+            level += sums[2 * part] / count;
             tilt += sums[2 * part + 1] / count;
         }
     }
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
         let normal = (f32::cast_from(x[at]) - mean) * scale;
-        let (gain, shift) = affine(weight, bias, channel, options);
+        let (gain, shift) = (weight[channel], bias[channel]);
         let slope = select(options.silu != 0, silu_slope(normal * gain + shift), 1.0f32);
         let pulled = f32::cast_from(grad[at]) * gain * slope;
         if finish {
@@ -154,20 +150,6 @@ fn locate(layout: &Layout, share: &Share, element: usize) -> (usize, usize) {
     (pixel * layout.groups * layout.channels + channel, channel)
 }
 
-/// A channel's weight and bias.
-#[cube]
-fn affine(weight: &[f32], bias: &[f32], channel: usize, options: &Options) -> (f32, f32) {
-    let mut gain = 1.0f32;
-    let mut shift = 0.0f32;
-    if options.weighted != 0 {
-        gain = weight[channel];
-    }
-    if options.biased != 0 {
-        shift = bias[channel];
-    }
-    (gain, shift)
-}
-
 /// A set's mean, and the reciprocal of its deviation.
 #[cube]
 fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
@@ -181,36 +163,7 @@ fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
         squares += moments[3 * part + 2] + step * step * count * fraction;
         count += added;
     }
-    if options.centred == 0 {
-        squares += count * mean * mean;
-        mean = 0.0;
-    }
     (mean, 1.0 / (squares / count + options.epsilon).sqrt())
-}
-
-/// The sum of `value` over the cube's units, for each of them.
-#[cube]
-fn total(value: f32) -> f32 {
-    let mut values = Shared::<[f32]>::new_slice(UNITS + 8);
-    let unit = UNIT_POS as usize;
-    values[unit] = value;
-    sync_cube();
-    if unit < 8 {
-        let mut eighth = 0.0f32;
-        #[unroll]
-        for i in 0..UNITS / 8 {
-            eighth += values[unit + 8 * i];
-        }
-        values[UNITS + unit] = eighth;
-    }
-    sync_cube();
-    let mut sum = 0.0f32;
-    #[unroll]
-    for i in 0..8usize {
-        sum += values[UNITS + i];
-    }
-    sync_cube();
-    sum
 }
 
 fn launch(sets: Sets, parts: usize) -> (CubeCount, CubeDim, LayoutLaunch) {
@@ -218,20 +171,14 @@ fn launch(sets: Sets, parts: usize) -> (CubeCount, CubeDim, LayoutLaunch) {
     (grid(sets.count() * parts), CubeDim::new_1d(UNITS as u32), layout)
 }
 
-fn options(norm: &Norm, moments: &Moments) -> OptionsLaunch {
-    let [silu, centred, weighted, biased] =
-        [norm.silu, norm.centred, norm.weight.is_some(), norm.bias.is_some()].map(u32::from);
-    OptionsLaunch::new(norm.epsilon, silu, centred, weighted, biased, moments.0.shape()[1])
-}
-
-fn optional(tensor: &Option<Tensor>, moments: &Moments) -> BufferArg {
-    tensor.as_ref().map_or_else(|| moments.0.unread_arg(), Tensor::arg)
+fn options(norm: &GroupNorm, moments: &Moments) -> OptionsLaunch {
+    OptionsLaunch::new(norm.epsilon, norm.silu.into(), moments.0.shape()[1])
 }
 
 pub fn measure(card: &Card, x: &Tensor, sets: Sets, moments: &Tensor) {
     let (count, dim, layout) = launch(sets, sets.cubes());
     measure_part::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
@@ -241,15 +188,22 @@ pub fn measure(card: &Card, x: &Tensor, sets: Sets, moments: &Tensor) {
     );
 }
 
-pub fn apply(card: &Card, norm: &Norm, x: &Tensor, sets: Sets, moments: &Moments, out: &Tensor) {
+pub fn apply(
+    card: &Card,
+    norm: &GroupNorm,
+    x: &Tensor,
+    sets: Sets,
+    moments: &Moments,
+    out: &Tensor,
+) {
     let (count, dim, layout) = launch(sets, sets.cubes());
     apply_part::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
-        optional(&norm.weight, moments),
-        optional(&norm.bias, moments),
+        norm.weight.arg(),
+        norm.bias.arg(),
         moments.0.arg(),
         out.arg(),
         layout,
@@ -260,7 +214,7 @@ pub fn apply(card: &Card, norm: &Norm, x: &Tensor, sets: Sets, moments: &Moments
 
 pub fn differentiate(
     card: &Card,
-    norm: &Norm,
+    norm: &GroupNorm,
     [x, grad]: [&Tensor; 2],
     sets: Sets,
     moments: &Moments,
@@ -270,13 +224,13 @@ pub fn differentiate(
     for finish in [false, true] {
         let (count, dim, layout) = launch(sets, sets.cubes());
         differentiate_part::launch(
-            &card.client,
+            card.launch(),
             count,
             dim,
             x.arg(),
             grad.arg(),
-            optional(&norm.weight, moments),
-            optional(&norm.bias, moments),
+            norm.weight.arg(),
+            norm.bias.arg(),
             moments.0.arg(),
             sums.arg(),
             out.arg(),

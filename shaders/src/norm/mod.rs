@@ -1,30 +1,20 @@
-//! Group norm, with SiLU if wanted, layer norm, which is one group over one token, and RMS norm.
+//! Group norm, with SiLU if wanted. The norms over one token are in [`token`].
 
 mod cpu;
 mod gpu;
 pub(crate) mod reference;
+pub mod token;
 
 use crate::device::Engine;
 use crate::{DType, Tensor};
 
-/// What each mean and variance is taken over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Over {
-    /// One of this many groups of channels, through all of a picture's pixels.
-    Groups(usize),
-    /// One token's channels.
-    Token,
-}
-
-/// A norm, and any frozen weights that it has, in f32.
+/// A norm over each group of channels, through all of a picture's pixels. Its weights are f32.
 #[derive(Clone)]
-pub struct Norm {
-    pub over: Over,
+pub struct GroupNorm {
+    pub groups: usize,
     pub epsilon: f32,
-    /// Whether the mean is taken off. RMS norm leaves it.
-    pub centred: bool,
-    pub weight: Option<Tensor>,
-    pub bias: Option<Tensor>,
+    pub weight: Tensor,
+    pub bias: Tensor,
     pub silu: bool,
 }
 
@@ -44,11 +34,8 @@ struct Sets {
 }
 
 impl Sets {
-    fn new(x: &Tensor, over: Over) -> Self {
-        let (pictures, groups) = match over {
-            Over::Groups(groups) => (x.shape()[0], groups),
-            Over::Token => (x.rows(), 1),
-        };
+    fn new(x: &Tensor, groups: usize) -> Self {
+        let pictures = x.shape()[0];
         assert!(x.width().is_multiple_of(groups));
         Self { pictures, pixels: x.rows() / pictures, groups, channels: x.width() / groups }
     }
@@ -70,10 +57,10 @@ impl Sets {
 }
 
 impl Moments {
-    pub fn of(x: &Tensor, over: Over) -> Self {
-        let sets = Sets::new(x, over);
+    pub fn of(x: &Tensor, groups: usize) -> Self {
+        let sets = Sets::new(x, groups);
         let mut moments = sets.summaries(x, 3);
-        match x.device().run(0, x.byte_size()) {
+        match x.device().run("group norm", 0, x.byte_size()).engine {
             Engine::Cpu => moments.update(|moments| cpu::measure(&x.values(), sets, moments)),
             Engine::Gpu(card) => gpu::measure(card, x, sets, &moments),
             Engine::Idle => {}
@@ -93,10 +80,10 @@ impl Moments {
     }
 }
 
-impl Norm {
+impl GroupNorm {
     pub fn apply(&self, x: &Tensor, moments: &Moments) -> Tensor {
         let (sets, mut out) = (self.sets(x, moments), x.empty_like());
-        match x.device().run(0, 2 * x.byte_size()) {
+        match x.device().run("group norm", 0, 2 * x.byte_size()).engine {
             Engine::Cpu => out.update(|out| cpu::apply(self, &x.values(), sets, moments, out)),
             Engine::Gpu(card) => gpu::apply(card, self, x, sets, moments, &out),
             Engine::Idle => {}
@@ -109,7 +96,7 @@ impl Norm {
         assert!(grad.shape() == x.shape() && grad.dtype() == x.dtype());
         let (sets, mut out) = (self.sets(x, moments), x.empty_like());
         let sums = sets.summaries(x, 2);
-        match x.device().run(0, 5 * x.byte_size()) {
+        match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).engine {
             Engine::Cpu => out.update(|out| {
                 cpu::differentiate(self, &x.values(), sets, moments, &grad.values(), out)
             }),
@@ -122,11 +109,9 @@ impl Norm {
     }
 
     fn sets(&self, x: &Tensor, moments: &Moments) -> Sets {
-        let sets = Sets::new(x, self.over);
+        let sets = Sets::new(x, self.groups);
         let fits = |t: &Tensor| t.count() == x.width() && t.dtype() == DType::F32;
-        assert!(
-            self.weight.iter().chain(&self.bias).all(fits) && moments.0.shape()[0] == sets.count()
-        );
+        assert!(fits(&self.weight) && fits(&self.bias) && moments.0.shape()[0] == sets.count());
         sets
     }
 }

@@ -106,7 +106,7 @@ fn from_half(half: u32) -> f32 {
 pub fn unpack(card: &Card, words: &Tensor, format: Format, scale: f32, first: usize, out: &Tensor) {
     let ((count, dim), dtype) = (spread(out.count()), out.dtype().elem());
     unpack_value::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         words.arg(),

@@ -110,7 +110,7 @@ pub fn unpack(
     let [start, end] =
         [first, first + out.count()].map(|count| format.bytes(count).expect("whole blocks"));
     assert!(end <= words.byte_size());
-    match words.device().run(0, end - start + out.byte_size()) {
+    match words.device().run("unpacking", 0, end - start + out.byte_size()).engine {
         Engine::Cpu => {
             cpu::unpack(format, &words.bytes()[start..end], scale, dtype, out.bytes_mut())
         }

@@ -79,6 +79,16 @@ fn geglu_element<T: Float>(
     }
 }
 
+#[cube(launch)]
+fn loss_element<T: Float>(x: &[T], aims: &[f32], out: &mut [T], #[define(T)] _type: ElemType) {
+    let i = ABSOLUTE_POS;
+    if i < out.len() {
+        let error = f32::cast_from(x[i]) - aims[3 * i];
+        let slope = aims[3 * i + 1] * error / (1.0 + aims[3 * i + 2] * error * error).sqrt();
+        out[i] = T::cast_from(slope);
+    }
+}
+
 /// WGSL leaves overflow undefined, so the exponent is bounded.
 #[cube]
 pub fn sigmoid(x: f32) -> f32 {
@@ -103,14 +113,14 @@ fn gelu_slope(x: f32) -> f32 {
 
 pub fn clear(card: &Card, out: &Tensor) {
     let (count, dim) = spread(out.count());
-    clear_element::launch(&card.client, count, dim, out.arg(), out.dtype().elem());
+    clear_element::launch(card.launch(), count, dim, out.arg(), out.dtype().elem());
 }
 
 pub fn combine(card: &Card, a: f32, x: &Tensor, b: f32, y: &Tensor, out: &Tensor) {
     let (count, dim) = spread(out.count());
     let types = [x, y, out].map(Tensor::dtype).map(DType::elem);
     combine_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
@@ -133,7 +143,7 @@ pub fn activate(
     let ((count, dim), dtype) = (spread(x.count()), x.dtype().elem());
     let (backward, grad) = (grad.is_some(), grad.unwrap_or(x).arg());
     activate_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
@@ -149,7 +159,7 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor) {
     let ((count, dim), dtype) = (spread(x.count() / 2), x.dtype().elem());
     let (backward, grad) = (grad.is_some(), grad.unwrap_or(x).arg());
     geglu_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
@@ -159,4 +169,9 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor) {
         backward,
         dtype,
     );
+}
+
+pub fn loss_gradient(card: &Card, x: &Tensor, aims: &Tensor, out: &Tensor) {
+    let ((count, dim), dtype) = (spread(x.count()), x.dtype().elem());
+    loss_element::launch(card.launch(), count, dim, x.arg(), aims.arg(), out.arg(), dtype);
 }

@@ -22,10 +22,28 @@ const TANH_LINEAR: f32 = 1.595_769_2;
 const TANH_CUBIC: f32 = 0.044_715 * TANH_LINEAR;
 
 pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
-    let out = Tensor::empty(device, shape, dtype);
-    // The CPU's tensors start as zeros.
-    if let Engine::Gpu(card) = device.run(0, out.byte_size()) {
-        gpu::clear(card, &out);
+    let mut out = Tensor::empty(device, shape, dtype);
+    clear(&mut out);
+    out
+}
+
+pub fn clear(x: &mut Tensor) {
+    match x.device().clone().run("clearing", 0, x.byte_size()).engine {
+        Engine::Cpu => x.bytes_mut().fill(0),
+        Engine::Gpu(card) => gpu::clear(card, x),
+        Engine::Idle => {}
+    }
+}
+
+/// The gradient of a loss by `x`. For each element `aims` has three f32 values: a target, a weight
+/// w and a stiffness s. With e the distance from the target, the gradient is w e ÷ √(1 + s e²).
+pub fn loss_gradient(x: &Tensor, aims: &Tensor) -> Tensor {
+    assert!(aims.count() == 3 * x.count() && aims.dtype() == DType::F32);
+    let mut out = x.empty_like();
+    match x.device().run("the loss", 0, 2 * x.byte_size() + aims.byte_size()).engine {
+        Engine::Cpu => out.update(|out| cpu::loss_gradient(x, aims, out)),
+        Engine::Gpu(card) => gpu::loss_gradient(card, x, aims, &out),
+        Engine::Idle => {}
     }
     out
 }
@@ -34,7 +52,7 @@ pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
 pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, dtype: DType) -> Tensor {
     assert!(y.count() == x.count() || y.shape() == [x.shape()[0], x.width()]);
     let mut out = Tensor::empty(x.device(), x.shape(), dtype);
-    match x.device().run(0, x.byte_size() + y.byte_size() + out.byte_size()) {
+    match x.device().run("sums", 0, x.byte_size() + y.byte_size() + out.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::combine(a, x, b, y, out)),
         Engine::Gpu(card) => gpu::combine(card, a, x, b, y, &out),
         Engine::Idle => {}
@@ -61,7 +79,7 @@ pub fn convert(scale: f32, x: &Tensor, dtype: DType) -> Tensor {
 pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
     assert!(grad.is_none_or(|grad| grad.shape() == x.shape() && grad.dtype() == x.dtype()));
     let mut out = x.empty_like();
-    match x.device().run(0, 2 * x.byte_size()) {
+    match x.device().run("activations", 0, 2 * x.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),
         Engine::Gpu(card) => gpu::activate(card, activation, x, grad, &out),
         Engine::Idle => {}
@@ -75,7 +93,7 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>) -> Tensor {
     assert!(grad.is_none_or(|grad| grad.shape() == halved && grad.dtype() == x.dtype()));
     let mut out =
         Tensor::empty(x.device(), if grad.is_some() { x.shape() } else { &halved }, x.dtype());
-    match x.device().run(0, x.byte_size() + out.byte_size()) {
+    match x.device().run("GEGLU", 0, x.byte_size() + out.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::geglu(x, grad, out)),
         Engine::Gpu(card) => gpu::geglu(card, x, grad, &out),
         Engine::Idle => {}

@@ -21,3 +21,9 @@ pub fn geglu(x: Tensor<3>) -> Tensor<3> {
     let half = x.dims()[2] / 2;
     x.clone().narrow(2, 0, half) * gelu(x.narrow(2, half, half))
 }
+
+/// Each element's loss, whose gradient [`super::loss_gradient`] is.
+pub fn loss(x: Tensor<3>, [target, weight, stiffness]: [Tensor<3>; 3]) -> Tensor<3> {
+    let squares = (x.clone() - target.clone()) * (x - target);
+    weight * squares.clone() / ((stiffness * squares + 1.0).sqrt() + 1.0)
+}

@@ -1,122 +1,119 @@
-//! The CPU twin. Each task sums one block of the result, widening half-precision weights a piece
-//! at a time, so that they stay narrow in memory and in cache when they are used.
+//! The CPU twin. Each task sums one block of the result. It widens half-precision weights as it
+//! packs them, so that they stay narrow in memory.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
-use bytemuck::cast_slice;
 use rayon::prelude::*;
 
 use super::{Matrix, Product, Window};
-use crate::DType;
-use crate::cpu::gemm::{Mat, gemm};
+use crate::Tensor;
+use crate::cpu::gemm::{self, Panels, Rows};
 
-const ROWS: usize = 512;
-const COLUMNS: usize = 320;
+/// A block's packed weights fill half of a small second-level cache.
+const ROWS: usize = 1026;
+const COLUMNS: usize = 224;
 const DEPTH: usize = 320;
+/// A transposed left factor has a cache line for each depth.
+const TRANSPOSED_DEPTH: usize = 64;
 
-#[derive(Default)]
-struct Scratch {
-    a: Vec<f32>,
-    b: Vec<f32>,
-    sum: Vec<f32>,
+struct Block<'a> {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    out: Vec<&'a mut [f32]>,
 }
 
 pub fn multiply(product: &Product, out: &mut [f32], add: bool) {
-    let (rows, columns) = (product.a.rows, product.b.rows);
-    let (block_rows, block_columns) = block_shape(rows, columns);
-    let bias = product.bias.map(|bias| bias.values());
-    let bands: Vec<_> = out.chunks_mut(block_rows * columns).map(Mutex::new).collect();
-    let across = columns.div_ceil(block_columns);
-    (0..bands.len() * across).into_par_iter().for_each_init(Scratch::default, |scratch, task| {
-        let rows = span(task / across * block_rows, block_rows, rows);
-        let block = span(task % across * block_columns, block_columns, columns);
-        sum_block(product, rows, block.clone(), scratch);
-        let mut band = bands[task / across].lock().expect("no task panics while it writes");
-        for (out, sum) in band.chunks_mut(columns).zip(scratch.sum.chunks(block.len())) {
-            let out = &mut out[block.clone()];
-            if add {
-                add_into(out, sum);
-            } else {
-                out.copy_from_slice(sum);
-            }
-            if let Some(bias) = &bias {
-                add_into(out, &bias[block.clone()]);
+    let columns = product.b.rows;
+    let [bias, earlier] = [product.bias, product.earlier].map(|own| own.map(Tensor::values));
+    let terms: Vec<_> = [*product]
+        .into_iter()
+        .chain(product.tail())
+        .map(|term| (term, term.a.tensor.values()))
+        .collect();
+    blocks(out, columns).into_par_iter().for_each_init(Panels::default, |panels, mut block| {
+        for (index, (term, left)) in terms.iter().enumerate() {
+            sum_block(term, left, &mut block, add || index > 0, panels);
+        }
+        for (row, out) in block.rows.zip(block.out) {
+            let starts = [(&bias, 0), (&earlier, row * columns)];
+            for (values, start) in starts.iter().filter_map(|(own, at)| Some((own.as_ref()?, at))) {
+                let values = &values[start + block.columns.start..];
+                out.iter_mut().zip(values).for_each(|(out, value)| *out += value);
             }
         }
     });
 }
 
-/// Blocks of equal size, halved until every thread has as many as the others.
+fn blocks(out: &mut [f32], columns: usize) -> Vec<Block<'_>> {
+    let rows = out.len() / columns;
+    let (height, width) = block_shape(rows, columns);
+    let mut blocks = Vec::new();
+    for (band, lines) in spans(rows, height).zip(out.chunks_mut(height * columns)) {
+        let first = blocks.len();
+        let empty =
+            |columns| Block { rows: band.clone(), columns, out: Vec::with_capacity(height) };
+        blocks.extend(spans(columns, width).map(empty));
+        for line in lines.chunks_mut(columns) {
+            let parts = blocks[first..].iter_mut().zip(line.chunks_mut(width));
+            parts.for_each(|(block, part)| block.out.push(part));
+        }
+    }
+    blocks
+}
+
+/// Blocks of equal size, with more of them until every thread has as many as the others.
 fn block_shape(rows: usize, columns: usize) -> (usize, usize) {
     let (mut down, mut across) = (rows.div_ceil(ROWS), columns.div_ceil(COLUMNS));
     let threads = rayon::current_num_threads();
-    while !(down * across).is_multiple_of(threads) && down * across < 4 * threads {
+    while !(down * across).is_multiple_of(threads) && down * across < 8 * threads {
         match (rows / down, columns / across) {
             (..64, ..64) => break,
-            (tall, wide) if tall > wide => down *= 2,
-            _ => across *= 2,
+            // Each block packs its own weights, so tall blocks are the cheaper.
+            (_, 64..) => across += 1,
+            _ => down += 1,
         }
     }
-    (rows.div_ceil(down), columns.div_ceil(across).next_multiple_of(16))
+    (
+        rows.div_ceil(down).next_multiple_of(gemm::ROWS),
+        columns.div_ceil(across).next_multiple_of(16),
+    )
 }
 
-fn sum_block(product: &Product, rows: Range<usize>, columns: Range<usize>, scratch: &mut Scratch) {
-    let Product { a, b, window, scale, .. } = product;
-    scratch.sum.resize(rows.len() * columns.len(), 0.0);
-    for tap in 0..product.taps() {
-        let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..*b };
-        for first in (0..a.columns).step_by(DEPTH) {
-            let depth = span(first, DEPTH, a.columns);
-            let left = match window {
-                Some(window) => gather(a, window, tap, rows.clone(), depth.clone(), &mut scratch.a),
-                None => block(a, rows.clone(), depth.clone(), &mut scratch.a),
-            };
-            let right = block(&weights, columns.clone(), depth, &mut scratch.b);
-            gemm(&mut scratch.sum, tap + first > 0, *scale, left, right.t());
+/// `left` holds the values of the term's left factor.
+fn sum_block(term: &Product, left: &[f32], block: &mut Block, mut add: bool, panels: &mut Panels) {
+    let Product { a, b, window, scale, .. } = *term;
+    let (most, pitch, step) =
+        if a.transposed { (TRANSPOSED_DEPTH, 1, a.pitch()) } else { (DEPTH, a.pitch(), 1) };
+    let outside = vec![0.0; if window.is_some() { a.columns } else { 0 }];
+    for tap in 0..term.taps() {
+        let line = |row: usize| match &window {
+            Some(window) => {
+                source_pixel(window, row, tap).map_or(&outside[..], |at| &left[at * pitch..])
+            }
+            None => &left[a.offset + row * pitch..],
+        };
+        let lines: Vec<_> = block.rows.clone().map(line).collect();
+        let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
+        for depths in spans(a.columns, a.columns.div_ceil(a.columns.div_ceil(most))) {
+            pack(&weights, &block.columns, &depths, panels);
+            let starts: Vec<_> = lines.iter().map(|line| &line[depths.start * step..]).collect();
+            gemm::multiply(&mut block.out, add, scale, Rows { starts: &starts, step }, panels);
+            add = true;
         }
     }
 }
 
-/// Part of a matrix as f32: where it lies, or widened into `scratch`.
-fn block<'a>(
-    matrix: &Matrix<'a>,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    scratch: &'a mut Vec<f32>,
-) -> Mat<'a> {
-    let (lines, run) = if matrix.transposed { (columns, rows) } else { (rows, columns) };
-    let (pitch, tensor) = (matrix.pitch(), matrix.tensor);
-    let start = matrix.offset + lines.start * pitch + run.start;
-    let stored = if tensor.dtype() == DType::F32 {
-        Mat::new(&cast_slice(tensor.bytes())[start..], lines.len(), run.len(), pitch)
-    } else {
-        scratch.resize(lines.len() * run.len(), 0.0);
-        for (line, values) in scratch.chunks_mut(run.len()).enumerate() {
-            widen(matrix, start + line * pitch, values);
-        }
-        Mat::dense(scratch, run.len())
+fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, panels: &mut Panels) {
+    let (dtype, bytes) = (weights.tensor.dtype(), weights.tensor.bytes());
+    let (lines, run) = if weights.transposed { (depths, columns) } else { (columns, depths) };
+    let read = |line: usize, values: &mut [f32]| {
+        let start = weights.offset + (lines.start + line) * weights.pitch() + run.start;
+        dtype.widen(&bytes[start * dtype.size()..][..values.len() * dtype.size()], values);
     };
-    if matrix.transposed { stored.t() } else { stored }
-}
-
-/// The channels that one tap reads for each of the result's pixels in `rows`.
-fn gather<'a>(
-    source: &Matrix,
-    window: &Window,
-    tap: usize,
-    rows: Range<usize>,
-    channels: Range<usize>,
-    scratch: &'a mut Vec<f32>,
-) -> Mat<'a> {
-    scratch.resize(rows.len() * channels.len(), 0.0);
-    for (row, values) in rows.zip(scratch.chunks_mut(channels.len())) {
-        match source_pixel(window, row, tap) {
-            Some(pixel) => widen(source, pixel * source.columns + channels.start, values),
-            None => values.fill(0.0),
-        }
+    match weights.transposed {
+        true => panels.pack_rows([depths.len(), columns.len()], read),
+        false => panels.pack_columns([depths.len(), columns.len()], read),
     }
-    Mat::dense(scratch, channels.len())
 }
 
 pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> {
@@ -132,18 +129,6 @@ pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> 
     Some((pixel / width / height * window.source[0] + y) * window.source[1] + x)
 }
 
-fn widen(matrix: &Matrix, start: usize, values: &mut [f32]) {
-    let dtype = matrix.tensor.dtype();
-    dtype.widen(
-        &matrix.tensor.bytes()[start * dtype.size()..][..values.len() * dtype.size()],
-        values,
-    );
-}
-
-fn span(start: usize, len: usize, limit: usize) -> Range<usize> {
-    start..limit.min(start + len)
-}
-
-fn add_into(out: &mut [f32], values: &[f32]) {
-    out.iter_mut().zip(values).for_each(|(out, value)| *out += value);
+fn spans(all: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..all).step_by(len).map(move |start| start..all.min(start + len))
 }

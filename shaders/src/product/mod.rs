@@ -1,10 +1,12 @@
 //! Matrix products, and convolution and its input gradient as products over a moving window.
 
 mod cpu;
+mod cublas;
 mod gpu;
 pub(crate) mod reference;
 mod strategy;
 mod unfold;
+mod window;
 
 pub use self::unfold::unfold;
 use crate::device::Engine;
@@ -83,7 +85,7 @@ impl Window {
     }
 }
 
-/// `scale * a * b + bias`, not yet computed.
+/// `scale * a * b + tail + bias + earlier`, not yet computed.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     a: Matrix<'a>,
@@ -91,13 +93,16 @@ pub struct Product<'a> {
     b: Matrix<'a>,
     window: Option<Window>,
     scale: f32,
+    /// The factors of a second, narrow product, as `a` and `b` are.
+    tail: Option<[Matrix<'a>; 2]>,
     bias: Option<&'a Tensor>,
+    earlier: Option<&'a Tensor>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
         assert_eq!(a.columns, b.rows, "the factors do not meet");
-        Self { a, b: b.t(), window: None, scale: 1.0, bias: None }
+        Self { a, b: b.t(), window: None, scale: 1.0, tail: None, bias: None, earlier: None }
     }
 
     /// `x` is [B, H, W, I] and `weight` [size², O, I]. The result has a row for each output pixel.
@@ -136,16 +141,33 @@ impl<'a> Product<'a> {
         Self { bias, ..self }
     }
 
+    /// Adds the product of two f32 factors in the same pass, as a LoRA's is.
+    pub fn plus(self, factors: Option<(&'a Tensor, Matrix<'a>)>) -> Self {
+        let tail = factors.map(|(a, b)| {
+            let Self { a, b, .. } = Self::new(Matrix::of(a), b);
+            assert!(a.tensor.dtype() == DType::F32 && b.tensor.dtype() == DType::F32);
+            assert!((a.rows, b.rows, self.scale) == (self.a.rows, self.b.rows, 1.0));
+            [a, b]
+        });
+        Self { tail, ..self }
+    }
+
+    /// Adds a tensor of the result's size and type in the same pass.
+    pub fn onto(self, earlier: Option<&'a Tensor>) -> Self {
+        Self { earlier, ..self }
+    }
+
     pub fn compute(self, shape: &[usize], dtype: DType) -> Tensor {
         let mut out = Tensor::empty(self.a.tensor.device(), shape, dtype);
         assert_eq!(out.count(), self.cells());
+        assert!(self.earlier.is_none_or(|own| (own.count(), own.dtype()) == (out.count(), dtype)));
         self.run(&mut out, 0, false);
         out
     }
 
     /// Adds the result to the elements of `out` from `offset` on.
     pub fn add_to(self, out: &mut Tensor, offset: usize) {
-        assert!(offset + self.cells() <= out.count());
+        assert!(offset + self.cells() <= out.count() && self.earlier.is_none());
         self.run(out, offset, true);
     }
 
@@ -155,14 +177,39 @@ impl<'a> Product<'a> {
         let partial =
             (splits > 1).then(|| Tensor::empty(device, &[splits, self.cells()], DType::F32));
         let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
-        let touched = self.a.tensor.byte_size() + weights + self.cells() * out.dtype().size();
-        match device.run(2 * self.cells() * self.depth(), touched) {
+        let touched = self.a.tensor.byte_size()
+            + weights
+            + self.cells() * out.dtype().size() * (1 + usize::from(add || self.earlier.is_some()));
+        let flops = self.flops() + self.tail().map_or(0, |tail| tail.flops());
+        match device.run(self.name(), flops, touched).engine {
             Engine::Cpu => {
                 out.update(|out| cpu::multiply(&self, &mut out[offset..][..self.cells()], add))
             }
-            Engine::Gpu(card) => gpu::multiply(card, &self, partial.as_ref(), out, offset, add),
+            Engine::Gpu(card) if !add && cublas::suits(card, &self) => {
+                cublas::multiply(card, &self, out)
+            }
+            Engine::Gpu(card) => {
+                let earlier = if add { Some(&*out) } else { self.earlier };
+                gpu::multiply(card, &Product { earlier, ..self }, partial.as_ref(), out, offset)
+            }
             Engine::Idle => {}
         }
+    }
+
+    fn name(&self) -> &'static str {
+        match self.window {
+            _ if strategy::is_narrow([self.a.rows, self.b.rows]) => "narrow products",
+            Some(_) => "convolution",
+            None => "matmul",
+        }
+    }
+
+    fn tail(&self) -> Option<Self> {
+        self.tail.map(|[a, b]| Self::new(a, b.t()))
+    }
+
+    fn flops(&self) -> usize {
+        2 * self.cells() * self.depth()
     }
 
     fn taps(&self) -> usize {

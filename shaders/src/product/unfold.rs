@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::gpu::{Taps, source_pixel, taps};
+use super::window::{Taps, source_pixel, taps};
 use super::{Convolution, Window, cpu};
 use crate::Tensor;
 use crate::cpu::each_row;
@@ -17,8 +17,8 @@ pub fn unfold(grad: &Tensor, shape: Convolution) -> Tensor {
     let (count, [height, width]) = (shape.size * shape.size, shape.input);
     let mut out =
         Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
-    match grad.device().run(0, 2 * out.byte_size()) {
-        Engine::Cpu => out.update(|out| {
+    match grad.device().run("unfolding", 0, 2 * out.byte_size()).engine {
+        Engine::Cpu => out.sum_into(|out| {
             let grad = grad.values();
             each_row(out, channels, |row, out| {
                 if let Some(pixel) = cpu::source_pixel(&window, row / count, row % count) {
@@ -29,7 +29,7 @@ pub fn unfold(grad: &Tensor, shape: Convolution) -> Tensor {
         Engine::Gpu(card) => {
             let ((cubes, dim), dtype) = (spread(out.count()), grad.dtype().elem());
             unfold_element::launch(
-                &card.client,
+                card.launch(),
                 cubes,
                 dim,
                 grad.arg(),

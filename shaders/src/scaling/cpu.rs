@@ -4,19 +4,16 @@ use super::SHARE;
 use crate::Tensor;
 use crate::cpu::{each_row, zip_map};
 
-pub fn multiply(x: &Tensor, offset: f32, y: &Tensor, z: Option<&Tensor>, out: &mut [f32]) {
+pub fn multiply(x: &Tensor, y: &Tensor, out: &mut [f32]) {
     let (width, run) = (x.width(), x.rows() / y.rows());
-    let (x, y, z) = (x.values(), y.values(), z.map(Tensor::values));
+    let (x, y) = (x.values(), y.values());
     each_row(
         out,
         width,
         #[inline(always)]
         |row, out| {
             let inputs = x[row * width..].iter().zip(&y[row / run * width..]);
-            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = x * (offset + y));
-            if let Some(z) = &z {
-                out.iter_mut().zip(&z[row / run * width..]).for_each(|(out, z)| *out += z);
-            }
+            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = x * y);
         },
     );
 }

@@ -10,21 +10,14 @@ use crate::{DType, Tensor};
 fn multiply_element<X: Float, Y: Float, O: Float>(
     x: &[X],
     y: &[Y],
-    z: &[Y],
     out: &mut [O],
-    offset: f32,
     width: usize,
-    #[comptime] shifted: bool,
     #[define(X, Y, O)] _types: [ElemType; 3],
 ) {
     let i = ABSOLUTE_POS;
     if i < out.len() {
         let paired = i / width / (x.len() / y.len()) * width + i % width;
-        let mut value = f32::cast_from(x[i]) * (offset + f32::cast_from(y[paired]));
-        if shifted {
-            value += f32::cast_from(z[paired]);
-        }
-        out[i] = O::cast_from(value);
+        out[i] = O::cast_from(f32::cast_from(x[i]) * f32::cast_from(y[paired]));
     }
 }
 
@@ -81,28 +74,17 @@ fn rotate_pair<T: Float>(
     }
 }
 
-pub fn multiply(
-    card: &Card,
-    x: &Tensor,
-    offset: f32,
-    y: &Tensor,
-    z: Option<&Tensor>,
-    out: &Tensor,
-) {
+pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor) {
     let ((count, dim), types) =
         (spread(out.count()), [x, y, out].map(Tensor::dtype).map(DType::elem));
-    let (shifted, z) = (z.is_some(), z.unwrap_or(y).arg());
     multiply_element::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
         y.arg(),
-        z,
         out.arg(),
-        offset,
         x.width(),
-        shifted,
         types,
     );
 }
@@ -111,7 +93,7 @@ pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out:
     let ((count, dim), weighted, y) = (spread(out.count()), y.is_some(), y.unwrap_or(x));
     let (run, types) = (x.rows() / groups, [x, y].map(Tensor::dtype).map(DType::elem));
     sum_share::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),
@@ -126,13 +108,13 @@ pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out:
 
 pub fn inverse_root(card: &Card, x: &Tensor, out: &Tensor) {
     let (count, dim) = spread(out.count());
-    inverse_root_element::launch(&card.client, count, dim, x.arg(), out.arg());
+    inverse_root_element::launch(card.launch(), count, dim, x.arg(), out.arg());
 }
 
 pub fn rotate(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor) {
     let ((count, dim), dtype) = (spread(out.count() / 2), x.dtype().elem());
     rotate_pair::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         x.arg(),

@@ -1,18 +1,11 @@
-//! The backward kernels. Each gradient has a launch of its own, so no two cubes add to one element
-//! and a run repeats exactly.
+//! The backward kernels. One launch has the queries' gradient and another those of the keys and
+//! values, so no two cubes add to one element and a run repeats exactly.
 
 use cubecl::prelude::*;
 
-use super::steps::{Problem, adjust, dot_rows, head_view, locate, mix, weight, write_row};
+use super::steps::{Dot, Mix, Problem, adjust, head_view, locate, weight, write_row};
 use super::{OWN, TOKENS, Tiles};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Gradient {
-    Query,
-    Key,
-    Value,
-}
 
 /// Pairs each query's log sum with the dot product of its result and that result's gradient.
 #[cube(launch)]
@@ -36,71 +29,76 @@ pub fn summarize<T: Float>(
     }
 }
 
-/// For the gradients of keys and values a cube owns keys, and its tiles of scores are transposed.
+/// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
+/// their values. Or it is the other way round, its tiles of scores are transposed, and it also
+/// writes `of_values`.
 #[cube(launch_unchecked)]
 pub fn differentiate<T: Float, N: Size, S: Float>(
-    q: &[Vector<T, N>],
-    k: &[Vector<T, N>],
-    v: &[Vector<T, N>],
-    grad: &[Vector<T, N>],
+    own: &[Vector<T, N>],
+    own_second: &[Vector<T, N>],
+    others: &[Vector<T, N>],
+    others_second: &[Vector<T, N>],
     bias: &[f32],
     summaries: &[f32],
-    out: &mut [T],
+    of_own: &mut [T],
+    of_values: &mut [T],
     problem: &Problem,
-    #[comptime] gradient: Gradient,
+    #[comptime] owns_queries: bool,
     #[comptime] tiles: Tiles,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
-    let of_queries = comptime!(gradient == Gradient::Query);
-    let place = locate(problem, if of_queries { problem.queries } else { problem.keys }, tiles);
-    let (own, others) =
-        if of_queries { (place.queries, place.keys) } else { (place.keys, place.queries) };
-    let mine = place.first_token;
+    let place = if owns_queries {
+        locate(problem, problem.queries, problem.keys, tiles)
+    } else {
+        locate(problem, problem.keys, problem.queries, tiles)
+    };
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
-    let mut result = Sum::new(comptime!(tiles.result));
+    let mut for_own = Sum::new(comptime!(tiles.result));
+    let mut for_values = Sum::new(comptime!(tiles.result));
+    let mut dot = Dot::<T>::new::<N>(own, others, &place, tiles);
+    let mut second_dot = Dot::<T>::new::<N>(own_second, others_second, &place, tiles);
+    let mut mix = Mix::<T>::new::<N>(others, &place, tiles);
+    let mut second_mix = Mix::<T>::new::<N>(others_second, &place, tiles);
 
-    for first in range_stepped(0, others.rows, TOKENS) {
-        let mut scores = if of_queries {
-            dot_rows(q, own, mine, k, others, first, &mut stage, tiles)
-        } else {
-            dot_rows(k, own, mine, q, others, first, &mut stage, tiles)
-        };
-        let slopes = if of_queries {
-            dot_rows(grad, own, mine, v, others, first, &mut stage, tiles)
-        } else if comptime!(gradient == Gradient::Key) {
-            dot_rows(v, own, mine, grad, others, first, &mut stage, tiles)
-        } else {
-            Sum::new(comptime!(tiles.scores))
-        };
+    for first in range_stepped(0, place.others.rows, TOKENS) {
+        let mut weights = dot.next::<N, S>(own, others, &place, first, &mut stage);
+        let mut slopes =
+            second_dot.next::<N, S>(own_second, others_second, &place, first, &mut stage);
         #[unroll]
-        for i in 0..OWN {
-            #[unroll]
-            for j in 0..OWN {
-                let (row, column) = (mine + cell_row(i), first + cell_column(j));
-                let (query, key) = if of_queries { (row, column) } else { (column, row) };
-                let summary = 2 * (place.head * problem.queries + min(query, problem.queries - 1));
-                let score =
-                    adjust(scores.cells[i * OWN + j], bias, problem, place.head, query, key);
-                let mut value = weight(score, summaries[summary]);
-                if comptime!(gradient != Gradient::Value) {
-                    value *= slopes.cells[i * OWN + j] - summaries[summary + 1];
-                }
-                scores.cells[i * OWN + j] = value;
-            }
+        for cell in 0..OWN * OWN {
+            let row = place.first_token + cell_row(cell / OWN);
+            let column = first + cell_column(cell % OWN);
+            let (query, key) = if owns_queries { (row, column) } else { (column, row) };
+            let summary = 2 * (place.head * problem.queries + min(query, problem.queries - 1));
+            let score = adjust(weights.cells[cell], bias, problem, place.head, query, key);
+            weights.cells[cell] = weight(score, summaries[summary]);
+            slopes.cells[cell] =
+                weights.cells[cell] * (slopes.cells[cell] - summaries[summary + 1]);
         }
-        if of_queries {
-            mix(&mut result, &scores, k, others, first, place.first_channel, &mut stage, tiles);
-        } else if comptime!(gradient == Gradient::Key) {
-            mix(&mut result, &scores, q, others, first, place.first_channel, &mut stage, tiles);
-        } else {
-            mix(&mut result, &scores, grad, others, first, place.first_channel, &mut stage, tiles);
+        mix.next::<N, S>(&mut for_own, &slopes, others, &place, first, &mut stage);
+        if !owns_queries {
+            second_mix.next::<N, S>(
+                &mut for_values,
+                &weights,
+                others_second,
+                &place,
+                first,
+                &mut stage,
+            );
         }
     }
 
-    result.finish(&mut stage);
-    let factor = select(comptime!(gradient == Gradient::Value), 1.0f32, problem.scale);
+    let columns = comptime!(tiles.result.cells().1);
+    for_own.finish(&mut stage);
     #[unroll]
     for i in 0..OWN {
-        write_row::<T>(out, &result, i, factor, own, &place, comptime!(tiles.result.cells().1));
+        write_row::<T>(of_own, &for_own, i, problem.scale, &place, columns);
+    }
+    if !owns_queries {
+        for_values.finish(&mut stage);
+        #[unroll]
+        for i in 0..OWN {
+            write_row::<T>(of_values, &for_values, i, 1.0f32, &place, columns);
+        }
     }
 }

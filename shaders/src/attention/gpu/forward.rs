@@ -2,10 +2,14 @@
 
 use cubecl::prelude::*;
 
-use super::steps::{Problem, adjust, dot_rows, locate, mix, weight, write_row};
+use super::steps::{Dot, Mix, Problem, adjust, locate, weight, write_row};
 use super::{OWN, TOKENS, Tiles};
 use crate::attention::MASKED;
 use crate::gpu::tile::{SIDE, Stage, Sum, cell_column, cell_row, rolled};
+
+/// How far a score may pass its row's reference before the rows are rescaled. Weights then stay
+/// below e⁸, well within f16, and most tiles need neither maxima nor rescaling.
+const HEADROOM: f32 = 8.0;
 
 #[cube(launch_unchecked)]
 pub fn attend<T: Float, N: Size, S: Float>(
@@ -19,11 +23,18 @@ pub fn attend<T: Float, N: Size, S: Float>(
     #[comptime] tiles: Tiles,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
-    let place = locate(problem, problem.queries, tiles);
+    let place = locate(problem, problem.queries, problem.keys, tiles);
     let columns = comptime!(tiles.result.cells().1);
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
     let mut result = Sum::new(comptime!(tiles.result));
-    // Each row's greatest score so far, and this unit's share of its sum.
+    let mut dot = Dot::<T>::new::<N>(q, k, &place, tiles);
+    let mut mix = Mix::<T>::new::<N>(v, &place, tiles);
+    // The end of the latest tile in which a score passed its headroom.
+    let mut passed = Shared::<[u32]>::new_slice(1usize);
+    if UNIT_POS == 0 {
+        passed[0] = 0;
+    }
+    // Each row's reference, which is a score near its greatest, and this unit's share of its sum.
     let mut tops = Array::<f32>::new(OWN);
     let mut sums = Array::<f32>::new(OWN);
     #[unroll]
@@ -33,16 +44,8 @@ pub fn attend<T: Float, N: Size, S: Float>(
     }
 
     for first_key in range_stepped(0, problem.keys, TOKENS) {
-        let mut scores = dot_rows(
-            q,
-            place.queries,
-            place.first_token,
-            k,
-            place.keys,
-            first_key,
-            &mut stage,
-            tiles,
-        );
+        let mut scores = dot.next::<N, S>(q, k, &place, first_key, &mut stage);
+        let mark = (first_key + TOKENS) as u32;
         #[unroll]
         for i in 0..OWN {
             let mut top = tops[i];
@@ -54,32 +57,46 @@ pub fn attend<T: Float, N: Size, S: Float>(
                 scores.cells[i * OWN + j] = score;
                 top = max(top, score);
             }
-            stage.scratch[cell_row(i) * SIDE + cell_column(0)] = top;
+            if top > tops[i] + HEADROOM {
+                passed[0] = mark;
+            }
         }
-        sync_cube();
+        if workgroup_uniform_load(&passed[0]) == mark {
+            result.finish(&mut stage);
+            #[unroll]
+            for i in 0..OWN {
+                let mut top = tops[i];
+                #[unroll]
+                for j in 0..OWN {
+                    top = max(top, scores.cells[i * OWN + j]);
+                }
+                stage.scratch[cell_row(i) * SIDE + cell_column(0)] = top;
+            }
+            sync_cube();
+            #[unroll]
+            for i in 0..OWN {
+                let mut top = tops[i];
+                for unit in 0..rolled(SIDE) {
+                    top = max(top, stage.scratch[cell_row(i) * SIDE + unit]);
+                }
+                let fade = (tops[i] - top).exp();
+                tops[i] = top;
+                sums[i] *= fade;
+                #[unroll]
+                for j in 0..columns {
+                    result.cells[i * columns + j] *= fade;
+                }
+            }
+        }
         #[unroll]
-        for i in 0..OWN {
-            let mut top = tops[i];
-            for unit in 0..rolled(SIDE) {
-                top = max(top, stage.scratch[cell_row(i) * SIDE + unit]);
-            }
-            let fade = (tops[i] - top).exp();
-            tops[i] = top;
-            sums[i] *= fade;
-            #[unroll]
-            for j in 0..OWN {
-                scores.cells[i * OWN + j] = weight(scores.cells[i * OWN + j], top);
-                sums[i] += scores.cells[i * OWN + j];
-            }
-            #[unroll]
-            for j in 0..columns {
-                result.cells[i * columns + j] *= fade;
-            }
+        for cell in 0..OWN * OWN {
+            scores.cells[cell] = weight(scores.cells[cell], tops[cell / OWN]);
+            sums[cell / OWN] += scores.cells[cell];
         }
-        mix(&mut result, &scores, v, place.keys, first_key, place.first_channel, &mut stage, tiles);
-        result.finish(&mut stage);
+        mix.next::<N, S>(&mut result, &scores, v, &place, first_key, &mut stage);
     }
 
+    result.finish(&mut stage);
     #[unroll]
     for i in 0..OWN {
         stage.scratch[cell_row(i) * SIDE + cell_column(0)] = sums[i];
@@ -92,7 +109,7 @@ pub fn attend<T: Float, N: Size, S: Float>(
             sum += stage.scratch[cell_row(i) * SIDE + unit];
         }
         let sum = select(sum == 0.0, 1.0f32, sum);
-        write_row::<T>(out, &result, i, 1.0 / sum, place.queries, &place, columns);
+        write_row::<T>(out, &result, i, 1.0 / sum, &place, columns);
         let query = place.first_token + cell_row(i);
         if query < problem.queries && place.first_channel + cell_column(0) == 0 {
             log_sums[place.head * problem.queries + query] = tops[i] + sum.ln();

@@ -7,12 +7,12 @@ mod steps;
 
 use cubecl::prelude::*;
 
-use self::backward::{Gradient, differentiate, summarize};
+use self::backward::{differentiate, summarize};
 use self::forward::attend;
 use self::steps::ProblemLaunch;
 use super::{Attended, Attention};
-use crate::gpu::tile::{SIDE, Tile, UNITS};
-use crate::gpu::{Card, Family, launches, spread};
+use crate::gpu::tile::{SIDE, Tile, UNITS, Units};
+use crate::gpu::{Card, Path, launches, spread, stage};
 use crate::{DType, Tensor};
 
 /// Tokens along each side of a tile of scores.
@@ -29,19 +29,27 @@ pub struct Tiles {
 impl Tiles {
     /// The widest tiles that fit, cut so that a head's last one is not mostly padding.
     fn choose(card: &Card, head_size: usize, dtype: DType) -> Self {
-        let tiles = |columns: usize, units| {
-            Some(Self {
-                scores: Tile::new(TOKENS, TOKENS, units)?,
-                result: Tile::new(TOKENS, columns, units)?,
+        let tiles = |columns: usize, units: Option<Units>| {
+            // Twice the depth halves the barriers, unless it only adds padding.
+            let least = if units.is_some() { 32 } else { 16 };
+            let pays = move |depth: &usize| {
+                head_size.next_multiple_of(*depth) == head_size.next_multiple_of(least)
+            };
+            [2 * least, least].into_iter().filter(pays).filter_map(move |depth| {
+                Some(Self {
+                    scores: Tile::new([TOKENS, TOKENS, depth], units)?,
+                    result: Tile::new([TOKENS, columns, depth], units)?,
+                })
             })
         };
         let widths = (head_size.div_ceil(128)..=head_size)
             .map(|parts| head_size.div_ceil(parts).next_multiple_of(SIDE));
-        [card.units_for(Family::Attention, dtype), None]
+        [card.units_for(Path::AttentionUnits, dtype), None]
             .into_iter()
-            .flat_map(|units| widths.clone().filter_map(move |columns| tiles(columns, units)))
+            .flat_map(|units| widths.clone().flat_map(move |columns| tiles(columns, units)))
             .find(|tiles| {
-                tiles.widest().stage_bytes() + 4 * tiles.scratch_len() <= card.shared_bytes()
+                // The forward kernel's mark is aligned like the rest.
+                tiles.widest().stage_bytes() + 4 * tiles.scratch_len() + 32 <= card.shared_bytes()
             })
             .expect("64 portable columns fit the 16 KiB that every API guarantees")
     }
@@ -72,7 +80,7 @@ impl<'a> Launcher<'a> {
         #[cfg(test)]
         let scale =
             if card.sabotaged && tiles.scores.units.is_some() { 2.0 * scale } else { scale };
-        let lanes = if sizes.head_size.is_multiple_of(4) { 4 } else { 1 };
+        let lanes = stage::lanes([sizes.head_size]);
         Self {
             attention,
             tiles,
@@ -91,7 +99,7 @@ impl<'a> Launcher<'a> {
         let sizes = self.attention.sizes();
         let across = sizes.head_size.div_ceil(self.tiles.result.columns);
         let cubes = sizes.batch * sizes.heads * own.div_ceil(TOKENS) * across;
-        launches(cubes, 6 * TOKENS * others * sizes.head_size)
+        launches(cubes, 8 * TOKENS * others * sizes.head_size)
             .map(|cubes| (CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start)))
     }
 
@@ -116,7 +124,7 @@ impl<'a> Launcher<'a> {
     }
 
     fn bias(&self) -> BufferArg {
-        self.attention.bias.as_ref().map_or_else(|| self.attention.q.unread_arg(), Tensor::arg)
+        self.attention.q.arg_of(self.attention.bias.as_ref())
     }
 }
 
@@ -126,7 +134,7 @@ pub fn forward(card: &Card, attention: &Attention, out: &Tensor, log_sums: &Tens
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {
             attend::launch_unchecked(
-                &card.client,
+                card.launch(),
                 count,
                 CubeDim::new_1d(UNITS as u32),
                 launcher.lanes,
@@ -155,7 +163,7 @@ pub fn backward(
     let (launcher, sizes) = (Launcher::new(card, attention), attention.sizes());
     let (count, dim) = spread(attended.log_sums.count());
     summarize::launch(
-        &card.client,
+        card.launch(),
         count,
         dim,
         attended.out.arg(),
@@ -165,28 +173,29 @@ pub fn backward(
         launcher.problem(0),
         launcher.types[0],
     );
-    for (gradient, out, own, others) in [
-        (Gradient::Query, dq, sizes.queries, sizes.keys),
-        (Gradient::Key, dk, sizes.keys, sizes.queries),
-        (Gradient::Value, dv, sizes.keys, sizes.queries),
-    ] {
-        for (count, problem) in launcher.launches(own, others) {
+    let (queries, keys) =
+        (([&attention.q, grad], sizes.queries), ([&attention.k, &attention.v], sizes.keys));
+    for (owns_queries, out, (own, count), (others, other_count)) in
+        [(true, dq, queries, keys), (false, dk, keys, queries)]
+    {
+        for (count, problem) in launcher.launches(count, other_count) {
             // SAFETY: as in `forward`.
             unsafe {
                 differentiate::launch_unchecked(
-                    &card.client,
+                    card.launch(),
                     count,
                     CubeDim::new_1d(UNITS as u32),
                     launcher.lanes,
-                    attention.q.arg(),
-                    attention.k.arg(),
-                    attention.v.arg(),
-                    grad.arg(),
+                    own[0].arg(),
+                    own[1].arg(),
+                    others[0].arg(),
+                    others[1].arg(),
                     launcher.bias(),
                     summaries.arg(),
                     out.arg(),
+                    dv.arg(),
                     problem,
-                    gradient,
+                    owns_queries,
                     launcher.tiles,
                     launcher.types,
                 );

@@ -4,8 +4,8 @@ use cubecl::prelude::*;
 
 use super::{OWN, TOKENS, Tiles};
 use crate::attention::MASKED;
-use crate::gpu::stage::{self, View};
-use crate::gpu::tile::{Quad, SIDE, Stage, Sum, cell_column, cell_row, rolled};
+use crate::gpu::stage::{Feed, Order, View};
+use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, rolled};
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Problem {
@@ -31,23 +31,24 @@ pub struct Place {
     pub head: usize,
     pub first_token: usize,
     pub first_channel: usize,
-    pub queries: View,
-    pub keys: View,
+    /// The tokens of which it owns some, and those that it walks over.
+    pub own: View,
+    pub others: View,
 }
 
 /// Cubes count channels fastest, then tokens, then heads.
 #[cube]
-pub fn locate(problem: &Problem, tokens: usize, #[comptime] tiles: Tiles) -> Place {
+pub fn locate(problem: &Problem, own: usize, others: usize, #[comptime] tiles: Tiles) -> Place {
     let cube = problem.first_cube + CUBE_POS_X as usize;
     let channels = comptime!(tiles.result.columns);
-    let (across, down) = (problem.head_size.div_ceil(channels), tokens.div_ceil(TOKENS));
+    let (across, down) = (problem.head_size.div_ceil(channels), own.div_ceil(TOKENS));
     let head = cube / across / down;
     Place {
         head,
         first_token: cube / across % down * TOKENS,
         first_channel: cube % across * channels,
-        queries: head_view(problem, head, problem.queries),
-        keys: head_view(problem, head, problem.keys),
+        own: head_view(problem, head, own),
+        others: head_view(problem, head, others),
     }
 }
 
@@ -58,75 +59,112 @@ pub fn head_view(problem: &Problem, head: usize, tokens: usize) -> View {
     View { offset, rows: tokens, depth: problem.head_size, pitch }
 }
 
-/// The dot products of 64 tokens of `a` with 64 of `b`.
-#[cube]
-#[expect(clippy::too_many_arguments)]
-pub fn dot_rows<T: Float, N: Size, S: Float>(
-    a: &[Vector<T, N>],
-    a_view: View,
-    a_first: usize,
-    b: &[Vector<T, N>],
-    b_view: View,
-    b_first: usize,
-    stage: &mut Stage<S>,
-    #[comptime] tiles: Tiles,
-) -> Sum {
-    let tile = comptime!(tiles.scores);
-    let mut sum = Sum::new(tile);
-    for depth in range_stepped(0, a_view.depth, comptime!(tile.depth())) {
-        stage::along::<T, N, S>(a, a_view, a_first, depth, &mut stage.a, TOKENS, tile);
-        stage::along::<T, N, S>(b, b_view, b_first, depth, &mut stage.b, TOKENS, tile);
-        sum.add(&*stage);
-    }
-    sum.finish(stage);
-    sum
+/// The dot products of the cube's tokens with each 64 of the others in turn. What the next step
+/// needs is always on its way, and a head that fits one step is read only once.
+#[derive(CubeType)]
+pub struct Dot<T: Float> {
+    own: Feed<T>,
+    others: Feed<T>,
+    #[cube(comptime)]
+    tile: Tile,
 }
 
-/// Adds `weights` times 64 tokens of `source` to `result`.
+#[cube]
+impl<T: Float> Dot<T> {
+    pub fn new<N: Size>(
+        a: &[Vector<T, N>],
+        b: &[Vector<T, N>],
+        place: &Place,
+        #[comptime] tiles: Tiles,
+    ) -> Self {
+        let tile = comptime!(tiles.scores);
+        let mut own = Feed::<T>::new(TOKENS, Order::Along, tile);
+        let mut others = Feed::<T>::new(TOKENS, Order::Along, tile);
+        own.fetch::<N>(a, place.own, place.first_token, 0usize);
+        others.fetch::<N>(b, place.others, 0usize, 0usize);
+        Dot::<T> { own, others, tile }
+    }
+
+    pub fn next<N: Size, S: Float>(
+        &mut self,
+        a: &[Vector<T, N>],
+        b: &[Vector<T, N>],
+        place: &Place,
+        first: usize,
+        stage: &mut Stage<S>,
+    ) -> Sum {
+        let (tile, deep) = comptime!((self.tile, self.tile.depth));
+        let mut sum = Sum::new(tile);
+        for depth in range_stepped(0, place.own.depth, deep) {
+            self.own.store::<S>(&mut stage.a);
+            self.others.store::<S>(&mut stage.b);
+            let is_last = depth + deep >= place.own.depth;
+            let next = select(is_last, 0, depth + deep);
+            if next != depth {
+                self.own.fetch::<N>(a, place.own, place.first_token, next);
+            }
+            self.others.fetch::<N>(b, place.others, select(is_last, first + TOKENS, first), next);
+            sum.add(&*stage);
+        }
+        sum.finish(stage);
+        sum
+    }
+}
+
+/// Adds weights times each 64 of the other tokens in turn to a result.
 ///
 /// A unit's four weights in a row belong to tokens 16 apart. It stages them as one quad, and the
 /// tokens are staged interleaved to match, which a sum does not mind.
+#[derive(CubeType)]
+pub struct Mix<T: Float> {
+    feed: Feed<T>,
+    #[cube(comptime)]
+    tile: Tile,
+}
+
 #[cube]
-#[expect(clippy::too_many_arguments)]
-pub fn mix<T: Float, N: Size, S: Float>(
-    result: &mut Sum,
-    weights: &Sum,
-    source: &[Vector<T, N>],
-    view: View,
-    first_token: usize,
-    first_channel: usize,
-    stage: &mut Stage<S>,
-    #[comptime] tiles: Tiles,
-) {
-    let tile = comptime!(tiles.result);
-    let quads = comptime!(tile.depth() / 4);
-    let channels =
-        View { offset: view.offset, rows: view.depth, depth: view.rows, pitch: view.pitch };
-    for piece in 0..rolled(comptime!(SIDE / quads)) {
-        if cell_column(0) / quads == piece {
-            #[unroll]
-            for i in 0..OWN {
-                let mut quad = Quad::<S>::zeroed();
-                #[unroll]
-                for j in 0..OWN {
-                    quad.insert(j, S::cast_from(weights.cells[i * OWN + j]));
-                }
-                stage.a[cell_row(i) * comptime!(tile.pitch()) + cell_column(0) % quads] = quad;
-            }
-        }
-        let (first, columns) = (first_token + piece * quads, comptime!(tile.columns));
-        stage::across::<T, N, S>(
-            source,
-            channels,
-            first_channel,
-            first,
-            &mut stage.b,
-            SIDE,
-            columns,
-            tile,
-        );
-        result.add(&*stage);
+impl<T: Float> Mix<T> {
+    pub fn new<N: Size>(source: &[Vector<T, N>], place: &Place, #[comptime] tiles: Tiles) -> Self {
+        let tile = comptime!(tiles.result);
+        let mut feed = Feed::<T>::new(comptime!(tile.columns), Order::Interleaved, tile);
+        feed.fetch::<N>(source, turned(place.others), place.first_channel, 0usize);
+        Mix::<T> { feed, tile }
     }
+
+    pub fn next<N: Size, S: Float>(
+        &mut self,
+        result: &mut Sum,
+        weights: &Sum,
+        source: &[Vector<T, N>],
+        place: &Place,
+        first: usize,
+        stage: &mut Stage<S>,
+    ) {
+        let (quads, pitch) = comptime!((self.tile.quads(), self.tile.pitch()));
+        for piece in 0..rolled(comptime!(SIDE / quads)) {
+            if cell_column(0) / quads == piece {
+                #[unroll]
+                for i in 0..OWN {
+                    let mut quad = Quad::<S>::zeroed();
+                    #[unroll]
+                    for j in 0..OWN {
+                        quad.insert(j, S::cast_from(weights.cells[i * OWN + j]));
+                    }
+                    stage.a[cell_row(i) * pitch + cell_column(0) % quads] = quad;
+                }
+            }
+            self.feed.store::<S>(&mut stage.b);
+            let next = first + select((piece + 1) * quads < SIDE, (piece + 1) * quads, TOKENS);
+            self.feed.fetch::<N>(source, turned(place.others), place.first_channel, next);
+            result.add(&*stage);
+        }
+    }
+}
+
+/// With channels for rows, and tokens to sum over.
+#[cube]
+fn turned(view: View) -> View {
+    View { offset: view.offset, rows: view.depth, depth: view.rows, pitch: view.pitch }
 }
 
 /// A dot product made a score: scaled, biased and masked.
@@ -162,10 +200,10 @@ pub fn write_row<T: Float>(
     result: &Sum,
     #[comptime] i: usize,
     factor: f32,
-    view: View,
     place: &Place,
     #[comptime] columns: usize,
 ) {
+    let view = place.own;
     #[unroll]
     for j in 0..columns {
         let (token, channel) =

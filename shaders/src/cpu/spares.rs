@@ -1,0 +1,56 @@
+//! Keeps the memory of dropped tensors for the next ones. Memory that goes back to the system has
+//! to be faulted in and cleared again, which took a twelfth of a step.
+
+use std::collections::VecDeque;
+
+/// The allocator serves anything smaller well enough.
+const LEAST_WORDS: usize = 1 << 14;
+
+/// Oldest first.
+#[derive(Default)]
+pub struct Spares {
+    buffers: VecDeque<Vec<u32>>,
+    bytes: u64,
+}
+
+impl Spares {
+    pub fn keep(&mut self, words: Vec<u32>) {
+        if words.len() >= LEAST_WORDS {
+            self.bytes += 4 * words.len() as u64;
+            self.buffers.push_back(words);
+        }
+    }
+
+    /// `len` words with any contents. At most `room` bytes stay spare.
+    pub fn take(&mut self, len: usize, room: u64) -> Vec<u32> {
+        let fitting = (len >= LEAST_WORDS)
+            .then(|| self.buffers.iter().rposition(|words| words.len() == len))
+            .flatten();
+        let found = fitting.map(|place| self.remove(place));
+        while self.bytes > room {
+            self.remove(0);
+        }
+        found.unwrap_or_else(|| vec![0; len])
+    }
+
+    fn remove(&mut self, place: usize) -> Vec<u32> {
+        let words = self.buffers.remove(place).expect("only kept buffers are counted");
+        self.bytes -= 4 * words.len() as u64;
+        words
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_used_again_and_never_outgrows_its_room() {
+        let mut spares = Spares::default();
+        (1..=3).for_each(|size| spares.keep(vec![size as u32; size * LEAST_WORDS]));
+        assert_eq!(spares.take(2 * LEAST_WORDS, u64::MAX)[0], 2);
+        assert_eq!(spares.take(5, 12 * LEAST_WORDS as u64), [0; 5]);
+        assert_eq!(spares.take(LEAST_WORDS, u64::MAX)[0], 0);
+        assert_eq!((spares.take(3 * LEAST_WORDS, 0)[0], spares.bytes), (3, 0));
+    }
+}

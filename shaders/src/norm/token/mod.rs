@@ -1,0 +1,54 @@
+//! Layer norm and RMS norm, with fixed weights or modulated, each way in one launch.
+
+mod cpu;
+mod gpu;
+
+use crate::device::Engine;
+use crate::{DType, Tensor};
+
+/// Each token's channels normalized, times `offset + weight`, plus `bias`.
+#[derive(Clone)]
+pub struct TokenNorm {
+    pub epsilon: f32,
+    /// Whether the mean is taken off. RMS norm leaves it.
+    pub centred: bool,
+    /// Both have one row, or one for each picture. Without a weight the factor is 1.
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub offset: f32,
+}
+
+impl TokenNorm {
+    pub fn apply(&self, x: &Tensor, dtype: DType) -> Tensor {
+        let mut out = Tensor::empty(x.device(), x.shape(), dtype);
+        match x.device().run("token norm", 0, x.byte_size() + out.byte_size()).engine {
+            Engine::Cpu => out.update(|out| cpu::apply(self, x, out)),
+            Engine::Gpu(card) => gpu::apply(card, self, x, &out),
+            Engine::Idle => {}
+        }
+        out
+    }
+
+    /// The gradient of `x`, from `grad`, that of the result, plus any `earlier` one of `x`'s type.
+    pub fn input_gradient(&self, x: &Tensor, grad: &Tensor, earlier: Option<&Tensor>) -> Tensor {
+        assert_eq!(grad.count(), x.count());
+        assert!(earlier.is_none_or(|own| (own.count(), own.dtype()) == (x.count(), x.dtype())));
+        let mut out = x.empty_like();
+        let touched = 2 * x.byte_size() + grad.byte_size() + earlier.map_or(0, Tensor::byte_size);
+        match x.device().run("token norm's gradient", 0, touched).engine {
+            Engine::Cpu => out.update(|out| cpu::differentiate(self, x, grad, earlier, out)),
+            Engine::Gpu(card) => gpu::differentiate(card, self, [x, grad], earlier, &out),
+            Engine::Idle => {}
+        }
+        out
+    }
+
+    /// How many of `x`'s tokens share a row of the weights, and the weights' type.
+    fn sharing(&self, x: &Tensor) -> (usize, DType) {
+        let all = || self.weight.iter().chain(&self.bias).map(|own| (own.count(), own.dtype()));
+        let (count, dtype) = all().next().unwrap_or((x.width(), DType::F32));
+        assert!(all().all(|own| own == (count, dtype)));
+        assert!(count.is_multiple_of(x.width()) && x.count().is_multiple_of(count));
+        (x.count() / count, dtype)
+    }
+}
