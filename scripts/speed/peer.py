@@ -1,0 +1,167 @@
+"""PyTorch's side of scripts/speed/compare.py. Each command prints one JSON object.
+
+    peer.py step FAMILY PIXELS    a LoRA step of diffusers and PEFT, with and without gradient checkpointing
+    peer.py attention TOKENS      scaled_dot_product_attention, forward and backward, 8 heads of 40
+    peer.py write FOLDER          a full-size SD 1.5 with random weights, in f16
+    peer.py load FOLDER           loads it as a trainer would
+
+A step has rank 16 on every linear layer of the transformers, f32 adapters under autocast, fused AdamW, clipping, and
+cached latents and text. Weights are random, since time and memory do not depend on their values.
+"""
+
+import argparse
+import json
+import re
+import resource
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
+from transformers import CLIPTextConfig, CLIPTextModel
+
+DOODLE = Path(__file__).resolve().parents[2] / "examples/doodle/model"
+SDXL = {
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+
+
+def denoiser(family: str) -> Any:
+    """In all else, diffusers' defaults are the sizes of SD 1.5 and of FLUX."""
+    if family == "flux":
+        return FluxTransformer2DModel(guidance_embeds=True)
+    return UNet2DConditionModel(**(SDXL if family == "sdxl" else {"cross_attention_dim": 768, "sample_size": 64}))
+
+
+def inputs(family: str, pixels: int, batch: int) -> dict[str, Any]:
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(batch, *shape)
+
+    if family == "flux":
+        patches = (pixels // 16) ** 2
+        return {
+            "hidden_states": normal(patches, 64),
+            "encoder_hidden_states": normal(512, 4096),
+            "pooled_projections": normal(768),
+            "timestep": torch.rand(batch),
+            "guidance": torch.ones(batch),
+            "img_ids": torch.randn(patches, 3),
+            "txt_ids": torch.randn(512, 3),
+        }
+    return {
+        "sample": normal(4, pixels // 8, pixels // 8),
+        "timestep": torch.tensor([500]),
+        "encoder_hidden_states": normal(77, 2048 if family == "sdxl" else 768),
+        "added_cond_kwargs": {"text_embeds": normal(1280), "time_ids": normal(6)} if family == "sdxl" else None,
+    }
+
+
+def timed(work: Callable[[], object], gpu: bool) -> dict[str, float]:
+    """As `lorakiln bench` does: the median of the last 8 of 11 runs on a GPU, and of 2 of 3 on the CPU."""
+    if gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    times = []
+    for _ in range(11 if gpu else 3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    peak = torch.cuda.max_memory_reserved() if gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"seconds": statistics.median(times[3 if gpu else 1 :]), "bytes": peak}
+
+
+def step(family: str, pixels: int, batch: int, device: str, dtype: torch.dtype) -> dict[str, Any]:
+    from peft import LoraConfig
+
+    torch.set_default_dtype(dtype)
+    with torch.device(device):
+        model, given = denoiser(family).train().requires_grad_(False), inputs(family, pixels, batch)
+    torch.set_default_dtype(torch.float32)
+    linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    targets = [name for name in linear if re.search("attentions|transformer_blocks", name)]
+    model.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=targets))
+    adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in adapters:
+        weight.data = weight.data.float()
+    optimizer, gpu = torch.optim.AdamW(adapters, lr=1e-4, fused=True), device == "cuda"
+
+    def once() -> float:
+        with torch.autocast(device, dtype=torch.bfloat16, enabled=gpu):
+            prediction = model(**given).sample.float()
+        loss = (prediction - torch.randn_like(prediction)).square().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(adapters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    results = {}
+    for setting in ("checkpointing", "plain"):
+        (model.disable_gradient_checkpointing if setting == "plain" else model.enable_gradient_checkpointing)()
+        try:
+            results[setting] = timed(once, gpu)
+        except torch.OutOfMemoryError:
+            optimizer.zero_grad()
+    return results
+
+
+def attention(tokens: int, device: str, dtype: torch.dtype) -> dict[str, Any]:
+    q, k, v, grad = (torch.randn(1, 8, tokens, 40, device=device, dtype=dtype, requires_grad=True) for _ in range(4))
+
+    def once() -> float:
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        return float(torch.autograd.grad(out, (q, k, v), grad)[2][0, 0, 0, 0].item())
+
+    return {"plain": timed(once, device == "cuda")}
+
+
+def write(folder: Path) -> dict[str, Any]:
+    shutil.copytree(DOODLE, folder, ignore=shutil.ignore_patterns("unet", "vae", "text_encoder"))
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    vae = AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks)
+    clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
+    for name, network in (("unet", denoiser("sd15")), ("vae", vae), ("text_encoder", clip)):
+        network.half().save_pretrained(folder / name)
+    return {}
+
+
+def load(folder: Path, device: str, dtype: torch.dtype) -> dict[str, Any]:
+    from diffusers import StableDiffusionPipeline
+
+    start = time.perf_counter()
+    StableDiffusionPipeline.from_pretrained(folder, torch_dtype=dtype, safety_checker=None).to(device)
+    return {"after_imports": time.perf_counter() - start}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["step", "attention", "write", "load"])
+    parser.add_argument("words", nargs="+")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--batch", type=int, default=1)
+    args = parser.parse_args()
+    first, where = args.words[0], (args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
+    commands: dict[str, Callable[[], dict[str, Any]]] = {
+        "step": lambda: step(first, int(args.words[1]), args.batch, *where),
+        "attention": lambda: attention(int(first), *where),
+        "write": lambda: write(Path(first)),
+        "load": lambda: load(Path(first), *where),
+    }
+    print(json.dumps(commands[args.command]()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
