@@ -36,12 +36,20 @@ pub enum Event {
     Step {
         /// Counted from 1.
         step: usize,
-        /// The mean squared error of this step's batch.
+        /// The loss of this step's batch.
         loss: f32,
         /// The learning rate of this step.
         learning_rate: f32,
         /// How long it took.
         seconds: f64,
+    },
+    /// The loss of the held-out pictures was measured, with the same noise and timesteps as before.
+    #[non_exhaustive]
+    HeldOut {
+        /// The steps taken so far.
+        step: usize,
+        /// Their mean squared error.
+        loss: f32,
     },
     /// A LoRA or a sample picture was written.
     #[non_exhaustive]

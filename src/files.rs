@@ -1,12 +1,56 @@
-//! Writing files so that no failure leaves half of one.
+//! Reading text as people save it, and writing files so that no failure leaves half of one.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use encoding_rs::{UTF_8, WINDOWS_1252};
 use tempfile::NamedTempFile;
 
+use crate::config::size::describe;
 use crate::error::{Error, Result};
+
+/// A file of at most `most` bytes, in UTF-8, UTF-16 or Windows-1252.
+pub fn read_text(path: &Path, most: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| {
+        let is_small = file.metadata()?.len() <= most;
+        Ok(is_small && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most)
+    });
+    if !read.map_err(|error| Error::reading(path, &error))? {
+        return Err(Error::file(
+            path,
+            format!("is larger than such a file may be, {}", describe(most)),
+            "check that it is the right file",
+        ));
+    }
+    let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    let (text, _, damaged) = encoding.decode(&bytes);
+    if damaged || text.contains('\0') {
+        return Err(Error::file(path, "is not plain text", "save it again as UTF-8"));
+    }
+    Ok(text.into())
+}
+
+/// In lower case.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Fails if the disk of `folder` says that it has no room for `bytes`, which `what` will take.
+pub fn check_room(folder: &Path, bytes: u64, what: &str, remedy: &str) -> Result {
+    // Some network drives say that they have no size at all.
+    let stats = fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0);
+    let Some(free) = stats.map(|stats| stats.available_space()).filter(|free| *free < bytes) else {
+        return Ok(());
+    };
+    let cause = format!(
+        "is on a disk with {} free, and {what} will take {}",
+        describe(free),
+        describe(bytes)
+    );
+    Err(Error::file(folder, cause, format!("make room there, or {remedy}")))
+}
 
 /// Replaces the file at `path` all at once.
 pub fn write(path: &Path, bytes: &[u8]) -> Result {
@@ -72,11 +116,26 @@ pub fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Removes what killed programs left of their writing to `path`. Nobody may be writing to it now.
+pub fn remove_drafts(path: &Path) {
+    let (files, prefix) =
+        (fs::read_dir(folder(path)).into_iter().flatten().flatten(), draft_prefix(path));
+    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)) {
+        // One that stays only takes room.
+        fs::remove_file(file.path()).ok();
+    }
+}
+
+fn draft_prefix(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    format!(".lorakiln-{}-", &blake3::hash(name).to_hex()[..12])
+}
+
 fn draft(path: &Path) -> Result<NamedTempFile> {
     // Unlike tempfile's own files, this one gets the usual permissions.
     let create = |draft: &Path| fs::File::create_new(draft);
     tempfile::Builder::new()
-        .prefix(".lorakiln-")
+        .prefix(&draft_prefix(path))
         .make_in(folder(path), create)
         .map_err(|error| Error::writing(path, error.kind()))
 }

@@ -1,10 +1,13 @@
-//! What the library's own tests share: a tiny model, and a GPU if there is one.
+//! What the library's own tests share: a tiny model, a GPU if there is one, and damage.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
 
 use lorakiln_shaders::DType;
+use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::device::{self, Adapter};
@@ -160,4 +163,65 @@ pub fn distance(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     let squares: f32 = a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum();
     (squares / b.iter().map(|b| b * b).sum::<f32>()).sqrt()
+}
+
+/// `bytes`, cut short or with something else in place of a few of the first `within`.
+pub fn damaged(bytes: Vec<u8>, within: usize) -> impl Strategy<Value = Vec<u8>> {
+    let telling: [&[u8]; 10] = [
+        b"",
+        b"\0",
+        b"-",
+        b"9",
+        b"99999999999999999999",
+        b"1e999",
+        b"[",
+        b"\"",
+        b"\xFF\xFF\xFF\x7F",
+        b"0",
+    ];
+    let patch = prop_oneof![
+        prop::sample::select(telling.to_vec()).prop_map(Vec::from),
+        prop::collection::vec(any::<u8>(), 1..4)
+    ];
+    (0..bytes.len().min(within), patch, 0..8usize).prop_map(move |(at, patch, way)| {
+        let replaced =
+            [patch.len(), patch.len(), patch.len(), patch.len(), 0, 1, 6, usize::MAX][way];
+        [&bytes[..at], &patch, bytes.get(at.saturating_add(replaced)..).unwrap_or_default()]
+            .concat()
+    })
+}
+
+thread_local! {
+    static LARGEST: Cell<usize> = const { Cell::new(0) };
+}
+
+/// The result of `work`, and the most bytes that it asked for at once on this thread.
+pub fn largest_allocation<R>(work: impl FnOnce() -> R) -> (R, usize) {
+    LARGEST.set(0);
+    (work(), LARGEST.get())
+}
+
+struct Watched;
+
+#[global_allocator]
+static ALLOCATOR: Watched = Watched;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Watched {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LARGEST.set(LARGEST.get().max(layout.size()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        LARGEST.set(LARGEST.get().max(layout.size()));
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(memory, layout) }
+    }
 }

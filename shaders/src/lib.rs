@@ -14,6 +14,7 @@ pub mod attention;
 pub mod check;
 mod cpu;
 mod device;
+pub mod dropout;
 mod dtype;
 mod gpu;
 pub mod layout;

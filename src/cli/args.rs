@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::flags::{Model, Picture, Run};
+use super::flags::{Model, Picture, over};
+use super::run::{Folder, Run};
 use crate::config::{DeviceName, Hardware, Precision, Quantize};
 
 /// Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU.
@@ -14,25 +15,32 @@ use crate::config::{DeviceName, Hardware, Precision, Quantize};
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
-    /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N]
-    #[arg(long, global = true, help_heading = "Hardware", default_value = "auto", value_parser = device)]
-    device: DeviceChoice,
+    #[command(flatten)]
+    pub hardware: HardwareFlags,
+    /// Print one JSON object a line
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct HardwareFlags {
+    /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N] [default: auto]
+    #[arg(long, global = true, help_heading = "Hardware", value_parser = device)]
+    device: Option<DeviceChoice>,
     /// The denoiser's precision; auto is f16 on a GPU, or bf16 for FLUX, and f32 on the CPU
-    #[arg(long, global = true, help_heading = "Hardware", default_value = "auto", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
-    precision: Precision,
+    #[arg(long, global = true, help_heading = "Hardware", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
+    precision: Option<Precision>,
     /// The most GPU memory to take, such as 4GiB [default: what is free]
     #[arg(long, global = true, help_heading = "Hardware", value_name = "SIZE", value_parser = bytes)]
     vram: Option<u64>,
     /// The most host memory to take, such as 8GiB [default: what is free]
     #[arg(long, global = true, help_heading = "Hardware", value_name = "SIZE", value_parser = bytes)]
     ram: Option<u64>,
-    /// Print one JSON object a line
-    #[arg(long, global = true, display_order = 100)]
-    pub json: bool,
 }
 
-/// `None` is auto. Under its own name, clap does not take this for an optional flag.
-type DeviceChoice = Option<DeviceName>;
+/// `None` is auto.
+#[derive(Clone, Copy)]
+struct DeviceChoice(Option<DeviceName>);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -43,23 +51,25 @@ pub enum Command {
         out: PathBuf,
     },
     /// Train a LoRA; the same command again resumes it
-    Train {
-        #[command(flatten)]
-        run: Run,
-        /// The LoRA to write
-        #[arg(long, value_name = "FILE.safetensors", display_order = 2)]
-        out: PathBuf,
-    },
+    Train(Run),
     /// Say where a run would go and what memory it would take
     Plan {
         #[command(flatten)]
         run: Run,
-        /// As for train; nothing is written
-        #[arg(long, value_name = "FILE.safetensors", display_order = 2)]
-        out: Option<PathBuf>,
         /// Rehearse the run on the device, for its true peak and its length
         #[arg(long)]
         measure: bool,
+    },
+    /// Show what a run would train on, and warn of what looks wrong
+    Data {
+        /// The folder of pictures, or a config
+        #[arg(value_name = "DIR")]
+        source: PathBuf,
+        /// Write each picture here, as the trainer sees it
+        #[arg(long, value_name = "DIR")]
+        export: Option<PathBuf>,
+        #[command(flatten)]
+        folder: Folder,
     },
     /// Draw a picture
     Sample(Picture),
@@ -108,9 +118,14 @@ pub enum Benchmark {
     Attention,
 }
 
-impl Arguments {
-    pub fn hardware(&self) -> Hardware {
-        Hardware { device: self.device, precision: self.precision, vram: self.vram, ram: self.ram }
+impl HardwareFlags {
+    /// Overrides what a config says.
+    pub fn over(self, mut hardware: Hardware) -> Hardware {
+        over(&mut hardware.device, self.device.map(|DeviceChoice(name)| name));
+        over(&mut hardware.precision, self.precision);
+        over(&mut hardware.vram, self.vram);
+        over(&mut hardware.ram, self.ram);
+        hardware
     }
 }
 
@@ -124,9 +139,11 @@ pub fn word<T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
 
 fn device(text: &str) -> Result<DeviceChoice, String> {
     if text == "auto" {
-        Ok(None)
+        Ok(DeviceChoice(None))
     } else {
-        text.parse().map(Some).map_err(|error: crate::Error| error.remedy().into())
+        text.parse()
+            .map(|name| DeviceChoice(Some(name)))
+            .map_err(|error: crate::Error| error.remedy().into())
     }
 }
 

@@ -1,75 +1,19 @@
-//! The flags of a run and of a picture, and the configs that they make.
+//! The flags of a model and of a picture, and the configs that they make.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::args::word;
-use crate::config::{
-    AdapterOptions, Fallback, FlowOptions, Hardware, ModelOptions, Naming, Prediction, Quantize,
-    SampleConfig, Sampler, Timesteps, TrainConfig,
-};
-
-#[derive(Args)]
-pub struct Run {
-    #[command(flatten)]
-    model: Model,
-    /// The folder of pictures, each with its caption in a .txt file of the same name
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
-    /// Optimizer steps [default: enough to see each picture 100 times, and 1000 to 3000 in all]
-    #[arg(long, value_name = "N", conflicts_with = "epochs")]
-    steps: Option<usize>,
-    /// Passes over the pictures, in place of --steps
-    #[arg(long, value_name = "N")]
-    epochs: Option<usize>,
-    /// Pictures in each optimizer step; memory never limits it
-    #[arg(long, value_name = "N", default_value_t = usual().batch)]
-    batch: usize,
-    /// The side of a square picture; other shapes get the same area [default: the model's own]
-    #[arg(long, value_name = "N")]
-    resolution: Option<usize>,
-    /// The LoRA's rank
-    #[arg(long, value_name = "N", default_value_t = usual().rank)]
-    rank: usize,
-    /// Scales the LoRA by alpha / rank [default: the rank]
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    alpha: Option<f32>,
-    /// The peak learning rate
-    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = usual().learning_rate)]
-    lr: f32,
-    /// Decides the order of the pictures and all noise
-    #[arg(long, value_name = "N", default_value_t = usual().seed)]
-    seed: u64,
-    /// The caption of pictures that have none
-    #[arg(long, value_name = "TEXT")]
-    caption: Option<String>,
-    /// A word to put at the start of each caption that lacks it
-    #[arg(long, value_name = "WORD")]
-    trigger: Option<String>,
-    /// Also save the LoRA after every N steps
-    #[arg(long, value_name = "N")]
-    save_every: Option<usize>,
-    /// Draw this before the first step and after the last; may be repeated
-    #[arg(long, value_name = "TEXT")]
-    sample_prompt: Vec<String>,
-    /// Also draw the prompts after every N steps
-    #[arg(long, value_name = "N")]
-    sample_every: Option<usize>,
-    /// What to do while no plan fits the GPU
-    #[arg(long, default_value = "cpu", value_parser = word::<Fallback>(&["cpu", "wait", "stop"]))]
-    fallback: Fallback,
-    #[command(flatten)]
-    adapter: Adapter,
-    #[command(flatten)]
-    flow: Flow,
-}
+use crate::config::{Hardware, ModelOptions, Prediction, Quantize, SampleConfig, Sampler};
+use crate::error::{Error, Result};
+use crate::event::Event;
 
 #[derive(Args)]
 pub struct Model {
     /// A checkpoint (.safetensors, .ckpt or GGUF), a diffusers folder or a Hugging Face id
     #[arg(long)]
-    model: PathBuf,
+    model: Option<PathBuf>,
     /// A VAE in place of the model's own
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     vae: Option<PathBuf>,
@@ -100,69 +44,6 @@ pub struct Model {
     /// Pack the frozen transformers while loading; it changes the result a little
     #[arg(long, help_heading = "Model", value_parser = word::<Quantize>(&["int8", "nf4"]))]
     quantize: Option<Quantize>,
-}
-
-#[derive(Args)]
-struct Adapter {
-    /// Adapt the CLIP text encoders too
-    #[arg(long, help_heading = "LoRA")]
-    text_lora: bool,
-    /// Their peak learning rate; implies --text-lora [default: half of --lr]
-    #[arg(long, help_heading = "LoRA", value_name = "X", allow_negative_numbers = true)]
-    text_lr: Option<f32>,
-    /// Adapt the UNet's resnets too (LoCon), their 3x3 kernels at this rank
-    #[arg(long, help_heading = "LoRA", value_name = "N")]
-    conv_rank: Option<usize>,
-    /// Those kernels' alpha [default: their rank]
-    #[arg(long, help_heading = "LoRA", value_name = "X", allow_negative_numbers = true)]
-    conv_alpha: Option<f32>,
-    /// Learn a magnitude for each input too (DoRA)
-    #[arg(long, help_heading = "LoRA")]
-    dora: bool,
-    /// Adapt only the denoiser's layers whose names contain one of these
-    #[arg(long, help_heading = "LoRA", value_name = "TEXT,...", value_delimiter = ',')]
-    layers: Vec<String>,
-    /// Leave out those whose names contain one of these
-    #[arg(long, help_heading = "LoRA", value_name = "TEXT,...", value_delimiter = ',')]
-    skip_layers: Vec<String>,
-    /// Go on from this LoRA, with its layers, ranks and alphas
-    #[arg(long, help_heading = "LoRA", value_name = "FILE", conflicts_with_all = ["rank", "alpha"])]
-    from_lora: Option<PathBuf>,
-    /// How the file names its tensors
-    #[arg(long, help_heading = "LoRA", default_value = "kohya", value_parser = word::<Naming>(&["kohya", "diffusers"]))]
-    naming: Naming,
-}
-
-#[derive(Args)]
-struct Flow {
-    /// How the share of noise is drawn
-    #[arg(long, help_heading = "FLUX's timesteps", default_value = "sigmoid", value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode"]))]
-    timesteps: Timesteps,
-    /// Shift it towards pure noise; 1 leaves it [default: by the picture's size, 3.16 at 1024 px]
-    #[arg(
-        long,
-        help_heading = "FLUX's timesteps",
-        value_name = "X",
-        allow_negative_numbers = true
-    )]
-    flow_shift: Option<f32>,
-    /// The deviation of the normal draw [default: 1; the scale of mode, 1.29]
-    #[arg(
-        long,
-        help_heading = "FLUX's timesteps",
-        value_name = "X",
-        allow_negative_numbers = true
-    )]
-    timestep_scale: Option<f32>,
-    /// The mean of the normal draw
-    #[arg(
-        long,
-        help_heading = "FLUX's timesteps",
-        value_name = "X",
-        allow_negative_numbers = true,
-        default_value_t = 0.0
-    )]
-    timestep_mean: f32,
 }
 
 #[derive(Args)]
@@ -205,87 +86,52 @@ pub struct Picture {
 }
 
 impl Model {
-    pub fn into_parts(self) -> (PathBuf, ModelOptions) {
-        let Self {
-            model,
-            vae,
-            clip_l,
-            t5,
-            t5_tokenizer,
-            t5_mask,
-            prediction,
-            zero_snr,
-            clip_skip,
-            max_tokens,
-            quantize,
-        } = self;
-        (
-            model,
-            ModelOptions {
-                vae,
-                clip_l,
-                t5,
-                t5_tokenizer,
-                prediction,
-                zero_snr,
-                clip_skip,
-                max_tokens,
-                t5_mask,
-                quantize,
-            },
-        )
-    }
-}
-
-impl Run {
-    pub fn config(self, out: PathBuf, hardware: Hardware) -> TrainConfig {
-        let ((model, model_options), adapter, flow) =
-            (self.model.into_parts(), self.adapter, self.flow);
-        TrainConfig {
-            model,
-            model_options,
-            data: self.data,
-            out,
-            steps: self.steps,
-            epochs: self.epochs,
-            batch: self.batch,
-            resolution: self.resolution,
-            rank: self.rank,
-            alpha: self.alpha,
-            adapter: AdapterOptions {
-                text: adapter.text_lora,
-                text_learning_rate: adapter.text_lr,
-                conv_rank: adapter.conv_rank,
-                conv_alpha: adapter.conv_alpha,
-                dora: adapter.dora,
-                layers: adapter.layers,
-                skip_layers: adapter.skip_layers,
-                from: adapter.from_lora,
-                naming: adapter.naming,
-            },
-            flow: FlowOptions {
-                timesteps: flow.timesteps,
-                shift: flow.flow_shift,
-                scale: flow.timestep_scale,
-                mean: flow.timestep_mean,
-            },
-            learning_rate: self.lr,
-            seed: self.seed,
-            caption: self.caption,
-            trigger: self.trigger,
-            save_every: self.save_every,
-            sample_prompts: self.sample_prompt,
-            sample_every: self.sample_every,
-            fallback: self.fallback,
-            hardware,
+    /// Overrides what a config says.
+    pub fn apply(self, model: &mut PathBuf, options: &mut ModelOptions, report: &dyn Fn(Event)) {
+        let parts = [
+            (&mut options.vae, self.vae),
+            (&mut options.clip_l, self.clip_l),
+            (&mut options.t5, self.t5),
+        ];
+        for (own, given) in parts {
+            // The config may have come from another computer, with the model that --model replaces.
+            let is_gone = |path: &mut PathBuf| {
+                self.model.is_some()
+                    && given.is_none()
+                    && path.extension().is_some()
+                    && !path.exists()
+            };
+            if let Some(path) = own.take_if(is_gone) {
+                report(Event::notice(format!(
+                    "the config's `{}` does not exist, so that part comes from --model",
+                    path.display()
+                )));
+            }
+            over(own, given);
         }
+        over(model, self.model);
+        over(&mut options.t5_tokenizer, self.t5_tokenizer);
+        over(&mut options.prediction, self.prediction);
+        over(&mut options.zero_snr, self.zero_snr);
+        over(&mut options.clip_skip, self.clip_skip);
+        over(&mut options.max_tokens, self.max_tokens);
+        over(&mut options.quantize, self.quantize);
+        options.t5_mask |= self.t5_mask;
+    }
+
+    /// For a command that has no config.
+    pub fn into_parts(self) -> Result<(PathBuf, ModelOptions)> {
+        self.model.as_ref().ok_or_else(|| Error::input("no model is named", "add --model"))?;
+        let (mut model, mut options) = Default::default();
+        self.apply(&mut model, &mut options, &|_| ());
+        Ok((model, options))
     }
 }
 
 impl Picture {
-    pub fn config(self, hardware: Hardware) -> SampleConfig {
-        let (model, model_options) = self.model.into_parts();
-        SampleConfig {
+    pub fn config(self, hardware: Hardware) -> Result<SampleConfig> {
+        let (model, model_options) = self.model.into_parts()?;
+        Ok(SampleConfig {
             model,
             model_options,
             lora: self.lora,
@@ -300,16 +146,19 @@ impl Picture {
             seed: self.seed,
             noise: self.noise,
             hardware,
-        }
+        })
     }
 }
 
-fn usual() -> TrainConfig {
-    TrainConfig::new("", "", "")
+/// Changes a setting if its flag was given.
+pub fn over<T, S: From<T>>(setting: &mut S, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value.into();
+    }
 }
 
-fn sides(text: &str) -> Result<(usize, usize), &'static str> {
-    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+pub fn sides(text: &str) -> Result<(usize, usize), &'static str> {
+    let (width, height) = text.split_once(['x', 'X', '×', ',']).unwrap_or((text, text));
     width
         .parse()
         .ok()

@@ -3,6 +3,7 @@
 mod args;
 mod flags;
 mod inspection;
+mod run;
 mod terminal;
 mod timing;
 
@@ -17,9 +18,10 @@ use indicatif::HumanDuration;
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use crate::commands::replay::Replay;
-use crate::commands::{bench, demo, devices, plan, replay, sample};
-use crate::config::TrainConfig;
+use crate::commands::{bench, data, demo, devices, plan, replay, sample};
+use crate::config::foreign::Flags;
 use crate::config::size::describe;
+use crate::config::{Hardware, TrainConfig};
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
 use crate::models::Family;
@@ -33,7 +35,13 @@ static STOP: AtomicBool = AtomicBool::new(false);
 
 /// Runs the `lorakiln` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
-    let arguments = Arguments::parse();
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let (flags, arguments) = (Flags::extract(&mut words), Arguments::parse_from(words));
+    let arguments = match arguments.command {
+        Command::Train(_) | Command::Plan { .. } | Command::Data { .. } => arguments,
+        // No other command takes kohya's flags, and clap says so.
+        _ => Arguments::parse(),
+    };
     // A lost device panics on one of wgpu's threads, and would leave this one waiting for ever.
     std::panic::set_hook(Box::new(|panic| {
         print_error(&from_panic(panic.payload()));
@@ -48,7 +56,7 @@ pub fn run_command_line() -> ExitCode {
     .ok();
 
     let terminal = Terminal::new(arguments.json);
-    let result = run(arguments, &terminal);
+    let result = run(arguments, flags, &terminal);
     terminal.clear();
     let Err(error) = result else { return ExitCode::SUCCESS };
     print_error(&error);
@@ -59,17 +67,28 @@ pub fn run_command_line() -> ExitCode {
     })
 }
 
-fn run(arguments: Arguments, terminal: &Terminal) -> Result {
-    let (hardware, report) = (arguments.hardware(), &|event| terminal.show(&event));
+fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
+    let (hardware, report) =
+        (arguments.hardware.over(Hardware::default()), &|event| terminal.show(&event));
+    let placed = |config: TrainConfig| TrainConfig {
+        hardware: arguments.hardware.over(config.hardware),
+        ..config
+    };
     match arguments.command {
         Command::Demo { out } => {
             let config = demo::prepare(&out, &hardware)?;
             let outcome = train(&config, terminal)?;
             demo::compare(&config, outcome.device, report)?;
         }
-        Command::Train { run, out } => _ = train(&run.config(out, hardware), terminal)?,
-        Command::Plan { run, out, measure } => {
-            let config = run.config(out.unwrap_or_default(), hardware);
+        Command::Train(run) => _ = train(&placed(run.config(flags, report)?), terminal)?,
+        Command::Data { source, export, folder } => {
+            let (config, show) = (placed(folder.config(source, flags, report)?), |row| {
+                terminal.result(&row, &describe_row(&row))
+            });
+            terminal.remark(&data::run(&config, export.as_deref(), &show, report)?);
+        }
+        Command::Plan { run, measure } => {
+            let config = placed(run.config(flags, report)?);
             let report = &|event| match event {
                 Event::Plan(forecast) => terminal
                     .result(&Event::Plan(forecast.clone()), &forecast.description.join("\n")),
@@ -88,9 +107,9 @@ fn run(arguments: Arguments, terminal: &Terminal) -> Result {
             let hours = measured.seconds / 3600.0;
             terminal.result(&measured, &format!("Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours for the run (about {}).", HumanDuration(whole)));
         }
-        Command::Sample(picture) => sample::run(&picture.config(hardware), report)?,
+        Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
         Command::Replay { model, lora, batch, out } => {
-            let (model, model_options) = model.into_parts();
+            let (model, model_options) = model.into_parts()?;
             replay::run(&Replay { model, model_options, lora, batch, out, hardware }, report)?
         }
         Command::Inspect { file } => {
@@ -153,4 +172,28 @@ fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
     let outcome = crate::train::supervise(config, &mut observe, None);
     TRAINING.store(false, Ordering::Relaxed);
     outcome
+}
+
+fn describe_row(row: &data::Row) -> String {
+    match row {
+        data::Row::Skipped { file, skipped } => format!("{file}: left out, as it {skipped}"),
+        data::Row::Used {
+            file,
+            caption,
+            repeats,
+            bucket: [width, height],
+            regularization,
+            masked,
+            ..
+        } => {
+            let marks = [
+                (*repeats == 0, ", held out"),
+                (*regularization, ", regularization"),
+                (*masked, ", masked"),
+            ];
+            let marks: String =
+                marks.into_iter().filter(|(holds, _)| *holds).map(|(_, mark)| mark).collect();
+            format!("{file}: {width}x{height}, {repeats} an epoch{marks}: {caption:?}")
+        }
+    }
 }

@@ -76,6 +76,9 @@ impl Terminal {
                 return self.progress(task, *done, *total, amount);
             }
             Event::Step { step, loss, seconds, .. } => self.step(*step, *loss, *seconds),
+            Event::HeldOut { step, loss } => {
+                self.remark(&format!("held-out loss after step {step}: {loss:.5}"))
+            }
             Event::Saved { path } => {
                 return self.result(event, &format!("Wrote {}", path.display()));
             }
@@ -134,7 +137,7 @@ impl Terminal {
         }
     }
 
-    fn remark(&self, text: &str) {
+    pub fn remark(&self, text: &str) {
         self.bar.suspend(|| writeln!(io::stderr(), "{text}")).ok();
     }
 }

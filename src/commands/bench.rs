@@ -16,7 +16,7 @@ use crate::pipeline::{Placement, Question, Request, Session, Task, Text, Workloa
 use crate::random;
 use crate::train::gradient::{LossScale, example};
 use crate::train::learner::Learner;
-use crate::train::optimizer::{Optimizer, first_values};
+use crate::train::optimizer::{Optimizer, Shape, first_values};
 use crate::train::targets;
 use crate::weights::Checkpoint;
 
@@ -83,12 +83,13 @@ pub fn step(
 
     let examples: Vec<_> =
         (0..batch).map(|place| made_up_example(architecture, size, place)).collect();
+    let options = Default::default();
     let (passes, mut optimizer, mut scale) = (
         session.load(Task::Train, &|| ()),
-        Optimizer::new(first_values(&adapters, 0)),
+        Optimizer::new(first_values(&adapters, 0), &options, &Shape::all(&adapters)),
         LossScale::default(),
     );
-    let mut learner = Learner::new(&passes, &adapters, &optimizer);
+    let mut learner = Learner::new(&passes, &adapters, &options, &optimizer);
     let rates = [(0..adapters.len(), 1e-4)];
     time(&session, || learner.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
 }

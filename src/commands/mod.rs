@@ -1,6 +1,7 @@
 //! The work of each command but `train`. These report events and print nothing.
 
 pub mod bench;
+pub mod data;
 pub mod demo;
 pub mod devices;
 pub mod plan;

@@ -40,11 +40,16 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
     let (config, phases) = (&job.config, &session.placement.phases);
     let captions =
         job.dataset.items.iter().map(|item| &item.caption).collect::<BTreeSet<_>>().len();
-    let between = config.sample_every.map_or(0, |every| (job.steps() - 1) / every);
-    let samples = config.sample_prompts.len() * (2 + between);
-    let architecture = &job.checkpoint.architecture;
-    let drawing = Drawing::new(architecture, "", [0; 2], 0);
-    let answers = 1 + usize::from(drawing.push(architecture).is_some());
+    let times =
+        |is_due: &dyn Fn(usize) -> bool| (0..=job.steps()).filter(|step| is_due(*step)).count();
+    let (previews, drawings) = (times(&|step| job.samples_at(step)), job.drawings());
+    let answers =
+        |drawing: &Drawing| 1 + usize::from(drawing.push(&job.checkpoint.architecture).is_some());
+    let asked: usize = drawings.iter().map(|(drawing, _)| answers(drawing) * drawing.steps).sum();
+    let measures = 4 * job.dataset.held_out.len() * times(&|step| job.measures_at(step));
+    let (samples, seen) = (previews * drawings.len(), job.steps() * config.batch);
+    let captions = if job.folders.iter().any(|own| own.mixes_tags()) { seen } else { captions };
+    let views = job.dataset.all().map(|item| 1 + usize::from(job.folders[item.folder].flip)).sum();
     let mut measured = Measured { peak_vram_bytes: 0, seconds_per_step: 0.0, seconds: 0.0 };
     for (index, phase) in phases.iter().enumerate() {
         (session.request.report)(Event::progress("rehearsing", index, phases.len()));
@@ -60,9 +65,10 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let first = once()?;
         let seconds = if session.placement.target.is_cpu() { first } else { once()? };
         let times = match phase.task {
-            Task::ReadText => samples * answers + if job.caches_text() { captions } else { 0 },
-            Task::Encode => job.dataset.items.len(),
-            Task::Denoise => samples * answers * drawing.steps,
+            Task::ReadText => 2 * samples + if job.caches_text() { captions } else { 0 },
+            Task::Encode if job.folders.iter().any(|own| own.random_crop) => seen,
+            Task::Encode => views,
+            Task::Denoise => previews * asked + measures,
             Task::Decode => samples,
             Task::Train => {
                 measured.seconds_per_step = seconds * (config.batch / pictures) as f64;

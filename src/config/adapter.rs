@@ -31,6 +31,15 @@ pub struct AdapterOptions {
     pub from: Option<PathBuf>,
     /// How the file names its tensors.
     pub naming: Naming,
+    /// Whether the denoiser is left alone.
+    pub(crate) text_only: bool,
+    /// For SDXL's second CLIP. `None` is the first one's.
+    pub(crate) second_text_learning_rate: Option<f32>,
+    /// The chance that one of a module's hidden values is dropped, that one of its ranks is for a
+    /// picture, and that all of it is.
+    pub(crate) dropout: f32,
+    pub(crate) rank_dropout: f32,
+    pub(crate) module_dropout: f32,
 }
 
 /// How a LoRA file names its tensors.
@@ -46,7 +55,19 @@ pub enum Naming {
 }
 
 impl AdapterOptions {
+    pub(crate) fn dropouts(&self) -> [f32; 3] {
+        [self.dropout, self.rank_dropout, self.module_dropout]
+    }
+
     pub(super) fn check(&self) -> Result {
+        self.dropouts()
+            .into_iter()
+            .try_for_each(|rate| check_range("the LoRA's dropout", rate, 0.0..=0.99))?;
+        check_range(
+            "the second text encoder's rate",
+            self.second_text_learning_rate.unwrap_or(0.0),
+            0.0..=1e30,
+        )?;
         check_range("--conv-rank", self.conv_rank.unwrap_or(1), 1..=1024)?;
         check_positive("--conv-alpha", self.conv_alpha.unwrap_or(1.0))?;
         check_positive("--text-lr", self.text_learning_rate.unwrap_or(1.0))?;
@@ -60,6 +81,7 @@ impl AdapterOptions {
             ("--text-lora", self.text),
             ("--conv-rank", self.conv_rank.is_some()),
             ("--dora", self.dora),
+            ("training only the text encoder", self.text_only),
             ("--layers", !self.layers.is_empty()),
             ("--skip-layers", !self.skip_layers.is_empty()),
         ];

@@ -2,24 +2,40 @@
 
 mod adapter;
 pub(crate) mod any_path;
+mod document;
+mod file;
 mod flow;
+pub(crate) mod foreign;
 mod hardware;
+mod loss;
 mod model;
+mod optimizer;
+pub(crate) mod own;
+mod pictures;
+mod reports;
 mod sample;
 pub(crate) mod size;
+pub(crate) mod spelling;
+#[cfg(test)]
+mod tests;
 mod train;
 
 pub use adapter::{AdapterOptions, Naming};
+pub use file::Sources;
 pub use flow::{FlowOptions, Timesteps};
 pub use hardware::{Backend, DeviceName, Hardware, Precision};
+pub use loss::{KneeSchedule, LossKind, LossOptions, Weighting};
 pub use model::{ModelOptions, Prediction, Quantize};
+pub use optimizer::{OptimizerKind, OptimizerOptions, ScheduleOptions, Shape};
+pub use pictures::{Pictures, Subfolders};
+pub use reports::{HeldOut, Prompt, Samples, Saving, Stored};
 pub use sample::{SampleConfig, Sampler};
 pub use train::{Fallback, TrainConfig};
 
 use crate::error::{Error, Result};
 
 /// The longest side of a picture that is trained on or drawn.
-const LONGEST_SIDE: usize = 4096;
+pub(crate) const LONGEST_SIDE: usize = 4096;
 
 /// Demands that `value`, which the flag `flag` sets, lie in `range`.
 pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(

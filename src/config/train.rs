@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AdapterOptions, FlowOptions, Hardware, ModelOptions, any_path, check_positive, check_range,
+    AdapterOptions, FlowOptions, Hardware, HeldOut, LossOptions, ModelOptions, OptimizerOptions,
+    Pictures, Prompt, Samples, Saving, ScheduleOptions, any_path, check_positive, check_range,
 };
 use crate::error::{Error, Result};
 
-/// A training run. Start from [`TrainConfig::new`] and change what you need.
+/// A training run. Start from [`TrainConfig::new`], or from a file with [`TrainConfig::open`], and
+/// change what you need. A file has more settings than there are fields here.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TrainConfig {
@@ -61,6 +63,26 @@ pub struct TrainConfig {
     pub fallback: Fallback,
     /// Where to run.
     pub hardware: Hardware,
+    /// For the folder `data`.
+    #[serde(default)]
+    pub(crate) pictures: Pictures,
+    #[serde(default)]
+    pub(crate) folders: Vec<Pictures>,
+    #[serde(default)]
+    pub(crate) optimizer: OptimizerOptions,
+    #[serde(default)]
+    pub(crate) schedule: ScheduleOptions,
+    #[serde(default)]
+    pub(crate) loss: LossOptions,
+    #[serde(default)]
+    pub(crate) saving: Saving,
+    #[serde(default)]
+    pub(crate) samples: Samples,
+    #[serde(default)]
+    pub(crate) held_out: HeldOut,
+    /// How many of another trainer's batches make ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) accumulated: Option<usize>,
 }
 
 /// What a run does when no plan fits the GPU.
@@ -97,7 +119,7 @@ impl TrainConfig {
             model_options: ModelOptions::default(),
             adapter: AdapterOptions::default(),
             flow: FlowOptions::default(),
-            learning_rate: 2e-4,
+            learning_rate: OptimizerOptions::default().kind.usual_rate(),
             seed: 0,
             caption: None,
             trigger: None,
@@ -106,7 +128,28 @@ impl TrainConfig {
             sample_every: None,
             fallback: Fallback::default(),
             hardware: Hardware::default(),
+            pictures: Pictures::default(),
+            folders: Vec::new(),
+            optimizer: OptimizerOptions::default(),
+            schedule: ScheduleOptions::default(),
+            loss: LossOptions::default(),
+            saving: Saving::default(),
+            samples: Samples::default(),
+            held_out: HeldOut::default(),
+            accumulated: None,
         }
+    }
+
+    /// One batch for `times` batches of `each` pictures.
+    pub(crate) fn set_batch(&mut self, each: usize, times: usize) {
+        (self.batch, self.accumulated) = (each.saturating_mul(times), (times > 1).then_some(times));
+    }
+
+    /// `data`, if it is named, and then the other folders.
+    pub(crate) fn all_pictures(&self) -> Vec<Pictures> {
+        let first = Pictures { folder: self.data.clone(), ..self.pictures.clone() };
+        let first = (self.data != PathBuf::new()).then_some(first);
+        first.into_iter().chain(self.folders.iter().cloned()).collect()
     }
 
     pub(crate) fn alpha(&self) -> f32 {
@@ -121,21 +164,23 @@ impl TrainConfig {
             .unwrap_or(usual)
     }
 
-    pub(crate) fn check(&self) -> Result {
+    /// Checks all that can be without a file.
+    pub(crate) fn check_settings(&self) -> Result {
+        let Self { saving, samples, held_out, .. } = self;
         if self.steps.is_some() && self.epochs.is_some() {
             return Err(Error::input("both --steps and --epochs are set", "give only one of them"));
-        }
-        if self.sample_every.is_some() && self.sample_prompts.is_empty() {
-            return Err(Error::input(
-                "--sample-every has no prompt to draw",
-                "add --sample-prompt",
-            ));
         }
         let counts = [
             ("--steps", self.steps),
             ("--epochs", self.epochs),
             ("--save-every", self.save_every),
             ("--sample-every", self.sample_every),
+            ("--keep-saves", saving.keep),
+            ("saving.keep_epochs", saving.keep_epochs),
+            ("saving.every_epochs", saving.every_epochs),
+            ("samples.every_epochs", samples.every_epochs),
+            ("held_out.every", held_out.every),
+            ("held_out.every_epochs", held_out.every_epochs),
         ];
         counts.into_iter().try_for_each(|(flag, count)| {
             check_range(flag, count.unwrap_or(1), 1..=1_000_000_000)
@@ -144,7 +189,48 @@ impl TrainConfig {
         check_range("--rank", self.rank, 1..=1024)?;
         check_positive("--alpha", self.alpha())?;
         check_positive("--lr", self.learning_rate)?;
+        check_range("--held-out", held_out.share, 0.0..=0.99)?;
+        if self.pictures.folder != PathBuf::new() {
+            return Err(Error::input(
+                "`pictures.folder` is not used",
+                "name that folder as `data`",
+            ));
+        }
+        self.folders.iter().chain([&self.pictures]).try_for_each(Pictures::check)?;
+        samples.prompts.iter().try_for_each(Prompt::check)?;
+        self.optimizer.check()?;
+        self.schedule.check()?;
+        self.loss.check()?;
         self.adapter.check()?;
         self.flow.check()
+    }
+
+    /// Also demands what a run cannot do without, and refuses what would have no effect.
+    pub(crate) fn check(&self) -> Result {
+        let Self { saving, samples, held_out, .. } = self;
+        let has_prompts = !(self.sample_prompts.is_empty() && samples.prompts.is_empty());
+        let lacks = [
+            (self.model == PathBuf::new(), "no model is named", "add --model"),
+            (
+                self.sample_every.or(samples.every_epochs).is_some() && !has_prompts,
+                "--sample-every has no prompt to draw",
+                "add --sample-prompt",
+            ),
+            (
+                saving.keep.or(saving.keep_epochs).is_some()
+                    && self.save_every.or(saving.every_epochs).is_none(),
+                "--keep-saves has no saves to keep",
+                "add --save-every",
+            ),
+            (
+                held_out.every.or(held_out.every_epochs).is_some() && held_out.share == 0.0,
+                "no pictures are held out to be measured",
+                "add --held-out",
+            ),
+        ];
+        match lacks.into_iter().find(|(is_lacking, ..)| *is_lacking) {
+            Some((_, message, remedy)) => Err(Error::input(message, remedy)),
+            None => self.check_settings(),
+        }
     }
 }

@@ -1,43 +1,79 @@
 //! Aspect-ratio buckets, as kohya's trainer makes them.
 
 use super::Size;
+use crate::config::{LONGEST_SIDE, Pictures, check_side};
+use crate::error::{Error, Result};
 
-/// Sizes of about one area, whose sides lie between 256, or half the resolution if that is less,
-/// and twice the resolution.
-pub struct Buckets(Vec<Size>);
+pub enum Buckets {
+    /// Sizes of about one area, the nearest of which a picture is scaled to cover.
+    Listed(Vec<Size>),
+    /// Each picture's own size, if that is within the area, cut to a multiple of the step.
+    Own { area: usize, step: usize, least: usize },
+}
 
 impl Buckets {
-    /// `resolution` is a multiple of `factor`, the side of a latent cell.
-    pub fn new(resolution: usize, factor: usize) -> Self {
+    /// Unless the folder says otherwise, sides lie between 256, or half the resolution if that is
+    /// less, and twice the resolution. `granule` divides every side.
+    pub fn new(options: &Pictures, resolution: usize, granule: usize) -> Result<Self> {
+        let [width, height] = options.resolution.unwrap_or([resolution; 2]);
+        if !options.buckets {
+            [width, height]
+                .iter()
+                .try_for_each(|side| check_side("the resolution", *side, granule))?;
+            return Ok(Self::Listed(vec![[height, width]]));
+        }
+        let (area, side) = (width * height, (width * height).isqrt().max(2 * granule));
         // kohya's step of 64, unless that is too coarse for the resolution or does not divide it.
-        let mut steps = [64, 32, 16].into_iter().filter(|step| *step >= factor);
-        let step = steps
-            .find(|step| resolution.is_multiple_of(*step) && resolution >= 8 * step)
-            .unwrap_or(factor);
-        let (least, most) = (((resolution / 2).min(256) / step).max(1) * step, 2 * resolution);
-        let mut sizes = vec![[resolution; 2]];
+        let mut steps = [64, 32, 16].into_iter().filter(|step| *step >= granule);
+        let usual =
+            steps.find(|step| side.is_multiple_of(*step) && side >= 8 * step).unwrap_or(granule);
+        let step = options.side_step.unwrap_or(usual).next_multiple_of(granule);
+        if !options.upscale {
+            return Ok(Self::Own { area, step, least: (2 * granule).next_multiple_of(step) });
+        }
+        let least = (options.least_side.unwrap_or((side / 2).min(256)) / step).max(1) * step;
+        let most = options.most_side.unwrap_or(2 * side).next_multiple_of(step);
+        if !(least..=most).contains(&side) {
+            let message = format!(
+                "a resolution of {side} is not among the buckets' sides, {least} to {most}"
+            );
+            return Err(Error::input(
+                message,
+                "change their least or longest side, or add --resolution",
+            ));
+        }
+        let mut sizes = vec![[side / step * step; 2]];
         for side in (least..=most).step_by(step) {
-            let other = most.min(resolution * resolution / side / step * step);
+            let other = most.min(area / side / step * step);
             if other >= least {
                 sizes.extend([[side, other], [other, side]]);
             }
         }
         sizes.sort_by_key(|&[height, width]| (width, height));
         sizes.dedup();
-        Self(sizes)
+        Ok(Self::Listed(sizes))
     }
 
-    /// The bucket of this very size, or else the first with the nearest ratio.
-    pub fn nearest(&self, size: Size) -> Size {
-        let ratio = |[height, width]: Size| width as f64 / height as f64;
-        let distance = |bucket: &Size| {
-            if *bucket == size { -1.0 } else { (ratio(*bucket) - ratio(size)).abs() }
-        };
-        self.0
-            .iter()
-            .copied()
-            .min_by(|a, b| distance(a).total_cmp(&distance(b)))
-            .expect("the square is always there")
+    /// A picture's bucket, and the size that it is scaled to before the bucket is cut from it.
+    pub fn fit(&self, size: Size) -> (Size, Size) {
+        match *self {
+            Self::Listed(ref sizes) => {
+                let distance = |own: &&Size| {
+                    if **own == size { -1.0 } else { (ratio(**own) - ratio(size)).abs() }
+                };
+                let nearest = sizes.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)));
+                let bucket = *nearest.expect("the square is always there");
+                (bucket, covering(size, bucket))
+            }
+            Self::Own { area, step, least } => {
+                let scaled =
+                    if size[0] * size[1] <= area { size } else { shrunk(size, area, step) };
+                // A picture that is narrower than any bucket is enlarged, and not dropped.
+                let bucket = scaled.map(|side| (side.min(LONGEST_SIDE) / step * step).max(least));
+                let covers = scaled[0] >= bucket[0] && scaled[1] >= bucket[1];
+                (bucket, if covers { scaled } else { covering(size, bucket) })
+            }
+        }
     }
 }
 
@@ -47,39 +83,85 @@ pub fn covering(size: Size, bucket: Size) -> Size {
     size.map(|side| (side as f64 * scale).round() as usize)
 }
 
+/// Within `area`, with whichever side on a step keeps the ratio better.
+fn shrunk(size: Size, area: usize, step: usize) -> Size {
+    let (ratio, step) = (ratio(size), step as f64);
+    let stepped = |side: f64| (side.round() / step).floor() * step;
+    let (width, height) =
+        (stepped((area as f64 * ratio).sqrt()), stepped((area as f64 / ratio).sqrt()));
+    let by_width = (width / stepped(width / ratio) - ratio).abs()
+        < (stepped(height * ratio) / height - ratio).abs();
+    let by_width = by_width || height == 0.0;
+    (if by_width { [width / ratio, width] } else { [height, height * ratio] })
+        .map(|side| side.round() as usize)
+}
+
+fn ratio([height, width]: Size) -> f64 {
+    width as f64 / height as f64
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
+    fn listed(resolution: usize) -> Vec<Size> {
+        let Ok(Buckets::Listed(sizes)) = Buckets::new(&Pictures::default(), resolution, 8) else {
+            unreachable!()
+        };
+        sizes
+    }
+
+    /// Each row has widths first: the picture, its resolution and longest side, its bucket and
+    /// scaled size, and those two without upscaling.
     #[test]
     fn buckets_agree_with_kohyas() {
-        assert_eq!([512, 1024].map(|resolution| Buckets::new(resolution, 8).0.len()), [17, 41]);
-        for (size, bucket, scaled) in [
-            ([3024, 4032], [448, 576], [448, 597]),
-            ([1080, 1920], [384, 640], [384, 683]),
-            ([1500, 1000], [640, 384], [640, 427]),
-            ([200, 300], [384, 640], [427, 640]),
-            ([500, 3000], [256, 1024], [256, 1536]),
-            ([511, 513], [512, 512], [512, 514]),
+        assert_eq!([512, 1024].map(|resolution| listed(resolution).len()), [17, 41]);
+        for row in [
+            [4032, 3024, 512, 1024, 576, 448, 597, 448, 512, 384, 512, 384],
+            [1920, 1080, 512, 1024, 640, 384, 683, 384, 640, 384, 683, 384],
+            [1000, 1500, 512, 1024, 384, 640, 427, 640, 384, 576, 384, 576],
+            [300, 200, 512, 1024, 640, 384, 640, 427, 256, 192, 300, 200],
+            [3000, 500, 512, 1024, 1024, 256, 1536, 256, 1152, 192, 1152, 192],
+            [513, 511, 512, 1024, 512, 512, 514, 512, 512, 448, 513, 511],
+            [4032, 3024, 1024, 2048, 1152, 896, 1195, 896, 1088, 832, 1109, 832],
+            [4032, 3024, 1024, 1024, 1024, 768, 1024, 768, 1088, 832, 1109, 832],
+            [1080, 1920, 1024, 2048, 768, 1344, 768, 1365, 768, 1344, 768, 1365],
         ] {
-            assert_eq!(
-                (Buckets::new(512, 8).nearest(size), covering(size, bucket)),
-                (bucket, scaled)
-            );
+            let size = |at: usize| [row[at + 1], row[at]];
+            for (upscale, at) in [(true, 4), (false, 8)] {
+                let options = Pictures { most_side: Some(row[3]), upscale, ..Pictures::default() };
+                let fitted = Buckets::new(&options, row[2], 8).unwrap().fit(size(0));
+                assert_eq!(fitted, (size(at), size(at + 2)), "{row:?}");
+            }
         }
     }
 
     #[test]
     fn every_resolution_keeps_its_square_and_no_bucket_is_larger() {
         for resolution in (16..=1280).step_by(8) {
-            let buckets = Buckets::new(resolution, 8);
-            assert_eq!(buckets.nearest([999, 999]), [resolution; 2]);
+            let sizes = listed(resolution);
             assert!(
-                buckets
-                    .0
+                sizes
                     .iter()
                     .all(|[h, w]| h * w <= resolution * resolution && h % 8 == 0 && w % 8 == 0)
             );
+            assert_eq!(Buckets::Listed(sizes).fit([999, 999]).0, [resolution; 2]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+
+        #[test]
+        fn any_picture_covers_a_bucket_that_a_model_can_take(
+            powers in [0.0..16.0f64, 0.0..16.0f64],
+            (steps, upscale) in (2..80usize, any::<bool>()),
+        ) {
+            let buckets = Buckets::new(&Pictures { upscale, ..Pictures::default() }, 16 * steps, 16).unwrap();
+            let (bucket, scaled) = buckets.fit(powers.map(|power| power.exp2() as usize));
+            prop_assert!((0..2).all(|axis| bucket[axis] > 0 && bucket[axis] % 16 == 0 && scaled[axis] >= bucket[axis]));
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Encodings on disk, each named by a hash of all that it was computed from.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
@@ -44,6 +46,11 @@ impl Cache {
         Ok(Self { folder })
     }
 
+    /// Whether there is an entry, sound or not.
+    pub fn has(&self, key: Key) -> bool {
+        self.path(key).exists()
+    }
+
     pub fn get(&self, key: Key) -> Option<Vec<f32>> {
         let bytes = fs::read(self.path(key)).ok()?;
         let (values, hash) = bytes.split_last_chunk::<32>()?;
@@ -57,5 +64,40 @@ impl Cache {
 
     fn path(&self, key: Key) -> PathBuf {
         self.folder.join(key.0.to_hex())
+    }
+}
+
+/// Encodings that are used once, in a file that has no name and so outlives no run.
+pub struct Passing {
+    folder: PathBuf,
+    file: File,
+    /// Where each starts, and how many values it has.
+    places: HashMap<Key, (u64, usize)>,
+}
+
+impl Passing {
+    pub fn new(folder: &Path) -> Result<Self> {
+        let file = tempfile::tempfile_in(folder).map_err(|error| Error::writing(folder, error))?;
+        Ok(Self { folder: folder.into(), file, places: HashMap::new() })
+    }
+
+    pub fn get(&self, key: Key) -> Option<Vec<f32>> {
+        let (&(start, count), mut file) = (self.places.get(&key)?, &self.file);
+        let mut values = vec![0.0; count];
+        file.seek(SeekFrom::Start(start))
+            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut values)))
+            .ok()?;
+        Some(values)
+    }
+
+    pub fn put(&mut self, key: Key, values: &[f32]) -> Result {
+        let start = self.file.seek(SeekFrom::End(0));
+        let written = start
+            .and_then(|start| self.file.write_all(bytemuck::cast_slice(values)).map(|()| start));
+        self.places.insert(
+            key,
+            (written.map_err(|error| Error::writing(&self.folder, error))?, values.len()),
+        );
+        Ok(())
     }
 }

@@ -1,21 +1,20 @@
-//! Caption files.
+//! Caption files, and what is done to a caption before it is encoded.
 
-use std::fs;
 use std::path::Path;
 
-use encoding_rs::{UTF_8, WINDOWS_1252};
+use rand::RngExt;
+use rand::rngs::ChaCha8Rng;
+use rand::seq::SliceRandom;
 
-use crate::error::{Error, Result};
+use crate::config::Pictures;
+use crate::error::Result;
+use crate::files;
 
-/// The lines of a caption file that are not blank. It may be in UTF-8, UTF-16 or Windows-1252.
+const MOST_BYTES: u64 = 1 << 20;
+
+/// The lines of a caption file that are not blank.
 pub fn lines(path: &Path) -> Result<Vec<String>> {
-    let bytes = fs::read(path).map_err(|error| Error::reading(path, &error))?;
-    let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
-    let (text, _, damaged) = encoding.decode(&bytes);
-    if damaged || text.contains('\0') {
-        return Err(Error::file(path, "is not plain text", "save it again as UTF-8"));
-    }
-    Ok(text
+    Ok(files::read_text(path, MOST_BYTES)?
         .split(['\r', '\n'])
         .map(str::trim)
         .filter(|line| !line.is_empty())
@@ -23,7 +22,7 @@ pub fn lines(path: &Path) -> Result<Vec<String>> {
         .collect())
 }
 
-/// `caption`, with `trigger` at its start unless it has those words already.
+/// `caption`, with `trigger` at its start unless it has those words already, or says where they go.
 pub fn triggered(caption: &str, trigger: &str) -> String {
     let words = |text: &str| {
         format!(
@@ -33,13 +32,64 @@ pub fn triggered(caption: &str, trigger: &str) -> String {
     };
     match caption {
         "" => trigger.into(),
+        _ if !trigger.is_empty() && caption.contains("[trigger]") => {
+            caption.replace("[trigger]", trigger)
+        }
         _ if trigger.is_empty() || words(caption).contains(&words(trigger)) => caption.into(),
         _ => format!("{trigger}, {caption}"),
     }
 }
 
+/// With its prefix and suffix, and given a `generator`, its tags shuffled and dropped. A trigger that
+/// is the first tag stays there.
+pub fn dressed(
+    caption: &str,
+    options: &Pictures,
+    trigger: &str,
+    generator: Option<&mut ChaCha8Rng>,
+) -> String {
+    let parts = [options.prefix.as_deref(), Some(caption), options.suffix.as_deref()];
+    let mut text =
+        Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join(" ");
+    let tags = |text: &'_ str| -> Vec<String> {
+        text.split(&options.separator)
+            .map(str::trim)
+            .filter(|tag| !tag.is_empty())
+            .map(Into::into)
+            .collect()
+    };
+    if options.mixes_tags() {
+        let marked = options.keep_mark.as_ref().and_then(|mark| {
+            let (first, rest) = text.split_once(mark)?;
+            let (free, last) = rest.split_once(mark).unwrap_or((rest, ""));
+            Some([first, free, last].map(tags))
+        });
+        let [first, mut free, last] = marked.unwrap_or_else(|| {
+            let mut first = tags(&text);
+            let kept =
+                options.keep_tags.max(first.first().is_some_and(|tag| tag == trigger).into());
+            let free = first.split_off(kept.min(first.len()));
+            [first, free, Vec::new()]
+        });
+        if let Some(generator) = generator {
+            if options.shuffle_tags {
+                free.shuffle(generator);
+            }
+            free.retain(|_| generator.random::<f32>() >= options.tag_dropout);
+        }
+        text = [first, free, last].concat().join(", ");
+    }
+    options
+        .inner_separator
+        .as_ref()
+        .map_or(text.clone(), |inner| text.replace(inner, &options.separator))
+}
+
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -65,5 +115,42 @@ mod tests {
         assert_eq!(triggered("wearing masks", "sks"), "sks, wearing masks");
         assert_eq!(triggered("a photo of SKS, outside", "sks"), "a photo of SKS, outside");
         assert_eq!(triggered("", "sks"), "sks");
+        assert_eq!(triggered("a [trigger] dog", "sks"), "a sks dog");
+    }
+
+    #[test]
+    fn tags_take_every_form_that_the_options_allow_and_no_other() {
+        let shuffled = Pictures { shuffle_tags: true, ..Pictures::default() };
+        let (mark, inner) = (Some("|||".into()), Some(";".into()));
+        for (caption, options, expected) in [
+            ("a,b , c", Pictures { keep_tags: 1, ..shuffled.clone() }, &["a, b, c", "a, c, b"][..]),
+            ("sks, b, c", shuffled.clone(), &["sks, b, c", "sks, c, b"]),
+            (
+                "a ||| b;c, d ||| e",
+                Pictures { keep_mark: mark, inner_separator: inner, ..shuffled },
+                &["a, b,c, d, e", "a, d, b,c, e"],
+            ),
+            (
+                "b, c",
+                Pictures {
+                    tag_dropout: 0.5,
+                    keep_tags: 1,
+                    prefix: Some("a".into()),
+                    ..Pictures::default()
+                },
+                &["a b", "a b, c"],
+            ),
+            ("b,c", Pictures { suffix: Some("d".into()), ..Pictures::default() }, &["b,c d"]),
+        ] {
+            let form = |seed| {
+                dressed(
+                    caption,
+                    &options,
+                    "sks",
+                    Some(&mut crate::random::generator(seed, "", &[])),
+                )
+            };
+            assert_eq!(Vec::from_iter((0..40).map(form).collect::<BTreeSet<_>>()), expected);
+        }
     }
 }

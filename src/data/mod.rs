@@ -2,13 +2,20 @@
 
 mod buckets;
 mod cache;
-mod caption;
-mod folder;
+pub mod caption;
+mod colour;
+mod dataset;
+mod item;
+mod listing;
+mod metadata;
 pub mod picture;
+mod reader;
 
-pub use buckets::Buckets;
-pub use cache::{Cache, Key};
-pub use folder::{Dataset, Item, list};
+pub use cache::{Cache, Key, Passing};
+pub use dataset::Dataset;
+pub use item::{Item, View};
+pub use listing::Listing;
+pub use reader::Reader;
 
 /// A picture's height and width, in pixels.
 pub type Size = [usize; 2];

@@ -1,26 +1,34 @@
-//! Picture files, upright and over white, whatever their extension claims.
+//! Picture files, upright, in sRGB and over white, whatever their extension claims.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Cursor, Seek};
 use std::path::Path;
 
+use image::error::ImageFormatHint;
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
+use image::{
+    DynamicImage, GenericImageView, GrayImage, ImageBuffer, ImageDecoder, ImageError, ImageFormat,
+    ImageReader, Luma, Pixel, RgbImage,
+};
 
-use super::{Size, buckets};
+use super::{Size, colour};
 use crate::error::{Error, Result};
 use crate::files;
 
 /// Above the largest cameras, and low enough that a damaged header cannot exhaust memory.
 const MOST_PIXELS: u64 = 250_000_000;
+const MOST_BYTES: u64 = 2 << 30;
+
+/// A picture's colours, and its opacity if it has any.
+pub type Decoded = (RgbImage, Option<GrayImage>);
 
 /// Why a file cannot be used, as the rest of a sentence about it.
 pub type Flaw = String;
 
 /// The picture's upright size. Only its header is read.
 pub fn measure(path: &Path) -> Result<Size, Flaw> {
-    let file = File::open(path).map_err(|error| format!("cannot be read: {error}"))?;
+    let file = check_length(path).and_then(|()| File::open(path).map_err(unreadable))?;
     let (decoder, orientation) = open(BufReader::new(file))?;
     let (width, height) = decoder.dimensions();
     let turned = matches!(
@@ -33,42 +41,64 @@ pub fn measure(path: &Path) -> Result<Size, Flaw> {
     Ok(if turned { [width, height] } else { [height, width] }.map(|side| side as usize))
 }
 
-pub fn decode(bytes: &[u8]) -> Result<RgbImage, Flaw> {
+pub fn read(path: &Path) -> Result<Vec<u8>, Flaw> {
+    check_length(path).and_then(|()| fs::read(path).map_err(unreadable))
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Decoded, Flaw> {
     if is_cut_jpeg(bytes) {
         return Err("is damaged: it ends before the picture does".into());
     }
-    let (decoder, orientation) = open(Cursor::new(bytes))?;
+    let (mut decoder, orientation) = open(Cursor::new(bytes))?;
+    let profile = decoder.icc_profile().ok().flatten();
     let mut picture = DynamicImage::from_decoder(decoder).map_err(flaw)?;
     picture.apply_orientation(orientation);
-    if !picture.color().has_alpha() {
-        return Ok(picture.into_rgb8());
+    let opacity = |x, y| Luma([picture.get_pixel(x, y)[3]]);
+    let alpha = picture
+        .color()
+        .has_alpha()
+        .then(|| GrayImage::from_fn(picture.width(), picture.height(), opacity));
+    let mut colours = colour::in_srgb(picture, profile.as_deref());
+    for (pixel, alpha) in colours.pixels_mut().zip(alpha.iter().flat_map(|alpha| alpha.iter())) {
+        let alpha = u32::from(*alpha);
+        pixel.apply(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
     }
-    let picture = picture.into_rgba8();
-    Ok(RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
-        let [red, green, blue, alpha] = picture.get_pixel(x, y).0.map(u32::from);
-        Rgb([red, green, blue]
-            .map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    }))
+    Ok((colours, alpha))
 }
 
-/// The middle of the picture, scaled to fill its bucket: [H, W, 3] in −1…1.
-pub fn fit(picture: &RgbImage, bucket: Size) -> Vec<f32> {
-    let size = [picture.height(), picture.width()].map(|side| side as usize);
+/// The `bucket` that lies at `crop` in the picture, once that is `scaled`.
+pub fn fit<P: Pixel<Subpixel = u8> + 'static>(
+    picture: &ImageBuffer<P, Vec<u8>>,
+    scaled: Size,
+    bucket: Size,
+    crop: Size,
+) -> ImageBuffer<P, Vec<u8>> {
     // Cropping comes first, so that a sliver of a picture is not enlarged along its whole length.
-    let scaled = buckets::covering(size, bucket);
-    let [height, width] = [0, 1].map(|axis| {
-        ((bucket[axis] * size[axis]) as f64 / scaled[axis] as f64).round().max(1.0) as u32
-    });
-    let middle = imageops::crop_imm(
-        picture,
-        (picture.width() - width) / 2,
-        (picture.height() - height) / 2,
-        width,
-        height,
-    );
-    let fitted =
-        imageops::resize(&*middle, bucket[1] as u32, bucket[0] as u32, FilterType::Lanczos3);
-    fitted.iter().map(|value| f32::from(*value) / 127.5 - 1.0).collect()
+    let [(top, height), (left, width)] =
+        [(0, picture.height()), (1, picture.width())].map(|(axis, side)| {
+            let own = |length: usize| {
+                (length as f64 * f64::from(side) / scaled[axis] as f64).round() as u32
+            };
+            let length = own(bucket[axis]).clamp(1, side);
+            (own(crop[axis]).min(side - length), length)
+        });
+    let part = imageops::crop_imm(picture, left, top, width, height);
+    imageops::resize(&*part, bucket[1] as u32, bucket[0] as u32, FilterType::Lanczos3)
+}
+
+/// [H, W, 3] in −1…1.
+pub fn to_values(picture: &RgbImage) -> Vec<f32> {
+    picture.iter().map(|value| f32::from(*value) / 127.5 - 1.0).collect()
+}
+
+/// The mean of each square of `side` pixels, from 0 to 1.
+pub fn cell_means(mask: &GrayImage, side: usize) -> Vec<f32> {
+    let across = mask.width() as usize / side;
+    let mut sums = vec![0u32; across * mask.height() as usize / side];
+    for (x, y, pixel) in mask.enumerate_pixels() {
+        sums[y as usize / side * across + x as usize / side] += u32::from(pixel[0]);
+    }
+    sums.into_iter().map(|sum| sum as f32 / (255 * side * side) as f32).collect()
 }
 
 /// The picture of [H, W, 3] values in −1…1.
@@ -102,9 +132,29 @@ fn open<'a>(
     Ok((decoder, orientation))
 }
 
+fn check_length(path: &Path) -> Result<(), Flaw> {
+    match fs::metadata(path).map_err(unreadable)? {
+        file if !file.is_file() => Err("is not a plain file".into()),
+        file if file.len() == 0 => Err("is empty".into()),
+        file if file.len() > MOST_BYTES => {
+            Err(format!("is larger than the limit, {} GiB", MOST_BYTES >> 30))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn unreadable(error: std::io::Error) -> Flaw {
+    format!("cannot be read: {error}")
+}
+
 fn flaw(error: ImageError) -> Flaw {
     match error {
-        ImageError::Unsupported(_) => "is not a JPEG, PNG, WebP or BMP picture".into(),
+        ImageError::Unsupported(error) => match error.format_hint() {
+            ImageFormatHint::Exact(format) if format.reading_enabled() => {
+                format!("is not supported: {error}")
+            }
+            _ => "is not a JPEG, PNG, WebP, BMP or TIFF picture".into(),
+        },
         error => format!("is damaged: {error}"),
     }
 }
@@ -123,7 +173,7 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use image::{Rgba, RgbaImage};
+    use image::{Rgb, Rgba, RgbaImage};
 
     use super::*;
 
@@ -140,9 +190,15 @@ mod tests {
 
     #[test]
     fn every_format_decodes_and_none_does_when_cut_short() {
-        for format in [ImageFormat::Jpeg, ImageFormat::Png, ImageFormat::WebP, ImageFormat::Bmp] {
+        for format in [
+            ImageFormat::Jpeg,
+            ImageFormat::Png,
+            ImageFormat::WebP,
+            ImageFormat::Bmp,
+            ImageFormat::Tiff,
+        ] {
             let bytes = encoded(halves(), format);
-            let pixels = fit(&decode(&bytes).unwrap(), [16, 32]);
+            let pixels = to_values(&fit(&decode(&bytes).unwrap().0, [16, 32], [16, 32], [0; 2]));
             assert!(
                 pixels[0] > 0.9 && pixels[2] < -0.9 && pixels[pixels.len() - 1] > 0.9,
                 "{format:?}"
@@ -156,7 +212,7 @@ mod tests {
         let exif = b"\xFF\xE1\0\x22Exif\0\0MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
         let plain = encoded(halves(), ImageFormat::Jpeg);
         let bytes = [&plain[..2], exif, &plain[2..]].concat();
-        let upright = decode(&bytes).unwrap();
+        let upright = decode(&bytes).unwrap().0;
         assert!(upright.dimensions() == (32, 64) && upright.get_pixel(16, 5)[0] > 240);
         let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         std::fs::write(&path, bytes).unwrap();
@@ -169,14 +225,36 @@ mod tests {
             RgbaImage::from_fn(2, 1, |x, _| Rgba([0, 0, 0, 255 * x as u8])),
             ImageFormat::Png,
         );
-        assert_eq!(decode(&bytes).unwrap().into_raw(), [255, 255, 255, 0, 0, 0]);
+        let (colours, alpha) = decode(&bytes).unwrap();
+        assert_eq!(
+            (colours.into_raw(), alpha.unwrap().into_raw()),
+            (vec![255, 255, 255, 0, 0, 0], vec![0, 255])
+        );
+    }
+
+    /// Display P3's (234, 51, 35) is sRGB's pure red.
+    #[test]
+    fn a_colour_profile_is_applied() {
+        let mut bytes = Vec::new();
+        let mut encoder = image::codecs::png::PngEncoder::new(&mut bytes);
+        image::ImageEncoder::set_icc_profile(
+            &mut encoder,
+            moxcms::ColorProfile::new_display_p3().encode().unwrap(),
+        )
+        .unwrap();
+        RgbImage::from_pixel(2, 2, Rgb([234, 51, 35])).write_with_encoder(encoder).unwrap();
+        let [red, green, blue] = decode(&bytes).unwrap().0[(0, 0)].0;
+        assert!(red >= 254 && green <= 2 && blue <= 2, "{red} {green} {blue}");
     }
 
     #[test]
     fn fitting_keeps_the_middle_of_any_shape() {
         let striped =
             RgbImage::from_fn(90, 30, |x, _| Rgb([if (30..60).contains(&x) { 255 } else { 0 }; 3]));
-        assert_eq!(fit(&striped, [16, 16]), vec![1.0; 16 * 16 * 3]);
-        assert_eq!(fit(&RgbImage::new(5000, 1), [8, 16]), vec![-1.0; 8 * 16 * 3]);
+        assert_eq!(to_values(&fit(&striped, [16, 48], [16, 16], [0, 16])), vec![1.0; 16 * 16 * 3]);
+        assert_eq!(
+            to_values(&fit(&RgbImage::new(5000, 1), [8, 40_000], [8, 16], [0, 19_992])),
+            vec![-1.0; 8 * 16 * 3]
+        );
     }
 }

@@ -14,6 +14,14 @@ pub struct Choice {
     pub dora: bool,
 }
 
+/// How a picture's pass drops parts of the LoRA: see [`lorakiln_shaders::dropout`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dropout {
+    /// A batch has one set of these.
+    pub rates: [f32; 3],
+    pub seed: u32,
+}
+
 /// One LoRA: `alpha / rank * up * down` is added to its layers' weights, but never formed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Module {
@@ -53,6 +61,8 @@ impl Module {
 /// A layer's place in its stage's part of the flat list.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
+    /// The number of its module.
+    pub module: usize,
     pub down: usize,
     pub up: usize,
     pub magnitudes: Option<usize>,
@@ -95,11 +105,13 @@ impl Adapters {
             }
             let (start, mut slots) = (adapters.len(), vec![None; weights.len()]);
             for (choice, layers) in groups {
+                let number = adapters.modules.len();
                 let module = adapters.append(choice, layers);
                 let Choice { rank, alpha, dora, .. } = module.choice;
                 for (layer, up) in module.shares() {
                     let index = weights.iter().position(|weight| weight == layer);
                     slots[index.expect("a module's layers are its stage's")] = Some(Slot {
+                        module: number,
                         down: module.down.start - start,
                         up: up.start - start,
                         magnitudes: dora.then_some(module.magnitudes.start - start),
@@ -138,8 +150,11 @@ impl Adapters {
 
     /// Where the text encoders' numbers start, if they have any. They follow the denoiser's.
     pub fn text_start(&self) -> Option<usize> {
-        let first = self.modules.iter().find(|module| module.part() != Part::Denoiser);
-        first.map(|module| module.down.start)
+        self.start_of(|part| part != Part::Denoiser)
+    }
+
+    pub fn start_of(&self, is_wanted: impl Fn(Part) -> bool) -> Option<usize> {
+        self.modules.iter().find(|module| is_wanted(module.part())).map(|module| module.down.start)
     }
 
     /// How many stages it was laid out for.

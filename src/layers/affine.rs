@@ -74,7 +74,8 @@ impl Affine {
         let (bound, (x, node), (earlier, earlier_node)) =
             (pass.bound, x.into_parts(), residual.map(Var::into_parts).unzip());
         let (adapter, earlier_node) = (bound.adapter(self.weight), earlier_node.flatten());
-        let hidden = adapter.map(|(flat, slot)| self.hidden(&x, window, flat, slot));
+        let hidden =
+            adapter.map(|(flat, slot)| bound.thinned(self.hidden(&x, window, flat, slot), slot));
         let up = adapter.map(|(flat, slot)| self.factors(flat, slot).1.t());
         let added = Added { lora: hidden.as_ref().zip(up), earlier: earlier.as_ref() };
         let bias = self.bias.map(|bias| &bound.weights[bias]);
@@ -94,6 +95,7 @@ impl Affine {
                         let pulled = Product::new(Matrix::of(&grad), up)
                             .scaled(slot.scale)
                             .compute(hidden.shape(), DType::F32);
+                        let pulled = bound.thinned(pulled, slot);
                         let pulled = window
                             .map_or(pulled.clone(), |window| product::unfold(&pulled, window));
                         if let Some(sum) = backward.adapter_gradient.as_deref_mut() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use lorakiln_shaders::{Tensor, layout};
 
-use super::{Limit, Pass, Var};
+use super::{Bound, Limit, Pass, Var};
 
 impl Pass<'_> {
     /// Applies `layers`, which treat each token alone and are `widest` channels wide inside.
@@ -20,7 +20,8 @@ impl Pass<'_> {
             inputs[0].shape().split_last().map_or(vec![], |(_, rest)| rest.to_vec()),
             (limit / (widest * self.bound.dtype.size())).max(1),
         );
-        if tokens.iter().product::<usize>() <= each {
+        let all = tokens.iter().product::<usize>();
+        if all <= each {
             return layers(self, inputs);
         }
         let (wholes, nodes): (Vec<_>, Vec<_>) = inputs.into_iter().map(Var::into_parts).unzip();
@@ -29,13 +30,14 @@ impl Pass<'_> {
             Err(_) => unreachable!("each input has its chunk"),
         };
         let out = in_chunks(&tokens, each, |rows| {
-            vec![self.bound.run(wholes.iter().map(|whole| chunk(whole, &rows)).collect(), forward)]
+            let bound = Bound { chunk: Some((rows.start, all)), ..self.bound };
+            vec![bound.run(wholes.iter().map(|whole| chunk(whole, &rows)).collect(), forward)]
         })
         .remove(0);
         let tracked = nodes.iter().any(Option::is_some) || self.bound.adapters.is_some();
         self.result(out, tracked, move |grad, backward| {
-            let bound = backward.bound;
             let gradients = in_chunks(&tokens, each, |rows| {
+                let bound = Bound { chunk: Some((rows.start, all)), ..backward.bound };
                 let inputs = wholes.iter().map(|whole| (chunk(whole, &rows), true)).collect();
                 let (_, recording) = bound.record(inputs, forward);
                 let gradients = recording.backward(

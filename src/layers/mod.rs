@@ -19,7 +19,7 @@ mod scope;
 mod shapes;
 mod tape;
 
-pub use adapters::{Adapters, Choice, Module, Slot};
+pub use adapters::{Adapters, Choice, Dropout, Module, Slot};
 pub use conv::Conv;
 pub use frozen::Storage;
 pub use linear::Linear;

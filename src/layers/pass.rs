@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use lorakiln_shaders::dropout::Thinning;
 use lorakiln_shaders::{DType, Device, Tensor};
 
 use super::Storage;
@@ -33,11 +34,25 @@ pub struct Bound<'a> {
     /// weight's lies from there.
     pub adapters: Option<(&'a Tensor, usize, &'a [Option<Slot>])>,
     pub limit: Limit,
+    /// Each picture's seed, and the rates at which parts of the adapters are dropped.
+    pub dropout: Option<(&'a Tensor, [f32; 3])>,
+    /// In a chunk, its first row and the rows of the whole.
+    pub chunk: Option<(usize, usize)>,
 }
 
 impl<'a> Bound<'a> {
     pub(super) fn adapter(&self, weight: usize) -> Option<(&'a Tensor, Slot)> {
         self.adapters.and_then(|(flat, start, slots)| Some((flat, slots[weight]?.from(start))))
+    }
+
+    /// An adapter's hidden values or their gradient, without what is dropped.
+    pub(super) fn thinned(&self, mut hidden: Tensor, slot: Slot) -> Tensor {
+        if let Some((seeds, rates)) = self.dropout {
+            let (first_row, rows) = self.chunk.unwrap_or((0, hidden.rows()));
+            Thinning { seeds, module: slot.module as u32, rates, first_row, rows }
+                .apply(&mut hidden);
+        }
+        hidden
     }
 
     /// Runs `forward` and keeps nothing.

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use lorakiln_shaders::{DeviceError, Tensor, pointwise};
+use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
 
 use super::banks::Bank;
 use super::executor::Executor;
 use super::plan::Activations;
 use super::supply::Supply;
-use crate::layers::{Adapters, Bound, Recording, Slot};
+use crate::layers::{Adapters, Bound, Dropout, Recording, Slot};
 
 /// A LoRA on the host.
 #[derive(Clone, Copy)]
@@ -34,6 +34,7 @@ pub struct Run<'a> {
     gradient: Option<&'a mut [f32]>,
     /// The adapters that stay on the device.
     banks: Vec<Bank>,
+    dropout: Option<(Tensor, [f32; 3])>,
     /// For each value, whether it depends on an adapter that is being trained.
     tracked: Vec<bool>,
 }
@@ -51,6 +52,7 @@ impl<'a> Run<'a> {
             lora,
             gradient,
             banks,
+            dropout: None,
             tracked: vec![false; executor.model.inputs.len()],
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
@@ -72,13 +74,19 @@ impl<'a> Run<'a> {
         &mut self,
         inputs: Vec<Tensor>,
         aims: Tensor,
+        dropouts: &[Dropout],
     ) -> Result<Tensor, DeviceError> {
         let Executor { device, plan, replays, .. } = self.executor;
+        // They are sent even where nothing is dropped, so that a rehearsal need not know.
+        let seeds = Vec::from_iter(dropouts.iter().map(|own| own.seed as f32));
+        let (seeds, rates) =
+            (Tensor::from_values(device, &[seeds.len()], DType::F32, &seeds), dropouts[0].rates);
+        self.dropout = (rates != [0.0; 3]).then(|| (seeds.clone(), rates));
         // The CPU writes only to tensors that have one owner, and has no launches to record.
         let uses = (plan.copies_nothing() && !device.is_cpu()).then(|| {
             let banks =
                 self.banks.iter().flat_map(|bank| bank.gradient.iter().chain([&bank.values]));
-            inputs.iter().chain([&aims]).chain(banks).cloned().collect::<Vec<_>>()
+            inputs.iter().chain([&aims, &seeds]).chain(banks).cloned().collect::<Vec<_>>()
         });
         let mut pass = |inputs, aims: Tensor| {
             let (mut outputs, saved) = self.forward(inputs);
@@ -87,10 +95,12 @@ impl<'a> Run<'a> {
             drop(aims);
             self.backward(saved, grad).map(|()| out)
         };
-        match uses {
+        let out = match uses {
             Some(uses) => replays.run(device, &uses, || pass(inputs.clone(), aims.clone())),
             None => pass(inputs, aims),
-        }
+        };
+        self.dropout = None;
+        out
     }
 
     /// Adds the gradients that were summed on the device to the host's.
@@ -237,6 +247,8 @@ impl<'a> Run<'a> {
             weights,
             adapters: bank.zip(self.adapters(stage)).map(within),
             limit: self.executor.plan.limit,
+            dropout: self.dropout.as_ref().map(|(seeds, rates)| (seeds, *rates)),
+            chunk: None,
         }
     }
 

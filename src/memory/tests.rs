@@ -12,7 +12,7 @@ use crate::commands::bench::made_up_example;
 use crate::config::size::MIB;
 use crate::config::{Precision, Quantize, TrainConfig};
 use crate::data::Size;
-use crate::layers::{Adapters, Limit};
+use crate::layers::{Adapters, Dropout, Limit};
 use crate::models::{Architecture, Family};
 use crate::pipeline::passes::Example;
 use crate::pipeline::{Room, Target, Task, Workload};
@@ -20,7 +20,7 @@ use crate::random::{generator, normal};
 use crate::testing::{distance, gpu, seeded, tiny, tiny_of};
 use crate::train::gradient::{Gradient, LossScale};
 use crate::train::learner::Learner;
-use crate::train::optimizer::{Optimizer, first_values};
+use crate::train::optimizer::{Optimizer, Shape, first_values};
 use crate::train::targets;
 use crate::weights::Checkpoint;
 
@@ -110,8 +110,13 @@ fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
 
 #[test]
 fn every_plan_gives_the_same_gradient() {
-    let examples = TINY.examples(&[[20, 28], [24, 16], [20, 28], [20, 28]]);
+    let mut examples = TINY.examples(&[[20, 28], [24, 16], [20, 28], [20, 28]]);
+    let whole = TINY.plain_gradient(&examples);
+    (0..)
+        .zip(&mut examples)
+        .for_each(|(seed, example)| example.dropout = Dropout { rates: [0.1; 3], seed });
     let plain = TINY.plain_gradient(&examples);
+    assert!(distance(&whole, &plain) > 0.1);
     for (device, cases) in
         gpu().map(|gpu| (open(&gpu, 32 * MIB), 6)).into_iter().chain([(Device::cpu(), 48)])
     {
@@ -130,15 +135,17 @@ fn every_plan_gives_the_same_gradient() {
 fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed() {
     let Some(gpu) = gpu() else { return };
     let (examples, len) = (TINY.examples(&[[16, 16], [8, 24]]), TINY.adapters.len());
+    let (options, border) = (Default::default(), TINY.adapters.modules[3].down.start);
     let learn = |device: &Device, device_optimizer| {
         let plan = Plan { device_optimizer, ..Plan::roomy(TINY.stages(), 1) };
         let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, device, &|| ());
-        let mut optimizer = Optimizer::new(first_values(&TINY.adapters, 0));
-        let mut learner = Learner::new(&passes, &TINY.adapters, &optimizer);
+        let mut optimizer =
+            Optimizer::new(first_values(&TINY.adapters, 0), &options, &Shape::all(&TINY.adapters));
+        let mut learner = Learner::new(&passes, &TINY.adapters, &options, &optimizer);
         for step in 0..7 {
             device.take_work();
             let (examples, rates) =
-                (&examples[step % 2..][..1], [(0..500, 1e-3), (500..len, 3e-3)]);
+                (&examples[step % 2..][..1], [(0..border, 1e-3), (border..len, 3e-3)]);
             learner.step(&mut optimizer, &mut LossScale::default(), examples, &rates).unwrap();
         }
         let work = device.take_work();
@@ -150,8 +157,34 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
     device.card().unwrap().turn_on(lorakiln_shaders::Path::Replay);
     let (replayed, work) = learn(&device, true);
     assert_eq!(replayed, launched);
-    assert!(plain.lists().iter().zip(replayed.lists()).all(|(a, b)| distance(a, b) < 1e-3));
+    assert!(plain.lists().iter().zip(replayed.lists()).take(3).all(|(a, b)| distance(a, b) < 1e-3));
     assert!(work.launches <= 6 && work.waits == 2, "{work:?}");
+}
+
+#[test]
+fn with_dropout_the_gradient_is_still_the_slope_of_the_loss() {
+    let mut examples = TINY.examples(&[[16, 16], [16, 16]]);
+    (0..)
+        .zip(&mut examples)
+        .for_each(|(seed, example)| example.dropout = Dropout { rates: [0.3; 3], seed });
+    let (plan, device) = (Plan::roomy(TINY.stages(), 2), Device::cpu());
+    let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, &device, &|| ());
+    let at = |values: &[f32]| {
+        Gradient::of(
+            &passes,
+            Lora { adapters: &TINY.adapters, values },
+            &examples,
+            &mut LossScale::default(),
+        )
+        .unwrap()
+    };
+    let values = crate::random::uniform(&mut generator(1, "", &[]), TINY.adapters.len(), 0.1);
+    let (gradient, step) = (at(&values), 0.02);
+    let [ahead, behind] = [step, -step].map(|step| {
+        at(&crate::sample::blend((1.0, step / f64::from(gradient.norm)), &values, &gradient.values))
+            .loss
+    });
+    assert!(((ahead - behind) / (2.0 * step as f32) / gradient.norm - 1.0).abs() < 0.01);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use lorakiln_shaders::{DType, DeviceError, Tensor};
 
 use super::inputs::{Question, Text};
 use crate::data::Size;
+use crate::layers::Dropout;
 use crate::memory::{Executor, Lora, Run};
 use crate::models::{Role, Tokens};
 use crate::weights::Checkpoint;
@@ -23,12 +24,13 @@ pub struct Example {
     /// With s for this, an error e costs 2e² ÷ (√(1 + s e²) + 1): its square at 0, and otherwise
     /// the pseudo-Huber loss whose knee is at 1 ÷ √s.
     pub stiffness: f32,
+    pub dropout: Dropout,
 }
 
 impl Example {
     /// With the plain mean squared error.
     pub fn new(question: Question, target: Vec<f32>) -> Self {
-        Self { question, target, weights: Vec::new(), stiffness: 0.0 }
+        Self { question, target, weights: Vec::new(), stiffness: 0.0, dropout: Dropout::default() }
     }
 
     pub fn loss(&self, answer: &[f32]) -> f64 {
@@ -39,6 +41,15 @@ impl Example {
         };
         answer.iter().zip(&self.target).zip(self.each_weight()).map(cost).sum::<f64>()
             / answer.len() as f64
+    }
+
+    /// For [`lorakiln_shaders::pointwise::loss_gradient`] of `scale` times the loss, with each list
+    /// of the latents' shape put in `order`.
+    pub fn aims(&self, scale: f32, order: impl Fn(&[f32]) -> Vec<f32>) -> Vec<f32> {
+        let (slope, weights) =
+            (2.0 * scale / self.target.len() as f32, Vec::from_iter(self.each_weight()));
+        let pairs = order(&self.target).into_iter().zip(order(&weights));
+        pairs.flat_map(|(target, weight)| [target, slope * weight, self.stiffness]).collect()
     }
 
     fn each_weight(&self) -> impl Iterator<Item = f32> {
@@ -122,19 +133,12 @@ impl Passes<'_> {
             let questions: Vec<_> = group.iter().map(|index| &examples[*index].question).collect();
             let size = questions[0].size;
             let each = self.checkpoint.architecture.latents(size);
-            let slope = 2.0 * scale / (each * examples.len()) as f32;
             let aims = self.stacked(&[group.len(), each, 3], DType::F32, group.len(), &|place| {
-                let example = &examples[group[place]];
-                let weights: Vec<_> = example.each_weight().collect();
-                let pairs = self
-                    .as_given(size, &example.target)
-                    .into_iter()
-                    .zip(self.as_given(size, &weights));
-                pairs
-                    .flat_map(|(target, weight)| [target, slope * weight, example.stiffness])
-                    .collect()
+                examples[group[place]]
+                    .aims(scale / examples.len() as f32, |list| self.as_given(size, list))
             });
-            let out = run.differentiate(self.ask(&questions), aims)?;
+            let dropouts: Vec<_> = group.iter().map(|index| examples[*index].dropout).collect();
+            let out = run.differentiate(self.ask(&questions), aims, &dropouts)?;
             for (index, answer) in group.into_iter().zip(out.read()?.chunks(each)) {
                 answers[index] = self.as_cells(size, answer);
             }

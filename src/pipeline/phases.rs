@@ -233,7 +233,7 @@ impl Workload<'_> {
             area / architecture.vae.factor().pow(2) * architecture.vae.channels,
             architecture.text.context().iter().product::<usize>(),
         );
-        let pictures = 32 * area + self.batch * (16 * latents + 8 * text);
+        let pictures = 32 * area + self.batch * (20 * latents + 8 * text);
         // T5's biases are built on the host first.
         let biases = architecture.text.t5.as_ref().map_or(0, |t5| 8 * t5.heads * t5.tokens.pow(2));
         let pictures = pictures.max(biases);

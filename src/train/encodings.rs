@@ -1,136 +1,252 @@
-//! A run's encoded captions and pictures, kept in the cache and read back at each step.
+//! A run's encoded captions and pictures, made before they are needed and read back at each step.
+//!
+//! What a run sees again and again is kept in the cache. Shuffled tags and random crops are seen
+//! once, but the seed says what they will be, so they are encoded a stretch of steps ahead. The
+//! encoders then stay in f32, and never share the device with the denoiser.
 
 use std::cell::OnceCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::mpsc;
 use std::thread;
 
-use super::gradient::example;
-use super::{Job, timesteps};
-use crate::data::{Cache, Item, Key};
+use super::Job;
+use super::order::Order;
+use crate::data::{Cache, Item, Key, Passing, View, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
+use crate::files;
 use crate::layers::{Part, Weight};
 use crate::models::Tokens;
-use crate::pipeline::passes::Example;
-use crate::pipeline::{Question, Session, Task, Text};
-use crate::weights::Tokenizer;
-use crate::{files, random};
+use crate::pipeline::{Session, Task, Text};
+use crate::weights::{Checkpoint, Tokenizer};
 
 /// T5 is too large to hash whole at each start, so only this much of each of its weights is.
 const T5_SAMPLE: usize = 1 << 20;
+/// The most pictures, and bytes of their encodings, in a stretch.
+const STRETCH: (usize, usize) = (1000, 2 << 30);
 
-pub struct Encodings<'a> {
-    job: &'a Job,
+/// The cache, and what names a picture's entry in it.
+pub struct PictureCache {
     cache: Cache,
-    pub tokenizer: Tokenizer,
-    /// Hashes of the encoders' weights and settings.
-    text_encoders: OnceCell<String>,
+    /// A hash of the encoder's weights and settings.
     vae: String,
 }
 
-impl<'a> Encodings<'a> {
-    pub fn open(job: &'a Job, report: &dyn Fn(Event)) -> Result<Self> {
-        let checkpoint = &job.checkpoint;
+impl PictureCache {
+    pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let vae = checkpoint.digest(checkpoint.models.encoder.weights(), |_| usize::MAX);
         Ok(Self {
-            job,
             cache: Cache::open(&files::cache_folder())?,
-            tokenizer: Tokenizer::of(checkpoint, report)?,
-            text_encoders: OnceCell::new(),
             vae: format!("{vae} {:?}", checkpoint.architecture.vae),
         })
     }
 
-    pub fn has_picture(&self, item: &Item) -> bool {
-        self.cache.get(self.picture_key(item)).is_some()
+    /// Whether the picture has been encoded before, and so can be decoded.
+    pub fn knows(&self, item: &Item) -> bool {
+        self.cache.has(self.key(item, item.middle()))
     }
 
-    /// Encodes whatever the job needs and the cache lacks.
+    fn key(&self, item: &Item, view: View) -> Key {
+        let seen = format!("{:?} {:?} {view:?}", item.scaled, item.bucket);
+        Key::new(&[self.vae.as_bytes(), &item.digest, item.mask_digest(), seen.as_bytes()])
+    }
+}
+
+pub struct Encodings<'a> {
+    job: &'a Job,
+    pictures: PictureCache,
+    pub tokenizer: Tokenizer,
+    /// A hash of their weights and settings.
+    text_encoders: OnceCell<String>,
+    /// The last step of the present stretch, and its encodings.
+    stretch: Option<(usize, Passing)>,
+}
+
+impl<'a> Encodings<'a> {
+    pub fn open(job: &'a Job, report: &dyn Fn(Event)) -> Result<Self> {
+        let (pictures, tokenizer) =
+            (PictureCache::open(&job.checkpoint)?, Tokenizer::of(&job.checkpoint, report)?);
+        Ok(Self { job, pictures, tokenizer, text_encoders: OnceCell::new(), stretch: None })
+    }
+
+    /// Encodes whatever the job will see again and again, and the cache lacks.
     pub fn complete(&self, session: &Session, tick: &dyn Fn()) -> Result {
-        let (job, report) = (self.job, session.request.report);
-        let captions: BTreeSet<_> =
-            job.dataset.items.iter().map(|item| item.caption.as_str()).collect();
+        let (job, cache) = (self.job, &self.pictures.cache);
+        let mut captions: BTreeSet<_> =
+            job.dataset.all().map(|item| job.plain_caption(item)).collect();
+        let prompts = job.prompts();
         let texts =
-            captions.iter().copied().chain(job.config.sample_prompts.iter().map(String::as_str));
-        self.tokenizer.report_cuts(&job.checkpoint.architecture.text, texts, report);
-        let missing: Vec<_> = captions
-            .into_iter()
-            .filter(|text| self.text(text).is_err())
-            .inspect(|_| tick())
-            .collect();
-        if !missing.is_empty() {
-            let passes = session.load(Task::ReadText, tick);
-            for (index, caption) in missing.iter().enumerate() {
-                let Text { tokens, context, pooled } =
-                    passes.read_text(None, self.tokens(caption)).map_err(from_device)?;
-                self.keep(self.text_key(&tokens), &[context, pooled].concat(), "text encoder")?;
-                report(Event::progress("encoding captions", index + 1, missing.len()));
-            }
+            captions.iter().chain(prompts.iter().map(|own| &own.prompt)).map(String::as_str);
+        self.tokenizer.report_cuts(
+            &job.checkpoint.architecture.text,
+            texts,
+            session.request.report,
+        );
+        if job.folders.iter().any(|own| own.mixes_tags()) {
+            let steady =
+                job.dataset.items.iter().filter(|item| !job.folders[item.folder].mixes_tags());
+            captions =
+                steady.chain(&*job.dataset.held_out).map(|item| job.plain_caption(item)).collect();
         }
+        captions.extend(job.folders.iter().any(|own| own.drops_captions()).then(String::new));
+        let captions = self.missing_texts(captions, tick);
 
-        let missing: Vec<_> = job
-            .dataset
-            .items
-            .iter()
-            .inspect(|_| tick())
-            .filter(|item| !self.has_picture(item))
-            .collect();
-        if !missing.is_empty() {
-            let passes = session.load(Task::Encode, tick);
-            // The next picture is decoded while this one is encoded.
-            let (sender, fitted) = mpsc::sync_channel(0);
-            thread::scope(|scope| {
-                let missing = &missing;
-                scope.spawn(move || {
-                    missing.iter().try_for_each(|item| sender.send(item.pixels())).ok()
-                });
-                for (index, (item, pixels)) in missing.iter().zip(fitted).enumerate() {
-                    let moments = passes.encode(item.bucket, &pixels?).map_err(from_device)?;
-                    self.keep(self.picture_key(item), &moments, "VAE")?;
-                    report(Event::progress("encoding pictures", index + 1, missing.len()));
-                }
-                Ok(())
-            })?;
-        }
-        Ok(())
+        let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
+        let flipped = steady.clone().filter(|item| job.folders[item.folder].flip);
+        let views = steady.chain(&*job.dataset.held_out).map(|item| (item, item.middle()));
+        let views = self.missing_views(
+            views.chain(flipped.map(|item| (item, View { flipped: true, ..item.middle() }))),
+            tick,
+        );
+
+        let (text_bytes, picture_bytes) = self.bytes_each();
+        let needed = captions.len() * text_bytes
+            + views.len() * picture_bytes
+            + self
+                .stretch_steps()
+                .map_or(0, |steps| steps * job.config.batch * self.passing_bytes());
+        files::check_room(
+            &files::cache_folder(),
+            needed as u64,
+            "the encodings",
+            "set LORAKILN_CACHE to a folder on another disk",
+        )?;
+        self.encode(session, &captions, &views, tick, &mut |key, values| cache.put(key, values))
     }
 
-    /// What the picture at `place` in the batch of `step` is trained on.
-    pub fn example(&self, item: &Item, step: usize, place: usize) -> Result<Example> {
-        let (config, architecture) = (&self.job.config, &self.job.checkpoint.architecture);
-        let generator = |purpose| random::generator(config.seed, purpose, &[step, place]);
-        let (moments, channels) = (self.cached(self.picture_key(item))?, architecture.vae.channels);
-        let cells = moments
-            .chunks(2 * channels)
-            .flat_map(|cell| cell[..channels].iter().zip(&cell[channels..]));
-        let draws = random::normal(&mut generator("posterior"), moments.len() / 2);
-        let latents: Vec<f32> =
-            cells.zip(draws).map(|((mean, deviation), draw)| mean + deviation * draw).collect();
-        let noise = random::normal(&mut generator("noise"), latents.len());
-        let (schedule, patches) = (&architecture.schedule, architecture.patches(item.bucket));
-        let question = Question {
-            timestep: timesteps::draw(schedule, &config.flow, patches, &mut generator("timestep")),
-            original: item.size,
-            crop: item.crop(),
-            ..Question::new(item.bucket, self.text(&item.caption)?)
-        };
-        Ok(example(schedule, question, &latents, &noise))
+    /// Encodes what `step` and the next steps will see only once. Returns the last that is ready.
+    pub fn prepare(
+        &mut self,
+        session: &Session,
+        order: &mut Order,
+        step: usize,
+        tick: &dyn Fn(),
+    ) -> Result<usize> {
+        let Some(steps) = self.stretch_steps() else { return Ok(usize::MAX) };
+        self.stretch.take_if(|(last, _)| *last < step);
+        if let Some((last, _)) = &self.stretch {
+            return Ok(*last);
+        }
+        let (job, last) = (self.job, self.job.steps().min(step + steps - 1));
+        let draws: Vec<_> =
+            (step..=last).flat_map(|step| job.draws(step, order.batch(step))).collect();
+        let captions =
+            self.missing_texts(draws.iter().map(|draw| draw.caption.clone()).collect(), tick);
+        let views = self.missing_views(draws.iter().map(|draw| (draw.item, draw.view)), tick);
+        let mut passing = Passing::new(&files::cache_folder())?;
+        self.encode(session, &captions, &views, tick, &mut |key, values| passing.put(key, values))?;
+        Ok(self.stretch.insert((last, passing)).0)
     }
 
-    fn text(&self, caption: &str) -> Result<Text> {
+    pub fn text(&self, caption: &str) -> Result<Text> {
         let tokens = self.tokens(caption);
         if !self.job.caches_text() {
             return Ok(Text { tokens, ..Text::default() });
         }
-        let mut context = self.cached(self.text_key(&tokens))?;
+        let mut context = self.get(self.text_key(&tokens))?;
         let pooled =
             context.split_off(context.len() - self.job.checkpoint.architecture.text.pooled());
         Ok(Text { tokens, context, pooled })
     }
 
-    fn tokens(&self, caption: &str) -> Tokens {
+    /// For each cell its means and then its deviations, and any mask, with a weight for each cell.
+    pub fn picture(&self, item: &Item, view: View) -> Result<(Vec<f32>, Option<Vec<f32>>)> {
+        let mut moments = self.get(self.pictures.key(item, view))?;
+        let mask = moments.split_off(2 * self.job.checkpoint.architecture.latents(item.bucket));
+        Ok((moments, Some(mask).filter(|mask| !mask.is_empty())))
+    }
+
+    pub fn tokens(&self, caption: &str) -> Tokens {
         self.tokenizer.encode(&self.job.checkpoint.architecture.text, caption)
+    }
+
+    fn missing_texts(&self, captions: BTreeSet<String>, tick: &dyn Fn()) -> Vec<String> {
+        captions
+            .into_iter()
+            .inspect(|_| tick())
+            .filter(|caption| self.text(caption).is_err())
+            .collect()
+    }
+
+    fn missing_views<'b>(
+        &self,
+        views: impl Iterator<Item = (&'b Item, View)>,
+        tick: &dyn Fn(),
+    ) -> Vec<(&'b Item, View)> {
+        let mut seen = HashSet::new();
+        let mut is_missing = |key: Key| self.get(key).is_err() && seen.insert(key);
+        views
+            .inspect(|_| tick())
+            .filter(|(item, view)| is_missing(self.pictures.key(item, *view)))
+            .collect()
+    }
+
+    fn encode(
+        &self,
+        session: &Session,
+        captions: &[String],
+        views: &[(&Item, View)],
+        tick: &dyn Fn(),
+        keep: &mut dyn FnMut(Key, &[f32]) -> Result,
+    ) -> Result {
+        let (report, factor) =
+            (session.request.report, self.job.checkpoint.architecture.vae.factor());
+        if !captions.is_empty() {
+            let passes = session.load(Task::ReadText, tick);
+            for (index, caption) in captions.iter().enumerate() {
+                let Text { tokens, context, pooled } =
+                    passes.read_text(None, self.tokens(caption)).map_err(from_device)?;
+                keep(
+                    self.text_key(&tokens),
+                    self.finite(&[context, pooled].concat(), "text encoder")?,
+                )?;
+                report(Event::progress("encoding captions", index + 1, captions.len()));
+            }
+        }
+        let Some(passes) = (!views.is_empty()).then(|| session.load(Task::Encode, tick)) else {
+            return Ok(());
+        };
+        // The next picture is decoded while this one is encoded.
+        let (sender, seen) = mpsc::sync_channel(0);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                views.iter().try_for_each(|(item, view)| sender.send(item.see(*view)).ok())
+            });
+            for (index, ((item, view), seen)) in views.iter().zip(seen).enumerate() {
+                let (colours, mask) = seen?;
+                let mut values = passes
+                    .encode(item.bucket, &picture::to_values(&colours))
+                    .map_err(from_device)?;
+                values.extend(mask.iter().flat_map(|mask| picture::cell_means(mask, factor)));
+                keep(self.pictures.key(item, *view), self.finite(&values, "VAE")?)?;
+                report(Event::progress("encoding pictures", index + 1, views.len()));
+            }
+            Ok(())
+        })
+    }
+
+    /// The most that a caption's encoding and a picture's take.
+    fn bytes_each(&self) -> (usize, usize) {
+        let architecture = &self.job.checkpoint.architecture;
+        let latents =
+            self.job.dataset.all().map(|item| architecture.latents(item.bucket)).max().unwrap_or(0);
+        (
+            4 * (architecture.text.context().iter().product::<usize>()
+                + architecture.text.pooled()),
+            9 * latents,
+        )
+    }
+
+    /// What each picture of a step needs that no other step does.
+    fn passing_bytes(&self) -> usize {
+        let (folders, (text, picture)) = (&self.job.folders, self.bytes_each());
+        let mixes = self.job.caches_text() && folders.iter().any(|own| own.mixes_tags());
+        usize::from(mixes) * text + usize::from(folders.iter().any(|own| own.random_crop)) * picture
+    }
+
+    fn stretch_steps(&self) -> Option<usize> {
+        let pictures = STRETCH.1.checked_div(self.passing_bytes())?.min(STRETCH.0);
+        Some((pictures / self.job.config.batch).clamp(1, self.job.steps()))
     }
 
     fn text_key(&self, tokens: &Tokens) -> Key {
@@ -147,13 +263,10 @@ impl<'a> Encodings<'a> {
         Key::new(&[encoders.as_bytes(), format!("{tokens:?}").as_bytes()])
     }
 
-    fn picture_key(&self, item: &Item) -> Key {
-        Key::new(&[self.vae.as_bytes(), &item.digest, format!("{:?}", item.bucket).as_bytes()])
-    }
-
     /// Another attempt encodes a missing entry again, so its loss counts as a passing failure.
-    fn cached(&self, key: Key) -> Result<Vec<f32>> {
-        self.cache.get(key).ok_or_else(|| {
+    fn get(&self, key: Key) -> Result<Vec<f32>> {
+        let passing = self.stretch.as_ref().and_then(|(_, passing)| passing.get(key));
+        passing.or_else(|| self.pictures.cache.get(key)).ok_or_else(|| {
             Error::new(
                 ErrorKind::Device,
                 "an encoding vanished from the cache",
@@ -162,18 +275,18 @@ impl<'a> Encodings<'a> {
         })
     }
 
-    fn keep(&self, key: Key, values: &[f32], encoder: &str) -> Result {
-        if !values.iter().all(|value| value.is_finite()) {
-            let message = format!(
-                "the {encoder} of `{}` gave numbers that are not finite",
-                self.job.checkpoint.path.display()
-            );
-            return Err(Error::new(
-                ErrorKind::Unsound,
-                message,
-                "its weights are damaged; fetch the model again, or use another",
-            ));
+    fn finite<'b>(&self, values: &'b [f32], encoder: &str) -> Result<&'b [f32]> {
+        if values.iter().all(|value| value.is_finite()) {
+            return Ok(values);
         }
-        self.cache.put(key, values)
+        let message = format!(
+            "the {encoder} of `{}` gave numbers that are not finite",
+            self.job.checkpoint.path.display()
+        );
+        Err(Error::new(
+            ErrorKind::Unsound,
+            message,
+            "its weights are damaged; fetch the model again, or use another",
+        ))
     }
 }

@@ -1,10 +1,11 @@
 //! Takes steps, with the optimizer on the device or on the host as the plan has it.
 
-use std::ops::Range;
+use rayon::prelude::*;
 
 use super::gradient::{Gradient, LossScale};
-use super::optimizer::{self, Optimizer};
-use crate::error::{Result, from_device};
+use super::optimizer::{self, Optimizer, Rates, Shape};
+use crate::config::OptimizerOptions;
+use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::layers::Adapters;
 use crate::memory::Lora;
 use crate::pipeline::Resident;
@@ -13,27 +14,38 @@ use crate::pipeline::passes::{Example, Passes};
 pub struct Learner<'a> {
     passes: &'a Passes<'a>,
     adapters: &'a Adapters,
+    options: &'a OptimizerOptions,
+    shapes: Vec<Shape>,
     resident: Option<Resident<'a>>,
 }
 
 impl<'a> Learner<'a> {
-    pub fn new(passes: &'a Passes, adapters: &'a Adapters, optimizer: &Optimizer) -> Self {
-        Self { passes, adapters, resident: Resident::place(passes, adapters, optimizer.lists()) }
+    pub fn new(
+        passes: &'a Passes,
+        adapters: &'a Adapters,
+        options: &'a OptimizerOptions,
+        optimizer: &Optimizer,
+    ) -> Self {
+        let resident = Resident::place(
+            passes,
+            adapters,
+            [&optimizer.values, &optimizer.first, &optimizer.second],
+        );
+        Self { passes, adapters, options, shapes: Shape::all(adapters), resident }
     }
 
-    /// Returns the loss. `rates` has the learning rate of each part of the flat list.
-    /// The optimizer's lists may lag until [`Self::settle`].
+    /// Returns the loss. The optimizer's lists may lag until [`Self::settle`].
     pub fn step(
         &mut self,
         optimizer: &mut Optimizer,
         scale: &mut LossScale,
         examples: &[Example],
-        rates: &[(Range<usize>, f32)],
+        rates: &Rates,
     ) -> Result<f32> {
         let Some(resident) = &mut self.resident else {
             let lora = Lora { adapters: self.adapters, values: &optimizer.values };
             let gradient = Gradient::of(self.passes, lora, examples, scale)?;
-            optimizer.apply(&gradient, rates);
+            optimizer.apply(self.options, &self.shapes, gradient.values, gradient.norm, rates);
             return Ok(gradient.loss);
         };
         let mut unscale = 1.0;
@@ -43,17 +55,22 @@ impl<'a> Learner<'a> {
             Ok((answers, Vec::new(), norm))
         })?;
         optimizer.step += 1;
+        let factor = unscale * optimizer::clipping(self.options, gradient.norm);
         for (range, rate) in rates {
-            let step = optimizer::adamw(optimizer.step, *rate, gradient.norm, unscale);
+            let step = optimizer::adamw(self.options, optimizer.step, *rate, factor);
             resident.update(range.clone(), step);
         }
         Ok(gradient.loss)
     }
 
-    /// Brings the optimizer's lists up to date.
+    /// Brings the optimizer's lists up to date, and demands that its values be finite.
     pub fn settle(&self, optimizer: &mut Optimizer) -> Result {
         let Optimizer { values, first, second, .. } = optimizer;
         let read = |resident: &Resident| resident.read_into([values, first, second]);
-        self.resident.as_ref().map_or(Ok(()), read).map_err(from_device)
+        self.resident.as_ref().map_or(Ok(()), read).map_err(from_device)?;
+        if optimizer.values.par_iter().with_min_len(1 << 16).all(|value| value.is_finite()) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Unsound, "the LoRA's values are not finite", "lower --lr"))
     }
 }

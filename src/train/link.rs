@@ -78,6 +78,8 @@ pub enum Report {
 pub enum Ending {
     Finished(Outcome),
     MemoryReturned,
+    /// It was asked to stop, and has sent its state.
+    Dismissed,
     /// No plan fits the GPU now, and the CPU is ruled out.
     NoRoom(Error),
     Failed(Error),
@@ -113,12 +115,9 @@ impl Uplink {
         }
     }
 
-    /// A thread cannot be killed, so it asks between steps.
-    pub fn check_wanted(&self) -> Result {
-        match self.dismissed.load(Ordering::Relaxed) {
-            true => Err(Error::new(ErrorKind::Interrupted, "the worker was dismissed", "")),
-            false => Ok(()),
-        }
+    /// Whether to stop after this step. It is also what ends a thread, which cannot be killed.
+    pub fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Ordering::Relaxed)
     }
 }
 
@@ -178,6 +177,13 @@ impl Downlink {
         let input = child.stdin.as_mut().expect("the worker's input is piped");
         write_message(input, orders, snapshot.len, |to| snapshot.copy(to)).ok();
         Ok(link)
+    }
+
+    /// Asks the worker to send its state after the step under way, and to end.
+    pub fn dismiss(&mut self) {
+        self.dismissed.store(true, Ordering::Relaxed);
+        // A worker that has died is noticed by its silence.
+        self.process.as_mut().and_then(|child| child.stdin.as_mut()?.write_all(&[MARK]).ok());
     }
 
     /// The processor time that the worker has used, if it is a process.
@@ -241,11 +247,17 @@ pub fn enable_worker_process() {
     };
     let Some((orders, state)) = start() else { process::exit(1) };
     // The supervisor keeps our input open for as long as it lives, however it dies.
-    thread::spawn(|| {
-        io::copy(&mut io::stdin(), &mut io::sink()).ok();
+    let dismissed = Arc::<AtomicBool>::default();
+    let asked = dismissed.clone();
+    thread::spawn(move || {
+        io::stdin()
+            .lock()
+            .bytes()
+            .map_while(Result::ok)
+            .for_each(|_| asked.store(true, Ordering::Relaxed));
         process::exit(1)
     });
-    let link = Uplink::new(Arc::default(), |report, state| {
+    let link = Uplink::new(dismissed, |report, state| {
         let file = state.map(State::file);
         let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
         write_message(
@@ -289,8 +301,11 @@ fn write_message(
     len: usize,
     body: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
-    to.write_all(&[&[MARK], &serde_json::to_vec(&(head, len))?[..], b"\n"].concat())?;
-    body(to)?;
+    let mut to = io::BufWriter::new(to);
+    to.write_all(&[MARK])?;
+    serde_json::to_writer(&mut to, &(head, len))?;
+    to.write_all(b"\n")?;
+    body(&mut to)?;
     to.flush()
 }
 

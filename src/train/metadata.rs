@@ -7,10 +7,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::json;
 
 use super::Job;
-use super::optimizer::{LARGEST_NORM, WEIGHT_DECAY, warm_up};
+use super::rate::warm_up;
 use super::state::State;
+use crate::config::{Shape, word};
 use crate::layers::Module;
 use crate::models::{Architecture, Family, Objective};
+
+/// What even a bare LoRA says: what tools need to load it, and which run's save it is.
+const BARE: [&str; 5] =
+    ["lorakiln_", "ss_network_", "ss_v2", "ss_base_model_version", "ss_training_started_at"];
 
 /// In Unix seconds.
 pub fn now() -> u64 {
@@ -23,7 +28,7 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let mut folders = BTreeMap::<String, (usize, usize)>::new();
     let mut tags = BTreeMap::<String, BTreeMap<&str, usize>>::new();
-    for item in &job.dataset.items {
+    for item in job.dataset.items.iter() {
         let folder = item.path.parent().map(name).unwrap_or_default();
         folders.entry(folder.clone()).or_insert((item.repeats, 0)).1 += 1;
         let counts = tags.entry(folder).or_default();
@@ -80,17 +85,31 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
         ("ss_max_token_length", &or_none((text.runs > 1).then(|| text.capacity().to_string()))),
         ("ss_seed", &config.seed),
         ("ss_steps", &step),
-        ("ss_epoch", &step.div_ceil(job.dataset.epoch_len().div_ceil(config.batch))),
+        ("ss_epoch", &step.div_ceil(job.epoch_steps())),
         ("ss_max_train_steps", &job.steps()),
         ("ss_num_train_images", &job.dataset.epoch_len()),
         ("ss_total_batch_size", &config.batch),
         ("ss_learning_rate", &config.learning_rate),
         ("ss_unet_lr", &config.learning_rate),
         ("ss_text_encoder_lr", &or_none(job.text_learning_rate().map(|rate| rate.to_string()))),
-        ("ss_optimizer", &format!("AdamW(weight_decay={WEIGHT_DECAY})")),
-        ("ss_max_grad_norm", &format!("{LARGEST_NORM:?}")),
-        ("ss_lr_scheduler", &"cosine"),
-        ("ss_lr_warmup_steps", &warm_up(job.steps())),
+        (
+            "ss_optimizer",
+            &format!(
+                "{:?}(weight_decay={})",
+                config.optimizer.kind,
+                config.optimizer.weight_decay()
+            ),
+        ),
+        ("ss_max_grad_norm", &format!("{:?}", config.optimizer.largest_norm)),
+        (
+            "ss_lr_scheduler",
+            &word(config.schedule.shape.unwrap_or(Shape::Cosine))
+                .replace("restarts", "cosine_with_restarts"),
+        ),
+        ("ss_lr_warmup_steps", &warm_up(&config.schedule, job.steps())),
+        ("ss_loss_type", &word(config.loss.kind).replace('-', "_")),
+        ("ss_min_snr_gamma", &or_none(config.loss.min_snr.map(|gamma| gamma.to_string()))),
+        ("ss_noise_offset", &config.loss.noise_offset),
         ("ss_training_started_at", &state.started),
         ("ss_training_finished_at", &now()),
         ("ss_dataset_dirs", &json!(folders)),
@@ -111,7 +130,12 @@ pub fn describe(job: &Job, state: &State) -> HashMap<String, String> {
         ("modelspec.encoder_layer", (text.skip > 1).then(|| text.skip.to_string())),
     ];
     let optional = optional.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
-    pairs.into_iter().map(|(key, value)| (key.into(), value.to_string())).chain(optional).collect()
+    let all =
+        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_string())).chain(optional);
+    let is_kept = |(key, _): &(String, _)| {
+        !config.saving.bare || BARE.iter().any(|start| key.starts_with(start))
+    };
+    all.filter(is_kept).chain(config.saving.metadata.clone()).collect()
 }
 
 /// kohya's name for the base model, and the model spec's for it and for its implementation.

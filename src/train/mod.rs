@@ -1,14 +1,20 @@
 //! Training: a worker that takes the steps, and a supervisor that outlives its failures.
 
+mod draw;
 mod encodings;
+mod examples;
 pub mod gradient;
 mod job;
 pub mod learner;
 mod link;
+mod log;
 mod metadata;
+mod objective;
 pub mod optimizer;
 mod order;
 mod outputs;
+mod previews;
+mod rate;
 mod recovery;
 mod settings;
 mod snapshot;

@@ -72,8 +72,8 @@ mod tests {
             pictures in prop::collection::vec((1..4usize, 1..4usize), 1..20),
             batch in 1..9usize,
         ) {
-            let item = |&(repeats, side)| Item { path: "".into(), caption: "".into(), repeats, size: [side; 2], bucket: [side; 2], digest: [0; 32] };
-            let dataset = Dataset { items: pictures.iter().map(item).collect() };
+            let item = |&(repeats, side)| Item { repeats, bucket: [side; 2], ..Item::default() };
+            let dataset = Dataset { items: Vec::from_iter(pictures.iter().map(item)).into(), ..Dataset::default() };
             let (mut order, steps) = (Order::new(&dataset, batch, 5), dataset.epoch_len().div_ceil(batch));
             let batches: Vec<_> = (1..=2 * steps).map(|step| order.batch(step).to_vec()).collect();
             for epoch in batches.chunks(steps) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Job;
-use crate::config::FlowOptions;
+use crate::config::{FlowOptions, Pictures, TrainConfig, own};
 use crate::error::Result;
 use crate::models::Objective;
 use crate::weights::lora;
@@ -13,10 +13,11 @@ use crate::weights::lora;
 pub fn of(job: &Job) -> Result<BTreeMap<String, String>> {
     let (config, checkpoint) = (&job.config, &job.checkpoint);
     let mut pictures = blake3::Hasher::new();
-    for item in &job.dataset.items {
+    for item in job.dataset.items.iter() {
         pictures
             .update(&item.digest)
-            .update(format!("{} {} {}", item.repeats, item.caption.len(), item.caption).as_bytes());
+            .update(format!("{} {} {}", item.repeats, item.caption.len(), item.caption).as_bytes())
+            .update(item.mask_digest());
     }
     let model = checkpoint
         .models
@@ -53,6 +54,12 @@ pub fn of(job: &Job) -> Result<BTreeMap<String, String>> {
                 .conv_rank
                 .map(|rank| format!("{rank} {}", adapter.conv_alpha.unwrap_or(rank as f32))),
         ),
+        ("adapter.text_only", when(adapter.text_only, &true)),
+        (
+            "adapter.second_text_learning_rate",
+            adapter.second_text_learning_rate.map(|rate| rate.to_string()),
+        ),
+        ("the LoRA's dropout", when(adapter.dropouts() != [0.0; 3], &adapter.dropouts())),
         ("--dora", when(adapter.dora, &true)),
         ("--layers", when(!adapter.layers.is_empty(), &adapter.layers)),
         ("--skip-layers", when(!adapter.skip_layers.is_empty(), &adapter.skip_layers)),
@@ -66,5 +73,42 @@ pub fn of(job: &Job) -> Result<BTreeMap<String, String>> {
         ),
     ];
     let others = others.into_iter().filter_map(|(name, value)| Some((name, value?)));
-    Ok(always.into_iter().chain(others).map(|(name, value)| (name.to_owned(), value)).collect())
+    let named = always.into_iter().chain(others).map(|(name, value)| (name.to_owned(), value));
+    Ok(named.chain(recipe(job)).collect())
+}
+
+fn recipe(job: &Job) -> impl Iterator<Item = (String, String)> {
+    let (config, usual) = (&job.config, TrainConfig::new("", "", ""));
+    // Where a folder lies and how it is read count only through what was found in it.
+    let folder = |(place, options): (usize, &Pictures)| {
+        let Pictures {
+            folder,
+            subfolders,
+            repeats,
+            masks,
+            caption,
+            caption_extension,
+            metadata,
+            ..
+        } = Pictures::default();
+        let own = Pictures {
+            folder,
+            subfolders,
+            repeats,
+            masks,
+            caption,
+            caption_extension,
+            metadata,
+            ..options.clone()
+        };
+        let name =
+            if place == 0 { "pictures".into() } else { format!("folder {}'s pictures", place + 1) };
+        own::differences(&name, &own, &Pictures::default())
+    };
+    let groups = [
+        own::differences("optimizer", &config.optimizer, &usual.optimizer),
+        own::differences("schedule", &config.schedule, &usual.schedule),
+        own::differences("loss", &config.loss, &usual.loss),
+    ];
+    groups.into_iter().chain(job.folders.iter().enumerate().map(folder)).flatten()
 }

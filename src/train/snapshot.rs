@@ -3,6 +3,7 @@
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
+use lorakiln_shaders::DType;
 use tempfile::SpooledTempFile;
 
 use super::state::State;
@@ -20,16 +21,23 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Whether the state of a LoRA of `count` numbers is kept on the disk.
-    pub fn is_on_disk(count: usize) -> bool {
-        12 * count > MOST_IN_MEMORY
+    /// Whether a state of so many bytes is kept on the disk.
+    pub fn is_on_disk(bytes: usize) -> bool {
+        bytes > MOST_IN_MEMORY
     }
 
-    /// The host memory that states take, in the worker and the supervisor together, at their most.
-    pub fn memory(count: usize) -> usize {
-        // For each of the LoRA's numbers a state has 12 bytes, a step adds 4, and saving the LoRA
-        // takes 6. In memory there is also the last snapshot, and at times the next.
-        count * if Self::is_on_disk(count) { 12 + 4 + 6 } else { 3 * 12 }
+    /// The host memory that states of `bytes` take, for a LoRA of `count` numbers, in the worker and
+    /// the supervisor together, at their most.
+    pub fn memory(bytes: usize, count: usize, stored: DType) -> usize {
+        // A step adds a gradient, and saving the LoRA takes its values and then twice its file. In
+        // memory there is also the last snapshot, and at times the next.
+        let (step, saving) = (4 * count, (4 + stored.size()) * count);
+        bytes
+            + if Self::is_on_disk(bytes) {
+                step + saving
+            } else {
+                (2 * bytes).max(bytes + step + saving)
+            }
     }
 
     /// Takes the `len` bytes that `write` gives, for the run that writes `out`.
@@ -39,7 +47,7 @@ impl Snapshot {
         out: &Path,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<Self> {
-        let room = if len > MOST_IN_MEMORY { 0 } else { usize::MAX };
+        let room = if Self::is_on_disk(len) { 0 } else { usize::MAX };
         let mut bytes = SpooledTempFile::new_in(room, files::folder(out));
         let written = bytes.set_len(len as u64).and_then(|()| write(&mut bytes));
         written.map_err(|error| Error::writing(&files::beside(out, ".state"), error))?;
@@ -60,9 +68,9 @@ impl Snapshot {
     }
 
     /// The state, with all its lists or with only the LoRA's values.
-    pub fn state(&mut self, with_moments: bool) -> Result<State> {
+    pub fn state(&mut self, whole: bool) -> Result<State> {
         let len = self.len as u64;
-        let state = self.reader().ok().and_then(|from| State::read(from, len, with_moments).ok());
+        let state = self.reader().ok().and_then(|from| State::read(from, len, whole).ok());
         state.ok_or_else(|| {
             Error::input(
                 "the run's last state cannot be read back from the disk",

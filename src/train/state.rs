@@ -10,8 +10,10 @@ use serde_json::json;
 use super::gradient::LossScale;
 use super::optimizer::Optimizer;
 
-const VERSION: u32 = 1;
-const TENSORS: [&str; 3] = ["values", "first_moment", "second_moment"];
+const VERSION: u32 = 2;
+const TENSORS: [&str; 5] = ["values", "first_moment", "second_moment", "extra", "average"];
+/// Far more than any settings take.
+const MOST_HEADER: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
@@ -29,7 +31,7 @@ struct Header {
     started: u64,
     step: usize,
     loss_scale: LossScale,
-    /// BLAKE3 of the three tensors' bytes.
+    /// BLAKE3 of the tensors' bytes, and since version 2 of their lengths and the fields above.
     checksum: String,
 }
 
@@ -42,7 +44,7 @@ pub enum Unreadable {
 /// A state as a safetensors file. It borrows the lists, as a copy may be gigabytes.
 pub struct StateFile<'a> {
     header: Vec<u8>,
-    lists: [&'a [f32]; 3],
+    lists: [&'a [f32]; 5],
 }
 
 impl StateFile<'_> {
@@ -64,53 +66,79 @@ impl State {
             started: self.started,
             step,
             loss_scale: self.scale,
-            checksum: checksum(lists),
+            checksum: self.checksum(VERSION),
         };
         let run = serde_json::to_string(&run).expect("the header has only strings and numbers");
         let metadata = json!({ "lorakiln_state_version": VERSION.to_string(), "run": run });
-        let (mut header, len) = (json!({ "__metadata__": metadata }), lists[0].len());
-        for (place, key) in TENSORS.into_iter().enumerate() {
-            header[key] = json!({ "dtype": "F32", "shape": [len], "data_offsets": [4 * len * place, 4 * len * (place + 1)] });
+        let (mut header, mut end) = (json!({ "__metadata__": metadata }), 0);
+        for (key, list) in TENSORS.into_iter().zip(lists).filter(|(_, list)| !list.is_empty()) {
+            end += size_of_val(list);
+            header[key] = json!({ "dtype": "F32", "shape": [list.len()], "data_offsets": [end - size_of_val(list), end] });
         }
         let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
         StateFile { header: [&(header.len() as u64).to_le_bytes(), &header[..]].concat(), lists }
     }
 
-    /// Reads a file of `len` bytes. Without its moments, a state is not checked, and serves only
-    /// for saving the LoRA.
-    pub fn read(mut from: impl Read, len: u64, with_moments: bool) -> Result<Self, Unreadable> {
+    /// Reads a file of `len` bytes. Unless it is read `whole`, a state is not checked, and has only
+    /// the [`Optimizer::result`], for saving the LoRA.
+    pub fn read(mut from: impl Read, len: u64, whole: bool) -> Result<Self, Unreadable> {
         let tensors = read_header(&mut from, len).ok_or(Unreadable::Damaged)?;
         let text = |key: &str| tensors.metadata().as_ref()?.get(key);
-        if text("lorakiln_state_version")
-            .and_then(|version| version.parse::<u32>().ok())
-            .is_some_and(|version| version > VERSION)
+        let version = match text("lorakiln_state_version").and_then(|version| version.parse().ok())
         {
-            return Err(Unreadable::Newer);
-        }
+            Some(version @ 1..=VERSION) => version,
+            Some(0) | None => return Err(Unreadable::Damaged),
+            Some(_) => return Err(Unreadable::Newer),
+        };
+        let result = if tensors.info("average").is_some() { "average" } else { "values" };
         let mut read = || {
-            let (header, mut lists): (Header, [Vec<f32>; 3]) =
+            let (header, mut lists): (Header, [Vec<f32>; 5]) =
                 (serde_json::from_str(text("run")?).ok()?, Default::default());
             for key in tensors.offset_keys() {
-                let (place, info) =
-                    (TENSORS.iter().position(|known| *known == key)?, tensors.info(&key)?);
-                lists[place] = vec![0.0; (info.data_offsets.1 - info.data_offsets.0) / 4];
-                from.read_exact(bytemuck::cast_slice_mut(&mut lists[place])).ok()?;
-                if place == 0 && !with_moments {
-                    break;
+                let (place, (start, end)) = (
+                    TENSORS.iter().position(|known| *known == key)?,
+                    tensors.info(&key)?.data_offsets,
+                );
+                if whole || key == result {
+                    let list = &mut lists[if whole { place } else { 0 }];
+                    *list = vec![0.0; (end - start) / 4];
+                    from.read_exact(bytemuck::cast_slice_mut(list)).ok()?;
+                } else if lists[0].is_empty() {
+                    io::copy(&mut from.by_ref().take((end - start) as u64), &mut io::sink())
+                        .ok()?;
                 }
             }
-            let [values, first, second] = lists;
-            let optimizer = Optimizer { step: header.step, values, first, second };
-            let is_whole = !with_moments || checksum(optimizer.lists()) == header.checksum;
-            is_whole.then_some(Self {
-                settings: header.settings,
-                started: header.started,
+            let ([values, first, second, extra, average], Header { settings, started, step, .. }) =
+                (lists, &header);
+            let optimizer = Optimizer { step: *step, values, first, second, extra, average };
+            let state = Self {
+                settings: settings.clone(),
+                started: *started,
                 scale: header.loss_scale,
                 optimizer,
-            })
+            };
+            (!whole || state.checksum(version) == header.checksum).then_some(state)
         };
         read().ok_or(Unreadable::Damaged)
+    }
+
+    fn checksum(&self, version: u32) -> String {
+        let (mut hasher, lists) = (blake3::Hasher::new(), self.optimizer.lists());
+        for list in lists {
+            hasher.update(bytemuck::cast_slice(list));
+        }
+        if version >= 2 {
+            let rest = (
+                lists.map(<[f32]>::len),
+                &self.settings,
+                self.started,
+                self.optimizer.step,
+                self.scale,
+            );
+            serde_json::to_writer(&mut hasher, &rest).expect("a hasher takes any plain data");
+        }
+        hasher.finalize().to_string()
     }
 }
 
@@ -119,15 +147,8 @@ fn read_header(from: &mut impl Read, len: u64) -> Option<Metadata> {
     let mut length = [0; 8];
     from.read_exact(&mut length).ok()?;
     let data = len.checked_sub(8)?.checked_sub(u64::from_le_bytes(length))?;
+    (u64::from_le_bytes(length) <= MOST_HEADER).then_some(())?;
     let tensors: Metadata =
         serde_json::from_reader(io::BufReader::new(from.take(u64::from_le_bytes(length)))).ok()?;
     (tensors.data_len() as u64 == data).then_some(tensors)
-}
-
-fn checksum(lists: [&[f32]; 3]) -> String {
-    let mut hasher = blake3::Hasher::new();
-    for list in lists {
-        hasher.update(bytemuck::cast_slice(list));
-    }
-    hasher.finalize().to_string()
 }

@@ -8,8 +8,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Job;
-use super::encodings::Encodings;
+use super::encodings::PictureCache;
 use super::link::{Downlink, Ending, Orders, Report};
+use super::log::Log;
 use super::outputs::Outputs;
 use super::recovery::{Attempt, FIRST_CAPS_LAST, LONGEST_CAPS_LAST, Recovery};
 use super::snapshot::Snapshot;
@@ -23,6 +24,8 @@ const WRITE_EVERY: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(100);
 /// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
 const FIRST_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a run that is stopped waits for the step under way, if steps would otherwise be lost.
+const GRACE: Duration = Duration::from_secs(30);
 
 /// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
 ///
@@ -53,18 +56,21 @@ pub fn supervise(
     if config.hardware.device.is_some() {
         crate::device::candidates(config.hardware.device)?;
     }
-    let mut job = Job::open(config, &report)?;
-    let encodings = Encodings::open(&job, &report)?;
-    let dataset = job.dataset.verify(
-        &config.data,
-        |item| encodings.has_picture(item),
-        &report,
-        || if wants_stop() { Err(interrupted(0)) } else { Ok(()) },
-    )?;
-    drop(encodings);
-    job.dataset = dataset;
+    let job = Job::open_sifted(config, &report, |checkpoint, reader, items| {
+        let (cache, go_on) = (PictureCache::open(checkpoint)?, || {
+            if wants_stop() { Err(interrupted(0)) } else { Ok(()) }
+        });
+        reader.verify(items, |item| cache.knows(item), go_on)
+    })?;
 
-    let state = Snapshot::of(&outputs.resume(&job)?, &config.out)?;
+    let state = outputs.resume(&job)?;
+    outputs.check_room(&job, state.optimizer.step)?;
+    let log = config
+        .saving
+        .log
+        .as_ref()
+        .map(|root| Log::open(root, config, state.started, state.optimizer.step));
+    let (log, state) = (log.transpose()?, Snapshot::of(&{ state }, &config.out)?);
     let step = state.step;
     let orders = Orders {
         config: config.clone(),
@@ -81,6 +87,7 @@ pub fn supervise(
     let mut supervisor = Supervisor {
         job: &job,
         outputs,
+        log,
         orders,
         state,
         written: (step, Instant::now()),
@@ -102,6 +109,7 @@ pub fn supervise(
 struct Supervisor<'a> {
     job: &'a Job,
     outputs: Outputs<'a>,
+    log: Option<Log>,
     orders: Orders,
     /// The last sound state.
     state: Snapshot,
@@ -129,6 +137,8 @@ impl Supervisor<'_> {
             }
             match ending {
                 Ending::Finished(outcome) => return self.write_lora().map(|()| outcome),
+                Ending::Dismissed => return Err(interrupted(self.step())),
+                _ if (self.wants_stop)() => return Err(interrupted(self.step())),
                 Ending::MemoryReturned => {
                     (self.show)(Event::notice(
                         "there may be room for a faster plan now; trying it",
@@ -161,10 +171,18 @@ impl Supervisor<'_> {
     /// Starts a worker and follows it to its end.
     fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
         let mut link = Downlink::start(&self.orders, &mut self.state)?;
-        let mut silence = Silence::default();
+        let (mut silence, mut stopped) = (Silence::default(), None);
         loop {
             if (self.wants_stop)() {
-                return Err(interrupted(self.step()));
+                if stopped.is_none() {
+                    link.dismiss();
+                    self.write_state().unwrap_or_else(|error| (self.report)(Event::notice(error)));
+                }
+                if stopped.get_or_insert_with(Instant::now).elapsed() >= GRACE
+                    || self.step() >= self.reported
+                {
+                    return Ok(Ending::Dismissed);
+                }
             }
             let (report, snapshot) = match link.messages.recv_timeout(POLL) {
                 Ok(message) => message,
@@ -186,6 +204,10 @@ impl Supervisor<'_> {
                 Report::Event(event) => {
                     if let Event::Step { step, .. } = event {
                         self.reported = step;
+                    }
+                    if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(&event)) {
+                        (self.report)(Event::notice(format!("{error}; the log ends here")));
+                        self.log = None;
                     }
                     (self.report)(event);
                 }
@@ -219,7 +241,8 @@ impl Supervisor<'_> {
         let saves = self.job.saves_at(step);
         if saves || step == self.job.steps() || self.written.1.elapsed() >= WRITE_EVERY {
             // A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
-            let results = [self.write_state(), if saves { self.write_lora() } else { Ok(()) }];
+            // The LoRA is first, so that a run that is killed between the two does not go on without it.
+            let results = [if saves { self.write_lora() } else { Ok(()) }, self.write_state()];
             results
                 .into_iter()
                 .filter_map(Result::err)
@@ -230,7 +253,7 @@ impl Supervisor<'_> {
     fn write_state(&mut self) -> Result {
         self.written.1 = Instant::now();
         if self.written.0 < self.step() {
-            self.outputs.write_state(&mut self.state)?;
+            self.outputs.write_state(self.job, &mut self.state)?;
             self.written.0 = self.step();
         }
         Ok(())

@@ -48,11 +48,12 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
         let has = |patterns: &[String]| patterns.iter().any(|pattern| is_named(weight, pattern));
         let is_wanted = match weight.part {
             Part::Clip(_) => {
-                (options.text || options.text_learning_rate.is_some())
+                (options.text || options.text_only || options.text_learning_rate.is_some())
                     && weight.name.contains(".layers.")
             }
             _ => {
                 is_candidate(weight)
+                    && !options.text_only
                     && (options.layers.is_empty() || has(&options.layers))
                     && !has(&options.skip_layers)
             }

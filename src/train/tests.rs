@@ -6,17 +6,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use image::RgbImage;
+use proptest::test_runner::TestRunner;
 
 use super::link::Orders;
 use super::recovery::{Attempt, Recovery};
 use super::state::{State, Unreadable};
 use super::*;
-use crate::config::{DeviceName, Precision, TrainConfig};
+use crate::config::{DeviceName, Precision, TrainConfig, own};
 use crate::data::Dataset;
 use crate::error::{Error, ErrorKind};
 use crate::event::Event;
 use crate::pipeline::{Caps, Room, Session};
-use crate::testing::{distance, write_tiny};
+use crate::testing::{damaged, distance, largest_allocation, seeded, write_tiny};
 
 /// Two steps of the tiny model, on two small pictures of different shapes.
 fn short_run(folder: &Path) -> TrainConfig {
@@ -82,6 +83,33 @@ fn a_run_ends_the_same_whichever_tensor_is_refused() {
 }
 
 #[test]
+fn a_run_that_is_stopped_after_every_step_ends_bit_for_bit_as_an_unbroken_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let chance = "steps=5 batch=3 rank=8 caption=a,b,c pictures.flip=true pictures.random_crop=true pictures.shuffle_tags=true
+        pictures.caption_dropout=0.2 adapter.dropout=0.1 adapter.module_dropout=0.1 loss.multires_levels=3 optimizer.average=0.9
+        saving.precision=f32";
+    let usual = chance.split_whitespace().try_fold(short_run(folder.path()), own::set).unwrap();
+    for kind in ["adamw", "adamw8bit", "adafactor", "lion", "prodigy"] {
+        let config = own::set(usual.clone(), &format!("optimizer.kind={kind}")).unwrap();
+        let [unbroken, broken] = [false, true].map(|stops| {
+            let mut observe = |event: Option<&Event>| match event {
+                Some(Event::Step { .. }) if stops => ControlFlow::Break(()),
+                _ => ControlFlow::Continue(()),
+            };
+            let runs = (1..20).find(|_| match supervise(&config, &mut observe, None) {
+                Err(error) if error.kind() == crate::ErrorKind::Interrupted => false,
+                outcome => outcome.unwrap().steps == 5,
+            });
+            assert!(runs.is_some_and(|runs| runs > 2) == stops, "{runs:?}");
+            let state = read(&fs::read(config.out.with_extension("state")).unwrap()).unwrap();
+            fs::remove_file(config.out.with_extension("state")).unwrap();
+            state.optimizer.lists().map(|list| bytemuck::cast_slice::<_, u32>(list).to_vec())
+        });
+        assert!(unbroken == broken, "{kind}");
+    }
+}
+
+#[test]
 fn a_sample_picture_that_fails_does_not_end_the_run() {
     let folder = tempfile::tempdir().unwrap();
     let mut config = short_run(folder.path());
@@ -126,14 +154,22 @@ fn a_state_survives_its_file_and_any_damage_is_noticed() {
     let job = Job::open(&short_run(folder.path()), &|_| ()).unwrap();
     let (state, mut bytes) = (job.first_state(settings::of(&job).unwrap()).unwrap(), Vec::new());
     state.file().write(&mut bytes).unwrap();
-    assert_eq!(read(&bytes), Ok(state));
+    assert_eq!(read(&bytes).as_ref(), Ok(&state));
+    let result = TestRunner::new(seeded(1000)).run(&damaged(bytes.clone(), 1200), |damaged| {
+        let (result, largest) = largest_allocation(|| read(&damaged));
+        // Only the header's padding, or a byte put back as it was, is no damage.
+        proptest::prop_assert!(result.is_err() || result.as_ref() == Ok(&state));
+        proptest::prop_assert!(largest <= bytes.len().max(1 << 16));
+        Ok(())
+    });
+    result.unwrap();
     assert_eq!(read(&bytes[..bytes.len() - 1]), Err(Unreadable::Damaged));
     *bytes.last_mut().unwrap() ^= 1;
     assert_eq!(read(&bytes), Err(Unreadable::Damaged));
     let version = br#""lorakiln_state_version":""#;
     let at =
         bytes.windows(version.len()).position(|window| window == version).unwrap() + version.len();
-    bytes[at] = b'2';
+    bytes[at] = b'3';
     assert_eq!(read(&bytes), Err(Unreadable::Newer));
 }
 
@@ -142,7 +178,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {
     let orders = Orders {
         config: TrainConfig::new("", "", ""),
         model: "".into(),
-        dataset: Dataset { items: vec![] },
+        dataset: Dataset::default(),
         caps: Caps::NONE,
         caps_last: Duration::ZERO,
         avoid: vec![],

@@ -6,18 +6,19 @@ use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use crate::config::{FlowOptions, Timesteps};
+use crate::config::{Timesteps, TrainConfig};
 use crate::models::{Objective, Schedule};
 
 /// A whole timestep, or for a flow any from 0 to 1000, which may depend on the picture's `patches`.
 pub fn draw(
     schedule: &Schedule,
-    flow: &FlowOptions,
+    config: &TrainConfig,
     patches: usize,
     generator: &mut ChaCha8Rng,
 ) -> f32 {
+    let (flow, [first, end]) = (&config.flow, config.loss.timesteps);
     if schedule.objective != Objective::Flow {
-        return generator.random_range(0..Schedule::STEPS as u32) as f32;
+        return generator.random_range(first as u32..end as u32) as f32;
     }
     let (all, even, normal): (_, f64, f64) =
         (Schedule::STEPS as f64, generator.random(), generator.sample(StandardNormal));
@@ -40,6 +41,7 @@ pub fn draw(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::FlowOptions;
 
     /// The expected quartiles follow from each formula: the sigmoid's from ±0.6745, then the shift.
     #[test]
@@ -57,9 +59,12 @@ mod tests {
                 FlowOptions { timesteps, shift, mean, scale: None },
                 &mut crate::random::generator(0, "", &[]),
             );
-            let schedule = Schedule::flow(None);
+            let (schedule, config) = (
+                Schedule::flow(None),
+                TrainConfig { flow: flow.clone(), ..TrainConfig::new("", "", "") },
+            );
             let mut draws: Vec<_> =
-                (0..20_000).map(|_| draw(&schedule, &flow, patches, generator)).collect();
+                (0..20_000).map(|_| draw(&schedule, &config, patches, generator)).collect();
             draws.sort_by(f32::total_cmp);
             let quartiles = [5000, 10_000, 15_000].map(|place| draws[place]);
             assert!(

@@ -1,24 +1,19 @@
 //! The training loop. It may die at any moment: the supervisor has the last sound state.
 
 use std::cell::Cell;
-use std::fs;
 use std::time::{Duration, Instant};
 
-use super::Job;
 use super::encodings::Encodings;
 use super::learner::Learner;
 use super::link::{Ending, Orders, Report, Uplink};
-use super::optimizer::learning_rate;
 use super::order::Order;
-use super::outputs::samples_folder;
 use super::snapshot::Snapshot;
 use super::state::State;
-use crate::data::picture;
+use super::{Job, examples};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::memory::Lora;
 use crate::pipeline::{Request, Session, Task};
-use crate::sample::{self, Drawing};
 use crate::weights::Checkpoint;
 
 /// The most work that the supervisor may be behind, apart from the step under way.
@@ -81,6 +76,7 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
         job: &job,
         session,
         encodings,
+        order: Order::new(&job.dataset, job.config.batch, job.config.seed),
         link,
         state,
         next_send: now,
@@ -94,6 +90,7 @@ struct Worker<'a> {
     job: &'a Job,
     session: Session<'a>,
     encodings: Encodings<'a>,
+    order: Order<'a>,
     link: &'a Uplink,
     state: State,
     next_send: Instant,
@@ -107,7 +104,21 @@ impl Worker<'_> {
     fn run(mut self, sampled: Option<usize>) -> Result<Ending> {
         loop {
             let step = self.state.optimizer.step;
-            if self.job.samples_at(step) && sampled.is_none_or(|sampled| sampled < step) {
+            let is_new = sampled.is_none_or(|sampled| sampled < step);
+            if is_new && self.job.measures_at(step) {
+                let lora =
+                    Lora { adapters: &self.job.adapters, values: self.state.optimizer.result() };
+                let loss = examples::held_out_loss(
+                    self.job,
+                    &self.encodings,
+                    &self.session,
+                    lora,
+                    &|| self.link.beat(),
+                )?;
+                // JSON has no words for a loss that is not finite, and the next step halts on it.
+                self.link.send(Report::Event(Event::HeldOut { step, loss: loss.min(f32::MAX) }));
+            }
+            if is_new && self.job.samples_at(step) {
                 self.link.send(Report::Sampling(Some(step)));
                 self.sample(step)?;
                 self.link.send(Report::Sampling(None));
@@ -123,88 +134,72 @@ impl Worker<'_> {
         }
     }
 
-    /// Takes steps until the next sample is due or the run is over, or ends the attempt early.
+    /// Takes steps until another model is needed or the run is over, or ends the attempt early.
     fn train(&mut self) -> Result<Option<Ending>> {
-        let (job, link) = (self.job, self.link);
+        let (job, link, State { optimizer, .. }) = (self.job, self.link, &self.state);
         let beat = || link.beat();
+        let last =
+            self.encodings.prepare(&self.session, &mut self.order, optimizer.step + 1, &beat)?;
         let passes = self.session.load(Task::Train, &beat);
-        let mut learner = Learner::new(&passes, &job.adapters, &self.state.optimizer);
+        let mut learner = Learner::new(&passes, &job.adapters, &job.config.optimizer, optimizer);
         if !self.session.placement.target.is_cpu() {
             link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
         }
-        let mut order = Order::new(&job.dataset, job.config.batch, job.config.seed);
+        let most =
+            if Snapshot::is_on_disk(job.state_bytes()) { MOST_UNWRITTEN } else { MOST_UNSENT };
         loop {
-            link.check_wanted()?;
             let (start, step) = (Instant::now(), self.state.optimizer.step + 1);
-            let example = |(place, index): (usize, &usize)| {
-                self.encodings.example(&job.dataset.items[*index], step, place)
+            let draws = job.draws(step, self.order.batch(step));
+            let examples = draws.iter().map(|draw| examples::of(job, &self.encodings, draw));
+            let (examples, rates) = (examples.collect::<Result<Vec<_>>>()?, job.rates(step));
+            let loss = learner.step(
+                &mut self.state.optimizer,
+                &mut self.state.scale,
+                &examples,
+                &rates,
+            )?;
+            let event = Event::Step {
+                step,
+                loss,
+                learning_rate: rates[0].1,
+                seconds: start.elapsed().as_secs_f64(),
             };
-            let examples =
-                order.batch(step).iter().enumerate().map(example).collect::<Result<Vec<_>>>()?;
-            let rate = |peak| learning_rate(peak, step, job.steps());
-            let (learning_rate, text_rate) =
-                (rate(job.config.learning_rate), job.text_learning_rate().map_or(0.0, rate));
-            let (len, State { optimizer, scale, .. }) = (job.adapters.len(), &mut self.state);
-            let text_start = job.adapters.text_start().unwrap_or(len);
-            let rates = [(0..text_start, learning_rate), (text_start..len, text_rate)];
-            let loss = learner.step(optimizer, scale, &examples, &rates)?;
-            let event =
-                Event::Step { step, loss, learning_rate, seconds: start.elapsed().as_secs_f64() };
 
-            let pauses = step == job.steps() || job.samples_at(step);
-            let mut faster = false;
-            if !pauses && Instant::now() >= self.next_look {
+            let pauses = step == job.steps()
+                || step == last
+                || job.samples_at(step)
+                || job.measures_at(step);
+            let mut ending = link.is_dismissed().then_some(Ending::Dismissed);
+            if !pauses && ending.is_none() && Instant::now() >= self.next_look {
                 self.next_look = Instant::now() + LOOK_EVERY;
-                faster = self.session.could_be_faster(Instant::now() >= self.uncap_at);
+                ending = self
+                    .session
+                    .could_be_faster(Instant::now() >= self.uncap_at)
+                    .then_some(Ending::MemoryReturned);
             }
-            if pauses || faster || job.saves_at(step) || Instant::now() >= self.next_send {
+            if pauses || ending.is_some() || job.saves_at(step) || Instant::now() >= self.next_send
+            {
                 let start = Instant::now();
                 learner.settle(&mut self.state.optimizer)?;
                 link.send_state(&self.state);
                 // Sending takes about a fiftieth of the time, unless that would risk too much.
-                let most = if Snapshot::is_on_disk(job.adapters.len()) {
-                    MOST_UNWRITTEN
-                } else {
-                    MOST_UNSENT
-                };
                 self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
             }
             link.send(Report::Event(event));
-            if pauses || faster {
-                return Ok(faster.then_some(Ending::MemoryReturned));
+            if pauses || ending.is_some() {
+                return Ok(ending);
             }
         }
     }
 
     /// Only a failure that has spoiled the device ends the attempt.
     fn sample(&self, step: usize) -> Result {
-        let (config, report) = (&self.job.config, self.session.request.report);
-        let draw = || -> Result {
-            let (architecture, size) =
-                (&self.job.checkpoint.architecture, [self.job.resolution(); 2]);
-            let drawing = |(index, prompt): (u64, &String)| {
-                Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
-            };
-            let drawings: Vec<_> = (0..).zip(&config.sample_prompts).map(drawing).collect();
-            let folder = samples_folder(&config.out);
-            fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
-            let lora = Lora { adapters: &self.job.adapters, values: &self.state.optimizer.values };
-            for (index, drawn) in
-                sample::draw(&self.session, &self.encodings.tokenizer, lora, &drawings, &|| {
-                    self.link.beat()
-                })?
-                .iter()
-                .enumerate()
-            {
-                let path = folder.join(format!("step{step:08}-{}.png", index + 1));
-                picture::write_png(&path, drawn)?;
-                report(Event::Saved { path });
-            }
-            Ok(())
-        };
-        match draw() {
+        let (values, beat) = (self.state.optimizer.result(), || self.link.beat());
+        match self.job.preview(&self.session, &self.encodings.tokenizer, values, step, &beat) {
             Err(error) if self.session.placement.device.status().is_ok() => {
-                report(Event::notice(format!("no sample pictures for step {step}: {error}")));
+                (self.session.request.report)(Event::notice(format!(
+                    "no sample pictures for step {step}: {error}"
+                )));
                 Ok(())
             }
             result => result,

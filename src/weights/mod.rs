@@ -2,6 +2,8 @@
 
 mod checkpoint;
 mod configs;
+#[cfg(test)]
+mod damage;
 mod file;
 mod folder;
 mod holder;

@@ -3,10 +3,12 @@
 mod adapters;
 #[cfg(target_os = "linux")]
 mod card;
+mod data;
 mod errors;
 mod families;
 mod hub;
 mod library;
+mod recipes;
 mod replay;
 #[cfg(target_os = "linux")]
 mod supervision;

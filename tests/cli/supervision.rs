@@ -55,7 +55,7 @@ fn a_killed_or_hung_worker_is_replaced() {
 
 #[test]
 fn an_interrupted_or_killed_run_resumes_to_the_same_lora_and_leaves_no_orphan() {
-    for (name, status) in [("INT", Some(130)), ("KILL", None)] {
+    for (name, status) in [("INT", Some(130)), ("TERM", Some(130)), ("KILL", None)] {
         let (place, mut worker) = (Place::new(), 0);
         let ran = at_step_5(&place, |child| {
             worker = children(child.id())[0];
@@ -71,7 +71,9 @@ fn an_interrupted_or_killed_run_resumes_to_the_same_lora_and_leaves_no_orphan() 
             is_gone()
         }));
 
-        assert!(place.run(&words()).succeeded().steps()[0] > 4);
+        // A run that was asked to stop has saved every step that it reported.
+        let saved = if status.is_some() { *ran.steps().last().unwrap() } else { 4 };
+        assert!(place.run(&words()).succeeded().steps()[0] > saved);
         assert_eq!(place.changes("lora.safetensors"), *CALM);
     }
 }

@@ -4,6 +4,7 @@ use burn::tensor::{Gradients, Tensor as Plain};
 
 use super::trial::{Fault, Trial};
 use crate::attention::{self, Attention};
+use crate::dropout::Thinning;
 use crate::norm::token::TokenNorm;
 use crate::norm::{self, GroupNorm, Moments};
 use crate::optimizer::{self, AdamW};
@@ -228,6 +229,29 @@ impl Trial<'_> {
             .iter()
             .zip(plain)
             .try_for_each(|(ours, plain)| self.compare_values("AdamW", ours, &plain))
+    }
+
+    /// The reference is the twin. The rows are the last two thirds of three pictures'.
+    pub fn dropout(&self, [tokens, rank]: [usize; 2]) -> Result<(), Fault> {
+        let [ours, plain] = [self.device, self.device.host()].map(|device| {
+            let seeds = Tensor::from_values(device, &[3], DType::F32, &[5.0, 16_777_215.0, 77.0]);
+            let mut x = Tensor::from_values(
+                device,
+                &[2 * tokens, rank],
+                DType::F32,
+                &vec![1.0; 2 * tokens * rank],
+            );
+            Thinning {
+                seeds: &seeds,
+                module: 9,
+                rates: [0.3, 0.2, 0.1],
+                first_row: tokens,
+                rows: 3 * tokens,
+            }
+            .apply(&mut x);
+            x
+        });
+        self.compare_values("dropout", &ours, &plain.values())
     }
 
     /// Work that is seen, recorded and then replayed twice, each time on new values.

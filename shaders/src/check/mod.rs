@@ -123,6 +123,7 @@ fn check_the_rest(trial: &Trial) -> Result<(), Fault> {
     trial.token_norm([2, 5, 76], [false, false, true, false])?;
     trial.loss([2, 150])?;
     trial.optimizer(700)?;
+    trial.dropout([30, 6])?;
     trial.scaling([2, 70, 5], trial.dtype)?;
     trial.scaling([2, 70, 5], DType::F32)?;
     trial.pointwise([2, 7, 38])?;

@@ -283,6 +283,7 @@ fn small_kernels_match_on_ragged_sizes() {
         trial.scaling([shape[0], shape[1] * shape[2] * 3, shape[3]], DType::F32)?;
         trial.loss([shape[0], shape[1] * shape[3]])?;
         trial.optimizer(1 + shape.iter().product::<usize>() * 40)?;
+        trial.dropout([shape[1], shape[3]])?;
         trial.layout(shape)
     });
 }

@@ -12,15 +12,15 @@ use crate::memory::Lora;
 use crate::models::Architecture;
 use crate::weights::file::{Entry, View, serialize};
 
-/// The bytes of a LoRA in f16, with kohya's two hashes added to `metadata`, and the hash of its tensors.
+/// The bytes of a LoRA, with kohya's two hashes added to `metadata`, and the hash of its tensors.
 pub fn write(
     adapters: &Adapters,
     values: Vec<f32>,
     architecture: &Architecture,
-    naming: Naming,
+    (naming, dtype): (Naming, DType),
     mut metadata: HashMap<String, String>,
 ) -> (Vec<u8>, String) {
-    let entries = entries(Lora { adapters, values: &values }, architecture, naming);
+    let entries = entries(Lora { adapters, values: &values }, architecture, (naming, dtype));
     // They may be gigabytes, and the run's budget counts on their going first.
     drop(values);
     let only_training =
@@ -43,7 +43,7 @@ pub fn data_hash(bytes: &[u8]) -> String {
 fn entries(
     Lora { adapters, values }: Lora,
     architecture: &Architecture,
-    naming: Naming,
+    (naming, dtype): (Naming, DType),
 ) -> Vec<Entry> {
     let is_whole = |module: &Module| match keys::kohya(architecture, &module.layers[0], true) {
         (_, View::Rows { total, .. }) => module.outputs() == total,
@@ -74,14 +74,14 @@ fn entries(
             let name =
                 format!("{}.{}", keys::component(architecture.family, layer.part), layer.layer());
             up.iter_mut().for_each(|value| *value *= choice.alpha / choice.rank as f32);
-            entries.push(entry(format!("{name}.lora_A.weight"), Piece::Down, DType::F16, &down));
-            entries.push(entry(format!("{name}.lora_B.weight"), Piece::Up, DType::F16, &up));
+            entries.push(entry(format!("{name}.lora_A.weight"), Piece::Down, dtype, &down));
+            entries.push(entry(format!("{name}.lora_B.weight"), Piece::Up, dtype, &up));
             continue;
         }
         let (name, view) = keys::kohya(architecture, layer, fused);
         up.rotate_left(if view == View::Swapped { module.up.len() / 2 } else { 0 });
-        entries.push(entry(format!("{name}.lora_down.weight"), Piece::Down, DType::F16, &down));
-        entries.push(entry(format!("{name}.lora_up.weight"), Piece::Up, DType::F16, &up));
+        entries.push(entry(format!("{name}.lora_down.weight"), Piece::Down, dtype, &down));
+        entries.push(entry(format!("{name}.lora_up.weight"), Piece::Up, dtype, &up));
         entries.push(entry(format!("{name}.alpha"), Piece::Alpha, DType::F32, &[choice.alpha]));
         // Rounding a magnitude would rescale the frozen weight itself.
         entries.extend(choice.dora.then(|| {

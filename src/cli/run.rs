@@ -1,0 +1,378 @@
+//! The flags of a run. Each overrides what its config says.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::args::word;
+use super::flags::{Model, over};
+use crate::config::foreign::{self, Flags};
+use crate::config::{
+    Fallback, Naming, OptimizerKind, Pictures, Shape, Sources, Timesteps, TrainConfig, own,
+};
+use crate::error::{Error, Result};
+use crate::event::Event;
+
+#[derive(Args)]
+pub struct Run {
+    /// A config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit; kohya's flags may follow
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    model: Model,
+    /// The folder of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The LoRA to write
+    #[arg(long, value_name = "FILE.safetensors")]
+    out: Option<PathBuf>,
+    /// Optimizer steps [default: enough to see each picture 100 times, and 1000 to 3000 in all]
+    #[arg(long, value_name = "N", conflicts_with = "epochs")]
+    steps: Option<usize>,
+    /// Passes over the pictures, in place of --steps
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Pictures in each optimizer step; memory never limits it [default: 1]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
+    /// The LoRA's rank [default: 16]
+    #[arg(long, value_name = "N")]
+    rank: Option<usize>,
+    /// Scales the LoRA by alpha / rank [default: the rank]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    alpha: Option<f32>,
+    /// The peak learning rate [default: 0.0002; for Prodigy 1]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    lr: Option<f32>,
+    /// Decides the order of the pictures and all noise [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// What to do while no plan fits the GPU [default: cpu]
+    #[arg(long, value_parser = word::<Fallback>(&["cpu", "wait", "stop"]))]
+    fallback: Option<Fallback>,
+    #[command(flatten)]
+    folder: Folder,
+    #[command(flatten)]
+    reports: Reports,
+    #[command(flatten)]
+    recipe: Recipe,
+    #[command(flatten)]
+    adapter: Adapter,
+    #[command(flatten)]
+    flow: Flow,
+}
+
+/// Those that `data` takes too.
+#[derive(Args)]
+pub struct Folder {
+    /// The side of a square picture, or W,H; other shapes get the same area [default: the model's own]
+    #[arg(long, value_name = "N", value_parser = super::flags::sides)]
+    resolution: Option<(usize, usize)>,
+    /// The caption of pictures that have none
+    #[arg(long, value_name = "TEXT")]
+    caption: Option<String>,
+    /// A word to put at the start of each caption that lacks it
+    #[arg(long, value_name = "WORD")]
+    trigger: Option<String>,
+    /// Any setting of docs/settings.md, such as loss.kind=huber; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Go on without these settings of another trainer's config
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
+    ignore: Vec<String>,
+    /// Regularization pictures, which show the subject's class
+    #[arg(long, help_heading = "Pictures", value_name = "DIR")]
+    reg_data: Option<PathBuf>,
+    /// Pictures of the same names, white where the loss counts
+    #[arg(long, help_heading = "Pictures", value_name = "DIR")]
+    masks: Option<PathBuf>,
+    /// Mirror each picture half of the time
+    #[arg(long, help_heading = "Pictures")]
+    flip: bool,
+    /// Shuffle each caption's tags, which commas part
+    #[arg(long, help_heading = "Pictures")]
+    shuffle_tags: bool,
+    /// Leave the first N tags in place
+    #[arg(long, help_heading = "Pictures", value_name = "N")]
+    keep_tags: Option<usize>,
+    /// The chance that a picture is trained without its caption
+    #[arg(long, help_heading = "Pictures", value_name = "X")]
+    caption_dropout: Option<f32>,
+    /// The share of the pictures whose loss is measured, and that are not trained on
+    #[arg(long, help_heading = "Pictures", value_name = "X")]
+    held_out: Option<f32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Saves and samples")]
+struct Reports {
+    /// Also save the LoRA after every N steps
+    #[arg(long, value_name = "N")]
+    save_every: Option<usize>,
+    /// Keep only the last N of those saves
+    #[arg(long, value_name = "N")]
+    keep_saves: Option<usize>,
+    /// Draw this before the first step and after the last; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    sample_prompt: Vec<String>,
+    /// A file of prompts in kohya's format, with options such as --w 640
+    #[arg(long, value_name = "FILE")]
+    sample_prompts: Option<PathBuf>,
+    /// Also draw the prompts after every N steps
+    #[arg(long, value_name = "N")]
+    sample_every: Option<usize>,
+    /// Write logs for TensorBoard in this folder
+    #[arg(long, value_name = "DIR")]
+    log: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recipe")]
+struct Recipe {
+    /// [default: adamw]
+    #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]
+    optimizer: Option<OptimizerKind>,
+    /// How the rate falls [default: a cosine]
+    #[arg(long, value_parser = word::<Shape>(&["constant", "linear", "cosine", "restarts", "polynomial"]))]
+    schedule: Option<Shape>,
+    /// The steps over which it rises first, or below 1 their share
+    #[arg(long, value_name = "N")]
+    warm_up: Option<f32>,
+    /// Weight timesteps by min-SNR, usually with 5
+    #[arg(long, value_name = "X")]
+    min_snr: Option<f32>,
+    /// Add this much noise to each channel as a whole
+    #[arg(long, value_name = "X")]
+    noise_offset: Option<f32>,
+    /// Save a moving average of the weights, with a decay such as 0.99
+    #[arg(long, value_name = "X")]
+    ema: Option<f32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "LoRA")]
+struct Adapter {
+    /// Adapt the CLIP text encoders too
+    #[arg(long)]
+    text_lora: bool,
+    /// Their peak learning rate; implies --text-lora [default: half of --lr]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    text_lr: Option<f32>,
+    /// Adapt the UNet's resnets too (LoCon), their 3x3 kernels at this rank
+    #[arg(long, value_name = "N")]
+    conv_rank: Option<usize>,
+    /// Those kernels' alpha [default: their rank]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    conv_alpha: Option<f32>,
+    /// Learn a magnitude for each input too (DoRA)
+    #[arg(long)]
+    dora: bool,
+    /// Adapt only the denoiser's layers whose names contain one of these
+    #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
+    layers: Option<Vec<String>>,
+    /// Leave out those whose names contain one of these
+    #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
+    skip_layers: Option<Vec<String>>,
+    /// Go on from this LoRA, with its layers, ranks and alphas
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha"])]
+    from_lora: Option<PathBuf>,
+    /// How the file names its tensors [default: kohya]
+    #[arg(long, value_parser = word::<Naming>(&["kohya", "diffusers"]))]
+    naming: Option<Naming>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "FLUX's timesteps")]
+struct Flow {
+    /// How the share of noise is drawn [default: sigmoid]
+    #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode"]))]
+    timesteps: Option<Timesteps>,
+    /// Shift it towards pure noise; 1 leaves it [default: by the picture's size, 3.16 at 1024 px]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    flow_shift: Option<f32>,
+    /// The deviation of the normal draw [default: 1; the scale of mode, 1.29]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    timestep_scale: Option<f32>,
+    /// The mean of the normal draw [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    timestep_mean: Option<f32>,
+}
+
+impl Run {
+    pub fn config(self, flags: Flags, report: &dyn Fn(Event)) -> Result<TrainConfig> {
+        let is_dataset = |path: &PathBuf| path.is_file() && crate::files::extension(path) == "toml";
+        let (datasets, has_config) =
+            (self.data.clone().filter(is_dataset), self.config.is_some() || !flags.is_empty());
+        let ignore = if has_config || datasets.is_none() { &self.folder.ignore[..] } else { &[] };
+        let mut config = Sources { file: self.config.as_deref(), flags, ignore }.read(report)?;
+        match (datasets, self.data) {
+            (Some(file), _) => foreign::kohya_datasets(
+                &file,
+                &mut config,
+                &self.folder.ignore[ignore.len()..],
+                report,
+            )?,
+            (None, Some(folder)) => move_pictures(&mut config, folder, false)?,
+            (None, None) => {}
+        }
+        self.model.apply(&mut config.model, &mut config.model_options, report);
+        over(&mut config.out, self.out);
+        if self.steps.or(self.epochs).is_some() {
+            (config.steps, config.epochs) = (self.steps, self.epochs);
+        }
+        if config
+            .schedule
+            .warm_up
+            .take_if(|rise| self.steps.is_some_and(|steps| *rise >= steps as f32))
+            .is_some()
+        {
+            report(Event::notice("the config's warm-up is left out, as it would outlast --steps"));
+        }
+        self.batch.into_iter().for_each(|batch| config.set_batch(batch, 1));
+        over(&mut config.rank, self.rank);
+        over(&mut config.alpha, self.alpha);
+        over(&mut config.seed, self.seed);
+        over(&mut config.fallback, self.fallback);
+        self.recipe.apply(&mut config);
+        over(&mut config.learning_rate, self.lr);
+        self.reports.apply(&mut config, report)?;
+        self.adapter.apply(&mut config);
+        over(&mut config.flow.timesteps, self.flow.timesteps);
+        over(&mut config.flow.shift, self.flow.flow_shift);
+        over(&mut config.flow.scale, self.flow.timestep_scale);
+        over(&mut config.flow.mean, self.flow.timestep_mean);
+        self.folder.apply(config, report)
+    }
+}
+
+impl Folder {
+    /// The run of a folder of pictures, or of any config.
+    pub fn config(
+        self,
+        source: PathBuf,
+        flags: Flags,
+        report: &dyn Fn(Event),
+    ) -> Result<TrainConfig> {
+        let file = source.is_file().then_some(&*source);
+        let mut config = Sources { file, flags, ignore: &self.ignore }.read(report)?;
+        if file.is_none() {
+            move_pictures(&mut config, source, false)?;
+        }
+        self.apply(config, report)
+    }
+
+    fn apply(self, mut config: TrainConfig, report: &dyn Fn(Event)) -> Result<TrainConfig> {
+        self.reg_data.map(|folder| move_pictures(&mut config, folder, true)).transpose()?;
+        over(&mut config.caption, self.caption);
+        over(&mut config.trigger, self.trigger);
+        over(&mut config.held_out.share, self.held_out);
+        let mut is_limited = false;
+        for own in config.folders.iter_mut().chain([&mut config.pictures]) {
+            (own.flip, own.shuffle_tags) =
+                (own.flip || self.flip, own.shuffle_tags || self.shuffle_tags);
+            over(&mut own.keep_tags, self.keep_tags);
+            over(&mut own.caption_dropout, self.caption_dropout);
+            over(&mut own.masks, self.masks.clone().filter(|_| !own.regularization));
+            let Some((width, height)) = self.resolution else { continue };
+            (config.resolution, own.resolution) =
+                if width == height { (Some(width), None) } else { (None, Some([width, height])) };
+            if own.least_side.is_some_and(|least| least > width.min(height))
+                || own.most_side.is_some_and(|most| most < width.max(height))
+            {
+                (own.least_side, own.most_side, own.side_step, is_limited) =
+                    (None, None, None, is_limited || own.buckets);
+            }
+        }
+        if is_limited {
+            report(Event::notice(
+                "the config's limits on buckets are left out, as --resolution lies beyond them",
+            ));
+        }
+        if self.resolution.is_some() {
+            // A folder that was listed at several resolutions now has one.
+            config.folders.dedup();
+        }
+        self.set.iter().try_fold(config, |config, setting| own::set(config, setting))
+    }
+}
+
+impl Reports {
+    fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) -> Result {
+        over(&mut config.save_every, self.save_every);
+        over(&mut config.saving.keep, self.keep_saves);
+        over(&mut config.saving.keep_epochs, self.keep_saves);
+        over(&mut config.saving.log, self.log);
+        over(&mut config.sample_every, self.sample_every);
+        if !self.sample_prompt.is_empty() || self.sample_prompts.is_some() {
+            let listed =
+                self.sample_prompts.map(|file| foreign::prompt_file(&file, report)).transpose()?;
+            (config.sample_prompts, config.samples.prompts) =
+                (self.sample_prompt, listed.unwrap_or_default());
+        }
+        Ok(())
+    }
+}
+
+impl Recipe {
+    fn apply(self, config: &mut TrainConfig) {
+        if let Some(kind) = self.optimizer.filter(|kind| *kind != config.optimizer.kind) {
+            if kind.usual_rate() != config.optimizer.kind.usual_rate() {
+                config.learning_rate = kind.usual_rate();
+                config.adapter.text |= config.adapter.text_learning_rate.take().is_some();
+                config.adapter.second_text_learning_rate = None;
+            }
+            config.optimizer = config.optimizer.changed_to(kind);
+        }
+        over(&mut config.schedule.shape, self.schedule);
+        over(&mut config.schedule.warm_up, self.warm_up);
+        over(&mut config.loss.min_snr, self.min_snr);
+        over(&mut config.loss.noise_offset, self.noise_offset);
+        over(&mut config.optimizer.average, self.ema);
+    }
+}
+
+impl Adapter {
+    fn apply(self, config: &mut TrainConfig) {
+        let own = &mut config.adapter;
+        (own.text, own.dora) = (own.text || self.text_lora, own.dora || self.dora);
+        over(&mut own.text_learning_rate, self.text_lr);
+        over(&mut own.conv_rank, self.conv_rank);
+        over(&mut own.conv_alpha, self.conv_alpha);
+        over(&mut own.layers, self.layers);
+        over(&mut own.skip_layers, self.skip_layers);
+        over(&mut own.from, self.from_lora);
+        over(&mut own.naming, self.naming);
+    }
+}
+
+/// Points the config's pictures to learn, or its regularization pictures, to `folder`.
+fn move_pictures(config: &mut TrainConfig, folder: PathBuf, regularization: bool) -> Result {
+    let is_moved = |own: &Pictures| own.regularization == regularization;
+    let named: BTreeSet<_> =
+        config.folders.iter().filter(|own| is_moved(own)).map(|own| &own.folder).collect();
+    match named.len() {
+        count if !regularization && (count == 0 || config.data != PathBuf::new()) => {
+            config.data = folder
+        }
+        0 => config.folders.push(Pictures {
+            folder,
+            regularization,
+            masks: None,
+            metadata: None,
+            ..config.pictures.clone()
+        }),
+        1 => config
+            .folders
+            .iter_mut()
+            .filter(|own| is_moved(own))
+            .for_each(|own| own.folder = folder.clone()),
+        count => {
+            let message = format!(
+                "the config names {count} folders, so `{}` cannot stand for them",
+                folder.display()
+            );
+            return Err(Error::input(message, "change their paths in the config"));
+        }
+    }
+    Ok(())
+}

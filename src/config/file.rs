@@ -1,0 +1,83 @@
+//! Tells whose config a file is, and reads it.
+
+use std::path::Path;
+
+use serde_json::Map;
+
+use super::foreign::{self, Flags};
+use super::{TrainConfig, document, own};
+use crate::error::{Error, Result};
+use crate::event::Event;
+
+/// What a run is told before its own flags.
+#[derive(Default)]
+pub struct Sources<'a> {
+    pub file: Option<&'a Path>,
+    /// kohya's flags, which override the file.
+    pub flags: Flags,
+    /// Foreign settings to go on without.
+    pub ignore: &'a [String],
+}
+
+impl Sources<'_> {
+    pub fn read(self, report: &dyn Fn(Event)) -> Result<TrainConfig> {
+        let Self { file, mut flags, ignore } = self;
+        let named = flags.take_path("config_file");
+        let path = match (file, &named) {
+            (Some(_), Some(_)) => {
+                return Err(Error::input("two configs are named", "leave out --config_file"));
+            }
+            _ => file.or(named.as_deref()),
+        };
+        let tree = path.map(document::read).transpose()?;
+        let table = match tree.map(serde_json::from_value::<Map<_, _>>) {
+            Some(Ok(table)) if !table.is_empty() => table,
+            Some(_) => {
+                return Err(Error::file(
+                    path.unwrap_or(Path::new("")),
+                    "holds no settings",
+                    "give a training config",
+                ));
+            }
+            None => Map::new(),
+        };
+        let is_toolkit =
+            table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
+        let is_own = !is_toolkit && !foreign::is_gui(&table) && own::recognizes(&table)
+            || path.is_none() && flags.is_empty();
+        let config = if (is_own || is_toolkit) && !flags.is_empty() {
+            Err(Error::input(
+                "kohya's flags go only with kohya's configs",
+                "use lorakiln's flags, or --set",
+            ))
+        } else if is_own && !ignore.is_empty() {
+            Err(Error::input("--ignore is for another trainer's settings", "leave it out"))
+        } else if is_own {
+            own::read(table)
+        } else if is_toolkit {
+            foreign::toolkit(table, ignore, report)
+        } else {
+            foreign::kohya(table, flags, ignore, report)
+        };
+        config.and_then(|config| config.check_settings().map(|()| config)).map_err(|error| {
+            match path {
+                Some(path) => {
+                    Error::input(format!("in `{}`, {error}", path.display()), error.remedy())
+                }
+                None => error,
+            }
+        })
+    }
+}
+
+impl TrainConfig {
+    /// Reads a config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit.
+    ///
+    /// `observe` is told of each foreign setting that is needless here. One that would change the
+    /// result and cannot be honoured is an error.
+    pub fn open(path: impl AsRef<Path>, observe: impl FnMut(&Event)) -> Result<Self> {
+        let observe = std::cell::RefCell::new(observe);
+        Sources { file: Some(path.as_ref()), ..Sources::default() }
+            .read(&|event| observe.borrow_mut()(&event))
+    }
+}

@@ -1,0 +1,379 @@
+//! kohya's sd-scripts. What a config leaves out has kohya's default, and not ours.
+
+use serde_json::{Map, Value};
+
+use super::flags::{self, Flags};
+use super::prompts::{self, Scale};
+use super::settings::Settings;
+use super::{gui, kohya_data, optimizer};
+use crate::config::*;
+use crate::error::Result;
+use crate::event::Event;
+
+/// Memory, precision, the launcher, uploads, and what the model's own files tell.
+const NEEDLESS: &str = "v2 sdxl mixed_precision full_fp16 full_bf16 no_half_vae *_dtype xformers sdpa mem_eff_*
+    gradient_checkpointing cpu_offload_checkpointing *blocks_to_swap split_mode fused_backward_pass lowram lowvram
+    highvram cache_* skip_cache_check vae_batch_size text_encoder_batch_size disable_mmap_load_safetensors
+    *_data_loader_n_workers persistent_data_loader_workers torch_compile dynamo_* ddp_* deepspeed zero_stage zero3_*
+    offload_* fp16_master_weights_and_gradients tokenizer_cache_dir console_log_* save_state* save_last_n_*_state
+    resume_from_huggingface num_processes num_machines num_cpu_threads_per_process multi_gpu gpu_ids main_process_port
+    extra_accelerate_launch_args huggingface_* async_upload wandb_* log_with log_config log_tracker_* save_model_as
+    output_config dim_from_weights skip_until_initial_step max_validation_steps epoch noise_offset_type lr_warmup
+    lr_scheduler_num_cycles lr_scheduler_power lr_warmup_steps lr_decay_steps lr_scheduler_timescale
+    lr_scheduler_min_lr_ratio huber_* sample_* save_last_n_* validate_every_n_* log_prefix t5xxl_lr text_encoder_lr
+    learning_rate_te* sd3_* clip_g clip_g_* metadata_thumbnail";
+const FOR_FLUX: &str = "ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask guidance_scale timestep_sampling
+    sigmoid_scale discrete_flow_shift model_prediction_type weighting_scheme logit_mean logit_std mode_scale";
+const FOR_STABLE_DIFFUSION: &str = "vae v_parameterization zero_terminal_snr clip_skip max_token_length min_snr_gamma
+    debiased_estimation_loss scale_v_pred_loss_like_noise_pred v_pred_like_loss noise_offset* adaptive_noise_scale
+    multires_noise_* min_timestep max_timestep network_args.conv_*";
+const REFUSED: &str = "train_t5xxl split_qkv use_tucker use_cp use_scalar train_norm rs_lora wd_on_output *block_dims
+    *block_alphas *_lr_weight loraplus_* network_args.*_dim in_dims ggpo_* network_reg_* rank_dropout_scale
+    preset=full scale_weight_norms base_weights lr_scheduler_type lr_scheduler_args v_pred_like_loss
+    stop_text_encoder_training resume initial_epoch initial_step save_n_epoch_ratio train_text_encoder";
+
+pub fn read(
+    table: Map<String, Value>,
+    flags: Flags,
+    ignore: &[String],
+    report: &dyn Fn(Event),
+) -> Result<TrainConfig> {
+    let (mut settings, is_gui) = (Settings::ignoring(ignore), gui::is_gui(&table));
+    let is_datasets_alone =
+        flags.is_empty() && table.keys().all(|key| ["general", "datasets"].contains(&&**key));
+    let mut prompt_text = None;
+    if is_gui {
+        prompt_text = gui::translate(table, &mut settings);
+    } else {
+        // The names of sections mean nothing.
+        let has_datasets = table.contains_key("datasets");
+        for (key, value) in table {
+            match value {
+                Value::Object(_) if !(has_datasets && key == "general") => {
+                    settings.insert("", value)
+                }
+                _ => settings.insert(&key, value),
+            }
+        }
+    }
+    flags.apply(&mut settings);
+    let mut config = TrainConfig::new("", "", "");
+    config.batch = kohya_data::read(&mut settings, &mut config).unwrap_or(0);
+    if is_datasets_alone {
+        // It has no recipe, and kohya's defaults, such as a rate of 2e-6, teach nothing.
+        config.batch = config.batch.max(1);
+    } else {
+        recipe(&mut settings, &mut config, prompt_text);
+    }
+    settings.finish(is_gui, report).map(|()| config)
+}
+
+fn recipe(settings: &mut Settings, config: &mut TrainConfig, prompt_text: Option<Value>) {
+    flags::expand(settings, "network_args");
+    flags::expand(settings, "optimizer_args");
+    let is_flux = match settings.peek("network_module").as_str() {
+        "networks.lora" => false,
+        module => module.ends_with("_flux") || settings.is_set("t5xxl") || settings.is_set("ae"),
+    };
+    settings.pass(if is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
+    model(settings, config, is_flux);
+    length(settings, config);
+    network(settings, config, is_flux);
+    optimization(settings, config);
+    loss(settings, config);
+    if is_flux {
+        flow(settings, config);
+    }
+    outputs(settings, config);
+    samples(settings, config, is_flux, prompt_text);
+    settings.pass(NEEDLESS);
+    settings.pass("base_weights_multiplier block_lr_zero_threshold network_args.verbose network_args.bypass_mode");
+    settings.refuse(REFUSED);
+}
+
+fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+    config.model = settings.path("pretrained_model_name_or_path").unwrap_or_default();
+    let own = &mut config.model_options;
+    own.vae = settings.path(if is_flux { "ae" } else { "vae" });
+    (own.clip_l, own.t5) = (settings.path("clip_l"), settings.path("t5xxl"));
+    own.t5_mask = settings.is_on("apply_t5_attn_mask");
+    own.max_tokens =
+        settings.count(if is_flux { "t5xxl_max_token_length" } else { "max_token_length" });
+    own.clip_skip = settings.count("clip_skip").filter(|skip| *skip > 1);
+    // SD2's file does not tell its objective, so there the flag's absence counts too.
+    let unflagged = settings.is_set("v2").then_some(Prediction::Epsilon);
+    own.prediction = settings.is_on("v_parameterization").then_some(Prediction::V).or(unflagged);
+    own.zero_snr = settings.is_on("zero_terminal_snr").then_some(true);
+    if settings.is_on("fp8_base") | settings.is_on("fp8_base_unet") {
+        own.quantize = Some(Quantize::Int8);
+        settings.remark("`fp8_base` becomes --quantize int8");
+    }
+}
+
+fn length(settings: &mut Settings, config: &mut TrainConfig) {
+    let (steps, each) = (settings.count("max_train_steps"), settings.count("train_batch_size"));
+    config.epochs = settings.count("max_train_epochs");
+    config.steps = config.epochs.is_none().then_some(steps.unwrap_or(1600));
+    config.seed = settings.whole("seed").unwrap_or(0);
+    let each = Some(config.batch).filter(|own| *own > 0).or(each).unwrap_or(1);
+    config.set_batch(each, settings.count("gradient_accumulation_steps").unwrap_or(1));
+    if settings.peek("num_processes").parse().is_ok_and(|count: usize| count > 1) {
+        settings.remark(
+            "lorakiln uses one GPU; multiply --batch by `num_processes` for the same steps",
+        );
+    }
+}
+
+fn network(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+    let modules =
+        [("networks.lora", false), ("networks.lora_flux", false), ("lycoris.kohya", true)];
+    if !settings.is_set("network_module") {
+        settings.remark("no `network_module` is named; a LoRA is trained");
+    }
+    let is_lycoris = settings.choice("network_module", &modules).unwrap_or(false);
+    settings.choice("network_args.algo", &[("lora", ()), ("locon", ())]);
+    let (rank, alpha) = (
+        settings.count("network_dim").unwrap_or(4),
+        settings.number("network_alpha").unwrap_or(1.0),
+    );
+    // An alpha of 0 stands for the rank.
+    (config.rank, config.alpha) = (rank, (alpha != 0.0).then_some(alpha));
+
+    let (usual, text) =
+        (settings.number("learning_rate").unwrap_or(2e-6), settings.numbers("text_encoder_lr"));
+    let (denoiser, first) =
+        (settings.number("unet_lr").unwrap_or(usual), text.first().copied().unwrap_or(usual));
+    let own = &mut config.adapter;
+    own.text_only = settings.is_on("network_train_text_encoder_only") || denoiser == 0.0;
+    own.text_learning_rate =
+        (!settings.is_on("network_train_unet_only") && first != 0.0).then_some(first);
+    // FLUX's second rate is T5's.
+    own.second_text_learning_rate = text
+        .get(1)
+        .copied()
+        .filter(|rate| *rate != first && !is_flux && own.text_learning_rate.is_some());
+    config.learning_rate = if own.text_only { first } else { denoiser };
+
+    own.dropout = [settings.number("network_dropout"), settings.number("network_args.dropout")]
+        .into_iter()
+        .flatten()
+        .fold(0.0, f32::max);
+    own.rank_dropout = settings.number("network_args.rank_dropout").unwrap_or(0.0);
+    own.module_dropout = settings.number("network_args.module_dropout").unwrap_or(0.0);
+    own.from = settings.path("network_weights");
+    if own.from.is_some() {
+        settings.remark(
+            "the LoRA of `network_weights` decides the layers, their ranks and their alphas",
+        );
+        return settings.pass("network_args.conv_* dora_wd train_blocks train_*_block_indices");
+    }
+    let conv_rank = settings.whole("network_args.conv_dim").map(|rank| rank.min(1 << 31) as usize);
+    own.conv_rank = conv_rank.or((is_lycoris && !is_flux).then_some(rank)).filter(|rank| *rank > 0);
+    let conv_alpha =
+        settings.number("network_args.conv_alpha").unwrap_or(if is_lycoris { alpha } else { 1.0 });
+    own.conv_alpha = own.conv_rank.and((conv_alpha != 0.0).then_some(conv_alpha));
+    own.dora = settings.is_on("network_args.dora_wd");
+    if own.dora {
+        settings.remark("`dora_wd` is a DoRA along the input axis, as with `wd_on_output=False`");
+    }
+    own.layers = blocks(settings);
+}
+
+/// FLUX's blocks, from lists such as `0,2,5-9`.
+fn blocks(settings: &mut Settings) -> Vec<String> {
+    let only = settings.choice(
+        "network_args.train_blocks",
+        &[("all", "all"), ("double", "double"), ("single", "single")],
+    );
+    let mut layers = Vec::new();
+    for kind in ["double", "single"] {
+        let key = format!("network_args.train_{kind}_block_indices");
+        let list = settings.text(&key).unwrap_or("all".into());
+        if only.is_some_and(|only| ![kind, "all"].contains(&only)) || list == "none" {
+            continue;
+        }
+        for part in list.split(',').map(str::trim) {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            match (first.parse::<u8>(), last.parse()) {
+                (Ok(first), Ok(last)) => {
+                    layers.extend((first..=last).map(|block| format!("{kind}_blocks.{block}.")))
+                }
+                _ if part == "all" => layers.push(format!("{kind}_blocks.")),
+                _ => settings.wrong(&key, &list, "all, none, or numbers such as 0,2,5-9"),
+            }
+        }
+    }
+    if layers.is_empty() {
+        settings.wrong("network_args", "without any block", "a block to train");
+    }
+    if layers == ["double_blocks.", "single_blocks."] { Vec::new() } else { layers }
+}
+
+fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
+    let older =
+        [("use_8bit_adam", OptimizerKind::AdamW8bit), ("use_lion_optimizer", OptimizerKind::Lion)];
+    let older =
+        older.into_iter().filter(|(key, _)| settings.is_on(key)).last().map(|(_, kind)| kind);
+    let own = &mut config.optimizer;
+    own.kind = settings
+        .choice("optimizer_type", &optimizer::KINDS)
+        .or(older)
+        .unwrap_or(OptimizerKind::AdamW);
+    if own.kind == OptimizerKind::Adafactor {
+        (own.adafactor.relative_step, own.adafactor.scale_parameter) = (true, true);
+    }
+    optimizer::read(settings, "optimizer_args", own);
+    own.largest_norm = settings.number("max_grad_norm").unwrap_or(1.0);
+
+    let shapes = [
+        ("constant", (Shape::Constant, false)),
+        ("adafactor", (Shape::Constant, false)),
+        ("constant_with_warmup", (Shape::Constant, true)),
+        ("linear", (Shape::Linear, true)),
+        ("cosine", (Shape::Cosine, true)),
+        ("cosine_with_restarts", (Shape::Restarts, true)),
+        ("polynomial", (Shape::Polynomial, true)),
+    ];
+    let (shape, warms_up) = settings.choice("lr_scheduler", &shapes).unwrap_or(shapes[0].1);
+    config.schedule = ScheduleOptions {
+        shape: Some(shape),
+        warm_up: warms_up.then(|| settings.amount("lr_warmup_steps")).flatten(),
+        cycles: (shape == Shape::Restarts)
+            .then(|| settings.count("lr_scheduler_num_cycles"))
+            .flatten(),
+        power: (shape == Shape::Polynomial)
+            .then(|| settings.amount("lr_scheduler_power"))
+            .flatten(),
+    };
+}
+
+fn loss(settings: &mut Settings, config: &mut TrainConfig) {
+    use {KneeSchedule::*, LossKind::*};
+    let own = &mut config.loss;
+    let kinds = [("l2", L2), ("l1", L1), ("huber", Huber), ("smooth_l1", SmoothL1)];
+    own.kind = settings.choice("loss_type", &kinds).unwrap_or(L2);
+    if matches!(own.kind, Huber | SmoothL1) {
+        own.knee = settings.amount("huber_c").unwrap_or(own.knee);
+        own.knee_scale = settings.amount("huber_scale").unwrap_or(1.0);
+        let schedules = [("constant", Constant), ("exponential", Exponential), ("snr", Snr)];
+        own.knee_schedule = settings.choice("huber_schedule", &schedules).unwrap_or(Snr);
+    }
+    own.prior_weight = settings.number("prior_loss_weight").unwrap_or(1.0);
+    own.input_noise = settings.number("ip_noise_gamma").unwrap_or(0.0);
+    own.random_input_noise = settings.is_on("ip_noise_gamma_random_strength");
+    own.min_snr = settings.amount("min_snr_gamma");
+    own.debiased = settings.is_on("debiased_estimation_loss");
+    own.v_like_noise = settings.is_on("scale_v_pred_loss_like_noise_pred");
+    own.noise_offset = settings.number("noise_offset").unwrap_or(0.0);
+    own.random_offset = settings.is_on("noise_offset_random_strength");
+    own.adaptive_offset = settings.number("adaptive_noise_scale").unwrap_or(0.0);
+    own.multires_levels = settings.count("multires_noise_iterations").unwrap_or(0);
+    own.multires_discount =
+        settings.number("multires_noise_discount").unwrap_or(own.multires_discount);
+    own.timesteps = [("min_timestep", 0), ("max_timestep", 1000)]
+        .map(|(key, usual)| settings.count(key).unwrap_or(usual));
+}
+
+fn flow(settings: &mut Settings, config: &mut TrainConfig) {
+    if !settings.is_set("model_prediction_type") {
+        settings.remark(
+            "`model_prediction_type` is unset, and is taken as `raw`, as kohya's guide advises",
+        );
+    }
+    settings.refuse("model_prediction_type=raw");
+    config.loss.guidance = settings.number("guidance_scale").unwrap_or(3.5);
+    let schemes = ["sigma_sqrt", "cosmap", "logit_normal", "mode", "none", "uniform"]
+        .map(|word| (word, word));
+    let scheme = settings.choice("weighting_scheme", &schemes).unwrap_or("none");
+    config.loss.weighting = [("sigma_sqrt", Weighting::SigmaSqrt), ("cosmap", Weighting::Cosmap)]
+        .into_iter()
+        .find_map(|(word, weighting)| (word == scheme).then_some(weighting));
+
+    let samplings = ["sigma", "uniform", "sigmoid", "shift", "flux_shift"].map(|word| (word, word));
+    let sampling = settings.choice("timestep_sampling", &samplings).unwrap_or("sigma");
+    let own = &mut config.flow;
+    own.shift = match sampling {
+        "sigma" | "shift" => Some(settings.amount("discrete_flow_shift").unwrap_or(3.0)),
+        "flux_shift" => None,
+        _ => Some(1.0),
+    };
+    (own.timesteps, own.scale) = match (sampling, scheme) {
+        ("sigma", "logit_normal") => {
+            own.mean = settings.number("logit_mean").unwrap_or(0.0);
+            (Timesteps::LogitNormal, settings.amount("logit_std"))
+        }
+        ("sigma", "mode") => (Timesteps::Mode, settings.amount("mode_scale")),
+        ("sigma", _) => (Timesteps::Discrete, None),
+        ("uniform", _) => (Timesteps::Uniform, None),
+        _ => (Timesteps::Sigmoid, settings.amount("sigmoid_scale")),
+    };
+    settings.pass(FOR_FLUX);
+}
+
+fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
+    let name = format!("{}.safetensors", settings.text("output_name").unwrap_or("last".into()));
+    config.out = settings.path("output_dir").unwrap_or_default().join(name);
+    config.save_every = settings.count("save_every_n_steps");
+    let own = &mut config.saving;
+    let precisions = [("float", Stored::F32), ("fp16", Stored::F16), ("bf16", Stored::Bf16)];
+    own.precision = settings.choice("save_precision", &precisions).unwrap_or(Stored::F32);
+    own.every_epochs = settings.count("save_every_n_epochs");
+    // The one counts saves, and the other steps.
+    own.keep_epochs = own.every_epochs.and_then(|_| settings.count("save_last_n_epochs"));
+    own.keep =
+        config.save_every.and_then(|every| Some(settings.count("save_last_n_steps")? / every + 1));
+    (own.create_folder, own.bare) = (true, settings.is_on("no_metadata"));
+    own.log = settings.path("logging_dir");
+    own.log_prefix = own.log.as_ref().and_then(|_| settings.text("log_prefix"));
+    let names = [
+        "title",
+        "author",
+        "description",
+        "license",
+        "tags",
+        "usage_hint",
+        "trigger_phrase",
+        "merged_from",
+        "preprocessor",
+    ];
+    let keys = names.map(|name| (format!("metadata_{name}"), format!("modelspec.{name}")));
+    for (theirs, ours) in
+        keys.into_iter().chain([("training_comment".into(), "ss_training_comment".into())])
+    {
+        own.metadata.extend(settings.text(&theirs).map(|text| (ours, text)));
+    }
+    if config.held_out.share > 0.0 {
+        config.held_out.every = settings.count("validate_every_n_steps");
+        let epochs = settings.count("validate_every_n_epochs");
+        config.held_out.every_epochs = epochs.or(config.held_out.every.is_none().then_some(1));
+    }
+}
+
+fn samples(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool, text: Option<Value>) {
+    let is_due = ["sample_every_n_steps", "sample_every_n_epochs", "sample_at_first"]
+        .iter()
+        .any(|key| settings.is_set(key));
+    if !is_due || text.is_none() && !settings.is_set("sample_prompts") {
+        return;
+    }
+    let usual = Prompt {
+        width: Some(512),
+        height: Some(512),
+        steps: Some(if is_flux { 20 } else { 30 }),
+        guidance: Some(if is_flux { 3.5 } else { 7.5 }),
+        sampler: (!is_flux).then(|| prompts::sampler(settings, "sample_sampler")).flatten(),
+        ..Prompt::default()
+    };
+    let scale = if is_flux { Scale::Embedded } else { Scale::Either };
+    let prompts = match settings.path("sample_prompts") {
+        Some(path) => prompts::file(settings, &path, &usual, scale),
+        None => prompts::list(settings, "prompts", text.unwrap_or_default(), &usual, scale),
+    };
+    if !prompts.is_empty() {
+        let every_epochs = settings.count("sample_every_n_epochs");
+        config.sample_every =
+            every_epochs.is_none().then(|| settings.count("sample_every_n_steps")).flatten();
+        config.samples =
+            Samples { every_epochs, skip_first: !settings.is_on("sample_at_first"), prompts };
+    }
+}

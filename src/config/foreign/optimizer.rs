@@ -1,0 +1,65 @@
+//! An optimizer and its arguments, under the names that its Python library has.
+
+use super::settings::Settings;
+use crate::config::{OptimizerKind, OptimizerOptions};
+
+pub const KINDS: [(&str, OptimizerKind); 7] = [
+    ("AdamW", OptimizerKind::AdamW),
+    ("AdamW8bit", OptimizerKind::AdamW8bit),
+    // Paging only moves the same state to the host.
+    ("PagedAdamW", OptimizerKind::AdamW),
+    ("PagedAdamW8bit", OptimizerKind::AdamW8bit),
+    ("Adafactor", OptimizerKind::Adafactor),
+    ("Lion", OptimizerKind::Lion),
+    ("Prodigy", OptimizerKind::Prodigy),
+];
+
+/// Changes `options`, whose kind is set, by the arguments under `list`.
+pub fn read(settings: &mut Settings, list: &str, options: &mut OptimizerOptions) {
+    let key = |name: &str| format!("{list}.{name}");
+    options.weight_decay = settings.number(&key("weight_decay"));
+    let mut pair = |name: &str| match settings.numbers(&key(name))[..] {
+        [] => None,
+        [first, second] => Some((first, second)),
+        _ => {
+            settings.wrong(&key(name), "not a pair", "two numbers");
+            None
+        }
+    };
+    if options.kind == OptimizerKind::Adafactor {
+        let own = &mut options.adafactor;
+        if let Some((epsilon, least_scale)) = pair("eps") {
+            (options.epsilon, own.least_scale) = (Some(epsilon), least_scale);
+        }
+        options.beta1 = settings.number(&key("beta1"));
+        own.warmup_init = settings.is_on(&key("warmup_init"));
+        own.relative_step =
+            settings.truth(&key("relative_step")).unwrap_or(own.relative_step) || own.warmup_init;
+        own.scale_parameter =
+            settings.truth(&key("scale_parameter")).unwrap_or(own.scale_parameter);
+        own.clip_threshold = settings.number(&key("clip_threshold")).unwrap_or(own.clip_threshold);
+        own.decay_rate = settings.number(&key("decay_rate")).unwrap_or(own.decay_rate);
+        return;
+    }
+    (options.beta1, options.beta2) = pair("betas").unzip();
+    if options.kind != OptimizerKind::Lion {
+        options.epsilon = settings.number(&key("eps")).or(options.epsilon);
+    }
+    if options.kind == OptimizerKind::Prodigy {
+        let own = &mut options.prodigy;
+        own.beta3 = settings.number(&key("beta3"));
+        own.decouple = settings.truth(&key("decouple")).unwrap_or(true);
+        own.use_bias_correction = settings.is_on(&key("use_bias_correction"));
+        own.safeguard_warmup = settings.is_on(&key("safeguard_warmup"));
+        own.d0 = settings.number(&key("d0")).unwrap_or(own.d0);
+        own.d_coef = settings.number(&key("d_coef")).unwrap_or(own.d_coef);
+        own.growth_rate = settings.number(&key("growth_rate")).filter(|rate| rate.is_finite());
+    }
+    // Prodigy's slices only save memory, by estimating its step from a part of the weights.
+    settings.pass(&["fused", "foreach", "use_triton", "is_paged", "slice_p"].map(key).join(" "));
+    settings.refuse(
+        &["amsgrad", "maximize", "decoupled_weight_decay", "percentile_clipping=100"]
+            .map(key)
+            .join(" "),
+    );
+}

@@ -1,0 +1,136 @@
+//! The settings of one folder of pictures.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{LONGEST_SIDE, any_path, check_range};
+use crate::error::Result;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pictures {
+    #[serde(with = "any_path")]
+    pub folder: PathBuf,
+    pub subfolders: Subfolders,
+    /// On top of what a subfolder's name says.
+    pub repeats: usize,
+    /// Whether these show the subject's class, so that the model keeps it.
+    pub regularization: bool,
+
+    /// Width and height. `None` is the run's square.
+    pub resolution: Option<[usize; 2]>,
+    /// Without buckets, every picture is cropped to the resolution.
+    pub buckets: bool,
+    pub least_side: Option<usize>,
+    pub most_side: Option<usize>,
+    pub side_step: Option<usize>,
+    /// Without it, a bucket is cut to suit each picture, and small pictures stay small.
+    pub upscale: bool,
+    pub flip: bool,
+    pub random_crop: bool,
+    /// A folder of pictures with the same names, whose red channel weights the loss.
+    #[serde(with = "any_path::optional")]
+    pub masks: Option<PathBuf>,
+    /// Whether a picture's own transparency does.
+    pub alpha_mask: bool,
+
+    /// For pictures that have none, before the run's own.
+    pub caption: Option<String>,
+    pub caption_extension: Option<String>,
+    /// A file of kohya's that lists the pictures and their captions.
+    #[serde(with = "any_path::optional")]
+    pub metadata: Option<PathBuf>,
+    pub prefix: Option<String>,
+    pub suffix: Option<String>,
+    pub caption_dropout: f32,
+    /// Every caption is empty in each epoch whose number this divides.
+    pub caption_dropout_epochs: Option<usize>,
+    pub shuffle_tags: bool,
+    pub tag_dropout: f32,
+    /// So many tags at the start are neither shuffled nor dropped.
+    pub keep_tags: usize,
+    /// Nor are those before the first of these marks, or after the second.
+    pub keep_mark: Option<String>,
+    pub separator: String,
+    /// It holds tags together, and then becomes the separator.
+    pub inner_separator: Option<String>,
+}
+
+/// What a folder's subfolders mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Subfolders {
+    /// A name such as `10_sks dog` gives repeats and a caption, unless the number may be a year.
+    Auto,
+    /// It does with any number, and 0 leaves the subfolder out.
+    Numbered,
+    /// Their names mean nothing.
+    Plain,
+    /// They are left out.
+    Skip,
+}
+
+impl Default for Pictures {
+    fn default() -> Self {
+        Self {
+            folder: PathBuf::new(),
+            subfolders: Subfolders::Auto,
+            repeats: 1,
+            regularization: false,
+            resolution: None,
+            buckets: true,
+            least_side: None,
+            most_side: None,
+            side_step: None,
+            upscale: true,
+            flip: false,
+            random_crop: false,
+            masks: None,
+            alpha_mask: false,
+            caption: None,
+            caption_extension: None,
+            metadata: None,
+            prefix: None,
+            suffix: None,
+            caption_dropout: 0.0,
+            caption_dropout_epochs: None,
+            shuffle_tags: false,
+            tag_dropout: 0.0,
+            keep_tags: 0,
+            keep_mark: None,
+            separator: ",".into(),
+            inner_separator: None,
+        }
+    }
+}
+
+impl Pictures {
+    /// Whether a caption takes more forms than are worth caching.
+    pub fn mixes_tags(&self) -> bool {
+        self.shuffle_tags || self.tag_dropout > 0.0
+    }
+
+    pub fn drops_captions(&self) -> bool {
+        self.caption_dropout > 0.0 || self.caption_dropout_epochs.is_some()
+    }
+
+    pub fn check(&self) -> Result {
+        check_range("a folder's repeats", self.repeats, 1..=100_000)?;
+        for side in self.resolution.into_iter().flatten() {
+            check_range("a side of a folder's resolution", side, 16..=LONGEST_SIDE)?;
+        }
+        let most = self.most_side.unwrap_or(1 << 16);
+        check_range("the buckets' longest side", most, 16..=1 << 16)?;
+        check_range("the buckets' least side", self.least_side.unwrap_or(1), 1..=most)?;
+        check_range("the buckets' step", self.side_step.unwrap_or(1), 1..=512)?;
+        check_range("caption dropout", self.caption_dropout, 0.0..=1.0)?;
+        check_range(
+            "the epochs of caption dropout",
+            self.caption_dropout_epochs.unwrap_or(1),
+            1..=1 << 30,
+        )?;
+        check_range("tag dropout", self.tag_dropout, 0.0..=1.0)?;
+        check_range("the length of the tags' separator", self.separator.len(), 1..=100)
+    }
+}

@@ -1,0 +1,102 @@
+//! One picture of a run, and what the trainer sees of it.
+
+use std::path::{Path, PathBuf};
+
+use image::{GrayImage, Luma, RgbImage, imageops};
+use serde::{Deserialize, Serialize};
+
+use super::{Size, picture};
+use crate::config::any_path;
+use crate::error::{Error, Result};
+
+/// A run may have hundreds of thousands, so it is kept small.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Item {
+    #[serde(with = "any_path")]
+    pub path: PathBuf,
+    pub caption: String,
+    /// Which of the run's folders it is from.
+    pub folder: usize,
+    /// How often it is seen in an epoch.
+    pub repeats: usize,
+    pub size: Size,
+    /// What it is scaled to, before its bucket is cut from it.
+    pub scaled: Size,
+    pub bucket: Size,
+    /// A hash of the file, once that has been verified.
+    pub digest: [u8; 32],
+    pub mask: Option<Box<Mask>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Mask {
+    /// The picture's own transparency.
+    Alpha,
+    /// The red channel of this file, which has this hash.
+    File(#[serde(with = "any_path")] PathBuf, [u8; 32]),
+}
+
+/// One way of seeing a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    /// The pixels cut from the top and from the left of the scaled picture.
+    pub crop: Size,
+    pub flipped: bool,
+}
+
+impl Item {
+    /// How much larger than its bucket it is, once scaled.
+    pub fn excess(&self) -> Size {
+        [0, 1].map(|axis| self.scaled[axis].saturating_sub(self.bucket[axis]))
+    }
+
+    pub fn middle(&self) -> View {
+        View { crop: self.excess().map(|excess| excess / 2), flipped: false }
+    }
+
+    /// The view's cut from the top and from the left, after any flip.
+    pub fn cut(&self, View { crop: [top, left], flipped }: View) -> Size {
+        [top, if flipped { self.excess()[1] - left } else { left }]
+    }
+
+    /// The picture as the trainer sees it, and its mask, both of its bucket's size.
+    pub fn see(&self, view: View) -> Result<(RgbImage, Option<GrayImage>)> {
+        let (colours, alpha) = read_again(&self.path, &self.digest)?;
+        let mut seen = picture::fit(&colours, self.scaled, self.bucket, view.crop);
+        drop(colours);
+        let whole_mask = match self.mask.as_deref() {
+            Some(Mask::File(path, digest)) => {
+                let (mask, _) = read_again(path, digest)?;
+                Some(GrayImage::from_fn(mask.width(), mask.height(), |x, y| {
+                    Luma([mask[(x, y)][0]])
+                }))
+            }
+            Some(Mask::Alpha) => alpha,
+            None => None,
+        };
+        let mut mask =
+            whole_mask.map(|mask| picture::fit(&mask, self.scaled, self.bucket, view.crop));
+        if view.flipped {
+            imageops::flip_horizontal_in_place(&mut seen);
+            mask.iter_mut().for_each(imageops::flip_horizontal_in_place);
+        }
+        Ok((seen, mask))
+    }
+
+    /// All that decides its mask.
+    pub fn mask_digest(&self) -> &[u8] {
+        match self.mask.as_deref() {
+            Some(Mask::File(_, digest)) => digest,
+            Some(Mask::Alpha) => b"alpha",
+            None => b"",
+        }
+    }
+}
+
+fn read_again(path: &Path, digest: &[u8; 32]) -> Result<picture::Decoded> {
+    let bytes = picture::read(path).ok().filter(|bytes| blake3::hash(bytes) == *digest);
+    let decoded = bytes.and_then(|bytes| picture::decode(&bytes).ok());
+    decoded.ok_or_else(|| {
+        Error::file(path, "has changed since the run started", "run the command again")
+    })
+}

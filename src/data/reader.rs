@@ -1,0 +1,279 @@
+//! Finds the pictures among a folder's files, with their captions, masks and buckets.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::buckets::Buckets;
+use super::item::{Item, Mask};
+use super::listing::{Companions, Listing, no_pictures};
+use super::metadata::Metadata;
+use super::{caption, picture};
+use crate::config::{Pictures, Subfolders, TrainConfig};
+use crate::error::Result;
+use crate::event::Event;
+use crate::files::extension;
+
+/// In order of precedence.
+const CAPTIONS: [&str; 2] = ["txt", "caption"];
+/// The most pixels that are decoded at once, unless one picture has more.
+const MOST_PIXELS: u64 = 64 << 20;
+
+pub struct Reader<'a> {
+    pub config: &'a TrainConfig,
+    pub report: &'a dyn Fn(Event),
+    /// Is told of each file that is left out, with the rest of a sentence about it.
+    pub skip: &'a dyn Fn(&Path, &str),
+}
+
+impl Reader<'_> {
+    /// Reads captions and the pictures' headers. A bucket's sides are multiples of `granule`.
+    pub fn scan(
+        &self,
+        listings: Vec<Listing>,
+        resolution: usize,
+        granule: usize,
+    ) -> Result<Vec<Item>> {
+        let mut items = Vec::new();
+        for (folder, listing) in listings.into_iter().enumerate() {
+            let buckets = Buckets::new(&listing.options, resolution, granule)?;
+            self.scan_folder(folder, listing, &buckets, &mut items)?;
+        }
+        Ok(items)
+    }
+
+    /// Hashes every picture, and decodes those that are not `known`. Damaged ones are left out.
+    /// An error from `go_on` ends the work.
+    pub fn verify(
+        &self,
+        mut items: Vec<Item>,
+        known: impl Fn(&Item) -> bool + Sync,
+        go_on: impl Fn() -> Result,
+    ) -> Result<Vec<Item>> {
+        let most = self.config.hardware.ram.map_or(MOST_PIXELS, |ram| MOST_PIXELS.min(ram / 64));
+        let (total, mut sound) = (items.len(), Vec::new());
+        while sound.len() < total {
+            go_on()?;
+            let rest = &mut items[sound.len()..];
+            let sums = rest.iter().take(256).scan(0, |sum, item| {
+                *sum += (item.size[0] * item.size[1]) as u64;
+                Some(*sum)
+            });
+            let count = sums.take_while(|sum| *sum <= most).count().max(1);
+            let flaws: Vec<_> =
+                rest[..count].par_iter_mut().map(|item| verify(item, &known).err()).collect();
+            for (item, flaw) in rest.iter().zip(flaws) {
+                sound.push(flaw.inspect(|flaw| (self.skip)(&item.path, flaw)).is_none());
+            }
+            (self.report)(Event::progress("reading pictures", sound.len(), total));
+        }
+        let mut marks = sound.into_iter();
+        items.retain(|_| marks.next() == Some(true));
+        Ok(items)
+    }
+
+    fn scan_folder(
+        &self,
+        folder: usize,
+        listing: Listing,
+        buckets: &Buckets,
+        items: &mut Vec<Item>,
+    ) -> Result {
+        let (Listing { options, mut files, masks }, first) = (listing, items.len());
+        let (mut captions, mut masks) =
+            (Captions::gather(&options, &mut files)?, Companions::new(masks));
+        let sizes: Vec<_> = files.par_iter().map(|path| picture::measure(path)).collect();
+        let (mut bare, mut unmasked) = (Tally::default(), Tally::default());
+        items.reserve_exact(files.len());
+        for (path, size) in files.into_iter().zip(sizes) {
+            let (written, inner) = (
+                captions.take(&path, self.report)?,
+                path.strip_prefix(&options.folder).unwrap_or(&path),
+            );
+            let found = size.and_then(|size| Ok((size, subfolder(inner, options.subfolders)?)));
+            let is_listed = options.metadata.is_none() || written.is_some();
+            let found = found.and_then(|found| {
+                is_listed.then_some(found).ok_or("is not in the metadata file".into())
+            });
+            let Ok((size, (repeats, named))) = found.map_err(|flaw| (self.skip)(&path, &flaw))
+            else {
+                continue;
+            };
+            let texts = [
+                written.as_deref(),
+                Some(named),
+                options.caption.as_deref(),
+                self.config.caption.as_deref(),
+            ];
+            let text = texts.into_iter().flatten().find(|text| !text.is_empty());
+            bare.count_if(text.is_none() && self.config.caption.is_none(), &path);
+            let trigger = self.config.trigger.as_deref().filter(|_| !options.regularization);
+            let caption =
+                caption::triggered(text.unwrap_or_default(), trigger.unwrap_or_default().trim());
+
+            let places = options.masks.iter().flat_map(|masks| {
+                [inner, inner.file_name().map_or(inner, Path::new)].map(|own| masks.join(own))
+            });
+            let file = places
+                .into_iter()
+                .find_map(|place| Some(Mask::File(masks.take(&place, &[])?.into(), [0; 32])));
+            let mask = file.or(options.alpha_mask.then_some(Mask::Alpha)).map(Box::new);
+            unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
+            let ((bucket, scaled), repeats) = (buckets.fit(size), repeats * options.repeats);
+            items.push(Item {
+                path,
+                caption,
+                folder,
+                repeats,
+                size,
+                scaled,
+                bucket,
+                digest: [0; 32],
+                mask,
+            });
+        }
+        let all = items.len() - first;
+        if all == 0 {
+            return Err(no_pictures(&options.folder));
+        }
+        let (unused, unmatched) =
+            (Tally::of(captions.files.left_over()), Tally::of(captions.listed.left_over()));
+        for (tally, what, remedy) in [
+            (
+                bare,
+                format!("of {all} pictures have no caption"),
+                "; add .txt files, or use --caption",
+            ),
+            (unmasked, format!("of {all} pictures have no mask, and train whole"), ""),
+            (unused, "caption files are not used".into(), ""),
+            (unmatched, "pictures in the metadata are not there".into(), ""),
+        ] {
+            if let Some(first) = tally.first {
+                (self.report)(Event::notice(format!(
+                    "{} {what}, such as `{}`{remedy}",
+                    tally.count,
+                    first.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The captions that are written down in one folder.
+struct Captions {
+    extensions: Vec<String>,
+    files: Companions,
+    listed: Metadata,
+    /// kohya's metadata file leaves no say to a picture's own caption file.
+    only_listed: bool,
+}
+
+impl Captions {
+    /// Takes their files out of `files`.
+    fn gather(options: &Pictures, files: &mut Vec<PathBuf>) -> Result<Self> {
+        let named = options
+            .caption_extension
+            .as_ref()
+            .map(|own| own.trim_start_matches('.').to_lowercase());
+        let extensions = named.map_or(CAPTIONS.map(Into::into).into(), |named| vec![named]);
+        let is_caption = |own: String| CAPTIONS.contains(&&*own) || extensions.contains(&own);
+        let own = files.extract_if(.., |path| is_caption(extension(path))).collect();
+        let mut listed = Metadata::default();
+        for file in files.extract_if(.., |path| path.ends_with("metadata.jsonl")) {
+            listed.read(&file, crate::files::folder(&file), &options.separator)?;
+        }
+        options
+            .metadata
+            .iter()
+            .try_for_each(|file| listed.read(file, &options.folder, &options.separator))?;
+        files.shrink_to_fit();
+        Ok(Self {
+            extensions,
+            files: Companions::new(own),
+            listed,
+            only_listed: options.metadata.is_some(),
+        })
+    }
+
+    fn take(&mut self, picture: &Path, report: &dyn Fn(Event)) -> Result<Option<String>> {
+        let listed = self.listed.take(picture);
+        let Some(file) =
+            (!self.only_listed).then(|| self.files.take(picture, &self.extensions)).flatten()
+        else {
+            return Ok(listed);
+        };
+        let lines = caption::lines(file)?;
+        if let count @ 2.. = lines.len() {
+            report(Event::notice(format!(
+                "only the first of the {count} lines in `{}` is the caption",
+                file.display()
+            )));
+        }
+        Ok(lines.into_iter().next().or(listed))
+    }
+}
+
+/// How many files have something wrong with them, and the first.
+#[derive(Default)]
+struct Tally {
+    count: usize,
+    first: Option<PathBuf>,
+}
+
+impl Tally {
+    fn of<'a>(paths: impl Iterator<Item = &'a Path>) -> Self {
+        let mut tally = Self::default();
+        paths.for_each(|path| tally.count_if(true, path));
+        tally
+    }
+
+    fn count_if(&mut self, holds: bool, path: &Path) {
+        self.count += usize::from(holds);
+        if holds && self.first.as_ref().is_none_or(|first| path < first) {
+            self.first = Some(path.into());
+        }
+    }
+}
+
+/// The repeats and the caption that a picture has from its subfolder, such as `10_sks dog`.
+fn subfolder(inner: &Path, meaning: Subfolders) -> Result<(usize, &str), picture::Flaw> {
+    let name = inner.parent().and_then(|folders| folders.iter().next());
+    let parts = name.and_then(|name| name.to_str()?.split_once('_'));
+    let numbered = parts.and_then(|(repeats, text)| Some((repeats.parse().ok()?, text.trim())));
+    match (meaning, numbered) {
+        (Subfolders::Skip, _) if name.is_some() => {
+            Err("is in a subfolder, and the config names none".into())
+        }
+        (Subfolders::Numbered, Some((0, _))) => Err("is in a folder of 0 repeats".into()),
+        // Years and dates, as in `2024_holiday`, are not repeats.
+        (Subfolders::Auto, Some(own @ (1..=1000, _)))
+        | (Subfolders::Numbered, Some(own @ (1..=100_000, _))) => Ok(own),
+        _ => Ok((1, "")),
+    }
+}
+
+fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture::Flaw> {
+    let (bytes, mut mask_bytes) = (picture::read(&item.path)?, None);
+    item.digest = blake3::hash(&bytes).into();
+    let of_mask = |path: &Path, flaw| format!("has a mask, `{}`, that {flaw}", path.display());
+    if let Some(Mask::File(path, digest)) = item.mask.as_deref_mut() {
+        let own = mask_bytes.insert(picture::read(path).map_err(|flaw| of_mask(path, flaw))?);
+        *digest = blake3::hash(own).into();
+    }
+    if known(item) {
+        return Ok(());
+    }
+    picture::decode(&bytes)?;
+    let (Some(Mask::File(path, _)), Some(bytes)) = (item.mask.as_deref(), mask_bytes) else {
+        return Ok(());
+    };
+    let (width, height) =
+        picture::decode(&bytes).map_err(|flaw| of_mask(path, flaw))?.0.dimensions();
+    let stretch =
+        f64::from(width) * item.size[0] as f64 / (f64::from(height) * item.size[1] as f64);
+    if (stretch - 1.0).abs() > 0.02 {
+        return Err(of_mask(path, format!("is {width} × {height}, which is another shape")));
+    }
+    Ok(())
+}

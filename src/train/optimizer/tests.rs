@@ -1,0 +1,138 @@
+//! Twenty steps of each optimizer, schedule and loss option, against what
+//! `scripts/reference/recipes.py` got from PyTorch.
+
+use lorakiln_shaders::{DType, Device, Tensor as Values, pointwise};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::*;
+use crate::config::LossOptions;
+use crate::models::{Objective, Schedule};
+use crate::pipeline::{Question, Text};
+use crate::testing::distance;
+use crate::train::objective::{self, Dice, Latents};
+use crate::train::rate;
+
+const STEPS: usize = 20;
+
+fn cases(kind: &str) -> Vec<Value> {
+    let all: Value =
+        serde_json::from_str(include_str!("../../../tests/fixtures/recipes.json")).unwrap();
+    field(&all, kind)
+}
+
+fn field<T: DeserializeOwned>(case: &Value, key: &str) -> T {
+    T::deserialize(&case[key]).unwrap()
+}
+
+/// The random numbers of one step.
+struct Wave(usize);
+
+impl Dice for Wave {
+    fn normal(&self, purpose: &str, count: usize) -> Vec<f32> {
+        let start = purpose.bytes().map(f64::from).sum::<f64>() + 12.9898 * self.0 as f64;
+        (0..count)
+            .map(|place| {
+                (1.4 * (start + (0.37 * place as f64 + 78.233) * place as f64).sin()) as f32
+            })
+            .collect()
+    }
+
+    fn uniform(&self, purpose: &str) -> f32 {
+        0.5 + self.normal(purpose, 1)[0] / 2.9
+    }
+}
+
+#[test]
+fn each_optimizer_takes_its_librarys_steps() {
+    let shapes = [(1, 8, 520), (1, 40, 8), (6, 3, 3), (10, 1, 1)]
+        .map(|(groups, rows, columns)| Shape { groups, rows, columns });
+    let count = shapes.iter().map(|shape| shape.len()).sum();
+    let (start, target): (Vec<_>, _) = (
+        Wave(0).normal("values", count).iter().map(|value| 0.1 * value).collect(),
+        Wave(0).normal("target", count),
+    );
+    for case in cases("optimizers") {
+        let options: OptimizerOptions = field(&case, "options");
+        let mut optimizer = Optimizer::new(start.clone(), &options, &shapes);
+        for step in 1..=STEPS {
+            let parts =
+                optimizer.values.iter().zip(&target).zip(Wave(step).normal("gradient", count));
+            let gradient: Vec<_> = parts
+                .map(|((value, target), noise)| 0.05 * (value - target) + 0.02 * noise)
+                .collect();
+            let norm =
+                gradient.iter().map(|slope| f64::from(*slope).powi(2)).sum::<f64>().sqrt() as f32;
+            optimizer.apply(&options, &shapes, gradient, norm, &[(0..count, field(&case, "rate"))]);
+        }
+        let kept = (0..count - 64).step_by(41).chain(count - 64..count);
+        let change: Vec<_> = kept.map(|place| optimizer.result()[place] - start[place]).collect();
+        let error = distance(&change, &field::<Vec<f32>>(&case, "change"));
+        println!("{error:.1e} for {}", case["options"]);
+        assert!(error < 1e-3, "{error} for {}", case["options"]);
+    }
+}
+
+#[test]
+fn each_schedule_has_transformers_rates() {
+    for case in cases("schedules") {
+        let shares: Vec<_> = (1..=STEPS)
+            .map(|step| rate::share(&field(&case, "options"), 1e-5, step, STEPS))
+            .collect();
+        assert!(
+            distance(&shares, &field::<Vec<f32>>(&case, "shares")) < 1e-6,
+            "{}",
+            case["options"]
+        );
+    }
+}
+
+/// The model is a gain and a bias for each of four channels. Its gradient comes from the kernel.
+#[test]
+fn each_loss_option_trains_as_in_pytorch() {
+    let (device, cells, count) = (Device::cpu(), [12, 20], 12 * 20 * 4);
+    for case in cases("losses") {
+        let schedule = match case["objective"].as_str() {
+            Some("flow") => Schedule::flow(None),
+            Some("v") => Schedule { objective: Objective::Velocity, ..Schedule::usual() },
+            _ => Schedule::usual(),
+        };
+        let (options, mut weights, mut losses): (LossOptions, _, Vec<_>) =
+            (field(&case, "options"), [0.0; 8], Vec::new());
+        for step in 1..=STEPS {
+            let mask = || {
+                Wave(step).normal("mask", count / 4).iter().map(|value| value.abs() / 1.4).collect()
+            };
+            let values =
+                Wave(step).normal("latents", count).iter().map(|value| value + 0.3).collect();
+            let latents = Latents {
+                values,
+                cells,
+                mask: field::<bool>(&case, "masked").then(mask),
+                is_regularization: true,
+            };
+            let question = Question {
+                timestep: (20 + step * 379 % 980) as f32,
+                ..Question::new([0; 2], Text::default())
+            };
+            let example = objective::example(&options, &schedule, question, &latents, &Wave(step));
+            let noisy = &example.question.noisy;
+            let answer: Vec<_> = (0..count)
+                .map(|place| weights[place % 4] * noisy[place] + weights[4 + place % 4])
+                .collect();
+            losses.push(example.loss(&answer) as f32);
+            let [answer, aims] = [answer, example.aims(1.0, <[f32]>::to_vec)]
+                .map(|own| Values::from_values(&device, &[own.len()], DType::F32, &own));
+            for (place, slope) in
+                pointwise::loss_gradient(&answer, &aims).read().unwrap().into_iter().enumerate()
+            {
+                weights[place % 4] -= 0.002 * slope * noisy[place];
+                weights[4 + place % 4] -= 0.002 * slope;
+            }
+        }
+        let errors = [(&losses[..], "losses"), (&weights, "weights")]
+            .map(|(ours, key)| distance(ours, &field::<Vec<f32>>(&case, key)));
+        println!("{errors:?} for {}", case["options"]);
+        assert!(errors.iter().all(|error| *error < 2e-5), "{errors:?} for {}", case["options"]);
+    }
+}

@@ -1,0 +1,53 @@
+//! The learning rate's schedule.
+
+use std::f64::consts::PI;
+
+use crate::config::{ScheduleOptions, Shape};
+
+/// Where a polynomial ends.
+const LEAST_RATE: f64 = 1e-7;
+
+/// The steps over which the rate rises. By default a twentieth of the run, and at most 100.
+pub fn warm_up(options: &ScheduleOptions, steps: usize) -> usize {
+    match (options.warm_up, options.shape) {
+        (Some(share @ ..1.0), _) => (share * steps as f32) as usize,
+        (Some(count), _) => count as usize,
+        (None, Some(_)) => 0,
+        (None, None) => (steps / 20).min(100),
+    }
+}
+
+/// The share of the `peak` rate that `step`, counted from 1, has.
+pub fn share(options: &ScheduleOptions, peak: f32, step: usize, steps: usize) -> f32 {
+    let (rise, before) = (warm_up(options, steps), step - 1);
+    if before < rise {
+        // transformers' first step has a rate of 0.
+        return if options.shape.is_some() { before } else { step } as f32 / rise as f32;
+    }
+    let (progress, cosine) =
+        ((before - rise) as f64 / (steps - rise) as f64, |at: f64| 0.5 + 0.5 * (PI * at).cos());
+    (match options.shape.unwrap_or(Shape::Cosine) {
+        Shape::Constant => 1.0,
+        Shape::Linear => 1.0 - progress,
+        Shape::Cosine => cosine(progress),
+        Shape::Restarts => cosine((options.cycles.unwrap_or(1) as f64 * progress).fract()),
+        Shape::Polynomial => {
+            let least = (LEAST_RATE / f64::from(peak)).min(1.0);
+            least + (1.0 - least) * (1.0 - progress).powf(options.power.unwrap_or(1.0).into())
+        }
+    }) as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_rate_rises_to_its_peak_then_falls_and_is_never_zero() {
+        let rates: Vec<f32> =
+            (1..=200).map(|step| share(&ScheduleOptions::default(), 1.0, step, 200)).collect();
+        assert_eq!([rates[0], rates[9], rates[10], rates[105]], [0.1, 1.0, 1.0, 0.5]);
+        assert!(rates[10..].is_sorted_by(|a, b| a > b) && rates[199] > 0.0 && rates[199] < 1e-3);
+        assert_eq!(share(&ScheduleOptions::default(), 1.0, 1, 1), 1.0);
+    }
+}
