@@ -1,23 +1,24 @@
 //! Teaches Doodle its subject through the library, then draws it.
 //!
-//!     cargo run --release --example train -- FOLDER
+//!     cargo run --release --example train
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use lorakiln::{Event, SampleConfig, TrainConfig};
 
 fn main() -> lorakiln::Result {
     lorakiln::enable_worker_process();
     let doodle = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/doodle");
-    let folder = std::env::args_os().nth(1).map_or_else(std::env::temp_dir, PathBuf::from);
+    let folder = std::env::temp_dir().join(format!("lorakiln-example-{}", std::process::id()));
+    std::fs::create_dir_all(&folder).expect("a folder for the LoRA can be made");
 
     let mut run = TrainConfig::new(
         doodle.join("model"),
         doodle.join("subject"),
         folder.join("sks.safetensors"),
     );
-    (run.steps, run.batch, run.rank, run.learning_rate) = (Some(300), 4, 8, 2e-3);
+    (run.steps, run.batch, run.rank, run.learning_rate) = (Some(100), 2, 8, 2e-3);
     lorakiln::train(&run, |event| {
         match event {
             Event::Plan(forecast) => println!("{}", forecast.description.join("\n")),

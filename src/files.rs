@@ -9,6 +9,7 @@ use tempfile::NamedTempFile;
 
 use crate::config::size::describe;
 use crate::error::{Error, Result};
+use crate::system;
 
 /// A file of at most `most` bytes, in UTF-8, UTF-16 or Windows-1252.
 pub fn read_text(path: &Path, most: u64) -> Result<String> {
@@ -62,8 +63,8 @@ pub fn write_with(path: &Path, write: impl FnOnce(&mut fs::File) -> io::Result<(
     write(draft.as_file_mut())
         .and_then(|()| draft.as_file().sync_all())
         .map_err(|error| Error::writing(path, error))?;
-    draft.persist(path).map_err(|error| Error::writing(path, error.error))?;
-    Ok(())
+    // tempfile's own `persist` knows neither Windows' long paths nor its files in use.
+    system::rename(&draft.into_temp_path(), path).map_err(|error| Error::writing(path, error))
 }
 
 /// Fails now if [`write`] could not write `path` later, or if it is one of `inputs`.
@@ -93,7 +94,7 @@ pub fn set_aside(path: &Path) -> Result<PathBuf> {
         path.extension().map(|extension| format!(".{}", extension.display())).unwrap_or_default();
     let mut names = (1..).map(|n| beside(path, &format!(".old-{n}{extension}")));
     let free = names.find(|name| !name.exists()).expect("numbers do not run out");
-    fs::rename(path, &free).map_err(|error| Error::writing(&free, error))?;
+    system::rename(path, &free).map_err(|error| Error::writing(path, error))?;
     Ok(free)
 }
 

@@ -1,18 +1,33 @@
 //! Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU. Memory changes how
 //! fast a run is, never whether it finishes or what it learns.
 //!
-//! ```no_run
+//! [`plan()`] says where a run would go, [`train()`] runs it, and [`sample()`] draws with its LoRA.
+//! A program should call [`enable_worker_process`] first, so that its runs survive a lost device.
+//!
+//! ```
 //! use std::ops::ControlFlow;
 //!
-//! lorakiln::enable_worker_process();
-//! let mut config = lorakiln::TrainConfig::new("sd15.safetensors", "photos", "me.safetensors");
-//! config.trigger = Some("sks".into());
-//! lorakiln::train(&config, |event| {
-//!     if let lorakiln::Event::Step { step, loss, .. } = event {
+//! use lorakiln::{DeviceName, Event, SampleConfig, TrainConfig};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let (lora, png) = (folder.path().join("me.safetensors"), folder.path().join("me.png"));
+//! let mut run = TrainConfig::new("examples/doodle/model", "examples/doodle/subject", &lora);
+//! run.steps = Some(4);
+//! run.hardware.device = Some(DeviceName::CPU);
+//! println!("{} bytes of memory", lorakiln::plan(&run, |_| ())?.ram_bytes);
+//!
+//! let outcome = lorakiln::train(&run, |event| {
+//!     if let Event::Step { step, loss, .. } = event {
 //!         println!("step {step}: loss {loss:.4}");
 //!     }
 //!     ControlFlow::Continue(())
 //! })?;
+//! assert_eq!(outcome.steps, 4);
+//!
+//! let mut picture = SampleConfig::new(&run.model, "a sks", &png);
+//! (picture.lora, picture.hardware) = (Some(lora), run.hardware);
+//! lorakiln::sample(&picture, |_| ())?;
+//! assert!(png.exists());
 //! # Ok::<(), lorakiln::Error>(())
 //! ```
 
@@ -26,12 +41,14 @@ mod device;
 mod error;
 mod event;
 mod files;
+mod helper;
 mod layers;
 mod memory;
 mod models;
 mod pipeline;
 mod random;
 mod sample;
+mod system;
 #[cfg(test)]
 mod testing;
 mod train;
@@ -48,7 +65,7 @@ pub use config::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};
-pub use train::enable_worker_process;
+pub use helper::enable_worker_process;
 
 /// Trains a LoRA, or resumes the run that `config` describes.
 ///

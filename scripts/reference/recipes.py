@@ -97,13 +97,14 @@ def optimizers() -> list[Options]:
 
 def schedules() -> list[Options]:
     results = []
-    for name, options, theirs in [
+    cases: list[tuple[str, dict[str, Any], Any]] = [
         ("constant_with_warmup", {"shape": "constant"}, {}),
         ("linear", {"shape": "linear"}, {}),
         ("cosine", {"shape": "cosine"}, {}),
         ("cosine_with_restarts", {"shape": "restarts", "cycles": 3}, {"num_cycles": 3}),
         ("polynomial", {"shape": "polynomial", "power": 2.0}, {"power": 2.0}),
-    ]:
+    ]
+    for name, options, theirs in cases:
         optimizer, shares = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1e-5), []
         schedule = transformers.get_scheduler(name, optimizer, 4, STEPS, theirs)
         for _ in range(STEPS):

@@ -27,8 +27,9 @@ mod profile;
 pub mod scaling;
 mod tensor;
 
+pub use cpu::vectors;
 pub use device::{Device, DeviceError, Work};
 pub use dtype::DType;
-pub use gpu::{Card, Path, Replays, keep_kernels, open_wgsl};
+pub use gpu::{Card, Path, Replays, Wrong, keep_kernels, open_wgsl};
 pub use profile::{Profile, Totals};
 pub use tensor::Tensor;

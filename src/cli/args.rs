@@ -104,8 +104,12 @@ pub enum Command {
         /// A file of weights, or a diffusers folder
         file: PathBuf,
     },
-    /// List the devices, with their free memory
+    /// List each card, with its backends and its free memory
     Devices,
+    /// Check every kernel and a whole step on each device, for a report that is safe to share
+    Doctor,
+    /// Print the script that completes lorakiln's flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -116,6 +120,12 @@ pub enum Benchmark {
     #[value(alias = "flux-dev")]
     Flux,
     Attention,
+}
+
+impl Command {
+    pub fn may_use_a_gpu(&self) -> bool {
+        !matches!(self, Self::Data { .. } | Self::Inspect { .. } | Self::Completions { .. })
+    }
 }
 
 impl HardwareFlags {

@@ -2,6 +2,7 @@
 
 mod args;
 mod flags;
+mod hardware;
 mod inspection;
 mod run;
 mod terminal;
@@ -12,13 +13,13 @@ use std::process::{self, ExitCode};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use indicatif::HumanDuration;
 
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use crate::commands::replay::Replay;
-use crate::commands::{bench, data, demo, devices, plan, replay, sample};
+use crate::commands::{bench, data, demo, devices, doctor, plan, replay, sample};
 use crate::config::foreign::Flags;
 use crate::config::size::describe;
 use crate::config::{Hardware, TrainConfig};
@@ -26,6 +27,7 @@ use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
 use crate::models::Family;
 use crate::weights::inspect::inspect;
+use crate::{device, system};
 
 const INTERRUPTED: u8 = 130;
 
@@ -42,18 +44,21 @@ pub fn run_command_line() -> ExitCode {
         // No other command takes kohya's flags, and clap says so.
         _ => Arguments::parse(),
     };
+    if arguments.command.may_use_a_gpu() {
+        let toolkit =
+            device::toolkit_environment(arguments.hardware.over(Hardware::default()).device);
+        if !toolkit.is_empty() {
+            system::adopt_environment(&toolkit);
+        }
+    }
     // A lost device panics on one of wgpu's threads, and would leave this one waiting for ever.
     std::panic::set_hook(Box::new(|panic| {
         print_error(&from_panic(panic.payload()));
         process::exit(1)
     }));
     // Without the handler Ctrl-C still ends the program, only without saving.
-    ctrlc::set_handler(|| {
-        if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
-            process::exit(INTERRUPTED.into());
-        }
-    })
-    .ok();
+    ctrlc::set_handler(stop).ok();
+    system::on_console_closing(stop);
 
     let terminal = Terminal::new(arguments.json);
     let result = run(arguments, flags, &terminal);
@@ -65,6 +70,13 @@ pub fn run_command_line() -> ExitCode {
         ErrorKind::Interrupted => INTERRUPTED,
         _ => 1,
     })
+}
+
+/// The first request lets a run save itself, and the second does not wait.
+fn stop() {
+    if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
+        process::exit(INTERRUPTED.into());
+    }
 }
 
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
@@ -139,19 +151,28 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             terminal.result(&timing, &timing::describe(&timing));
         }
         Command::Devices => {
-            for listing in devices::list() {
-                let free = listing.free_bytes.map_or("unknown memory".into(), describe);
-                let remark = listing.problem.as_deref().unwrap_or(if listing.auto {
-                    "chosen by auto"
-                } else {
-                    ""
-                });
-                let line = format!(
-                    "{:9} {:10} {:>10} free  {}  {remark}",
-                    listing.device, listing.kind, free, listing.name
-                );
-                terminal.result(&listing, line.trim_end());
+            let listings = devices::list(report);
+            match arguments.json {
+                true => listings.iter().for_each(|listing| terminal.result(listing, "")),
+                false => terminal.result(&listings, &hardware::cards(&listings)),
             }
+        }
+        Command::Doctor => {
+            let found = doctor::run(&hardware, report)?;
+            terminal.result(&found, &hardware::report(&found));
+            if found.checks.iter().any(|check| check.failure.is_some()) {
+                return Err(Error::new(
+                    ErrorKind::Device,
+                    "some checks failed, and training will keep clear of what did",
+                    "update the graphics driver; if that does not help, put this report in a bug report",
+                ));
+            }
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "lorakiln", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            terminal.result(&script, script.trim_end());
         }
     }
     Ok(())

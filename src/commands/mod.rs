@@ -4,6 +4,7 @@ pub mod bench;
 pub mod data;
 pub mod demo;
 pub mod devices;
+pub mod doctor;
 pub mod plan;
 pub mod replay;
 pub mod sample;

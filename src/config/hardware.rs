@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -37,6 +38,17 @@ pub enum Precision {
     Bf16,
 }
 
+impl Precision {
+    pub(crate) fn dtype(self) -> Option<DType> {
+        match self {
+            Self::Auto => None,
+            Self::F32 => Some(DType::F32),
+            Self::F16 => Some(DType::F16),
+            Self::Bf16 => Some(DType::BF16),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     Cpu,
@@ -51,6 +63,15 @@ pub enum Backend {
 impl Backend {
     const ALL: [Self; 6] =
         [Self::Cpu, Self::Cuda, Self::Vulkan, Self::Metal, Self::Dx12, Self::WebGpu];
+
+    pub fn is_on_this_system(self) -> bool {
+        match self {
+            Self::Cuda | Self::Vulkan => !cfg!(target_os = "macos"),
+            Self::Metal => cfg!(target_os = "macos"),
+            Self::Dx12 => cfg!(windows),
+            Self::Cpu | Self::WebGpu => true,
+        }
+    }
 
     fn word(self) -> &'static str {
         ["cpu", "cuda", "vulkan", "metal", "dx12", "webgpu"][self as usize]

@@ -1,5 +1,7 @@
 //! GPUs through wgpu: Vulkan, Metal and DX12, and WGSL on any of them.
 
+use std::env;
+
 use burn::tensor::DeviceKind;
 use burn::tensor::wgpu::{WgpuBackend, wgpu};
 use cubecl::future::block_on;
@@ -36,18 +38,34 @@ impl Handle {
     }
 }
 
+/// The backend whose drivers serve `backend`.
+pub fn native(backend: Backend) -> Backend {
+    match backend {
+        Backend::WebGpu if cfg!(target_os = "macos") => Backend::Metal,
+        Backend::WebGpu => Backend::Vulkan,
+        _ => backend,
+    }
+}
+
+/// Without DXC, wgpu takes the older compiler that comes with Windows.
+pub fn advice(backend: Backend) -> Option<String> {
+    let has_dxc = || {
+        let beside = env::current_exe().map(|program| program.with_file_name(""));
+        let path = env::var_os("PATH").unwrap_or_default();
+        env::split_paths(&path).chain(beside).any(|folder| folder.join("dxcompiler.dll").exists())
+    };
+    (backend == Backend::Dx12 && !has_dxc()).then(|| {
+        "for f16 and quicker starts, put dxcompiler.dll from Microsoft's DirectXShaderCompiler beside lorakiln.exe".into()
+    })
+}
+
 /// A backend's adapters, numbered from the best kind to the worst.
 pub fn adapters(backend: Backend) -> Vec<Adapter> {
-    let backends = match backend {
-        Backend::Vulkan => Backends::VULKAN,
+    let backends = match native(backend) {
         Backend::Metal => Backends::METAL,
         Backend::Dx12 => Backends::DX12,
-        _ if cfg!(target_os = "macos") => Backends::METAL,
         _ => Backends::VULKAN,
     };
-    if !wgpu::Instance::enabled_backend_features().contains(backends) {
-        return Vec::new();
-    }
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends,
         ..wgpu::InstanceDescriptor::new_without_display_handle()
@@ -72,6 +90,7 @@ pub fn adapters(backend: Backend) -> Vec<Adapter> {
             name: DeviceName { backend, index: 0 },
             driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
             model: info.name,
+            bus: Some(info.device_pci_bus_id).filter(|bus| !bus.is_empty()),
             kind,
             problem: (limits.max_compute_invocations_per_workgroup < 256)
                 .then(|| "its workgroups are smaller than 256".into()),

@@ -13,6 +13,6 @@ mod tests;
 pub use banks::{Bank, send};
 pub use cost::{Footprint, Rates, StageCost};
 pub use executor::{Executor, Source, Types};
-pub use plan::{Activations, Home, Plan};
+pub use plan::{Activations, Home, Plan, StagePlan};
 pub use planner::{Budget, Problem, fastest, leanest};
 pub use run::{Lora, Run};

@@ -17,7 +17,7 @@ use crate::models::{Architecture, Family};
 use crate::pipeline::passes::Example;
 use crate::pipeline::{Room, Target, Task, Workload};
 use crate::random::{generator, normal};
-use crate::testing::{distance, gpu, seeded, tiny, tiny_of};
+use crate::testing::{distance, gpu, seeded, tiny};
 use crate::train::gradient::{Gradient, LossScale};
 use crate::train::learner::Learner;
 use crate::train::optimizer::{Optimizer, Shape, first_values};
@@ -341,7 +341,7 @@ fn a_step_that_overflows_f16_is_redone_at_a_lower_scale() {
 #[test]
 fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_packed_weights() {
     for (family, dora) in [(Family::Sdxl, true), (Family::Flux, false), (Family::Flux, true)] {
-        let mut architecture = tiny_of(family);
+        let mut architecture = Architecture::tiny(family);
         match &mut architecture.text.t5 {
             Some(t5) => (t5.tokens, t5.masked) = (110, true),
             None => architecture.text.runs = 2,

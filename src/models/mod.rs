@@ -9,6 +9,7 @@ mod schedule;
 mod stage;
 mod t5;
 mod text;
+mod tiny;
 mod transformer;
 mod unet;
 mod vae;

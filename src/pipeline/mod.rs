@@ -5,6 +5,7 @@ mod inputs;
 pub mod passes;
 mod phases;
 mod placement;
+mod proof;
 mod resident;
 mod session;
 mod target;
@@ -12,6 +13,7 @@ mod workload;
 
 pub use inputs::{Question, Text};
 pub use placement::{Caps, Placement, Request};
+pub use proof::whole_step;
 pub use resident::Resident;
 pub use session::Session;
 pub use target::Room;

@@ -1,7 +1,5 @@
 //! Chooses the device and the plans for a workload, from the memory that is free now.
 
-use std::env;
-
 use lorakiln_shaders::{Card, Device, Path};
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +7,7 @@ use super::phases::{self, Phase};
 use super::target::{FIRST_BLOCK, Room, Target};
 use super::workload::{Task, Workload};
 use crate::config::size::{MIB, describe};
-use crate::config::{Backend, DeviceName, Fallback, Hardware};
+use crate::config::{Backend, DeviceName, Fallback, Hardware, Precision};
 use crate::device::{self, Adapter};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -39,6 +37,8 @@ pub struct Request<'a> {
     pub caps: Caps,
     /// GPUs that have proved unusable.
     pub avoid: Vec<DeviceName>,
+    /// GPUs that have failed their self-check in a narrower type.
+    pub only_f32: Vec<DeviceName>,
     /// Whether a supervisor will try again after a failure.
     pub supervised: bool,
     /// Whether this run has had a GPU. If there is none now, it may come back.
@@ -80,6 +80,7 @@ impl<'a> Request<'a> {
             fallback,
             caps: Caps::NONE,
             avoid: Vec::new(),
+            only_f32: Vec::new(),
             supervised: false,
             had_gpu: false,
             plain: false,
@@ -152,8 +153,12 @@ impl<'a> Request<'a> {
     }
 
     pub(super) fn target(&self, gpu: &Adapter, card: Option<&Card>) -> Result<Target> {
-        let (family, precision) =
-            (self.workload.checkpoint.architecture.family, self.hardware.precision);
+        let family = self.workload.checkpoint.architecture.family;
+        let precision = if self.only_f32.contains(&gpu.name) {
+            Precision::F32
+        } else {
+            self.hardware.precision
+        };
         Ok(Target::gpu(gpu, card, precision)?.suiting(family, precision))
     }
 
@@ -211,18 +216,14 @@ impl<'a> Request<'a> {
         let (room, phases) =
             if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
         let usage = self.workload.room_for(target, &phases);
-        let wanted = |switch: &str| match env::var(switch).as_deref() {
-            Ok("on") => true,
-            Ok("off") => false,
-            _ => adapter.as_ref().is_some_and(|gpu| !gpu.emulates()),
-        };
+        let wanted = |path| adapter.as_ref().is_some_and(|gpu| gpu.wants(path));
         let ample = Room { vram: usage.vram + EXTRAS, ram: usage.ram + EXTRAS };
         let extras = !self.plain
             && !target.is_cpu()
-            && wanted("LORAKILN_EXTRAS")
+            && wanted(Path::Replay)
             && ample.min(room) == ample
             && phases.iter().any(|phase| phase.task == Task::Train && phase.plan.copies_nothing());
-        let paths = [(Path::UNITS, wanted("LORAKILN_MATRIX_UNITS")), (Path::EXTRAS, extras)];
+        let paths = [(Path::UNITS, wanted(Path::ProductUnits)), (Path::EXTRAS, extras)];
         Some(Placement {
             adapter,
             device,

@@ -9,7 +9,7 @@ use super::phases::Phase;
 use super::placement::{Caps, Placement, Request};
 use super::target::Room;
 use super::workload::Task;
-use crate::config::DeviceName;
+use crate::config::{DeviceName, Precision};
 use crate::device;
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
@@ -23,17 +23,24 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     /// Places the work, shows the placement to `placed`, and takes its memory. A GPU that fails
-    /// its self-check gives way to the next device, unless it was named.
+    /// its self-check is tried in f32, and then gives way to the next device, unless the
+    /// precision or the device was named.
     pub fn open(mut request: Request<'a>, placed: impl Fn(&Request, &Placement)) -> Result<Self> {
         loop {
             let placement = request.place()?;
             placed(&request, &placement);
             let name = placement.target.name;
+            let may_widen = request.hardware.precision == Precision::Auto
+                && placement.target.precision() != Precision::F32;
             // A device that failed outright may only have been reset, so a supervisor tries again.
             let unfit = |kind| {
                 kind == ErrorKind::Unsound || kind == ErrorKind::Device && !request.supervised
             };
             match Self::checked(request.clone(), placement) {
+                Err(error) if unfit(error.kind()) && may_widen => {
+                    (request.report)(Event::notice(format!("{error}; trying it in f32")));
+                    request.only_f32.push(name);
+                }
                 Err(error)
                     if unfit(error.kind())
                         && request.hardware.device.is_none()
@@ -52,7 +59,13 @@ impl<'a> Session<'a> {
         let session = Self::unchecked(request, placement)?;
         let Placement { adapter, device, phases, target, paths, .. } = &session.placement;
         let needs = session.request.workload.needs(phases, paths);
-        match device::check(adapter.as_ref(), device, &needs, session.request.report) {
+        let family = session.request.workload.checkpoint.architecture.family;
+        let training = phases.iter().find(|phase| phase.task == Task::Train && !target.is_cpu());
+        let step = training.map(|&Phase { types, .. }| {
+            (format!("{family:?} {types:?}"), move || super::whole_step(family, device, types))
+        });
+        let step = step.as_ref().map(|(name, step)| (&**name, step as _));
+        match device::check(adapter.as_ref(), device, &needs, step, session.request.report) {
             Ok(()) => Ok(session),
             Err(Fault::Failed { error, .. }) => Err(from_device(error)),
             Err(fault) => {

@@ -53,7 +53,7 @@ pub struct Target {
 
 impl Target {
     pub fn cpu(precision: Precision) -> Self {
-        let dtype = named(precision).unwrap_or(DType::F32);
+        let dtype = precision.dtype().unwrap_or(DType::F32);
         Self {
             name: DeviceName::CPU,
             dtype,
@@ -68,7 +68,7 @@ impl Target {
     pub fn imagined(precision: Precision) -> Self {
         let (name, dtype) = (
             DeviceName { backend: Backend::Vulkan, index: 0 },
-            named(precision).unwrap_or(DType::F16),
+            precision.dtype().unwrap_or(DType::F16),
         );
         Self { name, dtype, largest_buffer: 1 << 31, shared: false, ..Self::cpu(precision) }
     }
@@ -77,7 +77,7 @@ impl Target {
     pub fn gpu(adapter: &Adapter, card: Option<&Card>, precision: Precision) -> Result<Self> {
         let dtypes = card.map_or(&adapter.dtypes[..], Card::dtypes).to_vec();
         let best = if dtypes.contains(&DType::F16) { DType::F16 } else { DType::F32 };
-        let dtype = named(precision).unwrap_or(best);
+        let dtype = precision.dtype().unwrap_or(best);
         if card.is_some() && !dtypes.contains(&dtype) {
             return Err(Error::input(
                 format!("{} ({}) has no {dtype}", adapter.name, adapter.model),
@@ -150,14 +150,5 @@ impl Target {
 
     fn overhead(&self, fixed: u64) -> u64 {
         PROGRAM + fixed + if self.is_cpu() { 0 } else { DRIVER }
-    }
-}
-
-fn named(precision: Precision) -> Option<DType> {
-    match precision {
-        Precision::Auto => None,
-        Precision::F32 => Some(DType::F32),
-        Precision::F16 => Some(DType::F16),
-        Precision::Bf16 => Some(DType::BF16),
     }
 }

@@ -6,12 +6,12 @@ use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Child};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,13 +24,12 @@ use crate::config::{DeviceName, Precision, TrainConfig, any_path};
 use crate::data::Dataset;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
+use crate::helper::{self, Role};
 use crate::pipeline::{Caps, Room};
+use crate::{device, system};
 
-const WORKER_ARGUMENT: &str = "--lorakiln-worker";
 /// Tells a message from whatever a driver prints.
 const MARK: u8 = 0x1E;
-
-static PROCESSES_ENABLED: AtomicBool = AtomicBool::new(false);
 
 /// One attempt at the rest of a run.
 #[derive(Clone, Serialize, Deserialize)]
@@ -134,7 +133,7 @@ impl Downlink {
         let (sender, messages) = mpsc::sync_channel(0);
         let out = orders.config.out.clone();
         let mut link = Self { messages, process: None, dismissed: Arc::default() };
-        if !PROCESSES_ENABLED.load(Ordering::Relaxed) {
+        if !helper::is_enabled() {
             let (orders, state, dismissed) =
                 (orders.clone(), snapshot.state(true)?, link.dismissed.clone());
             thread::spawn(move || {
@@ -150,13 +149,8 @@ impl Downlink {
             return Ok(link);
         }
 
-        let spawned = own_program().and_then(|program| {
-            Command::new(program)
-                .arg(WORKER_ARGUMENT)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-        });
+        let toolkit = device::toolkit_environment(orders.config.hardware.device);
+        let spawned = Role::Worker.command().and_then(|mut own| own.envs(toolkit).spawn());
         let cannot = |error| {
             Error::new(
                 ErrorKind::Device,
@@ -203,11 +197,7 @@ impl Downlink {
         let Some(Ok(status)) = self.process.as_mut().map(Child::wait) else {
             return ("the worker ended unexpectedly".into(), false);
         };
-        #[cfg(unix)]
-        let was_killed = std::os::unix::process::ExitStatusExt::signal(&status) == Some(9);
-        #[cfg(not(unix))]
-        let was_killed = false;
-        (format!("the worker ended unexpectedly ({status})"), was_killed)
+        (format!("the worker ended unexpectedly ({status})"), system::was_killed(status))
     }
 }
 
@@ -221,40 +211,25 @@ impl Drop for Downlink {
     }
 }
 
-/// Lets [`train`](crate::train) do its work in a second process of this program.
-///
-/// Call it first thing in `main`. In that second process it does the work and never returns.
-///
-/// A run then survives a lost device, a crashed driver and a hang, as the `lorakiln` command does.
-/// Without it the work runs on a thread: a refused allocation is still recovered from, and other
-/// failures end in an [`Error`] with the run's state saved.
-pub fn enable_worker_process() {
-    if env::args_os().nth(1).is_none_or(|argument| argument != WORKER_ARGUMENT) {
-        return PROCESSES_ENABLED.store(true, Ordering::Relaxed);
-    }
+/// The worker process's end, with the supervisor's messages in `input`.
+pub fn serve(input: impl Read + Send + 'static) -> ! {
     let end = |ending| -> ! {
         write_message(&mut io::stdout().lock(), &Report::End(ending), 0, |_| Ok(())).ok();
         process::exit(0)
     };
     // A lost device panics on one of wgpu's threads, and would leave the others waiting for ever.
     panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
-    // Ctrl-C reaches both processes, and it is for the supervisor to act on.
-    ctrlc::set_handler(|| ()).ok();
-    let start = || {
-        let mut input = io::stdin().lock();
+    let mut input = BufReader::new(input);
+    let mut start = || {
         let (orders, len): (Orders, _) = read_head(&mut input)?;
-        Some((orders, State::read(input, len as u64, true).ok()?))
+        Some((orders, State::read(&mut input, len as u64, true).ok()?))
     };
     let Some((orders, state)) = start() else { process::exit(1) };
     // The supervisor keeps our input open for as long as it lives, however it dies.
     let dismissed = Arc::<AtomicBool>::default();
     let asked = dismissed.clone();
     thread::spawn(move || {
-        io::stdin()
-            .lock()
-            .bytes()
-            .map_while(Result::ok)
-            .for_each(|_| asked.store(true, Ordering::Relaxed));
+        input.bytes().map_while(Result::ok).for_each(|_| asked.store(true, Ordering::Relaxed));
         process::exit(1)
     });
     let link = Uplink::new(dismissed, |report, state| {
@@ -269,13 +244,6 @@ pub fn enable_worker_process() {
         .ok();
     });
     end(worker::work(orders, state, &link))
-}
-
-/// On Linux this still names the running program after its file has been replaced.
-fn own_program() -> io::Result<PathBuf> {
-    env::current_exe().map(|path| {
-        if cfg!(target_os = "linux") && !path.exists() { "/proc/self/exe".into() } else { path }
-    })
 }
 
 /// A state that cannot be kept ends the attempt.

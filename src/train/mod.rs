@@ -27,5 +27,5 @@ mod timesteps;
 mod worker;
 
 pub use job::Job;
-pub use link::enable_worker_process;
+pub use link::serve;
 pub use supervisor::supervise;

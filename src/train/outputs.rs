@@ -61,8 +61,10 @@ impl<'a> Outputs<'a> {
             )));
         }
         let lock = files::beside(out, ".lock");
+        // Windows locks no file that is open only for appending.
         let locked = File::options()
             .create(true)
+            .read(true)
             .append(true)
             .open(&lock)
             .map_err(|error| Error::writing(&lock, error))?;

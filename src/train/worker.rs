@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::memory::Lora;
 use crate::pipeline::{Request, Session, Task};
+use crate::system::Awake;
 use crate::weights::Checkpoint;
 
 /// The most work that the supervisor may be behind, apart from the step under way.
@@ -24,7 +25,7 @@ const MOST_UNWRITTEN: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
 pub fn work(orders: Orders, state: State, link: &Uplink) -> Ending {
-    let placed = Cell::new(false);
+    let (placed, _awake) = (Cell::new(false), Awake::keep());
     attempt(orders, state, link, &placed).unwrap_or_else(|error| match error.kind() {
         ErrorKind::OutOfMemory if !placed.get() => Ending::NoRoom(error),
         _ => Ending::Failed(error),

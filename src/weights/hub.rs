@@ -288,7 +288,7 @@ impl Snapshot<'_> {
                 "run the command again",
             ));
         }
-        fs::rename(&partial, blob).map_err(unwritable)
+        crate::system::rename(&partial, blob).map_err(unwritable)
     }
 
     fn ask(&self, name: &str) -> Result<Option<Remote>> {

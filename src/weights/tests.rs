@@ -4,7 +4,7 @@ use super::*;
 use crate::config::{ModelOptions, Prediction};
 use crate::layers::{Form, Part, Weight};
 use crate::models::{Architecture, Family, Objective};
-use crate::testing::{tiny, tiny_of, write_single};
+use crate::testing::{tiny, write_single};
 
 type Listing = Vec<(String, Vec<usize>)>;
 
@@ -24,13 +24,14 @@ fn open_as(
 
 #[test]
 fn sdxl_and_flux_are_known_and_sized_from_their_shapes() {
-    for architecture in [Family::Sdxl, Family::Flux].map(tiny_of) {
+    for architecture in [Family::Sdxl, Family::Flux].map(Architecture::tiny) {
         let found = open_as(&architecture, &ModelOptions::default(), |_| ()).unwrap().architecture;
         assert_eq!(format!("{found:?}"), format!("{architecture:?}"));
     }
     let schnell = |listing: &mut Listing| listing.retain(|(key, _)| !key.contains("guidance_in"));
-    let found =
-        open_as(&tiny_of(Family::Flux), &ModelOptions::default(), schnell).unwrap().architecture;
+    let found = open_as(&Architecture::tiny(Family::Flux), &ModelOptions::default(), schnell)
+        .unwrap()
+        .architecture;
     assert_eq!(
         (found.name(), found.text.context()[0], found.schedule.shift),
         ("FLUX.1 schnell".into(), 256, Some(1.0))
@@ -45,7 +46,7 @@ fn the_objective_is_read_or_guessed_and_the_user_has_the_last_word() {
             listing.extend(marks.iter().map(|key| (key.to_string(), vec![0])))
         };
         let Architecture { schedule, resolution, .. } =
-            open_as(&tiny_of(family), &options, mark).ok()?.architecture;
+            open_as(&Architecture::tiny(family), &options, mark).ok()?.architecture;
         Some((schedule.objective, schedule.zero_snr, schedule.guessed, resolution))
     };
     assert_eq!(

@@ -6,6 +6,7 @@ mod card;
 mod data;
 mod errors;
 mod families;
+mod hardware;
 mod hub;
 mod library;
 mod recipes;

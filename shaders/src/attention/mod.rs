@@ -74,7 +74,8 @@ impl Attention {
         assert!(grad.shape() == self.q.shape() && grad.dtype() == self.q.dtype());
         let device = self.q.device();
         let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
-        let summaries = Tensor::empty(device, &[attended.log_sums.count(), 2], DType::F32);
+        let summaries =
+            Tensor::empty(device, &[self.bias_len() + 2 * attended.log_sums.count()], DType::F32);
         match device
             .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.touched())
             .engine
@@ -100,6 +101,10 @@ impl Attention {
             keys: k.rows() / batch,
             head_size: q.width() / heads,
         }
+    }
+
+    fn bias_len(&self) -> usize {
+        self.bias.as_ref().map_or(0, Tensor::count)
     }
 
     /// The bias's strides, with 0 for an axis that is broadcast.

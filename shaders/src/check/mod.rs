@@ -5,6 +5,8 @@
 mod cases;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod translation;
 mod trial;
 
 use std::fmt;
@@ -84,6 +86,25 @@ pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rej
             device.forgive();
             rejected.push(Rejected { path, fault });
         }
+    }
+    Ok(rejected)
+}
+
+/// Checks `step`, which is made of many kernels. While it fails, the paths on matrix units are barred
+/// one after another. An error means that it failed without them too.
+pub fn verify_whole(
+    device: &Device,
+    step: &dyn Fn() -> Result<(), Fault>,
+) -> Result<Vec<Rejected>, Fault> {
+    let mut rejected = Vec::new();
+    while let Err(fault) = step() {
+        let Some(card) = device.card() else { return Err(fault) };
+        let Some(path) = Path::UNITS.into_iter().rfind(|path| card.uses(*path)) else {
+            return Err(fault);
+        };
+        card.bar(path);
+        device.forgive();
+        rejected.push(Rejected { path, fault });
     }
     Ok(rejected)
 }

@@ -40,13 +40,13 @@ static GPUS: LazyLock<Vec<BurnDevice>> = LazyLock::new(|| {
     vec![native.unwrap(), open_wgsl(&instance, &adapter).unwrap()]
 });
 
-fn open(card: Card, bytes: u64) -> Device {
+pub fn open(card: Card, bytes: u64) -> Device {
     let device = Device::gpu(card);
     device.reserve(bytes).unwrap();
     device
 }
 
-fn cards() -> impl Iterator<Item = Card> {
+pub fn cards() -> impl Iterator<Item = Card> {
     GPUS.iter().map(|gpu| Card::new(gpu).unwrap())
 }
 
@@ -329,9 +329,8 @@ fn the_paths_on_matrix_units_pass_and_are_then_used() {
 
 #[test]
 fn a_path_that_fails_the_self_check_is_not_used() {
-    for mut card in cards_with_units() {
-        card.sabotaged = true;
-        let device = open(card, MEMORY);
+    for card in cards_with_units() {
+        let device = open(card.with_wrong_attention(Some(crate::Wrong::OnUnits)), MEMORY);
         let rejected = verify(&device, &needs(DType::F16, true), &|| ()).unwrap();
         assert!(
             matches!(
@@ -345,6 +344,20 @@ fn a_path_that_fails_the_self_check_is_not_used() {
             check_attention(&Trial::new(&device, DType::F16, 3), &needs(DType::F16, true)),
             Ok(())
         );
+    }
+}
+
+#[test]
+fn a_step_that_is_wrong_only_as_a_whole_loses_its_paths_and_then_its_device() {
+    let fault = Fault::Wrong { kernel: "a step", error: 1.0, limit: 0.1 };
+    for device in cards().map(|card| open(card, MEMORY)) {
+        let card = device.card().unwrap();
+        Path::UNITS.into_iter().for_each(|path| card.turn_on(path));
+        let step = || if card.uses(Path::AttentionUnits) { Err(fault.clone()) } else { Ok(()) };
+        let rejected = Rejected { path: Path::AttentionUnits, fault: fault.clone() };
+        assert_eq!(verify_whole(&device, &step), Ok(vec![rejected]));
+        assert_eq!(card.paths_in_use(), [Path::ProductUnits]);
+        assert_eq!(verify_whole(&device, &|| Err(fault.clone())), Err(fault.clone()));
     }
 }
 

@@ -47,3 +47,15 @@ pub fn zip_map(out: &mut [f32], x: &[f32], y: &[f32], f: impl Fn(f32, f32) -> f3
         },
     );
 }
+
+/// The width of the vectors that the CPU's kernels have picked on this processor.
+pub fn vectors() -> String {
+    struct Bits;
+    impl pulp::WithSimd for Bits {
+        type Output = usize;
+        fn with_simd<S: pulp::Simd>(self, _: S) -> usize {
+            8 * size_of::<S::f32s>()
+        }
+    }
+    format!("vectors of {} bits", pulp::Arch::new().dispatch(Bits))
+}

@@ -51,22 +51,24 @@ pub struct Card {
     launches: AtomicU64,
     detours: AtomicU64,
     backlog: AtomicUsize,
-    /// Makes attention on matrix units give wrong results.
+    wrong: Option<Wrong>,
+    /// It computes nothing, so its results are not to be compared.
     #[cfg(test)]
-    pub(crate) sabotaged: bool,
+    pub(crate) is_hollow: bool,
+}
+
+/// Where attention is made wrong on purpose, to show that the self-check notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wrong {
+    OnUnits,
+    In(DType),
+    Always,
 }
 
 impl Card {
     /// The GPU behind a Burn device, or `None` for Burn's CPU.
     pub fn new(device: &burn::tensor::Device) -> Option<Self> {
         let DispatchDevice::Cube(cube) = device.as_dispatch() else { return None };
-        let [client, aside] = [StreamId::current(), StreamId::allocate()].map(|stream| {
-            let mut client = cube.client();
-            // SAFETY: this only stops the stream from following the calling thread. Memory is
-            // reused as soon as a tensor is dropped, which is sound as all kernels share a stream.
-            unsafe { client.set_stream(stream) };
-            client
-        });
         let supported = |dtype: &DType| {
             device.supports_dtype(match dtype {
                 DType::F32 => burn::tensor::DType::F32,
@@ -74,20 +76,46 @@ impl Card {
                 DType::BF16 => burn::tensor::DType::BF16,
             })
         };
-        Some(Self {
+        let dtypes = DType::ALL.into_iter().filter(supported).collect();
+        let index = if let cubecl::Device::Cuda(card) = cube { Some(card.index) } else { None };
+        Some(Self::around(cube.client(), dtypes, index))
+    }
+
+    pub(crate) fn around(client: Client, dtypes: Vec<DType>, cuda_index: Option<usize>) -> Self {
+        let [client, aside] = [StreamId::current(), StreamId::allocate()].map(|stream| {
+            let mut client = client.clone();
+            // SAFETY: this only stops the stream from following the calling thread. Memory is
+            // reused as soon as a tensor is dropped, which is sound as all kernels share a stream.
+            unsafe { client.set_stream(stream) };
+            client
+        });
+        Self {
             client,
             aside,
             copying_aside: AtomicBool::new(false),
-            dtypes: DType::ALL.into_iter().filter(supported).collect(),
+            dtypes,
             switches: Switches::default(),
-            cuda_index: if let cubecl::Device::Cuda(card) = cube { Some(card.index) } else { None },
+            cuda_index,
             cublas: OnceLock::new(),
             forced: Mutex::new(None),
             launches: AtomicU64::new(0),
             detours: AtomicU64::new(0),
             backlog: AtomicUsize::new(0),
+            wrong: None,
             #[cfg(test)]
-            sabotaged: false,
+            is_hollow: false,
+        }
+    }
+
+    pub fn with_wrong_attention(self, wrong: Option<Wrong>) -> Self {
+        Self { wrong, ..self }
+    }
+
+    pub(crate) fn is_attention_wrong(&self, dtype: DType, on_units: bool) -> bool {
+        self.wrong.is_some_and(|wrong| match wrong {
+            Wrong::OnUnits => on_units,
+            Wrong::In(own) => own == dtype,
+            Wrong::Always => true,
         })
     }
 
@@ -118,6 +146,10 @@ impl Card {
 
     pub fn uses(&self, path: Path) -> bool {
         self.switches.is_on(path)
+    }
+
+    pub fn paths_in_use(&self) -> Vec<Path> {
+        Path::ALL.into_iter().filter(|path| self.uses(*path)).collect()
     }
 
     pub fn turn_on(&self, path: Path) {

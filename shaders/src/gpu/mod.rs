@@ -13,7 +13,7 @@ mod wgsl;
 use std::ops::Range;
 
 pub use cache::keep_kernels;
-pub use card::{Card, Forced, Stream};
+pub use card::{Card, Forced, Stream, Wrong};
 use cubecl::prelude::{CubeCount, CubeDim};
 pub use paths::Path;
 pub use replay::Replays;

@@ -14,6 +14,8 @@ pub enum Path {
 }
 
 impl Path {
+    pub const ALL: [Self; 4] =
+        [Self::ProductUnits, Self::AttentionUnits, Self::Cublas, Self::Replay];
     pub const UNITS: [Self; 2] = [Self::ProductUnits, Self::AttentionUnits];
     /// These take memory from the driver, outside the arena.
     pub const EXTRAS: [Self; 2] = [Self::Cublas, Self::Replay];

@@ -12,6 +12,8 @@ use memmap2::Mmap;
 
 use super::Place;
 
+use crate::system;
+
 /// How a tensor's values are written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -180,22 +182,8 @@ impl Stored {
     /// Stops the pages that were read from counting as this process's memory.
     pub fn release(&self) {
         // The system maps a page's neighbours with it, and those of other tensors must go too.
-        #[cfg(unix)]
-        {
-            let (start, end) = (
-                self.range.start.saturating_sub(AROUND),
-                self.map.len().min(self.range.end + AROUND),
-            );
-            // SAFETY: the map is read-only and backed by the file, so its pages come back unchanged.
-            unsafe {
-                self.map.unchecked_advise_range(
-                    memmap2::UncheckedAdvice::DontNeed,
-                    start,
-                    end - start,
-                )
-            }
-            .ok();
-        }
+        let (start, end) = (self.range.start.saturating_sub(AROUND), self.range.end + AROUND);
+        system::release_pages(&self.map, start..end.min(self.map.len()));
     }
 
     fn all_strides(&self) -> Vec<usize> {
@@ -205,28 +193,15 @@ impl Stored {
     }
 }
 
-/// The most that one page fault maps, and a size that Linux reads ahead in full when asked.
-#[cfg(unix)]
+/// The most that one page fault maps.
 const AROUND: usize = 2 << 20;
-#[cfg(unix)]
-const AHEAD: usize = 128 << 10;
 
 /// Has the system read tensors into its own cache, which is no part of this process's memory.
 pub fn read_ahead(tensors: Vec<Stored>) {
-    #[cfg(unix)]
-    let advise = move || {
-        for Stored { map, range, .. } in tensors {
-            for start in range.clone().step_by(AHEAD) {
-                map.advise_range(memmap2::Advice::WillNeed, start, AHEAD.min(range.end - start))
-                    .ok();
-            }
-        }
-    };
+    let advise =
+        move || tensors.into_iter().for_each(|own| system::read_pages_ahead(&own.map, own.range));
     // Without the thread, the pages are simply read when they are needed.
-    #[cfg(unix)]
     std::thread::Builder::new().spawn(advise).ok();
-    #[cfg(not(unix))]
-    drop(tensors);
 }
 
 /// Decodes bytes that need not be aligned, as those in a file need not be.

@@ -8,15 +8,20 @@ use super::{OWN, TOKENS, Tiles};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
 
 /// Pairs each query's log sum with the dot product of its result and that result's gradient.
+/// A copy of the bias goes before them, as WebGPU has no ninth buffer for it in the next kernel.
 #[cube(launch)]
 pub fn summarize<T: Float>(
     out: &[T],
     grad: &[T],
     log_sums: &[f32],
+    bias: &[f32],
     summaries: &mut [f32],
     problem: &Problem,
     #[define(T)] _type: ElemType,
 ) {
+    if ABSOLUTE_POS < problem.bias_len {
+        summaries[ABSOLUTE_POS] = bias[ABSOLUTE_POS];
+    }
     if ABSOLUTE_POS < log_sums.len() {
         let view = head_view(problem, ABSOLUTE_POS / problem.queries, problem.queries);
         let start = view.offset + ABSOLUTE_POS % problem.queries * view.pitch;
@@ -24,8 +29,9 @@ pub fn summarize<T: Float>(
         for channel in start..start + problem.head_size {
             mean += f32::cast_from(out[channel]) * f32::cast_from(grad[channel]);
         }
-        summaries[2 * ABSOLUTE_POS] = log_sums[ABSOLUTE_POS];
-        summaries[2 * ABSOLUTE_POS + 1] = mean;
+        let summary = problem.bias_len + 2 * ABSOLUTE_POS;
+        summaries[summary] = log_sums[ABSOLUTE_POS];
+        summaries[summary + 1] = mean;
     }
 }
 
@@ -38,7 +44,6 @@ pub fn differentiate<T: Float, N: Size, S: Float>(
     own_second: &[Vector<T, N>],
     others: &[Vector<T, N>],
     others_second: &[Vector<T, N>],
-    bias: &[f32],
     summaries: &[f32],
     of_own: &mut [T],
     of_values: &mut [T],
@@ -69,8 +74,9 @@ pub fn differentiate<T: Float, N: Size, S: Float>(
             let row = place.first_token + cell_row(cell / OWN);
             let column = first + cell_column(cell % OWN);
             let (query, key) = if owns_queries { (row, column) } else { (column, row) };
-            let summary = 2 * (place.head * problem.queries + min(query, problem.queries - 1));
-            let score = adjust(weights.cells[cell], bias, problem, place.head, query, key);
+            let summary = problem.bias_len
+                + 2 * (place.head * problem.queries + min(query, problem.queries - 1));
+            let score = adjust(weights.cells[cell], summaries, problem, place.head, query, key);
             weights.cells[cell] = weight(score, summaries[summary]);
             slopes.cells[cell] =
                 weights.cells[cell] * (slopes.cells[cell] - summaries[summary + 1]);

@@ -76,10 +76,8 @@ impl<'a> Launcher<'a> {
     fn new(card: &Card, attention: &'a Attention) -> Self {
         let (sizes, dtype) = (attention.sizes(), attention.q.dtype());
         let tiles = Tiles::choose(card, sizes.head_size, dtype);
-        let scale = sizes.scale();
-        #[cfg(test)]
-        let scale =
-            if card.sabotaged && tiles.scores.units.is_some() { 2.0 * scale } else { scale };
+        let is_wrong = card.is_attention_wrong(dtype, tiles.scores.units.is_some());
+        let scale = sizes.scale() * if is_wrong { 2.0 } else { 1.0 };
         let lanes = stage::lanes([sizes.head_size]);
         Self {
             attention,
@@ -115,6 +113,7 @@ impl<'a> Launcher<'a> {
             self.scale,
             (*causal).into(),
             bias.is_some(),
+            self.attention.bias_len(),
             picture,
             head,
             query,
@@ -161,7 +160,7 @@ pub fn backward(
     [dq, dk, dv]: &[Tensor; 3],
 ) {
     let (launcher, sizes) = (Launcher::new(card, attention), attention.sizes());
-    let (count, dim) = spread(attended.log_sums.count());
+    let (count, dim) = spread(attended.log_sums.count().max(attention.bias_len()));
     summarize::launch(
         card.launch(),
         count,
@@ -169,6 +168,7 @@ pub fn backward(
         attended.out.arg(),
         grad.arg(),
         attended.log_sums.arg(),
+        launcher.bias(),
         summaries.arg(),
         launcher.problem(0),
         launcher.types[0],
@@ -190,7 +190,6 @@ pub fn backward(
                     own[1].arg(),
                     others[0].arg(),
                     others[1].arg(),
-                    launcher.bias(),
                     summaries.arg(),
                     out.arg(),
                     dv.arg(),

@@ -17,6 +17,7 @@ pub struct Problem {
     pub causal: u32,
     #[cube(comptime)]
     pub biased: bool,
+    pub bias_len: usize,
     pub bias_picture: usize,
     pub bias_head: usize,
     pub bias_query: usize,

@@ -1,0 +1,225 @@
+//! Checks every kernel and a whole step on each device, for a report that holds nothing personal.
+
+use std::env;
+use std::time::{Duration, Instant};
+
+use lorakiln_shaders::check::{self, Fault, Needs, Rejected};
+use lorakiln_shaders::packed::Format;
+use lorakiln_shaders::{DType, Device, Path};
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, System};
+
+use super::devices::{self, Listing};
+use crate::config::{DeviceName, Hardware};
+use crate::device::{self, Adapter};
+use crate::error::{Error, Result, from_device};
+use crate::event::Event;
+use crate::helper::Role;
+use crate::memory::Types;
+use crate::models::Family;
+use crate::pipeline::whole_step;
+
+/// One kernel's compiling is the longest silence.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// Those of every published model: T5, CLIP and SDXL; SD 1.5's three; FLUX; and the VAE.
+const HEAD_SIZES: [usize; 6] = [64, 40, 80, 160, 128, 512];
+
+#[derive(Serialize)]
+pub struct Report {
+    pub version: &'static str,
+    pub system: String,
+    pub processor: String,
+    pub ram_bytes: u64,
+    pub cuda_toolkit: Option<String>,
+    /// Backends whose drivers could not be loaded.
+    pub failures: Vec<String>,
+    pub devices: Vec<Listing>,
+    pub checks: Vec<Check>,
+}
+
+/// One device in one precision.
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub device: DeviceName,
+    /// `None` if the device failed before any.
+    pub precision: Option<String>,
+    /// Why it cannot train so, if it cannot.
+    pub failure: Option<String>,
+    /// The faster paths that passed, and what was wrong with each other one.
+    pub paths: Vec<String>,
+    pub rejected: Vec<String>,
+    pub seconds: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    /// A kernel has been checked in this precision.
+    Tick(String),
+    Checked(Check),
+}
+
+/// Examines the device that `hardware` names, or else each that `auto` could take, and the CPU.
+pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
+    let failures = std::cell::RefCell::new(Vec::new());
+    let mut devices = devices::list(&|event| {
+        if let Event::Notice { message } = event {
+            failures.borrow_mut().push(anonymous(&message));
+        }
+    });
+    devices.iter_mut().for_each(|own| own.driver = anonymous(&own.driver));
+    let gpus = device::candidates(hardware.device)?.0.into_iter().map(|gpu| gpu.name);
+    let cpu = hardware.device.is_none_or(|name| name == DeviceName::CPU).then_some(DeviceName::CPU);
+    let mut checks = Vec::new();
+    for device in gpus.chain(cpu) {
+        let (subject, mut precision, mut count) =
+            (serde_json::json!([device, hardware.precision]).to_string(), None, 0);
+        let ending = Role::Examiner.ask(&subject, PATIENCE, |answer| match answer {
+            Answer::Tick(own) => {
+                count += 1;
+                report(Event::progress(&format!("checking {device} in {own}"), count, 0));
+                precision = Some(own);
+            }
+            Answer::Checked(check) => checks.push(check),
+        });
+        checks.extend(
+            ending
+                .err()
+                .map(|how| Check { precision, ..failed(device, format!("its driver {how}")) }),
+        );
+    }
+    for check in &mut checks {
+        check
+            .failure
+            .iter_mut()
+            .chain(&mut check.rejected)
+            .for_each(|text| *text = anonymous(text));
+    }
+    let mut system = System::new();
+    system.refresh_memory();
+    system.refresh_cpu_list(CpuRefreshKind::nothing());
+    let brand = system.cpus().first().map_or("", |cpu| cpu.brand().trim());
+    Ok(Report {
+        version: env!("CARGO_PKG_VERSION"),
+        system: System::long_os_version().unwrap_or(env::consts::OS.into()),
+        processor: format!("{brand} ({}, {})", env::consts::ARCH, lorakiln_shaders::vectors()),
+        ram_bytes: system.total_memory(),
+        cuda_toolkit: device::given_toolkit(),
+        failures: failures.into_inner(),
+        devices,
+        checks,
+    })
+}
+
+/// The examiner's end.
+pub fn serve(subject: &str, answer: &dyn Fn(Answer)) {
+    let Ok((name, precision)) = serde_json::from_str::<(DeviceName, crate::Precision)>(subject)
+    else {
+        return;
+    };
+    let examine_all = || {
+        let gpu = device::candidates(Some(name))?.0.pop();
+        let has = gpu.as_ref().map(Adapter::open).transpose()?;
+        let has = has.map_or(DType::ALL.into(), |card| card.dtypes().to_vec());
+        let wanted = precision.dtype().map_or(has.clone(), |dtype| vec![dtype]);
+        for dtype in wanted {
+            if !has.contains(&dtype) {
+                return Err(Error::device(format!("it has no {dtype}")));
+            }
+            answer(Answer::Checked(examine(name, gpu.as_ref(), dtype, &has, answer)?));
+        }
+        Ok(())
+    };
+    examine_all().unwrap_or_else(|error| answer(Answer::Checked(failed(name, error.to_string()))));
+}
+
+/// Each precision starts afresh, so that one's fault does not hide another's.
+fn examine(
+    name: DeviceName,
+    gpu: Option<&Adapter>,
+    dtype: DType,
+    has: &[DType],
+    answer: &dyn Fn(Answer),
+) -> Result<Check> {
+    let (start, tick) = (Instant::now(), || answer(Answer::Tick(dtype.to_string())));
+    tick();
+    let device = gpu.map(Adapter::open).transpose()?.map_or_else(Device::cpu, Device::gpu);
+    device.reserve(check::MEMORY).map_err(from_device)?;
+    let paths = Path::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
+    // As a run in f32 has them from most files.
+    let weights = if dtype == DType::F32 && has.contains(&DType::F16) { DType::F16 } else { dtype };
+    let (formats, head_sizes) = (Format::ALL.into(), HEAD_SIZES.into());
+    let needs = Needs { dtype, weights, formats, head_sizes, paths: paths.collect() };
+    let types = Types {
+        activations: dtype,
+        native: DType::ALL.map(|own| has.contains(&own)),
+        quantize: None,
+    };
+    let verify = || -> std::result::Result<Vec<Rejected>, Fault> {
+        let mut rejected = check::verify(&device, &needs, &tick)?;
+        for family in [Family::Sdxl, Family::Flux] {
+            tick();
+            rejected.extend(check::verify_whole(&device, &|| whole_step(family, &device, types))?);
+        }
+        Ok(rejected)
+    };
+    let result = verify();
+    let paths = device.card().map(lorakiln_shaders::Card::paths_in_use).unwrap_or_default();
+    Ok(Check {
+        device: name,
+        precision: Some(dtype.to_string()),
+        paths: paths.iter().filter(|_| result.is_ok()).map(ToString::to_string).collect(),
+        rejected: result.iter().flatten().map(ToString::to_string).collect(),
+        failure: result.err().map(|fault| fault.to_string()),
+        seconds: start.elapsed().as_secs_f64(),
+    })
+}
+
+fn failed(device: DeviceName, why: String) -> Check {
+    let (paths, rejected) = Default::default();
+    Check { device, precision: None, failure: Some(why), paths, rejected, seconds: 0.0 }
+}
+
+/// A driver's words, without the paths and the names of the user and the machine that may be in them.
+fn anonymous(text: &str) -> String {
+    let names = ["USER", "USERNAME"].into_iter().filter_map(|name| env::var(name).ok());
+    let home = dirs::home_dir().map(|home| home.to_string_lossy().into_owned());
+    without(text, &Vec::from_iter(home.into_iter().chain(names).chain(System::host_name())))
+}
+
+fn without(text: &str, secrets: &[String]) -> String {
+    // A name that is only part of a word, as `ram` is of `program`, tells nothing.
+    let hide = |text: String, secret: &String| {
+        let is_apart = |at: usize| {
+            let sides = [text[..at].chars().next_back(), text[at + secret.len()..].chars().next()];
+            !sides.into_iter().flatten().any(char::is_alphanumeric)
+        };
+        let places =
+            text.match_indices(secret.as_str()).map(|(at, _)| at).filter(|at| is_apart(*at));
+        Vec::from_iter(places).into_iter().rev().fold(text.clone(), |mut text, at| {
+            text.replace_range(at..at + secret.len(), "…");
+            text
+        })
+    };
+    let text = secrets.iter().filter(|secret| secret.len() > 1).fold(text.to_owned(), hide);
+    let is_path =
+        |word: &str| word.contains('\\') || word.contains("…/") || word.matches('/').count() > 1;
+    Vec::from_iter(text.split(' ').map(|word| if is_path(word) { "(path)" } else { word }))
+        .join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drivers_words_lose_paths_and_names() {
+        let secrets = [r"C:\Users\some one", "ram", "den-pc"].map(String::from);
+        assert_eq!(
+            without(
+                r"no C:\Users\some one\a.h or /srv/x/b.h for ram@den-pc: program PCIe/SSE2",
+                &secrets
+            ),
+            "no (path) or (path) for …@…: program PCIe/SSE2"
+        );
+    }
+}

@@ -1,0 +1,171 @@
+//! Finds the GPUs, and the order in which to try them.
+
+use super::probe::probe;
+use super::{Adapter, Kind, cuda, graphics};
+use crate::config::{Backend, DeviceName};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Default)]
+pub struct Found {
+    /// Whether they can be used or not.
+    pub adapters: Vec<Adapter>,
+    /// How drivers failed as they were loaded. Their backends have no adapters.
+    pub failures: Vec<String>,
+}
+
+/// Every GPU of one backend, or of all.
+pub fn discover(only: Option<Backend>) -> Found {
+    let backends = [Backend::Cuda, Backend::Metal, Backend::Vulkan, Backend::Dx12, Backend::WebGpu];
+    let is_wanted = |backend: &Backend| only.is_none_or(|only| only == *backend);
+    let mut found = Found::default();
+    for backend in backends.into_iter().filter(is_wanted).filter(|own| own.is_on_this_system()) {
+        match probe(backend, only.is_some()) {
+            Err(failure) if found.failures.contains(&failure) => {}
+            Err(failure) => found.failures.push(failure),
+            Ok(driver) if backend == Backend::Cuda => {
+                found.adapters.extend(driver.into_iter().flat_map(cuda::adapters))
+            }
+            Ok(_) => found.adapters.extend(graphics::adapters(backend)),
+        }
+    }
+    found
+}
+
+/// The adapters of each physical card, the best kind first. Where a backend does not tell a card's
+/// place on the bus, cards of one model are taken to be in the same order under each.
+pub fn cards(adapters: Vec<Adapter>) -> Vec<Vec<Adapter>> {
+    let mut cards: Vec<Vec<Adapter>> = Vec::new();
+    for adapter in adapters {
+        let is_alike = |other: &Adapter| match (&adapter.bus, &other.bus) {
+            (Some(own), Some(other)) => own == other,
+            _ => adapter.model == other.model,
+        };
+        let is_same = |card: &&mut Vec<Adapter>| {
+            card.iter().any(is_alike)
+                && card.iter().all(|own| own.name.backend != adapter.name.backend)
+        };
+        match cards.iter_mut().find(is_same) {
+            Some(card) => card.push(adapter),
+            None => cards.push(vec![adapter]),
+        }
+    }
+    cards.sort_by_key(|card| card[0].kind);
+    cards
+}
+
+/// The GPUs to try for `choice`, best first, and a notice for each that had to be passed over.
+pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Adapter>, Vec<String>)> {
+    select(discover(choice.map(|name| name.backend)), choice)
+}
+
+/// [`candidates`], among the adapters in `found`.
+pub fn select(
+    Found { adapters: mut found, failures }: Found,
+    choice: Option<DeviceName>,
+) -> Result<(Vec<Adapter>, Vec<String>)> {
+    const REMEDY: &str = "run `lorakiln devices` to see what there is, or leave out --device";
+    let unusable = |adapter: &Adapter| {
+        Some(format!("{} cannot be used: {}", adapter.name, adapter.problem.as_ref()?))
+    };
+    let Some(name) = choice else {
+        let notices = failures.into_iter().chain(found.iter().filter_map(unusable)).collect();
+        found.retain(|adapter| adapter.problem.is_none() && adapter.kind != Kind::Software);
+        found.sort_by_key(|adapter| adapter.kind);
+        return Ok((found, notices));
+    };
+    if name == DeviceName::CPU {
+        return Ok(Default::default());
+    }
+    if let Some(failure) = failures.first() {
+        return Err(Error::device(failure));
+    }
+    let count = if name.backend == Backend::Cpu { 1 } else { found.len() };
+    let Some(adapter) = found.into_iter().find(|adapter| adapter.name == name) else {
+        let cause = if count == 0 {
+            "no driver for it, or no such card, was found".into()
+        } else {
+            format!("that backend has {count}, counted from 0")
+        };
+        return Err(Error::input(format!("there is no device `{name}`: {cause}"), REMEDY));
+    };
+    match unusable(&adapter) {
+        Some(message) => Err(Error::input(message, REMEDY)),
+        None => Ok((vec![adapter], Vec::new())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind;
+
+    fn all(adapters: &[Adapter]) -> Found {
+        Found { adapters: adapters.into(), failures: vec![] }
+    }
+
+    fn adapter(name: &str, kind: Kind, problem: Option<&str>) -> Adapter {
+        let (name, problem) = (name.parse().unwrap(), problem.map(Into::into));
+        Adapter {
+            name,
+            model: String::new(),
+            bus: None,
+            kind,
+            driver: String::new(),
+            problem,
+            largest_buffer: 0,
+            dtypes: vec![],
+            graphics: None,
+        }
+    }
+
+    fn chosen(found: &[Adapter], choice: Option<&str>) -> Result<Vec<String>> {
+        let (adapters, _) = select(all(found), choice.map(|name| name.parse().unwrap()))?;
+        Ok(adapters.iter().map(|adapter| adapter.name.to_string()).collect())
+    }
+
+    #[test]
+    fn without_cudas_compiler_an_nvidia_card_runs_through_vulkan() {
+        let found = [
+            adapter("cuda", Kind::Discrete, Some("no NVRTC")),
+            adapter("vulkan", Kind::Discrete, None),
+        ];
+        assert_eq!(chosen(&found, None).unwrap(), ["vulkan"]);
+        assert_eq!(select(all(&found), None).unwrap().1, ["cuda cannot be used: no NVRTC"]);
+        assert_eq!(chosen(&found, Some("cuda")).unwrap_err().kind(), ErrorKind::BadInput);
+    }
+
+    #[test]
+    fn auto_prefers_discrete_cards_and_takes_software_only_by_name() {
+        let found =
+            [("vulkan", Kind::Integrated), ("vulkan:1", Kind::Software), ("dx12", Kind::Discrete)]
+                .map(|(name, kind)| adapter(name, kind, None));
+        assert_eq!(chosen(&found, None).unwrap(), ["dx12", "vulkan"]);
+        assert_eq!(chosen(&found, Some("vulkan:1")).unwrap(), ["vulkan:1"]);
+    }
+
+    #[test]
+    fn each_card_is_listed_once_even_beside_its_twin() {
+        let found = [
+            ("cuda", "A", "2"),
+            ("cuda:1", "A", "1"),
+            ("vulkan", "A", "1"),
+            ("vulkan:1", "A", "2"),
+            ("vulkan:2", "B", "0"),
+            ("dx12", "B", ""),
+            ("dx12:1", "A", ""),
+            ("dx12:2", "A", ""),
+        ];
+        let found = found.map(|(name, model, bus)| Adapter {
+            model: model.into(),
+            bus: (!bus.is_empty()).then(|| bus.into()),
+            ..adapter(name, if model == "A" { Kind::Discrete } else { Kind::Integrated }, None)
+        });
+        let names = |card: Vec<Adapter>| {
+            Vec::from_iter(card.iter().map(|own| own.name.to_string())).join(" ")
+        };
+        assert_eq!(
+            Vec::from_iter(cards(found.into()).into_iter().map(names)),
+            ["cuda vulkan:1 dx12:1", "cuda:1 vulkan dx12:2", "vulkan:2 dx12"]
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! Loads each backend's drivers in another process first, as a broken one takes its process with it.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use super::cuda::{self, Driver};
+use super::graphics;
+use crate::config::{Backend, DeviceName};
+use crate::helper::{self, Role};
+
+/// Less than a supervisor gives a silent worker.
+const PATIENCE: Duration = Duration::from_secs(18);
+/// For a backend that the user named.
+const LONG_PATIENCE: Duration = Duration::from_secs(120);
+
+/// For CUDA, what its driver says, if there is one. An error says how the drivers failed.
+type Finding = Result<Option<Driver>, String>;
+
+/// A crash is not remembered, as a driver that is being reset comes back. A hang would cost too
+/// much to meet again.
+pub fn probe(backend: Backend, is_named: bool) -> Finding {
+    static KNOWN: Mutex<Vec<(Backend, Finding)>> = Mutex::new(Vec::new());
+    let backend = graphics::native(backend);
+    if !helper::is_enabled() {
+        return Ok((backend == Backend::Cuda).then(cuda::driver).flatten());
+    }
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, finding)) = known.iter().find(|(own, _)| *own == backend) {
+        return finding.clone();
+    }
+    let (name, mut driver) = (DeviceName { backend, index: 0 }.to_string(), None);
+    let (patience, start) =
+        (if is_named { LONG_PATIENCE } else { PATIENCE }, std::time::Instant::now());
+    let finding = Role::Probe.ask(&name, patience, |own| driver = Some(own)).map(|()| driver);
+    let finding = finding.map_err(|how| format!("a driver for {name} {how}"));
+    if finding.is_ok() || start.elapsed() >= patience {
+        known.push((backend, finding.clone()));
+    }
+    finding
+}
+
+/// Asks the drivers all that discovery will.
+pub fn serve(backend: &str, answer: &dyn Fn(Driver)) {
+    let Ok(DeviceName { backend, .. }) = backend.parse() else { return };
+    for adapter in super::discover(Some(backend)).adapters {
+        // CUDA's query may need a context, which takes a second to make.
+        (backend != Backend::Cuda).then(|| adapter.memory());
+    }
+    (backend == Backend::Cuda).then(cuda::driver).flatten().into_iter().for_each(answer);
+}

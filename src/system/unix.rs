@@ -1,0 +1,60 @@
+//! Linux and macOS. `windows.rs` has the same functions.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::ExitStatus;
+use std::{env, fs};
+
+use memmap2::{Advice, Mmap, UncheckedAdvice};
+
+/// The variable that lists where libraries are looked for.
+pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+
+/// Readies a process that nobody watches, and gives its input.
+pub fn become_helper() -> impl Read + Send {
+    io::stdin()
+}
+
+/// A closed terminal sends a signal, which the handler for Ctrl-C gets.
+pub fn on_console_closing(_stop: fn()) {}
+
+/// Whether a process was ended outright, as by a system that is out of memory.
+pub fn was_killed(status: ExitStatus) -> bool {
+    status.signal() == Some(9)
+}
+
+/// Gives this process these variables. The loader reads its own only once, so the program starts
+/// again. If it cannot, it goes on without them.
+pub fn adopt_environment(variables: &[(&str, OsString)]) {
+    if let Ok(mut program) = super::own_program() {
+        drop(program.args(env::args_os().skip(1)).envs(variables.iter().cloned()).exec());
+    }
+}
+
+/// Moves a file, in place of any that has its new name.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)
+}
+
+/// Gives a file a second name, without copying it.
+pub fn link(file: &Path, name: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(file, name)
+}
+
+/// Stops the pages of `range` from counting as this process's memory.
+pub fn release_pages(map: &Mmap, range: Range<usize>) {
+    // SAFETY: the map is read-only and backed by the file, so its pages come back unchanged.
+    unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) }.ok();
+}
+
+/// Has the system read them into its own cache.
+pub fn read_pages_ahead(map: &Mmap, range: Range<usize>) {
+    /// A size that Linux reads in full when asked.
+    const PIECE: usize = 128 << 10;
+    for start in range.clone().step_by(PIECE) {
+        map.advise_range(Advice::WillNeed, start, PIECE.min(range.end - start)).ok();
+    }
+}
