@@ -85,7 +85,7 @@ fn a_dataset_toml_has_its_resolutions_regularization_metadata_and_masks() {
     let ran = place.run("data sets.toml --masked_loss --export seen").succeeded();
     let expected = json!({
         "a/1.png": ["sks", 2, true], "a/3.png": ["sks", 2, false], "class/1.png": ["dog", 4, false],
-        "a/2.png": "has a mask, `masks/2.png`, that is 9 × 40, which is another shape",
+        "a/2.png": format!("has a mask, `masks{}2.png`, that is 9 × 40, which is another shape", std::path::MAIN_SEPARATOR),
         "a/inner/4.png": "is in a subfolder, and the config names none",
         "class/2.png": "is beyond as many regularization pictures as there are others",
     });

@@ -104,7 +104,7 @@ pub fn watch(mut command: Command, mut react: impl FnMut(&Value, &mut Child)) ->
     Ran {
         status: child.wait().unwrap().code(),
         events,
-        stderr: fs::read_to_string(errors.path()).unwrap(),
+        stderr: fs::read_to_string(errors.path()).unwrap().replace(std::path::MAIN_SEPARATOR, "/"),
     }
 }
 
@@ -129,6 +129,7 @@ impl Ran {
     }
 }
 
+#[cfg(target_os = "linux")]
 pub fn is_step(event: &Value, step: u64) -> bool {
     event["event"] == "step" && event["step"] == step
 }
