@@ -1,9 +1,9 @@
 //! The `lorakiln` command.
 
-/// Tensors are made and dropped all the time. The system's allocator returns large ones to the
-/// kernel, and faulting them back in can double the time of a step on the CPU.
+mod allocator;
+
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 fn main() -> std::process::ExitCode {
     lorakiln::enable_worker_process();
