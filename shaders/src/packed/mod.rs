@@ -24,7 +24,7 @@ pub enum Format {
     Q4K,
     Q5K,
     Q6K,
-    /// An f32 scale, then 64 indices into [`NF4`], high nibble first.
+    /// An f32 scale, then 64 indices into `NF4`, high nibble first.
     Nf4,
 }
 
