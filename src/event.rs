@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{DeviceName, Precision};
+use crate::memory::{Activations, Home};
 
 /// News of a run. With `--json` each is one line, with its name under the key `event`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +101,12 @@ pub struct Forecast {
     pub vram_bytes: u64,
     /// The peak of the host's memory.
     pub ram_bytes: u64,
+    /// The most of the GPU's memory that the plan was allowed, if that is known.
+    #[serde(default)]
+    pub vram_budget_bytes: Option<u64>,
+    /// The same of the host's.
+    #[serde(default)]
+    pub ram_budget_bytes: Option<u64>,
     /// Bytes of weights that each step reads from the model's files, as memory has no room for them.
     #[serde(default)]
     pub disk_bytes_per_step: u64,
@@ -111,6 +118,18 @@ pub struct Forecast {
     pub micro_batch: usize,
     /// The plan in plain words, a line for each fact.
     pub description: Vec<String>,
+    /// The stages of a training step, in order. Only the web page shows them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) stages: Vec<PlacedStage>,
+}
+
+/// Where one stage of a step has its weights and activations.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PlacedStage {
+    pub name: String,
+    pub weight_bytes: u64,
+    pub weights: Home,
+    pub activations: Activations,
 }
 
 /// How a run ended.

@@ -7,10 +7,9 @@ mod inspection;
 mod run;
 mod terminal;
 mod timing;
+mod training;
 
-use std::ops::ControlFlow;
 use std::process::{self, ExitCode};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
@@ -18,22 +17,17 @@ use indicatif::HumanDuration;
 
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
+use self::training::{INTERRUPTED, stop, train};
 use crate::commands::replay::Replay;
 use crate::commands::{bench, data, demo, devices, doctor, plan, replay, sample};
 use crate::config::foreign::Flags;
 use crate::config::size::describe;
 use crate::config::{Hardware, TrainConfig};
 use crate::error::{Error, ErrorKind, Result, from_panic};
-use crate::event::{Event, Outcome};
+use crate::event::Event;
 use crate::models::Family;
 use crate::weights::inspect::inspect;
 use crate::{device, system};
-
-const INTERRUPTED: u8 = 130;
-
-/// Whether there is a run to save before exiting, and whether the user has asked to stop.
-static TRAINING: AtomicBool = AtomicBool::new(false);
-static STOP: AtomicBool = AtomicBool::new(false);
 
 /// Runs the `lorakiln` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
@@ -70,13 +64,6 @@ pub fn run_command_line() -> ExitCode {
         ErrorKind::Interrupted => INTERRUPTED,
         _ => 1,
     })
-}
-
-/// The first request lets a run save itself, and the second does not wait.
-fn stop() {
-    if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
-        process::exit(INTERRUPTED.into());
-    }
 }
 
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
@@ -176,23 +163,6 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         }
     }
     Ok(())
-}
-
-fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
-    let mut observe = |event: Option<&Event>| {
-        if let Some(event) = event {
-            TRAINING.fetch_or(matches!(event, Event::Plan(_)), Ordering::Relaxed);
-            terminal.show(event);
-        }
-        if STOP.load(Ordering::Relaxed) {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
-    };
-    let outcome = crate::train::supervise(config, &mut observe, None);
-    TRAINING.store(false, Ordering::Relaxed);
-    outcome
 }
 
 fn describe_row(row: &data::Row) -> String {

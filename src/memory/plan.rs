@@ -1,9 +1,12 @@
 //! A plan for running one model.
 
+use serde::{Deserialize, Serialize};
+
 use crate::layers::Limit;
 
 /// What a stage keeps between its forward pass and its backward pass.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Activations {
     /// All that the backward pass needs.
     #[default]
@@ -15,7 +18,8 @@ pub enum Activations {
 }
 
 /// Where a stage's frozen weights wait between uses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Home {
     #[default]
     Device,

@@ -36,6 +36,8 @@ type Forward = Arc<dyn Fn(&Pass, Vec<Var>) -> Var + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Stage {
+    /// The path that its layers are under, if they share one.
+    pub path: String,
     /// Its place among the stages that a LoRA may adapt, in whichever model it is.
     pub number: Option<usize>,
     pub inputs: Vec<Value>,
@@ -80,7 +82,8 @@ impl Model {
             Ok(inputs) => forward(&layers, pass, inputs),
             Err(_) => unreachable!("a stage is given the inputs that it named"),
         });
-        self.stages.push(Stage { number: None, inputs: inputs.to_vec(), weights, forward });
+        let (path, inputs) = (path.into(), inputs.to_vec());
+        self.stages.push(Stage { path, number: None, inputs, weights, forward });
         self.inputs.len() + self.stages.len() - 1
     }
 

@@ -6,9 +6,9 @@ use super::target::Room;
 use super::workload::{Task, Workload};
 use crate::config::size::describe;
 use crate::config::{Quantize, word};
-use crate::event::Forecast;
-use crate::layers::Limit;
-use crate::memory::{Activations, Home};
+use crate::event::{Forecast, PlacedStage};
+use crate::layers::{Limit, Weight};
+use crate::memory::{Activations, Home, Source};
 
 impl Placement {
     /// The forecast of a run of `steps` steps, with `about` in its description.
@@ -44,12 +44,32 @@ impl Placement {
             precision: self.target.precision(),
             vram_bytes: self.usage.vram + self.driver_bytes,
             ram_bytes: self.usage.ram,
+            vram_budget_bytes: known(self.room.vram).map(|bytes| bytes + self.driver_bytes),
+            ram_budget_bytes: known(self.room.ram),
             disk_bytes_per_step: read,
             steps,
             batch: request.workload.batch,
             micro_batch: self.phase(Task::Train).plan.micro_batch,
             description,
+            stages: self.stages(&request.workload),
         }
+    }
+
+    fn stages(&self, workload: &Workload) -> Vec<PlacedStage> {
+        let Phase { plan, types, .. } = self.phase(Task::Train);
+        let bytes =
+            |weight: &Weight| workload.checkpoint.storage(weight, *types).bytes(weight.form) as u64;
+        let stages = workload.model(Task::Train).stages.iter().zip(&plan.stages);
+        stages
+            .filter(|(stage, _)| !stage.weights.is_empty())
+            .map(|(stage, plan)| PlacedStage {
+                name: if stage.path.is_empty() { &stage.weights[0].name } else { &stage.path }
+                    .into(),
+                weight_bytes: stage.weights.iter().map(bytes).sum(),
+                weights: plan.weights,
+                activations: plan.activations,
+            })
+            .collect()
     }
 
     fn device_line(&self) -> String {
@@ -109,9 +129,9 @@ impl Placement {
     }
 
     fn memory_line(&self) -> String {
-        let share = |used: u64, allowed: u64| match allowed < Room::ENDLESS.vram / 2 {
-            true => format!("{} of {}", describe(used), describe(allowed)),
-            false => describe(used),
+        let share = |used: u64, allowed: u64| match known(allowed) {
+            Some(allowed) => format!("{} of {}", describe(used), describe(allowed)),
+            None => describe(used),
         };
         let host = format!("{} on the host", share(self.usage.ram, self.room.ram));
         if self.target.is_cpu() {
@@ -183,6 +203,11 @@ impl Placement {
             None => "More memory would not make steps faster.".into(),
         }
     }
+}
+
+/// A budget, unless it stands for no limit.
+fn known(bytes: u64) -> Option<u64> {
+    (bytes < Room::ENDLESS.vram / 2).then_some(bytes)
 }
 
 fn title(task: Task) -> &'static str {
