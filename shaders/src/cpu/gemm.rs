@@ -74,6 +74,17 @@ impl Panels {
         }
     }
 
+    /// Its values, in the order of the panels.
+    pub fn packed(&self) -> &[f32] {
+        &self.values[self.start..][..self.values.len() - CACHE_LINE]
+    }
+
+    /// Room for values in the order of `other`'s.
+    pub fn shaped_as(&mut self, other: &Self) -> &mut [f32] {
+        self.reshape([other.depth, other.columns], 0);
+        &mut self.values[self.start..][..other.packed().len()]
+    }
+
     fn reshape(&mut self, [depth, columns]: [usize; 2], lines: usize) {
         self.values.resize(depth * columns.next_multiple_of(panel_width()) + CACHE_LINE, 0.0);
         self.start = self.values.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE);

@@ -22,7 +22,8 @@ struct Block<'a> {
     out: Vec<&'a mut [f32]>,
 }
 
-pub fn multiply(product: &Product, out: &mut [f32], add: bool) {
+/// With `begun`, `out` has the main term already, and only the others are added.
+pub fn multiply(product: &Product, out: &mut [f32], add: bool, begun: bool) {
     let columns = product.b.rows;
     let [bias, earlier] = [product.bias, product.earlier].map(|own| own.map(Tensor::values));
     let terms: Vec<_> = [*product]
@@ -31,7 +32,7 @@ pub fn multiply(product: &Product, out: &mut [f32], add: bool) {
         .map(|term| (term, term.a.tensor.values()))
         .collect();
     blocks(out, columns).into_par_iter().for_each_init(Panels::default, |panels, mut block| {
-        for (index, (term, left)) in terms.iter().enumerate() {
+        for (index, (term, left)) in terms.iter().enumerate().skip(begun.into()) {
             sum_block(term, left, &mut block, add || index > 0, panels);
         }
         for (row, out) in block.rows.zip(block.out) {
@@ -103,7 +104,7 @@ fn sum_block(term: &Product, left: &[f32], block: &mut Block, mut add: bool, pan
     }
 }
 
-fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, panels: &mut Panels) {
+pub fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, panels: &mut Panels) {
     let (dtype, bytes) = (weights.tensor.dtype(), weights.tensor.bytes());
     let (lines, run) = if weights.transposed { (depths, columns) } else { (columns, depths) };
     let read = |line: usize, values: &mut [f32]| {
@@ -129,6 +130,6 @@ pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> 
     Some((pixel / width / height * window.source[0] + y) * window.source[1] + x)
 }
 
-fn spans(all: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn spans(all: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..all).step_by(len).map(move |start| start..all.min(start + len))
 }

@@ -7,8 +7,10 @@ pub(crate) mod reference;
 mod strategy;
 mod unfold;
 mod window;
+mod winograd;
 
 pub use self::unfold::unfold;
+use self::winograd::Winograd;
 use crate::device::Engine;
 use crate::{DType, Tensor};
 
@@ -176,15 +178,22 @@ impl<'a> Product<'a> {
         let splits = if device.is_cpu() { 1 } else { strategy::splits(&self) };
         let partial =
             (splits > 1).then(|| Tensor::empty(device, &[splits, self.cells()], DType::F32));
+        let mut shortcut = Winograd::of(&self)
+            .filter(|_| device.is_cpu() && !add)
+            .map(|own| (own, Tensor::empty(device, &[own.scratch_len()], DType::F32)));
         let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
         let touched = self.a.tensor.byte_size()
             + weights
             + self.cells() * out.dtype().size() * (1 + usize::from(add || self.earlier.is_some()));
         let flops = self.flops() + self.tail().map_or(0, |tail| tail.flops());
         match device.run(self.name(), flops, touched).engine {
-            Engine::Cpu => {
-                out.update(|out| cpu::multiply(&self, &mut out[offset..][..self.cells()], add))
-            }
+            Engine::Cpu => out.update(|out| {
+                let out = &mut out[offset..][..self.cells()];
+                if let Some((winograd, scratch)) = &mut shortcut {
+                    scratch.update(|scratch| winograd.multiply(out, scratch));
+                }
+                cpu::multiply(&self, out, add, shortcut.is_some())
+            }),
             Engine::Gpu(card) if !add && cublas::suits(card, &self) => {
                 cublas::multiply(card, &self, out)
             }

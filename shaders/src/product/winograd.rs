@@ -1,0 +1,294 @@
+//! 3 × 3 convolutions on the CPU in a quarter of the multiplications: F(4 × 4, 3 × 3) of Lavin and
+//! Gray (2016).
+//!
+//! Each tile of 4 × 4 results comes from 6 × 6 pixels. Those and the kernel are each evaluated at
+//! 36 points, where the convolution is 36 plain products. The kernel is transformed as it is packed,
+//! so that weights stay as small as they are stored.
+
+use std::array::from_fn;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
+
+use super::cpu::{pack, spans};
+use super::{Matrix, Product, Window};
+use crate::cpu::gemm::{self, Panels, ROWS, Rows};
+
+/// The points are 0, ±A, ±B and ∞. These round several times less than the usual 1 and 2.
+const A: f32 = 0.625;
+const B: f32 = 1.5;
+const AA: f32 = A * A;
+const BB: f32 = B * B;
+
+const OF_PIXELS: [[f32; 6]; 6] = [
+    [AA * BB, 0.0, -(AA + BB), 0.0, 1.0, 0.0],
+    [0.0, -A * BB, -BB, A, 1.0, 0.0],
+    [0.0, A * BB, -BB, -A, 1.0, 0.0],
+    [0.0, -B * AA, -AA, B, 1.0, 0.0],
+    [0.0, B * AA, -AA, -B, 1.0, 0.0],
+    [0.0, AA * BB, 0.0, -(AA + BB), 0.0, 1.0],
+];
+const OF_TAPS: [[f32; 3]; 6] = {
+    const fn at(point: f32, other: f32) -> [f32; 3] {
+        let norm = 2.0 * point * point * (point * point - other * other);
+        [1.0 / norm, point / norm, point * point / norm]
+    }
+    [[1.0 / (AA * BB), 0.0, 0.0], at(A, B), at(-A, B), at(B, A), at(-B, A), [0.0, 0.0, 1.0]]
+};
+const TO_RESULTS: [[f32; 6]; 4] = [
+    [1.0, 1.0, 1.0, 1.0, 1.0, 0.0],
+    [0.0, A, -A, B, -B, 0.0],
+    [0.0, AA, AA, BB, BB, 0.0],
+    [0.0, A * AA, -A * AA, B * BB, -B * BB, 1.0],
+];
+
+/// Every vector's width divides this.
+const LANES: usize = 16;
+/// A task's outputs, and the most inputs that it packs at a time. They fit a second-level cache.
+const COLUMNS: usize = 64;
+const DEPTH: usize = 160;
+/// The most tiles, and values, that are transformed at a time.
+const TILES: usize = 264;
+const SCRATCH: usize = 4 << 20;
+/// With fewer, transforming the kernel would cost as much as is saved.
+const LEAST_PIXELS: usize = 200;
+
+#[derive(Clone, Copy)]
+pub struct Winograd<'a> {
+    product: &'a Product<'a>,
+    window: Window,
+    /// All there are, and how many are taken at a time.
+    tiles: usize,
+    at_once: usize,
+    depth: usize,
+}
+
+/// What one thread works in.
+#[derive(Default)]
+struct Bench {
+    taps: [Panels; 9],
+    /// The kernel at one row of points.
+    points: [Panels; 6],
+    /// [36, tiles, columns]
+    sums: Vec<f32>,
+}
+
+impl<'a> Winograd<'a> {
+    /// The way to a product's main term, if it is a convolution that gains by it.
+    pub fn of(product: &'a Product) -> Option<Self> {
+        let window = product.window.filter(|own| (own.size, own.stride, own.shift) == (3, 1, 0))?;
+        let ([height, width], inputs, outputs) = (window.result, product.a.columns, product.b.rows);
+        let depth = (64..=DEPTH).rev().step_by(LANES).find(|own| inputs.is_multiple_of(*own))?;
+        let tiles = product.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
+        let rounds = tiles.div_ceil((SCRATCH / (36 * inputs)).clamp(ROWS, TILES));
+        let at_once = tiles.div_ceil(rounds).next_multiple_of(ROWS);
+        let gains = product.a.rows >= LEAST_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
+        (gains && outputs.is_multiple_of(LANES) && product.scale == 1.0).then_some(Self {
+            product,
+            window,
+            tiles,
+            at_once,
+            depth,
+        })
+    }
+
+    pub fn scratch_len(self) -> usize {
+        36 * self.at_once * self.product.a.columns
+    }
+
+    pub fn multiply(self, out: &mut [f32], scratch: &mut [f32]) {
+        let (source, out) = (self.product.a.tensor.values(), Mutex::new(out));
+        let (chunks, outputs) = (self.product.a.columns / self.depth, self.product.b.rows);
+        for tiles in spans(self.tiles, self.at_once) {
+            // [groups of tiles, chunks of inputs, 36, ROWS, depth], as the products will read it.
+            let blocks = scratch.par_chunks_mut(36 * ROWS * self.depth).enumerate();
+            blocks.for_each(|(block, to)| {
+                let first = tiles.start + block / chunks * ROWS;
+                let (tiles, channel) = (first..tiles.end.min(first + ROWS), block % chunks);
+                pulp::Arch::new().dispatch(Spread(self, &source, tiles, channel * self.depth, to));
+            });
+            let across = outputs.div_ceil(COLUMNS);
+            let threads = rayon::current_num_threads();
+            // Each part transforms the kernel again, so there are only as many as keep threads even.
+            let is_even = |parts: &usize| {
+                (parts * across).next_multiple_of(threads) * 10 <= parts * across * 11
+            };
+            let most = tiles.len().div_ceil(4 * ROWS);
+            let each = tiles.len().div_ceil((1..most).find(is_even).unwrap_or(most));
+            let tasks: Vec<_> = spans(tiles.len(), each.next_multiple_of(ROWS))
+                .flat_map(|part| spans(outputs, COLUMNS).map(move |own| (part.clone(), own)))
+                .collect();
+            tasks.into_par_iter().for_each_init(Bench::default, |bench, (part, columns)| {
+                self.sum(scratch, &part, &columns, bench);
+                let tiles = tiles.start + part.start..tiles.start + part.end;
+                pulp::Arch::new().dispatch(Gather(self, &bench.sums, tiles, columns, &out));
+            });
+        }
+    }
+
+    /// The 36 products for some of the tiles in `scratch`, and some outputs.
+    fn sum(self, scratch: &[f32], tiles: &Range<usize>, columns: &Range<usize>, bench: &mut Bench) {
+        let (Bench { taps, points, sums }, Product { a, b, .. }) = (bench, *self.product);
+        sums.resize(36 * tiles.len() * columns.len(), 0.0);
+        let mut lines: Vec<_> = sums.chunks_mut(columns.len()).collect();
+        for (chunk, depths) in spans(a.columns, self.depth).enumerate() {
+            for (place, panels) in taps.iter_mut().enumerate() {
+                let tap = if self.window.direction > 0 { place } else { 8 - place };
+                let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
+                pack(&weights, columns, &depths, panels);
+            }
+            for (point, out) in lines.chunks_mut(tiles.len()).enumerate() {
+                if point.is_multiple_of(6) {
+                    pulp::Arch::new().dispatch(Evaluate(taps, OF_TAPS[point / 6], points));
+                }
+                let start = |tile: usize| {
+                    let block = tile / ROWS * (a.columns / self.depth) + chunk;
+                    &scratch[((block * 36 + point) * ROWS + tile % ROWS) * self.depth..]
+                };
+                let starts: Vec<_> = tiles.clone().map(start).collect();
+                let rows = Rows { starts: &starts, step: 1 };
+                gemm::multiply(out, chunk > 0, 1.0, rows, &points[point % 6]);
+            }
+        }
+    }
+
+    /// The pixel at `row` and `column` from a tile's corner and `shift`, in pictures of `size`.
+    fn pixel(self, tile: usize, at: [usize; 2], shift: [i32; 2], size: [usize; 2]) -> Option<usize> {
+        let [down, across] = self.window.result.map(|side| side.div_ceil(4));
+        let corner = [tile / across % down, tile % across];
+        let [y, x] = from_fn(|axis| {
+            let own = (4 * corner[axis] + at[axis]).checked_add_signed(shift[axis] as isize);
+            own.filter(|own| *own < size[axis])
+        });
+        Some((tile / across / down * size[0] + y?) * size[1] + x?)
+    }
+}
+
+/// `matrix` times `x`. The matrices are constants, so their zeros and ones cost nothing.
+#[inline(always)]
+fn times<S: Simd, const FROM: usize, const TO: usize>(
+    simd: S,
+    matrix: &[[f32; FROM]; TO],
+    x: [S::f32s; FROM],
+) -> [S::f32s; TO] {
+    let mut out = [simd.splat_f32s(0.0); TO];
+    for row in 0..TO {
+        for column in 0..FROM {
+            if matrix[row][column] != 0.0 {
+                let factor = simd.splat_f32s(matrix[row][column]);
+                out[row] = simd.mul_add_e_f32s(factor, x[column], out[row]);
+            }
+        }
+    }
+    out
+}
+
+/// `matrix` times the square whose elements are the vector `at` of each of `lines`, times the
+/// matrix's transpose.
+#[inline(always)]
+fn both_ways<S: Simd, const TO: usize>(
+    simd: S,
+    matrix: &[[f32; 6]; TO],
+    lines: &[&[S::f32s]; 36],
+    at: usize,
+) -> [[S::f32s; TO]; TO] {
+    let zero = simd.splat_f32s(0.0);
+    let (mut half, mut out) = ([[zero; 6]; TO], [[zero; TO]; TO]);
+    for column in 0..6 {
+        let mut line = [zero; 6];
+        for row in 0..6 {
+            line[row] = lines[6 * row + column][at];
+        }
+        for (half, value) in half.iter_mut().zip(times(simd, matrix, line)) {
+            half[column] = value;
+        }
+    }
+    for (out, half) in out.iter_mut().zip(half) {
+        *out = times(simd, matrix, half);
+    }
+    out
+}
+
+/// Transforms a group of tiles' pixels, from one channel on.
+struct Spread<'a>(Winograd<'a>, &'a [f32], Range<usize>, usize, &'a mut [f32]);
+
+impl WithSimd for Spread<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(own @ Winograd { product, window, depth, .. }, source, tiles, channel, to) = self;
+        let (to, vectors) = (S::as_mut_simd_f32s(to).0, depth / S::F32_LANES);
+        let shift = window.start.map(|start| start + (window.direction - 1));
+        for (row, tile) in tiles.enumerate() {
+            let lines = from_fn(|place| {
+                let pixel = own.pixel(tile, [place / 6, place % 6], shift, window.source);
+                let inside = |pixel: usize| &source[pixel * product.a.columns + channel..][..depth];
+                S::as_simd_f32s(pixel.map_or(&[0.0; DEPTH][..], inside)).0
+            });
+            for at in 0..vectors {
+                let points = both_ways(simd, &OF_PIXELS, &lines, at);
+                for (point, value) in points.as_flattened().iter().enumerate() {
+                    to[(point * ROWS + row) * vectors + at] = *value;
+                }
+            }
+        }
+    }
+}
+
+/// Transforms packed taps for the row of points that has these factors.
+struct Evaluate<'a>(&'a [Panels; 9], [f32; 3], &'a mut [Panels; 6]);
+
+impl WithSimd for Evaluate<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(taps, [top, middle, bottom], points) = self;
+        let mut to = points.each_mut().map(|own| S::as_mut_simd_f32s(own.shaped_as(&taps[0])).0);
+        let taps = taps.each_ref().map(|own| S::as_simd_f32s(own.packed()).0);
+        let factors = [simd.splat_f32s(top), simd.splat_f32s(middle), simd.splat_f32s(bottom)];
+        for at in 0..taps[0].len() {
+            let mut row = [simd.splat_f32s(0.0); 3];
+            for (tap, values) in taps.iter().enumerate() {
+                row[tap % 3] = simd.mul_add_e_f32s(factors[tap / 3], values[at], row[tap % 3]);
+            }
+            for (to, value) in to.iter_mut().zip(times(simd, &OF_TAPS, row)) {
+                to[at] = value;
+            }
+        }
+    }
+}
+
+/// Transforms some tiles' sums to their results, in some of the columns.
+struct Gather<'a, 'b>(Winograd<'a>, &'a [f32], Range<usize>, Range<usize>, &'a Mutex<&'b mut [f32]>);
+
+impl WithSimd for Gather<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(own, sums, tiles, columns, out) = self;
+        let (count, width, mut results) = (tiles.len(), columns.len(), [[0.0; COLUMNS]; 16]);
+        for (row, tile) in tiles.enumerate() {
+            let lines =
+                from_fn(|point| S::as_simd_f32s(&sums[(point * count + row) * width..][..width]).0);
+            for at in 0..width / S::F32_LANES {
+                let square = both_ways(simd, &TO_RESULTS, &lines, at);
+                for (result, value) in results.iter_mut().zip(square.as_flattened()) {
+                    S::as_mut_simd_f32s(result).0[at] = *value;
+                }
+            }
+            let mut out = out.lock().expect("no task panics");
+            for (place, result) in results.iter().enumerate() {
+                if let Some(pixel) = own.pixel(tile, [place / 4, place % 4], [0; 2], own.window.result)
+                {
+                    out[pixel * own.product.b.rows..][columns.clone()]
+                        .copy_from_slice(&result[..width]);
+                }
+            }
+        }
+    }
+}
