@@ -52,7 +52,7 @@ pub enum Event {
         /// Their mean squared error.
         loss: f32,
     },
-    /// A LoRA or a sample picture was written.
+    /// A LoRA, a checkpoint or a picture was written.
     #[non_exhaustive]
     Saved {
         /// Where.
@@ -110,6 +110,9 @@ pub struct Forecast {
     /// Bytes of weights that each step reads from the model's files, as memory has no room for them.
     #[serde(default)]
     pub disk_bytes_per_step: u64,
+    /// Bytes that each step of a full fine-tune writes to the disk, for the same reason.
+    #[serde(default)]
+    pub disk_bytes_written_per_step: u64,
     /// Optimizer steps in the whole run.
     pub steps: usize,
     /// Pictures in each step.

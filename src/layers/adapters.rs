@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Form, Part, Weight};
+use super::{Form, Part, Tuned, Weight};
 
 /// The LoRA that a layer is to have.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,11 +80,19 @@ impl Slot {
     }
 }
 
-/// The layout of a LoRA. Each stage's numbers are together, so they travel as one tensor.
+/// The layout of what is trained: a LoRA, or else whole weights. A stage's part of a LoRA is
+/// together, so it travels as one tensor.
 #[derive(Clone, Debug, Default)]
 pub struct Adapters {
     pub modules: Vec<Module>,
+    pub tuned: Tuned,
     stages: Vec<(Range<usize>, Vec<Option<Slot>>)>,
+}
+
+impl From<Tuned> for Adapters {
+    fn from(tuned: Tuned) -> Self {
+        Self { tuned, ..Self::default() }
+    }
 }
 
 impl Adapters {
@@ -143,9 +151,9 @@ impl Adapters {
         self
     }
 
-    /// How many numbers the LoRA has.
+    /// How many numbers are trained.
     pub fn len(&self) -> usize {
-        self.modules.last().map_or(0, |module| module.magnitudes.end)
+        self.modules.last().map_or(self.tuned.len(), |module| module.magnitudes.end)
     }
 
     /// Where the text encoders' numbers start, if they have any. They follow the denoiser's.
@@ -154,7 +162,9 @@ impl Adapters {
     }
 
     pub fn start_of(&self, is_wanted: impl Fn(Part) -> bool) -> Option<usize> {
-        self.modules.iter().find(|module| is_wanted(module.part())).map(|module| module.down.start)
+        let modules = self.modules.iter().map(|module| (module.part(), module.down.start));
+        let whole = self.tuned.weights.iter().map(|(weight, range)| (weight.part, range.start));
+        modules.chain(whole).find(|(part, _)| is_wanted(*part)).map(|(_, start)| start)
     }
 
     /// How many stages it was laid out for.

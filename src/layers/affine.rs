@@ -1,11 +1,11 @@
-//! What linear layers and convolutions share: a frozen weight, a bias, and any LoRA.
+//! What linear layers and convolutions share: a weight, a bias, and any LoRA.
 
 use lorakiln_shaders::product::{self, Convolution, Matrix, Product};
 use lorakiln_shaders::{DType, Tensor, layout, pointwise};
 
 use super::adapters::Slot;
 use super::frozen::{Added, Frozen};
-use super::{Bound, Form, Pass, Scope, Var, dora};
+use super::{Bound, Form, Pass, Scope, Sums, Var, dora};
 
 #[derive(Clone, Copy)]
 pub(super) struct Affine {
@@ -80,15 +80,19 @@ impl Affine {
         let added = Added { lora: hidden.as_ref().zip(up), earlier: earlier.as_ref() };
         let bias = self.bias.map(|bias| &bound.weights[bias]);
         let out = self.frozen(bound).apply(&x, window, bias, added, self.dtype(bound));
-        // Only an adapter needs the input for its gradient. A frozen layer keeps nothing.
+        // Only what is trained needs the input for its gradient. A frozen layer keeps nothing.
+        let input = bound.is_tuned.then(|| x.clone());
         let kept = hidden.map(|hidden| (x, hidden));
         pass.result(
             out,
-            node.or(earlier_node).is_some() || kept.is_some(),
+            node.or(earlier_node).is_some() || kept.is_some() || input.is_some(),
             move |grad, backward| {
                 let bound = backward.bound;
                 backward.add(earlier_node, || grad.clone());
                 let grad = pointwise::convert(1.0, &grad, bound.dtype);
+                if let Some(x) = input {
+                    self.differentiate(&x, &grad, window, &mut backward.sums);
+                }
                 let through_adapter =
                     kept.zip(bound.adapter(self.weight)).map(|((x, hidden), (flat, slot))| {
                         let (down, up) = self.factors(flat, slot);
@@ -98,7 +102,7 @@ impl Affine {
                         let pulled = bound.thinned(pulled, slot);
                         let pulled = window
                             .map_or(pulled.clone(), |window| product::unfold(&pulled, window));
-                        if let Some(sum) = backward.adapter_gradient.as_deref_mut() {
+                        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
                             Product::new(Matrix::of(&pulled).t(), Matrix::of(&x))
                                 .add_to(sum, slot.down);
                             Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
@@ -112,6 +116,18 @@ impl Affine {
                 });
             },
         )
+    }
+
+    /// Adds to the gradients of the weight and the bias.
+    fn differentiate(self, x: &Tensor, grad: &Tensor, window: Option<Convolution>, sums: &mut Sums) {
+        self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
+        let zeros = || pointwise::zeros(x.device(), &self.form.device_shape(), DType::F32);
+        let (sum, each) =
+            (sums.weights[self.weight].get_or_insert_with(zeros), self.form.count() / self.form.taps());
+        for tap in 0..self.form.taps() {
+            let grad = window.map_or(grad.clone(), |window| product::unfold_tap(grad, window, tap));
+            Product::new(Matrix::of(&grad).t(), Matrix::of(x)).add_to(sum, tap * each);
+        }
     }
 
     /// What the LoRA's down matrix makes of `x`, times its scale.

@@ -34,7 +34,7 @@ impl Pass<'_> {
             vec![bound.run(wholes.iter().map(|whole| chunk(whole, &rows)).collect(), forward)]
         })
         .remove(0);
-        let tracked = nodes.iter().any(Option::is_some) || self.bound.adapters.is_some();
+        let tracked = nodes.iter().any(Option::is_some) || self.bound.adapters.is_some() || self.bound.is_tuned;
         self.result(out, tracked, move |grad, backward| {
             let gradients = in_chunks(&tokens, each, |rows| {
                 let bound = Bound { chunk: Some((rows.start, all)), ..backward.bound };
@@ -43,7 +43,7 @@ impl Pass<'_> {
                 let gradients = recording.backward(
                     chunk(&grad, &rows),
                     bound,
-                    backward.adapter_gradient.as_deref_mut(),
+                    backward.sums.again(),
                 );
                 gradients
                     .into_iter()

@@ -18,6 +18,7 @@ mod pass;
 mod scope;
 mod shapes;
 mod tape;
+mod tuned;
 
 pub use adapters::{Adapters, Choice, Dropout, Module, Slot};
 pub use conv::Conv;
@@ -26,4 +27,5 @@ pub use linear::Linear;
 pub use norm::Norm;
 pub use pass::{Bound, Limit, Pass, Var};
 pub use scope::{Form, Part, Scope, Weight};
-pub use tape::Recording;
+pub use tape::{Recording, Sums};
+pub use tuned::Tuned;

@@ -1,10 +1,12 @@
-//! Frozen group norm, layer norm and RMS norm, and the modulated norm that has no weights.
+//! Group norm, layer norm and RMS norm, and the modulated norm that has no weights.
 
 use lorakiln_shaders::norm::token::TokenNorm;
 use lorakiln_shaders::norm::{GroupNorm, Moments};
+use lorakiln_shaders::pointwise::{self, Activation};
+use lorakiln_shaders::{DType, Tensor};
 
 use super::ops::summed;
-use super::{Bound, Form, Pass, Scope, Var};
+use super::{Bound, Form, Pass, Scope, Sums, Var};
 
 #[derive(Clone, Copy)]
 pub struct Norm {
@@ -44,8 +46,12 @@ impl Norm {
         }
         let (x, node) = x.into_parts();
         let out = self.for_tokens(pass.bound).apply(&x, x.dtype());
-        pass.result(out, node.is_some(), move |grad, backward| {
+        pass.result(out, node.is_some() || pass.bound.is_tuned, move |grad, backward| {
             let kernel = self.for_tokens(backward.bound);
+            if backward.bound.is_tuned {
+                let bare = TokenNorm { weight: None, bias: None, ..kernel };
+                self.differentiate(&bare.apply(&x, x.dtype()), &grad, &mut backward.sums);
+            }
             backward.add_onto(node, x.dtype(), |earlier| kernel.input_gradient(&x, &grad, earlier));
         })
     }
@@ -64,10 +70,29 @@ impl Norm {
 
         let (x, node) = x.into_parts();
         let moments = Moments::of(&x, groups);
-        pass.result(kernel.apply(&x, &moments), node.is_some(), move |grad, backward| {
+        let tracked = node.is_some() || pass.bound.is_tuned;
+        pass.result(kernel.apply(&x, &moments), tracked, move |grad, backward| {
             let kernel = self.for_groups(backward.bound, groups);
+            if backward.bound.is_tuned {
+                let linear = GroupNorm { silu: false, ..kernel.clone() };
+                let inner = match self.silu {
+                    true => pointwise::activate(Activation::Silu, &linear.apply(&x, &moments), Some(&grad)),
+                    false => grad.clone(),
+                };
+                let [weight, bias] = [1.0, 0.0].map(|value| {
+                    Tensor::from_values(x.device(), &[x.width()], DType::F32, &vec![value; x.width()])
+                });
+                let normal = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
+                self.differentiate(&normal, &inner, &mut backward.sums);
+            }
             backward.add(node, || kernel.input_gradient(&x, &moments, &grad));
         })
+    }
+
+    /// Adds to the gradients of the weight and the bias. `grad` is that of `normal * weight + bias`.
+    fn differentiate(self, normal: &Tensor, grad: &Tensor, sums: &mut Sums) {
+        sums.add_rows(self.weight, grad, Some(normal));
+        self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
     }
 
     fn for_groups(self, bound: Bound, groups: usize) -> GroupNorm {

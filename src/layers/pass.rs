@@ -33,6 +33,8 @@ pub struct Bound<'a> {
     /// The flat tensor that holds the stage's adapters, where they start in it, and where each
     /// weight's lies from there.
     pub adapters: Option<(&'a Tensor, usize, &'a [Option<Slot>])>,
+    /// Whether the weights themselves are trained.
+    pub is_tuned: bool,
     pub limit: Limit,
     /// Each picture's seed, and the rates at which parts of the adapters are dropped.
     pub dropout: Option<(&'a Tensor, [f32; 3])>,
@@ -65,7 +67,7 @@ impl<'a> Bound<'a> {
         }
     }
 
-    /// Runs `forward` so that it can be differentiated, by the adapters and the inputs marked true.
+    /// Runs `forward` so that it can be differentiated, by what is trained and by the inputs marked true.
     pub fn record(
         self,
         inputs: Vec<(Tensor, bool)>,

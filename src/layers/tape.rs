@@ -4,7 +4,7 @@
 //! may have to leave the device, and starts only from a scalar. The self-check does use it, to
 //! confirm each kernel's gradient.
 
-use lorakiln_shaders::{DType, Tensor, pointwise};
+use lorakiln_shaders::{DType, Tensor, pointwise, scaling};
 
 use super::Bound;
 
@@ -22,12 +22,30 @@ pub struct Recording {
     pub(super) output: Option<Node>,
 }
 
+/// Where the gradients of what a stage trains are summed.
+pub struct Sums<'a> {
+    pub adapters: Option<&'a mut Tensor>,
+    /// One for each weight, in f32, from the moment that it has any.
+    pub weights: &'a mut [Option<Tensor>],
+}
+
 /// A backward pass under way.
 pub struct Backward<'a> {
     pub bound: Bound<'a>,
-    /// Where the gradients of the stage's adapters are summed.
-    pub adapter_gradient: Option<&'a mut Tensor>,
+    pub sums: Sums<'a>,
     gradients: Vec<Option<Tensor>>,
+}
+
+impl Sums<'_> {
+    pub(super) fn again(&mut self) -> Sums<'_> {
+        Sums { adapters: self.adapters.as_deref_mut(), weights: self.weights }
+    }
+
+    /// Adds to a vector's gradient the sum of the rows of `grad`, or of `grad * x`.
+    pub(super) fn add_rows(&mut self, vector: usize, grad: &Tensor, x: Option<&Tensor>) {
+        let (own, sum) = (scaling::sum_rows(grad, x, 1), &mut self.weights[vector]);
+        *sum = Some(sum.take().map_or(own.clone(), |earlier| pointwise::add(&earlier, &own)));
+    }
 }
 
 impl Backward<'_> {
@@ -60,10 +78,10 @@ impl Recording {
         self,
         grad: Tensor,
         bound: Bound<'a>,
-        adapter_gradient: Option<&'a mut Tensor>,
+        sums: Sums<'a>,
     ) -> Vec<Option<Tensor>> {
         let mut backward =
-            Backward { bound, adapter_gradient, gradients: vec![None; self.steps.len()] };
+            Backward { bound, sums, gradients: vec![None; self.steps.len()] };
         backward.add(self.output, || grad);
         for (node, step) in self.steps.into_iter().enumerate().rev() {
             if let Some(step) = step

@@ -11,7 +11,7 @@ use super::run::{Lora, Run};
 use crate::layers::{Adapters, Storage, Weight};
 use crate::models::Model;
 
-/// Where frozen weights come from.
+/// Where weights come from.
 pub trait Source {
     /// How a model that runs in `types` holds the weight.
     fn storage(&self, weight: &Weight, types: Types) -> Storage;
@@ -41,7 +41,7 @@ pub struct Executor<'a> {
     pub model: &'a Model,
     /// Called after each stage, forward or backward.
     pub(super) tick: &'a dyn Fn(),
-    source: &'a dyn Source,
+    source: Box<dyn Source + 'a>,
     /// For each weight of each stage.
     pub(super) storage: Vec<Vec<Storage>>,
     /// Each stage's weights, where they have a home on the device or the host.
@@ -53,7 +53,7 @@ pub struct Executor<'a> {
 impl<'a> Executor<'a> {
     pub fn load(
         model: &'a Model,
-        source: &'a dyn Source,
+        source: impl Source + 'a,
         device: &'a Device,
         types: Types,
         plan: &'a Plan,
@@ -69,7 +69,7 @@ impl<'a> Executor<'a> {
             plan,
             model,
             tick,
-            source,
+            source: Box::new(source),
             storage,
             held: Vec::new(),
             bytes_read: Cell::new(0),
@@ -95,7 +95,7 @@ impl<'a> Executor<'a> {
         Run::new(self, lora, None, lora.map_or(Vec::new(), |lora| Bank::staying(self, lora, false)))
     }
 
-    /// Starts passes whose gradients by the LoRA are added to `gradient`.
+    /// Starts passes whose gradients by what is trained are added to `gradient`.
     pub fn start_training<'r>(&'r self, lora: Lora<'r>, gradient: &'r mut [f32]) -> Run<'r> {
         Run::new(self, Some(lora), Some(gradient), Bank::staying(self, lora, true))
     }

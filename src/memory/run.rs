@@ -4,14 +4,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
+use rayon::prelude::*;
 
 use super::banks::Bank;
 use super::executor::Executor;
+use super::list::release;
 use super::plan::Activations;
 use super::supply::Supply;
-use crate::layers::{Adapters, Bound, Dropout, Recording, Slot};
+use crate::layers::{Adapters, Bound, Dropout, Recording, Slot, Sums, Weight};
+use crate::models::Role;
 
-/// A LoRA on the host.
+/// A LoRA on the host, or a full fine-tune's master weights.
 #[derive(Clone, Copy)]
 pub struct Lora<'a> {
     pub adapters: &'a Adapters,
@@ -35,8 +38,10 @@ pub struct Run<'a> {
     /// The adapters that stay on the device.
     banks: Vec<Bank>,
     dropout: Option<(Tensor, [f32; 3])>,
-    /// For each value, whether it depends on an adapter that is being trained.
+    /// For each value, whether it depends on anything that is being trained.
     tracked: Vec<bool>,
+    /// The last pass's gradients by the embeddings of any text encoder that is trained whole.
+    pub of_words: Vec<(Role, Tensor)>,
 }
 
 impl<'a> Run<'a> {
@@ -47,16 +52,21 @@ impl<'a> Run<'a> {
         banks: Vec<Bank>,
     ) -> Self {
         let trains = gradient.is_some();
+        let is_trained = |role: &Role| {
+            let mut weights = lora.iter().flat_map(|lora| &lora.adapters.tuned.weights);
+            trains && weights.any(|(weight, _)| *role == Role::Words(weight.part))
+        };
         let mut run = Self {
             executor,
             lora,
             gradient,
             banks,
             dropout: None,
-            tracked: vec![false; executor.model.inputs.len()],
+            tracked: executor.model.inputs.iter().map(is_trained).collect(),
+            of_words: Vec::new(),
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
-            let adapted = run.adapters(index).is_some();
+            let adapted = run.adapters(index).is_some() || run.is_tuned(index);
             run.tracked
                 .push(trains && (adapted || stage.inputs.iter().any(|input| run.tracked[*input])));
         }
@@ -83,7 +93,8 @@ impl<'a> Run<'a> {
             (Tensor::from_values(device, &[seeds.len()], DType::F32, &seeds), dropouts[0].rates);
         self.dropout = (rates != [0.0; 3]).then(|| (seeds.clone(), rates));
         // The CPU writes only to tensors that have one owner, and has no launches to record.
-        let uses = (plan.copies_nothing() && !device.is_cpu()).then(|| {
+        let is_lora = self.lora.is_some_and(|lora| lora.adapters.tuned.is_empty());
+        let uses = (is_lora && plan.copies_nothing() && !device.is_cpu()).then(|| {
             let banks =
                 self.banks.iter().flat_map(|bank| bank.gradient.iter().chain([&bank.values]));
             inputs.iter().chain([&aims, &seeds]).chain(banks).cloned().collect::<Vec<_>>()
@@ -101,6 +112,20 @@ impl<'a> Run<'a> {
         };
         self.dropout = None;
         out
+    }
+
+    /// Adds each row of `values` to the gradient of one of a table's `rows`.
+    pub fn add_rows(&mut self, table: &Weight, rows: impl Iterator<Item = usize>, values: &[f32]) {
+        let (range, width) = (self.place_of(table), table.form.inputs());
+        let is_real = !self.executor.device.is_dry();
+        let Some((range, sum)) = range.zip(self.gradient.as_mut()).filter(|_| is_real) else {
+            return;
+        };
+        for (row, values) in rows.zip(values.chunks(width)) {
+            let pairs = sum[range.start + row * width..].iter_mut().zip(values);
+            pairs.for_each(|(sum, value)| *sum += value);
+        }
+        release(&sum[range]);
     }
 
     /// Adds the gradients that were summed on the device to the host's.
@@ -198,6 +223,7 @@ impl<'a> Run<'a> {
                 .expect("every stage leads to the output");
             let (mut streamed, own) = (self.stream(index, true), self.bank_of(index));
             let mut banks = std::mem::take(&mut self.banks);
+            let mut of_weights = vec![None; model.stages[index].weights.len()];
             let of_inputs = supply.with(index, |weights, returned| {
                 let bank = streamed.as_mut().or(own.map(|own| &mut banks[own]));
                 let (values, sum) = bank
@@ -209,7 +235,7 @@ impl<'a> Run<'a> {
                     Saved::Inputs(inputs) => self.record(index, bound, inputs).1,
                     Saved::Parked(_) => self.record(index, bound, returned).1,
                 };
-                recording.backward(grad, bound, sum.flatten())
+                recording.backward(grad, bound, Sums { adapters: sum.flatten(), weights: &mut of_weights })
             });
             for (&value, gradient) in model.stages[index].inputs.iter().zip(of_inputs) {
                 gradients[value] = gradients[value]
@@ -220,8 +246,14 @@ impl<'a> Run<'a> {
             }
             self.banks = banks;
             streamed.into_iter().try_for_each(|bank| self.collect(bank))?;
+            for (weight, gradient) in model.stages[index].weights.iter().zip(of_weights) {
+                let place = self.place_of(weight).zip(gradient);
+                place.into_iter().try_for_each(|(range, own)| self.add_to_host(range, &own))?;
+            }
             tick();
         }
+        let of_inputs = model.inputs.iter().zip(gradients);
+        self.of_words = of_inputs.filter_map(|(role, own)| Some((*role, own?))).collect();
         Ok(())
     }
 
@@ -246,6 +278,7 @@ impl<'a> Run<'a> {
             storage: &self.executor.storage[stage],
             weights,
             adapters: bank.zip(self.adapters(stage)).map(within),
+            is_tuned: self.gradient.is_some() && self.is_tuned(stage),
             limit: self.executor.plan.limit,
             dropout: self.dropout.as_ref().map(|(seeds, rates)| (seeds, *rates)),
             chunk: None,
@@ -254,6 +287,16 @@ impl<'a> Run<'a> {
 
     fn adapters(&self, stage: usize) -> Option<(Range<usize>, &'a [Option<Slot>])> {
         self.lora?.adapters.of_stage(self.executor.model.stages[stage].number?)
+    }
+
+    fn place_of(&self, weight: &Weight) -> Option<Range<usize>> {
+        self.lora?.adapters.tuned.range(weight)
+    }
+
+    /// A stage's weights are all trained, or none is.
+    fn is_tuned(&self, stage: usize) -> bool {
+        let first = self.executor.model.stages[stage].weights.first();
+        first.is_some_and(|weight| self.place_of(weight).is_some())
     }
 
     fn bank_of(&self, stage: usize) -> Option<usize> {
@@ -267,15 +310,20 @@ impl<'a> Run<'a> {
         Some(Bank::place(self.executor.device, self.lora?.values, range, trains))
     }
 
-    /// Adds a gradient on the device to the host's.
     fn collect(&mut self, Bank { range, gradient, .. }: Bank) -> Result<(), DeviceError> {
+        gradient.map_or(Ok(()), |gradient| self.add_to_host(range, &gradient))
+    }
+
+    /// Adds a gradient on the device to the host's.
+    fn add_to_host(&mut self, range: Range<usize>, gradient: &Tensor) -> Result<(), DeviceError> {
         let device = self.executor.device;
-        let Some(gradient) = gradient.map(|gradient| gradient.to(device.host())) else {
-            return Ok(());
-        };
+        let gradient = gradient.to(device.host());
         device.status()?;
         if let (Some(sum), false) = (&mut self.gradient, device.is_dry()) {
-            sum[range].iter_mut().zip(&*gradient.values()).for_each(|(sum, value)| *sum += value);
+            let (sum, values) = (&mut sum[range], gradient.values());
+            let pairs = (&mut *sum, &*values).into_par_iter().with_min_len(1 << 16);
+            pairs.for_each(|(sum, value)| *sum += value);
+            release(sum);
         }
         Ok(())
     }

@@ -73,12 +73,17 @@ impl Architecture {
         if let Denoiser::Flux(flux) = &self.denoiser { Some(flux) } else { None }
     }
 
+    pub fn is_depth(&self) -> bool {
+        matches!(&self.denoiser, Denoiser::Unet(unet) if unet.is_depth)
+    }
+
     pub fn is_schnell(&self) -> bool {
         self.flux().is_some_and(|flux| !flux.guided)
     }
 
     pub fn name(&self) -> String {
         let variant = self.flux().map_or("", |flux| if flux.guided { " dev" } else { " schnell" });
+        let variant = if self.is_depth() { " for depth" } else { variant };
         format!("{}{variant}", self.family.name())
     }
 

@@ -25,7 +25,7 @@ pub use text::{TextConfig, Tokens};
 pub use unet::UnetConfig;
 pub use vae::VaeConfig;
 
-use crate::layers::{Adapters, Choice, Weight};
+use crate::layers::{Adapters, Choice, Part, Tuned, Weight};
 
 /// The networks of one checkpoint.
 pub struct Models {
@@ -74,6 +74,16 @@ impl Models {
     /// All that a checkpoint must hold.
     pub fn weights(&self) -> impl Iterator<Item = &Weight> {
         self.all().into_iter().flat_map(Model::weights).chain(&self.tables)
+    }
+
+    /// Trains every weight that a step uses in the networks that are wanted, the denoiser's first.
+    pub fn tuned(&self, is_wanted: impl Fn(Part) -> bool, is_narrow: bool) -> Adapters {
+        let parts = [Part::Denoiser, Part::Clip(0), Part::Clip(1)];
+        let of_part = |part: Part| {
+            self.tables.iter().chain(self.joint.weights()).filter(move |weight| weight.part == part)
+        };
+        let weights = parts.into_iter().filter(|part| is_wanted(*part)).flat_map(of_part);
+        Tuned::new(weights.cloned(), is_narrow).into()
     }
 
     /// Adapts each layer of the denoiser and the text encoders for which `choose` has a choice.

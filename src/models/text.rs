@@ -12,6 +12,8 @@ pub struct TextConfig {
     pub runs: usize,
     /// SD1 and SD2 take the states of this layer, counted from the end.
     pub skip: usize,
+    /// Whether every text is only a start and an end token, as for a depth model.
+    pub is_bare: bool,
 }
 
 /// One text, padded for each encoder.
@@ -28,12 +30,17 @@ pub struct Tokens {
 
 impl TextConfig {
     pub fn new(clips: impl Into<Vec<ClipConfig>>, t5: Option<T5Config>) -> Self {
-        Self { clips: clips.into(), t5, runs: 1, skip: 1 }
+        Self { clips: clips.into(), t5, runs: 1, skip: 1, is_bare: false }
+    }
+
+    /// The tokens in one of CLIP's runs.
+    pub fn places(&self) -> usize {
+        if self.is_bare { 2 } else { self.clips[0].positions }
     }
 
     /// The most tokens of a text that count.
     pub fn capacity(&self) -> usize {
-        self.t5.as_ref().map_or(self.runs * (self.clips[0].positions - 2), |t5| t5.tokens - 1)
+        self.t5.as_ref().map_or(self.runs * (self.places() - 2), |t5| t5.tokens - 1)
     }
 
     /// The tokens and the channels of the states that the denoiser attends to.
@@ -55,7 +62,7 @@ impl TextConfig {
 
     /// Pads CLIP's `words`, between `start` and `end`, as kohya's trainer does, and T5's `pieces`.
     pub fn pad(&self, [start, end]: [usize; 2], words: &[usize], pieces: &[usize]) -> Tokens {
-        let each = self.clips[0].positions - 2;
+        let each = self.places() - 2;
         let words = &words[..words.len().min(self.runs * each)];
         let runs = |clip: &ClipConfig| {
             let (pad, mut all) = (if clip.pads_with_zero { 0 } else { end }, Vec::new());
@@ -63,7 +70,7 @@ impl TextConfig {
                 all.push(start);
                 all.extend(words.iter().skip(run * each).take(each));
                 all.push(end);
-                all.resize((run + 1) * clip.positions, pad);
+                all.resize((run + 1) * self.places(), pad);
             }
             all
         };

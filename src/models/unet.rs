@@ -13,6 +13,8 @@ use crate::layers::{Conv, Linear, Part, Scope};
 pub struct UnetConfig {
     /// Channels of the latents.
     pub channels: usize,
+    /// Whether it predicts depth, and is given a picture's latents before the noisy ones.
+    pub is_depth: bool,
     /// From the finest level to the coarsest.
     pub widths: Vec<usize>,
     pub heads: Vec<usize>,
@@ -37,6 +39,7 @@ impl UnetConfig {
     pub fn sd1() -> Self {
         let plain = Self {
             channels: 4,
+            is_depth: false,
             widths: vec![320, 640, 1280, 1280],
             heads: vec![8; 4],
             down: Vec::new(),
@@ -80,6 +83,11 @@ impl UnetConfig {
         }
     }
 
+    /// The channels that it is given.
+    pub fn inputs(&self) -> usize {
+        self.channels * (1 + usize::from(self.is_depth))
+    }
+
     /// In each level on the way down.
     pub fn resnets(&self) -> usize {
         self.down.first().map_or(0, Vec::len)
@@ -100,7 +108,7 @@ impl UnetConfig {
         let x = model.stage(
             "",
             [latents],
-            |w| Conv::new(w.at("conv_in"), self.channels, base),
+            |w| Conv::new(w.at("conv_in"), self.inputs(), base),
             |conv, pass, [x]| conv.forward(pass, x),
         );
         let mut unet = Builder { config: self, model, time, text, x, width: base };

@@ -2,6 +2,7 @@
 
 use super::phases::Phase;
 use super::placement::{Placement, Request};
+use super::spill::Spill;
 use super::target::Room;
 use super::workload::{Task, Workload};
 use crate::config::size::describe;
@@ -27,7 +28,7 @@ impl Placement {
         description.extend(about);
         description.push(self.device_line());
         description.extend(self.phases.iter().map(|phase| {
-            format!("{}: {}.", title(phase.task), self.means(phase, request.workload.batch))
+            format!("{}: {}.", title(phase.task), self.means(phase, &request.workload))
         }));
         description.push(self.memory_line());
         let read = self.phase(Task::Train).footprint.read;
@@ -37,6 +38,8 @@ impl Placement {
                 describe(read)
             )
         }));
+        let written = request.workload.lists.on_disk(self.spill());
+        description.extend(self.spill_line(written));
         description.push(self.gain_line(request));
         description.extend(self.quantizing_line(request));
         Forecast {
@@ -47,6 +50,7 @@ impl Placement {
             vram_budget_bytes: known(self.room.vram).map(|bytes| bytes + self.driver_bytes),
             ram_budget_bytes: known(self.room.ram),
             disk_bytes_per_step: read,
+            disk_bytes_written_per_step: written,
             steps,
             batch: request.workload.batch,
             micro_batch: self.phase(Task::Train).plan.micro_batch,
@@ -58,7 +62,7 @@ impl Placement {
     fn stages(&self, workload: &Workload) -> Vec<PlacedStage> {
         let Phase { plan, types, .. } = self.phase(Task::Train);
         let bytes =
-            |weight: &Weight| workload.checkpoint.storage(weight, *types).bytes(weight.form) as u64;
+            |weight: &Weight| workload.weights(&[]).storage(weight, *types).bytes(weight.form) as u64;
         let stages = workload.model(Task::Train).stages.iter().zip(&plan.stages);
         stages
             .filter(|(stage, _)| !stage.weights.is_empty())
@@ -81,8 +85,10 @@ impl Placement {
         format!("Device: {} ({model}), in {}.", self.target.name, self.target.dtype)
     }
 
-    fn means(&self, Phase { plan, task, .. }: &Phase, batch: usize) -> String {
-        let all = plan.stages.len();
+    fn means(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
+        let (all, batch) = (plan.stages.len(), workload.batch);
+        let is_tuned = workload.model(*task).weights().any(|own| workload.adapters.tuned.range(own).is_some());
+        let from_source = if is_tuned { "stream their weights from the master copy" } else { "stream their weights from the file" };
         let counts = [
             (plan.count(|stage| stage.activations != Activations::Keep), "are recomputed"),
             (
@@ -90,7 +96,7 @@ impl Placement {
                 "keep their inputs on the host",
             ),
             (plan.count(|stage| stage.weights == Home::Host), "stream their weights from the host"),
-            (plan.count(|stage| stage.weights == Home::File), "stream their weights from the file"),
+            (plan.count(|stage| stage.weights == Home::File), from_source),
             (plan.count(|stage| stage.stream_adapters), "stream their adapters"),
         ];
         let mut means: Vec<_> = counts
@@ -128,6 +134,19 @@ impl Placement {
         means.join("; ")
     }
 
+    fn spill_line(&self, written: u64) -> Option<String> {
+        let lists = match self.spill() {
+            Spill::Nothing => return None,
+            Spill::Moments => "the optimizer's state",
+            Spill::Values => "the optimizer's state and the master weights",
+            Spill::Gradient => "the optimizer's state, the master weights and the gradient",
+        };
+        Some(format!(
+            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more memory, --optimizer adafactor or --bf16-weights would lessen it.",
+            describe(written)
+        ))
+    }
+
     fn memory_line(&self) -> String {
         let share = |used: u64, allowed: u64| match known(allowed) {
             Some(allowed) => format!("{} of {}", describe(used), describe(allowed)),
@@ -148,6 +167,7 @@ impl Placement {
     /// Quantizing changes the result, so it is only ever suggested.
     fn quantizing_line(&self, request: &Request) -> Option<String> {
         let now = self.phase(Task::Train);
+        request.workload.adapters.tuned.is_empty().then_some(())?;
         now.plan.stages.iter().find(|stage| stage.weights != Home::Device)?;
         let smaller = [Quantize::Int8, Quantize::Nf4]
             .into_iter()
@@ -192,6 +212,11 @@ impl Placement {
             )
         });
         match gain.filter(|(gain, _)| *gain >= 1.05) {
+            Some((gain, room)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => format!(
+                "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
+                describe(room.vram),
+                describe(room.ram)
+            ),
             Some((gain, room)) if self.target.is_cpu() => format!(
                 "With {} on the host, steps would be about {gain:.1} times as fast.",
                 describe(room.ram)

@@ -22,6 +22,8 @@ pub struct Question {
     pub size: Size,
     /// [h, w, C]
     pub noisy: Vec<f32>,
+    /// For a depth model, the picture's latents.
+    pub picture: Vec<f32>,
     pub timestep: f32,
     pub text: Text,
     /// For SDXL: the size of the picture's file, and the pixels cut from its top and its left.
@@ -37,6 +39,7 @@ impl Question {
         Self {
             size,
             noisy: Vec::new(),
+            picture: Vec::new(),
             timestep: 0.0,
             text,
             original: size,
@@ -115,6 +118,13 @@ impl Passes<'_> {
             )
         };
         match (role, &architecture.denoiser) {
+            (Role::Latents, Denoiser::Unet(unet)) if unet.is_depth => {
+                let fill = |Question { picture, noisy, .. }: &Question, _| {
+                    let cells = picture.chunks(unet.channels).zip(noisy.chunks(unet.channels));
+                    cells.flat_map(|(picture, noisy)| picture.iter().chain(noisy)).copied().collect()
+                };
+                (vec![count, cells[0], cells[1], unet.inputs()], Box::new(fill))
+            }
             (Role::Latents, Denoiser::Unet(unet)) => {
                 (vec![count, cells[0], cells[1], unet.channels], latents)
             }
@@ -160,24 +170,24 @@ impl Passes<'_> {
     }
 
     fn text_input(&self, role: Role, count: usize) -> (Vec<usize>, Fill<'_>) {
-        let (checkpoint, text) = (self.checkpoint, &self.checkpoint.architecture.text);
+        let (weights, text) = (self.weights, &self.checkpoint.architecture.text);
         match (role, &text.t5) {
             (Role::Words(Part::Clip(index)), _) => {
                 let (clip, [words, places]) = (&text.clips[index], text.clips[index].tables(index));
                 let fill = move |question: &Question, _| {
-                    let words = checkpoint
+                    let words = weights
                         .look_up(&words, question.text.tokens.clips[index].iter().copied());
-                    let places = checkpoint.look_up(&places, 0..clip.positions);
+                    let places = weights.look_up(&places, 0..text.places());
                     words
                         .iter()
                         .zip(places.iter().cycle())
                         .map(|(word, place)| word + place)
                         .collect()
                 };
-                (vec![count * text.runs, clip.positions, clip.width], Box::new(fill))
+                (vec![count * text.runs, text.places(), clip.width], Box::new(fill))
             }
             (Role::Ends, _) => {
-                let each = text.runs * text.clips[0].positions;
+                let each = text.runs * text.places();
                 let fill = move |question: &Question, place: usize| {
                     (0..count * each)
                         .map(|row| f32::from(row == place * each + question.text.tokens.end))
@@ -186,15 +196,15 @@ impl Passes<'_> {
                 (vec![count, count * each], Box::new(fill))
             }
             (Role::Words(Part::T5), Some(t5)) => {
-                let fill = |question: &Question, _| {
-                    checkpoint.look_up(&t5.tables()[0], question.text.tokens.t5.iter().copied())
+                let fill = move |question: &Question, _| {
+                    weights.look_up(&t5.tables()[0], question.text.tokens.t5.iter().copied())
                 };
                 (vec![count, t5.tokens, t5.width], Box::new(fill))
             }
             (Role::Distances, Some(t5)) => {
                 let fill = move |question: &Question, _| {
                     let (table, tokens) =
-                        (checkpoint.look_up(&t5.tables()[1], 0..t5.buckets), t5.tokens);
+                        (weights.look_up(&t5.tables()[1], 0..t5.buckets), t5.tokens);
                     let pair = |at: usize| {
                         (
                             t5.bucket(at / tokens, at % tokens),

@@ -1,5 +1,6 @@
 //! What every command shares: the passes through each model, and a device planned for them.
 
+mod current;
 mod describe;
 mod inputs;
 pub mod passes;
@@ -8,6 +9,7 @@ mod placement;
 mod proof;
 mod resident;
 mod session;
+mod spill;
 mod target;
 mod workload;
 
@@ -16,6 +18,7 @@ pub use placement::{Caps, Placement, Request};
 pub use proof::whole_step;
 pub use resident::Resident;
 pub use session::Session;
+pub use spill::{Lists, Spill};
 pub use target::Room;
 #[cfg(test)]
 pub use target::Target;

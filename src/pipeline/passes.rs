@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use lorakiln_shaders::{DType, DeviceError, Tensor};
+use lorakiln_shaders::{DType, Device, DeviceError, Tensor};
 
+use super::current::Current;
 use super::inputs::{Question, Text};
 use crate::data::Size;
-use crate::layers::Dropout;
-use crate::memory::{Executor, Lora, Run};
-use crate::models::{Role, Tokens};
+use crate::layers::{Dropout, Part};
+use crate::memory::{Executor, Lora, Plan, Run, Types};
+use crate::models::{Model, Role, Tokens};
 use crate::weights::Checkpoint;
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -61,9 +62,22 @@ impl Example {
 pub struct Passes<'a> {
     pub executor: Executor<'a>,
     pub checkpoint: &'a Checkpoint,
+    pub(super) weights: Current<'a>,
 }
 
-impl Passes<'_> {
+impl<'a> Passes<'a> {
+    pub(super) fn load(
+        weights: Current<'a>,
+        model: &'a Model,
+        types: Types,
+        plan: &'a Plan,
+        device: &'a Device,
+        tick: &'a dyn Fn(),
+    ) -> Self {
+        let executor = Executor::load(model, weights, device, types, plan, tick);
+        Self { executor, checkpoint: weights.checkpoint, weights }
+    }
+
     /// What the text encoders make of one text.
     pub fn read_text(&self, lora: Option<Lora>, tokens: Tokens) -> Result<Text> {
         let mut question = Question::new([0; 2], Text { tokens, ..Text::default() });
@@ -139,11 +153,25 @@ impl Passes<'_> {
             });
             let dropouts: Vec<_> = group.iter().map(|index| examples[*index].dropout).collect();
             let out = run.differentiate(self.ask(&questions), aims, &dropouts)?;
+            self.pass_to_tables(run, &questions)?;
             for (index, answer) in group.into_iter().zip(out.read()?.chunks(each)) {
                 answers[index] = self.as_cells(size, answer);
             }
         }
         Ok(answers)
+    }
+
+    /// Takes the gradient of any embeddings on to the rows that they were summed from.
+    fn pass_to_tables(&self, run: &mut Run, questions: &[&Question]) -> Result<()> {
+        let text = &self.checkpoint.architecture.text;
+        for (role, gradient) in std::mem::take(&mut run.of_words) {
+            let Role::Words(Part::Clip(index)) = role else { unreachable!("only CLIP is trained") };
+            let ([words, places], values) = (text.clips[index].tables(index), gradient.read()?);
+            let tokens = questions.iter().flat_map(|question| &question.text.tokens.clips[index]);
+            run.add_rows(&words, tokens.copied(), &values);
+            run.add_rows(&places, (0..text.places()).cycle(), &values);
+        }
+        Ok(())
     }
 
     /// The input stays on the host, as it may have to go in bands.

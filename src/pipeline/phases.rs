@@ -5,12 +5,13 @@ use std::cell::{Cell, RefCell};
 use lorakiln_shaders::{DType, DeviceError};
 use rayon::prelude::*;
 
+use super::spill::Spill;
 use super::target::{Room, Target};
 use super::workload::{Task, Workload};
 use crate::config::Quantize;
 use crate::data::Size;
 use crate::layers::Limit;
-use crate::memory::{self, Budget, Footprint, Plan, Problem, StageCost, Types};
+use crate::memory::{self, Budget, Footprint, Plan, Problem, Rates, StageCost, Types};
 use crate::models::Stage;
 
 /// A task, planned.
@@ -22,6 +23,12 @@ pub struct Phase {
     pub footprint: Footprint,
     /// The size that takes the most memory.
     pub largest: Size,
+    /// All of a workload's phases have the same.
+    pub spill: Spill,
+}
+
+pub fn spill(phases: &[Phase]) -> Spill {
+    phases.first().map_or(Spill::Nothing, |phase| phase.spill)
 }
 
 /// The most that any of `phases` takes.
@@ -30,13 +37,23 @@ pub fn footprint(phases: &[Phase]) -> Footprint {
 }
 
 impl Workload<'_> {
-    /// The fastest plan for each task within `room`, if every task has one.
+    /// The fastest plan for each task within `room`, if every task has one. Lists go to the disk
+    /// only where no plan fits otherwise.
     pub fn plan(&self, target: &Target, room: Room) -> Option<Vec<Phase>> {
-        let budget = target.budget(room, self.fixed())?;
+        let mut levels = self.lists.levels().iter();
+        let mut phases = levels.find_map(|spill| self.plan_with(*spill, target, room))?;
+        for Phase { footprint, spill, .. } in phases.iter_mut().filter(|own| own.task == Task::Train) {
+            footprint.seconds += 2.0 * self.lists.on_disk(*spill) as f64 / Rates::FILE;
+        }
+        Some(phases)
+    }
+
+    fn plan_with(&self, spill: Spill, target: &Target, room: Room) -> Option<Vec<Phase>> {
+        let budget = target.budget(room, self.fixed(spill))?;
         let within = |budget| -> Option<Vec<Phase>> {
             self.tasks
                 .iter()
-                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget))
+                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget, spill))
                 .collect()
         };
         let phases = within(budget)?;
@@ -53,7 +70,8 @@ impl Workload<'_> {
 
     /// The least memory in which there is a plan.
     pub fn least(&self, target: &Target) -> Room {
-        target.room_for(self.leanest(target), self.fixed())
+        let fixed = self.lists.levels().iter().map(|spill| self.fixed(*spill)).min();
+        target.room_for(self.leanest(target), fixed.unwrap_or(0))
     }
 
     fn leanest(&self, target: &Target) -> Footprint {
@@ -67,7 +85,7 @@ impl Workload<'_> {
     }
 
     pub fn room_for(&self, target: &Target, phases: &[Phase]) -> Room {
-        target.room_for(footprint(phases), self.fixed())
+        target.room_for(footprint(phases), self.fixed(spill(phases)))
     }
 
     /// Plans for the largest picture, then checks the others, and plans again for any that fails.
@@ -77,6 +95,7 @@ impl Workload<'_> {
         sizes: &[Size],
         target: &Target,
         budget: Budget,
+        spill: Spill,
     ) -> Option<Phase> {
         let mut probes = vec![by_area(sizes)];
         loop {
@@ -90,6 +109,7 @@ impl Workload<'_> {
                     plan,
                     footprint,
                     largest,
+                    spill,
                 });
             }
             probes = if probes.contains(&largest) {
@@ -161,13 +181,15 @@ impl Workload<'_> {
     ) -> Result<Footprint, DeviceError> {
         let device = target.dry();
         let passes = self.load(task, self.types(task, target), plan, &device, &|| ());
-        device.take_work();
-        self.rehearse(task, &passes, size, plan.micro_batch)?;
+        let (loading, is_full) = (device.take_work(), !self.adapters.tuned.is_empty());
+        self.rehearse(task, &passes, size, plan.micro_batch, &mut [])?;
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
         let seconds = target.rates().seconds(device.take_work()) * passes_in_step as f64;
+        // A full fine-tune's weights change, so each step loads them again.
+        let seconds = seconds + if is_full && task == Task::Train { target.rates().seconds(loading) } else { 0.0 };
         let read = passes.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
-            self.rehearse(task, &passes, size, 1)?;
+            self.rehearse(task, &passes, size, 1, &mut [])?;
         }
         Ok(Footprint {
             device: if target.is_cpu() { 0 } else { device.peak() },
@@ -196,7 +218,7 @@ impl Workload<'_> {
         let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
         let passes = self.load(task, types, &plan, &device, &tick);
         ticks.borrow_mut().clear();
-        self.rehearse(task, &passes, size, micro_batch)
+        self.rehearse(task, &passes, size, micro_batch, &mut [])
             .expect("a dry device with no limit refuses nothing");
         let adapters = |stage: &Stage| self.adapters.of_stage(stage.number?);
         let cost =
@@ -219,7 +241,7 @@ impl Workload<'_> {
     }
 
     /// Host memory outside tensors.
-    fn fixed(&self) -> u64 {
+    fn fixed(&self, spill: Spill) -> u64 {
         let architecture = &self.checkpoint.architecture;
         let area = self
             .tasks
@@ -233,11 +255,11 @@ impl Workload<'_> {
             area / architecture.vae.factor().pow(2) * architecture.vae.channels,
             architecture.text.context().iter().product::<usize>(),
         );
-        let pictures = 32 * area + self.batch * (20 * latents + 8 * text);
+        let pictures = 32 * area + self.batch * (28 * latents + 8 * text);
         // T5's biases are built on the host first.
         let biases = architecture.text.t5.as_ref().map_or(0, |t5| 8 * t5.heads * t5.tokens.pow(2));
         let pictures = pictures.max(biases);
-        self.held + self.checkpoint.largest_read() + pictures as u64
+        self.held + self.lists.in_memory(spill) + self.checkpoint.largest_read() + pictures as u64
     }
 }
 

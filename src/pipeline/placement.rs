@@ -4,6 +4,7 @@ use lorakiln_shaders::{Card, Device, Path};
 use serde::{Deserialize, Serialize};
 
 use super::phases::{self, Phase};
+use super::spill::Spill;
 use super::target::{FIRST_BLOCK, Room, Target};
 use super::workload::{Task, Workload};
 use crate::config::size::{MIB, describe};
@@ -221,6 +222,7 @@ impl<'a> Request<'a> {
         let extras = !self.plain
             && !target.is_cpu()
             && wanted(Path::Replay)
+            && self.workload.adapters.tuned.is_empty()
             && ample.min(room) == ample
             && phases.iter().any(|phase| phase.task == Task::Train && phase.plan.copies_nothing());
         let paths = [(Path::UNITS, wanted(Path::ProductUnits)), (Path::EXTRAS, extras)];
@@ -351,6 +353,10 @@ impl Placement {
             .iter()
             .find(|phase| phase.task == task)
             .expect("every task of the workload is planned")
+    }
+
+    pub fn spill(&self) -> Spill {
+        phases::spill(&self.phases)
     }
 
     /// Whether it is the CPU, or a GPU that is only emulated.

@@ -15,10 +15,11 @@ use crate::weights::Checkpoint;
 
 const SIZE: [usize; 2] = [24, 16];
 
-/// Takes the step on `device`, within [`lorakiln_shaders::check::MEMORY`].
-pub fn whole_step(family: Family, device: &Device, types: Types) -> Result<(), Fault> {
+/// Takes the step of a LoRA or of a full fine-tune on `device`, within
+/// [`lorakiln_shaders::check::MEMORY`].
+pub fn whole_step(family: Family, is_full: bool, device: &Device, types: Types) -> Result<(), Fault> {
     let kernel = "a whole training step";
-    let error = distance(family, device, types).map_err(|error| Fault::Failed { kernel, error })?;
+    let error = distance(family, is_full, device, types).map_err(|error| Fault::Failed { kernel, error })?;
     let limit = match types.activations {
         DType::F32 => 1e-3,
         DType::F16 => 3e-2,
@@ -28,15 +29,16 @@ pub fn whole_step(family: Family, device: &Device, types: Types) -> Result<(), F
 }
 
 /// The larger relative error, of the predictions and of the gradient.
-fn distance(family: Family, device: &Device, types: Types) -> Result<f32, DeviceError> {
+fn distance(family: Family, is_full: bool, device: &Device, types: Types) -> Result<f32, DeviceError> {
     let checkpoint = Checkpoint::made_up(architecture(family));
-    let adapters = checkpoint.models.adapters(|weight| {
+    let lora = checkpoint.models.adapters(|weight| {
         let is_wanted = weight.part == Part::Denoiser
             && !matches!(weight.form, Form::Vector(_))
             && checkpoint.architecture.is_in_blocks(weight);
         is_wanted.then(|| Choice { name: weight.name.clone(), rank: 4, alpha: 4.0, dora: false })
     });
-    let values = random::uniform(&mut random::generator(0, "proof", &[]), adapters.len(), 0.1);
+    let values = random::uniform(&mut random::generator(0, "proof", &[]), lora.len(), 0.1);
+    let adapters = if is_full { checkpoint.models.tuned(|part| part == Part::Denoiser, false) } else { lora };
     let examples = [0, 1].map(|place| example(&checkpoint.architecture, place));
     let workload = Workload::new(&checkpoint, &adapters, &[Task::Train], &[SIZE]);
     let stage = StagePlan { activations: Activations::Recompute, ..StagePlan::default() };
@@ -45,7 +47,7 @@ fn distance(family: Family, device: &Device, types: Types) -> Result<f32, Device
 
     let step = |device: &Device, types| {
         let (passes, mut gradient) =
-            (workload.load(Task::Train, types, &plan, device, &|| ()), vec![0.0; values.len()]);
+            (workload.load(Task::Train, types, &plan, device, &|| ()), vec![0.0; adapters.len()]);
         let lora = Lora { adapters: &adapters, values: &values };
         // Unscaled, the gradient would be too small for f16.
         let answers = passes.differentiate(lora, &examples, 256.0, &mut gradient)?;
@@ -94,12 +96,12 @@ mod tests {
     #[test]
     fn the_step_fits_the_self_checks_memory_and_passes_in_every_type() {
         for family in [Family::Sd1, Family::Sd2, Family::Sdxl, Family::Flux] {
-            for activations in DType::ALL {
+            for (activations, is_full) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
                 let types = Types { activations, native: [true; 3], quantize: None };
                 let dry = Device::dry_gpu(1 << 27);
-                distance(family, &dry, types).ok();
+                distance(family, is_full, &dry, types).ok();
                 assert!((1 << 16..MEMORY).contains(&dry.peak()), "{family:?}: {}", dry.peak());
-                assert_eq!(whole_step(family, &Device::cpu(), types), Ok(()));
+                assert_eq!(whole_step(family, is_full, &Device::cpu(), types), Ok(()));
             }
         }
     }

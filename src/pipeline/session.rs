@@ -61,8 +61,10 @@ impl<'a> Session<'a> {
         let needs = session.request.workload.needs(phases, paths);
         let family = session.request.workload.checkpoint.architecture.family;
         let training = phases.iter().find(|phase| phase.task == Task::Train && !target.is_cpu());
+        let is_full = !session.request.workload.adapters.tuned.is_empty();
         let step = training.map(|&Phase { types, .. }| {
-            (format!("{family:?} {types:?}"), move || super::whole_step(family, device, types))
+            let name = format!("{family:?} {types:?}{}", if is_full { " full" } else { "" });
+            (name, move || super::whole_step(family, is_full, device, types))
         });
         let step = step.as_ref().map(|(name, step)| (&**name, step as _));
         match device::check(adapter.as_ref(), device, &needs, step, session.request.report) {
@@ -94,8 +96,14 @@ impl<'a> Session<'a> {
 
     /// Loads the model for one task. Drop it before loading another.
     pub fn load<'b>(&'b self, task: Task, tick: &'b dyn Fn()) -> Passes<'b> {
-        let Phase { types, plan, .. } = self.placement.phase(task);
-        self.request.workload.load(task, *types, plan, &self.placement.device, tick)
+        self.load_trained(task, &[], tick)
+    }
+
+    /// The same with the run's `values`, which a full fine-tune's weights are read from.
+    pub fn load_trained<'b>(&'b self, task: Task, values: &'b [f32], tick: &'b dyn Fn()) -> Passes<'b> {
+        let (Phase { types, plan, .. }, workload) = (self.placement.phase(task), &self.request.workload);
+        let (weights, model) = (workload.weights(values), workload.model(task));
+        Passes::load(weights, model, *types, plan, &self.placement.device, tick)
     }
 
     /// The GPU memory held: by the driver's account where it gives one, and at least the arena.

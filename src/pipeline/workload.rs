@@ -6,14 +6,16 @@ use lorakiln_shaders::check::Needs;
 use lorakiln_shaders::optimizer::AdamW;
 use lorakiln_shaders::{Device, DeviceError, Path};
 
+use super::current::Current;
 use super::inputs::{Question, Text};
 use super::passes::{Example, Passes};
 use super::phases::Phase;
 use super::resident::Resident;
+use super::spill::Lists;
 use crate::config::Quantize;
 use crate::data::Size;
 use crate::layers::{Adapters, Form, Storage};
-use crate::memory::{Executor, Lora, Plan, Source, Types};
+use crate::memory::{Lora, Plan, Source, Types};
 use crate::models::Model;
 use crate::weights::Checkpoint;
 
@@ -37,6 +39,8 @@ pub struct Workload<'a> {
     pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
     pub held: u64,
+    /// What it holds besides, in memory or else on the disk.
+    pub lists: Lists,
     /// Whether training has an optimizer that can run on a GPU.
     pub device_optimizer: bool,
 }
@@ -57,6 +61,7 @@ impl<'a> Workload<'a> {
             adapters,
             quantize: checkpoint.options.quantize,
             held: 0,
+            lists: Lists::default(),
             device_optimizer: false,
         }
     }
@@ -80,7 +85,7 @@ impl<'a> Workload<'a> {
         for Phase { task, types, .. } in phases {
             let (model, dtype) = (self.model(*task), types.activations);
             for weight in model.weights().filter(|weight| !matches!(weight.form, Form::Vector(_))) {
-                let (weights, format) = match self.checkpoint.storage(weight, *types) {
+                let (weights, format) = match self.weights(&[]).storage(weight, *types) {
                     Storage::Plain(weights) => (weights, None),
                     Storage::Packed { format, .. } => (dtype, Some(format)),
                 };
@@ -103,6 +108,14 @@ impl<'a> Workload<'a> {
         all
     }
 
+    /// The model's weights, with `values` for those that are trained whole.
+    pub(super) fn weights<'b>(&self, values: &'b [f32]) -> Current<'b>
+    where
+        'a: 'b,
+    {
+        Current { checkpoint: self.checkpoint, tuned: &self.adapters.tuned, values }
+    }
+
     pub fn load<'b>(
         &self,
         task: Task,
@@ -114,17 +127,18 @@ impl<'a> Workload<'a> {
     where
         'a: 'b,
     {
-        let executor = Executor::load(self.model(task), self.checkpoint, device, types, plan, tick);
-        Passes { executor, checkpoint: self.checkpoint }
+        Passes::load(self.weights(&[]), self.model(task), types, plan, device, tick)
     }
 
-    /// Runs a task once on zeros, and returns the seconds that it took. Training takes `pictures`.
+    /// Runs a task once on zeros, and returns the seconds that it took. Training takes `pictures`,
+    /// and adds to `gradient`.
     pub fn rehearse(
         &self,
         task: Task,
         passes: &Passes,
         size: Size,
         pictures: usize,
+        gradient: &mut [f32],
     ) -> Result<f64, DeviceError> {
         let architecture = &self.checkpoint.architecture;
         // A dry run never looks at values.
@@ -134,9 +148,10 @@ impl<'a> Workload<'a> {
         let question = || {
             let (context, pooled) = (zeros(text.context().iter().product()), zeros(text.pooled()));
             let text = Text { tokens: text.pad([0; 2], &[], &[]), context, pooled };
-            Question { noisy: latents(), timestep: 500.0, ..Question::new(size, text) }
+            let picture = if architecture.is_depth() { latents() } else { Vec::new() };
+            Question { noisy: latents(), picture, timestep: 500.0, ..Question::new(size, text) }
         };
-        let has_lora = !matches!(task, Task::Encode | Task::Decode);
+        let has_lora = !matches!(task, Task::Encode | Task::Decode) && self.adapters.tuned.is_empty();
         let values = zeros(if has_lora { self.adapters.len() } else { 0 });
         let mut resident = Resident::place(passes, self.adapters, [&values; 3]);
         let lora = Lora { adapters: self.adapters, values: &values };
@@ -163,7 +178,7 @@ impl<'a> Workload<'a> {
                         lora,
                         &examples,
                         1.0,
-                        &mut zeros(self.adapters.len()),
+                        gradient,
                     )?),
                 }
             }

@@ -1,5 +1,6 @@
 //! Drawing pictures.
 
+pub mod depth;
 mod sampler;
 
 use image::RgbImage;
@@ -87,7 +88,7 @@ fn read(
     drawings: &[Drawing],
     tick: &dyn Fn(),
 ) -> Result<Vec<(Text, Option<Text>)>> {
-    let passes = session.load(Task::ReadText, tick);
+    let passes = session.load_trained(Task::ReadText, lora.values, tick);
     let architecture = &passes.checkpoint.architecture;
     let read = |text: &str| {
         passes
@@ -118,7 +119,7 @@ fn denoise(
     texts: Vec<(Text, Option<Text>)>,
     tick: &dyn Fn(),
 ) -> Result<Vec<Vec<f32>>> {
-    let passes = session.load(Task::Denoise, tick);
+    let passes = session.load_trained(Task::Denoise, lora.values, tick);
     let (architecture, run) = (&passes.checkpoint.architecture, passes.executor.start(Some(lora)));
     let (mut done, total) = (0, drawings.iter().map(|drawing| drawing.steps).sum());
     let one = |(drawing, (prompt, negative)): (&Drawing, (Text, Option<Text>))| {

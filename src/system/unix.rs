@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::ExitStatus;
 use std::{env, fs};
 
-use memmap2::{Advice, Mmap, UncheckedAdvice};
+use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
 
 /// The variable that lists where libraries are looked for.
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
@@ -47,6 +47,12 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
 /// Stops the pages of `range` from counting as this process's memory.
 pub fn release_pages(map: &Mmap, range: Range<usize>) {
     // SAFETY: the map is read-only and backed by the file, so its pages come back unchanged.
+    unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) }.ok();
+}
+
+/// The same for a file that is mapped for writing.
+pub fn release_shared_pages(map: &MmapRaw, range: Range<usize>) {
+    // SAFETY: the map is shared with the file, so what was written stays in the system's cache.
     unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) }.ok();
 }
 

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, thread};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapRaw};
 use windows::Win32::Foundation::HANDLE;
 use windows::Win32::System::Console::{
     CTRL_CLOSE_EVENT, STD_INPUT_HANDLE, SetConsoleCtrlHandler, SetStdHandle,
@@ -99,6 +99,11 @@ pub fn release_pages(map: &Mmap, range: Range<usize>) {
     let pages = &map[range];
     // SAFETY: unlocking pages that are not locked only takes them out of the working set.
     unsafe { VirtualUnlock(pages.as_ptr().cast(), pages.len()) }.ok();
+}
+
+pub fn release_shared_pages(map: &MmapRaw, range: Range<usize>) {
+    // SAFETY: as above, and the range is within the map.
+    unsafe { VirtualUnlock(map.as_ptr().add(range.start).cast(), range.len()) }.ok();
 }
 
 pub fn read_pages_ahead(map: &Mmap, range: Range<usize>) {

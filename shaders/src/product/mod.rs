@@ -9,7 +9,7 @@ mod unfold;
 mod window;
 mod winograd;
 
-pub use self::unfold::unfold;
+pub use self::unfold::{unfold, unfold_tap};
 use self::winograd::Winograd;
 use crate::device::Engine;
 use crate::{DType, Tensor};

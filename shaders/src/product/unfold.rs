@@ -12,9 +12,20 @@ use crate::gpu::spread;
 /// From `grad`, [B, H′, W′, O], to [B, H, W, size² × O]: for each pixel of the convolution's
 /// input and each tap, the output pixel that read it with that tap, or zeros.
 pub fn unfold(grad: &Tensor, shape: Convolution) -> Tensor {
-    let (window, [batch, .., channels]) = (Window::backward(shape), grad.dims::<4>());
+    gather(grad, Window::backward(shape))
+}
+
+/// One tap's part of [`unfold`], [B, H, W, O], for channels too many to lay out nine times.
+pub fn unfold_tap(grad: &Tensor, shape: Convolution, tap: usize) -> Tensor {
+    let (window, taps) = (Window::backward(shape), [tap / shape.size, tap % shape.size]);
+    let start = [0, 1].map(|axis| window.start[axis] - taps[axis] as i32);
+    gather(grad, Window { size: 1, start, ..window })
+}
+
+fn gather(grad: &Tensor, window: Window) -> Tensor {
+    let [batch, .., channels] = grad.dims::<4>();
     assert_eq!(grad.shape()[1..3], window.source);
-    let (count, [height, width]) = (shape.size * shape.size, shape.input);
+    let (count, [height, width]) = (window.size * window.size, window.result);
     let mut out =
         Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
     match grad.device().run("unfolding", 0, 2 * out.byte_size()).engine {
