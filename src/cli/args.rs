@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::depth::Depth;
 use super::flags::{Model, Picture, over};
 use super::run::{Folder, Run};
 use crate::config::{DeviceName, Hardware, Precision, Quantize};
@@ -50,7 +51,7 @@ pub enum Command {
         #[arg(long, value_name = "DIR", default_value = "lorakiln-demo")]
         out: PathBuf,
     },
-    /// Train a LoRA; the same command again resumes it
+    /// Train a LoRA, or with --full a whole model; the same command again resumes it
     Train(Run),
     /// Say where a run would go and what memory it would take
     Plan {
@@ -73,13 +74,18 @@ pub enum Command {
     },
     /// Draw a picture
     Sample(Picture),
+    /// Predict depth with a Marigold model, and score it
+    Depth(Depth),
     /// Compute one step's loss and gradients on given inputs, to compare with another trainer
     Replay {
         #[command(flatten)]
         model: Model,
         /// The LoRA to differentiate by
-        #[arg(long, value_name = "FILE")]
-        lora: PathBuf,
+        #[arg(long, value_name = "FILE", required_unless_present = "full")]
+        lora: Option<PathBuf>,
+        /// Differentiate by each of the denoiser's own weights
+        #[arg(long, conflicts_with_all = ["lora", "quantize"])]
+        full: bool,
         /// Pixels, noise, timesteps and captions, as safetensors
         #[arg(long, value_name = "FILE")]
         batch: PathBuf,

@@ -1,9 +1,11 @@
 //! The command line: it parses, calls the library, and prints.
 
 mod args;
+mod depth;
 mod flags;
 mod hardware;
 mod inspection;
+mod kind;
 mod run;
 mod terminal;
 mod timing;
@@ -107,7 +109,8 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             terminal.result(&measured, &format!("Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours for the run (about {}).", HumanDuration(whole)));
         }
         Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
-        Command::Replay { model, lora, batch, out } => {
+        Command::Depth(flags) => flags.run(hardware, terminal)?,
+        Command::Replay { model, lora, batch, out, full: _ } => {
             let (model, model_options) = model.into_parts()?;
             replay::run(&Replay { model, model_options, lora, batch, out, hardware }, report)?
         }

@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::args::word;
 use super::flags::{Model, over};
+use super::kind::Kind;
 use crate::config::foreign::{self, Flags};
 use crate::config::{
     Fallback, Naming, OptimizerKind, Pictures, Shape, Sources, Timesteps, TrainConfig, own,
@@ -23,7 +24,7 @@ pub struct Run {
     /// The folder of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// The LoRA to write
+    /// The LoRA to write; with --full a checkpoint, which is a folder if the model is one
     #[arg(long, value_name = "FILE.safetensors")]
     out: Option<PathBuf>,
     /// Optimizer steps [default: enough to see each picture 100 times, and 1000 to 3000 in all]
@@ -41,7 +42,7 @@ pub struct Run {
     /// Scales the LoRA by alpha / rank [default: the rank]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     alpha: Option<f32>,
-    /// The peak learning rate [default: 0.0002; for Prodigy 1]
+    /// The peak learning rate [default: 0.0002; with --full 0.00001; for Prodigy 1]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     lr: Option<f32>,
     /// Decides the order of the pictures and all noise [default: 0]
@@ -57,6 +58,8 @@ pub struct Run {
     #[command(flatten)]
     recipe: Recipe,
     #[command(flatten)]
+    kind: Kind,
+    #[command(flatten)]
     adapter: Adapter,
     #[command(flatten)]
     flow: Flow,
@@ -69,7 +72,7 @@ pub struct Folder {
     #[arg(long, value_name = "N", value_parser = super::flags::sides)]
     resolution: Option<(usize, usize)>,
     /// The caption of pictures that have none
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, visible_alias = "instance-prompt", value_name = "TEXT")]
     caption: Option<String>,
     /// A word to put at the start of each caption that lacks it
     #[arg(long, value_name = "WORD")]
@@ -86,6 +89,9 @@ pub struct Folder {
     /// Pictures of the same names, white where the loss counts
     #[arg(long, help_heading = "Pictures", value_name = "DIR")]
     masks: Option<PathBuf>,
+    /// Learn depth from 16-bit PNGs of the same names, or from a list of `picture depth` pairs
+    #[arg(long, help_heading = "Pictures", value_name = "DIR|FILE")]
+    depth: Option<PathBuf>,
     /// Mirror each picture half of the time
     #[arg(long, help_heading = "Pictures")]
     flip: bool,
@@ -133,7 +139,7 @@ struct Recipe {
     #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]
     optimizer: Option<OptimizerKind>,
     /// How the rate falls [default: a cosine]
-    #[arg(long, value_parser = word::<Shape>(&["constant", "linear", "cosine", "restarts", "polynomial"]))]
+    #[arg(long, value_parser = word::<Shape>(&["constant", "linear", "cosine", "restarts", "polynomial", "exponential"]))]
     schedule: Option<Shape>,
     /// The steps over which it rises first, or below 1 their share
     #[arg(long, value_name = "N")]
@@ -152,8 +158,8 @@ struct Recipe {
 #[derive(Args)]
 #[command(next_help_heading = "LoRA")]
 struct Adapter {
-    /// Adapt the CLIP text encoders too
-    #[arg(long)]
+    /// Adapt the CLIP text encoders too, or with --full train them
+    #[arg(long, visible_alias = "train-text")]
     text_lora: bool,
     /// Their peak learning rate; implies --text-lora [default: half of --lr]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
@@ -233,6 +239,7 @@ impl Run {
         over(&mut config.alpha, self.alpha);
         over(&mut config.seed, self.seed);
         over(&mut config.fallback, self.fallback);
+        self.kind.apply(&mut config);
         self.recipe.apply(&mut config);
         over(&mut config.learning_rate, self.lr);
         self.reports.apply(&mut config, report)?;
@@ -273,6 +280,7 @@ impl Folder {
             over(&mut own.keep_tags, self.keep_tags);
             over(&mut own.caption_dropout, self.caption_dropout);
             over(&mut own.masks, self.masks.clone().filter(|_| !own.regularization));
+            over(&mut own.depth, self.depth.clone());
             let Some((width, height)) = self.resolution else { continue };
             (config.resolution, own.resolution) =
                 if width == height { (Some(width), None) } else { (None, Some([width, height])) };
@@ -316,12 +324,13 @@ impl Reports {
 impl Recipe {
     fn apply(self, config: &mut TrainConfig) {
         if let Some(kind) = self.optimizer.filter(|kind| *kind != config.optimizer.kind) {
-            if kind.usual_rate() != config.optimizer.kind.usual_rate() {
-                config.learning_rate = kind.usual_rate();
+            let earlier = config.usual_rate();
+            config.optimizer = config.optimizer.changed_to(kind);
+            if config.usual_rate() != earlier {
+                config.learning_rate = config.usual_rate();
                 config.adapter.text |= config.adapter.text_learning_rate.take().is_some();
                 config.adapter.second_text_learning_rate = None;
             }
-            config.optimizer = config.optimizer.changed_to(kind);
         }
         over(&mut config.schedule.shape, self.schedule);
         over(&mut config.schedule.warm_up, self.warm_up);

@@ -113,9 +113,7 @@ fn write(item: &Item, export: &Path, inner: &Path, again: &str) -> Result {
     };
     let (colours, mask) = item.see(item.middle())?;
     picture::write_png(&path(".png"), &colours)?;
-    mask.iter().try_for_each(|mask| {
-        picture::write_png(&path(".mask.png"), &image::buffer::ConvertBuffer::convert(mask))
-    })
+    mask.iter().try_for_each(|mask| picture::write_png(&path(".mask.png"), mask))
 }
 
 fn warn(dataset: &Dataset, report: &dyn Fn(Event)) {

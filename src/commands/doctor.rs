@@ -158,7 +158,9 @@ fn examine(
         let mut rejected = check::verify(&device, &needs, &tick)?;
         for family in [Family::Sdxl, Family::Flux] {
             tick();
-            rejected.extend(check::verify_whole(&device, &|| whole_step(family, &device, types))?);
+            rejected.extend(check::verify_whole(&device, &|| {
+                whole_step(family, false, &device, types)
+            })?);
         }
         Ok(rejected)
     };

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod data;
 pub mod demo;
+pub mod depth;
 pub mod devices;
 pub mod doctor;
 pub mod plan;

@@ -1,13 +1,15 @@
 //! The forecast of a run, and its rehearsal.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use serde::Serialize;
 
 use crate::config::TrainConfig;
 use crate::error::{Result, from_device};
 use crate::event::{Event, Forecast};
-use crate::pipeline::{Request, Session, Task};
+use crate::memory::Rates;
+use crate::pipeline::{Request, Session, Spill, Task};
 use crate::sample::Drawing;
 use crate::train::Job;
 
@@ -46,19 +48,26 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
     let answers =
         |drawing: &Drawing| 1 + usize::from(drawing.push(&job.checkpoint.architecture).is_some());
     let asked: usize = drawings.iter().map(|(drawing, _)| answers(drawing) * drawing.steps).sum();
+    let class = job.missing_class_pictures();
+    let asked_once: usize = class.iter().map(|(_, drawing)| answers(drawing) * drawing.steps).sum();
     let measures = 4 * job.dataset.held_out.len() * times(&|step| job.measures_at(step));
-    let (samples, seen) = (previews * drawings.len(), job.steps() * config.batch);
+    let (samples, seen) = (previews * drawings.len() + class.len(), job.steps() * config.batch);
     let captions = if job.folders.iter().any(|own| own.mixes_tags()) { seen } else { captions };
     let views = job.dataset.all().map(|item| 1 + usize::from(job.folders[item.folder].flip)).sum();
     let mut measured = Measured { peak_vram_bytes: 0, seconds_per_step: 0.0, seconds: 0.0 };
     for (index, phase) in phases.iter().enumerate() {
         (session.request.report)(Event::progress("rehearsing", index, phases.len()));
-        let (passes, pictures) = (session.load(phase.task, &|| ()), phase.plan.micro_batch);
-        let once = || {
-            session
-                .request
-                .workload
-                .rehearse(phase.task, &passes, phase.largest, pictures)
+        let (start, pictures) = (Instant::now(), phase.plan.micro_batch);
+        let passes = session.load(phase.task, &|| ());
+        let (loading, len) = (
+            start.elapsed().as_secs_f64(),
+            if phase.task == Task::Train { job.adapters.len() } else { 0 },
+        );
+        let mut gradient = job.list(len, phase.spill >= Spill::Gradient)?;
+        let mut once = || {
+            let workload = &session.request.workload;
+            workload
+                .rehearse(phase.task, &passes, phase.largest, pictures, &mut gradient)
                 .map_err(from_device)
         };
         // A GPU's first pass also compiles its kernels.
@@ -66,12 +75,20 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let seconds = if session.placement.target.is_cpu() { first } else { once()? };
         let times = match phase.task {
             Task::ReadText => 2 * samples + if job.caches_text() { captions } else { 0 },
-            Task::Encode if job.folders.iter().any(|own| own.random_crop) => seen,
-            Task::Encode => views,
-            Task::Denoise => previews * asked + measures,
+            Task::Encode => {
+                let crops = job.folders.iter().any(|own| own.random_crop);
+                (1 + usize::from(config.is_depth())) * if crops { seen } else { views }
+            }
+            Task::Denoise => previews * asked + asked_once + measures,
             Task::Decode => samples,
             Task::Train => {
-                measured.seconds_per_step = seconds * (config.batch / pictures) as f64;
+                // The disk's part is the planner's estimate.
+                let on_disk =
+                    2.0 * session.request.workload.lists.on_disk(phase.spill) as f64 / Rates::FILE;
+                let besides =
+                    if config.full { loading + job.optimizer_seconds() + on_disk } else { 0.0 };
+                measured.seconds_per_step = seconds * (config.batch / pictures) as f64 + besides;
+                measured.seconds += besides * job.steps() as f64;
                 job.steps() * (config.batch / pictures)
             }
         };

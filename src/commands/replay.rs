@@ -1,6 +1,6 @@
 //! One step on given inputs, through the trainer's own code, for comparing with other trainers.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
@@ -10,16 +10,18 @@ use crate::data::Size;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::files;
+use crate::layers::Part;
 use crate::models::Architecture;
 use crate::pipeline::{Placement, Question, Request, Session, Task, Workload};
 use crate::train::gradient::{Gradient, LossScale, example};
 use crate::weights::lora::{self, transpose};
-use crate::weights::{Checkpoint, Entry, TensorFile, Tokenizer, serialize};
+use crate::weights::{Checkpoint, Lazy, TensorFile, Tokenizer, save, stream};
 
 pub struct Replay {
     pub model: PathBuf,
     pub model_options: ModelOptions,
-    pub lora: PathBuf,
+    /// Without one, the gradient is that of the denoiser's own weights.
+    pub lora: Option<PathBuf>,
     pub batch: PathBuf,
     pub out: PathBuf,
     pub hardware: Hardware,
@@ -38,21 +40,31 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let inputs: Vec<_> = replay
         .model_options
         .files()
-        .chain([&replay.model, &replay.lora, &replay.batch].map(PathBuf::as_path))
+        .chain([&replay.model, &replay.batch].map(PathBuf::as_path))
+        .chain(replay.lora.as_deref())
         .collect();
     files::check_writable(&replay.out, &inputs)?;
     let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
     let (architecture, tokenizer) = (&checkpoint.architecture, Tokenizer::of(&checkpoint, report)?);
     let Batch { size, pixels, noise, timesteps, captions } =
         Batch::read(&replay.batch, architecture)?;
-    let loaded = lora::read(&replay.lora, &checkpoint)?;
-    loaded.check_trainable(&replay.lora)?;
+    checkpoint.refuse_depth()?;
+    let mut loaded = lora::Loaded::default();
+    match &replay.lora {
+        Some(path) => {
+            loaded = lora::read(path, &checkpoint)?;
+            loaded.check_trainable(path)?;
+        }
+        None => loaded.adapters = checkpoint.models.tuned(|part| part == Part::Denoiser, false),
+    }
     tokenizer.report_cuts(&architecture.text, captions.iter().map(String::as_str), report);
 
     let (count, channels) = (captions.len(), architecture.vae.channels);
     let workload = Workload {
         batch: count,
-        held: (16 * loaded.adapters.len() + 16 * count * size[0] * size[1]) as u64,
+        held: (4 * loaded.adapters.len()
+            + 12 * (loaded.values.len() + loaded.adapters.tuned.largest())
+            + 16 * count * size[0] * size[1]) as u64,
         ..Workload::new(
             &checkpoint,
             &loaded.adapters,
@@ -89,37 +101,52 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
             )
         })
         .collect();
+    let mut slopes = vec![0.0; loaded.adapters.len()];
     let gradient = Gradient::of(
         &session.load(Task::Train, &|| ()),
         loaded.lora(),
         &examples,
         &mut LossScale::default(),
+        &mut slopes,
     )?;
 
     let [height, width] = architecture.cells(size);
     let pictures = |key: &str, all: &[Vec<f32>]| {
         let values: Vec<f32> =
             all.iter().flat_map(|picture| transpose(picture, channels)).collect();
-        Entry::new(key, DType::F32, &[count, channels, height, width], &values)
+        entry(key, &[count, channels, height, width], values)
     };
     let mut entries = vec![
         pictures("latents", &latents),
         pictures("prediction", &gradient.answers),
-        Entry::new("loss", DType::F32, &[], &[gradient.loss]),
+        entry("loss", &[], vec![gradient.loss]),
     ];
     if architecture.text.t5.is_some() {
         let states: Vec<f32> =
             examples.iter().flat_map(|example| &example.question.text.context).copied().collect();
         let [tokens, width] = architecture.text.context();
-        entries.push(Entry::new("text", DType::F32, &[count, tokens, width], &states));
+        entries.push(entry("text", &[count, tokens, width], states));
     }
-    let gradients = loaded.as_in_file(&gradient.values);
-    entries.extend(gradients.map(|(key, shape, values)| {
-        Entry::new(format!("{key}.grad"), DType::F32, &shape, &values)
-    }));
-    files::write(&replay.out, &serialize(&entries, HashMap::new()))?;
+    let gradients = loaded.as_in_file(&slopes);
+    entries.extend(
+        gradients.map(|(key, shape, values)| entry(&format!("{key}.grad"), &shape, values)),
+    );
+    for (weight, range) in &loaded.adapters.tuned.weights {
+        let values = || save::in_file_order(weight.form, &slopes[range.clone()]);
+        entries.push(Lazy::floats(
+            &format!("{}.grad", weight.name),
+            DType::F32,
+            &weight.form.file_shape(),
+            values,
+        ));
+    }
+    files::write_with(&replay.out, |file| stream(file, &entries, &BTreeMap::new()))?;
     report(Event::Saved { path: replay.out.clone() });
     Ok(())
+}
+
+fn entry<'a>(key: &str, shape: &[usize], values: Vec<f32>) -> Lazy<'a> {
+    Lazy::floats(key, DType::F32, shape, move || values.clone())
 }
 
 impl Batch {

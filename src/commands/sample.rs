@@ -43,6 +43,7 @@ pub fn draw(
         return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
     }
     let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
+    checkpoint.refuse_depth()?;
     let tokenizer = Tokenizer::of(&checkpoint, report)?;
     let texts = || prompts.iter().copied().chain(config.negative_prompt.as_deref());
     if config.model_options.max_tokens.is_none() && checkpoint.architecture.text.t5.is_none() {
@@ -56,7 +57,7 @@ pub fn draw(
     size.iter()
         .try_for_each(|side| check_side("a side of --size", *side, architecture.granule()))?;
     let noise =
-        config.noise.as_deref().map(|path| read_noise(path, architecture, size)).transpose()?;
+        config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
     let loaded = config
         .lora
         .as_ref()
@@ -127,14 +128,24 @@ fn check_steering(
     Ok(())
 }
 
-fn read_noise(path: &Path, architecture: &Architecture, size: Size) -> Result<Vec<f32>> {
+/// `count` noises, one after another, each as [h, w, C].
+pub fn read_noise(
+    path: &Path,
+    architecture: &Architecture,
+    size: Size,
+    count: usize,
+) -> Result<Vec<f32>> {
     let (noise, [height, width]) =
         (TensorFile::open(path)?.get("noise")?, architecture.cells(size));
-    let shape = [1, architecture.vae.channels, height, width];
+    let shape = [count, architecture.vae.channels, height, width];
     if noise.shape != shape {
         let cause =
             format!("holds `noise` with the shape {:?}, where {shape:?} is needed", noise.shape);
-        return Err(Error::file(path, cause, "give the --size that it was made for"));
+        return Err(Error::file(path, cause, "give the size that it was made for"));
     }
-    Ok(lora::transpose(&noise.values(), height * width))
+    Ok(noise
+        .values()
+        .chunks(architecture.latents(size))
+        .flat_map(|own| lora::transpose(own, height * width))
+        .collect())
 }

@@ -59,6 +59,10 @@ impl AdapterOptions {
         [self.dropout, self.rank_dropout, self.module_dropout]
     }
 
+    pub(crate) fn trains_text(&self) -> bool {
+        self.text || self.text_only || self.text_learning_rate.is_some()
+    }
+
     pub(super) fn check(&self) -> Result {
         self.dropouts()
             .into_iter()

@@ -32,6 +32,9 @@ pub struct LossOptions {
     pub adaptive_offset: f32,
     pub multires_levels: usize,
     pub multires_discount: f32,
+    /// The discount at the last timestep, of noise whose coarse levels fade with the timestep.
+    /// `None` is 0.9 for depth.
+    pub annealed_noise: Option<f32>,
     /// From the first up to, and without, the second.
     pub timesteps: [usize; 2],
 
@@ -83,6 +86,7 @@ impl Default for LossOptions {
             adaptive_offset: 0.0,
             multires_levels: 0,
             multires_discount: 0.3,
+            annealed_noise: None,
             timesteps: [0, 1000],
             weighting: None,
             guidance: 1.0,
@@ -91,7 +95,19 @@ impl Default for LossOptions {
 }
 
 impl LossOptions {
+    /// As Marigold does, unless other noise was asked for.
+    pub fn anneal_by_default(&mut self) {
+        self.annealed_noise = self.annealed_noise.or((self.multires_levels == 0).then_some(0.9));
+    }
+
     pub(super) fn check(&self) -> Result {
+        check_range("`loss.annealed_noise`", self.annealed_noise.unwrap_or(0.0), 0.0..=1.0)?;
+        if self.annealed_noise.is_some_and(|own| own > 0.0) && self.multires_levels > 0 {
+            return Err(Error::input(
+                "`loss.annealed_noise` and `loss.multires_levels` are two kinds of noise",
+                "leave one of them out",
+            ));
+        }
         check_range("Huber's knee", self.knee, 1e-6..=1e3)?;
         check_range("the scale of Huber's knee", self.knee_scale, 1e-3..=1e3)?;
         check_range("the prior's weight", self.prior_weight, 0.0..=1e3)?;
@@ -115,6 +131,7 @@ impl LossOptions {
             ("v_like_noise", self.v_like_noise && !is_velocity),
             ("noise_offset", self.noise_offset > 0.0 && is_flux),
             ("multires_levels", self.multires_levels > 0 && is_flux),
+            ("annealed_noise", self.annealed_noise.is_some() && is_flux),
             ("timesteps", self.timesteps != [0, 1000] && is_flux),
             ("knee_schedule", has_knee && self.knee_schedule == KneeSchedule::Snr && is_flux),
             ("weighting", self.weighting.is_some() && !is_flux),

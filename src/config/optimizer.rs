@@ -19,6 +19,8 @@ pub struct OptimizerOptions {
     pub largest_norm: f32,
     /// Saves and samples use an average of the weights, which keeps this share at each step.
     pub average: Option<f32>,
+    /// Whether a full fine-tune's master weights are bf16, rounded at random.
+    pub bf16_weights: bool,
     pub adafactor: Adafactor,
     pub prodigy: Prodigy,
 }
@@ -71,6 +73,9 @@ pub struct ScheduleOptions {
     pub cycles: Option<usize>,
     /// For a polynomial.
     pub power: Option<f32>,
+    /// For an exponential: the step at which it stops falling, and the share that is left then.
+    pub decay_steps: Option<usize>,
+    pub final_share: Option<f32>,
 }
 
 /// As transformers has them.
@@ -82,6 +87,8 @@ pub enum Shape {
     Cosine,
     Restarts,
     Polynomial,
+    /// Marigold's.
+    Exponential,
 }
 
 impl Default for OptimizerOptions {
@@ -94,6 +101,7 @@ impl Default for OptimizerOptions {
             weight_decay: None,
             largest_norm: 1.0,
             average: None,
+            bf16_weights: false,
             adafactor: Adafactor::default(),
             prodigy: Prodigy::default(),
         }
@@ -128,13 +136,6 @@ impl Default for Prodigy {
     }
 }
 
-impl OptimizerKind {
-    /// Prodigy's rate is a factor on the step that it finds, and no other's rate suits it.
-    pub fn usual_rate(self) -> f32 {
-        if self == Self::Prodigy { 1.0 } else { 2e-4 }
-    }
-}
-
 impl OptimizerOptions {
     pub fn betas(&self) -> [f32; 2] {
         let usual = if self.kind == OptimizerKind::Lion { 0.99 } else { 0.999 };
@@ -152,7 +153,8 @@ impl OptimizerOptions {
 
     /// With another optimizer, and none of this one's arguments.
     pub fn changed_to(&self, kind: OptimizerKind) -> Self {
-        Self { kind, largest_norm: self.largest_norm, average: self.average, ..Self::default() }
+        let Self { largest_norm, average, bf16_weights, .. } = *self;
+        Self { kind, largest_norm, average, bf16_weights, ..Self::default() }
     }
 
     pub fn runs_on_gpus(&self) -> bool {
@@ -182,6 +184,7 @@ impl OptimizerOptions {
                 "optimizer.prodigy",
                 *prodigy != Prodigy::default() && *kind != OptimizerKind::Prodigy,
             ),
+            ("--bf16-weights", self.bf16_weights && *kind == OptimizerKind::Prodigy),
             ("optimizer.beta2", self.beta2.is_some() && *kind == OptimizerKind::Adafactor),
             ("optimizer.epsilon", self.epsilon.is_some() && *kind == OptimizerKind::Lion),
             (
@@ -202,6 +205,15 @@ impl ScheduleOptions {
     pub(super) fn check(&self) -> Result {
         check_range("--warm-up", self.warm_up.unwrap_or(0.0), 0.0..=1e9)?;
         check_range("the schedule's cycles", self.cycles.unwrap_or(1), 1..=1_000_000)?;
+        check_range("the schedule's final share", self.final_share.unwrap_or(1.0), 1e-9..=1.0)?;
+        if (self.decay_steps.is_some() || self.final_share.is_some())
+            && self.shape != Some(Shape::Exponential)
+        {
+            return Err(Error::input(
+                "`decay_steps` and `final_share` are for an exponential schedule",
+                "add --schedule exponential",
+            ));
+        }
         check_positive("the schedule's power", self.power.unwrap_or(1.0))
     }
 }

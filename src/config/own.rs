@@ -38,7 +38,7 @@ pub fn read(mut file: Map<String, Value>) -> Result<TrainConfig> {
     let has_rate = file.contains_key("learning_rate");
     let mut config = fill(TrainConfig::new("", "", ""), file)?;
     if !has_rate {
-        config.learning_rate = config.optimizer.kind.usual_rate();
+        config.learning_rate = config.usual_rate();
     }
     config.folders = each(folders, "folders", &config.pictures)?;
     config.samples.prompts = each(prompts, "samples.prompts", &Prompt::default())?;
@@ -56,10 +56,10 @@ pub fn set(config: TrainConfig, setting: &str) -> Result<TrainConfig> {
     let value = toml::from_str::<Value>(&format!("value = {text}"));
     let (key, value) =
         (key.trim(), value.map_or_else(|_| text.into(), |mut all| all["value"].take()));
-    let had_usual_rate = config.learning_rate == config.optimizer.kind.usual_rate();
+    let had_usual_rate = config.learning_rate == config.usual_rate();
     let mut config = put(&config, key, &value)?;
-    if key == "optimizer.kind" && had_usual_rate {
-        config.learning_rate = config.optimizer.kind.usual_rate();
+    if ["optimizer.kind", "full"].contains(&key) && had_usual_rate {
+        config.learning_rate = config.usual_rate();
     }
     if let Some(key) = key.strip_prefix("pictures.") {
         config.folders =
@@ -131,6 +131,7 @@ fn put<T: Serialize + DeserializeOwned>(all: &T, key: &str, value: &Value) -> Re
         "out",
         "folder",
         "masks",
+        "depth",
         "metadata",
         "from",
         "log",

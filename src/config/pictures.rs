@@ -34,6 +34,13 @@ pub struct Pictures {
     pub masks: Option<PathBuf>,
     /// Whether a picture's own transparency does.
     pub alpha_mask: bool,
+    /// A folder of 16-bit depth maps with the same names, or a list of pairs. The run learns depth.
+    #[serde(with = "any_path::optional")]
+    pub depth: Option<PathBuf>,
+    /// The value of a metre in them.
+    pub depth_unit: f32,
+    /// In metres. Only what lies between them is valid.
+    pub depth_range: [f32; 2],
 
     /// For pictures that have none, before the run's own.
     pub caption: Option<String>,
@@ -88,6 +95,9 @@ impl Default for Pictures {
             random_crop: false,
             masks: None,
             alpha_mask: false,
+            depth: None,
+            depth_unit: 1000.0,
+            depth_range: [0.0, 1000.0],
             caption: None,
             caption_extension: None,
             metadata: None,
@@ -124,6 +134,9 @@ impl Pictures {
         check_range("the buckets' longest side", most, 16..=1 << 16)?;
         check_range("the buckets' least side", self.least_side.unwrap_or(1), 1..=most)?;
         check_range("the buckets' step", self.side_step.unwrap_or(1), 1..=512)?;
+        check_range("the value of a metre of depth", self.depth_unit, 1e-3..=1e6)?;
+        check_range("the greatest valid depth", self.depth_range[1], 1e-6..=1e9)?;
+        check_range("the least valid depth", self.depth_range[0], 0.0..=self.depth_range[1])?;
         check_range("caption dropout", self.caption_dropout, 0.0..=1.0)?;
         check_range(
             "the epochs of caption dropout",

@@ -12,7 +12,8 @@ use crate::error::Result;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Saving {
-    pub precision: Stored,
+    /// `None` is f16 for a LoRA, and for a whole model what its files have.
+    pub precision: Option<Stored>,
     pub every_epochs: Option<usize>,
     /// How many of the latest saves by steps stay, and of those by epochs. `None` is all.
     pub keep: Option<usize>,
@@ -29,7 +30,7 @@ pub struct Saving {
     pub metadata: BTreeMap<String, String>,
 }
 
-/// The type of a LoRA file's matrices.
+/// The type of the saved weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Stored {
@@ -73,6 +74,12 @@ pub struct HeldOut {
     /// With neither, it is measured ten times in the run.
     pub every: Option<usize>,
     pub every_epochs: Option<usize>,
+}
+
+impl Saving {
+    pub fn lora_precision(&self) -> Stored {
+        self.precision.unwrap_or_default()
+    }
 }
 
 impl Stored {

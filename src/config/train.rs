@@ -5,10 +5,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AdapterOptions, FlowOptions, Hardware, HeldOut, LossOptions, ModelOptions, OptimizerOptions,
-    Pictures, Prompt, Samples, Saving, ScheduleOptions, any_path, check_positive, check_range,
+    AdapterOptions, FlowOptions, Hardware, HeldOut, LossOptions, ModelOptions, OptimizerKind,
+    OptimizerOptions, Pictures, Prior, Prompt, Samples, Saving, ScheduleOptions, any_path,
+    check_positive, check_range,
 };
 use crate::error::{Error, Result};
+
+const LORA_RATE: f32 = 2e-4;
 
 /// A training run. Start from [`TrainConfig::new`], or from a file with [`TrainConfig::open`], and
 /// change what you need. A file has more settings than there are fields here.
@@ -63,6 +66,11 @@ pub struct TrainConfig {
     pub fallback: Fallback,
     /// Where to run.
     pub hardware: Hardware,
+    /// Whether the model's own weights are trained, and `out` is a checkpoint in its layout.
+    #[serde(default)]
+    pub(crate) full: bool,
+    #[serde(default)]
+    pub(crate) prior: Prior,
     /// For the folder `data`.
     #[serde(default)]
     pub(crate) pictures: Pictures,
@@ -119,7 +127,7 @@ impl TrainConfig {
             model_options: ModelOptions::default(),
             adapter: AdapterOptions::default(),
             flow: FlowOptions::default(),
-            learning_rate: OptimizerOptions::default().kind.usual_rate(),
+            learning_rate: LORA_RATE,
             seed: 0,
             caption: None,
             trigger: None,
@@ -128,6 +136,8 @@ impl TrainConfig {
             sample_every: None,
             fallback: Fallback::default(),
             hardware: Hardware::default(),
+            full: false,
+            prior: Prior::default(),
             pictures: Pictures::default(),
             folders: Vec::new(),
             optimizer: OptimizerOptions::default(),
@@ -145,11 +155,20 @@ impl TrainConfig {
         (self.batch, self.accumulated) = (each.saturating_mul(times), (times > 1).then_some(times));
     }
 
-    /// `data`, if it is named, and then the other folders.
+    /// Prodigy's rate is a factor on the step that it finds, and no other's rate suits it.
+    pub(crate) fn usual_rate(&self) -> f32 {
+        match self.optimizer.kind {
+            OptimizerKind::Prodigy => 1.0,
+            _ if self.full => 1e-5,
+            _ => LORA_RATE,
+        }
+    }
+
+    /// `data`, if it is named, then the other folders, and last that of any class pictures.
     pub(crate) fn all_pictures(&self) -> Vec<Pictures> {
         let first = Pictures { folder: self.data.clone(), ..self.pictures.clone() };
         let first = (self.data != PathBuf::new()).then_some(first);
-        first.into_iter().chain(self.folders.iter().cloned()).collect()
+        first.into_iter().chain(self.folders.iter().cloned()).chain(self.class_folder()).collect()
     }
 
     pub(crate) fn alpha(&self) -> f32 {
@@ -230,7 +249,7 @@ impl TrainConfig {
         ];
         match lacks.into_iter().find(|(is_lacking, ..)| *is_lacking) {
             Some((_, message, remedy)) => Err(Error::input(message, remedy)),
-            None => self.check_settings(),
+            None => self.check_settings().and_then(|()| self.check_kind()),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use image::{GrayImage, Luma, RgbImage, imageops};
 use serde::{Deserialize, Serialize};
 
+use super::depth::{DepthFile, DepthMap};
 use super::{Size, picture};
 use crate::config::any_path;
 use crate::error::{Error, Result};
@@ -34,6 +35,8 @@ pub enum Mask {
     Alpha,
     /// The red channel of this file, which has this hash.
     File(#[serde(with = "any_path")] PathBuf, [u8; 32]),
+    /// Where this depth map, which is to be learned, is valid.
+    Depth(DepthFile),
 }
 
 /// One way of seeing a picture.
@@ -72,7 +75,7 @@ impl Item {
                 }))
             }
             Some(Mask::Alpha) => alpha,
-            None => None,
+            Some(Mask::Depth(_)) | None => None,
         };
         let mut mask =
             whole_mask.map(|mask| picture::fit(&mask, self.scaled, self.bucket, view.crop));
@@ -83,10 +86,30 @@ impl Item {
         Ok((seen, mask))
     }
 
+    /// Its depth map as the trainer sees it, if it has one.
+    pub fn see_depth(&self, view: View) -> Result<Option<DepthMap>> {
+        Ok(self.depth()?.map(|map| map.seen(self, view)))
+    }
+
+    pub fn depth(&self) -> Result<Option<DepthMap>> {
+        let Some(Mask::Depth(file)) = self.mask.as_deref() else { return Ok(None) };
+        let bytes = picture::read(&file.path).ok().filter(|bytes| file.hash(bytes) == file.digest);
+        bytes
+            .and_then(|bytes| file.decode(&bytes, self.size).ok())
+            .map(Some)
+            .ok_or_else(|| changed(&file.path))
+    }
+
+    /// The picture as its file has it.
+    pub fn whole(&self) -> Result<RgbImage> {
+        Ok(read_again(&self.path, &self.digest)?.0)
+    }
+
     /// All that decides its mask.
     pub fn mask_digest(&self) -> &[u8] {
         match self.mask.as_deref() {
             Some(Mask::File(_, digest)) => digest,
+            Some(Mask::Depth(file)) => &file.digest,
             Some(Mask::Alpha) => b"alpha",
             None => b"",
         }
@@ -96,7 +119,9 @@ impl Item {
 fn read_again(path: &Path, digest: &[u8; 32]) -> Result<picture::Decoded> {
     let bytes = picture::read(path).ok().filter(|bytes| blake3::hash(bytes) == *digest);
     let decoded = bytes.and_then(|bytes| picture::decode(&bytes).ok());
-    decoded.ok_or_else(|| {
-        Error::file(path, "has changed since the run started", "run the command again")
-    })
+    decoded.ok_or_else(|| changed(path))
+}
+
+fn changed(path: &Path) -> Error {
+    Error::file(path, "has changed since the run started", "run the command again")
 }

@@ -1,5 +1,6 @@
 //! The files in a run's folders.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
@@ -15,28 +16,46 @@ const LITTER: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "
 pub struct Listing {
     pub options: Pictures,
     pub files: Vec<PathBuf>,
-    /// Those in the folder of masks.
+    /// Those in the folder of masks, or of depth maps.
     pub masks: Vec<PathBuf>,
+    /// Each picture's depth map, where a list names them.
+    pub pairs: HashMap<PathBuf, PathBuf>,
 }
 
 impl Listing {
-    /// Each of the run's folders. One that lies in another, as masks or samples may, is no part of it.
+    /// Each of the run's folders but that of its class pictures. One that lies in another, as masks or samples may, is no part of it.
     pub fn all(config: &TrainConfig) -> Result<Vec<Self>> {
         let all = config.all_pictures();
-        if all.is_empty() {
+        let named = &all[..all.len() - usize::from(config.class_folder().is_some())];
+        if named.is_empty() {
             return Err(Error::input("no pictures are named", "add --data with their folder"));
         }
         let samples = files::beside(&config.out, "-samples");
         let regularization = all.iter().filter(|own| own.regularization).map(|own| &own.folder);
-        let apart = all.iter().flat_map(|own| own.masks.iter().chain(&own.metadata));
-        let apart = apart.chain(regularization).chain([&samples]).chain(&config.saving.log);
+        let apart =
+            all.iter().flat_map(|own| own.masks.iter().chain(&own.depth).chain(&own.metadata));
+        let apart =
+            apart.chain(regularization).chain([&samples, &config.out]).chain(&config.saving.log);
         let apart: Vec<_> = apart.filter_map(|path| path.canonicalize().ok()).collect();
         let listing = |options: &Pictures| {
-            let masks = options.masks.as_ref().map(|masks| list(masks, &[])).transpose()?;
-            let files = list(&options.folder, &apart)?;
-            Ok(Self { options: options.clone(), files, masks: masks.unwrap_or_default() })
+            let (options, masks) =
+                (options.clone(), options.depth.as_ref().or(options.masks.as_ref()));
+            if let Some(file) = options.depth.as_ref().filter(|own| own.is_file()) {
+                let pairs: HashMap<_, _> =
+                    super::depth::pairs(file, &options.folder)?.into_iter().collect();
+                let mut files = Vec::from_iter(pairs.keys().cloned());
+                files.sort_unstable();
+                return Ok(Self { options, files, masks: Vec::new(), pairs });
+            }
+            let masks = masks.map(|masks| list(masks, &[])).transpose()?.unwrap_or_default();
+            Ok(Self {
+                files: list(&options.folder, &apart)?,
+                options,
+                masks,
+                pairs: HashMap::new(),
+            })
         };
-        all.iter().map(listing).collect()
+        named.iter().map(listing).collect()
     }
 }
 

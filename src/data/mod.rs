@@ -5,6 +5,7 @@ mod cache;
 pub mod caption;
 mod colour;
 mod dataset;
+pub mod depth;
 mod item;
 mod listing;
 mod metadata;
@@ -13,7 +14,7 @@ mod reader;
 
 pub use cache::{Cache, Key, Passing};
 pub use dataset::Dataset;
-pub use item::{Item, View};
+pub use item::{Item, Mask, View};
 pub use listing::Listing;
 pub use reader::Reader;
 

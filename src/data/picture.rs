@@ -8,8 +8,8 @@ use image::error::ImageFormatHint;
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
 use image::{
-    DynamicImage, GenericImageView, GrayImage, ImageBuffer, ImageDecoder, ImageError, ImageFormat,
-    ImageReader, Luma, Pixel, RgbImage,
+    DynamicImage, EncodableLayout, GenericImageView, GrayImage, ImageBuffer, ImageDecoder,
+    ImageError, ImageFormat, ImageReader, Luma, Pixel, PixelWithColorType, RgbImage,
 };
 
 use super::{Size, colour};
@@ -86,6 +86,15 @@ pub fn fit<P: Pixel<Subpixel = u8> + 'static>(
     imageops::resize(&*part, bucket[1] as u32, bucket[0] as u32, FilterType::Lanczos3)
 }
 
+/// Demands that a file of this width and height have the shape of a picture of `size`.
+pub fn check_shape((width, height): (u32, u32), size: Size) -> Result<(), Flaw> {
+    let stretch = f64::from(width) * size[0] as f64 / (f64::from(height) * size[1] as f64);
+    if (stretch - 1.0).abs() > 0.02 {
+        return Err(format!("is {width} × {height}, which is another shape"));
+    }
+    Ok(())
+}
+
 /// [H, W, 3] in −1…1.
 pub fn to_values(picture: &RgbImage) -> Vec<f32> {
     picture.iter().map(|value| f32::from(*value) / 127.5 - 1.0).collect()
@@ -108,7 +117,11 @@ pub fn from_values([height, width]: Size, values: &[f32]) -> RgbImage {
         .expect("there are three values for each pixel")
 }
 
-pub fn write_png(path: &Path, picture: &RgbImage) -> Result {
+pub fn write_png<P>(path: &Path, picture: &ImageBuffer<P, Vec<P::Subpixel>>) -> Result
+where
+    P: PixelWithColorType,
+    [P::Subpixel]: EncodableLayout,
+{
     let mut bytes = Cursor::new(Vec::new());
     picture.write_to(&mut bytes, ImageFormat::Png).map_err(|error| Error::writing(path, error))?;
     files::write(path, bytes.get_ref())

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::buckets::Buckets;
+use super::depth::DepthFile;
 use super::item::{Item, Mask};
 use super::listing::{Companions, Listing, no_pictures};
 use super::metadata::Metadata;
@@ -79,7 +80,7 @@ impl Reader<'_> {
         buckets: &Buckets,
         items: &mut Vec<Item>,
     ) -> Result {
-        let (Listing { options, mut files, masks }, first) = (listing, items.len());
+        let (Listing { options, mut files, masks, mut pairs }, first) = (listing, items.len());
         let (mut captions, mut masks) =
             (Captions::gather(&options, &mut files)?, Companions::new(masks));
         let sizes: Vec<_> = files.par_iter().map(|path| picture::measure(path)).collect();
@@ -87,7 +88,7 @@ impl Reader<'_> {
         items.reserve_exact(files.len());
         for (path, size) in files.into_iter().zip(sizes) {
             let (written, inner) = (
-                captions.take(&path, self.report)?,
+                if options.depth.is_some() { None } else { captions.take(&path, self.report)? },
                 path.strip_prefix(&options.folder).unwrap_or(&path),
             );
             let found = size.and_then(|size| Ok((size, subfolder(inner, options.subfolders)?)));
@@ -106,18 +107,28 @@ impl Reader<'_> {
                 self.config.caption.as_deref(),
             ];
             let text = texts.into_iter().flatten().find(|text| !text.is_empty());
+            // A depth model is told nothing.
+            let text = if options.depth.is_some() { Some("") } else { text };
             bare.count_if(text.is_none() && self.config.caption.is_none(), &path);
             let trigger = self.config.trigger.as_deref().filter(|_| !options.regularization);
             let caption =
                 caption::triggered(text.unwrap_or_default(), trigger.unwrap_or_default().trim());
 
-            let places = options.masks.iter().flat_map(|masks| {
-                [inner, inner.file_name().map_or(inner, Path::new)].map(|own| masks.join(own))
-            });
-            let file = places
-                .into_iter()
-                .find_map(|place| Some(Mask::File(masks.take(&place, &[])?.into(), [0; 32])));
-            let mask = file.or(options.alpha_mask.then_some(Mask::Alpha)).map(Box::new);
+            let places =
+                options.depth.as_ref().or(options.masks.as_ref()).into_iter().flat_map(|masks| {
+                    [inner, inner.file_name().map_or(inner, Path::new)].map(|own| masks.join(own))
+                });
+            let file = places.into_iter().find_map(|place| Some(masks.take(&place, &[])?.into()));
+            let mask = match (pairs.remove(&path).or(file), &options.depth) {
+                (Some(file), Some(_)) => Some(Mask::Depth(DepthFile::new(file, &options))),
+                (None, Some(maps)) => {
+                    (self.skip)(&path, &format!("has no depth map in `{}`", maps.display()));
+                    continue;
+                }
+                (Some(file), None) => Some(Mask::File(file, [0; 32])),
+                (None, None) => options.alpha_mask.then_some(Mask::Alpha),
+            };
+            let mask = mask.map(Box::new);
             unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
             let ((bucket, scaled), repeats) = (buckets.fit(size), repeats * options.repeats);
             items.push(Item {
@@ -254,26 +265,29 @@ fn subfolder(inner: &Path, meaning: Subfolders) -> Result<(usize, &str), picture
 }
 
 fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture::Flaw> {
-    let (bytes, mut mask_bytes) = (picture::read(&item.path)?, None);
+    let bytes = picture::read(&item.path)?;
     item.digest = blake3::hash(&bytes).into();
-    let of_mask = |path: &Path, flaw| format!("has a mask, `{}`, that {flaw}", path.display());
-    if let Some(Mask::File(path, digest)) = item.mask.as_deref_mut() {
-        let own = mask_bytes.insert(picture::read(path).map_err(|flaw| of_mask(path, flaw))?);
-        *digest = blake3::hash(own).into();
+    let (what, path) = match item.mask.as_deref() {
+        Some(Mask::File(path, _)) => ("mask", path.clone()),
+        Some(Mask::Depth(file)) => ("depth map", file.path.clone()),
+        _ if known(item) => return Ok(()),
+        _ => return picture::decode(&bytes).map(drop),
+    };
+    let of_mask = |flaw| format!("has a {what}, `{}`, that {flaw}", path.display());
+    let own = picture::read(&path).map_err(of_mask)?;
+    match item.mask.as_deref_mut() {
+        Some(Mask::File(_, digest)) => *digest = blake3::hash(&own).into(),
+        Some(Mask::Depth(file)) => file.digest = file.hash(&own),
+        _ => {}
     }
     if known(item) {
         return Ok(());
     }
     picture::decode(&bytes)?;
-    let (Some(Mask::File(path, _)), Some(bytes)) = (item.mask.as_deref(), mask_bytes) else {
-        return Ok(());
-    };
-    let (width, height) =
-        picture::decode(&bytes).map_err(|flaw| of_mask(path, flaw))?.0.dimensions();
-    let stretch =
-        f64::from(width) * item.size[0] as f64 / (f64::from(height) * item.size[1] as f64);
-    if (stretch - 1.0).abs() > 0.02 {
-        return Err(of_mask(path, format!("is {width} × {height}, which is another shape")));
+    match item.mask.as_deref() {
+        Some(Mask::Depth(file)) => file.decode(&own, item.size).map(drop),
+        _ => picture::decode(&own)
+            .and_then(|(mask, _)| picture::check_shape(mask.dimensions(), item.size)),
     }
-    Ok(())
+    .map_err(of_mask)
 }

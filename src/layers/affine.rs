@@ -119,11 +119,19 @@ impl Affine {
     }
 
     /// Adds to the gradients of the weight and the bias.
-    fn differentiate(self, x: &Tensor, grad: &Tensor, window: Option<Convolution>, sums: &mut Sums) {
+    fn differentiate(
+        self,
+        x: &Tensor,
+        grad: &Tensor,
+        window: Option<Convolution>,
+        sums: &mut Sums,
+    ) {
         self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
         let zeros = || pointwise::zeros(x.device(), &self.form.device_shape(), DType::F32);
-        let (sum, each) =
-            (sums.weights[self.weight].get_or_insert_with(zeros), self.form.count() / self.form.taps());
+        let (sum, each) = (
+            sums.weights[self.weight].get_or_insert_with(zeros),
+            self.form.count() / self.form.taps(),
+        );
         for tap in 0..self.form.taps() {
             let grad = window.map_or(grad.clone(), |window| product::unfold_tap(grad, window, tap));
             Product::new(Matrix::of(&grad).t(), Matrix::of(x)).add_to(sum, tap * each);

@@ -34,17 +34,16 @@ impl Pass<'_> {
             vec![bound.run(wholes.iter().map(|whole| chunk(whole, &rows)).collect(), forward)]
         })
         .remove(0);
-        let tracked = nodes.iter().any(Option::is_some) || self.bound.adapters.is_some() || self.bound.is_tuned;
+        let tracked = nodes.iter().any(Option::is_some)
+            || self.bound.adapters.is_some()
+            || self.bound.is_tuned;
         self.result(out, tracked, move |grad, backward| {
             let gradients = in_chunks(&tokens, each, |rows| {
                 let bound = Bound { chunk: Some((rows.start, all)), ..backward.bound };
                 let inputs = wholes.iter().map(|whole| (chunk(whole, &rows), true)).collect();
                 let (_, recording) = bound.record(inputs, forward);
-                let gradients = recording.backward(
-                    chunk(&grad, &rows),
-                    bound,
-                    backward.sums.again(),
-                );
+                let gradients =
+                    recording.backward(chunk(&grad, &rows), bound, backward.sums.again());
                 gradients
                     .into_iter()
                     .map(|gradient| gradient.expect("the layers use their inputs"))

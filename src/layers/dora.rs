@@ -43,7 +43,7 @@ pub(super) fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
     let (x, node) = x.into_parts();
     pass.result(times(&x, &gains), true, move |grad, backward| {
         let bound = backward.bound;
-        if let Some(sum) = backward.adapter_gradient.as_deref_mut() {
+        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
             let (flat, _) = bound.adapter(layer.weight).expect("a DoRA is an adapter");
             let of_magnitudes = times(&sum_rows(&grad, Some(&x), 1), &inverse);
             add_at(sum, at, 1.0, &of_magnitudes);

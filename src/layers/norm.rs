@@ -76,11 +76,20 @@ impl Norm {
             if backward.bound.is_tuned {
                 let linear = GroupNorm { silu: false, ..kernel.clone() };
                 let inner = match self.silu {
-                    true => pointwise::activate(Activation::Silu, &linear.apply(&x, &moments), Some(&grad)),
+                    true => pointwise::activate(
+                        Activation::Silu,
+                        &linear.apply(&x, &moments),
+                        Some(&grad),
+                    ),
                     false => grad.clone(),
                 };
                 let [weight, bias] = [1.0, 0.0].map(|value| {
-                    Tensor::from_values(x.device(), &[x.width()], DType::F32, &vec![value; x.width()])
+                    Tensor::from_values(
+                        x.device(),
+                        &[x.width()],
+                        DType::F32,
+                        &vec![value; x.width()],
+                    )
                 });
                 let normal = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
                 self.differentiate(&normal, &inner, &mut backward.sums);

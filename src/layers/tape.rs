@@ -80,8 +80,7 @@ impl Recording {
         bound: Bound<'a>,
         sums: Sums<'a>,
     ) -> Vec<Option<Tensor>> {
-        let mut backward =
-            Backward { bound, sums, gradients: vec![None; self.steps.len()] };
+        let mut backward = Backward { bound, sums, gradients: vec![None; self.steps.len()] };
         backward.add(self.output, || grad);
         for (node, step) in self.steps.into_iter().enumerate().rev() {
             if let Some(step) = step

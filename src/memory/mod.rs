@@ -3,7 +3,7 @@
 mod banks;
 mod cost;
 mod executor;
-pub mod list;
+mod list;
 mod plan;
 mod planner;
 mod run;
@@ -14,7 +14,7 @@ mod tests;
 pub use banks::{Bank, send};
 pub use cost::{Footprint, Rates, StageCost};
 pub use executor::{Executor, Source, Types};
-pub use list::{List, release};
+pub use list::{List, PIECE, each_piece, release};
 pub use plan::{Activations, Home, Plan, StagePlan};
 pub use planner::{Budget, Problem, fastest, leanest};
 pub use run::{Lora, Run};

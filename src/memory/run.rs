@@ -235,7 +235,11 @@ impl<'a> Run<'a> {
                     Saved::Inputs(inputs) => self.record(index, bound, inputs).1,
                     Saved::Parked(_) => self.record(index, bound, returned).1,
                 };
-                recording.backward(grad, bound, Sums { adapters: sum.flatten(), weights: &mut of_weights })
+                recording.backward(
+                    grad,
+                    bound,
+                    Sums { adapters: sum.flatten(), weights: &mut of_weights },
+                )
             });
             for (&value, gradient) in model.stages[index].inputs.iter().zip(of_inputs) {
                 gradients[value] = gradients[value]

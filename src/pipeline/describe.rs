@@ -61,8 +61,9 @@ impl Placement {
 
     fn stages(&self, workload: &Workload) -> Vec<PlacedStage> {
         let Phase { plan, types, .. } = self.phase(Task::Train);
-        let bytes =
-            |weight: &Weight| workload.weights(&[]).storage(weight, *types).bytes(weight.form) as u64;
+        let bytes = |weight: &Weight| {
+            workload.weights(&[]).storage(weight, *types).bytes(weight.form) as u64
+        };
         let stages = workload.model(Task::Train).stages.iter().zip(&plan.stages);
         stages
             .filter(|(stage, _)| !stage.weights.is_empty())
@@ -87,8 +88,13 @@ impl Placement {
 
     fn means(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
         let (all, batch) = (plan.stages.len(), workload.batch);
-        let is_tuned = workload.model(*task).weights().any(|own| workload.adapters.tuned.range(own).is_some());
-        let from_source = if is_tuned { "stream their weights from the master copy" } else { "stream their weights from the file" };
+        let is_tuned =
+            workload.model(*task).weights().any(|own| workload.adapters.tuned.range(own).is_some());
+        let from_source = if is_tuned {
+            "stream their weights from the master copy"
+        } else {
+            "stream their weights from the file"
+        };
         let counts = [
             (plan.count(|stage| stage.activations != Activations::Keep), "are recomputed"),
             (
@@ -212,11 +218,13 @@ impl Placement {
             )
         });
         match gain.filter(|(gain, _)| *gain >= 1.05) {
-            Some((gain, room)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => format!(
-                "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
-                describe(room.vram),
-                describe(room.ram)
-            ),
+            Some((gain, room)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => {
+                format!(
+                    "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
+                    describe(room.vram),
+                    describe(room.ram)
+                )
+            }
             Some((gain, room)) if self.target.is_cpu() => format!(
                 "With {} on the host, steps would be about {gain:.1} times as fast.",
                 describe(room.ram)

@@ -121,7 +121,10 @@ impl Passes<'_> {
             (Role::Latents, Denoiser::Unet(unet)) if unet.is_depth => {
                 let fill = |Question { picture, noisy, .. }: &Question, _| {
                     let cells = picture.chunks(unet.channels).zip(noisy.chunks(unet.channels));
-                    cells.flat_map(|(picture, noisy)| picture.iter().chain(noisy)).copied().collect()
+                    cells
+                        .flat_map(|(picture, noisy)| picture.iter().chain(noisy))
+                        .copied()
+                        .collect()
                 };
                 (vec![count, cells[0], cells[1], unet.inputs()], Box::new(fill))
             }
@@ -175,8 +178,8 @@ impl Passes<'_> {
             (Role::Words(Part::Clip(index)), _) => {
                 let (clip, [words, places]) = (&text.clips[index], text.clips[index].tables(index));
                 let fill = move |question: &Question, _| {
-                    let words = weights
-                        .look_up(&words, question.text.tokens.clips[index].iter().copied());
+                    let words =
+                        weights.look_up(&words, question.text.tokens.clips[index].iter().copied());
                     let places = weights.look_up(&places, 0..text.places());
                     words
                         .iter()

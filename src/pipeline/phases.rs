@@ -42,7 +42,9 @@ impl Workload<'_> {
     pub fn plan(&self, target: &Target, room: Room) -> Option<Vec<Phase>> {
         let mut levels = self.lists.levels().iter();
         let mut phases = levels.find_map(|spill| self.plan_with(*spill, target, room))?;
-        for Phase { footprint, spill, .. } in phases.iter_mut().filter(|own| own.task == Task::Train) {
+        for Phase { footprint, spill, .. } in
+            phases.iter_mut().filter(|own| own.task == Task::Train)
+        {
             footprint.seconds += 2.0 * self.lists.on_disk(*spill) as f64 / Rates::FILE;
         }
         Some(phases)
@@ -186,7 +188,8 @@ impl Workload<'_> {
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
         let seconds = target.rates().seconds(device.take_work()) * passes_in_step as f64;
         // A full fine-tune's weights change, so each step loads them again.
-        let seconds = seconds + if is_full && task == Task::Train { target.rates().seconds(loading) } else { 0.0 };
+        let seconds = seconds
+            + if is_full && task == Task::Train { target.rates().seconds(loading) } else { 0.0 };
         let read = passes.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
             self.rehearse(task, &passes, size, 1, &mut [])?;

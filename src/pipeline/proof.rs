@@ -17,9 +17,15 @@ const SIZE: [usize; 2] = [24, 16];
 
 /// Takes the step of a LoRA or of a full fine-tune on `device`, within
 /// [`lorakiln_shaders::check::MEMORY`].
-pub fn whole_step(family: Family, is_full: bool, device: &Device, types: Types) -> Result<(), Fault> {
+pub fn whole_step(
+    family: Family,
+    is_full: bool,
+    device: &Device,
+    types: Types,
+) -> Result<(), Fault> {
     let kernel = "a whole training step";
-    let error = distance(family, is_full, device, types).map_err(|error| Fault::Failed { kernel, error })?;
+    let error = distance(family, is_full, device, types)
+        .map_err(|error| Fault::Failed { kernel, error })?;
     let limit = match types.activations {
         DType::F32 => 1e-3,
         DType::F16 => 3e-2,
@@ -29,7 +35,12 @@ pub fn whole_step(family: Family, is_full: bool, device: &Device, types: Types) 
 }
 
 /// The larger relative error, of the predictions and of the gradient.
-fn distance(family: Family, is_full: bool, device: &Device, types: Types) -> Result<f32, DeviceError> {
+fn distance(
+    family: Family,
+    is_full: bool,
+    device: &Device,
+    types: Types,
+) -> Result<f32, DeviceError> {
     let checkpoint = Checkpoint::made_up(architecture(family));
     let lora = checkpoint.models.adapters(|weight| {
         let is_wanted = weight.part == Part::Denoiser
@@ -38,7 +49,8 @@ fn distance(family: Family, is_full: bool, device: &Device, types: Types) -> Res
         is_wanted.then(|| Choice { name: weight.name.clone(), rank: 4, alpha: 4.0, dora: false })
     });
     let values = random::uniform(&mut random::generator(0, "proof", &[]), lora.len(), 0.1);
-    let adapters = if is_full { checkpoint.models.tuned(|part| part == Part::Denoiser, false) } else { lora };
+    let adapters =
+        if is_full { checkpoint.models.tuned(|part| part == Part::Denoiser, false) } else { lora };
     let examples = [0, 1].map(|place| example(&checkpoint.architecture, place));
     let workload = Workload::new(&checkpoint, &adapters, &[Task::Train], &[SIZE]);
     let stage = StagePlan { activations: Activations::Recompute, ..StagePlan::default() };
@@ -96,7 +108,9 @@ mod tests {
     #[test]
     fn the_step_fits_the_self_checks_memory_and_passes_in_every_type() {
         for family in [Family::Sd1, Family::Sd2, Family::Sdxl, Family::Flux] {
-            for (activations, is_full) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
+            for (activations, is_full) in
+                DType::ALL.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)])
+            {
                 let types = Types { activations, native: [true; 3], quantize: None };
                 let dry = Device::dry_gpu(1 << 27);
                 distance(family, is_full, &dry, types).ok();

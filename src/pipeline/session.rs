@@ -100,8 +100,14 @@ impl<'a> Session<'a> {
     }
 
     /// The same with the run's `values`, which a full fine-tune's weights are read from.
-    pub fn load_trained<'b>(&'b self, task: Task, values: &'b [f32], tick: &'b dyn Fn()) -> Passes<'b> {
-        let (Phase { types, plan, .. }, workload) = (self.placement.phase(task), &self.request.workload);
+    pub fn load_trained<'b>(
+        &'b self,
+        task: Task,
+        values: &'b [f32],
+        tick: &'b dyn Fn(),
+    ) -> Passes<'b> {
+        let (Phase { types, plan, .. }, workload) =
+            (self.placement.phase(task), &self.request.workload);
         let (weights, model) = (workload.weights(values), workload.model(task));
         Passes::load(weights, model, *types, plan, &self.placement.device, tick)
     }

@@ -151,7 +151,8 @@ impl<'a> Workload<'a> {
             let picture = if architecture.is_depth() { latents() } else { Vec::new() };
             Question { noisy: latents(), picture, timestep: 500.0, ..Question::new(size, text) }
         };
-        let has_lora = !matches!(task, Task::Encode | Task::Decode) && self.adapters.tuned.is_empty();
+        let has_lora =
+            !matches!(task, Task::Encode | Task::Decode) && self.adapters.tuned.is_empty();
         let values = zeros(if has_lora { self.adapters.len() } else { 0 });
         let mut resident = Resident::place(passes, self.adapters, [&values; 3]);
         let lora = Lora { adapters: self.adapters, values: &values };
@@ -174,12 +175,7 @@ impl<'a> Workload<'a> {
                         resident.differentiate(&examples, 1.0)?;
                         resident.update(0..self.adapters.len(), AdamW::IDLE);
                     }
-                    None => drop(passes.differentiate(
-                        lora,
-                        &examples,
-                        1.0,
-                        gradient,
-                    )?),
+                    None => drop(passes.differentiate(lora, &examples, 1.0, gradient)?),
                 }
             }
         }

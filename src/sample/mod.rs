@@ -62,8 +62,21 @@ pub fn draw(
     drawings: &[Drawing],
     tick: &dyn Fn(),
 ) -> Result<Vec<RgbImage>> {
+    let progress = |done, total| (session.request.report)(Event::progress("drawing", done, total));
+    draw_with(session, tokenizer, lora, drawings, tick, &progress)
+}
+
+/// The same, with `progress` told of the denoiser's steps so far and in all.
+pub fn draw_with(
+    session: &Session,
+    tokenizer: &Tokenizer,
+    lora: Lora,
+    drawings: &[Drawing],
+    tick: &dyn Fn(),
+    progress: &dyn Fn(usize, usize),
+) -> Result<Vec<RgbImage>> {
     let texts = read(session, tokenizer, lora, drawings, tick)?;
-    let all_latents = denoise(session, lora, drawings, texts, tick)?;
+    let all_latents = denoise(session, lora, drawings, texts, tick, progress)?;
     let passes = session.load(Task::Decode, tick);
     let decode = |(drawing, latents): (&Drawing, Vec<f32>)| {
         let pixels = passes.decode(drawing.size, &latents).map_err(from_device)?;
@@ -118,6 +131,7 @@ fn denoise(
     drawings: &[Drawing],
     texts: Vec<(Text, Option<Text>)>,
     tick: &dyn Fn(),
+    progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Vec<f32>>> {
     let passes = session.load_trained(Task::Denoise, lora.values, tick);
     let (architecture, run) = (&passes.checkpoint.architecture, passes.executor.start(Some(lora)));
@@ -156,7 +170,7 @@ fn denoise(
                 answer = blend((guidance, 1.0 - guidance), &answer, &plain);
             }
             done += 1;
-            (session.request.report)(Event::progress("drawing", done, total));
+            progress(done, total);
             Ok(answer)
         };
         route.follow(&start, |step| normal("ancestral", &[step]), ask).map_err(from_device)

@@ -150,6 +150,7 @@ impl<'a> Encodings<'a> {
     }
 
     /// For each cell its means and then its deviations, and any mask, with a weight for each cell.
+    /// With depth, a cell has the depth's means and then the picture's.
     pub fn picture(&self, item: &Item, view: View) -> Result<(Vec<f32>, Option<Vec<f32>>)> {
         let mut moments = self.get(self.pictures.key(item, view))?;
         let mask = moments.split_off(2 * self.job.checkpoint.architecture.latents(item.bucket));
@@ -189,8 +190,8 @@ impl<'a> Encodings<'a> {
         tick: &dyn Fn(),
         keep: &mut dyn FnMut(Key, &[f32]) -> Result,
     ) -> Result {
-        let (report, factor) =
-            (session.request.report, self.job.checkpoint.architecture.vae.factor());
+        let (report, vae) = (session.request.report, &self.job.checkpoint.architecture.vae);
+        let (factor, channels) = (vae.factor(), vae.channels);
         if !captions.is_empty() {
             let passes = session.load(Task::ReadText, tick);
             for (index, caption) in captions.iter().enumerate() {
@@ -210,13 +211,32 @@ impl<'a> Encodings<'a> {
         let (sender, seen) = mpsc::sync_channel(0);
         thread::scope(|scope| {
             scope.spawn(move || {
-                views.iter().try_for_each(|(item, view)| sender.send(item.see(*view)).ok())
+                views.iter().try_for_each(|(item, view)| {
+                    sender.send((item.see(*view), item.see_depth(*view))).ok()
+                })
             });
-            for (index, ((item, view), seen)) in views.iter().zip(seen).enumerate() {
+            for (index, ((item, view), (seen, depth))) in views.iter().zip(seen).enumerate() {
                 let (colours, mask) = seen?;
-                let mut values = passes
-                    .encode(item.bucket, &picture::to_values(&colours))
-                    .map_err(from_device)?;
+                let encode =
+                    |pixels: &[f32]| passes.encode(item.bucket, pixels).map_err(from_device);
+                let mut values = encode(&picture::to_values(&colours))?;
+                if let Some(depth) = depth? {
+                    let of_depth = encode(&depth.normalized())?;
+                    let cells = values.chunks(2 * channels).zip(of_depth.chunks(2 * channels));
+                    values = cells
+                        .flat_map(|(picture, depth)| {
+                            [&depth[..channels], &picture[..channels]].concat()
+                        })
+                        .collect();
+                    let valid = depth.valid_cells(factor);
+                    if !valid.contains(&1.0) {
+                        report(Event::notice(format!(
+                            "`{}` teaches nothing, as no square of {factor} pixels in its depth map is wholly valid",
+                            item.path.display()
+                        )));
+                    }
+                    values.extend(valid);
+                }
                 values.extend(mask.iter().flat_map(|mask| picture::cell_means(mask, factor)));
                 keep(self.pictures.key(item, *view), self.finite(&values, "VAE")?)?;
                 report(Event::progress("encoding pictures", index + 1, views.len()));

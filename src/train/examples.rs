@@ -16,7 +16,25 @@ use crate::pipeline::{Question, Session, Task};
 /// Each held-out picture is measured at these.
 const TIMESTEPS: [f32; 4] = [200.0, 400.0, 600.0, 800.0];
 
-pub fn of(job: &Job, encodings: &Encodings, draw: &Draw) -> Result<Example> {
+pub fn of_step(job: &Job, encodings: &Encodings, draws: &[Draw]) -> Result<Vec<Example>> {
+    let (mut examples, valid): (Vec<_>, Vec<_>) =
+        draws.iter().map(|draw| of(job, encodings, draw)).collect::<Result<_>>()?;
+    if job.checkpoint.architecture.is_depth() {
+        // The loss is the mean over the whole batch's valid cells, however it is split.
+        let each = (valid.iter().sum::<f64>() / draws.len() as f64).max(f64::MIN_POSITIVE);
+        for Example { weights, .. } in &mut examples {
+            let factor = weights.len() as f64 / each;
+            weights
+                .iter_mut()
+                .filter(|weight| **weight > 0.0)
+                .for_each(|weight| *weight *= factor as f32);
+        }
+    }
+    Ok(examples)
+}
+
+/// A picture's example, and how many of its elements are within its mask.
+fn of(job: &Job, encodings: &Encodings, draw: &Draw) -> Result<(Example, f64)> {
     let (config, architecture, turn) = (&job.config, &job.checkpoint.architecture, draw.turn);
     let (schedule, patches) = (&architecture.schedule, architecture.patches(draw.item.bucket));
     let timestep = timesteps::draw(schedule, config, patches, &mut turn.generator("timestep"));
@@ -29,7 +47,9 @@ pub fn of(job: &Job, encodings: &Encodings, draw: &Draw) -> Result<Example> {
         &turn,
     );
     let seed = turn.generator("dropout").random_range(0..1 << 24);
-    Ok(Example { dropout: Dropout { rates: config.adapter.dropouts(), seed }, ..example })
+    let cells: f64 = latents.mask.iter().flatten().copied().map(f64::from).sum();
+    let dropout = Dropout { rates: config.adapter.dropouts(), seed };
+    Ok((Example { dropout, ..example }, cells * architecture.vae.channels as f64))
 }
 
 /// Their mean squared error within their masks, with the same noise each time.
@@ -53,14 +73,14 @@ pub fn held_out_loss(
         let mut asked =
             draws.iter().map(|draw| ask(job, encodings, draw)).collect::<Result<Vec<_>>>()?;
         if job.adapters.text_start().is_some() {
-            let passes = session.load(Task::ReadText, tick);
+            let passes = session.load_trained(Task::ReadText, lora.values, tick);
             for (question, _) in &mut asked {
                 question.text = passes
                     .read_text(Some(lora), question.text.tokens.clone())
                     .map_err(from_device)?;
             }
         }
-        let passes = session.load(Task::Denoise, tick);
+        let passes = session.load_trained(Task::Denoise, lora.values, tick);
         let run = passes.executor.start(Some(lora));
         for (draw, (question, latents)) in draws.iter().zip(asked) {
             for timestep in TIMESTEPS {
@@ -76,7 +96,8 @@ pub fn held_out_loss(
 /// The held-out pictures whose encodings are in memory at a time.
 pub const HELD: usize = 16;
 
-/// A question that lacks its timestep, and latents drawn from the VAE's posterior.
+/// A question that lacks its timestep, and latents: drawn from the VAE's posterior, or for depth
+/// its means.
 fn ask(job: &Job, encodings: &Encodings, draw: &Draw) -> Result<(Question, Latents)> {
     let (Draw { item, turn, view, caption }, architecture) = (draw, &job.checkpoint.architecture);
     let ((moments, mask), channels) = (encodings.picture(item, *view)?, architecture.vae.channels);
@@ -84,12 +105,19 @@ fn ask(job: &Job, encodings: &Encodings, draw: &Draw) -> Result<(Question, Laten
         .chunks(2 * channels)
         .flat_map(|cell| cell[..channels].iter().zip(&cell[channels..]));
     let draws = turn.normal("posterior", moments.len() / 2);
+    let (values, picture) = match architecture.is_depth() {
+        true => cells.map(|(depth, picture)| (*depth, *picture)).unzip(),
+        false => (
+            cells.zip(draws).map(|((mean, deviation), draw)| mean + deviation * draw).collect(),
+            Vec::new(),
+        ),
+    };
     let latents = Latents {
-        values: cells.zip(draws).map(|((mean, deviation), draw)| mean + deviation * draw).collect(),
+        values,
         cells: architecture.cells(item.bucket),
         mask,
         is_regularization: job.folders[item.folder].regularization,
     };
     let question = Question::new(item.bucket, encodings.text(caption)?);
-    Ok((Question { original: item.size, crop: item.cut(*view), ..question }, latents))
+    Ok((Question { picture, original: item.size, crop: item.cut(*view), ..question }, latents))
 }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, from_device};
-use crate::memory::Lora;
+use crate::memory::{Lora, PIECE, release};
 use crate::models::Schedule;
 use crate::pipeline::Question;
 use crate::pipeline::passes::{Example, Passes};
@@ -47,44 +47,51 @@ impl LossScale {
 /// A batch's results, all read back and found finite.
 pub struct Gradient {
     pub loss: f32,
-    /// In the order of the LoRA's values. It is empty if the gradient stays on the device.
-    pub values: Vec<f32>,
     pub norm: f32,
     pub answers: Vec<Vec<f32>>,
 }
 
 impl Gradient {
+    /// Leaves the gradient in `values`, in the order of the flat list.
     pub fn of(
         passes: &Passes,
         lora: Lora,
         examples: &[Example],
         scale: &mut LossScale,
+        values: &mut [f32],
     ) -> Result<Self> {
         Self::sound(passes, examples, scale, |factor| {
-            let mut values = vec![0.0; lora.values.len()];
-            let answers = passes.differentiate(lora, examples, factor, &mut values)?;
+            for piece in values.chunks_mut(PIECE) {
+                piece.par_chunks_mut(1 << 16).for_each(|part| part.fill(0.0));
+                release(piece);
+            }
+            let answers = passes.differentiate(lora, examples, factor, values)?;
             let unscale = |part: &mut [f32]| {
                 part.iter_mut().for_each(|value| *value /= factor);
                 part.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>()
             };
             // Parts of a fixed size, summed in order, give one norm on any number of threads.
-            let squares: Vec<_> = values.par_chunks_mut(1 << 16).map(unscale).collect();
-            Ok((answers, values, squares.iter().sum::<f64>().sqrt() as f32))
+            let mut squares = Vec::new();
+            for piece in values.chunks_mut(PIECE) {
+                squares.par_extend(piece.par_chunks_mut(1 << 16).map(unscale));
+                release(piece);
+            }
+            Ok((answers, squares.iter().sum::<f64>().sqrt() as f32))
         })
     }
 
-    /// `attempt` takes the loss's scale, and gives the answers, the values and their norm.
+    /// `attempt` takes the loss's scale, and gives the answers and the gradient's norm.
     /// A batch that overflows f16 is done again at half the scale, so that none is ever skipped.
     pub fn sound(
         passes: &Passes,
         examples: &[Example],
         scale: &mut LossScale,
-        mut attempt: impl FnMut(f32) -> Result<(Vec<Vec<f32>>, Vec<f32>, f32), DeviceError>,
+        mut attempt: impl FnMut(f32) -> Result<(Vec<Vec<f32>>, f32), DeviceError>,
     ) -> Result<Self> {
         let scaled = passes.executor.types.activations == DType::F16;
         loop {
             let factor = if scaled { scale.factor } else { 1.0 };
-            let (answers, values, norm) = attempt(factor).map_err(from_device)?;
+            let (answers, norm) = attempt(factor).map_err(from_device)?;
             let losses =
                 examples.iter().zip(&answers).map(|(example, answer)| example.loss(answer));
             let loss = (losses.sum::<f64>() / examples.len() as f64) as f32;
@@ -92,7 +99,7 @@ impl Gradient {
                 if scaled {
                     scale.after_sound_step();
                 }
-                return Ok(Self { loss, values, norm, answers });
+                return Ok(Self { loss, norm, answers });
             }
             if !loss.is_finite() || factor <= 1.0 {
                 let what = if loss.is_finite() { "gradient" } else { "loss" };

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use super::gradient::LossScale;
 use super::optimizer::{Optimizer, Shape, first_values};
 use super::snapshot::Snapshot;
 use super::state::State;
@@ -15,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Forecast};
 use crate::layers::{Adapters, Part};
 use crate::models::{Family, Objective, Role};
-use crate::pipeline::{Placement, Request, Task, Workload};
+use crate::pipeline::{Lists, Placement, Request, Task, Workload};
 use crate::weights::{Checkpoint, lora};
 
 pub struct Job {
@@ -57,11 +56,27 @@ impl Job {
         };
         let reader = Reader { config, report, skip: &skip };
         let items = reader.scan(listings, job.resolution(), granule)?;
-        let dataset = Dataset::new(sift(&job.checkpoint, &reader, items)?, &reader)?;
+        let mut items = sift(&job.checkpoint, &reader, items)?;
+        job.add_class_pictures(&mut items);
+        let dataset = Dataset::new(items, &reader)?;
         Ok(Self { epoch_len: dataset.epoch_len(), dataset, ..job })
     }
 
-    pub fn new(config: TrainConfig, checkpoint: Checkpoint, dataset: Dataset) -> Result<Self> {
+    pub fn new(
+        mut config: TrainConfig,
+        mut checkpoint: Checkpoint,
+        dataset: Dataset,
+    ) -> Result<Self> {
+        if config.is_depth() {
+            checkpoint.turn_to_depth()?;
+            config.loss.anneal_by_default();
+        } else if checkpoint.architecture.is_depth() {
+            return Err(Error::file(
+                &checkpoint.path,
+                "is a depth model",
+                "add --depth with the pictures' depth maps",
+            ));
+        }
         let (options, family) = (&config.adapter, checkpoint.architecture.family);
         if config.flow != FlowOptions::default() && family != Family::Flux {
             return Err(Error::input(
@@ -84,6 +99,7 @@ impl Job {
                 }
                 loaded.adapters
             }
+            None if config.full => targets::whole(&config, &checkpoint)?,
             None => targets::choose(&config, &checkpoint)?,
         };
         let (folders, epoch_len) = (config.all_pictures(), dataset.epoch_len());
@@ -220,7 +236,9 @@ impl Job {
     }
 
     pub fn request<'a>(&'a self, report: &'a dyn Fn(Event)) -> Request<'a> {
-        let drawn: BTreeSet<_> = self.drawings().iter().map(|(drawing, _)| drawing.size).collect();
+        let mut drawn: BTreeSet<_> =
+            self.drawings().iter().map(|(drawing, _)| drawing.size).collect();
+        drawn.extend(self.missing_class_pictures().iter().map(|(_, drawing)| drawing.size));
         let (drawn, measured) = (Vec::from_iter(drawn), Dataset::buckets(&*self.dataset.held_out));
         let reads_text = self.caches_text() || !drawn.is_empty() || !measured.is_empty();
         let tasks = [
@@ -234,7 +252,8 @@ impl Job {
             tasks: tasks.into_iter().filter(|(_, sizes)| !sizes.is_empty()).collect(),
             batch: self.config.batch,
             held: self.held(),
-            device_optimizer: self.config.optimizer.runs_on_gpus(),
+            lists: if self.config.full { self.full_memory().0 } else { Lists::default() },
+            device_optimizer: self.config.optimizer.runs_on_gpus() && !self.config.full,
             ..Workload::new(&self.checkpoint, &self.adapters, &[], &[])
         };
         Request {
@@ -260,7 +279,7 @@ impl Job {
         let accumulated = config.accumulated.map(|times| {
             format!(" (the config's {} times {times} accumulated)", config.batch / times)
         });
-        let about = vec![
+        let mut about = vec![
             format!(
                 "Data: {} in {}, at {} px{}{}.",
                 plural(items.len(), "picture"),
@@ -276,10 +295,28 @@ impl Job {
                 accumulated.unwrap_or_default(),
                 word(config.optimizer.kind),
                 config.learning_rate,
-                self.describe_lora()
+                if config.full { self.describe_whole() } else { self.describe_lora() }
             ),
         ];
+        let missing = self.missing_class_pictures().len();
+        about.extend(
+            (missing > 0)
+                .then(|| format!("First the model draws {}.", plural(missing, "class picture"))),
+        );
         placement.forecast(request, self.steps(), about)
+    }
+
+    fn describe_whole(&self) -> String {
+        let (all, millions) = (self.adapters.len(), |count: usize| count as f64 / 1e6);
+        let text =
+            self.adapters.text_start().zip(self.text_learning_rate()).map(|(start, rate)| {
+                format!(
+                    ", {:.1} million of them in the text encoder at a rate of {rate}",
+                    millions(all - start)
+                )
+            });
+        let narrow = if self.config.optimizer.bf16_weights { " in bf16" } else { "" };
+        format!("{:.1} million weights{narrow}{}", millions(all), text.unwrap_or_default())
     }
 
     fn describe_lora(&self) -> String {
@@ -306,8 +343,12 @@ impl Job {
         )
     }
 
-    /// The state before the first step.
+    /// The state before the first step, or for a full fine-tune its outline.
     pub fn first_state(&self, settings: BTreeMap<String, String>) -> Result<State> {
+        let outline = State { settings, started: super::metadata::now(), ..State::default() };
+        if self.config.full {
+            return Ok(outline);
+        }
         let values = match &self.config.adapter.from {
             Some(path) => lora::read(path, &self.checkpoint)?.values,
             None => {
@@ -319,12 +360,8 @@ impl Job {
                 values
             }
         };
-        Ok(State {
-            settings,
-            started: super::metadata::now(),
-            scale: LossScale::default(),
-            optimizer: Optimizer::new(values, &self.config.optimizer, &Shape::all(&self.adapters)),
-        })
+        let optimizer = Optimizer::new(values, &self.config.optimizer, &Shape::all(&self.adapters));
+        Ok(State { optimizer, ..outline })
     }
 
     /// The bytes of the run's state.
@@ -337,11 +374,11 @@ impl Job {
     /// Host memory outside tensors.
     fn held(&self) -> u64 {
         let (architecture, all) = (&self.checkpoint.architecture, || self.dataset.all());
-        let states = Snapshot::memory(
-            self.state_bytes(),
-            self.adapters.len(),
-            self.config.saving.precision.dtype(),
-        );
+        let stored = self.config.saving.lora_precision().dtype();
+        let states = match self.config.full {
+            true => self.full_memory().1,
+            false => Snapshot::memory(self.state_bytes(), self.adapters.len(), stored),
+        };
         // Decoding, flattening and scaling hold up to 16 bytes for each pixel of the largest picture.
         let picture = all().map(|item| 16 * item.size[0] * item.size[1]).max().unwrap_or(0);
         // Both processes have the list, and the worker an order and what is still to encode.
@@ -354,7 +391,8 @@ impl Job {
         let text = architecture.text.context().iter().product::<usize>();
         let measured: usize =
             measured.map(|item| 5 * (text + architecture.latents(item.bucket))).sum();
-        (states + picture + list + 32 * self.epoch_len + samples + measured) as u64
+        (states + picture + list + 32 * self.epoch_len + samples + self.class_memory() + measured)
+            as u64
     }
 }
 

@@ -1,4 +1,4 @@
-//! Takes steps, with the optimizer on the device or on the host as the plan has it.
+//! Takes a LoRA's steps, with the optimizer on the device or on the host as the plan has it.
 
 use rayon::prelude::*;
 
@@ -44,15 +44,15 @@ impl<'a> Learner<'a> {
     ) -> Result<f32> {
         let Some(resident) = &mut self.resident else {
             let lora = Lora { adapters: self.adapters, values: &optimizer.values };
-            let gradient = Gradient::of(self.passes, lora, examples, scale)?;
-            optimizer.apply(self.options, &self.shapes, gradient.values, gradient.norm, rates);
+            let mut values = vec![0.0; lora.values.len()];
+            let gradient = Gradient::of(self.passes, lora, examples, scale, &mut values)?;
+            optimizer.apply(self.options, &self.shapes, &mut values, gradient.norm, rates);
             return Ok(gradient.loss);
         };
         let mut unscale = 1.0;
         let gradient = Gradient::sound(self.passes, examples, scale, |factor| {
             unscale = factor.recip();
-            let (answers, norm) = resident.differentiate(examples, factor)?;
-            Ok((answers, Vec::new(), norm))
+            resident.differentiate(examples, factor)
         })?;
         optimizer.step += 1;
         let factor = unscale * optimizer::clipping(self.options, gradient.norm);

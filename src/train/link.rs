@@ -47,6 +47,8 @@ pub struct Orders {
     pub plain: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
+    /// Whether only to draw the class pictures that are missing.
+    pub only_class: bool,
     /// Which allocation is to fail, in tests of recovery.
     pub refuse_allocation: Option<u64>,
 }
@@ -68,7 +70,9 @@ pub enum Report {
     Trusted,
     /// Sampling for a step begins, or with `None` is over.
     Sampling(Option<usize>),
-    /// What comes with this is the sound state after so many steps.
+    /// Long work begins that waits for no device, or is over.
+    OnHost(bool),
+    /// What comes with this is the sound state after so many steps, or the outline of one on disk.
     State(usize),
     End(Ending),
 }
@@ -112,6 +116,14 @@ impl Uplink {
             self.last.set(Instant::now());
             self.send(Report::Beat);
         }
+    }
+
+    /// Does work in which silence is no sign of a hang.
+    pub fn on_host<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.send(Report::OnHost(true));
+        let result = work();
+        self.send(Report::OnHost(false));
+        result
     }
 
     /// Whether to stop after this step. It is also what ends a thread, which cannot be killed.

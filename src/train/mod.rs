@@ -1,8 +1,10 @@
 //! Training: a worker that takes the steps, and a supervisor that outlives its failures.
 
+mod claim;
 mod draw;
 mod encodings;
 mod examples;
+mod full;
 pub mod gradient;
 mod job;
 pub mod learner;
@@ -14,6 +16,7 @@ pub mod optimizer;
 mod order;
 mod outputs;
 mod previews;
+mod prior;
 mod rate;
 mod recovery;
 mod settings;
@@ -24,6 +27,7 @@ pub mod targets;
 #[cfg(test)]
 mod tests;
 mod timesteps;
+mod tuner;
 mod worker;
 
 pub use job::Job;

@@ -1,4 +1,5 @@
-//! The noise that a picture gets, and how its error counts. The formulas are kohya's.
+//! The noise that a picture gets, and how its error counts. The formulas are kohya's, but for
+//! annealed noise, which is Marigold's.
 
 use std::f64::consts::PI;
 
@@ -36,7 +37,8 @@ pub fn example(
     latents: &Latents,
     dice: &dyn Dice,
 ) -> Example {
-    let (noise, mix) = (noise(options, latents, dice), schedule.mix(question.timestep));
+    let (noise, mix) =
+        (noise(options, question.timestep, latents, dice), schedule.mix(question.timestep));
     let mut noisy = blend(mix, &latents.values, &noise);
     if options.input_noise > 0.0 {
         let strength = options.input_noise
@@ -74,7 +76,7 @@ impl Latents {
     }
 }
 
-fn noise(options: &LossOptions, latents: &Latents, dice: &dyn Dice) -> Vec<f32> {
+fn noise(options: &LossOptions, timestep: f32, latents: &Latents, dice: &dyn Dice) -> Vec<f32> {
     let (channels, cells) = (latents.channels(), latents.cells);
     let mut noise = dice.normal("noise", latents.values.len());
     if options.noise_offset > 0.0 {
@@ -87,14 +89,20 @@ fn noise(options: &LossOptions, latents: &Latents, dice: &dyn Dice) -> Vec<f32> 
             noise[channel..].iter_mut().step_by(channels).for_each(|value| *value += offset);
         }
     }
-    if options.multires_levels == 0 {
-        return noise;
-    }
-    for level in 0..options.multires_levels as i32 {
+    let annealed = options.annealed_noise.filter(|strength| *strength > 0.0);
+    let (levels, discount) = match annealed {
+        Some(strength) => (10, strength * timestep / Schedule::STEPS as f32),
+        None if options.multires_levels == 0 => return noise,
+        None => (options.multires_levels as i32, options.multires_discount),
+    };
+    let mut small = cells;
+    for level in 0..levels {
         let ratio = f64::from(2.0 + 2.0 * dice.uniform(&format!("ratio {level}")));
-        let small = cells.map(|side| ((side as f64 / ratio.powi(level)) as usize).max(1));
+        // Marigold shrinks the last level, and kohya the first.
+        small = if annealed.is_some() { small } else { cells }
+            .map(|side| ((side as f64 / ratio.powi(level)) as usize).max(1));
         let coarse = dice.normal(&format!("level {level}"), small[0] * small[1] * channels);
-        add_enlarged(&mut noise, cells, &coarse, small, options.multires_discount.powi(level));
+        add_enlarged(&mut noise, cells, &coarse, small, discount.powi(level));
         if small.contains(&1) {
             break;
         }

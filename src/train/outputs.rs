@@ -1,8 +1,8 @@
-//! The files that a run writes beside its LoRA. None of an earlier run's is ever overwritten.
+//! The files that a run writes beside its result. None of an earlier run's is ever overwritten.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind::NotFound;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
@@ -15,13 +15,16 @@ use crate::config::{Stored, TrainConfig, own};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::files;
-use crate::weights::{TensorFile, lora};
+use crate::memory::List;
+use crate::weights::{TensorFile, lora, save};
 
-/// The right to write one run's files.
+/// The metadata that tells which run saved a file, and for a checkpoint at which point.
+const STARTED: &str = "ss_training_started_at";
+const MARK: &str = "lorakiln_save";
+
+/// Whoever writes through this needs the run's [`super::claim::Claim`] to be held.
 pub struct Outputs<'a> {
     out: &'a Path,
-    lock: PathBuf,
-    _locked: File,
     /// Whether the state on disk is another run's.
     foreign_state: bool,
     config_written: bool,
@@ -29,63 +32,8 @@ pub struct Outputs<'a> {
 }
 
 impl<'a> Outputs<'a> {
-    pub fn claim(config: &'a TrainConfig, report: &'a dyn Fn(Event)) -> Result<Self> {
-        let out = &config.out;
-        if *out == PathBuf::new() {
-            return Err(Error::input("no output is named", "add --out FILE.safetensors"));
-        }
-        if config.saving.create_folder {
-            fs::create_dir_all(files::folder(out))
-                .map_err(|error| Error::writing(files::folder(out), error))?;
-        }
-        let inputs: Vec<_> = config
-            .model_options
-            .files()
-            .chain([&*config.model])
-            .chain(config.adapter.from.as_deref())
-            .collect();
-        files::check_writable(out, &inputs)?;
-        if out.extension().is_some_and(|extension| {
-            extension == "state" || extension == "lock" || extension == "toml"
-        }) {
-            return Err(Error::file(
-                out,
-                "has the name of a file that the run keeps beside its LoRA",
-                "end the name in .safetensors",
-            ));
-        }
-        if out.extension().is_none_or(|extension| extension != "safetensors") {
-            report(Event::notice(format!(
-                "other tools will load `{}` only if its name ends in .safetensors",
-                out.display()
-            )));
-        }
-        let lock = files::beside(out, ".lock");
-        // Windows locks no file that is open only for appending.
-        let locked = File::options()
-            .create(true)
-            .read(true)
-            .append(true)
-            .open(&lock)
-            .map_err(|error| Error::writing(&lock, error))?;
-        // Some network drives have no locks, which is no reason to refuse the run.
-        if let Err(TryLockError::WouldBlock) = locked.try_lock() {
-            return Err(Error::file(
-                out,
-                "is being written by another run",
-                "wait for that run, or choose another --out",
-            ));
-        }
-        let outputs = Self {
-            out,
-            lock,
-            _locked: locked,
-            foreign_state: false,
-            config_written: false,
-            report,
-        };
-        [out, &outputs.state_path()].into_iter().for_each(|path| files::remove_drafts(path));
-        Ok(outputs)
+    pub fn new(config: &'a TrainConfig, report: &'a dyn Fn(Event)) -> Self {
+        Self { out: &config.out, foreign_state: false, config_written: false, report }
     }
 
     /// Fails now if the disk has no room for what the run will write after `step`.
@@ -97,12 +45,14 @@ impl<'a> Outputs<'a> {
             let count = (job.steps() - 1) / period? - step.min(job.steps() - 1) / period?;
             Some(keep.map_or(count, |keep| count.min(keep + 1)))
         };
-        let loras = (1 + kinds.filter_map(left).sum::<usize>())
-            * job.adapters.len()
-            * saving.precision.dtype().size();
-        // So is a state, and a large one has two nameless copies as well.
+        let each = match job.config.full {
+            true => job.save(&[]).bytes(),
+            false => job.adapters.len() * saving.lora_precision().dtype().size(),
+        };
+        let results = (1 + kinds.filter_map(left).sum::<usize>()) * each;
+        // So is a state, and a LoRA's large one has two nameless copies as well.
         let states = if step == 0 { 2 } else { usize::from(step < job.steps()) }
-            + 2 * usize::from(Snapshot::is_on_disk(state));
+            + 2 * usize::from(!job.config.full && Snapshot::is_on_disk(state));
         let pixels: usize =
             job.drawings().iter().map(|(drawing, _)| drawing.size[0] * drawing.size[1]).sum();
         let samples = if pixels == 0 {
@@ -110,7 +60,7 @@ impl<'a> Outputs<'a> {
         } else {
             2 * pixels * (step..=job.steps()).filter(|step| job.samples_at(*step)).count()
         };
-        let bytes = (loras + states * state + samples) as u64 + MIB;
+        let bytes = (results + job.class_bytes() + states * state + samples) as u64 + MIB;
         files::check_room(
             files::folder(self.out),
             bytes,
@@ -119,15 +69,64 @@ impl<'a> Outputs<'a> {
         )
     }
 
-    /// The state on disk if it is this job's, or else the job's first.
+    /// The state on disk if it is this job's, or else the job's first. Of a full fine-tune's there
+    /// is only the outline.
     pub fn resume(&mut self, job: &Job) -> Result<State> {
         let (path, settings) = (self.state_path(), settings::of(job)?);
-        let stored = match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
-            Err(error) if error.kind() == NotFound => return job.first_state(settings),
-            Err(error) => return Err(Error::reading(&path, &error)),
-            Ok((len, file)) => State::read(file, len, true),
+        // Another run's state is left unread, as it may be a full fine-tune's.
+        let Some(stored) = self.read_state(State::read_outline)? else {
+            return job.first_state(settings);
         };
-        let stored = stored.map_err(|why| match why {
+        let names: BTreeSet<_> = settings.keys().chain(stored.settings.keys()).collect();
+        let differs = |name: &&String| stored.settings.get(*name) != settings.get(*name);
+        let mut changed: Vec<_> = names.into_iter().filter(differs).map(String::as_str).collect();
+        changed.extend((stored.optimizer.step > job.steps()).then_some("--steps"));
+        if changed.is_empty() {
+            let whole = |file, len| State::read(file, len, true);
+            let read = if job.config.full { None } else { self.read_state(whole)? };
+            (self.report)(Event::notice(format!(
+                "resuming after step {} of {}",
+                stored.optimizer.step,
+                job.steps()
+            )));
+            return Ok(read.unwrap_or(stored));
+        }
+        (self.report)(Event::notice(format!(
+            "starting afresh, as the run in `{}` differs in {}",
+            path.display(),
+            changed.join(" and ")
+        )));
+        self.foreign_state = true;
+        job.first_state(settings)
+    }
+
+    /// Whether the state on disk is of the run that has this `outline`, at whichever step.
+    pub fn has_state(&mut self, job: &Job, outline: &State) -> Result<bool> {
+        let is_ours = |stored: State| {
+            (&stored.settings, stored.started) == (&outline.settings, outline.started)
+                && stored.optimizer.step <= job.steps()
+        };
+        let is_ours = self.read_state(State::read_outline)?.map(is_ours);
+        self.foreign_state = is_ours == Some(false);
+        Ok(is_ours == Some(true))
+    }
+
+    pub fn read_state_into(&self, lists: [List; 5]) -> Result<State> {
+        let state = self.read_state(|file, len| State::read_into(file, len, lists))?;
+        state.ok_or_else(|| Error::reading(&self.state_path(), &NotFound.into()))
+    }
+
+    fn read_state(
+        &self,
+        read: impl FnOnce(File, u64) -> Result<State, Unreadable>,
+    ) -> Result<Option<State>> {
+        let path = self.state_path();
+        let stored = match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
+            Err(error) if error.kind() == NotFound => return Ok(None),
+            Err(error) => return Err(Error::reading(&path, &error)),
+            Ok((len, file)) => read(file, len),
+        };
+        stored.map(Some).map_err(|why| match why {
             Unreadable::Damaged => Error::file(
                 &path,
                 "is damaged, so its run cannot be resumed",
@@ -138,30 +137,14 @@ impl<'a> Outputs<'a> {
                 "was written by a newer lorakiln",
                 "use that version, or choose another --out",
             ),
-        })?;
-        let names: BTreeSet<_> = settings.keys().chain(stored.settings.keys()).collect();
-        let differs = |name: &&String| stored.settings.get(*name) != settings.get(*name);
-        let mut changed: Vec<_> = names.into_iter().filter(differs).map(String::as_str).collect();
-        changed.extend((stored.optimizer.step > job.steps()).then_some("--steps"));
-        if changed.is_empty() {
-            (self.report)(Event::notice(format!(
-                "resuming after step {} of {}",
-                stored.optimizer.step,
-                job.steps()
-            )));
-            return Ok(stored);
-        }
-        (self.report)(Event::notice(format!(
-            "starting afresh, as the run in `{}` differs in {}",
-            path.display(),
-            changed.join(" and ")
-        )));
-        self.foreign_state = true;
-        drop(stored);
-        job.first_state(settings)
+        })
     }
 
-    pub fn write_state(&mut self, job: &Job, state: &mut Snapshot) -> Result {
+    pub fn write_state(
+        &mut self,
+        job: &Job,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result {
         if !self.config_written {
             self.write_config(&job.config)?;
             self.config_written = true;
@@ -170,15 +153,15 @@ impl<'a> Outputs<'a> {
             self.make_way(&self.state_path())?;
             self.foreign_state = false;
         }
-        files::write_with(&self.state_path(), |file| state.copy(file))
+        files::remove_drafts(&self.state_path());
+        files::write_with(&self.state_path(), write)
     }
 
-    /// Writes the LoRA: under the run's own name after the last step, and before it with the step's.
     pub fn write_lora(&self, job: &Job, state: State) -> Result {
         let metadata = metadata::describe(job, &state);
         let (step, values, saving) =
-            (state.optimizer.step, state.optimizer.values, &job.config.saving);
-        let stored = |value: &f32| match saving.precision {
+            (state.optimizer.step, Vec::from(state.optimizer.values), &job.config.saving);
+        let stored = |value: &f32| match saving.lora_precision() {
             Stored::F16 => f16::from_f32(*value).to_f32(),
             Stored::Bf16 => bf16::from_f32(*value).to_f32(),
             Stored::F32 => *value,
@@ -203,7 +186,7 @@ impl<'a> Outputs<'a> {
                 "raise --lr, or check that the model is not damaged",
             ));
         }
-        let form = (job.config.adapter.naming, saving.precision.dtype());
+        let form = (job.config.adapter.naming, saving.lora_precision().dtype());
         let (bytes, hash) =
             lora::write(&job.adapters, values, &job.checkpoint.architecture, form, metadata);
         let write = |path: PathBuf| {
@@ -215,11 +198,43 @@ impl<'a> Outputs<'a> {
             files::remove_drafts(&path);
             files::write(&path, &bytes).map(|()| (self.report)(Event::Saved { path }))
         };
+        self.write_result(job, step, state.started, write)
+    }
+
+    pub fn write_checkpoint(&self, job: &Job, state: &State) -> Result {
+        let (step, mut save) = (state.optimizer.step, job.save(state.optimizer.result()));
+        let recipe = format!("{:?} {step} {} {:?}", state.settings, job.steps(), save.precision);
+        let mark = blake3::hash(recipe.as_bytes()).to_hex()[..16].to_owned();
+        save.metadata =
+            [(STARTED, state.started.to_string()), ("ss_steps", step.to_string()), (MARK, mark)]
+                .map(|(key, value)| (key.into(), value))
+                .into();
+        self.write_result(job, step, state.started, |path| {
+            let is_same = |key: &str| save::metadata(&path, key).as_ref() == save.metadata.get(key);
+            if !(is_same(STARTED) && is_same(MARK)) {
+                save.write(&path, &|| self.make_way(&path), self.report)?;
+            }
+            (self.report)(Event::Saved { path });
+            Ok(())
+        })
+    }
+
+    /// Under the run's own name after the last step, and before it with the step's.
+    fn write_result(
+        &self,
+        job: &Job,
+        step: usize,
+        started: u64,
+        write: impl Fn(PathBuf) -> Result,
+    ) -> Result {
         if step == job.steps() {
             return write(self.out.into());
         }
-        let by_steps = |step: usize| format!("-step{step:08}.safetensors");
-        let by_epochs = |step: usize| format!("-{:06}.safetensors", step / job.epoch_steps());
+        let (saving, is_folder) =
+            (&job.config.saving, job.config.full && job.checkpoint.path.is_dir());
+        let extension = if is_folder { "" } else { ".safetensors" };
+        let by_steps = |step: usize| format!("-step{step:08}{extension}");
+        let by_epochs = |step: usize| format!("-{:06}{extension}", step / job.epoch_steps());
         let kinds: [(&dyn Fn(usize) -> String, _); 2] =
             [(&by_steps, saving.keep), (&by_epochs, saving.keep_epochs)];
         for ((ending, keep), period) in kinds.into_iter().zip(job.save_periods()) {
@@ -230,12 +245,12 @@ impl<'a> Outputs<'a> {
             let old = (1..=(step / period).saturating_sub(keep.unwrap_or(usize::MAX))).rev();
             let old = old.map(|count| files::beside(self.out, &ending(count * period)));
             old.take_while(|path| path.exists())
-                .try_for_each(|path| remove_save(&path, state.started))?;
+                .try_for_each(|path| remove_save(&path, started))?;
         }
         Ok(())
     }
 
-    /// Prints every setting beside the LoRA. A file that another run printed, or a person edited, is kept.
+    /// Prints every setting beside the result. A file that another run printed, or a person edited, is kept.
     fn write_config(&self, config: &TrainConfig) -> Result {
         let (path, text) = (files::beside(self.out, ".lorakiln.toml"), own::print(config));
         let earlier = fs::read(&path).unwrap_or_default();
@@ -269,18 +284,9 @@ impl<'a> Outputs<'a> {
 
 /// Removes a save, if it is of the run that `started` then.
 fn remove_save(path: &Path, started: u64) -> Result {
-    let is_ours = TensorFile::open(path)
-        .is_ok_and(|file| file.metadata("ss_training_started_at") == Some(&started.to_string()));
-    if is_ours {
-        fs::remove_file(path).map_err(|error| Error::writing(path, error))
-    } else {
-        Ok(())
+    if save::metadata(path, STARTED) != Some(started.to_string()) {
+        return Ok(());
     }
-}
-
-impl Drop for Outputs<'_> {
-    fn drop(&mut self) {
-        // One that stays behind is not locked, and stops nothing.
-        fs::remove_file(&self.lock).ok();
-    }
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    removed.map_err(|error| Error::writing(path, error))
 }

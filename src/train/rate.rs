@@ -31,6 +31,11 @@ pub fn share(options: &ScheduleOptions, peak: f32, step: usize, steps: usize) ->
         Shape::Linear => 1.0 - progress,
         Shape::Cosine => cosine(progress),
         Shape::Restarts => cosine((options.cycles.unwrap_or(1) as f64 * progress).fract()),
+        Shape::Exponential => {
+            let length = options.decay_steps.unwrap_or(steps).saturating_sub(rise).max(1);
+            f64::from(options.final_share.unwrap_or(0.01))
+                .powf(((before - rise) as f64 / length as f64).min(1.0))
+        }
         Shape::Polynomial => {
             let least = (LEAST_RATE / f64::from(peak)).min(1.0);
             least + (1.0 - least) * (1.0 - progress).powf(options.power.unwrap_or(1.0).into())

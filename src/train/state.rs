@@ -9,13 +9,15 @@ use serde_json::json;
 
 use super::gradient::LossScale;
 use super::optimizer::Optimizer;
+use crate::memory::{List, PIECE, each_piece, release};
 
 const VERSION: u32 = 2;
 const TENSORS: [&str; 5] = ["values", "first_moment", "second_moment", "extra", "average"];
+const AVERAGE: usize = 4;
 /// Far more than any settings take.
 const MOST_HEADER: u64 = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct State {
     /// What the run was started with, by the name that the user knows.
     pub settings: BTreeMap<String, String>,
@@ -54,7 +56,9 @@ impl StateFile<'_> {
 
     pub fn write(&self, to: &mut dyn Write) -> io::Result<()> {
         to.write_all(&self.header)?;
-        self.lists.iter().try_for_each(|list| to.write_all(bytemuck::cast_slice(list)))
+        self.lists.iter().try_for_each(|list| {
+            each_piece(list, |piece| to.write_all(bytemuck::cast_slice(piece)))
+        })
     }
 }
 
@@ -80,53 +84,53 @@ impl State {
         StateFile { header: [&(header.len() as u64).to_le_bytes(), &header[..]].concat(), lists }
     }
 
+    /// The same without its lists.
+    pub fn outline(&self) -> Self {
+        let optimizer = Optimizer { step: self.optimizer.step, ..Optimizer::default() };
+        Self {
+            settings: self.settings.clone(),
+            started: self.started,
+            scale: self.scale,
+            optimizer,
+        }
+    }
+
     /// Reads a file of `len` bytes. Unless it is read `whole`, a state is not checked, and has only
     /// the [`Optimizer::result`], for saving the LoRA.
     pub fn read(mut from: impl Read, len: u64, whole: bool) -> Result<Self, Unreadable> {
-        let tensors = read_header(&mut from, len).ok_or(Unreadable::Damaged)?;
-        let text = |key: &str| tensors.metadata().as_ref()?.get(key);
-        let version = match text("lorakiln_state_version").and_then(|version| version.parse().ok())
-        {
-            Some(version @ 1..=VERSION) => version,
-            Some(0) | None => return Err(Unreadable::Damaged),
-            Some(_) => return Err(Unreadable::Newer),
-        };
-        let result = if tensors.info("average").is_some() { "average" } else { "values" };
-        let mut read = || {
-            let (header, mut lists): (Header, [Vec<f32>; 5]) =
-                (serde_json::from_str(text("run")?).ok()?, Default::default());
-            for key in tensors.offset_keys() {
-                let (place, (start, end)) = (
-                    TENSORS.iter().position(|known| *known == key)?,
-                    tensors.info(&key)?.data_offsets,
-                );
-                if whole || key == result {
-                    let list = &mut lists[if whole { place } else { 0 }];
-                    *list = vec![0.0; (end - start) / 4];
-                    from.read_exact(bytemuck::cast_slice_mut(list)).ok()?;
-                } else if lists[0].is_empty() {
-                    io::copy(&mut from.by_ref().take((end - start) as u64), &mut io::sink())
-                        .ok()?;
-                }
+        let (opened, mut lists) = (Opened::read(&mut from, len)?, <[List; 5]>::default());
+        if whole {
+            opened.lists.iter().for_each(|(place, len)| lists[*place] = vec![0.0; *len].into());
+            return opened.fill(from, lists);
+        }
+        let has_average = opened.lists.iter().any(|(place, _)| *place == AVERAGE);
+        for (place, len) in &opened.lists {
+            if *place == if has_average { AVERAGE } else { 0 } {
+                lists[0] = vec![0.0; *len].into();
+                read_list(&mut from, &mut lists[0])?;
+                break;
             }
-            let ([values, first, second, extra, average], Header { settings, started, step, .. }) =
-                (lists, &header);
-            let optimizer = Optimizer { step: *step, values, first, second, extra, average };
-            let state = Self {
-                settings: settings.clone(),
-                started: *started,
-                scale: header.loss_scale,
-                optimizer,
-            };
-            (!whole || state.checksum(version) == header.checksum).then_some(state)
-        };
-        read().ok_or(Unreadable::Damaged)
+            io::copy(&mut from.by_ref().take(4 * *len as u64), &mut io::sink())
+                .map_err(|_| Unreadable::Damaged)?;
+        }
+        Ok(opened.state(lists))
+    }
+
+    /// Reads and checks it into `lists`, which must have its lengths.
+    pub fn read_into(mut from: impl Read, len: u64, lists: [List; 5]) -> Result<Self, Unreadable> {
+        Opened::read(&mut from, len)?.fill(from, lists)
+    }
+
+    /// Reads only its [`Self::outline`], unchecked.
+    pub fn read_outline(mut from: impl Read, len: u64) -> Result<Self, Unreadable> {
+        Ok(Opened::read(&mut from, len)?.state(Default::default()))
     }
 
     fn checksum(&self, version: u32) -> String {
         let (mut hasher, lists) = (blake3::Hasher::new(), self.optimizer.lists());
-        for list in lists {
-            hasher.update(bytemuck::cast_slice(list));
+        for piece in lists.iter().flat_map(|list| list.chunks(PIECE)) {
+            hasher.update(bytemuck::cast_slice(piece));
+            release(piece);
         }
         if version >= 2 {
             let rest = (
@@ -140,6 +144,59 @@ impl State {
         }
         hasher.finalize().to_string()
     }
+}
+
+/// A file whose header has been read.
+struct Opened {
+    version: u32,
+    header: Header,
+    /// In the file's order, each list's place among [`TENSORS`] and its length.
+    lists: Vec<(usize, usize)>,
+}
+
+impl Opened {
+    fn read(from: &mut impl Read, len: u64) -> Result<Self, Unreadable> {
+        let tensors = read_header(from, len).ok_or(Unreadable::Damaged)?;
+        let text = |key: &str| tensors.metadata().as_ref()?.get(key);
+        let version = match text("lorakiln_state_version").and_then(|version| version.parse().ok())
+        {
+            Some(version @ 1..=VERSION) => version,
+            Some(0) | None => return Err(Unreadable::Damaged),
+            Some(_) => return Err(Unreadable::Newer),
+        };
+        let list = |key: &String| {
+            let (start, end) = tensors.info(key)?.data_offsets;
+            Some((TENSORS.iter().position(|known| known == key)?, (end - start) / 4))
+        };
+        let header = text("run").and_then(|run| serde_json::from_str(run).ok());
+        let lists: Option<_> = tensors.offset_keys().iter().map(list).collect();
+        let (header, lists) = header.zip(lists).ok_or(Unreadable::Damaged)?;
+        Ok(Self { version, header, lists })
+    }
+
+    fn state(&self, lists: [List; 5]) -> State {
+        let Header { settings, started, step, loss_scale, .. } = &self.header;
+        State {
+            settings: settings.clone(),
+            started: *started,
+            scale: *loss_scale,
+            optimizer: Optimizer::of(*step, lists),
+        }
+    }
+
+    fn fill(self, mut from: impl Read, mut lists: [List; 5]) -> Result<State, Unreadable> {
+        self.lists.iter().try_for_each(|(place, _)| read_list(&mut from, &mut lists[*place]))?;
+        Some(self.state(lists))
+            .filter(|state| state.checksum(self.version) == self.header.checksum)
+            .ok_or(Unreadable::Damaged)
+    }
+}
+
+fn read_list(from: &mut impl Read, list: &mut [f32]) -> Result<(), Unreadable> {
+    let read = |piece: &mut [f32]| {
+        from.read_exact(bytemuck::cast_slice_mut(piece)).map(|()| release(piece))
+    };
+    list.chunks_mut(PIECE).try_for_each(read).map_err(|_| Unreadable::Damaged)
 }
 
 /// The list of tensors, if it accounts for all `len` bytes of the file.

@@ -8,15 +8,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Job;
+use super::claim::Claim;
 use super::encodings::PictureCache;
 use super::link::{Downlink, Ending, Orders, Report};
 use super::log::Log;
 use super::outputs::Outputs;
 use super::recovery::{Attempt, FIRST_CAPS_LAST, LONGEST_CAPS_LAST, Recovery};
 use super::snapshot::Snapshot;
+use super::state::State;
 use crate::config::{DeviceName, Fallback, TrainConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
+use crate::helper;
 use crate::pipeline::Caps;
 
 const WRITE_EVERY: Duration = Duration::from_secs(600);
@@ -51,17 +54,29 @@ pub fn supervise(
     };
 
     config.check()?;
-    let mut outputs = Outputs::claim(config, &report)?;
+    let (_claim, mut outputs) = (Claim::new(config, &report)?, Outputs::new(config, &report));
     // An absent device should not wait for every picture to be read.
     if config.hardware.device.is_some() {
         crate::device::candidates(config.hardware.device)?;
     }
-    let job = Job::open_sifted(config, &report, |checkpoint, reader, items| {
+    let mut job = Job::open_sifted(config, &report, |checkpoint, reader, items| {
         let (cache, go_on) = (PictureCache::open(checkpoint)?, || {
             if wants_stop() { Err(interrupted(0)) } else { Ok(()) }
         });
         reader.verify(items, |item| cache.knows(item), go_on)
     })?;
+
+    job.check_output(&report)?;
+    let caller =
+        Caller { show: &|event| show(Some(&event)), report: &report, wants_stop: &wants_stop };
+    if !job.missing_class_pictures().is_empty() {
+        outputs.check_room(&job, 0)?;
+        let mut drawing =
+            Supervisor::new(&job, Outputs::new(config, &report), None, State::default(), caller)?;
+        drawing.orders.only_class = true;
+        drawing.run()?;
+    }
+    job.read_class_pictures(&report)?;
 
     let state = outputs.resume(&job)?;
     outputs.check_room(&job, state.optimizer.step)?;
@@ -70,35 +85,9 @@ pub fn supervise(
         .log
         .as_ref()
         .map(|root| Log::open(root, config, state.started, state.optimizer.step));
-    let (log, state) = (log.transpose()?, Snapshot::of(&{ state }, &config.out)?);
-    let step = state.step;
-    let orders = Orders {
-        config: config.clone(),
-        model: job.checkpoint.path.clone(),
-        dataset: job.dataset.clone(),
-        caps: Caps::NONE,
-        caps_last: FIRST_CAPS_LAST,
-        avoid: Vec::new(),
-        had_gpu: false,
-        plain: false,
-        sampled: (step > 0).then_some(step),
-        refuse_allocation,
-    };
-    let mut supervisor = Supervisor {
-        job: &job,
-        outputs,
-        log,
-        orders,
-        state,
-        written: (step, Instant::now()),
-        reported: step,
-        recovery: Recovery::default(),
-        patience: FIRST_PATIENCE,
-        show: &|event| show(Some(&event)),
-        report: &report,
-        wants_stop: &wants_stop,
-    };
-    let outcome = supervisor.run();
+    let mut supervisor = Supervisor::new(&job, outputs, log.transpose()?, state, caller)?;
+    supervisor.orders.refuse_allocation = refuse_allocation;
+    let outcome = supervisor.run().and_then(|outcome| supervisor.write_lora().map(|()| outcome));
     // The error that ended the run matters more than a state that cannot be written.
     if let Err(error) = supervisor.write_state() {
         report(Event::notice(error));
@@ -111,7 +100,7 @@ struct Supervisor<'a> {
     outputs: Outputs<'a>,
     log: Option<Log>,
     orders: Orders,
-    /// The last sound state.
+    /// The last sound state. A full fine-tune's worker writes its own files, and sends outlines.
     state: Snapshot,
     /// The step of the state on disk, and when it was written.
     written: (usize, Instant),
@@ -119,13 +108,53 @@ struct Supervisor<'a> {
     reported: usize,
     recovery: Recovery,
     patience: Duration,
+    caller: Caller<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Caller<'a> {
     /// Unlike `report`, this repeats a notice.
     show: &'a dyn Fn(Event),
     report: &'a dyn Fn(Event),
     wants_stop: &'a dyn Fn() -> bool,
 }
 
-impl Supervisor<'_> {
+impl<'a> Supervisor<'a> {
+    fn new(
+        job: &'a Job,
+        outputs: Outputs<'a>,
+        log: Option<Log>,
+        state: State,
+        caller: Caller<'a>,
+    ) -> Result<Self> {
+        let step = state.optimizer.step;
+        let orders = Orders {
+            config: job.config.clone(),
+            model: job.checkpoint.path.clone(),
+            dataset: job.dataset.clone(),
+            caps: Caps::NONE,
+            caps_last: FIRST_CAPS_LAST,
+            avoid: Vec::new(),
+            had_gpu: false,
+            plain: false,
+            sampled: (step > 0).then_some(step),
+            only_class: false,
+            refuse_allocation: None,
+        };
+        Ok(Self {
+            job,
+            outputs,
+            log,
+            orders,
+            state: Snapshot::of(&state, &job.config.out)?,
+            written: (step, Instant::now()),
+            reported: step,
+            recovery: Recovery::default(),
+            patience: FIRST_PATIENCE,
+            caller,
+        })
+    }
+
     fn run(&mut self) -> Result<Outcome> {
         let mut waiting_since = None;
         loop {
@@ -136,18 +165,18 @@ impl Supervisor<'_> {
                 waiting_since = None;
             }
             match ending {
-                Ending::Finished(outcome) => return self.write_lora().map(|()| outcome),
+                Ending::Finished(outcome) => return Ok(outcome),
                 Ending::Dismissed => return Err(interrupted(self.step())),
-                _ if (self.wants_stop)() => return Err(interrupted(self.step())),
+                _ if (self.caller.wants_stop)() => return Err(interrupted(self.step())),
                 Ending::MemoryReturned => {
-                    (self.show)(Event::notice(
+                    (self.caller.show)(Event::notice(
                         "there may be room for a faster plan now; trying it",
                     ));
                     self.uncap_after(began);
                 }
                 Ending::NoRoom(error) if self.orders.config.fallback == Fallback::Wait => {
                     if waiting_since.is_none() {
-                        (self.show)(Event::notice(format!("{error}; waiting for memory")));
+                        (self.caller.show)(Event::notice(format!("{error}; waiting for memory")));
                     }
                     self.uncap_after(*waiting_since.get_or_insert(began));
                     self.write_state()?;
@@ -158,7 +187,7 @@ impl Supervisor<'_> {
                     let cause = error.to_string();
                     self.orders.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.orders)?;
-                    (self.show)(Event::notice(format!(
+                    (self.caller.show)(Event::notice(format!(
                         "{cause}; {next}, from step {}",
                         self.step() + 1
                     )));
@@ -173,14 +202,27 @@ impl Supervisor<'_> {
         let mut link = Downlink::start(&self.orders, &mut self.state)?;
         let (mut silence, mut stopped) = (Silence::default(), None);
         loop {
-            if (self.wants_stop)() {
+            if (self.caller.wants_stop)() {
                 if stopped.is_none() {
                     link.dismiss();
-                    self.write_state().unwrap_or_else(|error| (self.report)(Event::notice(error)));
+                    if self.job.config.full && self.step() < self.reported {
+                        (self.caller.show)(Event::notice(
+                            "stopping once this step is done and the state is saved",
+                        ));
+                    }
+                    self.write_state()
+                        .unwrap_or_else(|error| (self.caller.report)(Event::notice(error)));
                 }
-                if stopped.get_or_insert_with(Instant::now).elapsed() >= GRACE
-                    || self.step() >= self.reported
-                {
+                let (waited, is_safe) = (
+                    stopped.get_or_insert_with(Instant::now).elapsed(),
+                    self.step() >= self.reported,
+                );
+                // A thread cannot be killed, and must not write once the run's claim is gone.
+                let leaves = match self.job.config.full || self.orders.only_class {
+                    true => is_safe && helper::is_enabled(),
+                    false => is_safe || waited >= GRACE,
+                };
+                if leaves {
                     return Ok(Ending::Dismissed);
                 }
             }
@@ -197,19 +239,20 @@ impl Supervisor<'_> {
                 }
                 Err(RecvTimeoutError::Timeout) => continue,
             };
-            silence = Silence { slow: silence.slow, ..Silence::default() };
+            silence = Silence { polls: 0, busy_then: None, ..silence };
             match report {
                 Report::Beat => {}
+                Report::OnHost(is_on_host) => silence.is_on_host = is_on_host,
                 Report::Event(Event::Step { step, .. }) if step <= self.reported => {}
                 Report::Event(event) => {
                     if let Event::Step { step, .. } = event {
                         self.reported = step;
                     }
                     if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(&event)) {
-                        (self.report)(Event::notice(format!("{error}; the log ends here")));
+                        (self.caller.report)(Event::notice(format!("{error}; the log ends here")));
                         self.log = None;
                     }
-                    (self.report)(event);
+                    (self.caller.report)(event);
                 }
                 Report::Opening(device) => (attempt.device, attempt.placed) = (Some(device), None),
                 Report::Placed { device, precision, usage, slow } => {
@@ -235,9 +278,11 @@ impl Supervisor<'_> {
     }
 
     fn keep(&mut self, state: Snapshot) {
+        if state.step > self.step() {
+            self.recovery.moved_on();
+        }
         self.state = state;
         let step = self.step();
-        self.recovery.moved_on();
         let saves = self.job.saves_at(step);
         if saves || step == self.job.steps() || self.written.1.elapsed() >= WRITE_EVERY {
             // A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
@@ -246,20 +291,23 @@ impl Supervisor<'_> {
             results
                 .into_iter()
                 .filter_map(Result::err)
-                .for_each(|error| (self.report)(Event::notice(error)));
+                .for_each(|error| (self.caller.report)(Event::notice(error)));
         }
     }
 
     fn write_state(&mut self) -> Result {
         self.written.1 = Instant::now();
-        if self.written.0 < self.step() {
-            self.outputs.write_state(self.job, &mut self.state)?;
+        if self.written.0 < self.step() && !self.job.config.full {
+            self.outputs.write_state(self.job, |file| self.state.copy(file))?;
             self.written.0 = self.step();
         }
         Ok(())
     }
 
     fn write_lora(&mut self) -> Result {
+        if self.job.config.full {
+            return Ok(());
+        }
         self.outputs.write_lora(self.job, self.state.state(false)?)
     }
 
@@ -274,7 +322,7 @@ impl Supervisor<'_> {
     fn pause(&self, length: Duration) -> Result {
         let start = Instant::now();
         while start.elapsed() < length {
-            if (self.wants_stop)() {
+            if (self.caller.wants_stop)() {
                 return Err(interrupted(self.step()));
             }
             thread::sleep(POLL);
@@ -290,6 +338,7 @@ struct Silence {
     /// The worker's processor time after the first second.
     busy_then: Option<u64>,
     slow: bool,
+    is_on_host: bool,
 }
 
 impl Silence {
@@ -301,7 +350,7 @@ impl Silence {
             self.busy_then = link.busy_milliseconds();
         }
         let length = POLL * self.polls;
-        if length < patience || !self.polls.is_multiple_of(10) {
+        if self.is_on_host || length < patience || !self.polls.is_multiple_of(10) {
             return false;
         }
         let idle = self

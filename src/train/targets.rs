@@ -1,10 +1,22 @@
-//! Which layers a new LoRA adapts.
+//! Which layers a new LoRA adapts, and which weights a full fine-tune trains.
 
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::layers::{Adapters, Choice, Form, Part, Weight};
 use crate::models::Family;
 use crate::weights::{Checkpoint, lora};
+
+pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
+    let is_wanted = |part| {
+        if part == Part::Denoiser {
+            !config.adapter.text_only
+        } else {
+            config.adapter.trains_text()
+        }
+    };
+    let adapters = checkpoint.models.tuned(is_wanted, config.optimizer.bf16_weights);
+    checkpoint.check_tunable(&adapters.tuned).map(|()| adapters)
+}
 
 pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
     let (options, architecture) = (&config.adapter, &checkpoint.architecture);
@@ -47,10 +59,9 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
     let adapters = checkpoint.models.adapters(|weight| {
         let has = |patterns: &[String]| patterns.iter().any(|pattern| is_named(weight, pattern));
         let is_wanted = match weight.part {
-            Part::Clip(_) => {
-                (options.text || options.text_only || options.text_learning_rate.is_some())
-                    && weight.name.contains(".layers.")
-            }
+            Part::Clip(_) => options.trains_text() && weight.name.contains(".layers."),
+            // As it was widened, it cannot tell the picture from the noisy depth.
+            _ if architecture.is_depth() && &*weight.name == "conv_in.weight" => true,
             _ => {
                 is_candidate(weight)
                     && !options.text_only

@@ -185,6 +185,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Orders) {
         had_gpu: true,
         plain: false,
         sampled: None,
+        only_class: false,
         refuse_allocation: None,
     };
     (

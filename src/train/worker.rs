@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 use super::encodings::Encodings;
 use super::learner::Learner;
 use super::link::{Ending, Orders, Report, Uplink};
+use super::optimizer::Rates;
 use super::order::Order;
 use super::snapshot::Snapshot;
 use super::state::State;
+use super::tuner::Tuner;
 use super::{Job, examples};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::memory::Lora;
+use crate::pipeline::passes::Example;
 use crate::pipeline::{Request, Session, Task};
 use crate::system::Awake;
 use crate::weights::Checkpoint;
@@ -32,11 +35,12 @@ pub fn work(orders: Orders, state: State, link: &Uplink) -> Ending {
     })
 }
 
-fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> Result<Ending> {
+fn attempt(orders: Orders, mut state: State, link: &Uplink, placed: &Cell<bool>) -> Result<Ending> {
     let report = |event| link.send(Report::Event(event));
     let checkpoint = Checkpoint::open(&orders.model, &orders.config.model_options, &report)?;
     let job = Job::new(orders.config, checkpoint, orders.dataset)?;
-    if job.adapters.len() != state.optimizer.values.len() {
+    let is_outline = job.config.full || orders.only_class;
+    if !is_outline && job.adapters.len() != state.optimizer.values.len() {
         return Err(Error::input(
             "the model or --from-lora changed while the run was going",
             "run the command again",
@@ -64,27 +68,71 @@ fn attempt(orders: Orders, state: State, link: &Uplink, placed: &Cell<bool>) -> 
             usage: placement.usage,
             slow: placement.is_slow(),
         });
-        report(Event::Plan(job.forecast(request, placement)));
+        if !orders.only_class {
+            report(Event::Plan(job.forecast(request, placement)));
+        }
     })?;
     link.send(Report::Trusted);
     if let Some(number) = orders.refuse_allocation {
         session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
     }
     let encodings = Encodings::open(&job, &report)?;
+    if orders.only_class {
+        let is_done = job.draw_class_pictures(&session, &encodings.tokenizer, link)?;
+        return Ok(if is_done { finished(&session, 0) } else { Ending::Dismissed });
+    }
     encodings.complete(&session, &|| link.beat())?;
-    let now = Instant::now();
-    Worker {
+    let open =
+        || link.on_host(|| Tuner::open(&job, session.placement.spill(), &mut state, link, &report));
+    let (tuner, now) = (job.config.full.then(open).transpose()?, Instant::now());
+    let mut worker = Worker {
         job: &job,
         session,
         encodings,
         order: Order::new(&job.dataset, job.config.batch, job.config.seed),
         link,
         state,
+        tuner,
         next_send: now,
         next_look: now + LOOK_EVERY,
         uncap_at: now + orders.caps_last,
+    };
+    let ending = worker.run(orders.sampled);
+    // A device's failure leaves the host's state sound, so the steps since the last save are kept.
+    if let (Err(error), Some(tuner)) = (&ending, &mut worker.tuner)
+        && error.kind() != ErrorKind::Unsound
+    {
+        tuner.write_state(&worker.state);
     }
-    .run(orders.sampled)
+    ending
+}
+
+fn finished(session: &Session, steps: usize) -> Ending {
+    let (device, peak_vram_bytes) = (session.placement.target.name, session.vram_held());
+    Ending::Finished(Outcome { steps, device, peak_vram_bytes })
+}
+
+/// What takes the steps.
+enum Stepper<'a, 'b> {
+    Lora(Learner<'b>),
+    Full(&'b mut Tuner<'a>),
+}
+
+impl Stepper<'_, '_> {
+    fn step(
+        &mut self,
+        session: &Session,
+        state: &mut State,
+        examples: &[Example],
+        rates: &Rates,
+    ) -> Result<f32> {
+        match self {
+            Self::Lora(learner) => {
+                learner.step(&mut state.optimizer, &mut state.scale, examples, rates)
+            }
+            Self::Full(tuner) => tuner.step(session, state, examples, rates),
+        }
+    }
 }
 
 struct Worker<'a> {
@@ -94,6 +142,7 @@ struct Worker<'a> {
     order: Order<'a>,
     link: &'a Uplink,
     state: State,
+    tuner: Option<Tuner<'a>>,
     next_send: Instant,
     next_look: Instant,
     /// When what earlier failures taught about memory no longer counts.
@@ -102,7 +151,7 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     /// `sampled` is the latest step at which sampling has been tried.
-    fn run(mut self, sampled: Option<usize>) -> Result<Ending> {
+    fn run(&mut self, sampled: Option<usize>) -> Result<Ending> {
         loop {
             let step = self.state.optimizer.step;
             let is_new = sampled.is_none_or(|sampled| sampled < step);
@@ -125,9 +174,8 @@ impl Worker<'_> {
                 self.link.send(Report::Sampling(None));
             }
             if step == self.job.steps() {
-                let (device, peak_vram_bytes) =
-                    (self.session.placement.target.name, self.session.vram_held());
-                return Ok(Ending::Finished(Outcome { steps: step, device, peak_vram_bytes }));
+                self.tuner.iter().try_for_each(|tuner| tuner.write_checkpoint(&self.state))?;
+                return Ok(finished(&self.session, step));
             }
             if let Some(ending) = self.train()? {
                 return Ok(ending);
@@ -141,8 +189,19 @@ impl Worker<'_> {
         let beat = || link.beat();
         let last =
             self.encodings.prepare(&self.session, &mut self.order, optimizer.step + 1, &beat)?;
-        let passes = self.session.load(Task::Train, &beat);
-        let mut learner = Learner::new(&passes, &job.adapters, &job.config.optimizer, optimizer);
+        let passes;
+        let mut stepper = match &mut self.tuner {
+            Some(tuner) => Stepper::Full(tuner),
+            None => {
+                passes = self.session.load(Task::Train, &beat);
+                Stepper::Lora(Learner::new(
+                    &passes,
+                    &job.adapters,
+                    &job.config.optimizer,
+                    optimizer,
+                ))
+            }
+        };
         if !self.session.placement.target.is_cpu() {
             link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
         }
@@ -151,14 +210,9 @@ impl Worker<'_> {
         loop {
             let (start, step) = (Instant::now(), self.state.optimizer.step + 1);
             let draws = job.draws(step, self.order.batch(step));
-            let examples = draws.iter().map(|draw| examples::of(job, &self.encodings, draw));
-            let (examples, rates) = (examples.collect::<Result<Vec<_>>>()?, job.rates(step));
-            let loss = learner.step(
-                &mut self.state.optimizer,
-                &mut self.state.scale,
-                &examples,
-                &rates,
-            )?;
+            let (examples, rates) =
+                (examples::of_step(job, &self.encodings, &draws)?, job.rates(step));
+            let loss = stepper.step(&self.session, &mut self.state, &examples, &rates)?;
             let event = Event::Step {
                 step,
                 loss,
@@ -178,7 +232,12 @@ impl Worker<'_> {
                     .could_be_faster(Instant::now() >= self.uncap_at)
                     .then_some(Ending::MemoryReturned);
             }
-            if pauses || ending.is_some() || job.saves_at(step) || Instant::now() >= self.next_send
+            let is_due = pauses
+                || ending.is_some()
+                || job.saves_at(step)
+                || Instant::now() >= self.next_send;
+            if let Stepper::Lora(learner) = &stepper
+                && is_due
             {
                 let start = Instant::now();
                 learner.settle(&mut self.state.optimizer)?;
@@ -187,6 +246,9 @@ impl Worker<'_> {
                 self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
             }
             link.send(Report::Event(event));
+            if let Stepper::Full(tuner) = &mut stepper {
+                tuner.keep(&self.state, ending.is_some() || step == job.steps());
+            }
             if pauses || ending.is_some() {
                 return Ok(ending);
             }

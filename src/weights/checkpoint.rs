@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::file::{Stored, TensorFile};
+use super::holder::Holder;
 use super::layout::{self, Layout};
 use super::{USE_KNOWN, hub, options};
 use crate::config::ModelOptions;
@@ -21,7 +22,8 @@ pub struct Checkpoint {
     pub models: Models,
     pub options: ModelOptions,
     /// `None` for a model with made-up weights.
-    tensors: Option<HashMap<Weight, Stored>>,
+    pub(super) tensors: Option<HashMap<Weight, Stored>>,
+    pub(super) holders: Vec<Holder>,
 }
 
 impl Checkpoint {
@@ -54,13 +56,21 @@ impl Checkpoint {
             models,
             options: options.clone(),
             tensors,
+            holders: layout.holders,
         })
     }
 
     /// A model in f16 whose weights are made up, for when only time and memory matter.
     pub fn made_up(architecture: Architecture) -> Self {
         let (models, options) = (Models::new(&architecture), ModelOptions::default());
-        Self { path: PathBuf::new(), models, architecture, options, tensors: None }
+        Self {
+            path: PathBuf::new(),
+            models,
+            architecture,
+            options,
+            tensors: None,
+            holders: Vec::new(),
+        }
     }
 
     /// Has CLIP read so many runs of 75 tokens.
@@ -110,6 +120,10 @@ impl Checkpoint {
             }
         }
         hasher.finalize()
+    }
+
+    pub(super) fn holder(&self, part: Part) -> &Holder {
+        self.holders.iter().find(|holder| holder.part == part).expect("every network has its files")
     }
 
     pub(super) fn stored(&self, weight: &Weight) -> Option<&Stored> {

@@ -7,7 +7,7 @@ use lorakiln_shaders::pointwise::Activation;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{CONDITIONED, INPAINTING, REFINER, USE_KNOWN};
+use super::{CONDITIONED, INPAINTING, REFINER, USE_KNOWN, depth};
 use crate::error::{Error, Result};
 use crate::models::{
     ClipConfig, Denoiser, Family, FluxConfig, Objective, Schedule, UnetConfig, VaeConfig,
@@ -92,13 +92,14 @@ pub fn denoiser(folder: &Path) -> Result<(Family, Denoiser, Option<usize>)> {
         };
     }
     let config = Config::read(&folder.join("unet/config.json"))?;
-    let channels = config.or("in_channels", 4)?;
-    if channels != config.or("out_channels", 4)? {
+    let channels = config.or("in_channels", 4usize)?;
+    let is_depth = channels == 8 && depth::is_folder_of_one(folder);
+    if channels != config.or("out_channels", 4usize)?.saturating_mul(1 + usize::from(is_depth)) {
         return refuse(if channels == 9 { INPAINTING } else { CONDITIONED });
     } else if config.value["projection_class_embeddings_input_dim"] == 2560 {
         return refuse(REFINER);
     }
-    let unet = unet(&config)?;
+    let unet = UnetConfig { is_depth, ..unet(&config)? };
     let family = match unet {
         UnetConfig { size_features: 1.., .. } => Family::Sdxl,
         UnetConfig { linear_projections: true, .. } => Family::Sd2,
@@ -181,7 +182,8 @@ fn unet(config: &Config) -> Result<UnetConfig> {
         0usize
     };
     Ok(UnetConfig {
-        channels: config.or("in_channels", 4)?,
+        channels: config.or("out_channels", 4)?,
+        is_depth: false,
         // Despite its name, this key counts heads.
         heads: match config.or("attention_head_dim", Each::All(8))? {
             Each::All(heads) => vec![heads; widths.len()],

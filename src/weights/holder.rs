@@ -87,8 +87,12 @@ impl Holder {
         (0..).take_while(|index| self.shape(&name(*index)).is_some()).count()
     }
 
-    /// A weight, checked against its shape, and its key.
-    pub fn find(&self, architecture: &Architecture, weight: &Weight) -> Result<(Stored, String)> {
+    /// The file and the key that hold a weight, or would, and which part of that tensor it is.
+    pub fn locate(
+        &self,
+        architecture: &Architecture,
+        weight: &Weight,
+    ) -> (&TensorFile, String, View) {
         let spellings = names::spellings(architecture, weight);
         let keys: Vec<_> = spellings
             .into_iter()
@@ -101,16 +105,22 @@ impl Holder {
         };
         let (file, (key, view)) =
             places.find(|(file, (key, _))| file.shape(key).is_some()).unwrap_or_else(usual);
-        let (whole, expected) = (file.get(key)?, weight.form.file_shape());
+        (file, key.clone(), *view)
+    }
+
+    /// A weight, checked against its shape, and its key.
+    pub fn find(&self, architecture: &Architecture, weight: &Weight) -> Result<(Stored, String)> {
+        let (file, key, view) = self.locate(architecture, weight);
+        let (whole, expected) = (file.get(&key)?, weight.form.file_shape());
         let fits = |stored: &Stored| {
             let [has, needs] = [&stored.shape, &expected]
                 .map(|shape| shape.strip_suffix(&[1, 1]).unwrap_or(shape));
             has == needs
         };
-        let stored = whole.clone().viewed(*view).filter(fits).ok_or_else(|| {
+        let stored = whole.clone().viewed(view).filter(fits).ok_or_else(|| {
             let mut needed = expected.clone();
             if let View::Rows { total, .. } = view {
-                needed[0] = *total;
+                needed[0] = total;
             }
             let cause = format!(
                 "holds `{key}` with the shape {:?}, where {needed:?} is needed",
@@ -118,6 +128,6 @@ impl Holder {
             );
             Error::file(&file.path, cause, USE_KNOWN)
         })?;
-        Ok((stored, key.clone()))
+        Ok((stored, key))
     }
 }

@@ -173,6 +173,13 @@ impl Snapshot<'_> {
             "tokenizer/merges.txt",
             "tokenizer/tokenizer.json",
             "tokenizer_2/tokenizer.json",
+            // Only a full fine-tune's copy needs these.
+            "tokenizer/tokenizer_config.json",
+            "tokenizer/special_tokens_map.json",
+            "tokenizer_2/vocab.json",
+            "tokenizer_2/merges.txt",
+            "tokenizer_2/tokenizer_config.json",
+            "tokenizer_2/special_tokens_map.json",
         ];
         small.into_iter().try_for_each(|name| self.download(name).map(drop))?;
         // An unsupported model is refused before its gigabytes are fetched.

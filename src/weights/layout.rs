@@ -117,7 +117,7 @@ fn vae(model: &Path, holder: &Holder, usual: &VaeConfig) -> Result<VaeConfig> {
 }
 
 fn text(holders: &[Holder], usual: &Architecture) -> Result<TextConfig> {
-    let mut text = usual.text.clone();
+    let mut text = TextConfig { is_bare: usual.is_depth(), ..usual.text.clone() };
     for holder in holders {
         match (holder.part, &holder.config) {
             (Part::Clip(index), Some(config)) => {

@@ -4,6 +4,7 @@ mod checkpoint;
 mod configs;
 #[cfg(test)]
 mod damage;
+mod depth;
 mod file;
 mod folder;
 mod holder;
@@ -13,6 +14,7 @@ mod layout;
 pub mod lora;
 pub mod names;
 mod options;
+pub mod save;
 mod single;
 mod sizes;
 mod source;
@@ -21,9 +23,10 @@ mod tests;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
+pub use depth::DepthHabits;
 #[cfg(test)]
 pub use file::View;
-pub use file::{Entry, TensorFile, serialize, widen};
+pub use file::{Entry, Lazy, TensorFile, serialize, stream, widen};
 pub use tokenizer::Tokenizer;
 
 /// The remedy for any model that this version cannot train.

@@ -55,6 +55,9 @@ pub fn apply(
             (t5.tokens, t5.masked) = (tokens.unwrap_or(t5.tokens), options.t5_mask);
             check_range("--max-tokens", t5.tokens, 2..=512)?;
         }
+        (None, Some(_)) if text.is_bare => {
+            return Err(Error::input("--max-tokens is not for a depth model", "leave it out"));
+        }
         (None, Some(tokens @ (75 | 150 | 225))) => text.runs = tokens / 75,
         (None, Some(tokens)) => {
             return Err(Error::input(

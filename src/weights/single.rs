@@ -3,19 +3,21 @@
 use super::file::{TensorFile, is_plain_fp8};
 use super::holder::Holder;
 use super::layout::Core;
-use super::{USE_KNOWN, lora, sizes};
+use super::{USE_KNOWN, depth, lora, sizes};
 use crate::error::{Error, Result};
 use crate::layers::Part;
-use crate::models::{Architecture, Denoiser, Family, Objective, Schedule};
+use crate::models::{Architecture, Denoiser, Family, Objective, Schedule, Spacing, UnetConfig};
 
 const USE_BASE: &str = "use the model that it was made from";
 
 pub fn read(file: &TensorFile) -> Result<Core> {
     let (family, holder) =
         recognize(file).map_err(|(cause, remedy)| Error::file(&file.path, cause, remedy))?;
+    let is_depth = depth::is_file_of_one(file);
     let denoiser = match family {
         Family::Flux => sizes::flux(&holder).map(Denoiser::Flux),
-        _ => sizes::unet(&holder, family).map(Denoiser::Unet),
+        _ => sizes::unet(&holder, family)
+            .map(|unet| Denoiser::Unet(UnetConfig { is_depth, channels: 4, ..unet })),
     };
     let denoiser = denoiser.ok_or_else(|| {
         Error::file(
@@ -88,7 +90,9 @@ fn family(file: &TensorFile, holder: &Holder) -> Result<Family, (&'static str, &
     let has = |start: &str| file.keys().any(|key| key.starts_with(start));
     match (inputs("input_blocks.0.0.weight"), inputs("label_emb.0.0.weight")) {
         (Some(9), _) => Err((super::INPAINTING, USE_BASE)),
-        (Some(channels), _) if channels != 4 => Err((super::CONDITIONED, USE_BASE)),
+        (Some(channels), _) if channels != 4 + 4 * usize::from(depth::is_file_of_one(file)) => {
+            Err((super::CONDITIONED, USE_BASE))
+        }
         (_, Some(2560)) => Err((super::REFINER, "use the SDXL base model")),
         (_, Some(_)) if has("cond_stage_model.") => {
             Err(("is an unCLIP model, which is not supported", USE_BASE))
@@ -109,7 +113,7 @@ fn quantizes_plainly(file: &TensorFile) -> bool {
 }
 
 fn schedule(family: Family, holder: &Holder) -> Schedule {
-    let file = &holder.files[0];
+    let (file, usual) = (&holder.files[0], Architecture::published(family).schedule);
     let told = match file.metadata("modelspec.prediction_type") {
         _ if file.shape("v_pred").is_some() => Some(true),
         Some("v" | "v_prediction") => Some(true),
@@ -122,7 +126,8 @@ fn schedule(family: Family, holder: &Holder) -> Schedule {
         objective: if is_velocity { Objective::Velocity } else { Objective::Noise },
         guessed,
         zero_snr: file.shape("ztsnr").is_some(),
-        ..Architecture::published(family).schedule
+        spacing: depth::is_file_of_one(file).then_some(Spacing::Trailing).or(usual.spacing),
+        ..usual
     }
 }
 

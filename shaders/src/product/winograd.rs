@@ -155,7 +155,13 @@ impl<'a> Winograd<'a> {
     }
 
     /// The pixel at `row` and `column` from a tile's corner and `shift`, in pictures of `size`.
-    fn pixel(self, tile: usize, at: [usize; 2], shift: [i32; 2], size: [usize; 2]) -> Option<usize> {
+    fn pixel(
+        self,
+        tile: usize,
+        at: [usize; 2],
+        shift: [i32; 2],
+        size: [usize; 2],
+    ) -> Option<usize> {
         let [down, across] = self.window.result.map(|side| side.div_ceil(4));
         let corner = [tile / across % down, tile % across];
         let [y, x] = from_fn(|axis| {
@@ -263,7 +269,13 @@ impl WithSimd for Evaluate<'_> {
 }
 
 /// Transforms some tiles' sums to their results, in some of the columns.
-struct Gather<'a, 'b>(Winograd<'a>, &'a [f32], Range<usize>, Range<usize>, &'a Mutex<&'b mut [f32]>);
+struct Gather<'a, 'b>(
+    Winograd<'a>,
+    &'a [f32],
+    Range<usize>,
+    Range<usize>,
+    &'a Mutex<&'b mut [f32]>,
+);
 
 impl WithSimd for Gather<'_, '_> {
     type Output = ();
@@ -283,7 +295,8 @@ impl WithSimd for Gather<'_, '_> {
             }
             let mut out = out.lock().expect("no task panics");
             for (place, result) in results.iter().enumerate() {
-                if let Some(pixel) = own.pixel(tile, [place / 4, place % 4], [0; 2], own.window.result)
+                if let Some(pixel) =
+                    own.pixel(tile, [place / 4, place % 4], [0; 2], own.window.result)
                 {
                     out[pixel * own.product.b.rows..][columns.clone()]
                         .copy_from_slice(&result[..width]);

@@ -316,7 +316,7 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
     config.save_every = settings.count("save_every_n_steps");
     let own = &mut config.saving;
     let precisions = [("float", Stored::F32), ("fp16", Stored::F16), ("bf16", Stored::Bf16)];
-    own.precision = settings.choice("save_precision", &precisions).unwrap_or(Stored::F32);
+    own.precision = settings.choice("save_precision", &precisions).or(Some(Stored::F32));
     own.every_epochs = settings.count("save_every_n_epochs");
     // The one counts saves, and the other steps.
     own.keep_epochs = own.every_epochs.and_then(|_| settings.count("save_last_n_epochs"));

@@ -265,7 +265,7 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig, name: &str, passes
         ("fp32", Stored::F32),
         ("float", Stored::F32),
     ];
-    own.precision = settings.choice("save.dtype", &precisions).unwrap_or_default();
+    own.precision = settings.choice("save.dtype", &precisions);
     own.keep = settings
         .count("save.max_step_saves_to_keep")
         .or(Some(5))

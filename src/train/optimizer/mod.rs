@@ -2,7 +2,9 @@
 
 mod adafactor;
 mod eight_bit;
+mod narrow;
 mod prodigy;
+mod shape;
 #[cfg(test)]
 mod tests;
 
@@ -11,67 +13,46 @@ use std::ops::Range;
 use lorakiln_shaders::optimizer::AdamW;
 use rayon::prelude::*;
 
+pub use self::shape::Shape;
 use crate::config::{OptimizerKind, OptimizerOptions};
-use crate::layers::{Adapters, Form};
+use crate::layers::Adapters;
+use crate::memory::{List, release};
 use crate::random;
 
 /// The learning rate of each part of the flat list.
 pub type Rates = [(Range<usize>, f32)];
 
-/// A LoRA's values, and all that its optimizer remembers. `docs/formats.md` has each one's lists.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The trained values, and all that their optimizer remembers. `docs/formats.md` has each one's lists.
+#[derive(Debug, Default, PartialEq)]
 pub struct Optimizer {
     /// Steps taken.
     pub step: usize,
-    pub values: Vec<f32>,
-    pub first: Vec<f32>,
-    pub second: Vec<f32>,
-    pub extra: Vec<f32>,
+    pub values: List,
+    pub first: List,
+    pub second: List,
+    pub extra: List,
     /// The values' moving average, if one is kept.
-    pub average: Vec<f32>,
-}
-
-/// What would be one tensor in PyTorch: `groups` matrices, whose elements lie side by side.
-#[derive(Clone, Copy)]
-pub struct Shape {
-    groups: usize,
-    rows: usize,
-    columns: usize,
-}
-
-impl Shape {
-    fn len(self) -> usize {
-        self.groups * self.rows * self.columns
-    }
-
-    /// A LoRA's tensors, in the order of its flat list. A kernel's matrices are its last two axes.
-    pub fn all(adapters: &Adapters) -> Vec<Self> {
-        let of_module = adapters.modules.iter().flat_map(|module| {
-            let (form, rank) = (module.form(), module.choice.rank);
-            let kernel = |groups, side| Self { groups, rows: side, columns: side };
-            let matrix = |rows, columns| Self { groups: 1, rows, columns };
-            let [down, up] = match form {
-                Form::Matrix { inputs, as_convolution: false, .. } => {
-                    [matrix(rank, inputs), matrix(module.outputs(), rank)]
-                }
-                _ => {
-                    [kernel(rank * form.inputs(), form.taps().isqrt()), kernel(module.up.len(), 1)]
-                }
-            };
-            [down, up, kernel(module.magnitudes.len(), 1)]
-        });
-        of_module.filter(|shape| shape.len() > 0).collect()
-    }
+    pub average: List,
 }
 
 /// One tensor's part of each list.
 struct Tensor<'a> {
     shape: Shape,
     rate: f32,
-    gradient: &'a [f32],
+    gradient: &'a mut [f32],
     values: &'a mut [f32],
     first: &'a mut [f32],
     second: &'a mut [f32],
+}
+
+/// The same as it is stored.
+struct Share<'a> {
+    /// Its place in the flat list.
+    start: usize,
+    /// All but its values.
+    tensor: Tensor<'a>,
+    values: &'a mut [u8],
+    average: &'a mut [f32],
 }
 
 /// A LoRA that changes nothing, but for DoRA's magnitudes. As in kohya's trainer, each down matrix
@@ -91,17 +72,28 @@ pub fn first_values(adapters: &Adapters, seed: u64) -> Vec<f32> {
 }
 
 impl Optimizer {
+    /// With every list in memory.
     pub fn new(values: Vec<f32>, options: &OptimizerOptions, shapes: &[Shape]) -> Self {
-        let [_, first, second, _, average] = Self::lengths(options, shapes);
-        let is_prodigy = options.kind == OptimizerKind::Prodigy;
-        Self {
-            step: 0,
-            first: vec![0.0; first],
-            second: vec![0.0; second],
-            extra: if is_prodigy { prodigy::first_extra(&values, options) } else { Vec::new() },
-            average: values[..average].into(),
-            values,
+        let mut lists = Self::lengths(options, shapes).map(|len| List::from(vec![0.0; len]));
+        lists[0] = values.into();
+        Self::of(0, lists).begun(options)
+    }
+
+    /// Takes the lists in the order of [`Self::lists`].
+    pub fn of(step: usize, [values, first, second, extra, average]: [List; 5]) -> Self {
+        Self { step, values, first, second, extra, average }
+    }
+
+    /// Fills the lists that start from the values.
+    pub fn begun(mut self, options: &OptimizerOptions) -> Self {
+        if options.kind == OptimizerKind::Prodigy {
+            prodigy::begin(&mut self, options);
         }
+        for (average, values) in self.average.chunks_mut(1 << 22).zip(self.values.chunks(1 << 22)) {
+            average.copy_from_slice(values);
+            [&*average, values].into_iter().for_each(release);
+        }
+        self
     }
 
     pub fn lists(&self) -> [&[f32]; 5] {
@@ -112,10 +104,11 @@ impl Optimizer {
     pub fn lengths(options: &OptimizerOptions, shapes: &[Shape]) -> [usize; 5] {
         let moment =
             |which: usize| shapes.iter().map(|shape| moments(options, *shape)[which]).sum();
-        let count = shapes.iter().map(|shape| shape.len()).sum();
+        let count: usize = shapes.iter().map(|shape| shape.len()).sum();
         let extra =
             if options.kind == OptimizerKind::Prodigy { prodigy::extra_len(count) } else { 0 };
-        [count, moment(0), moment(1), extra, options.average.map_or(0, |_| count)]
+        let values = if options.bf16_weights { count.div_ceil(2) } else { count };
+        [values, moment(0), moment(1), extra, options.average.map_or(0, |_| count)]
     }
 
     /// The values that are saved and drawn with.
@@ -123,64 +116,109 @@ impl Optimizer {
         if self.average.is_empty() { &self.values } else { &self.average }
     }
 
-    /// Takes a step down a gradient of this `norm`, which is clipped first.
+    /// Takes a step down a gradient of this `norm`, which is clipped first and then spent. Returns
+    /// whether the values are still finite.
     pub fn apply(
         &mut self,
         options: &OptimizerOptions,
         shapes: &[Shape],
-        mut gradient: Vec<f32>,
+        gradient: &mut [f32],
         norm: f32,
         rates: &Rates,
-    ) {
+    ) -> bool {
         self.step += 1;
         let (step, clip) = (self.step, clipping(options, norm));
-        gradient.par_iter_mut().with_min_len(1 << 16).for_each(|slope| *slope *= clip);
-        if options.kind == OptimizerKind::Prodigy {
-            prodigy::apply(self, options, &gradient, rates[0].1);
-        } else {
-            self.tensors(options, shapes, &gradient, rates).into_par_iter().for_each(|tensor| {
-                let adamw = adamw(options, step, tensor.rate, 1.0);
-                match options.kind {
-                    OptimizerKind::Adafactor => adafactor::apply(tensor, options, step),
-                    OptimizerKind::Lion => lion(tensor, options),
-                    OptimizerKind::AdamW8bit if eight_bit::suits(tensor.shape) => {
-                        eight_bit::apply(tensor, adamw)
-                    }
-                    _ => adamw.apply_on_host(
-                        [tensor.values, tensor.first, tensor.second],
-                        tensor.gradient,
-                    ),
-                }
-            });
+        let is_prodigy = options.kind == OptimizerKind::Prodigy;
+        if is_prodigy {
+            gradient.par_iter_mut().with_min_len(1 << 16).for_each(|slope| *slope *= clip);
+            prodigy::apply(self, options, gradient, rates[0].1);
         }
-        if let Some(decay) = options.average {
-            let pairs = (&mut self.average, &self.values).into_par_iter().with_min_len(1 << 16);
-            pairs.for_each(|(average, value)| *average += (1.0 - decay) * (value - *average));
+        // Only Adafactor needs a tensor whole.
+        let pieces: Vec<_> = match options.kind {
+            OptimizerKind::Adafactor => shapes.into(),
+            _ => shapes.iter().flat_map(|shape| shape.pieces()).collect(),
+        };
+        let (mut shares, mut is_finite) = (self.shares(options, &pieces, gradient, rates), true);
+        let (mut rest, window) = (&mut shares[..], Shape::window(shapes));
+        while let Some(first) = rest.first().map(|share| share.start) {
+            let count =
+                rest.partition_point(|own| own.start + own.tensor.shape.len() <= first + window);
+            let group = rest.split_off_mut(..count).expect("the group is among the rest");
+            let take = |share: &mut Share| share.step(options, step, clip);
+            is_finite &= group.par_iter_mut().map(take).reduce(|| true, |a, b| a & b);
+            group.iter().for_each(Share::release);
         }
+        is_finite
     }
 
-    fn tensors<'a>(
+    fn shares<'a>(
         &'a mut self,
         options: &OptimizerOptions,
         shapes: &[Shape],
-        gradient: &'a [f32],
+        gradient: &'a mut [f32],
         rates: &Rates,
-    ) -> Vec<Tensor<'a>> {
-        let (mut lists, mut start) = ([&mut self.values[..], &mut self.first, &mut self.second], 0);
-        let tensor = |&shape: &Shape| {
-            let (own, [first, second]) = (start..start + shape.len(), moments(options, shape));
-            let [values, first, second] =
-                [(0, shape.len()), (1, first), (2, second)].map(|(list, len)| {
-                    lists[list].split_off_mut(..len).expect("the lists were made for these shapes")
-                });
+    ) -> Vec<Share<'a>> {
+        const MADE: &str = "the lists were made for these shapes";
+        let (mut values, mut start): (&mut [u8], _) =
+            (bytemuck::cast_slice_mut(&mut self.values), 0);
+        let mut lists = [gradient, &mut self.first, &mut self.second, &mut self.average];
+        let share = |&shape: &Shape| {
+            let (len, [first, second]) = (shape.len(), moments(options, shape));
+            let [gradient, first, second, average] =
+                [(0, len), (1, first), (2, second), (3, options.average.map_or(0, |_| len))]
+                    .map(|(list, len)| lists[list].split_off_mut(..len).expect(MADE));
+            let values =
+                values.split_off_mut(..len * if options.bf16_weights { 2 } else { 4 }).expect(MADE);
             let (_, rate) = rates
                 .iter()
                 .find(|(range, _)| range.contains(&start))
                 .expect("every value has a rate");
-            start = own.end;
-            Tensor { shape, rate: *rate, gradient: &gradient[own], values, first, second }
+            start += len;
+            let tensor = Tensor { shape, rate: *rate, gradient, values: &mut [], first, second };
+            Share { start: start - len, tensor, values, average }
         };
-        shapes.iter().map(tensor).collect()
+        shapes.iter().map(share).collect()
+    }
+}
+
+impl Share<'_> {
+    /// Prodigy has stepped already, and needs only the average. Returns whether the values are finite.
+    fn step(&mut self, options: &OptimizerOptions, step: usize, clip: f32) -> bool {
+        let mut wide = if options.bf16_weights { narrow::widen(self.values) } else { Vec::new() };
+        let values = if options.bf16_weights {
+            &mut wide[..]
+        } else {
+            bytemuck::cast_slice_mut(self.values)
+        };
+        let Tensor { shape, rate, gradient, first, second, .. } = &mut self.tensor;
+        gradient.iter_mut().for_each(|slope| *slope *= clip);
+        let tensor = Tensor { shape: *shape, rate: *rate, gradient, values, first, second };
+        let adamw = adamw(options, step, tensor.rate, 1.0);
+        match options.kind {
+            OptimizerKind::Prodigy => {}
+            OptimizerKind::Adafactor => adafactor::apply(tensor, options, step),
+            OptimizerKind::Lion => lion(tensor, options),
+            OptimizerKind::AdamW8bit if eight_bit::suits(tensor.shape) => {
+                eight_bit::apply(tensor, adamw)
+            }
+            _ => adamw.apply_on_host([tensor.values, tensor.first, tensor.second], tensor.gradient),
+        }
+        let fresh = 1.0 - options.average.unwrap_or(1.0);
+        self.average
+            .iter_mut()
+            .zip(&*values)
+            .for_each(|(average, value)| *average += fresh * (value - *average));
+        let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
+        if options.bf16_weights {
+            narrow::round(&wide, self.values, step, self.start);
+        }
+        is_finite
+    }
+
+    fn release(&self) {
+        let Tensor { gradient, first, second, .. } = &self.tensor;
+        [gradient, first, second, &self.average].into_iter().for_each(|list| release(list));
+        release(self.values);
     }
 }
 
@@ -215,7 +253,7 @@ fn moments(options: &OptimizerOptions, shape: Shape) -> [usize; 2] {
 /// Chen et al., 2023.
 fn lion(Tensor { rate, gradient, values, first, .. }: Tensor, options: &OptimizerOptions) {
     let ([ahead, behind], decay) = (options.betas(), options.weight_decay());
-    for ((value, mean), slope) in values.iter_mut().zip(first).zip(gradient) {
+    for ((value, mean), slope) in values.iter_mut().zip(first).zip(&*gradient) {
         let direction = ahead * *mean + (1.0 - ahead) * slope;
         *value = *value * (1.0 - rate * decay)
             - if direction == 0.0 { 0.0 } else { rate.copysign(direction) };

@@ -16,10 +16,11 @@ pub fn extra_len(count: usize) -> usize {
     2 * count + NUMBERS
 }
 
-pub fn first_extra(values: &[f32], options: &OptimizerOptions) -> Vec<f32> {
+pub fn begin(Optimizer { values, extra, .. }: &mut Optimizer, options: &OptimizerOptions) {
     let d = f64::from(options.prodigy.d0);
-    [&vec![0.0; values.len()], values, &bytemuck::cast::<_, [f32; NUMBERS]>([d, d, 0.0, 0.0])]
-        .concat()
+    let (origins, numbers) = extra[values.len()..].split_at_mut(values.len());
+    origins.copy_from_slice(values);
+    numbers.copy_from_slice(&bytemuck::cast::<_, [f32; NUMBERS]>([d, d, 0.0, 0.0]));
 }
 
 pub fn apply(optimizer: &mut Optimizer, options: &OptimizerOptions, gradient: &[f32], rate: f32) {
@@ -72,7 +73,7 @@ pub fn apply(optimizer: &mut Optimizer, options: &OptimizerOptions, gradient: &[
 
     let (size, epsilon, decay) =
         (size as f32, d as f32 * options.epsilon(), if own.decouple { decay } else { 0.0 });
-    (values, &*first, &*second).into_par_iter().with_min_len(PART).for_each(
+    (&mut values[..], &first[..], &second[..]).into_par_iter().with_min_len(PART).for_each(
         |(value, first, second)| {
             *value -= size * (decay * *value + first / (second.sqrt() + epsilon));
         },

@@ -58,12 +58,18 @@ fn each_optimizer_takes_its_librarys_steps() {
         for step in 1..=STEPS {
             let parts =
                 optimizer.values.iter().zip(&target).zip(Wave(step).normal("gradient", count));
-            let gradient: Vec<_> = parts
+            let mut gradient: Vec<_> = parts
                 .map(|((value, target), noise)| 0.05 * (value - target) + 0.02 * noise)
                 .collect();
             let norm =
                 gradient.iter().map(|slope| f64::from(*slope).powi(2)).sum::<f64>().sqrt() as f32;
-            optimizer.apply(&options, &shapes, gradient, norm, &[(0..count, field(&case, "rate"))]);
+            optimizer.apply(
+                &options,
+                &shapes,
+                &mut gradient,
+                norm,
+                &[(0..count, field(&case, "rate"))],
+            );
         }
         let kept = (0..count - 64).step_by(41).chain(count - 64..count);
         let change: Vec<_> = kept.map(|place| optimizer.result()[place] - start[place]).collect();
@@ -84,6 +90,40 @@ fn each_schedule_has_transformers_rates() {
             "{}",
             case["options"]
         );
+    }
+}
+
+/// Such a tensor is stepped in pieces, and these shapes in several groups.
+#[test]
+fn large_tensors_take_the_steps_of_small_ones_in_memory_and_on_the_disk() {
+    let (folder, len) = (tempfile::tempdir().unwrap(), 3 * 65_536 + 4096 + 256);
+    let count = 12 * len;
+    let (start, gradient) = (Wave(0).normal("values", count), Wave(1).normal("gradient", count));
+    for kind in [OptimizerKind::AdamW, OptimizerKind::AdamW8bit, OptimizerKind::Lion] {
+        let options = OptimizerOptions { kind, average: Some(0.5), ..OptimizerOptions::default() };
+        let run = |lens: &[usize], place| {
+            let shapes = Vec::from_iter(lens.repeat(12).into_iter().map(|columns| Shape {
+                groups: 1,
+                rows: 1,
+                columns,
+            }));
+            let mut lists =
+                Optimizer::lengths(&options, &shapes).map(|len| List::zeros(len, place).unwrap());
+            lists[0].copy_from_slice(&start);
+            let mut optimizer = Optimizer::of(0, lists).begun(&options);
+            for _ in 0..2 {
+                assert!(optimizer.apply(
+                    &options,
+                    &shapes,
+                    &mut gradient.clone(),
+                    3.0,
+                    &[(0..count, 0.1)]
+                ));
+            }
+            optimizer.result().to_vec()
+        };
+        let small = run(&[[4096; 48].as_slice(), &[4096 + 256]].concat(), None);
+        assert!(small != start && run(&[len], Some(folder.path())) == small, "{kind:?}");
     }
 }
 

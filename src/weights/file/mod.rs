@@ -4,20 +4,24 @@ mod gguf;
 mod pickle;
 mod safe;
 mod stored;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod torch;
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use lorakiln_shaders::packed::Format;
 use memmap2::Mmap;
 
 pub use self::safe::{Entry, serialize};
 pub use self::stored::{Kind, Stored, View, read_ahead, widen};
+pub use self::stream::{Lazy, stream};
 use crate::error::{Error, Result};
 
 const FETCH_AGAIN: &str = "the download probably stopped early; fetch this file again";
@@ -88,6 +92,32 @@ impl TensorFile {
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
         self.contents.metadata.get(key).map(String::as_str)
+    }
+
+    pub fn all_metadata(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.contents.metadata.iter()
+    }
+
+    /// A tensor of any type, to be copied as it is, unless safetensors has no such type.
+    pub fn copy<'a>(&self, key: &str) -> Option<Lazy<'a>> {
+        let stored = Stored::new(self.map.clone(), self.place(key)?.clone(), 1.0);
+        let is_safe = self.container() == "safetensors";
+        let dtype = match &stored.kind {
+            Kind::Float(dtype) => stream::name(*dtype).into(),
+            Kind::Packed(Format::E4M3) => "F8_E4M3".into(),
+            Kind::Packed(Format::E5M2) => "F8_E5M2".into(),
+            Kind::Other(name) if is_safe || stored.kind.block().1 > 1 => name.clone(),
+            _ => return None,
+        };
+        let len = if is_safe { stored.span() } else { stored.kind.bytes(stored.count())? };
+        let shape = stored.shape.clone();
+        let write = move |to: &mut dyn Write| {
+            stored
+                .bytes()
+                .chunks(1 << 24)
+                .try_for_each(|piece| to.write_all(piece).map(|()| stored.release()))
+        };
+        Some(Lazy { key: key.into(), dtype, shape, len, write: Box::new(write) })
     }
 
     /// All the bytes from the first tensor's on.

@@ -57,6 +57,8 @@ impl Kind {
         match self {
             Self::Float(dtype) => (1, dtype.size()),
             Self::Packed(format) => format.block(),
+            Self::Other(name) if name == "F64" || name == "I64" => (1, 8),
+            Self::Other(name) if name == "I32" => (1, 4),
             Self::Other(_) => (1, 1),
         }
     }
@@ -111,6 +113,14 @@ impl Stored {
             }
         }
         Some(self)
+    }
+
+    /// A kernel of twice the inputs, with each half at half the strength.
+    pub fn doubled(mut self) -> Self {
+        let mut strides = self.all_strides();
+        strides.insert(1, 0);
+        self.shape.insert(1, 2);
+        Self { strides: Some(strides), scale: 0.5 * self.scale, ..self }
     }
 
     pub fn count(&self) -> usize {

@@ -7,7 +7,7 @@ mod write;
 use std::ops::Range;
 
 pub use self::keys::{Piece, is_adapter, parse, paths};
-pub use self::read::{open, read};
+pub use self::read::{Loaded, open, read};
 pub use self::write::{data_hash, write};
 use crate::layers::{Form, Module};
 

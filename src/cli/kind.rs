@@ -1,0 +1,49 @@
+//! The flags of full fine-tunes and of DreamBooth.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::flags::over;
+use crate::config::TrainConfig;
+
+#[derive(Args)]
+#[command(next_help_heading = "Full fine-tunes and DreamBooth")]
+pub struct Kind {
+    /// Train the model's own weights, in place of a LoRA
+    #[arg(long, conflicts_with_all = ["rank", "alpha"])]
+    full: bool,
+    /// Keep those weights in bf16, rounded at random, which saves 2 bytes of memory for each
+    #[arg(long)]
+    bf16_weights: bool,
+    /// Have the model draw this first, and train on its pictures too so that it keeps them; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    class_prompt: Vec<String>,
+    /// How many it draws [default: 100]
+    #[arg(long, value_name = "N")]
+    class_pictures: Option<usize>,
+    /// Where they are kept [default: beside --out]
+    #[arg(long, value_name = "DIR")]
+    class_data: Option<PathBuf>,
+    /// The weight of their loss, and of that of --reg-data [default: 1]
+    #[arg(long, value_name = "X")]
+    prior_weight: Option<f32>,
+}
+
+impl Kind {
+    pub fn apply(self, config: &mut TrainConfig) {
+        let had_usual_rate = config.learning_rate == config.usual_rate();
+        config.full |= self.full;
+        if had_usual_rate {
+            config.learning_rate = config.usual_rate();
+        }
+        config.optimizer.bf16_weights |= self.bf16_weights;
+        over(
+            &mut config.prior.class_prompts,
+            Some(self.class_prompt).filter(|all| !all.is_empty()),
+        );
+        over(&mut config.prior.pictures, self.class_pictures);
+        over(&mut config.prior.folder, self.class_data);
+        over(&mut config.loss.prior_weight, self.prior_weight);
+    }
+}

@@ -1,0 +1,231 @@
+//! Depth maps of a folder of pictures, and their scores against the truth.
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use image::{ImageBuffer, Luma};
+use serde::Serialize;
+
+use super::sample::read_noise;
+use crate::config::{LONGEST_SIDE, Subfolders, TrainConfig, check_range};
+use crate::data::{Item, Listing, Mask, Reader, picture};
+use crate::error::{Error, Result, from_device};
+use crate::event::Event;
+use crate::files;
+use crate::models::Schedule;
+use crate::pipeline::{Request, Session, Task, Workload};
+use crate::sample::depth::{self, Prediction, Predictor, Score};
+use crate::weights::{Checkpoint, Tokenizer, lora};
+
+/// Pictures for each loading of the models.
+const GROUP: usize = 16;
+
+pub struct Depth {
+    /// Its model, hardware, seed and pictures. Their depth maps are the truth, and `out` is a folder.
+    pub config: TrainConfig,
+    pub lora: Option<PathBuf>,
+    pub steps: Option<usize>,
+    pub ensemble: usize,
+    /// What a picture's longer side is scaled to. 0 leaves it.
+    pub side: Option<usize>,
+    pub noise: Option<PathBuf>,
+}
+
+/// One picture's result, or with no file the mean of all.
+#[derive(Serialize)]
+#[serde(tag = "event", rename = "depth")]
+pub struct Row {
+    pub file: Option<String>,
+    #[serde(flatten)]
+    pub score: Option<Score>,
+}
+
+pub fn run(depth: &Depth, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result {
+    let Depth { config, ensemble, .. } = depth;
+    check_range("--ensemble", *ensemble, 1..=100)?;
+    let items = list(config, report)?;
+    let names = names(&items, &config.data)?;
+    let (checkpoint, loaded) = open(depth, report)?;
+    let (architecture, mut habits) = (&checkpoint.architecture, checkpoint.depth_habits());
+    (habits.steps, habits.side) =
+        (depth.steps.unwrap_or(habits.steps), depth.side.unwrap_or(habits.side));
+    check_range(
+        "--steps",
+        habits.steps,
+        1..=if habits.is_distilled { depth::DISTILLED_STEPS } else { Schedule::STEPS },
+    )?;
+    check_range("--resolution", habits.side, 0..=LONGEST_SIDE)?;
+    let (side, steps) = (habits.side, habits.steps);
+    if let Some(item) =
+        items.iter().find(|item| side == 0 && item.size.iter().any(|own| *own > LONGEST_SIDE))
+    {
+        return Err(Error::file(
+            &item.path,
+            format!("is longer than {LONGEST_SIDE} pixels"),
+            "leave --resolution 0 out",
+        ));
+    }
+    let padded =
+        |item: &Item| depth::padded(depth::scaled(item.size, side), architecture.granule());
+    let (sizes, mut noise) =
+        (Vec::from_iter(items.iter().map(padded).collect::<BTreeSet<_>>()), None);
+    for (path, size) in
+        depth.noise.iter().flat_map(|path| sizes.iter().map(move |size| (path, size)))
+    {
+        noise = Some(read_noise(path, architecture, *size, *ensemble)?);
+    }
+    fs::create_dir_all(&config.out).map_err(|error| Error::writing(&config.out, error))?;
+
+    let most = |area: &dyn Fn(&Item) -> [usize; 2]| {
+        items.iter().map(|item| area(item).iter().product()).max().unwrap_or(0usize)
+    };
+    let pictures = most(&padded) * (8 * GROUP + 8 * ensemble) + 24 * most(&|item| item.size);
+    let tasks = [Task::ReadText, Task::Encode, Task::Denoise, Task::Decode];
+    let workload = Workload {
+        held: (4 * loaded.values.len() + pictures) as u64,
+        ..Workload::new(&checkpoint, &loaded.adapters, &tasks, &sizes)
+    };
+    let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
+    let tokens = Tokenizer::of(&checkpoint, report)?.encode(&architecture.text, "");
+    let text = session
+        .load(Task::ReadText, &|| ())
+        .read_text(Some(loaded.lora()), tokens)
+        .map_err(from_device)?;
+    let predictor = Predictor {
+        session: &session,
+        lora: loaded.lora(),
+        text,
+        habits,
+        ensemble: *ensemble,
+        seed: config.seed,
+        noise,
+    };
+
+    let (done, mut scores) = (Cell::new(0), Vec::new());
+    let tick = || {
+        report(Event::progress(
+            "predicting depth",
+            done.replace(done.get() + 1),
+            items.len() * ensemble * steps,
+        ))
+    };
+    for (items, names) in items.chunks(GROUP).zip(names.chunks(GROUP)) {
+        let seen = items
+            .iter()
+            .map(|item| Ok(depth::resized(&item.whole()?, depth::scaled(item.size, side))));
+        let predictions = predictor.predict(&seen.collect::<Result<Vec<_>>>()?, &tick)?;
+        for ((item, name), prediction) in items.iter().zip(names).zip(predictions) {
+            write(&depth::resized(&prediction, item.size), &config.out, name)?;
+            let score = match (item.depth()?, item.mask.as_deref()) {
+                (Some(truth), Some(Mask::Depth(file))) => {
+                    Some(Score::of(&depth::resized(&prediction, truth.size), &truth, file.range))
+                }
+                _ => None,
+            };
+            scores.extend(score);
+            show(Row { file: Some(item.path.display().to_string()), score });
+        }
+    }
+    report(Event::Saved { path: config.out.clone() });
+    if !scores.is_empty() {
+        show(Row { file: None, score: Some(Score::mean(&scores)) });
+    }
+    Ok(())
+}
+
+fn open(
+    Depth { config, lora, .. }: &Depth,
+    report: &dyn Fn(Event),
+) -> Result<(Checkpoint, lora::Loaded)> {
+    let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
+    let is_depth = checkpoint.architecture.is_depth();
+    checkpoint.turn_to_depth()?;
+    let loaded =
+        lora.as_ref().map(|path| lora::read(path, &checkpoint)).transpose()?.unwrap_or_default();
+    if is_depth
+        || loaded.adapters.modules.iter().any(|module| module.layers[0].name == "conv_in.weight")
+    {
+        return Ok((checkpoint, loaded));
+    }
+    let remedy =
+        "give a Marigold model, or what `lorakiln train --depth` wrote as --model or --lora";
+    Err(Error::file(lora.as_ref().unwrap_or(&checkpoint.path), "was not trained for depth", remedy))
+}
+
+/// The pictures of a folder, or the one that `data` is.
+fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
+    let mut config = TrainConfig { caption: Some(String::new()), ..config.clone() };
+    config.pictures.subfolders = Subfolders::Plain;
+    config.pictures.check()?;
+    let listings = if config.data.is_file() {
+        let options = config.all_pictures().remove(0);
+        let pairs =
+            options.depth.iter().map(|truth| (config.data.clone(), truth.clone())).collect();
+        vec![Listing { options, files: vec![config.data.clone()], masks: Vec::new(), pairs }]
+    } else if config
+        .out
+        .canonicalize()
+        .is_ok_and(|out| config.data.canonicalize().is_ok_and(|data| data == out))
+    {
+        return Err(Error::file(
+            &config.out,
+            "is the folder of the pictures",
+            "choose another --out",
+        ));
+    } else {
+        Listing::all(&config)?
+    };
+    let skip = |path: &Path, flaw: &str| {
+        report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
+    };
+    let reader = Reader { config: &config, report, skip: &skip };
+    // Buckets play no part here.
+    let items = reader.verify(reader.scan(listings, 512, 8)?, |_| false, || Ok(()))?;
+    if items.is_empty() {
+        return Err(Error::file(
+            &config.data,
+            "holds no picture that can be used",
+            "see why each was left out",
+        ));
+    }
+    Ok(items)
+}
+
+/// Each picture's maps are PNGs of its name, in its subfolder.
+fn names(items: &[Item], data: &Path) -> Result<Vec<PathBuf>> {
+    let mut taken = HashMap::new();
+    let name = |item: &Item| {
+        let inner = item
+            .path
+            .strip_prefix(if data.is_file() { files::folder(data) } else { data })
+            .unwrap_or(&item.path);
+        let inner: PathBuf = inner
+            .components()
+            .filter(|part| matches!(part, std::path::Component::Normal(_)))
+            .collect();
+        match taken.insert(inner.with_extension("png"), item.path.clone()) {
+            Some(other) => Err(Error::file(
+                &item.path,
+                format!("would get the same maps as `{}`", other.display()),
+                "rename one of them",
+            )),
+            None => Ok(inner.with_extension("png")),
+        }
+    };
+    items.iter().map(name).collect()
+}
+
+fn write(prediction: &Prediction, out: &Path, name: &Path) -> Result {
+    let [grey, coloured] = ["depth_bw", "depth_colored"].map(|kind| out.join(kind).join(name));
+    for folder in [&grey, &coloured].map(|path| files::folder(path)) {
+        fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
+    }
+    let level = |x, y| Luma([(65_535.0 * prediction[(x, y)][0]).round() as u16]);
+    picture::write_png(
+        &grey,
+        &ImageBuffer::from_fn(prediction.width(), prediction.height(), level),
+    )?;
+    picture::write_png(&coloured, &depth::coloured(prediction))
+}

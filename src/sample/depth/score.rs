@@ -1,0 +1,49 @@
+//! How near a prediction is to the truth, once its scale and shift are fitted.
+
+use serde::Serialize;
+
+use crate::data::depth::DepthMap;
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Score {
+    /// The mean of |predicted − true| ÷ true.
+    pub abs_rel: f64,
+    /// The share of pixels that are within a factor of 1.25.
+    pub delta1: f64,
+}
+
+impl Score {
+    /// Over the valid pixels of `truth`, whose valid `range` the prediction is clipped to.
+    pub fn of(prediction: &[f32], truth: &DepthMap, [least, most]: [f32; 2]) -> Self {
+        let pairs = prediction
+            .iter()
+            .copied()
+            .zip(truth.metres.iter().copied())
+            .filter(|(_, own)| truth.is_valid(*own));
+        let ((scale, shift), count, mut score) =
+            (fit(pairs.clone()), pairs.clone().count() as f64, Self::default());
+        for (own, truth) in pairs {
+            let own = (scale * own + shift).clamp(least, most).max(1e-6);
+            score.abs_rel += f64::from((own - truth).abs() / truth) / count;
+            score.delta1 += f64::from((own / truth).max(truth / own) < 1.25) / count;
+        }
+        score
+    }
+
+    pub fn mean(all: &[Self]) -> Self {
+        let mean = |part: fn(&Self) -> f64| all.iter().map(part).sum::<f64>() / all.len() as f64;
+        Self { abs_rel: mean(|own| own.abs_rel), delta1: mean(|own| own.delta1) }
+    }
+}
+
+/// The scale and the shift that take each first number nearest to its second, by least squares.
+pub fn fit(pairs: impl Iterator<Item = (f32, f32)>) -> (f32, f32) {
+    let [count, x, y, xx, xy] = pairs.fold([0.0; 5], |sums, (x, y)| {
+        let (x, y) = (f64::from(x), f64::from(y));
+        let terms = [1.0, x, y, x * x, x * y];
+        std::array::from_fn(|place| sums[place] + terms[place])
+    });
+    let spread = xx - x * x / count;
+    let scale = if spread > 1e-12 * count { (xy - x * y / count) / spread } else { 0.0 };
+    (scale as f32, ((y - scale * x) / count) as f32)
+}
