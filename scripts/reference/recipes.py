@@ -3,8 +3,8 @@
     pip install torch transformers bitsandbytes prodigyopt lion-pytorch
     python scripts/reference/recipes.py
 
-Optimizers and schedules are their libraries' own. The losses are kohya's formulas, differentiated by autograd.
-All random numbers come from `wave`, which the tests have too.
+Optimizers and schedules are their libraries' own. The losses are kohya's formulas and Marigold's, differentiated by
+autograd. All random numbers come from `wave`, which the tests have too.
 """
 
 import json
@@ -123,17 +123,21 @@ def uniform(purpose: str, step: int) -> float:
     return float(0.5 + wave(purpose, step, 1) / 2.9)
 
 
-def noise_for(latents: Tensor, step: int, options: Options) -> Tensor:
+def noise_for(latents: Tensor, step: int, timestep: int, options: Options) -> Tensor:
     noise = picture("noise", step)
     if offset := options.get("noise_offset"):
         offset *= uniform("offset share", step) if options.get("random_offset") else 1
         offset = offset + options.get("adaptive_offset", 0) * latents.mean((2, 3), keepdim=True).abs()
         noise = noise + offset.clamp(min=0) * picture("offset", step, (1, 1))
-    if levels := options.get("multires_levels"):
+    annealed = options.get("annealed_noise")
+    if levels := 10 if annealed else options.get("multires_levels"):
+        discount = annealed * timestep / 1000 if annealed else options.get("multires_discount", 0.3)
+        cells: tuple[int, ...] = CELLS
         for level in range(levels):
-            cells = tuple(max(1, int(side / (2 + 2 * uniform(f"ratio {level}", step)) ** level)) for side in CELLS)
+            ratio = 2 + 2 * uniform(f"ratio {level}", step)
+            cells = tuple(max(1, int(side / ratio**level)) for side in (cells if annealed else CELLS))
             coarse = functional.interpolate(picture(f"level {level}", step, cells), CELLS, mode="bilinear")
-            noise = noise + coarse * options.get("multires_discount", 0.3) ** level
+            noise = noise + coarse * discount**level
             if 1 in cells:
                 break
         noise = noise / noise.std()
@@ -175,7 +179,7 @@ def learn(objective: str, options: Options, masked: bool = False) -> Options:
         signal, strength = float(left[timestep].sqrt()), float((1 - left[timestep]).sqrt())
         if objective == "flow":
             signal, strength = 1 - timestep / 1000, timestep / 1000
-        noise = noise_for(latents, step, options)
+        noise = noise_for(latents, step, timestep, options)
         extra = options.get("input_noise", 0) * (
             uniform("input share", step) if options.get("random_input_noise") else 1
         )
@@ -214,7 +218,7 @@ def losses() -> list[Options]:
     weighted: list[Options] = [{"min_snr": 2.0}, {"debiased": True}]
     flow: list[Options] = [{"weighting": "sigma-sqrt"}, {"weighting": "cosmap", "input_noise": 0.2}]
     cases = [("epsilon", own) for own in stable + weighted] + [
-        ("v", own) for own in [*weighted, {"v_like_noise": True}]
+        ("v", own) for own in [*weighted, {"v_like_noise": True}, {"annealed_noise": 0.9}]
     ]
     results = [learn(*case) for case in cases + [("flow", own) for own in flow]]
     return [*results, learn("epsilon", {"prior_weight": 0.4, "min_snr": 5.0, "kind": "huber"}, masked=True)]

@@ -261,3 +261,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn each_example_is_a_run_once_it_has_its_paths() {
+    for name in ["sdxl-full", "dreambooth", "marigold", "one-picture"] {
+        let path = format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"));
+        let mut config = TrainConfig::open(path, |event| panic!("{event:?}")).unwrap();
+        (config.model, config.data) = ("model".into(), "pictures".into());
+        config.pictures.depth = (name == "marigold").then(|| "maps".into());
+        config.check().unwrap();
+    }
+}

@@ -41,7 +41,8 @@ impl Fixture {
         let (checkpoint, mut config) =
             (Checkpoint::made_up(architecture), TrainConfig::new("", "", ""));
         change(&mut config);
-        Self { adapters: targets::choose(&config, &checkpoint).unwrap(), checkpoint }
+        let choose = if config.full { targets::whole } else { targets::choose };
+        Self { adapters: choose(&config, &checkpoint).unwrap(), checkpoint }
     }
 
     fn workload(&self, tasks: &[Task], sizes: &[Size], batch: usize) -> Workload<'_> {
@@ -66,19 +67,21 @@ impl Fixture {
         plan: &Plan,
         examples: &[Example],
         scale: &mut LossScale,
-    ) -> Gradient {
+    ) -> Vec<f32> {
         let values: Vec<f32> = normal(&mut generator(1, "lora", &[]), self.adapters.len())
             .iter()
             .map(|value| 0.1 * value)
             .collect();
         let passes = self.workload(&[], &[], 1).load(Task::Train, types, plan, device, &|| ());
-        Gradient::of(&passes, Lora { adapters: &self.adapters, values: &values }, examples, scale)
-            .unwrap()
+        let (lora, mut slopes) =
+            (Lora { adapters: &self.adapters, values: &values }, vec![1.0; values.len()]);
+        Gradient::of(&passes, lora, examples, scale, &mut slopes).unwrap();
+        slopes
     }
 
     fn plain_gradient(&self, examples: &[Example]) -> Vec<f32> {
         let plan = Plan::roomy(self.stages(), examples.len());
-        self.gradient(&Device::cpu(), F32, &plan, examples, &mut LossScale::default()).values
+        self.gradient(&Device::cpu(), F32, &plan, examples, &mut LossScale::default())
     }
 }
 
@@ -122,7 +125,26 @@ fn every_plan_gives_the_same_gradient() {
     {
         let result = TestRunner::new(seeded(cases)).run(&any_plan(TINY.stages()), |plan| {
             let gradient = TINY.gradient(&device, F32, &plan, &examples, &mut LossScale::default());
-            prop_assert!(distance(&gradient.values, &plain) < 1e-4);
+            prop_assert!(distance(&gradient, &plain) < 1e-4);
+            prop_assert_eq!(device.in_use() + device.host().in_use(), 0);
+            Ok(())
+        });
+        result.unwrap();
+    }
+}
+
+#[test]
+fn every_plan_gives_the_same_gradient_of_every_weight() {
+    let whole = Fixture::new(tiny(), |config| config.full = true);
+    let examples = whole.examples(&[[20, 28], [24, 16], [20, 28]]);
+    let plain = whole.plain_gradient(&examples);
+    for (device, cases) in
+        gpu().map(|gpu| (open(&gpu, 32 * MIB), 3)).into_iter().chain([(Device::cpu(), 24)])
+    {
+        let result = TestRunner::new(seeded(cases)).run(&any_plan(whole.stages()), |plan| {
+            let gradient =
+                whole.gradient(&device, F32, &plan, &examples, &mut LossScale::default());
+            prop_assert!(distance(&gradient, &plain) < 1e-4);
             prop_assert_eq!(device.in_use() + device.host().in_use(), 0);
             Ok(())
         });
@@ -170,19 +192,17 @@ fn with_dropout_the_gradient_is_still_the_slope_of_the_loss() {
     let (plan, device) = (Plan::roomy(TINY.stages(), 2), Device::cpu());
     let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, &device, &|| ());
     let at = |values: &[f32]| {
-        Gradient::of(
-            &passes,
-            Lora { adapters: &TINY.adapters, values },
-            &examples,
-            &mut LossScale::default(),
+        let (lora, mut slopes) =
+            (Lora { adapters: &TINY.adapters, values }, vec![0.0; values.len()]);
+        (
+            Gradient::of(&passes, lora, &examples, &mut LossScale::default(), &mut slopes).unwrap(),
+            slopes,
         )
-        .unwrap()
     };
     let values = crate::random::uniform(&mut generator(1, "", &[]), TINY.adapters.len(), 0.1);
-    let (gradient, step) = (at(&values), 0.02);
+    let ((gradient, slopes), step) = (at(&values), 0.02);
     let [ahead, behind] = [step, -step].map(|step| {
-        at(&crate::sample::blend((1.0, step / f64::from(gradient.norm)), &values, &gradient.values))
-            .loss
+        at(&crate::sample::blend((1.0, step / f64::from(gradient.norm)), &values, &slopes)).0.loss
     });
     assert!(((ahead - behind) / (2.0 * step as f32) / gradient.norm - 1.0).abs() < 0.01);
 }
@@ -251,7 +271,7 @@ fn a_planned_run_takes_exactly_its_forecast_and_keeps_its_budget() {
                 &examples,
                 &mut LossScale::default(),
             );
-            prop_assert!(distance(&gradient.values, &plain) < 1e-4);
+            prop_assert!(distance(&gradient, &plain) < 1e-4);
             Ok(())
         });
     result.unwrap();
@@ -319,7 +339,7 @@ fn batch_32_fits_where_batch_1_does_and_has_the_gradient_of_the_unsplit_batch() 
     let (device, examples) = (Device::cpu(), TINY.examples(&[[32, 32]; 32]));
     let gradient =
         TINY.gradient(&device, phase.types, &phase.plan, &examples, &mut LossScale::default());
-    assert!(distance(&gradient.values, &TINY.plain_gradient(&examples)) < 1e-4);
+    assert!(distance(&gradient, &TINY.plain_gradient(&examples)) < 1e-4);
     assert_eq!(device.peak(), phase.footprint.host);
 
     let (card, sizes) = (Target::imagined(Precision::Auto), [[512, 512]]);
@@ -335,7 +355,7 @@ fn a_step_that_overflows_f16_is_redone_at_a_lower_scale() {
     let plan = Plan::roomy(TINY.stages(), 1);
     let gradient = TINY.gradient(&Device::cpu(), half, &plan, &examples, &mut scale);
     assert!(scale.factor < LossScale::default().factor);
-    assert!(distance(&gradient.values, &TINY.plain_gradient(&examples)) < 2e-2);
+    assert!(distance(&gradient, &TINY.plain_gradient(&examples)) < 2e-2);
 }
 
 #[test]
@@ -353,7 +373,7 @@ fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_pa
         let (examples, device) = (fixture.examples(&[[24, 32], [16, 16], [24, 32]]), Device::cpu());
         let types = Types { quantize: Some(Quantize::Nf4.format()), ..F32 };
         let gradient = |plan: &Plan| {
-            fixture.gradient(&device, types, plan, &examples, &mut LossScale::default()).values
+            fixture.gradient(&device, types, plan, &examples, &mut LossScale::default())
         };
         let roomy = gradient(&Plan::roomy(fixture.stages(), 1));
         let result = TestRunner::new(seeded(8)).run(&any_plan(fixture.stages()), |plan| {

@@ -99,7 +99,10 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    fn new(dismissed: Arc<AtomicBool>, deliver: impl Fn(Report, Option<&State>) + 'static) -> Self {
+    pub(super) fn new(
+        dismissed: Arc<AtomicBool>,
+        deliver: impl Fn(Report, Option<&State>) + 'static,
+    ) -> Self {
         Self { deliver: Box::new(deliver), dismissed, last: Cell::new(Instant::now()) }
     }
 

@@ -48,6 +48,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn marigolds_rate_falls_to_a_hundredth_and_stays_there() {
+        let options = ScheduleOptions {
+            shape: Some(Shape::Exponential),
+            warm_up: Some(100.0),
+            decay_steps: Some(25_000),
+            ..Default::default()
+        };
+        let shares =
+            [51, 101, 12_551, 25_001, 30_000].map(|step| share(&options, 3e-5, step, 30_000));
+        assert_eq!(shares, [0.5, 1.0, 0.1, 0.01, 0.01]);
+    }
+
+    #[test]
     fn the_usual_rate_rises_to_its_peak_then_falls_and_is_never_zero() {
         let rates: Vec<f32> =
             (1..=200).map(|step| share(&ScheduleOptions::default(), 1.0, step, 200)).collect();

@@ -20,7 +20,7 @@ use crate::pipeline::{Caps, Room, Session};
 use crate::testing::{damaged, distance, largest_allocation, seeded, write_tiny};
 
 /// Two steps of the tiny model, on two small pictures of different shapes.
-fn short_run(folder: &Path) -> TrainConfig {
+pub fn short_run(folder: &Path) -> TrainConfig {
     write_tiny(&folder.join("tiny.safetensors"), |_| ());
     fs::create_dir(folder.join("pictures")).unwrap();
     for (width, height) in [(16, 16), (30, 10)] {

@@ -1,6 +1,9 @@
 //! A full fine-tune's steps. Its state is too large to send to the supervisor, so the worker
 //! keeps it on the disk itself.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::{Duration, Instant};
 
 use super::Job;

@@ -4,8 +4,10 @@ mod adapters;
 #[cfg(target_os = "linux")]
 mod card;
 mod data;
+mod depth;
 mod errors;
 mod families;
+mod full;
 mod hardware;
 mod hub;
 mod library;

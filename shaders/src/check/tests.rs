@@ -249,6 +249,22 @@ fn convolutions_match_on_ragged_sizes() {
     );
 }
 
+/// These are wide and large enough for Winograd's method, and the last has several blocks of tiles.
+#[test]
+fn large_convolutions_match_on_the_cpu() {
+    for (batch, channels, input, weights) in [
+        (1, [128, 144], [15, 17], DType::F32),
+        (2, [160, 128], [13, 18], DType::F16),
+        (1, [128, 128], [67, 70], DType::BF16),
+    ] {
+        let shape = Convolution { size: 3, stride: 1, padding: 1, input, output: input };
+        assert_eq!(
+            Trial::new(&Device::cpu(), DType::F32, 1).convolution(batch, channels, shape, weights),
+            Ok(())
+        );
+    }
+}
+
 #[test]
 fn norms_match_on_ragged_sizes() {
     on_every_device(
