@@ -156,10 +156,12 @@ fn examine(
     };
     let verify = || -> std::result::Result<Vec<Rejected>, Fault> {
         let mut rejected = check::verify(&device, &needs, &tick)?;
-        for family in [Family::Sdxl, Family::Flux] {
+        for (family, is_full) in
+            [(Family::Sdxl, false), (Family::Sdxl, true), (Family::Flux, false)]
+        {
             tick();
             rejected.extend(check::verify_whole(&device, &|| {
-                whole_step(family, false, &device, types)
+                whole_step(family, is_full, &device, types)
             })?);
         }
         Ok(rejected)

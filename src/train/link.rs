@@ -180,7 +180,7 @@ impl Downlink {
         );
         thread::spawn(move || {
             std::iter::from_fn(|| receive(&mut output, &out))
-                .try_for_each(|message| sender.send(message))
+                .try_for_each(|message| sender.send(message).ok())
         });
         // A worker that dies before it has its orders is noticed by its silence.
         let input = child.stdin.as_mut().expect("the worker's input is piped");

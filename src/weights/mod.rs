@@ -25,8 +25,8 @@ mod tokenizer;
 pub use checkpoint::Checkpoint;
 pub use depth::DepthHabits;
 #[cfg(test)]
-pub use file::View;
-pub use file::{Entry, Lazy, TensorFile, serialize, stream, widen};
+pub use file::{Entry, View, serialize};
+pub use file::{Lazy, TensorFile, stream, widen};
 pub use tokenizer::Tokenizer;
 
 /// The remedy for any model that this version cannot train.

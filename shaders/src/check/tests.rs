@@ -257,7 +257,7 @@ fn large_convolutions_match_on_the_cpu() {
         (2, [160, 128], [13, 18], DType::F16),
         (1, [128, 128], [67, 70], DType::BF16),
     ] {
-        let shape = Convolution { size: 3, stride: 1, padding: 1, input, output: input };
+        let shape = Convolution { size: 3, stride: 1, padding: [1; 2], input, output: input };
         assert_eq!(
             Trial::new(&Device::cpu(), DType::F32, 1).convolution(batch, channels, shape, weights),
             Ok(())

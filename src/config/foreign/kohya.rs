@@ -241,6 +241,8 @@ fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
         cycles: (shape == Shape::Restarts)
             .then(|| settings.count("lr_scheduler_num_cycles"))
             .flatten(),
+        decay_steps: None,
+        final_share: None,
         power: (shape == Shape::Polynomial)
             .then(|| settings.amount("lr_scheduler_power"))
             .flatten(),

@@ -145,7 +145,8 @@ fn stops_and_refused_memory_change_no_bit_of_the_result() {
                 let mut observe = |event: Option<&Event>| match event {
                     Some(Event::Step { .. }) if stops => ControlFlow::Break(()),
                     Some(Event::Notice { message }) if message.contains("refused") => {
-                        ControlFlow::Continue(recoveries.push(message.clone()))
+                        recoveries.push(message.clone());
+                        ControlFlow::Continue(())
                     }
                     _ => ControlFlow::Continue(()),
                 };
