@@ -80,6 +80,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / name
         shutil.copytree(ROOT / "docs", folder / "docs")
+        (folder / "examples").mkdir()
+        for config in (ROOT / "examples").glob("*.toml"):
+            shutil.copy(config, folder / "examples")
         for path in [program, ROOT / "README.md", ROOT / "LICENSE"]:
             shutil.copy2(path, folder)
         (folder / "THIRD-PARTY-LICENSES.txt").write_text(licences(dependencies(metadata)), "utf-8")

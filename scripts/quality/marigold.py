@@ -47,11 +47,12 @@ def main(work: Path) -> None:
     constant = np.mean([best_constant(path) for path in (work / "unseen/depth").iterdir()])
     print(f"the best constant: AbsRel {constant:.3f}")
     unseen, errors = ["--data", work / "unseen/pictures", "--truth", work / "unseen/depth"], []
-    for name, model in {
+    models: dict[str, list[object]] = {
         "full": [work / "full"],
         "full, ensemble of 5": [work / "full", "--ensemble", 5],
         "LoRA": [DOODLE / "model", "--lora", work / "lora.safetensors"],
-    }.items():
+    }
+    for name, model in models.items():
         mean = lorakiln("depth", "--model", *model, *unseen, "--out", work / f"maps of {name}")[-1]
         print(f"{name}: AbsRel {mean['abs_rel']:.3f}, δ1 {mean['delta1']:.3f}")
         errors.append(mean["abs_rel"])

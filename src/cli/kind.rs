@@ -33,7 +33,11 @@ pub struct Kind {
 impl Kind {
     pub fn apply(self, config: &mut TrainConfig) {
         let had_usual_rate = config.learning_rate == config.usual_rate();
-        config.full |= self.full;
+        if self.full {
+            // Other trainers' configs have a rank and an alpha even where they name none.
+            (config.full, config.rank, config.alpha) =
+                (true, TrainConfig::new("", "", "").rank, None);
+        }
         if had_usual_rate {
             config.learning_rate = config.usual_rate();
         }

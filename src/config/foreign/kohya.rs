@@ -128,7 +128,7 @@ fn network(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     let modules =
         [("networks.lora", false), ("networks.lora_flux", false), ("lycoris.kohya", true)];
     if !settings.is_set("network_module") {
-        settings.remark("no `network_module` is named; a LoRA is trained");
+        settings.remark("no `network_module` is named; a LoRA is trained, unless --full is given");
     }
     let is_lycoris = settings.choice("network_module", &modules).unwrap_or(false);
     settings.choice("network_args.algo", &[("lora", ()), ("locon", ())]);
