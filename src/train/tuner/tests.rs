@@ -184,6 +184,12 @@ fn the_flat_list_keeps_its_order() {
     });
     assert_eq!(
         digests,
-        [(0, ""), (0, ""), (0, ""), (0, "")].map(|(len, digest)| (len, digest.to_owned()))
+        [
+            (982_581_444, "c183b626"),
+            (1_206_298_564, "95836839"),
+            (3_378_094_596, "6c4aff8c"),
+            (12_024_468_800, "07429551")
+        ]
+        .map(|(len, digest)| (len, digest.to_owned()))
     );
 }

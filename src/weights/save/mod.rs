@@ -44,10 +44,9 @@ impl Checkpoint {
     /// Fails if these weights could not be put back in their files.
     pub fn check_tunable(&self, tuned: &Tuned) -> Result {
         for (weight, _) in &tuned.weights {
-            let (holder, stored) = (self.holder(weight.part), self.stored(weight));
-            if holder.files[0].container() == "GGUF"
-                || stored.is_some_and(|own| !matches!(own.kind, Kind::Float(_)))
-            {
+            let Some(stored) = self.stored(weight) else { continue };
+            let holder = self.holder(weight.part);
+            if holder.files[0].container() == "GGUF" || !matches!(stored.kind, Kind::Float(_)) {
                 return Err(Error::file(
                     holder.path(),
                     "is quantized, so it cannot be fine-tuned in full",
