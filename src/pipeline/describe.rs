@@ -148,7 +148,7 @@ impl Placement {
             Spill::Gradient => "the optimizer's state, the master weights and the gradient",
         };
         Some(format!(
-            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more memory, --optimizer adafactor or --bf16-weights would lessen it.",
+            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more memory would end it, and a leaner optimizer or --bf16-weights lessen it.",
             describe(written)
         ))
     }

@@ -67,6 +67,20 @@ fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
 }
 
 #[test]
+fn a_vae_that_is_given_beside_the_model_stays_out_of_the_result() {
+    let (place, vae) = (Place::new(), "vae/diffusion_pytorch_model.safetensors");
+    copy(&place.at("model/vae"), &place.at("model/other"));
+    place
+        .run(&format!("{FULL} --steps 1 --vae model/other"))
+        .succeeded()
+        .said("will not hold the VAE");
+    assert!(
+        fs::read(place.at("tuned").join(vae)).unwrap()
+            == fs::read(place.at("model").join(vae)).unwrap()
+    );
+}
+
+#[test]
 fn a_small_card_learns_what_the_cpu_does() {
     let (place, flags) =
         (Place::new(), "--steps 2 --set saving.precision=f32 --set optimizer.epsilon=1e-4");

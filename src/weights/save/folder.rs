@@ -84,10 +84,7 @@ impl Save<'_> {
     }
 
     fn own_holders(&self) -> impl Iterator<Item = &Holder> {
-        self.checkpoint
-            .holders
-            .iter()
-            .filter(|holder| holder.path().starts_with(&self.checkpoint.path))
+        self.checkpoint.holders.iter().filter(|holder| self.checkpoint.owns(holder))
     }
 
     /// The licences, and the files of the pipeline's other parts, by their paths within the model.

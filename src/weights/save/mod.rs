@@ -14,6 +14,7 @@ use lorakiln_shaders::DType;
 pub use self::folder::check_folder;
 pub use self::tensors::in_file_order;
 use super::file::{Kind, Lazy, stream};
+use super::holder::Holder;
 use super::layout::title;
 use super::{Checkpoint, TensorFile, depth};
 use crate::error::{Error, ErrorKind, Result};
@@ -53,7 +54,7 @@ impl Checkpoint {
                     "use a copy in f16, bf16 or f32, or train a LoRA",
                 ));
             }
-            if !holder.path().starts_with(&self.path) {
+            if !self.owns(holder) {
                 let cause =
                     "is no part of --model, so the result would have no place for it once trained";
                 return Err(Error::file(
@@ -64,6 +65,12 @@ impl Checkpoint {
             }
         }
         Ok(())
+    }
+
+    /// Whether a network is the model's own, and was not given beside it.
+    fn owns(&self, holder: &Holder) -> bool {
+        let place = self.path.join(super::folder::subfolder(self.architecture.family, holder.part));
+        holder.path() == self.path || files::folder(holder.path()) == place
     }
 }
 
@@ -76,7 +83,7 @@ impl Save<'_> {
                 "is the name of a file, and the model is a folder, as its fine-tune will be";
             return Err(Error::file(out, cause, "name a folder as --out"));
         }
-        for holder in holders.iter().filter(|holder| !holder.path().starts_with(path)) {
+        for holder in holders.iter().filter(|holder| !self.checkpoint.owns(holder)) {
             let (title, file) = (title(holder.part), holder.path().display());
             report(Event::notice(format!(
                 "the result will not hold the {title} of `{file}`; use the two together"
@@ -187,7 +194,7 @@ impl Save<'_> {
     fn own_files(&self) -> impl Iterator<Item = &TensorFile> {
         let Checkpoint { path, holders, .. } = self.checkpoint;
         let holders = holders.iter().filter(move |own| {
-            if path.is_dir() { own.path().starts_with(path) } else { own.part == Part::Denoiser }
+            if path.is_dir() { self.checkpoint.owns(own) } else { own.part == Part::Denoiser }
         });
         holders.flat_map(|holder| &holder.files)
     }
