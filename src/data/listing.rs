@@ -26,10 +26,11 @@ impl Listing {
         if all.is_empty() {
             return Err(Error::input("no pictures are named", "add --data with their folder"));
         }
-        let samples = files::beside(&config.out, "-samples");
+        let written =
+            ["-samples", ".journal", ".report.html"].map(|own| files::beside(&config.out, own));
         let regularization = all.iter().filter(|own| own.regularization).map(|own| &own.folder);
         let apart = all.iter().flat_map(|own| own.masks.iter().chain(&own.metadata));
-        let apart = apart.chain(regularization).chain([&samples]).chain(&config.saving.log);
+        let apart = apart.chain(regularization).chain(&written).chain(&config.saving.log);
         let apart: Vec<_> = apart.filter_map(|path| path.canonicalize().ok()).collect();
         let listing = |options: &Pictures| {
             let masks = options.masks.as_ref().map(|masks| list(masks, &[])).transpose()?;

@@ -33,6 +33,11 @@ pub fn id(name: &Path) -> Option<&str> {
         .filter(|_| is_word(owner) && is_word(repository) && !is_file && !Path::new(owner).exists())
 }
 
+/// The folder of the diffusers model `id`, if all of it is in the cache. The hub is not asked.
+pub fn cached(id: &str) -> Option<PathBuf> {
+    Hub { offline: true, ..Hub::from_environment() }.fetch_model(id, &[], &|_| ()).ok()
+}
+
 pub struct Hub {
     endpoint: String,
     cache: PathBuf,

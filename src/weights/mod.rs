@@ -7,7 +7,7 @@ mod damage;
 mod file;
 mod folder;
 mod holder;
-mod hub;
+pub mod hub;
 pub mod inspect;
 mod layout;
 pub mod lora;
