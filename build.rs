@@ -1,7 +1,8 @@
-//! Tells the linker what it must keep.
+//! Tells the linker what it must keep, and Cargo what is embedded.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=web");
     let is = |name: &str, value: &str| std::env::var(name).is_ok_and(|own| own == value);
     // CubeCL's compiler finds its parts in sections that nothing refers to. MinGW's linker would
     // drop them, and then no kernel compiles for any GPU.

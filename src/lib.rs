@@ -48,6 +48,7 @@ mod models;
 mod pipeline;
 mod random;
 mod sample;
+mod serve;
 mod system;
 #[cfg(test)]
 mod testing;

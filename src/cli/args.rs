@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::flags::{Model, Picture, over};
 use super::run::{Folder, Run};
+use super::serve::Serve;
 use crate::config::{DeviceName, Hardware, Precision, Quantize};
 
 /// Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU.
@@ -71,6 +72,8 @@ pub enum Command {
         #[command(flatten)]
         folder: Folder,
     },
+    /// Set up, watch and judge runs in the browser
+    Serve(Serve),
     /// Draw a picture
     Sample(Picture),
     /// Compute one step's loss and gradients on given inputs, to compare with another trainer

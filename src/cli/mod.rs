@@ -5,6 +5,7 @@ mod flags;
 mod hardware;
 mod inspection;
 mod run;
+mod serve;
 mod terminal;
 mod timing;
 mod training;
@@ -137,6 +138,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             }?;
             terminal.result(&timing, &timing::describe(&timing));
         }
+        Command::Serve(flags) => flags.run(hardware, terminal)?,
         Command::Devices => {
             let listings = devices::list(report);
             match arguments.json {

@@ -8,6 +8,7 @@ use super::terminal::Terminal;
 use crate::config::TrainConfig;
 use crate::error::Result;
 use crate::event::{Event, Outcome};
+use crate::serve::Recorder;
 
 pub const INTERRUPTED: u8 = 130;
 
@@ -22,19 +23,34 @@ pub fn stop() {
     }
 }
 
+/// Keeps the first request to stop from ending the program, and returns how to ask for it.
+pub fn defer_stop() -> impl Fn() -> bool {
+    TRAINING.store(true, Ordering::Relaxed);
+    || STOP.load(Ordering::Relaxed)
+}
+
 pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
+    let warn = |error| terminal.show(&Event::notice(error));
+    let mut recorder = Recorder::new(config);
     let mut observe = |event: Option<&Event>| {
         if let Some(event) = event {
             TRAINING.fetch_or(matches!(event, Event::Plan(_)), Ordering::Relaxed);
             terminal.show(event);
+            recorder.add(event).unwrap_or_else(warn);
         }
-        if STOP.load(Ordering::Relaxed) {
+        if STOP.load(Ordering::Relaxed) || recorder.is_asked_to_stop() {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())
         }
     };
     let outcome = crate::train::supervise(config, &mut observe, None);
+    // On stdout, `done` stays the last event.
+    match recorder.end(outcome.as_ref().err()) {
+        Ok(Some(report)) => terminal.remark(&format!("The report is {}", report.display())),
+        Ok(None) => {}
+        Err(error) => terminal.remark(&format!("note: {error}")),
+    }
     TRAINING.store(false, Ordering::Relaxed);
     outcome
 }

@@ -16,7 +16,7 @@ static MODEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/model");
 static SUBJECT: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/subject");
 
 /// The subject's pictures have neither of the last two backgrounds.
-const PROMPTS: [&str; 4] = [
+pub const PROMPTS: [&str; 4] = [
     "a sks on a green background",
     "a sks on a pink background",
     "a sks on a gray background",
@@ -30,8 +30,9 @@ pub fn prepare(folder: &Path, hardware: &Hardware) -> Result<TrainConfig> {
         folder.join("doodle-subject"),
         folder.join("sks.safetensors"),
     );
-    unpack(&MODEL, &config.model)?;
-    unpack(&SUBJECT, &config.data)?;
+    unpack(&MODEL, &config.model, &|_| false)?;
+    // A caption may have been edited.
+    unpack(&SUBJECT, &config.data, &|path| files::extension(path) == "txt" && path.exists())?;
     (config.steps, config.batch, config.rank, config.learning_rate) = (Some(300), 4, 8, 2e-3);
     Ok(TrainConfig { hardware: hardware.clone(), ..config })
 }
@@ -58,11 +59,12 @@ pub fn compare(run: &TrainConfig, device: DeviceName, report: &dyn Fn(Event)) ->
     Ok(())
 }
 
-fn unpack(embedded: &Dir, root: &Path) -> Result {
+fn unpack(embedded: &Dir, root: &Path, is_kept: &dyn Fn(&Path) -> bool) -> Result {
     let folder = root.join(embedded.path());
     fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
     embedded.entries().iter().try_for_each(|entry| match entry {
-        DirEntry::Dir(inner) => unpack(inner, root),
+        DirEntry::Dir(inner) => unpack(inner, root, is_kept),
+        DirEntry::File(file) if is_kept(&root.join(file.path())) => Ok(()),
         DirEntry::File(file) => files::write(&root.join(file.path()), file.contents()),
     })
 }

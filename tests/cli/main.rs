@@ -11,6 +11,7 @@ mod hub;
 mod library;
 mod recipes;
 mod replay;
+mod serve;
 #[cfg(target_os = "linux")]
 mod supervision;
 mod support;

@@ -1,0 +1,73 @@
+//! Edits the caption beside a picture.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde::Deserialize;
+
+use super::folders::Folders;
+use super::http::Answer;
+use crate::data::picture;
+use crate::error::{Error, Result};
+use crate::files::{self, extension};
+
+const MOST_BYTES: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+pub struct Edit {
+    picture: String,
+    caption: String,
+}
+
+/// Replaces the line that is the caption, all at once, and keeps any others.
+pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> Answer<PathBuf> {
+    static WRITING: Mutex<()> = Mutex::new(());
+    let picture = folders.confine(picture)?;
+    picture::measure(&picture).map_err(|flaw| Error::file(&picture, flaw, "name a picture"))?;
+    if caption.contains(|c: char| c.is_control() && c != '\t') {
+        return Err(
+            Error::input("a caption is one line of text", "take out its line breaks").into()
+        );
+    }
+    let _alone = WRITING.lock();
+    let file = folders.confine(file_of(&picture)?)?;
+    // A link stays a link.
+    let real = file.canonicalize().unwrap_or(file.clone());
+    let earlier = if real.exists() { files::read_text(&real, MOST_BYTES)? } else { String::new() };
+    let rest = earlier.trim_start();
+    let rest = rest.find(['\r', '\n']).map_or("\n", |end| &rest[end..]);
+    if caption.trim().is_empty() && !rest.trim().is_empty() {
+        let cause = "has more lines, and the next would become the caption";
+        return Err(Error::file(&file, cause, "give a caption, or edit that file").into());
+    }
+    let permissions = real.metadata().map(|own| own.permissions()).ok();
+    if permissions.as_ref().is_some_and(fs::Permissions::readonly) {
+        return Err(Error::file(&file, "is read-only", "allow writing to it").into());
+    }
+    files::write_with(&real, |draft| {
+        permissions.into_iter().try_for_each(|own| draft.set_permissions(own))?;
+        std::io::Write::write_all(draft, format!("{}{rest}", caption.trim()).as_bytes())
+    })?;
+    Ok(file)
+}
+
+/// The file that the trainer reads for `picture`, or would.
+fn file_of(picture: &Path) -> Result<PathBuf> {
+    let folder = files::folder(picture);
+    let all = fs::read_dir(folder).map_err(|error| Error::reading(folder, &error))?;
+    let alike =
+        all.flatten().map(|file| file.path()).filter(|own| own.file_stem() == picture.file_stem());
+    let ranked = alike.filter(|own| own != picture).filter_map(|own| {
+        Some((["txt", "caption"].iter().position(|known| *known == extension(&own))?, own))
+    });
+    let file = ranked.min().map_or_else(|| files::beside(picture, ".txt"), |(_, file)| file);
+    if file == picture {
+        return Err(Error::file(
+            picture,
+            "has the name of a caption",
+            "give it a picture's extension",
+        ));
+    }
+    Ok(file)
+}

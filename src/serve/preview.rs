@@ -1,0 +1,51 @@
+//! What a form would do: its command, its config and its forecast.
+
+use std::cell::RefCell;
+
+use serde::Serialize;
+
+use super::form::Filled;
+use crate::commands::plan;
+use crate::config::{TrainConfig, own};
+use crate::error::{Error, Result};
+use crate::event::{Event, Forecast};
+use crate::weights::hub;
+
+#[derive(Serialize)]
+pub struct Preview {
+    command: String,
+    config: String,
+    /// With neither this nor an error, the model is still to be fetched.
+    forecast: Option<Forecast>,
+    error: Option<Error>,
+    notices: Vec<String>,
+}
+
+pub fn of(Filled { config, command }: Filled) -> Preview {
+    let (forecast, notices) = noting(|report| forecast(&config, report));
+    let (forecast, error) = forecast.map_or_else(|error| (None, Some(error)), |own| (own, None));
+    Preview { command, config: own::print(&config), forecast, error, notices }
+}
+
+/// `None` if the model is not here yet.
+pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Option<Forecast>> {
+    config.check()?;
+    at_hand(config).map(|config| plan::forecast(&config, report)).transpose()
+}
+
+/// `config` with a model that is on this computer, as looking must not start a download.
+pub fn at_hand(config: &TrainConfig) -> Option<TrainConfig> {
+    let model = hub::id(&config.model).map_or(Some(config.model.clone()), hub::cached)?;
+    Some(TrainConfig { model, ..config.clone() })
+}
+
+/// Does `work`, and collects its notices.
+pub fn noting<T>(work: impl FnOnce(&dyn Fn(Event)) -> T) -> (T, Vec<String>) {
+    let notices = RefCell::new(Vec::new());
+    let result = work(&|event| {
+        if let Event::Notice { message } = event {
+            notices.borrow_mut().push(message);
+        }
+    });
+    (result, notices.into_inner())
+}

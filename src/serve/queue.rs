@@ -1,0 +1,98 @@
+//! Starts each queued run in turn, as a `lorakiln train` of its own.
+
+use std::process::Stdio;
+use std::time::Duration;
+use std::{fs, thread};
+
+use super::Site;
+use super::child::{Offspring, scratch};
+use super::journal::{self, Phase};
+use super::runs::{self, Run, State};
+use crate::config::own;
+use crate::error::{Error, Result};
+
+const POLL: Duration = Duration::from_millis(200);
+
+pub fn work(site: &Site, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
+    while !wants_stop() {
+        match next(site) {
+            Some(id) => follow(site, &id, wants_stop, remark),
+            None => thread::sleep(POLL),
+        }
+    }
+}
+
+/// Takes the run that has waited longest, unless any is under way.
+fn next(site: &Site) -> Option<String> {
+    let mut known = site.runs.all();
+    if known.runs.values().any(|run| run.state().is_live()) {
+        return None;
+    }
+    let queued = known.runs.iter_mut().filter(|(_, run)| run.state() == State::Queued);
+    let (id, run) = queued.min_by_key(|(_, run)| run.time())?;
+    run.is_ours = true;
+    Some(id.clone())
+}
+
+fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
+    let started = site.runs.with(id, |run| {
+        let (config, folder) = run.order()?;
+        Ok((config.clone(), folder.to_owned(), run.history.name()))
+    });
+    let ending = started.and_then(|(config, folder, name)| {
+        site.folders.confine_run(&config, &folder)?;
+        let file = scratch(".toml", own::print(&config).as_bytes())?;
+        let mut child = Offspring::start(&folder, |command| {
+            command.arg("train").arg(file.path()).stdout(Stdio::null());
+        })?;
+        remark(&format!("Training {name}."));
+        loop {
+            if let Some(ending) = child.ending() {
+                return Ok(ending?);
+            }
+            let has_nothing_to_save = site.runs.with(id, |run| {
+                run.is_told_to_stop |= wants_stop();
+                // A run that is just starting clears the request, so it is made until it is heard.
+                if run.is_told_to_stop && !journal::stop_path(&run.history.path).exists() {
+                    journal::ask_to_stop(&run.history.path)
+                        .unwrap_or_else(|error| remark(&format!("note: {error}")));
+                }
+                Ok(run.is_told_to_stop && !run.history.has_plan)
+            });
+            // A download would not look at the request until it is over.
+            if has_nothing_to_save? {
+                return Err(runs::stopped().into());
+            }
+            thread::sleep(POLL);
+        }
+    });
+    let closed = site.runs.with(id, |run| Ok(close(run, ending.err().map(|own| own.error))?));
+    remark(&closed.unwrap_or_else(|refusal| format!("note: {}", refusal.error)));
+}
+
+/// Sees that the journal tells how the child ended, and says so in words.
+fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
+    run.is_ours = false;
+    let (path, name) = (run.history.path.clone(), run.history.name());
+    // Someone else may have started the same run in the meantime, and the journal is then theirs.
+    if runs::is_locked(&path) {
+        return Ok(format!("{name} is being trained by another process."));
+    }
+    fs::remove_file(journal::stop_path(&path)).ok();
+    if !matches!(run.history.phase, Phase::Ended(_)) {
+        let lost = || {
+            Error::file(
+                &path,
+                "could not be kept up, though the run finished",
+                "make room on its disk, and resume",
+            )
+        };
+        run.end(error.unwrap_or_else(lost))?;
+    }
+    run.refresh();
+    Ok(match (run.state(), run.error()) {
+        (State::Finished, _) => format!("{name} is finished."),
+        (_, Some(error)) => format!("{name} failed: {error}"),
+        _ => format!("{name} is stopped after step {}.", run.history.step()),
+    })
+}

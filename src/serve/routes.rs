@@ -1,0 +1,197 @@
+//! Which request does what. `docs/web.md` has the same list.
+
+use std::io::{self, Read};
+use std::path::{MAIN_SEPARATOR, Path};
+
+use include_dir::{Dir, include_dir};
+use oxhttp::model::header::{
+    CACHE_CONTROL, CONNECTION, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use oxhttp::model::{Body, HeaderValue, Method, StatusCode};
+use serde_json::json;
+
+use super::form::{Filled, Form};
+use super::http::{self, Answer, Refusal, Request, Response, body, header, query};
+use super::{Site, browse, captions, pictures, preview, report, view};
+use crate::commands::devices;
+use crate::data::Size;
+use crate::error::Error;
+use crate::files;
+
+static PAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
+
+const PAGE_POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+/// A report is a file on disk, and so is trusted with nothing.
+const REPORT_POLICY: &str =
+    "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox";
+/// For a picture whose address changes when it does.
+const LASTING: &str = "private, max-age=86400";
+
+pub fn answer(site: &Site, request: &mut Request) -> Response {
+    let answer =
+        site.access.admit(request).and_then(|own| own.map_or_else(|| route(site, request), Ok));
+    let mut response = answer.unwrap_or_else(|refusal| refuse(request, &refusal));
+    let usual = [
+        (CONTENT_SECURITY_POLICY, PAGE_POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "same-origin"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    for (name, value) in usual {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn refuse(request: &mut Request, refusal: &Refusal) -> Response {
+    // A sender that is cut off may miss the answer, so it gets some room, but not all it wants.
+    io::copy(&mut request.body_mut().take(16 * http::MOST_BYTES), &mut io::sink()).ok();
+    if !matches!(refusal.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
+        *request.body_mut() = Body::empty();
+        request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    if request.uri().path() != "/" {
+        return refusal.response();
+    }
+    let words = format!("error: {}\n help: {}\n", refusal.error, refusal.error.remedy());
+    let mut response = http::bytes("text/plain; charset=utf-8", words);
+    *response.status_mut() = refusal.status;
+    response
+}
+
+fn route(site: &Site, request: &mut Request) -> Answer {
+    if request.body().len().is_some_and(|len| len > http::MOST_BYTES) {
+        return Err(http::too_large());
+    }
+    // Another site's form cannot send this type.
+    let is_json =
+        header(request, "content-type").is_some_and(|own| own.starts_with("application/json"));
+    if request.method() != Method::GET && !is_json {
+        let remedy = "send it with Content-Type: application/json";
+        return Err(Refusal::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            "the request is not JSON",
+            remedy,
+        ));
+    }
+    let (method, path) = (request.method().to_string(), request.uri().path().to_owned());
+    let (parts, folders): (Vec<_>, _) = (path.split('/').skip(1).collect(), &site.folders);
+    let filled = |request: &mut Request| site.forms.read(&body(request)?, folders);
+    Ok(match (&*method, &parts[..]) {
+        ("GET", [""]) => page("index.html")?,
+        ("GET", [name]) => page(name)?,
+        ("GET", ["api", "setup"]) => http::json(&json!({
+            "folders": Vec::from_iter(folders.all().map(|own| own.display().to_string())),
+            "separator": MAIN_SEPARATOR,
+            "form": site.forms.usual(),
+        })),
+        ("GET", ["api", "devices"]) => http::json(&devices::list(&|_| ())),
+        ("GET", ["api", "folder"]) => http::json(&browse::list(folders, query(request, "path"))?),
+        ("POST", ["api", "demo"]) => http::json(&Form::of_demo(folders)?),
+        ("POST", ["api", "plan"]) => http::json(&preview::of(filled(request)?)),
+        ("POST", ["api", "pictures"]) => http::json(&pictures::survey(&filled(request)?.config)?),
+        ("GET", ["api", "thumbnail"]) => {
+            let path = folders.confine(query(request, "path").unwrap_or_default())?;
+            let jpeg =
+                pictures::thumbnail(&path, size(request, "scaled")?, size(request, "bucket")?)?;
+            http::with(http::bytes("image/jpeg", jpeg), CACHE_CONTROL, LASTING)
+        }
+        ("PUT", ["api", "caption"]) => http::json(
+            &json!({"file": captions::write(folders, body(request)?)?.to_string_lossy()}),
+        ),
+        ("GET", ["api", "runs"]) => http::json(&view::list(&site.runs.all())),
+        ("POST", ["api", "runs"]) => http::json(&json!({"id": enqueue(site, filled(request)?)?})),
+        (_, ["api", "runs", id, rest @ ..]) => route_run(site, request, id, (&method, rest))?,
+        _ => return Err(Refusal::missing("route")),
+    })
+}
+
+fn route_run(site: &Site, request: &mut Request, id: &str, route: (&str, &[&str])) -> Answer {
+    let Site { runs, folders, trials, .. } = site;
+    let name = query(request, "name").unwrap_or_default();
+    Ok(match route {
+        ("GET", []) => http::json(&runs.with(id, |run| Ok(view::detail(id, run, trials.of(id))))?),
+        ("POST", ["stop"]) => {
+            http::json(&json!({"state": runs.with(id, |run| run.stop().map(|()| run.state()))?}))
+        }
+        ("POST", ["resume"]) => http::json(
+            &json!({"state": runs.with(id, |run| run.resume(folders).map(|()| run.state()))?}),
+        ),
+        ("GET", ["sample"]) => {
+            let path = runs.with(id, |run| {
+                let is_known = run.history.samples.values().any(|(own, _)| *own == name);
+                is_known
+                    .then(|| run.history.sample_path(&name))
+                    .ok_or_else(|| Refusal::missing("picture"))
+            })?;
+            http::with(
+                http::file("image/png", &folders.confine(path)?)?,
+                CACHE_CONTROL,
+                "private, max-age=60",
+            )
+        }
+        ("GET", ["save"]) => {
+            let path = runs.with(id, |run| {
+                let is_known = run.history.saves.contains_key(&name);
+                is_known
+                    .then(|| run.history.path.with_file_name(&name))
+                    .ok_or_else(|| Refusal::missing("save"))
+            })?;
+            http::download(http::file("application/octet-stream", &folders.confine(path)?)?, &name)
+        }
+        ("GET", ["report"]) => {
+            let path =
+                folders.confine(runs.with(id, |run| Ok(report::path(&run.history.path)))?)?;
+            http::with(
+                http::file("text/html; charset=utf-8", &path)?,
+                CONTENT_SECURITY_POLICY,
+                REPORT_POLICY,
+            )
+        }
+        ("POST", ["trials"]) => {
+            let wish = body(request)?;
+            http::json(
+                &json!({"number": runs.with(id, |run| trials.start(id, run, wish, folders))?}),
+            )
+        }
+        ("GET", ["trials", number]) => http::with(
+            http::bytes("image/png", trials.picture(id, number)?),
+            CACHE_CONTROL,
+            LASTING,
+        ),
+        _ => return Err(Refusal::missing("route")),
+    })
+}
+
+/// A run that could not start is refused now, and not when its turn comes.
+fn enqueue(site: &Site, Filled { config, .. }: Filled) -> Answer<String> {
+    if files::extension(&config.out) != "safetensors" {
+        return Err(
+            Error::input("the LoRA has no name that ends in .safetensors", "give it one").into()
+        );
+    }
+    match preview::forecast(&config, &|_| ()) {
+        // The run before it may hold that memory now.
+        Err(error) if error.kind() != crate::ErrorKind::OutOfMemory => Err(error.into()),
+        _ => site.runs.add(&config),
+    }
+}
+
+fn page(name: &str) -> Answer {
+    let kind = match &*files::extension(Path::new(name)) {
+        "html" => "text/html; charset=utf-8",
+        "css" => "text/css; charset=utf-8",
+        "js" => "text/javascript; charset=utf-8",
+        "svg" => "image/svg+xml",
+        _ => return Err(Refusal::missing("file")),
+    };
+    Ok(http::bytes(kind, PAGE.get_file(name).ok_or_else(|| Refusal::missing("file"))?.contents()))
+}
+
+/// The size that is given as `WxH`.
+fn size(request: &Request, name: &str) -> Answer<Size> {
+    let text = query(request, name).unwrap_or_default();
+    let side = |text: &str| text.parse().ok().filter(|side| (1..=1 << 30).contains(side));
+    let size = text.split_once('x').and_then(|(width, height)| Some([side(height)?, side(width)?]));
+    Ok(size.ok_or_else(|| Error::input(format!("`{name}` is not a size"), "give it as 512x768"))?)
+}

@@ -1,0 +1,263 @@
+//! The runs under the named folders, whoever started them, and the state of each.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+use walkdir::{DirEntry, WalkDir};
+
+use super::folders::Folders;
+use super::http::{Answer, Refusal};
+use super::journal::{self, History, Mark, Order, Phase, index};
+use crate::config::TrainConfig;
+use crate::error::{Error, ErrorKind, Result};
+use crate::files;
+
+/// How far below a named folder a journal is searched for. The index knows of any depth.
+const SEARCH_DEPTH: usize = 5;
+
+pub struct Runs {
+    folders: Folders,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+pub struct Known {
+    /// By their ids.
+    pub runs: BTreeMap<String, Run>,
+    /// The ids in the index that are not this server's to show.
+    foreign: HashSet<String>,
+}
+
+pub struct Run {
+    pub history: History,
+    /// Whether this server's child is at work on it.
+    pub is_ours: bool,
+    pub is_told_to_stop: bool,
+    /// Whether a process held its lock, and how much of its journal there was when none did.
+    is_held: bool,
+    abandoned_at: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Queued,
+    Running,
+    Stopping,
+    Stopped,
+    Failed,
+    Finished,
+}
+
+impl State {
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Running | Self::Stopping)
+    }
+}
+
+impl Run {
+    fn new(journal: PathBuf) -> Self {
+        let history = History::new(journal);
+        let mut run = Self {
+            history,
+            is_ours: false,
+            is_told_to_stop: false,
+            is_held: false,
+            abandoned_at: None,
+        };
+        run.refresh();
+        run
+    }
+
+    pub fn refresh(&mut self) {
+        self.history.catch_up();
+        // Trying a lock takes it for a moment, which could turn away a run that is starting.
+        let is_in_doubt = !self.is_ours
+            && matches!(self.history.phase, Phase::Began)
+            && self.abandoned_at != Some(self.history.read);
+        self.is_held = is_in_doubt && is_locked(&self.history.path);
+        if is_in_doubt && !self.is_held {
+            self.history.catch_up();
+            self.abandoned_at = Some(self.history.read);
+        }
+        self.is_told_to_stop &= self.is_ours || self.is_held;
+    }
+
+    pub fn state(&self) -> State {
+        match &self.history.phase {
+            _ if self.is_told_to_stop => State::Stopping,
+            _ if self.is_ours || self.is_held => State::Running,
+            _ if self.history.flaw.is_some() || self.history.order.is_none() => State::Failed,
+            Phase::Queued => State::Queued,
+            Phase::Began if self.history.outcome.is_some() => State::Finished,
+            Phase::Began => State::Stopped,
+            Phase::Ended(None) => State::Finished,
+            Phase::Ended(Some(error)) if error.kind() == ErrorKind::Interrupted => State::Stopped,
+            Phase::Ended(Some(_)) => State::Failed,
+        }
+    }
+
+    /// Why it is not going on, unless it finished or was told to stop.
+    pub fn error(&self) -> Option<Error> {
+        match (self.state(), &self.history.phase) {
+            (State::Failed, Phase::Ended(Some(error))) if self.history.flaw.is_none() => {
+                Some(error.clone())
+            }
+            (State::Failed, _) => self.order().err(),
+            (State::Stopped, Phase::Began) => Some(Error::input(
+                "the run was cut off, as by a kill or a power failure",
+                "resume it: it goes on from its last state on disk",
+            )),
+            _ => None,
+        }
+    }
+
+    /// Its settings, and the folder in which their relative paths start.
+    pub fn order(&self) -> Result<(&TrainConfig, &Path)> {
+        let History { config, order, flaw, path, .. } = &self.history;
+        match (config, order, flaw) {
+            (Some(config), Some(order), None) => Ok((config, &order.folder)),
+            (.., Some(flaw)) => Err(flaw.clone()),
+            _ => Err(Error::file(path, "is not the journal of a run", "delete it, or rename it")),
+        }
+    }
+
+    pub fn time(&self) -> u64 {
+        self.history.order.as_ref().map_or(0, |order| order.time)
+    }
+
+    pub fn stop(&mut self) -> Answer<()> {
+        match self.state() {
+            State::Queued => self.end(stopped())?,
+            State::Running | State::Stopping => {
+                journal::ask_to_stop(&self.history.path)?;
+                self.is_told_to_stop = true;
+            }
+            _ => return Err(Refusal::conflict("the run has already ended", "reload the page")),
+        }
+        Ok(())
+    }
+
+    pub fn resume(&mut self, folders: &Folders) -> Answer<()> {
+        if !matches!(self.state(), State::Stopped | State::Failed) {
+            return Err(Refusal::conflict(
+                "the run is neither stopped nor failed",
+                "reload the page",
+            ));
+        }
+        let (config, folder) = self.order()?;
+        folders.confine_run(config, folder)?;
+        journal::mark(&self.history.path, &Mark::Queued(Order::new(config, folder)))?;
+        self.refresh();
+        Ok(())
+    }
+
+    /// Ends the journal of a run that did not.
+    pub fn end(&mut self, error: Error) -> Result {
+        let written =
+            journal::mark(&self.history.path, &Mark::Ended { error: Some(error.clone()) });
+        self.refresh();
+        // Even with a full disk, the queue must not start it again.
+        self.history.phase = Phase::Ended(Some(error));
+        written
+    }
+}
+
+impl Runs {
+    pub fn new(folders: Folders) -> Self {
+        Self { folders, known: Mutex::default() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Every run as it is now.
+    pub fn all(&self) -> MutexGuard<'_, Known> {
+        let mut known = self.lock();
+        known.runs.retain(|_, run| run.is_ours || run.history.path.is_file());
+        known.runs.values_mut().for_each(Run::refresh);
+        for id in index::ids() {
+            if known.runs.contains_key(&id) || known.foreign.contains(&id) {
+                continue;
+            }
+            match index::journal(&id).filter(|journal| self.folders.holds(journal)) {
+                Some(journal) => _ = known.adopt(&journal),
+                None => _ = known.foreign.insert(id),
+            }
+        }
+        known
+    }
+
+    /// Does something with one run as it is now.
+    pub fn with<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> Answer<T>) -> Answer<T> {
+        if !self.lock().runs.contains_key(id) {
+            drop(self.all());
+        }
+        let mut known = self.lock();
+        let run = known.runs.get_mut(id).ok_or_else(|| Refusal::missing("run"))?;
+        run.refresh();
+        work(run)
+    }
+
+    /// Finds the runs that the index lacks, such as those that were moved here.
+    pub fn search(&self) {
+        let is_seen = |entry: &DirEntry| {
+            entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
+        };
+        let walk =
+            |folder| WalkDir::new(folder).max_depth(SEARCH_DEPTH).into_iter().filter_entry(is_seen);
+        for entry in self.folders.all().flat_map(walk).flatten() {
+            if entry.file_type().is_file()
+                && files::extension(entry.path()) == journal::EXTENSION
+                && journal::is_one(entry.path())
+            {
+                self.lock().adopt(entry.path());
+            }
+        }
+    }
+
+    /// Puts a new run at the end of the queue, and gives its id.
+    pub fn add(&self, config: &TrainConfig) -> Answer<String> {
+        let (out, path, mut known) = (&config.out, journal::path(&config.out), self.all());
+        let earlier = index::id(&path).and_then(|id| Some(known.runs.get(&id)?.state()));
+        let is_free = !out.exists()
+            && !files::beside(out, ".state").exists()
+            && !is_locked(&path)
+            && (!path.exists()
+                || matches!(earlier, Some(State::Stopped | State::Failed))
+                    && journal::is_one(&path));
+        if !is_free {
+            let message = format!("`{}` belongs to an earlier run", out.display());
+            return Err(Refusal::conflict(message, "choose another name, or resume that run"));
+        }
+        let folder = files::folder(out);
+        fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
+        files::check_writable(out, &[])?;
+        journal::mark(&path, &Mark::Queued(Order::new(config, self.folders.first())))?;
+        index::add(&path);
+        known.adopt(&path).ok_or_else(|| Refusal::missing("run"))
+    }
+}
+
+impl Known {
+    fn adopt(&mut self, journal: &Path) -> Option<String> {
+        let id = index::id(journal).filter(|_| journal.is_file())?;
+        self.runs.entry(id.clone()).or_insert_with(|| Run::new(journal.into())).refresh();
+        Some(id)
+    }
+}
+
+pub fn stopped() -> Error {
+    Error::new(ErrorKind::Interrupted, "stopped before its first step", "resume it")
+}
+
+/// Whether a process is writing the run of `journal`. On a drive without locks, the file must do.
+pub fn is_locked(journal: &Path) -> bool {
+    File::open(files::beside(journal, ".lock")).is_ok_and(|lock| {
+        matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock | TryLockError::Error(_)))
+    })
+}

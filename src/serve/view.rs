@@ -1,0 +1,97 @@
+//! A run as the page gets it. Its size does not grow with the run's steps.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::journal::History;
+use super::report;
+use super::runs::{Known, Run};
+
+const MOST_POINTS: usize = 600;
+const MOST_NOTES: usize = 200;
+
+/// One saved or sampled step.
+#[derive(Default, Serialize)]
+pub struct Column<'a> {
+    pub step: usize,
+    /// The name of its LoRA, or of its whole model, which may be a folder.
+    pub save: Option<&'a str>,
+    is_folder: bool,
+    /// For each prompt, the picture's name and the attempt that drew it.
+    pub samples: Vec<Option<&'a (String, usize)>>,
+}
+
+/// The newest first.
+pub fn list(known: &Known) -> Vec<Value> {
+    let mut runs: Vec<_> = known.runs.iter().collect();
+    runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.time()));
+    runs.into_iter().map(|(id, run)| summary(id, run)).collect()
+}
+
+fn summary(id: &str, run: &Run) -> Value {
+    let history = &run.history;
+    let steps = history.plan.as_ref().map(|plan| plan.steps);
+    json!({
+        "id": id,
+        "name": history.name(),
+        "state": run.state(),
+        "time": run.time(),
+        "step": history.step(),
+        "steps": steps.or(history.config.as_ref().and_then(|config| config.steps)),
+    })
+}
+
+pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
+    let (history, config) = (&run.history, run.history.config.as_ref());
+    let earlier_notes = history.notes.len().saturating_sub(MOST_NOTES);
+    let held_out =
+        history.held_out.iter().rev().step_by(history.held_out.len().div_ceil(MOST_POINTS).max(1));
+    let mut held_out: Vec<_> =
+        held_out.map(|(step, (loss, _))| json!({"step": step, "loss": loss})).collect();
+    held_out.reverse();
+    let rest = json!({
+        "error": run.error(),
+        "out": config.map(|config| config.out.display().to_string()),
+        "config": history.order.as_ref().map(|order| &order.config),
+        "full": history.is_full(),
+        "plan": history.plan,
+        "task": history.task.as_ref().filter(|_| run.state().is_live()),
+        "peak_vram_bytes": history.outcome.as_ref().map(|own| own.peak_vram_bytes),
+        "seconds_per_step": history.seconds_per_step(),
+        "seconds_spent": history.seconds_spent(),
+        "curve": history.curve(MOST_POINTS),
+        "held_out": held_out,
+        "notes": history.notes[earlier_notes..],
+        "earlier_notes": earlier_notes,
+        "origin": history.origin(),
+        "prompts": history.prompts(),
+        "columns": columns(history),
+        "trials": trials,
+        "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),
+    });
+    let fields = [summary(id, run), rest].into_iter().filter_map(|own| match own {
+        Value::Object(fields) => Some(fields),
+        _ => None,
+    });
+    Value::Object(fields.flatten().collect())
+}
+
+/// In the order of their steps. A save that has been deleted is left out.
+pub fn columns(history: &History) -> Vec<Column<'_>> {
+    let (mut columns, prompts) = (BTreeMap::new(), history.prompts().len());
+    let blank = |step| Column { step, samples: vec![None; prompts], ..Column::default() };
+    for (&(step, number), sample) in
+        history.samples.iter().filter(|((_, own), _)| (1..=prompts).contains(own))
+    {
+        columns.entry(step).or_insert_with(|| blank(step)).samples[number - 1] = Some(sample);
+    }
+    for (name, &(step, _)) in &history.saves {
+        if let Ok(file) = history.path.with_file_name(name).metadata() {
+            let column = columns.entry(step).or_insert_with(|| blank(step));
+            (column.save, column.is_folder) = (Some(name), file.is_dir());
+        }
+    }
+    columns.into_values().collect()
+}
