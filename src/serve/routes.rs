@@ -45,8 +45,9 @@ pub fn answer(site: &Site, request: &mut Request) -> Response {
 
 fn refuse(request: &mut Request, refusal: &Refusal) -> Response {
     // A sender that is cut off may miss the answer, so it gets some room, but not all it wants.
-    io::copy(&mut request.body_mut().take(16 * http::MOST_BYTES), &mut io::sink()).ok();
-    if !matches!(refusal.status, StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
+    let room = 16 * http::MOST_BYTES;
+    let drained = io::copy(&mut request.body_mut().take(room), &mut io::sink()).unwrap_or(room);
+    if drained == room || refusal.status == StatusCode::UNAUTHORIZED {
         *request.body_mut() = Body::empty();
         request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }

@@ -1,0 +1,113 @@
+// Building elements. Text only ever becomes text nodes, and the server's policy forbids the rest.
+
+/** @import { Problem } from "./types.js" */
+import { sentence } from "./words.js";
+
+/** @typedef {Node | string | null | false | undefined} Child */
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Record<string, string | number | boolean>} attributes `false` leaves one out.
+ * @param {Child[]} children
+ */
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) element.setAttribute(name, value === true ? "" : String(value));
+  }
+  element.append(...present(children));
+  return element;
+}
+
+/** @param {Child[]} children */
+function present(children) {
+  return children.filter((child) => typeof child === "string" || child instanceof Node);
+}
+
+/**
+ * @param {Record<string, string | number | boolean>} attributes
+ * @param {() => unknown} action
+ * @param {Child[]} children
+ */
+export function button(attributes, action, ...children) {
+  const element = h("button", { type: "button", ...attributes }, ...children);
+  element.addEventListener("click", action);
+  return element;
+}
+
+/**
+ * @template {Element} T
+ * @param {string} id
+ * @param {new () => T} type
+ */
+export function find(id, type) {
+  const element = document.getElementById(id);
+  if (!(element instanceof type)) throw new Error(`the page has no ${type.name} #${id}`);
+  return element;
+}
+
+/** @param {string} id */
+export function part(id) {
+  return find(id, HTMLElement);
+}
+
+/**
+ * Shows a template of index.html as the page's content.
+ * @param {string} id
+ */
+export function mount(id) {
+  part("view").replaceChildren(find(id, HTMLTemplateElement).content.cloneNode(true));
+}
+
+/** @type {WeakMap<Element, string>} */
+const shown = new WeakMap();
+
+/**
+ * Fills `element` anew if `data` has changed. Focus goes to the child with the same `data-key`.
+ * @param {Element} element
+ * @param {unknown} data
+ * @param {() => Child[]} build
+ */
+export function render(element, data, build) {
+  const stamp = JSON.stringify([data]);
+  if (shown.get(element) === stamp) return;
+  shown.set(element, stamp);
+  const key = element.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
+  element.replaceChildren(...present(build()));
+  const heir = key && element.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  if (heir instanceof HTMLElement) heir.focus({ preventScroll: true });
+}
+
+/**
+ * Leaves an unchanged text alone, so that it stays selected and is not read out again.
+ * @param {Element} element
+ * @param {string} text
+ */
+export function say(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/**
+ * @param {Element} element
+ * @param {Problem | null} problem
+ */
+export function showProblem(element, problem) {
+  render(element, [problem?.message, problem?.remedy], () => [
+    problem &&
+      h("p", { class: "problem" }, h("b", {}, sentence(problem.message)), " ", sentence(problem.remedy)),
+  ]);
+}
+
+/**
+ * A list that is folded away if it is long, and whose lines are only built once it is opened.
+ * @param {string} title
+ * @param {string[]} lines
+ */
+export function notes(title, lines) {
+  const list = () => h("ul", { class: "notes" }, ...lines.map((line) => h("li", {}, line)));
+  if (lines.length <= 3) return lines.length > 0 && list();
+  const folded = h("details", {}, h("summary", {}, title));
+  folded.addEventListener("toggle", () => folded.append(list()), { once: true });
+  return folded;
+}

@@ -1,0 +1,95 @@
+// A plan's memory against its budgets, and where each stage's weights live.
+
+/** @import { Forecast, Stage } from "./types.js" */
+import { h } from "./dom.js";
+import { bytes, count } from "./words.js";
+
+const ACTIVATIONS = { keep: "Kept", recompute: "Recomputed", offload: "Recomputed, inputs on the host" };
+
+/**
+ * @param {Forecast} plan
+ * @param {number | null} [measured] The peak on the GPU, once the run is over.
+ */
+export function memory(plan, measured) {
+  const isCpu = plan.device === "cpu";
+  return [
+    h("p", {}, `${count(plan.steps, "step")} on `, h("b", {}, plan.device), `, in ${plan.precision}.`),
+    !isCpu && meter("GPU, planned peak", plan.vram_bytes, plan.vram_budget_bytes),
+    !isCpu && measured ? meter("GPU, measured peak", measured, plan.vram_budget_bytes) : null,
+    meter("Host, planned peak", plan.ram_bytes, plan.ram_budget_bytes),
+    ...stages(plan.stages ?? [], isCpu),
+    folded("The plan in full", h("ul", {}, ...plan.description.map((line) => h("li", {}, line)))),
+  ];
+}
+
+/**
+ * @param {string} name
+ * @param {number} peak
+ * @param {number | null} budget
+ */
+function meter(name, peak, budget) {
+  const amount = budget === null ? bytes(peak) : `${bytes(peak)} of ${bytes(budget)}`;
+  return h(
+    "div",
+    { class: "meter" },
+    h("span", {}, name),
+    h("b", {}, amount),
+    budget !== null && h("progress", { value: peak, max: budget, "aria-label": name }),
+  );
+}
+
+/**
+ * @param {Stage[]} all
+ * @param {boolean} isCpu
+ */
+function stages(all, isCpu) {
+  if (all.length === 0) return [];
+  const homes = {
+    device: isCpu ? "In memory" : "On the GPU",
+    host: "Streamed from the host",
+    file: "Streamed from the disk",
+  };
+  const strip = all.map(({ name, weights, weight_bytes }) => {
+    const block = h("span", { class: weights, title: `${name}: ${homes[weights]}` });
+    block.style.flexGrow = String(weight_bytes);
+    return block;
+  });
+  const keys = Object.entries(homes).map(([home, words]) => {
+    const own = all.filter(({ weights }) => weights === home);
+    const size = bytes(own.reduce((sum, stage) => sum + stage.weight_bytes, 0));
+    return (
+      own.length > 0 &&
+      h("span", { class: `key ${home}` }, `${words}: ${count(own.length, "stage")}, ${size}`)
+    );
+  });
+  const head = ["Stage", "Size", "Weights", "Activations"].map((title) => h("th", { scope: "col" }, title));
+  const rows = all.map((own) => {
+    const cells = [own.name, bytes(own.weight_bytes), homes[own.weights], ACTIVATIONS[own.activations]];
+    return h("tr", {}, ...cells.map((cell) => h("td", {}, cell)));
+  });
+  const table = h("table", { class: "stages" }, h("tr", {}, ...head), ...rows);
+  return [
+    h("h3", {}, "Where the weights live"),
+    h("div", { class: "strip", "aria-hidden": "true" }, ...strip),
+    h("p", { class: "keys" }, ...keys),
+    folded("Each stage", h("div", { class: "scrolls", tabindex: 0 }, table)),
+  ];
+}
+
+/** The titles of the parts that are open, which stay so when the plan changes. */
+const opened = new Set();
+
+/**
+ * @param {string} title
+ * @param {Node} content
+ */
+function folded(title, content) {
+  const details = h(
+    "details",
+    { open: opened.has(title) },
+    h("summary", { "data-key": title }, title),
+    content,
+  );
+  details.addEventListener("toggle", () => (details.open ? opened.add(title) : opened.delete(title)));
+  return details;
+}

@@ -1,0 +1,85 @@
+// Trying a prompt with any saved step and strength.
+
+/** @import { Run, Trial } from "./types.js" */
+import { address, problemOf, send } from "./api.js";
+import { button, find, h, part, render, showProblem } from "./dom.js";
+import { download } from "./grid.js";
+import { enlarge } from "./viewer.js";
+import { stepName } from "./words.js";
+
+/**
+ * @param {string} id
+ * @param {() => void} refresh
+ */
+export function listenForTrials(id, refresh) {
+  const [save, problems] = [find("trial-save", HTMLSelectElement), part("trial-problem")];
+  save.addEventListener("change", () => save.setAttribute("data-chosen", save.value));
+  part("trial").addEventListener("submit", async (event) => {
+    event.preventDefault();
+    const [prompt, strength, seed] = ["prompt", "strength", "seed"].map((own) =>
+      find(`trial-${own}`, HTMLInputElement),
+    );
+    const wish = {
+      prompt: prompt.value || prompt.placeholder,
+      save: save.value || null,
+      strength: strength.value ? strength.valueAsNumber : null,
+      seed: seed.value ? seed.valueAsNumber : null,
+    };
+    showProblem(problems, await send(`runs/${id}/trials`, wish).then(() => null, problemOf));
+    refresh();
+  });
+}
+
+/** @param {Run} run */
+export function showTrials(run) {
+  const [select, saves] = [find("trial-save", HTMLSelectElement), run.columns.filter(({ save }) => save)];
+  render(
+    select,
+    saves.map(({ save }) => save),
+    () => [
+      // Until one is chosen, it is the latest.
+      ...saves
+        .toReversed()
+        .map(({ save, step }) =>
+          h("option", { value: save ?? "", selected: select.dataset.chosen === save }, stepName(run, step)),
+        ),
+      h("option", { value: "", selected: select.dataset.chosen === "" }, "Base model"),
+    ],
+  );
+  find("trial-prompt", HTMLInputElement).placeholder = run.prompts[0] ?? "";
+  find("trial-strength", HTMLInputElement).disabled = run.full || !select.value;
+
+  render(part("trials"), run.trials, () => {
+    const pictures = run.trials.map((trial) => {
+      const source = address(`runs/${run.id}/trials/${trial.number}`);
+      return trial.drawing || trial.error ? null : { source, title: title(run, trial), prompt: trial.prompt };
+    });
+    return run.trials.map((trial, place) => {
+      const [picture, column] = [pictures[place], saves.find(({ save }) => save === trial.save)];
+      const image = picture && h("img", { alt: `${picture.title}: ${trial.prompt}`, src: picture.source });
+      const problem = h("div");
+      showProblem(problem, trial.error);
+      return h(
+        "li",
+        { class: trial.error ? "tile broken" : "tile" },
+        image &&
+          button({ class: "picture", "data-key": trial.number }, () => enlarge([pictures], 0, place), image),
+        trial.drawing && h("div", { class: "blank" }, "Drawing…"),
+        h("p", { dir: "auto" }, trial.prompt),
+        h("small", {}, title(run, trial)),
+        column && download(run, column, { "data-key": `save ${trial.number}` }, "Download this step"),
+        problem,
+      );
+    });
+  });
+}
+
+/**
+ * @param {Run} run
+ * @param {Trial} trial
+ */
+function title(run, { save, step, strength, seed }) {
+  const source = save ? stepName(run, step) : "Base model";
+  const scale = save && !run.full ? ` at ${strength ?? 1}` : "";
+  return `${source}${scale}${seed === null ? "" : `, seed ${seed}`}`;
+}
