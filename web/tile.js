@@ -24,7 +24,12 @@ export class Tile {
     this.facts = h("div", { class: "facts" });
     this.status = h("small", { class: "saved", role: "status" });
     this.problem = h("div", { role: "alert" });
-    const name = h("div", { class: "file" }, h("span", { title: picture.file }, picture.file), this.status);
+    const name = h(
+      "div",
+      { class: "file" },
+      h("span", { class: "name", title: picture.file }, picture.file),
+      this.status,
+    );
     this.element = h("li", { class: "tile" }, this.image, name, this.editor, this.facts, this.problem);
     this.listen();
   }

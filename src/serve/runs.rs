@@ -185,7 +185,8 @@ impl Runs {
                 continue;
             }
             match index::journal(&id).filter(|journal| self.folders.holds(journal)) {
-                Some(journal) => _ = known.adopt(&journal),
+                Some(journal) if journal.is_file() => _ = known.adopt(&journal),
+                Some(_) => index::remove(&id),
                 None => _ = known.foreign.insert(id),
             }
         }

@@ -20,6 +20,10 @@ pub fn add(journal: &Path) -> Option<()> {
     files::write(&entry, whole.to_str()?.as_bytes()).ok()
 }
 
+pub fn remove(id: &str) {
+    fs::remove_file(folder().join(id)).ok();
+}
+
 /// The ids of the runs, some of which may be gone.
 pub fn ids() -> impl Iterator<Item = String> {
     let entries = fs::read_dir(folder()).into_iter().flatten().flatten();

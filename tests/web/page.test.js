@@ -1,0 +1,269 @@
+// The page in headless Chromium, used as a person would use it.
+
+/** @import { TestContext } from "node:test" */
+import assert from "node:assert/strict";
+import fs from "node:fs";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import { Site } from "./support.js";
+
+const MARKUP = `<img src=x onerror="document.title='broken'"><b>bold</b> &amp; </textarea>`;
+
+/**
+ * @param {TestContext} context
+ * @param {string[]} [flags]
+ */
+async function open(context, flags) {
+  const site = await Site.open(flags);
+  context.after(() => site.close());
+  return { site, page: site.page };
+}
+
+/** @param {Site} site */
+async function shownStep(site) {
+  return Number(/Step (\d+)/.exec(await site.page.locator("#run-step").innerText())?.[1]);
+}
+
+/** @param {Site} site */
+function fitsItsWidth({ page }) {
+  return page.evaluate(() => document.documentElement.scrollWidth <= innerWidth);
+}
+
+test("an empty page leads to a trained Doodle LoRA", async (context) => {
+  const { site, page } = await open(context);
+  await page.goto(site.url);
+  await site.shows("#runs", "No runs yet");
+  await site.press("Fill in the demo");
+  await site.shows("#gallery-summary", "12 pictures in 1 bucket, at 64 px");
+  await site.shows("#forecast", "300 steps on cpu");
+
+  const caption = "a sks on a green background, smiling";
+  await site.fill("Caption of 00.png", caption);
+  await site.shows(".saved", "Saved");
+  assert.equal(fs.readFileSync(site.at("lorakiln-demo/doodle-subject/00.txt"), "utf8").trim(), caption);
+
+  await site.press("Start training");
+  await site.shows("#run-step", /Step [1-9]\d* of 300/);
+  await page.reload();
+  await site.shows("#run-state", "Running");
+  await site.shows("#run-time", /About .* left/);
+  await site.shows("#memory", /Host, planned peak\d+ MiB of/);
+  await site.shows("#memory", /In memory: \d+ stages/);
+
+  await site.press("Stop");
+  await site.shows("#run-state", "Stopped");
+  const stoppedAt = await shownStep(site);
+  assert(stoppedAt > 0 && stoppedAt < 300, `stopped at ${stoppedAt}`);
+  await site.press("Resume");
+  await site.shows("#happenings", `Resuming after step ${stoppedAt} of 300`);
+  await site.shows("#run-state", "Finished");
+  await site.shows("#loss", /Held out [\d.]+ at step 300/);
+
+  const heads = await page.locator("#grid thead th div").allInnerTexts();
+  assert.deepEqual(heads, ["Base model", ...[50, 100, 150, 200, 250, 300].map((step) => `Step ${step}`)]);
+  assert.equal(await page.locator("#grid img").count(), 4 * 7);
+  /** @param {string} selector */
+  const picture = async (selector) => {
+    const source = await page
+      .locator(selector)
+      .first()
+      .evaluate(async (image) => {
+        if (!(image instanceof HTMLImageElement)) throw new Error("not a picture");
+        await image.decode();
+        return image.src;
+      });
+    return (await page.request.get(source)).body();
+  };
+  await page.locator("#grid button").first().click();
+  const base = await picture("#viewer-picture");
+  for (let column = 0; column < 6; column++) await page.keyboard.press("ArrowRight");
+  await site.shows("#viewer-title", "Step 300");
+  const trained = await picture("#viewer-picture");
+  assert.notDeepEqual(trained, base);
+  await page.keyboard.press("Escape");
+
+  // The first prompt with the run's seed gives the grid's pictures again, so the strength is heeded.
+  await page.getByLabel("Saved step").selectOption({ label: "Step 100" });
+  await page.getByLabel("Strength").fill("0");
+  await site.press("Draw");
+  await site.shows("#trials li:first-child:has(img)", "Step 100 at 0");
+  assert.deepEqual(await picture("#trials img"), base);
+  await page.getByLabel("Strength").fill("1");
+  await site.press("Draw");
+  await site.shows("#trials li:first-child:has(img)", "Step 100 at 1");
+  assert.notDeepEqual(await picture("#trials img"), base);
+
+  for (const [link, name] of [
+    ["Download LoRA", "sks.safetensors"],
+    ["Download step 100", "sks-step00000100.safetensors"],
+  ]) {
+    const [download] = await Promise.all([
+      page.waitForEvent("download"),
+      page.getByRole("link", { name: link }).click(),
+    ]);
+    assert.equal(download.suggestedFilename(), name);
+    const bytes = fs.readFileSync(await download.path());
+    assert.deepEqual(bytes, fs.readFileSync(site.at(`lorakiln-demo/${name}`)));
+    const header = JSON.parse(bytes.subarray(8, 8 + bytes.readUInt32LE()).toString());
+    assert(Object.keys(header).some((key) => key.endsWith(".lora_up.weight")));
+    assert.match(header.__metadata__.ss_tag_frequency, /smiling/);
+  }
+
+  await page.setViewportSize({ width: 360, height: 740 });
+  assert(await fitsItsWidth(site));
+
+  // The report is whole with nothing beside it.
+  fs.renameSync(site.at("lorakiln-demo/sks.report.html"), site.at("alone.html"));
+  await page.goto(pathToFileURL(site.at("alone.html")).href);
+  const widths = await page.evaluate(() => [...document.images].map((image) => image.naturalWidth));
+  assert.deepEqual(widths, Array(4 * 7).fill(64));
+});
+
+test("markup in captions, names and prompts is shown as typed", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  const name = process.platform === "win32" ? "&lt;b&gt;" : "<b>&lt;";
+  fs.writeFileSync(site.at("subject/01.txt"), MARKUP);
+  fs.renameSync(site.at("subject/02.png"), site.at(`subject/${name}.png`));
+  fs.writeFileSync(site.at(`subject/${name}.jpg`), "");
+  const injected = () => page.locator("b:text-is('bold'), img[src='x']").count();
+
+  await page.goto(site.url);
+  await site.fill("Model", "model");
+  await site.fill("Picture folder", "subject");
+  await site.shows(".tile q", `ohwx, ${MARKUP}`);
+  assert.equal(await page.getByLabel("Caption of 01.png").inputValue(), MARKUP);
+  await site.shows(".tile .name", `${name}.png`);
+  await site.shows("#gallery-notes", `${name}.jpg is left out, as it is empty`);
+  await site.fill("Caption of 00.png", `${MARKUP}!`);
+  await site.shows(".tile q", `ohwx, ${MARKUP}!`);
+  assert.equal(fs.readFileSync(site.at("subject/00.txt"), "utf8").trim(), `${MARKUP}!`);
+  assert.equal(await injected(), 0);
+
+  await site.fill("Steps", "2");
+  await site.fill("Name", name);
+  await page.getByLabel("Sample prompts").fill(MARKUP);
+  await site.press("Start training");
+  await site.shows("#run-state", "Finished");
+  assert.equal(await page.locator("#run-name").innerText(), name);
+  assert.equal(await page.locator("#grid tbody th").innerText(), MARKUP);
+  await site.shows("#happenings", `${name}.jpg`);
+  assert.equal(await injected(), 0);
+
+  await page.goto(
+    new URL(`${await page.getByRole("link", { name: "Report" }).getAttribute("href")}`, site.url).href,
+  );
+  assert.equal(await page.locator("h1").innerText(), name);
+  assert.equal(await page.locator("th[scope=row]").innerText(), MARKUP);
+  assert.equal(await injected(), 0);
+});
+
+test("a run is set up and judged by keyboard alone, behind a token", async (context) => {
+  const { site, page } = await open(context, ["--token", "a-token-for-this-test"]);
+  site.addDoodle();
+  assert.equal((await page.goto(new URL("/", site.url).href))?.status(), 401);
+  await page.goto(site.url);
+  assert(!page.url().includes("token"));
+
+  /** @param {string} selector */
+  const tabTo = async (selector) => {
+    const wanted = page.locator(selector).first();
+    await wanted.waitFor();
+    for (let presses = 0; presses < 100; presses++) {
+      if (await wanted.evaluate((own) => own === document.activeElement)) return;
+      await page.keyboard.press("Tab");
+    }
+    assert.fail(`Tab never reaches ${selector}`);
+  };
+  /** @param {string} selector */
+  const enter = async (selector) => {
+    await tabTo(selector);
+    await page.keyboard.press("Enter");
+  };
+
+  await enter("[data-browse=model]");
+  await enter("#picker-list button:has-text('served')");
+  await enter("#picker-list button:has(span:text-is('model'))");
+  await enter("[data-browse=data]");
+  await enter("#picker-list button:has-text('served')");
+  await enter("#picker-list button:has(span:text-is('subject'))");
+  await site.shows("#picker-count", "12 pictures here");
+  await enter("#picker-use");
+  await site.shows("#forecast", "steps on cpu");
+  const host = () => page.locator("#forecast .meter progress").getAttribute("value");
+  const before = await host();
+
+  await tabTo("[name=preset]");
+  await page.keyboard.press("ArrowRight");
+  await tabTo("[name=steps]");
+  await page.keyboard.type("2");
+  await site.shows("#forecast", "2 steps on cpu");
+  assert.notEqual(await host(), before, "the forecast follows the preset's rank");
+  await enter("summary:text-is('As a command')");
+  await site.shows("#command", /^lorakiln train .*--steps 2 --rank 32 .*--flip/);
+
+  await tabTo(".tile textarea");
+  await page.keyboard.type("unwanted");
+  await page.keyboard.press("Escape");
+  await page.keyboard.press("ControlOrMeta+a");
+  await page.keyboard.type("typed");
+  await page.keyboard.press("Enter");
+  await site.shows(".saved", "Saved");
+  assert.equal(fs.readFileSync(site.at("subject/00.txt"), "utf8").trim(), "typed");
+
+  await enter("#start");
+  await site.shows("#run-state", "Finished");
+  await tabTo("#grid button");
+  for (const key of ["ArrowRight", "ArrowDown", "Enter"]) await page.keyboard.press(key);
+  await site.shows("#viewer p", "Step 2 ohwx, a woman reading in a cafe");
+  await page.keyboard.press("Escape");
+  assert.equal(await page.evaluate(() => document.activeElement?.getAttribute("data-key")), "1 1");
+});
+
+test("5,000 pictures and 100,000 steps make a page of the usual size", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  site.addPictures(5000);
+  site.addLongRun(100_000);
+  await site.restart();
+  const elements = () => page.evaluate(() => document.querySelectorAll("*").length);
+
+  await page.goto(site.url);
+  await site.fill("Model", "model");
+  await site.fill("Picture folder", "many");
+  await site.shows("#page-range", "1–48 of 5,000");
+  await site.press("Previous page");
+  await site.shows(".tile", "04999.png");
+  await page.getByLabel("Search").fill("number 2500");
+  await site.shows("#page-range", "1–1 of 1");
+  await page.getByLabel("Search").fill("");
+  await site.shows("#page-range", "1–48 of 5,000");
+  assert((await elements()) < 2000);
+  await page.setViewportSize({ width: 360, height: 740 });
+  assert(await fitsItsWidth(site));
+
+  await page.getByRole("link", { name: "long" }).click();
+  await site.shows("#run-step", "Step 100,000 of 100,000");
+  await site.shows("#loss", "at step 100,000");
+  const points = (await page.locator("polyline.training").getAttribute("points"))?.split(" ").length ?? 0;
+  assert(points > 300 && points <= 600, `${points} points`);
+  assert((await elements()) < 2000);
+});
+
+test("the demo starts with one click, and a second waits for the first", async (context) => {
+  const { site, page } = await open(context);
+  await page.goto(site.url);
+  await site.press("Run the demo");
+  await site.shows("#run-step", /Step [1-9]/);
+  await page.getByRole("link", { name: "New run" }).click();
+  await site.press("Run the demo");
+  await site.shows("#run-name", "sks-2");
+  await site.shows("#run-state", "Queued");
+  await site.press("Stop");
+  await site.shows("#run-state", "Stopped");
+  await site.shows("#runs", "Running");
+  await page.getByRole("link", { name: "Running" }).click();
+  await site.shows("#run-state", "Running");
+  await site.press("Stop");
+  await site.shows("#run-state", "Stopped");
+});
