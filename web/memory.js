@@ -1,6 +1,6 @@
 // A plan's memory against its budgets, and where each stage's weights live.
 
-/** @import { Forecast, Stage } from "./types.js" */
+/** @import { Forecast, Run, Stage } from "./types.js" */
 import { h } from "./dom.js";
 import { bytes, count } from "./words.js";
 
@@ -8,16 +8,23 @@ const ACTIVATIONS = { keep: "Kept", recompute: "Recomputed", offload: "Recompute
 
 /**
  * @param {Forecast} plan
- * @param {number | null} [measured] The peak on the GPU, once the run is over.
+ * @param {Run} [run] For what has been measured.
  */
-export function memory(plan, measured) {
+export function meters(plan, run) {
   const isCpu = plan.device === "cpu";
   return [
     h("p", {}, `${count(plan.steps, "step")} on `, h("b", {}, plan.device), `, in ${plan.precision}.`),
     !isCpu && meter("GPU, planned peak", plan.vram_bytes, plan.vram_budget_bytes),
-    !isCpu && measured ? meter("GPU, measured peak", measured, plan.vram_budget_bytes) : null,
+    run?.peak_vram_bytes ? meter("GPU, measured peak", run.peak_vram_bytes, plan.vram_budget_bytes) : null,
     meter("Host, planned peak", plan.ram_bytes, plan.ram_budget_bytes),
-    ...stages(plan.stages ?? [], isCpu),
+    run?.ram_bytes ? meter("Host, in use now", run.ram_bytes, plan.ram_budget_bytes) : null,
+  ];
+}
+
+/** @param {Forecast} plan */
+export function placement(plan) {
+  return [
+    ...stages(plan.stages ?? [], plan.device === "cpu"),
     folded("The plan in full", h("ul", {}, ...plan.description.map((line) => h("li", {}, line)))),
   ];
 }

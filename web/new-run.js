@@ -4,7 +4,7 @@
 import { get, inTurn, problemOf, send } from "./api.js";
 import { find, h, mount, notes, part, render, say, showProblem } from "./dom.js";
 import { Gallery } from "./gallery.js";
-import { memory } from "./memory.js";
+import { meters, placement } from "./memory.js";
 import { pick } from "./picker.js";
 import { FIRST, PRESETS } from "./presets.js";
 import { Settings } from "./settings.js";
@@ -127,7 +127,7 @@ class NewRun {
     showProblem(part("forecast-problem"), problem);
     render(panel, [forecast, remarks, hint, !problem], () => [
       !forecast && !problem && h("p", { class: "hint" }, hint),
-      ...(forecast ? memory(forecast) : []),
+      ...(forecast ? [...meters(forecast), ...placement(forecast)] : []),
       notes(count(remarks.length, "note"), remarks),
     ]);
     say(part("command"), command);

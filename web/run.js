@@ -5,7 +5,7 @@ import { address, Failure, get, poll, problemOf, send } from "./api.js";
 import { chart } from "./chart.js";
 import { button, find, h, mount, part, render, say, showProblem } from "./dom.js";
 import { download, showGrid } from "./grid.js";
-import { memory } from "./memory.js";
+import { meters, placement } from "./memory.js";
 import { listenForTrials, showTrials } from "./trials.js";
 import { bytes, count, duration, number, STATES, sentence } from "./words.js";
 
@@ -84,11 +84,10 @@ function show(run, act) {
   showGrid(run);
   showTrials(run);
   render(part("loss"), [step, steps, run.held_out, run.curve.at(-1)], () => chart(run));
-  render(part("memory"), [plan, run.peak_vram_bytes], () =>
-    plan
-      ? memory(plan, run.peak_vram_bytes)
-      : [h("p", { class: "hint" }, "The plan is made as the run starts.")],
+  render(part("memory"), [plan, run.peak_vram_bytes, bytes(run.ram_bytes ?? 0)], () =>
+    plan ? meters(plan, run) : [h("p", { class: "hint" }, "The plan is made as the run starts.")],
   );
+  render(part("placement"), plan, () => (plan ? placement(plan) : []));
   render(part("happenings"), [run.notes, run.earlier_notes], () => happenings(run));
   say(part("run-out"), run.out ?? "");
   say(part("run-config"), run.config ?? "");

@@ -96,6 +96,7 @@ export type Run = Summary & {
   full: boolean;
   plan: Forecast | null;
   task: { name: string; done: number; total: number; unit: "items" | "bytes" } | null;
+  ram_bytes: number | null;
   peak_vram_bytes: number | null;
   seconds_per_step: number | null;
   seconds_spent: number;

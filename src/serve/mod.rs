@@ -18,6 +18,7 @@ mod report;
 mod routes;
 mod runs;
 mod trials;
+mod usage;
 mod view;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};

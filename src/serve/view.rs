@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::journal::History;
-use super::report;
 use super::runs::{Known, Run};
+use super::{report, usage};
 
 const MOST_POINTS: usize = 600;
 const MOST_NOTES: usize = 200;
@@ -58,6 +58,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "full": history.is_full(),
         "plan": history.plan,
         "task": history.task.as_ref().filter(|_| run.state().is_live()),
+        "ram_bytes": history.order.as_ref().filter(|_| run.state().is_live() && history.has_plan).and_then(|order| usage::ram(order.process)),
         "peak_vram_bytes": history.outcome.as_ref().map(|own| own.peak_vram_bytes),
         "seconds_per_step": history.seconds_per_step(),
         "seconds_spent": history.seconds_spent(),

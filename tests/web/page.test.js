@@ -48,7 +48,8 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await site.shows("#run-state", "Running");
   await site.shows("#run-time", /About .* left/);
   await site.shows("#memory", /Host, planned peak\d+ MiB of/);
-  await site.shows("#memory", /In memory: \d+ stages/);
+  await site.shows("#memory", /Host, in use now\d+ MiB of/);
+  await site.shows("#placement", /In memory: \d+ stages/);
 
   await site.press("Stop");
   await site.shows("#run-state", "Stopped");

@@ -36,6 +36,8 @@ pub struct Order {
     lorakiln_journal_version: u64,
     /// In milliseconds since 1970.
     pub time: u64,
+    /// The process that wrote this.
+    pub process: u32,
     /// Where the config's relative paths start.
     #[serde(with = "any_path")]
     pub folder: PathBuf,
@@ -48,6 +50,7 @@ impl Order {
         Self {
             lorakiln_journal_version: VERSION,
             time: now(),
+            process: std::process::id(),
             folder: folder.into(),
             config: own::print(config),
         }
