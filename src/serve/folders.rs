@@ -86,12 +86,12 @@ impl Folders {
 
     /// Demands the same of all that it reads and writes.
     pub fn confine_run(&self, config: &TrainConfig, folder: &Path) -> Answer<()> {
+        let beside = ["-samples", ".journal", ".state", ".lock", ".lorakiln.toml"];
+        let beside = beside.map(|ending| files::beside(&config.out, ending));
         let pictures = config.all_pictures();
         let pictures = pictures
             .iter()
             .flat_map(|own| own.masks.iter().chain(&own.metadata).chain([&own.folder]));
-        let beside = ["-samples", ".journal", ".state", ".lock", ".lorakiln.toml"];
-        let beside = beside.map(|ending| files::beside(&config.out, ending));
         let others = [&config.out]
             .into_iter()
             .chain(&beside)

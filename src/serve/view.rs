@@ -91,7 +91,7 @@ pub fn columns(history: &History) -> Vec<Column<'_>> {
     for (name, &(step, _)) in &history.saves {
         if let Ok(file) = history.path.with_file_name(name).metadata() {
             let column = columns.entry(step).or_insert_with(|| blank(step));
-            (column.save, column.is_folder) = (Some(name), file.is_dir());
+            (column.save, column.is_folder) = (Some(name.as_str()), file.is_dir());
         }
     }
     columns.into_values().collect()
