@@ -30,7 +30,9 @@ function item({ id, name, state, step, steps }) {
 
 function showRuns() {
   render(part("runs"), [runs, currentRun()], () =>
-    runs.length > 0 ? runs.map(item) : [h("li", { class: "hint" }, "No runs yet.")],
+    runs.length > 0
+      ? runs.map(item)
+      : [h("li", { class: "hint" }, "No runs yet in the folders that are served.")],
   );
 }
 

@@ -81,9 +81,14 @@ class NewRun {
         this.changed();
       });
     }
-    part("start").addEventListener("click", () =>
-      this.start(async () => this.settings.read(), "start-problem"),
-    );
+    part("start").addEventListener("click", () => {
+      const form = this.settings.read();
+      const missing = ["model", "data"].find((flag) => !form[flag]);
+      if (!missing) return this.start(async () => form, "start-problem");
+      part(missing).focus();
+      const message = `no ${missing === "model" ? "model" : "picture folder"} is chosen`;
+      showProblem(part("start-problem"), { message, remedy: "type its path, or browse for it" });
+    });
     part("demo-run").addEventListener("click", () => this.start(() => send("demo"), "demo-problem"));
     part("demo-fill").addEventListener("click", () => this.fillDemo());
     part("copy").addEventListener("click", async () => {
@@ -130,7 +135,10 @@ class NewRun {
       ...(forecast ? [...meters(forecast), ...placement(forecast)] : []),
       notes(count(remarks.length, "note"), remarks),
     ]);
-    say(part("command"), command);
+    // A line may break between words, and not at a flag's dashes.
+    render(part("command"), command, () =>
+      command.split(/( )/).map((word) => (word === " " ? word : h("span", { class: "word" }, word))),
+    );
     say(part("config"), config);
   }
 

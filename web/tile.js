@@ -49,6 +49,7 @@ export class Tile {
       save();
     });
     this.image.addEventListener("error", () => {
+      this.image.hidden = true;
       get("thumbnail", this.query()).catch((error) => showProblem(this.problem, problemOf(error)));
     });
   }
@@ -63,14 +64,15 @@ export class Tile {
     const { caption, trained_caption, size, bucket, repeats, warnings } = picture;
     this.picture = picture;
     const source = address("thumbnail", this.query());
-    if (this.image.getAttribute("src") !== source) this.image.src = source;
+    if (this.image.getAttribute("src") !== source) Object.assign(this.image, { src: source, hidden: false });
     if (caption !== this.listed && !this.unsaved.has(this)) {
       this.written = caption;
       if (this.editor.value !== caption) this.editor.value = caption;
     }
     this.listed = caption;
     render(this.facts, picture, () => [
-      trained_caption !== caption && h("p", {}, "Trained as: ", h("q", {}, trained_caption)),
+      trained_caption !== caption &&
+        h("p", { class: "trained", title: trained_caption }, "Trained as: ", h("q", {}, trained_caption)),
       h("p", {}, `${size.join("×")} → ${bucket.join("×")}`, repeats > 1 && `, ${repeats} times an epoch`),
       repeats === 0 && h("p", { class: "tag" }, "Held out"),
       ...warnings.map((warning) => h("p", { class: "tag warning" }, warning)),

@@ -102,6 +102,10 @@ impl Folders {
     }
 
     fn confine_setting(&self, folder: &Path, path: &Path) -> Answer<()> {
+        // What is not named yet is refused elsewhere, and is not the whole folder.
+        if path == Path::new("") {
+            return Ok(());
+        }
         // Reading a config mends its paths, and the mended one might lead elsewhere.
         if path.to_str().is_some_and(|text| spelling::path(text) != path) {
             let cause = "has backslashes, quotes or spaces where a config cannot keep them";

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::path::{MAIN_SEPARATOR, Path};
 use std::time::UNIX_EPOCH;
 
-use image::RgbImage;
 use image::codecs::jpeg::JpegEncoder;
+use image::{RgbImage, imageops};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -92,7 +92,7 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
         let kept =
             (item.bucket[0] * item.bucket[1]) as f64 / (item.scaled[0] * item.scaled[1]) as f64;
         let warnings = [
-            text.is_none().then(|| "No caption".into()),
+            item.caption.is_empty().then(|| "No caption of its own".into()),
             (scale > 1.05).then(|| format!("Upscaled {scale:.1} times")),
             (kept < 0.75).then(|| format!("{:.0}% is cropped away", 100.0 * (1.0 - kept))),
             originals.get(&place).map(|own| format!("Duplicate of {}", name(&items[*own].path))),
@@ -151,6 +151,10 @@ pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
     let shrunk =
         |size: Size| size.map(|side| (side * THUMBNAIL_SIDE.min(longest) / longest).max(1));
     let item = Item { scaled: shrunk(scaled), bucket: shrunk(bucket), ..Item::default() };
+    // The trainer's filter is slow on a whole photo.
+    let [height, width] = item.scaled.map(|side| side as u32 * 2);
+    let is_large = colours.width() > width && colours.height() > height;
+    let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
     Ok(jpeg(&picture::fit(&colours, item.scaled, item.bucket, item.middle().crop)))
 }
 

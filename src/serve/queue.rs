@@ -29,7 +29,7 @@ fn next(site: &Site) -> Option<String> {
         return None;
     }
     let queued = known.runs.iter_mut().filter(|(_, run)| run.state() == State::Queued);
-    let (id, run) = queued.min_by_key(|(_, run)| run.time())?;
+    let (id, run) = queued.min_by_key(|(_, run)| run.history.time)?;
     run.is_ours = true;
     Some(id.clone())
 }
@@ -75,7 +75,7 @@ fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
     run.is_ours = false;
     let (path, name) = (run.history.path.clone(), run.history.name());
     // Someone else may have started the same run in the meantime, and the journal is then theirs.
-    if runs::is_locked(&path) {
+    if runs::is_locked(&run.history) {
         return Ok(format!("{name} is being trained by another process."));
     }
     fs::remove_file(journal::stop_path(&path)).ok();

@@ -11,6 +11,7 @@ use walkdir::{DirEntry, WalkDir};
 use super::folders::Folders;
 use super::http::{Answer, Refusal};
 use super::journal::{self, History, Mark, Order, Phase, index};
+use super::usage;
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files;
@@ -78,7 +79,7 @@ impl Run {
         let is_in_doubt = !self.is_ours
             && matches!(self.history.phase, Phase::Began)
             && self.abandoned_at != Some(self.history.read);
-        self.is_held = is_in_doubt && is_locked(&self.history.path);
+        self.is_held = is_in_doubt && is_locked(&self.history);
         if is_in_doubt && !self.is_held {
             self.history.catch_up();
             self.abandoned_at = Some(self.history.read);
@@ -123,10 +124,6 @@ impl Run {
             (.., Some(flaw)) => Err(flaw.clone()),
             _ => Err(Error::file(path, "is not the journal of a run", "delete it, or rename it")),
         }
-    }
-
-    pub fn time(&self) -> u64 {
-        self.history.order.as_ref().map_or(0, |order| order.time)
     }
 
     pub fn stop(&mut self) -> Answer<()> {
@@ -227,7 +224,7 @@ impl Runs {
         let earlier = index::id(&path).and_then(|id| Some(known.runs.get(&id)?.state()));
         let is_free = !out.exists()
             && !files::beside(out, ".state").exists()
-            && !is_locked(&path)
+            && !is_locked(&History::new(path.clone()))
             && (!path.exists()
                 || matches!(earlier, Some(State::Stopped | State::Failed))
                     && journal::is_one(&path));
@@ -256,9 +253,18 @@ pub fn stopped() -> Error {
     Error::new(ErrorKind::Interrupted, "stopped before its first step", "resume it")
 }
 
-/// Whether a process is writing the run of `journal`. On a drive without locks, the file must do.
-pub fn is_locked(journal: &Path) -> bool {
-    File::open(files::beside(journal, ".lock")).is_ok_and(|lock| {
-        matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock | TryLockError::Error(_)))
+/// Whether a process is writing the run. On a drive without locks, its process is looked for.
+pub fn is_locked(history: &History) -> bool {
+    let is_alive = || {
+        history.order.as_ref().is_some_and(|own| {
+            own.process != std::process::id() && usage::ram(own.process).is_some()
+        })
+    };
+    File::open(files::beside(&history.path, ".lock")).is_ok_and(|lock| {
+        match lock.try_lock_shared() {
+            Ok(()) => false,
+            Err(TryLockError::WouldBlock) => true,
+            Err(TryLockError::Error(_)) => is_alive(),
+        }
     })
 }

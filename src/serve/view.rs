@@ -26,7 +26,7 @@ pub struct Column<'a> {
 /// The newest first.
 pub fn list(known: &Known) -> Vec<Value> {
     let mut runs: Vec<_> = known.runs.iter().collect();
-    runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.time()));
+    runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.history.time));
     runs.into_iter().map(|(id, run)| summary(id, run)).collect()
 }
 
@@ -37,7 +37,7 @@ fn summary(id: &str, run: &Run) -> Value {
         "id": id,
         "name": history.name(),
         "state": run.state(),
-        "time": run.time(),
+        "time": history.time,
         "step": history.step(),
         "steps": steps.or(history.config.as_ref().and_then(|config| config.steps)),
     })

@@ -291,6 +291,7 @@ fn nothing_outside_the_named_folders_is_read_or_written() {
         };
         link("subject", "served/door");
         outside(server.get("api/folder?path=door"));
+        server.send("POST", "api/pictures", &form(json!({"model": ""}))).json();
         fs::remove_file(place.at("served/subject/00.txt")).unwrap();
         link("subject/00.txt", "served/subject/00.txt");
         outside(server.send("POST", "api/pictures", &form(json!({}))));
@@ -339,15 +340,15 @@ fn large_and_malformed_requests_are_refused_and_survived() {
 #[test]
 fn pictures_come_with_their_crops_and_warnings() {
     let place = Place::new();
-    let striped = image::RgbImage::from_fn(1200, 100, |x, _| {
-        image::Rgb([if (300..900).contains(&x) { 255 } else { 0 }; 3])
+    let striped = image::RgbImage::from_fn(1200, 50, |x, _| {
+        image::Rgb([if (400..800).contains(&x) { 255 } else { 0 }; 3])
     });
     striped.save(place.at("subject/wide.png")).unwrap();
     copy(&place.at("subject/00.png"), &place.at("subject/again.png"));
     fs::write(place.at("subject/empty.jpg"), "").unwrap();
     let server = Server::start(&place, "");
     let survey = server
-        .send("POST", "api/pictures", &form(json!({"resolution": 128, "trigger": "zwx"})))
+        .send("POST", "api/pictures", &form(json!({"resolution": 256, "trigger": "zwx"})))
         .json();
     let of = |file: &str| {
         survey["pictures"].as_array().unwrap().iter().find(|own| own["file"] == file).unwrap()
@@ -355,12 +356,12 @@ fn pictures_come_with_their_crops_and_warnings() {
     assert_eq!(survey["skipped"], json!([{"file": "empty.jpg", "cause": "is empty"}]));
     assert_eq!(
         of("again.png")["warnings"],
-        json!(["No caption", "Upscaled 2.0 times", "Duplicate of 00.png"])
+        json!(["No caption of its own", "Upscaled 2.0 times", "Duplicate of 00.png"])
     );
     assert_eq!(of("01.png")["trained_caption"], "zwx, a sks on a blue background");
     assert!(of("wide.png")["warnings"].to_string().contains("% is cropped away"));
     for row in place
-        .run("data subject --resolution 128")
+        .run("data subject --resolution 256")
         .succeeded()
         .events
         .iter()
@@ -374,7 +375,7 @@ fn pictures_come_with_their_crops_and_warnings() {
     let jpeg =
         server.get(&format!("api/thumbnail?path=subject/wide.png&scaled={scaled}&bucket={bucket}"));
     let seen = image::load_from_memory(&jpeg.body).unwrap().into_rgb8();
-    assert_eq!(format!("{}x{}", seen.width(), seen.height()), bucket);
+    assert_eq!((&*bucket, seen.dimensions()), ("512x128", (320, 80)));
     assert!(seen.iter().all(|value| *value > 250), "only the middle is kept");
 
     let remote = server.send("POST", "api/plan", &form(json!({"model": "some/model"}))).json();
@@ -534,11 +535,14 @@ fn a_run_from_the_command_line_is_shown_and_resumed_after_a_kill() {
     place.run(&words).succeeded();
     assert!(!place.at("lora.report.old-1.html").exists());
     assert_eq!(server.get(&run).json()["columns"], finished["columns"]);
-    place.run(&format!("{TRAIN} --steps 3 --seed 1")).succeeded().said("lora.report.html");
+    place
+        .run(&format!("{TRAIN} --steps 7 --seed 1 --set saving.every_epochs=1"))
+        .succeeded()
+        .said("lora.report.html");
     let afresh = server.get(&run).json();
     assert_eq!(
         [each(&afresh["curve"], "step"), each(&afresh["columns"], "step")],
-        [json!([1, 2, 3]), json!([3])]
+        [json!([1, 2, 3, 4, 5, 6, 7]), json!([6, 7])]
     );
     assert!(
         fs::read_to_string(place.at("lora.report.old-1.html")).unwrap().contains("60 steps in")

@@ -33,8 +33,10 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   const { site, page } = await open(context);
   await page.goto(site.url);
   await site.shows("#runs", "No runs yet");
+  await site.press("Start training");
+  await site.shows("#start-problem", "No model is chosen");
   await site.press("Fill in the demo");
-  await site.shows("#gallery-summary", "12 pictures in 1 bucket, at 64 px");
+  await site.shows("#gallery-summary", "12 pictures in 1 bucket, at 128 px");
   await site.shows("#forecast", "300 steps on cpu");
 
   const caption = "a sks on a green background, smiling";
@@ -42,8 +44,9 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await site.shows(".saved", "Saved");
   assert.equal(fs.readFileSync(site.at("lorakiln-demo/doodle-subject/00.txt"), "utf8").trim(), caption);
 
+  await site.fill("Steps", "150");
   await site.press("Start training");
-  await site.shows("#run-step", /Step [1-9]\d* of 300/);
+  await site.shows("#run-step", /Step [1-9]\d* of 150/);
   await page.reload();
   await site.shows("#run-state", "Running");
   await site.shows("#run-time", /About .* left/);
@@ -54,15 +57,15 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await site.press("Stop");
   await site.shows("#run-state", "Stopped");
   const stoppedAt = await shownStep(site);
-  assert(stoppedAt > 0 && stoppedAt < 300, `stopped at ${stoppedAt}`);
+  assert(stoppedAt > 0 && stoppedAt < 150, `stopped at ${stoppedAt}`);
   await site.press("Resume");
-  await site.shows("#happenings", `Resuming after step ${stoppedAt} of 300`);
+  await site.shows("#happenings", `Resuming after step ${stoppedAt} of 150`);
   await site.shows("#run-state", "Finished");
-  await site.shows("#loss", /Held out [\d.]+ at step 300/);
+  await site.shows("#loss", /Held out [\d.]+ at step 150/);
 
   const heads = await page.locator("#grid thead th div").allInnerTexts();
-  assert.deepEqual(heads, ["Base model", ...[50, 100, 150, 200, 250, 300].map((step) => `Step ${step}`)]);
-  assert.equal(await page.locator("#grid img").count(), 4 * 7);
+  assert.deepEqual(heads, ["Base model", ...[50, 100, 150].map((step) => `Step ${step}`)]);
+  assert.equal(await page.locator("#grid img").count(), 4 * 4);
   /** @param {string} selector */
   const picture = async (selector) => {
     const source = await page
@@ -77,8 +80,8 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   };
   await page.locator("#grid button").first().click();
   const base = await picture("#viewer-picture");
-  for (let column = 0; column < 6; column++) await page.keyboard.press("ArrowRight");
-  await site.shows("#viewer-title", "Step 300");
+  for (let column = 0; column < 3; column++) await page.keyboard.press("ArrowRight");
+  await site.shows("#viewer-title", "Step 150");
   const trained = await picture("#viewer-picture");
   assert.notDeepEqual(trained, base);
   await page.keyboard.press("Escape");
@@ -117,7 +120,7 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   fs.renameSync(site.at("lorakiln-demo/sks.report.html"), site.at("alone.html"));
   await page.goto(pathToFileURL(site.at("alone.html")).href);
   const widths = await page.evaluate(() => [...document.images].map((image) => image.naturalWidth));
-  assert.deepEqual(widths, Array(4 * 7).fill(64));
+  assert.deepEqual(widths, Array(4 * 4).fill(128));
 });
 
 test("markup in captions, names and prompts is shown as typed", async (context) => {

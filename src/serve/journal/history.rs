@@ -14,6 +14,7 @@ use crate::config::size::describe;
 use crate::error::Error;
 use crate::event::{Event, Forecast, Outcome, Unit};
 use crate::files;
+use crate::weights::TensorFile;
 
 const LONGEST_LINE: u64 = 16 << 20;
 /// The time left follows the speed of so many steps.
@@ -27,6 +28,8 @@ pub struct History {
     /// The first line, which tells this file from one that took its place.
     head: Vec<u8>,
     pub order: Option<Order>,
+    /// When it was last queued, or begun without being queued.
+    pub time: u64,
     /// Its output is beside the journal, wherever that has been moved to.
     pub config: Option<TrainConfig>,
     pub phase: Phase,
@@ -159,6 +162,9 @@ impl History {
     }
 
     fn begin(&mut self, order: Order, phase: Phase) {
+        if self.order.is_none() || !matches!(self.phase, Phase::Queued) {
+            self.time = order.time;
+        }
         let config = order.read().map(|config| TrainConfig {
             out: self.path.with_file_name(config.out.file_name().unwrap_or_default()),
             ..config
@@ -229,10 +235,21 @@ impl History {
         if let Some(place) = numbers(&name) {
             self.samples.insert(place, (name, self.attempt));
         } else if files::extension(path) != "png" {
-            let ending = name.strip_prefix(&self.name()).and_then(|own| own.strip_prefix("-step"));
-            let step = ending.and_then(|own| own.split('.').next()?.parse().ok());
-            self.saves.insert(name, (step.unwrap_or(self.step()), self.attempt));
+            let step = self.step_of(&name).unwrap_or(self.step());
+            self.saves.insert(name, (step, self.attempt));
         }
+    }
+
+    /// The step of a save before the last. It may be reported before its step is.
+    fn step_of(&self, save: &str) -> Option<usize> {
+        let ending = save.strip_prefix(&self.name())?.strip_prefix('-')?;
+        if let Some(step) = ending.strip_prefix("step") {
+            return step.split('.').next()?.parse().ok();
+        }
+        // A save by epochs is not named for its step.
+        let path = self.path.with_file_name(save);
+        let file = path.symlink_metadata().ok()?.is_file().then(|| TensorFile::open(&path))?;
+        file.ok()?.metadata("ss_steps")?.parse().ok()
     }
 
     fn note(&mut self, text: String) {
