@@ -18,7 +18,7 @@ export class Tile {
     /** The caption on disk, and the one that the server last listed. */
     this.written = picture.caption;
     this.listed = picture.caption;
-    this.image = h("img", { alt: "", loading: "lazy", decoding: "async" });
+    this.image = h("img", { alt: "", loading: "lazy", decoding: "async", fetchpriority: "low" });
     this.editor = h("textarea", { rows: 3, dir: "auto", "aria-label": `Caption of ${picture.file}` });
     this.editor.value = picture.caption;
     this.facts = h("div", { class: "facts" });

@@ -151,8 +151,8 @@ pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
     let shrunk =
         |size: Size| size.map(|side| (side * THUMBNAIL_SIDE.min(longest) / longest).max(1));
     let item = Item { scaled: shrunk(scaled), bucket: shrunk(bucket), ..Item::default() };
-    // The trainer's filter is slow on a whole photo.
-    let [height, width] = item.scaled.map(|side| side as u32 * 2);
+    // The trainer's filter is slow on a whole photo, so a plain one shrinks it first.
+    let [height, width] = item.scaled.map(|side| side as u32);
     let is_large = colours.width() > width && colours.height() > height;
     let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
     Ok(jpeg(&picture::fit(&colours, item.scaled, item.bucket, item.middle().crop)))
