@@ -39,10 +39,10 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await site.shows("#gallery-summary", "12 pictures in 1 bucket, at 128 px");
   await site.shows("#forecast", "300 steps on cpu");
 
-  const caption = "a sks on a green background, smiling";
-  await site.fill("Caption of 00.png", caption);
+  const caption = "a sks on a blue background, smiling";
+  await site.fill("Caption of 01.png", caption);
   await site.shows(".saved", "Saved");
-  assert.equal(fs.readFileSync(site.at("lorakiln-demo/doodle-subject/00.txt"), "utf8").trim(), caption);
+  assert.equal(fs.readFileSync(site.at("lorakiln-demo/doodle-subject/01.txt"), "utf8").trim(), caption);
 
   await site.fill("Steps", "150");
   await site.press("Start training");
@@ -59,7 +59,10 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   const stoppedAt = await shownStep(site);
   assert(stoppedAt > 0 && stoppedAt < 150, `stopped at ${stoppedAt}`);
   await site.press("Resume");
-  await site.shows("#happenings", `Resuming after step ${stoppedAt} of 150`);
+  await site.shows("#happenings", "Resuming after step");
+  // Every step that was shown is kept, and so may be the one that was under way.
+  const kept = Number(/Resuming after step (\d+)/.exec(await page.locator("#happenings").innerText())?.[1]);
+  assert([stoppedAt, stoppedAt + 1].includes(kept), `stopped at ${stoppedAt}, and resumed after ${kept}`);
   await site.shows("#run-state", "Finished");
   await site.shows("#loss", /Held out [\d.]+ at step 150/);
 
