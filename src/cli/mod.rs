@@ -7,6 +7,7 @@ mod hardware;
 mod inspection;
 mod kind;
 mod run;
+mod serve;
 mod terminal;
 mod timing;
 mod training;
@@ -140,6 +141,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             }?;
             terminal.result(&timing, &timing::describe(&timing));
         }
+        Command::Serve(flags) => flags.run(hardware, terminal)?,
         Command::Devices => {
             let listings = devices::list(report);
             match arguments.json {

@@ -23,19 +23,24 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Each of the run's folders but that of its class pictures. One that lies in another, as masks or samples may, is no part of it.
+    /// Each of the run's folders but that of its class pictures. One that lies in another, as masks
+    /// or samples may, is no part of it.
     pub fn all(config: &TrainConfig) -> Result<Vec<Self>> {
         let all = config.all_pictures();
         let named = &all[..all.len() - usize::from(config.class_folder().is_some())];
         if named.is_empty() {
             return Err(Error::input("no pictures are named", "add --data with their folder"));
         }
-        let samples = files::beside(&config.out, "-samples");
+        let written =
+            ["-samples", ".journal", ".report.html"].map(|own| files::beside(&config.out, own));
         let regularization = all.iter().filter(|own| own.regularization).map(|own| &own.folder);
         let apart =
             all.iter().flat_map(|own| own.masks.iter().chain(&own.depth).chain(&own.metadata));
-        let apart =
-            apart.chain(regularization).chain([&samples, &config.out]).chain(&config.saving.log);
+        let apart = apart
+            .chain(regularization)
+            .chain(&written)
+            .chain([&config.out])
+            .chain(&config.saving.log);
         let apart: Vec<_> = apart.filter_map(|path| path.canonicalize().ok()).collect();
         let listing = |options: &Pictures| {
             let (options, masks) =

@@ -236,18 +236,21 @@ impl Worker<'_> {
                 || ending.is_some()
                 || job.saves_at(step)
                 || Instant::now() >= self.next_send;
-            if let Stepper::Lora(learner) = &stepper
-                && is_due
-            {
-                let start = Instant::now();
-                learner.settle(&mut self.state.optimizer)?;
-                link.send_state(&self.state);
-                // Sending takes about a fiftieth of the time, unless that would risk too much.
-                self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
-            }
-            link.send(Report::Event(event));
-            if let Stepper::Full(tuner) = &mut stepper {
-                tuner.keep(&self.state, ending.is_some() || step == job.steps());
+            // The step is told first, so that no saved state is ahead of the log.
+            match &mut stepper {
+                Stepper::Lora(learner) if is_due => {
+                    let start = Instant::now();
+                    learner.settle(&mut self.state.optimizer)?;
+                    link.send(Report::Event(event));
+                    link.send_state(&self.state);
+                    // Sending takes about a fiftieth of the time, unless that would risk too much.
+                    self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
+                }
+                Stepper::Lora(_) => link.send(Report::Event(event)),
+                Stepper::Full(tuner) => {
+                    link.send(Report::Event(event));
+                    tuner.keep(&self.state, ending.is_some() || step == job.steps());
+                }
             }
             if pauses || ending.is_some() {
                 return Ok(ending);

@@ -8,7 +8,7 @@ mod depth;
 mod file;
 mod folder;
 mod holder;
-mod hub;
+pub mod hub;
 pub mod inspect;
 mod layout;
 pub mod lora;
