@@ -34,7 +34,9 @@ fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
         "tuned",
         "tuned-samples",
         "tuned-step00000002",
+        "tuned.journal",
         "tuned.lorakiln.toml",
+        "tuned.report.html",
         "tuned.state",
     ];
     assert_eq!(

@@ -60,9 +60,8 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   assert(stoppedAt > 0 && stoppedAt < 150, `stopped at ${stoppedAt}`);
   await site.press("Resume");
   await site.shows("#happenings", "Resuming after step");
-  // Every step that was shown is kept, and so may be the one that was under way.
   const kept = Number(/Resuming after step (\d+)/.exec(await page.locator("#happenings").innerText())?.[1]);
-  assert([stoppedAt, stoppedAt + 1].includes(kept), `stopped at ${stoppedAt}, and resumed after ${kept}`);
+  assert.equal(kept, stoppedAt);
   await site.shows("#run-state", "Finished");
   await site.shows("#loss", /Held out [\d.]+ at step 150/);
 

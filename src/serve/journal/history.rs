@@ -308,7 +308,7 @@ impl History {
 
     /// Whether the run's saves are whole models.
     pub fn is_full(&self) -> bool {
-        serde_json::to_value(&self.config).is_ok_and(|config| config["full"] == true)
+        self.config.as_ref().is_some_and(|config| config.full)
     }
 
     /// What drew the pictures of step 0.
