@@ -14,8 +14,10 @@ use crate::models::Family;
 pub const FIRST_BLOCK: u64 = 8 * MIB;
 /// GPU memory outside our arena: that block, and the arguments of kernels.
 const SLACK: u64 = FIRST_BLOCK + 4 * MIB;
-/// Host memory for the program, its threads, and the supervisor.
+/// Host memory for the program and the supervisor.
 const PROGRAM: u64 = 128 * MIB;
+/// What each thread of the CPU's kernels works in, outside tensors.
+const THREAD: u64 = 4 * MIB;
 /// Host memory for a GPU's driver, its shader compiler, and staged copies.
 const DRIVER: u64 = 640 * MIB;
 
@@ -149,6 +151,7 @@ impl Target {
     }
 
     fn overhead(&self, fixed: u64) -> u64 {
-        PROGRAM + fixed + if self.is_cpu() { 0 } else { DRIVER }
+        let threads = THREAD * rayon::current_num_threads() as u64;
+        PROGRAM + fixed + if self.is_cpu() { threads } else { DRIVER }
     }
 }

@@ -166,9 +166,10 @@ fn settings_out_of_range() {
 #[test]
 fn a_host_that_is_too_small_is_told_what_would_fit() {
     let place = Place::new();
-    let ran = place.run(&format!("{} --ram 200MiB", with("resolution", "2048")));
+    let ram = 200 + 4 * std::thread::available_parallelism().unwrap().get();
+    let ran = place.run(&format!("{} --ram {ram}MiB", with("resolution", "2048")));
     assert_eq!(ran.status, Some(2));
-    ran.said("of host memory, and may have 200 MiB");
+    ran.said(&format!("of host memory, and may have {ram} MiB"));
     let needed = ran
         .stderr
         .split("it would fit in ")
@@ -183,7 +184,7 @@ fn a_host_that_is_too_small_is_told_what_would_fit() {
         .run(&format!("{} --ram {needed}", with("resolution", "2048")).replacen("train", "plan", 1))
         .succeeded();
     place
-        .run(&format!("{} --ram 200MiB", with("resolution", side)).replacen("train", "plan", 1))
+        .run(&format!("{} --ram {ram}MiB", with("resolution", side)).replacen("train", "plan", 1))
         .succeeded();
 }
 
