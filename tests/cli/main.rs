@@ -12,6 +12,7 @@ mod hardware;
 mod hub;
 mod library;
 mod recipes;
+mod released;
 mod replay;
 mod serve;
 #[cfg(target_os = "linux")]
