@@ -1,9 +1,11 @@
-/* Stands in front of the real NVRTC, and keeps its PTX in the folder GPU_LAB_PTX, for every program
- * and every build that asks for the same source. It is preloaded under the name `libnvrtc.so`, and
- * hands its work to the first file of that name on the library path.
+/* Stands in front of the real NVRTC, and keeps its PTX for every program and every build that asks
+ * for the same kernel. It is preloaded under the name `libnvrtc.so`, and hands its work to the first
+ * file of that name on the library path.
  *
- * It asks for PTX alone, and has the headers precompiled. Neither changes the PTX. */
+ *   GPU_LAB_PTX    the folder for the PTX; none is kept if it is empty
+ *   GPU_LAB_KEEP   the folder of `launches.tsv`, which is told how long each compilation took */
 #define _GNU_SOURCE
+#include <ctype.h>
 #include <dlfcn.h>
 #include <limits.h>
 #include <nvrtc.h>
@@ -11,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 struct _nvrtcProgram {
@@ -35,9 +38,50 @@ static void *real_library(void) {
 #define REAL(name) ((__typeof__(name) *)dlsym(real_library(), #name))
 
 /* FNV-1a */
-static uint64_t mixed(uint64_t hash, const char *text) {
-    do hash = (hash ^ (unsigned char)*text) * 0x100000001B3;
-    while (*text++);
+static uint64_t mixed(uint64_t hash, const char *text, size_t length) {
+    while (length--) hash = (hash ^ (unsigned char)*text++) * 0x100000001B3;
+    return hash;
+}
+
+/* CubeCL ends a kernel's name with eight digits of a hash that differs from one program to the next. */
+enum { SUFFIX = 8 };
+
+/* Where the name of the kernel ends, in CubeCL's C++ or in PTX. */
+static const char *end_of_name(const char *text, const char *before) {
+    const char *found = strstr(text, before);
+    found = found ? strchr(found + strlen(before), '(') : NULL;
+    return found && found[-SUFFIX - 1] == '_' ? found : NULL;
+}
+
+static void copy_suffix(const char *source, char *ptx) {
+    const char *ours = end_of_name(source, "__launch_bounds__("), *theirs = end_of_name(ptx, ".entry ");
+    if (!ours || !theirs) return;
+    char old[SUFFIX + 2] = {0};
+    memcpy(old, theirs - SUFFIX - 1, SUFFIX + 1);
+    for (char *at = ptx; (at = strstr(at, old)); at += SUFFIX) memcpy(at + 1, ours - SUFFIX, SUFFIX);
+}
+
+/* It leaves out that suffix, and counts variables such as `v937` in the order in which they appear, as
+ * CubeCL numbers them by chance. The headers are the toolkit's, which has a folder to itself. */
+static uint64_t key(const char *source, int count, const char *const *options) {
+    enum { MOST_VARIABLES = 1 << 20 };
+    const char *name_end = end_of_name(source, "__launch_bounds__(");
+    uint32_t *places = calloc(MOST_VARIABLES, sizeof *places), seen = 0;
+    uint64_t hash = 0xCBF29CE484222325;
+    for (const char *at = source; *at; at++) {
+        if (name_end && at == name_end - SUFFIX) at = name_end;
+        hash = mixed(hash, at, 1);
+        if (!name_end || at == source || *at != 'v' || !isdigit(at[1]) || isalnum(at[-1]) || at[-1] == '.') continue;
+        char *end;
+        unsigned long number = strtoul(at + 1, &end, 10);
+        if (number >= MOST_VARIABLES) continue;
+        if (!places[number]) places[number] = ++seen;
+        hash = mixed(hash, (const char *)&places[number], sizeof *places);
+        at = end - 1;
+    }
+    free(places);
+    for (int i = 0; i < count; i++)
+        if (!strstr(options[i], "--include-path=")) hash = mixed(hash, options[i], strlen(options[i]));
     return hash;
 }
 
@@ -62,33 +106,42 @@ static void write_text(const char *path, const char *text) {
     if (fclose(file) || !is_whole || rename(draft, path)) unlink(draft);
 }
 
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+static void note_compilation(double taken) {
+    const char *folder = getenv("GPU_LAB_KEEP");
+    if (!folder || !*folder) return;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/launches.tsv", folder);
+    FILE *log = fopen(path, "a");
+    if (!log) return;
+    fprintf(log, "compile\t%.3f\n", taken);
+    fclose(log);
+}
+
 static nvrtcResult compile(nvrtcProgram program, int count, const char *const *options) {
-    const char *changed[count + 2];
-    char arch[64], number[16], headers[PATH_MAX];
-    for (int i = 0; i < count; i++) {
-        changed[i] = options[i];
-        if (sscanf(options[i], "--gpu-architecture=sm_%15s", number) != 1) continue;
-        snprintf(arch, sizeof arch, "--gpu-architecture=compute_%s", number);
-        changed[i] = arch;
-    }
-    snprintf(headers, sizeof headers, "--pch-dir=%s", getenv("GPU_LAB_PTX"));
-    changed[count] = "--pch";
-    changed[count + 1] = headers;
-    nvrtcResult result = REAL(nvrtcCompileProgram)(program->real, count + 2, changed);
+    double start = seconds();
+    nvrtcResult result = REAL(nvrtcCompileProgram)(program->real, count, options);
     size_t size;
     if (result || (result = REAL(nvrtcGetPTXSize)(program->real, &size))) return result;
+    note_compilation(seconds() - start);
     program->ptx = malloc(size);
     return REAL(nvrtcGetPTX)(program->real, program->ptx);
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
-    /* The headers are the toolkit's, by whichever path, and each toolkit has a folder of its own. */
-    uint64_t hash = mixed(0xCBF29CE484222325, program->source);
-    for (int i = 0; i < count; i++)
-        if (!strstr(options[i], "--include-path=")) hash = mixed(hash, options[i]);
+    const char *folder = getenv("GPU_LAB_PTX");
+    if (!folder || !*folder) return compile(program, count, options);
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%016lx.ptx", getenv("GPU_LAB_PTX"), hash);
-    if ((program->ptx = read_text(path))) return NVRTC_SUCCESS;
+    snprintf(path, sizeof path, "%s/%016lx.ptx", folder, key(program->source, count, options));
+    if ((program->ptx = read_text(path))) {
+        copy_suffix(program->source, program->ptx);
+        return NVRTC_SUCCESS;
+    }
     nvrtcResult result = compile(program, count, options);
     if (!result) write_text(path, program->ptx);
     return result;

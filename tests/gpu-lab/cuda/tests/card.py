@@ -55,7 +55,10 @@ class Card:
 
     def compile(self, source: str, arch: int = 86) -> c_void_p:
         nvrtc, program, size = ctypes.CDLL("libnvrtc.so"), c_void_p(), c_size_t()
-        options = [f"--gpu-architecture=sm_{arch}".encode(), f"--include-path={os.environ['CUDA_PATH']}/include".encode()]
+        options = [
+            f"--gpu-architecture=sm_{arch}".encode(),
+            f"--include-path={os.environ['CUDA_PATH']}/include".encode(),
+        ]
         nvrtc.nvrtcCreateProgram(byref(program), source.encode(), None, 0, None, None)
         what = "ProgramLog" if nvrtc.nvrtcCompileProgram(program, 2, (ctypes.c_char_p * 2)(*options)) else "PTX"
         getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))

@@ -1,7 +1,7 @@
-"""cases.py NAME
+"""cases.py [NAME]
 
 Small programs that use CUDA rightly or wrongly, to show that the stand-ins tell which. A fault ends
-a context, so each has a process of its own.
+a context, so each has a process of its own. Without a name, it lists them.
 """
 
 import ctypes
@@ -146,4 +146,7 @@ CASES: dict[str, tuple[Callable[[Card], None], str]] = {
 }
 
 if __name__ == "__main__":
-    CASES[sys.argv[1]][0](Card())
+    if sys.argv[1:]:
+        CASES[sys.argv[1]][0](Card())
+    else:
+        print(*(f"{name}\t{complaint}" for name, (_, complaint) in CASES.items()), sep="\n")

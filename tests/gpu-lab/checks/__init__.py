@@ -1,0 +1,1 @@
+"""The laboratory's checks, which `tests/gpu-lab/run` runs."""

@@ -1,0 +1,79 @@
+"""The CUDA kernels compute what they should: in their tests, in `doctor`, and in training."""
+
+import json
+import math
+import struct
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from .lab import ROOT, Check, Figure, Lab, Ran
+
+DOODLE = ROOT / "examples/doodle"
+# How far a LoRA may be from the CPU's, as a share of its length. AdamW's first steps take little but
+# the sign of each gradient, so rounding moves the weights whose gradient is near zero a long way.
+TOLERANCE = {"f16": 0.05, "bf16": 0.15}
+# Too little for Doodle's weights to stay on the card.
+TIGHT = ["--vram", "20MiB"]
+
+
+def kernel_tests(lab: Lab, arch: int) -> None:
+    ran = lab.on_cuda(arch, lab.programs.kernel_tests, "check::tests::tuned", LORAKILN_TEST_DEVICE="cuda").clean()
+    ran.require("ok. 0 passed" not in ran.stdout, "no test has that name")
+
+
+def doctor(lab: Lab, arch: int, precision: str) -> None:
+    lab.on_cuda(arch, lab.programs.lorakiln, "doctor", "--device", "cuda", "--precision", precision).clean()
+
+
+def training_command(lab: Lab, out: Path, *flags: object) -> list[object]:
+    config = lab.folder / "exact.toml"
+    config.write_text('[saving]\nprecision = "f32"\n')
+    inputs = [config, "--model", DOODLE / "model", "--data", DOODLE / "subject"]
+    # The third step is the first that can be replayed from a recording.
+    return [lab.programs.lorakiln, "train", "--json", *inputs, "--out", out, "--resolution", 64, "--steps", 4, *flags]
+
+
+def learned(path: Path) -> list[float]:
+    """The halves of a LoRA that start as zeros."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    places = [one["data_offsets"] for name, one in sorted(json.loads(data[8:start]).items()) if "lora_up" in name]
+    return [value for a, b in places for (value,) in struct.iter_unpack("<f", data[start + a : start + b])]
+
+
+def require_plan(ran: Ran, precision: str, streams: bool) -> None:
+    plans = ran.events("plan")
+    ran.require(len(plans) == 1, "it had to plan again")
+    ran.require(plans[0]["device"].startswith("cuda") and plans[0]["precision"] == precision, "it ran elsewhere")
+    ran.require(any("stream their weights" in line for line in plans[0]["description"]) == streams, "a wrong plan")
+
+
+def training(lab: Lab, arch: int, precision: str, rank: int, streams: bool) -> Iterator[Figure]:
+    ours, theirs = lab.folder / "cuda.safetensors", lab.folder / "cpu.safetensors"
+    flags = ["--rank", rank, "--device", "cuda", "--precision", precision, *(TIGHT if streams else [])]
+    require_plan(lab.on_cuda(arch, *training_command(lab, ours, *flags)).clean(), precision, streams)
+    lab.run(*training_command(lab, theirs, "--rank", rank, "--device", "cpu")).clean()
+    distance = math.dist(learned(ours), learned(theirs)) / math.hypot(*learned(theirs))
+    of = f"sm_{arch}, {precision}, rank {rank}{', streamed' * streams}"
+    yield Figure("Distance of Doodle's LoRA from the CPU's", of, distance, most=TOLERANCE[precision])
+
+
+def checks_of(arch: int, precision: str, with_doctor: bool, runs: list[tuple[int, bool]]) -> Iterator[Check]:
+    card, lane = f"sm_{arch}/{precision}", f"sm_{arch}"
+    if with_doctor:
+        yield Check(f"doctor/{card}", partial(doctor, arch=arch, precision=precision), lane)
+    for rank, streams in runs:
+        run = partial(training, arch=arch, precision=precision, rank=rank, streams=streams)
+        yield Check(f"training/{card}/rank-{rank}{'-streamed' * streams}", run, lane)
+
+
+CHECKS = [
+    Check("kernels/sm_86", partial(kernel_tests, arch=86), "sm_86"),
+    *checks_of(86, "f16", True, [(8, False), (4, False), (8, True)]),
+    *checks_of(86, "bf16", True, [(8, False), (4, True)]),
+    Check("kernels/sm_75", partial(kernel_tests, arch=75), "sm_75"),
+    *checks_of(75, "f16", True, [(8, False), (4, True)]),
+    # This card only stores bf16. Training's own self-check covers those kernels.
+    *checks_of(75, "bf16", False, [(8, False)]),
+]
