@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, iter};
 
 use super::Driver;
 
@@ -87,12 +87,30 @@ fn version(name: &str) -> Option<Version> {
 
 /// Where toolkits may be, with what the user has named or activated first.
 pub fn roots(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
+    roots_for(env::current_exe().ok(), variable)
+}
+
+fn roots_for(
+    program: Option<PathBuf>,
+    variable: impl Fn(&str) -> Option<OsString>,
+) -> Vec<PathBuf> {
     const WITHIN: &str =
         ". Library lib/python*/*-packages/nvidia lib/python*/*-packages/nvidia/cu1*
-        Lib/site-packages/nvidia Lib/site-packages/nvidia/cu1*";
+        Lib/site-packages/nvidia Lib/site-packages/nvidia/cu1*
+        site-packages/nvidia site-packages/nvidia/cu1*";
+    /// On Windows, uv and pipx put a copy of a program on the path, and keep its environment here.
+    const TOOLS: [(&str, &str); 3] = [
+        ("APPDATA", "uv/tools/lorakiln uv/data/tools/lorakiln"),
+        ("USERPROFILE", "pipx/venvs/lorakiln"),
+        ("LOCALAPPDATA", "pipx/pipx/venvs/lorakiln"),
+    ];
     let path = |name: &str| variable(name).filter(|own| !own.is_empty()).map(PathBuf::from);
     let named = ["CUDA_PATH", "CUDA_HOME", "CUDA_ROOT", "CONDA_PREFIX", "VIRTUAL_ENV"];
     let mut prefixes: Vec<_> = named.into_iter().filter_map(path).collect();
+    prefixes.extend(installed_in(program));
+    for (name, environments) in TOOLS {
+        prefixes.extend(path(name).iter().flat_map(|folder| expand(folder, environments)));
+    }
     for name in ["PATH", "LD_LIBRARY_PATH"] {
         let list = variable(name).unwrap_or_default();
         let folders = env::split_paths(&list).filter(|folder| folder.is_absolute());
@@ -118,6 +136,18 @@ pub fn roots(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
         }
     }
     roots
+}
+
+/// The environments that hold `program`, or what it is a link to, among their commands. A program
+/// that only lies in some folder, such as that for downloads, takes no libraries from around it.
+fn installed_in(program: Option<PathBuf>) -> impl Iterator<Item = PathBuf> {
+    const MOST_LINKS: usize = 8;
+    let target = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    iter::successors(program, target).take(MOST_LINKS).filter_map(|program| {
+        let folder =
+            program.parent().filter(|own| own.ends_with("bin") || own.ends_with("Scripts"));
+        folder?.parent().map(Into::into)
+    })
 }
 
 /// What exists of the paths in `patterns`, in whose names `*` stands for anything. Among the
@@ -201,6 +231,14 @@ mod tests {
                 [12, 8],
             ),
             ("VIRTUAL_ENV", "", "Lib/site-packages/nvidia", "cuda_nvrtc/bin", split, [12, 6]),
+            (
+                "APPDATA",
+                "",
+                "uv/tools/lorakiln/Lib/site-packages/nvidia",
+                "cuda_nvrtc/bin",
+                split,
+                [12, 8],
+            ),
             ("HOME", "", ".local/lib/python3.11/site-packages/nvidia/cu13", "lib", whole, [13, 2]),
         ] {
             let folder = tempfile::tempdir().unwrap();
@@ -209,6 +247,36 @@ mod tests {
             assert_eq!(found(variable, &top.join(value), driver, top), Some(version), "{root:?}");
             fs::remove_file(root.join(headers[1]).join("crt/mma.h")).unwrap();
             assert_eq!(found(variable, &top.join(value), driver, top), None);
+        }
+    }
+
+    #[test]
+    fn the_packages_of_the_programs_own_environment_are_found_though_it_is_not_active() {
+        let folder = tempfile::tempdir().unwrap();
+        let (top, split) = (folder.path(), ["cuda_runtime/include", "cuda_nvcc/include"]);
+        let found = |program: &str| {
+            let mut roots = roots_for(Some(top.join(program)), |_| None);
+            roots.retain(|root| root.starts_with(top));
+            let driver = Driver { version: [13, 2], capability: [8, 6] };
+            Toolkit::find(&roots, driver).map(|toolkit| toolkit.version)
+        };
+        let packages = top.join("unix/lib/python3.12/site-packages/nvidia");
+        install(&packages, "cuda_nvrtc/lib", split, [12, 8]);
+        install(&top.join("windows/Lib/site-packages/nvidia"), "cuda_nvrtc/bin", split, [12, 6]);
+        install(&top.join("user/site-packages/nvidia"), "cuda_nvrtc/bin", split, [12, 4]);
+        assert_eq!(found("unix/bin/lorakiln"), Some([12, 8]));
+        assert_eq!(found("windows/Scripts/lorakiln.exe"), Some([12, 6]));
+        assert_eq!(found("user/Scripts/lorakiln.exe"), Some([12, 4]));
+        assert_eq!(found("unix/downloads/lorakiln"), None);
+        assert_eq!(found("other/bin/lorakiln"), None);
+        #[cfg(unix)]
+        {
+            for folder in ["other/bin", "unix/bin"] {
+                fs::create_dir_all(top.join(folder)).unwrap();
+            }
+            let link = top.join("other/bin/lorakiln");
+            std::os::unix::fs::symlink("../../unix/bin/lorakiln", link).unwrap();
+            assert_eq!(found("other/bin/lorakiln"), Some([12, 8]));
         }
     }
 
