@@ -2,6 +2,7 @@
 
 python scripts/release.py                                                # for this system
 python scripts/release.py --target x86_64-pc-windows-gnu --runner wine   # for another
+python scripts/release.py --wheel                                        # also the wheel of scripts/wheel.py
 """
 
 import argparse
@@ -9,6 +10,7 @@ import hashlib
 import json
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument("--target", help="a Rust target other than this system's")
     parser.add_argument("--runner", help="the program that runs that target's programs here")
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="the folder for the archive")
+    parser.add_argument("--wheel", action="store_true", help="also pack the program as a Python wheel")
     args = parser.parse_args()
 
     target = args.target or output("rustc", "--print", "host-tuple").strip()
@@ -91,9 +94,13 @@ def main() -> None:
             (folder / "completions" / file).write_bytes(output(*run, "completions", shell).encode())
         (folder / "SHA256SUMS").write_bytes(checksums(sorted(filter(Path.is_file, folder.rglob("*"))), folder))
         kind = "zip" if "windows" in target else "gztar"
-        archive = Path(shutil.make_archive(str(args.out.resolve() / name), kind, scratch, name))
-    Path(f"{archive}.sha256").write_bytes(checksums([archive], archive.parent))
-    print(archive)
+        made = [Path(shutil.make_archive(str(args.out.resolve() / name), kind, scratch, name))]
+        if args.wheel:
+            flags = ["--licence", str(folder / "THIRD-PARTY-LICENSES.txt"), "--out", str(args.out.resolve())]
+            made.append(Path(output(sys.executable, "-X", "utf8", "scripts/wheel.py", str(program), *flags).strip()))
+    for path in made:
+        Path(f"{path}.sha256").write_bytes(checksums([path], path.parent))
+        print(path)
 
 
 if __name__ == "__main__":

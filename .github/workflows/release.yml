@@ -45,8 +45,10 @@ jobs:
         with:
           python-version: "3.12"
       - run: rustup default 1.95.0
-      - run: python scripts/release.py
+      - run: pip install wheel==0.48.0 "auditwheel==6.8.2; sys_platform == 'linux'"
+      - run: python scripts/release.py --wheel
       - run: python tests/systems/smoke.py "$(find dist -name '*.zip' -o -name '*.tar.gz')"
+      - run: python tests/systems/install_wheel.py dist/*.whl
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.system }}
