@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +17,8 @@ CHECKS = [*computing.CHECKS, *controls.CHECKS, *cuda_limits.CHECKS, *vulkan_limi
 
 
 def attempt(check: Check, programs: Programs, folder: Path) -> tuple[bool, list[Figure]]:
-    lab, start = Lab(programs, folder / check.name, folder / "caches"), time.monotonic()
+    lab = Lab(programs, folder / check.name, folder / "caches" / (check.lane or check.name))
+    start = time.monotonic()
     lab.folder.mkdir(parents=True)
     figures: list[Figure] = []
     try:
@@ -24,6 +26,8 @@ def attempt(check: Check, programs: Programs, folder: Path) -> tuple[bool, list[
         trouble = "\n".join(f"{one.what}, {one.of}: {one.value:.4g}" for one in figures if not one.holds())
     except Failure as failure:
         trouble = str(failure)
+    except Exception:
+        trouble = traceback.format_exc()
     line = f"{'FAILED' if trouble else 'ok':6} {check.name:34} {time.monotonic() - start:4.0f} s"
     print("\n       ".join([line, *trouble.splitlines()]), flush=True)
     return not trouble, figures

@@ -18,7 +18,9 @@ TIGHT = ["--vram", "20MiB"]
 
 
 def kernel_tests(lab: Lab, arch: int) -> None:
-    ran = lab.on_cuda(arch, lab.programs.kernel_tests, "check::tests::tuned", LORAKILN_TEST_DEVICE="cuda").clean()
+    # While one thread captures a graph, CUDA lets no other wait.
+    command = [lab.programs.kernel_tests, "check::tests::tuned", "--test-threads=1"]
+    ran = lab.on_cuda(arch, *command, LORAKILN_TEST_DEVICE="cuda").clean()
     ran.require("ok. 0 passed" not in ran.stdout, "no test has that name")
 
 
@@ -60,19 +62,18 @@ def training(lab: Lab, arch: int, precision: str, rank: int, streams: bool) -> I
 
 
 def checks_of(arch: int, precision: str, with_doctor: bool, runs: list[tuple[int, bool]]) -> Iterator[Check]:
-    card, lane = f"sm_{arch}/{precision}", f"sm_{arch}"
+    lane = f"sm_{arch}/{precision}"
     if with_doctor:
-        yield Check(f"doctor/{card}", partial(doctor, arch=arch, precision=precision), lane)
+        yield Check(f"doctor/{lane}", partial(doctor, arch=arch, precision=precision), lane)
     for rank, streams in runs:
         run = partial(training, arch=arch, precision=precision, rank=rank, streams=streams)
-        yield Check(f"training/{card}/rank-{rank}{'-streamed' * streams}", run, lane)
+        yield Check(f"training/{lane}/rank-{rank}{'-streamed' * streams}", run, lane)
 
 
 CHECKS = [
-    Check("kernels/sm_86", partial(kernel_tests, arch=86), "sm_86"),
     *checks_of(86, "f16", True, [(8, False), (4, False), (8, True)]),
     *checks_of(86, "bf16", True, [(8, False), (4, True)]),
-    Check("kernels/sm_75", partial(kernel_tests, arch=75), "sm_75"),
+    *(Check(f"kernels/sm_{arch}", partial(kernel_tests, arch=arch)) for arch in (86, 75)),
     *checks_of(75, "f16", True, [(8, False), (4, True)]),
     # This card only stores bf16. Training's own self-check covers those kernels.
     *checks_of(75, "bf16", False, [(8, False)]),

@@ -30,7 +30,7 @@ def dropped(lab: Lab, what: str, kernels: str, complaint: str) -> None:
 
 
 def control(name: str, what: str, kernels: str, complaint: str) -> Check:
-    return Check(f"controls/{name}", partial(dropped, what=what, kernels=kernels, complaint=complaint), "sm_86")
+    return Check(f"controls/{name}", partial(dropped, what=what, kernels=kernels, complaint=complaint), "sm_86/f16")
 
 
 CHECKS = [

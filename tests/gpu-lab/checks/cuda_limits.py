@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from .heavy import GROUPS, kernels_of
-from .lab import HERE, Check, Figure, Lab, require
+from .lab import HERE, Check, Figure, Lab
 
 FITS_TWICE = ["matmul", "convolution", "attention-64"]
 # By the last word of a kernel's kind.
@@ -54,14 +54,14 @@ def assembly(lab: Lab, arch: int, dtype: str) -> Iterator[Figure]:
 def launches(lab: Lab) -> Iterator[Figure]:
     bench = [lab.programs.lorakiln, "bench", "sdxl", 1024, "--device", "cuda", "--precision", "f16"]
     ran = lab.on_cuda(86, sys.executable, HERE / "cuda/steps.py", *bench, LORAKILN_EXTRAS="off").clean()
-    # The first steps warm up, and the last one is profiled.
-    step = table(ran.stdout)[-2]
-    require(step["graphs"] == "0" and step["launches"] != "0", f"not a plain step: {step}")
+    ran.require(ran.stdout, "no step came again and again")
+    [step] = table(ran.stdout)
+    ran.require(step["graphs"] == "0", "the step was recorded")
     yield Figure("Launches in a step, before recording", "SDXL at 1024 px", int(step["launches"]), most=LAUNCHES)
 
 
 CHECKS = [
-    Check("launches", launches, "sm_86"),
+    Check("launches", launches, "sm_86/f16"),
     *(
         Check(f"assembly/sm_{arch}/{dtype}", partial(assembly, arch=arch, dtype=dtype))
         for arch in (86, 90)

@@ -90,12 +90,12 @@ class Lab:
     programs: Programs
     folder: Path
     """This check's own."""
-    caches: Path
-    """lorakiln's caches. The checks of one card share one, so that its self-check is remembered."""
+    cache: Path
+    """lorakiln's cache, which the checks of one lane share so that its self-check is remembered."""
 
     def run(self, *words: object, **variables: object) -> Ran:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("LORAKILN_", "GPU_LAB_"))}
-        own = {"LORAKILN_CACHE": str(self.caches / "other")} | {key: str(value) for key, value in variables.items()}
+        own = {"LORAKILN_CACHE": str(self.cache)} | {key: str(value) for key, value in variables.items()}
         command = [str(word) for word in words]
         done = subprocess.run(command, env=inherited | own, text=True, capture_output=True, stdin=subprocess.DEVNULL)
         line = shlex.join([f"{key}={value}" for key, value in own.items()] + command)
@@ -104,8 +104,7 @@ class Lab:
         return Ran(line, done.returncode, done.stdout, done.stderr)
 
     def on_cuda(self, arch: int, *words: object, **variables: object) -> Ran:
-        card = {"GPU_LAB_ARCH": arch, "LORAKILN_CACHE": self.caches / f"sm_{arch}"}
-        return self.run(HERE / "cuda/run", *words, **(ALL_PATHS | card | variables))
+        return self.run(HERE / "cuda/run", *words, **(ALL_PATHS | {"GPU_LAB_ARCH": arch} | variables))
 
     def tool(self, path: str) -> Path:
         return Path(self.run(ROOT / "scripts/gpu-lab-tools").clean().stdout.strip(), path)

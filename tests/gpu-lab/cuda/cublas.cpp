@@ -83,7 +83,8 @@ struct Product {
 
     // Why the real library would refuse it or get it wrong, if it would.
     const char *flaw() const {
-        if (a.height() != d.rows || b.width() != d.columns || a.width() != b.height()) return "shapes that do not agree";
+        if (a.height() != d.rows || b.width() != d.columns || a.width() != b.height())
+            return "shapes that do not agree";
         if (c.rows != d.rows || c.columns != d.columns || c.type != d.type) return "a C that is unlike D";
         if (a.type != b.type || (d.type != a.type && d.type != CUDA_R_32F)) return "types that do not go together";
         for (const Matrix &one : {a, b, c, d}) {

@@ -9,6 +9,7 @@ struct Work {
     std::function<Footprint()> run;
     Range host_source = {}, host_target = {};  // Pinned memory that a copy reads or writes.
     int node_type = 0;                         // As CUgraphNodeType.
+    bool computes = false;
 };
 
 // How the stand-in for a library queues a computation. It returns a CUresult.

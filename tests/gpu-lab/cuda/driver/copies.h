@@ -50,9 +50,11 @@ inline Work staged_upload(Range to, Range from) {
 inline void count_upload(size_t size) {
     note("upload", size);
     driver.uploaded += size;
+    driver.has_skipped_since_upload = false;
     if (driver.is_skipping || driver.uploaded <= settings::SKIP_AFTER) return;
     driver.streams.wait_for(driver.streams.end_of_all());
     driver.is_skipping = true;
+    note("skipping");
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t size, CUstream stream) {
@@ -72,9 +74,9 @@ CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t size, CUstre
         Work work = copying("a download", to, on_card(source, size), LINK_SPEED);
         work.host_target = to;
         // What skipped kernels have left is read as zeros, which are at least finite.
-        work.run = [=, copy = work.run] {
+        work.run = [=, copy = work.run, is_void = is_left_out(size) || driver.has_skipped_since_upload] {
             Footprint footprint = copy();
-            if (driver.is_skipping) memset(target, 0, size);
+            if (is_void) memset(target, 0, size);
             return footprint;
         };
         note("download", size);

@@ -55,7 +55,8 @@ CUresult cuGraphUpload(CUgraphExec, CUstream) { return CUDA_SUCCESS; }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     return call([&] {
-        if (auto capture = capture_of(stream)) spoil(*capture, "a graph's launch", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        if (auto capture = capture_of(stream))
+            spoil(*capture, "a graph's launch", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         note("graph", executable->graph.nodes.size());
         for (const Work &work : executable->graph.nodes) submit(stream, work);
     });

@@ -56,20 +56,22 @@ inline void require_possible(CUfunction function, const Launch &launch) {
     require(launch.shared_bytes <= function->shared_bytes, function->label + ": more shared memory than it asked for");
 }
 
+inline const char *launch_kind(CUstream stream) { return capture_of(stream) ? "captured" : "launch"; }
+
 CUresult cuLaunchKernel(CUfunction function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y, u32 block_z,
                         u32 shared_bytes, CUstream stream, void **arguments, void **) {
     return call([&] {
         Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes};
         require_possible(function, launch);
         if (!driver.is_skipping) launch.arguments = function->kernel->pack(arguments);
-        note(capture_of(stream) ? "captured" : "launch", function->label, launch.blocks(), launch.threads(), shared_bytes);
+        note(launch_kind(stream), function->label, launch.blocks(), launch.threads(), shared_bytes);
         auto run = [launch, kernel = function->kernel] {
             u64 steps = driver.is_skipping ? 0 : kernel->run(launch, driver.memory);
             Footprint footprint = driver.memory.take_footprint();
             footprint.seconds = LAUNCH_SECONDS + steps / (STEPS_A_SECOND * settings::SMS);
             return footprint;
         };
-        submit(stream, {function->label, run});
+        submit(stream, {.name = function->label, .run = run, .computes = true});
     });
 }
 
@@ -77,13 +79,13 @@ int gpuLabQueue(void *stream, const Work &work, const std::vector<Range> &operan
     return call([&] {
         for (Range range : operands)
             require(!range.size() || driver.memory.holds(range), work.name + ": an operand outside all memory");
-        note(capture_of(CUstream(stream)) ? "captured" : "launch", work.name, 0, 0, 0);
+        note(launch_kind(CUstream(stream)), work.name, 0, 0, 0);
         auto run = [=] {
             for (Range range : operands) require_not_freed(range);
             Footprint footprint = driver.is_skipping ? Footprint{} : work.run();
             footprint.seconds += LAUNCH_SECONDS;
             return footprint;
         };
-        submit(CUstream(stream), {work.name, run});
+        submit(CUstream(stream), {.name = work.name, .run = run, .computes = true});
     });
 }

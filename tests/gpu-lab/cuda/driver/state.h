@@ -44,6 +44,7 @@ struct Driver {
     CUstream_st default_stream = {streams.create()};
     std::list<std::shared_ptr<Capture>> captures;
     bool is_skipping = settings::SKIP, has_failed = false;
+    bool has_skipped_since_upload = false;
     int log = settings::KEEP.empty() ? -1 : open((settings::KEEP + "/launches.tsv").c_str(), LOG_FLAGS, 0666);
 
     static constexpr int LOG_FLAGS = O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC;
@@ -110,7 +111,7 @@ inline std::shared_ptr<Capture> capture_of(CUstream stream) {
 inline void require_no_capture(const std::string &what) {
     for (auto &capture : driver.captures) {
         bool is_own = capture->thread == std::this_thread::get_id();
-        if (capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL || (is_own && capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED))
+        if (is_own ? capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED : capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL)
             spoil(*capture, what, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     }
 }
@@ -118,6 +119,7 @@ inline void require_no_capture(const std::string &what) {
 // Queues work on a stream, or adds it to the graph that the stream is capturing.
 inline void submit(CUstream stream, Work work) {
     auto capture = capture_of(stream);
+    driver.has_skipped_since_upload |= driver.is_skipping && work.computes;
     if (!capture) return driver.streams.queue(resolved(stream)->id, std::move(work));
     require(!capture->is_spoiled, "", CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     capture->graph.nodes.push_back(std::move(work));

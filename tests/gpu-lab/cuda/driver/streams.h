@@ -72,7 +72,8 @@ class Streams {
             auto &history = streams[other].history;
             for (auto it = history.rbegin(); it != history.rend() && it->number > one.after.of(other); ++it) {
                 const Footprint &theirs = it->footprint;
-                if (meet(own.written, theirs.written) || meet(own.written, theirs.read) || meet(own.read, theirs.written))
+                bool overwrites = meet(own.written, theirs.written) || meet(own.written, theirs.read);
+                if (overwrites || meet(own.read, theirs.written))
                     throw Fault("a race between streams, with " + it->name);
             }
         }

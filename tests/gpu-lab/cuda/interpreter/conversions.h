@@ -77,7 +77,8 @@ inline Handler choose_conversion(const Statement &one, Instruction &decoded) {
         return is_single ? lanewise<Single, Single>(RULE1(least(greatest(x, 0.f), 1.f))) : nullptr;
     }
     return by_format(to, [&]<class To>(To) {
-        if (decoded.detail) return by_float(from, []<class From>(From) -> Handler { return convert_to_whole<To, From>; });
+        if (decoded.detail)
+            return by_float(from, []<class From>(From) -> Handler { return convert_to_whole<To, From>; });
         return by_format(from, []<class From>(From) { return lanewise<To, From>(RULE1(x)); });
     });
 }

@@ -107,7 +107,8 @@ class Kernel {
         for (size_t i = 0; i < warps.size(); i++) {
             warps[i].start(ALL_LANES >> (LANES - std::min<u32>(launch.threads() - LANES * i, LANES)));
             for (const Given &one : given)
-                if (one.kind == Given::BLOCK) warps[i].warp.planes[one.place].fill(along(index, launch.grid, one.value));
+                if (one.kind == Given::BLOCK)
+                    warps[i].warp.planes[one.place].fill(along(index, launch.grid, one.value));
         }
         for (bool is_busy = true; is_busy;) {
             is_busy = false;

@@ -133,7 +133,8 @@ inline void multiply_fragments(Warp &warp, const Instruction &now) {
     }
     for (int first = 0; first < 16; first += 4) {
         Eight sums[4][2];
-        for (int i = 0; i < 2; i++) memcpy(sums[2 * i], &warp.plane(now, 8 + 2 * length + first / 2 + i), sizeof(Plane));
+        for (int i = 0; i < 2; i++)
+            memcpy(sums[2 * i], &warp.plane(now, 8 + 2 * length + first / 2 + i), sizeof(Plane));
         for (int k = 0; k < 16; k++)
             for (int row = 0; row < 4; row++)
                 for (int side = 0; side < 2; side++)

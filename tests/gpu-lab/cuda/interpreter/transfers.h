@@ -95,8 +95,10 @@ inline Handler choose_transfer(const Statement &one) {
     Type type = one.types[0];
     int count = one.operands.size() - 1;
     bool has_sign = type.kind == Type::SIGNED;
-    if (type.bytes() == 1) return has_sign ? choose_transfer_of<int8_t>(one, count) : choose_transfer_of<u8>(one, count);
-    if (type.bytes() == 2) return has_sign ? choose_transfer_of<int16_t>(one, count) : choose_transfer_of<u16>(one, count);
+    if (type.bytes() == 1)
+        return has_sign ? choose_transfer_of<int8_t>(one, count) : choose_transfer_of<u8>(one, count);
+    if (type.bytes() == 2)
+        return has_sign ? choose_transfer_of<int16_t>(one, count) : choose_transfer_of<u16>(one, count);
     return choose_transfer_of<u32>(one, count * type.bytes() / 4);
 }
 
