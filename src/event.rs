@@ -119,6 +119,9 @@ pub struct Forecast {
     pub batch: usize,
     /// Pictures that go through the model together.
     pub micro_batch: usize,
+    /// About how long the whole run takes, once the self-check has measured the device.
+    #[serde(default)]
+    pub seconds: Option<f64>,
     /// The plan in plain words, a line for each fact.
     pub description: Vec<String>,
     /// The stages of a training step, in order. Only the web page shows them.

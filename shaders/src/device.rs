@@ -1,15 +1,16 @@
 //! A place where tensors live and kernels run, and the account of its memory and work.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cubecl::server::Handle;
 
-use crate::Tensor;
 use crate::arena::{ALIGNMENT, Arena};
 use crate::cpu::spares::Spares;
-use crate::gpu::{Card, Stream};
+use crate::gpu::{Card, Stream, part};
 use crate::profile::{Lap, Profile, Totals};
+use crate::{Tensor, Variant};
 
 /// Why a device stopped computing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,6 +27,8 @@ pub enum DeviceError {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {
     pub flops: f64,
+    /// Attention's share of them.
+    pub attention_flops: f64,
     /// Bytes that kernels read and wrote.
     pub touched: f64,
     pub kernels: u64,
@@ -70,6 +73,7 @@ struct Ledger {
     muted: bool,
     spares: Spares,
     profile: Option<Profile>,
+    variants: Option<BTreeSet<Variant>>,
 }
 
 /// A kernel under way. In a profile it is timed until this is dropped.
@@ -170,6 +174,35 @@ impl Device {
         self.ledger().peak
     }
 
+    /// The GPU memory that was reserved, or on the CPU 0.
+    pub fn reserved(&self) -> u64 {
+        self.ledger().reserved
+    }
+
+    /// Does `work`, which frees all that it takes, and leaves it out of the peak.
+    pub fn off_peak<R>(&self, work: impl FnOnce() -> R) -> R {
+        let peaks = [self, self.host()].map(|device| (device, device.peak()));
+        let result = work();
+        for (device, peak) in peaks {
+            let ledger = &mut *device.ledger();
+            (ledger.peak, ledger.spares) = (peak, Spares::default());
+        }
+        result
+    }
+
+    /// The variants of kernels that `work` asks for. A dry device gives the same as a real one.
+    pub fn variants(&self, work: impl FnOnce()) -> BTreeSet<Variant> {
+        self.ledger().variants = Some(BTreeSet::new());
+        work();
+        self.ledger().variants.take().unwrap_or_default()
+    }
+
+    pub(crate) fn note(&self, variant: Variant) {
+        if let Some(variants) = &mut self.ledger().variants {
+            variants.insert(variant);
+        }
+    }
+
     /// The bytes that living tensors hold.
     pub fn in_use(&self) -> u64 {
         self.ledger().in_use
@@ -242,6 +275,14 @@ impl Device {
         self.status()
     }
 
+    /// Has later kernels wait for the copies so far that went beside them, and later copies for
+    /// the kernels so far. The host does not wait.
+    pub fn join_streams(&self) {
+        if let Engine::Gpu(card) = self.copier() {
+            card.join();
+        }
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -256,7 +297,7 @@ impl Device {
         let rejected = ledger.failure.take_if(|failure| matches!(failure, DeviceError::Driver(_)));
         // CubeCL skips any kernel that touches what a failed one was to write, until it is rewritten.
         if let (Some(_), Some(card), Some(slab)) = (rejected, self.card(), ledger.slabs.first()) {
-            card.write(Stream::Main, slab, &vec![0; ledger.peak.min(slab.size()) as usize]);
+            card.write(Stream::Main, slab, &vec![0; ledger.peak.min(slab.size_in_used()) as usize]);
             card.sync().ok();
         }
     }
@@ -276,9 +317,13 @@ impl Device {
         Running { engine: self.engine(), _lap: lap }
     }
 
-    pub(crate) fn engine(&self) -> Engine<'_> {
-        let ledger = self.ledger();
-        if self.is_dry() || ledger.muted || ledger.failure.is_some() {
+    fn engine(&self) -> Engine<'_> {
+        if self.ledger().muted { Engine::Idle } else { self.copier() }
+    }
+
+    /// What makes the next copy. No recording holds copies, so they are never muted.
+    pub(crate) fn copier(&self) -> Engine<'_> {
+        if self.is_dry() || self.ledger().failure.is_some() {
             return Engine::Idle;
         }
         self.card().map_or(Engine::Cpu, Engine::Gpu)
@@ -309,10 +354,9 @@ impl Device {
         };
         ledger.peak = ledger.peak.max(address + bytes);
         if address + bytes <= ledger.reserved {
-            let (whole, start) = (ledger.slabs[(address / slab) as usize].clone(), address % slab);
+            let (whole, start) = (&ledger.slabs[(address / slab) as usize], address % slab);
             // Copies move whole 32-bit words.
-            let beyond = whole.size() - start - exact.max(1).next_multiple_of(4) as u64;
-            lease.handle = Some(whole.offset_start(start).offset_end(beyond));
+            lease.handle = Some(part(whole, start as usize, exact.max(1).next_multiple_of(4)));
         } else if card.is_some() {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
         }

@@ -26,10 +26,12 @@ pub mod product;
 mod profile;
 pub mod scaling;
 mod tensor;
+mod variant;
 
 pub use cpu::vectors;
 pub use device::{Device, DeviceError, Work};
 pub use dtype::DType;
-pub use gpu::{Card, Path, Replays, Wrong, keep_kernels, open_wgsl};
+pub use gpu::{Card, Path, Replays, Speeds, Stream, Wrong, keep_kernels, open_wgsl};
 pub use profile::{Profile, Totals};
 pub use tensor::Tensor;
+pub use variant::Variant;

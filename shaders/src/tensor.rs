@@ -119,28 +119,36 @@ impl Tensor {
         self.read_into(whole, start, Stream::Main);
     }
 
-    /// Copies this tensor to the host on a second stream, beside the queued kernels, none of which
-    /// may write to it.
+    /// Copies this tensor to the host beside the kernels, none of which may have written to it
+    /// since [`Device::join_streams`].
     pub fn download_aside(&self) -> Self {
         let mut copy = Self::empty(self.device().host(), &self.shape, self.dtype);
         self.read_into(&mut copy, 0, Stream::Aside);
         copy
     }
 
-    /// Starts copying a host tensor into this one on a second stream, beside the queued kernels.
+    /// Starts copying a host tensor into this one.
     ///
-    /// No queued kernel may use this memory, and the copy is complete only after [`Device::sync`].
-    pub fn upload_aside(&mut self, source: &Self) {
+    /// Beside the kernels, no queued one may use this memory, and the copy counts as complete only
+    /// after [`Device::join_streams`].
+    pub fn fill_from(&mut self, source: &Self, stream: Stream) {
         if !Arc::ptr_eq(&self.lease, &source.lease) {
-            self.upload(source, 0, Stream::Aside);
+            self.upload(source, 0, stream);
         }
+    }
+
+    /// The same from bytes that lie elsewhere, such as in a mapped file.
+    pub fn fill_with(&mut self, bytes: &[u8], stream: Stream) {
+        assert_eq!(bytes.len().next_multiple_of(self.dtype.size()), self.byte_size());
+        self.device().host().tally(|work| work.filled += bytes.len() as f64);
+        self.write(|| bytes, stream);
     }
 
     fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
         let (device, range) = (self.device(), self.byte_range(start));
         let _lap = self.count_transfer("copies to the host", stream);
         device.tally(|work| work.waits += 1);
-        match device.engine() {
+        match device.copier() {
             Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
             Engine::Gpu(card) => {
                 if let Err(error) = card.read(stream, self.handle(), &mut whole.bytes_mut()[range])
@@ -153,11 +161,20 @@ impl Tensor {
     }
 
     fn upload(&mut self, whole: &Self, start: usize, stream: Stream) {
-        let (device, range) = (self.device().clone(), self.byte_range(start));
+        let range = self.byte_range(start);
+        self.write(|| &whole.bytes()[range], stream);
+    }
+
+    /// A dry device never asks for the bytes.
+    fn write<'a>(&mut self, bytes: impl FnOnce() -> &'a [u8], stream: Stream) {
+        let device = self.device().clone();
         let _lap = self.count_transfer("copies to the device", stream);
-        match device.engine() {
-            Engine::Cpu => self.bytes_mut().copy_from_slice(&whole.bytes()[range]),
-            Engine::Gpu(card) => card.write(stream, self.handle(), &whole.bytes()[range]),
+        match device.copier() {
+            Engine::Cpu => {
+                let bytes = bytes();
+                self.bytes_mut()[..bytes.len()].copy_from_slice(bytes)
+            }
+            Engine::Gpu(card) => card.write(stream, self.handle(), bytes()),
             Engine::Idle => {}
         }
     }

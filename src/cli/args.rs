@@ -96,11 +96,19 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
-    /// Time a training step, or attention alone, on made-up weights
+    /// Time a training step, attention alone, or each kernel, on made-up weights
     Bench {
-        family: Benchmark,
+        #[arg(required_unless_present = "kernels")]
+        family: Option<Benchmark>,
         /// The picture's side in pixels, or for attention the number of tokens
-        size: usize,
+        #[arg(required_unless_present = "kernels")]
+        size: Option<usize>,
+        /// Time each heavy kernel at the models' shapes, and the link to the card
+        #[arg(long, conflicts_with_all = ["family", "size", "batch", "quantize"])]
+        kernels: bool,
+        /// With --kernels, shrink every size, for a slow device
+        #[arg(long, conflicts_with_all = ["family", "size"])]
+        small: bool,
         /// Pictures in each step
         #[arg(long, value_name = "N", default_value_t = 1)]
         batch: usize,

@@ -22,7 +22,7 @@ use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
 use crate::commands::replay::Replay;
-use crate::commands::{bench, data, demo, devices, doctor, plan, replay, sample};
+use crate::commands::{bench, data, demo, devices, doctor, kernels, plan, replay, sample};
 use crate::config::foreign::Flags;
 use crate::config::size::describe;
 use crate::config::{Hardware, TrainConfig};
@@ -126,7 +126,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 ));
             }
         }
-        Command::Bench { family, size, batch, quantize } => {
+        Command::Bench { family: Some(family), size: Some(size), batch, quantize, .. } => {
             let step = |family| bench::step(family, size, batch, quantize, &hardware, report);
             let timing = match family {
                 Benchmark::Sd15 => step(Family::Sd1),
@@ -140,6 +140,10 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 Benchmark::Attention => bench::attention(size, batch, &hardware, report),
             }?;
             terminal.result(&timing, &timing::describe(&timing));
+        }
+        Command::Bench { small, .. } => {
+            let show = |rate| terminal.result(&rate, &timing::describe_rate(&rate));
+            kernels::run(small, &hardware, &show, report)?
         }
         Command::Serve(flags) => flags.run(hardware, terminal)?,
         Command::Devices => {

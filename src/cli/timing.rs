@@ -1,7 +1,8 @@
 //! What `bench` measured, as a table.
 
 use crate::commands::bench::{Share, Timing};
-use crate::config::size;
+use crate::commands::kernels::Rate;
+use crate::config::{size, word};
 
 pub fn describe(timing: &Timing) -> String {
     let Timing { device, seconds_per_step: step, launches, waits, .. } = *timing;
@@ -36,4 +37,18 @@ pub fn describe(timing: &Timing) -> String {
         .chain([idle])
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+/// One line of `bench --kernels`.
+pub fn describe_rate(rate: &Rate) -> String {
+    let Rate { kernel, device, precision, path, seconds, flops, bytes, .. } = rate;
+    let shape = Vec::from_iter(rate.shape.iter().map(usize::to_string)).join("x");
+    let (amount, unit) = if *flops > 0.0 { (flops, "GFLOP/s") } else { (bytes, "GB/s") };
+    format!(
+        "{:27}{shape:20}{:11.3} ms{:11.1} {unit:9}{device} in {}, {path}",
+        word(kernel),
+        seconds * 1e3,
+        amount / seconds / 1e9,
+        word(precision)
+    )
 }

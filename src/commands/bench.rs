@@ -10,9 +10,10 @@ use crate::config::{DeviceName, Hardware, Quantize, TrainConfig, check_range, ch
 use crate::data::Size;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
+use crate::layers::Adapters;
 use crate::models::{Architecture, Family};
 use crate::pipeline::passes::Example;
-use crate::pipeline::{Placement, Question, Request, Session, Task, Text, Workload};
+use crate::pipeline::{Placement, Question, Request, Session, Target, Task, Text, Workload};
 use crate::random;
 use crate::train::gradient::{LossScale, example};
 use crate::train::learner::Learner;
@@ -124,26 +125,51 @@ pub fn attention(
     check_range("the number of tokens", tokens, 1..=1 << 20)?;
     check_range("--batch", batch, 1..=4096)?;
     let shape = [batch, tokens, 320];
-    // The smallest training stands in, so that the device is chosen and checked as for a run.
-    let (checkpoint, adapters) =
-        (Checkpoint::made_up(Architecture::published(Family::Sd1)), Default::default());
-    let workload = Workload::new(&checkpoint, &adapters, &[Task::Denoise], &[[64; 2]]);
-    let request = Request::new(workload, hardware, report);
-    let mut placement = request.place()?;
-    let (dry, dtype) = (placement.target.dry(), placement.target.dtype);
-    let fits = attend(&inputs(&dry, shape, dtype)).is_ok()
-        && dry.peak() <= if dry.is_cpu() { placement.room.ram } else { placement.room.vram };
-    if !fits {
-        return Err(Error::input(
-            format!("attention over {tokens} tokens does not fit {}", placement.target.name),
-            "give fewer tokens",
-        ));
-    }
-    placement.phases[0].footprint.device = dry.peak();
-    let session = Session::checked(request, placement)?;
+    let stand_in = StandIn::new()?;
+    let session = stand_in.open(hardware, report, |target, room| {
+        let dry = target.dry();
+        if attend(&inputs(&dry, shape, target.dtype)).is_ok() && dry.peak() <= room {
+            return Ok(dry.peak());
+        }
+        let message = format!("attention over {tokens} tokens does not fit {}", target.name);
+        Err(Error::input(message, "give fewer tokens"))
+    })?;
 
-    let inputs = inputs(&session.placement.device, shape, dtype);
+    let inputs = inputs(&session.placement.device, shape, session.placement.target.dtype);
     time(&session, || attend(&inputs).map_err(from_device))
+}
+
+/// The smallest training. It stands in for work on single kernels, so that the device is chosen,
+/// checked and tuned as for a run.
+pub(super) struct StandIn(Checkpoint, Adapters);
+
+impl StandIn {
+    pub fn new() -> Result<Self> {
+        let checkpoint = Checkpoint::made_up(Architecture::tiny(Family::Sd1));
+        let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
+        Ok(Self(checkpoint, adapters))
+    }
+
+    /// `needed` is given the most bytes that tensors may take, and says how many they will.
+    pub fn open<'a>(
+        &'a self,
+        hardware: &'a Hardware,
+        report: &'a dyn Fn(Event),
+        needed: impl FnOnce(&Target, u64) -> Result<u64>,
+    ) -> Result<Session<'a>> {
+        let workload = Workload::new(&self.0, &self.1, &[Task::Train], &[[16; 2]]);
+        let request = Request::new(workload, hardware, report);
+        let mut placement = request.place()?;
+        let Placement { target, room, usage, .. } = &placement;
+        let room = match target.is_cpu() {
+            true => room.ram.saturating_sub(usage.ram),
+            false => room.vram.saturating_sub(usage.vram) + placement.arena(),
+        };
+        let needed = needed(target, room)?;
+        let footprint = &mut placement.phases[0].footprint;
+        footprint.device = footprint.device.max(needed);
+        Session::checked(request, placement)
+    }
 }
 
 /// Queries, keys, values, and the result's gradient.

@@ -1,28 +1,33 @@
 //! Checks every kernel and a whole step on each device, for a report that holds nothing personal.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::env;
 use std::time::{Duration, Instant};
 
-use lorakiln_shaders::check::{self, Fault, Needs, Rejected};
+use lorakiln_shaders::check::{self, Needs};
 use lorakiln_shaders::packed::Format;
-use lorakiln_shaders::{DType, Device, Path};
+use lorakiln_shaders::{DType, Device, Path, Variant};
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, System};
 
 use super::devices::{self, Listing};
-use crate::config::{DeviceName, Hardware};
-use crate::device::{self, Adapter};
+use crate::config::{DeviceName, Hardware, Precision, TrainConfig};
+use crate::device::{self, Adapter, Checker, Demands, Records};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::helper::Role;
 use crate::memory::Types;
-use crate::models::Family;
-use crate::pipeline::whole_step;
+use crate::models::{Architecture, Family};
+use crate::pipeline::{Room, Target, Task, Workload, whole_step};
+use crate::train::targets;
+use crate::weights::Checkpoint;
 
 /// One kernel's compiling is the longest silence.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// Those of every published model: T5, CLIP and SDXL; SD 1.5's three; FLUX; and the VAE.
-const HEAD_SIZES: [usize; 6] = [64, 40, 80, 160, 128, 512];
+/// Enough for the sizes that fill a large card. It is an odd multiple of the arena's alignment, as
+/// half of all runs' arenas are.
+const ARENA: u64 = (256 << 20) + 256;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -45,7 +50,7 @@ pub struct Check {
     pub precision: Option<String>,
     /// Why it cannot train so, if it cannot.
     pub failure: Option<String>,
-    /// The faster paths that passed, and what was wrong with each other one.
+    /// The faster paths that passed and proved faster, and what was wrong with each that failed.
     pub paths: Vec<String>,
     pub rejected: Vec<String>,
     pub seconds: f64,
@@ -60,7 +65,7 @@ pub enum Answer {
 
 /// Examines the device that `hardware` names, or else each that `auto` could take, and the CPU.
 pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
-    let failures = std::cell::RefCell::new(Vec::new());
+    let failures = RefCell::new(Vec::new());
     let mut devices = devices::list(&|event| {
         if let Event::Notice { message } = event {
             failures.borrow_mut().push(anonymous(&message));
@@ -112,8 +117,7 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
 
 /// The examiner's end.
 pub fn serve(subject: &str, answer: &dyn Fn(Answer)) {
-    let Ok((name, precision)) = serde_json::from_str::<(DeviceName, crate::Precision)>(subject)
-    else {
+    let Ok((name, precision)) = serde_json::from_str::<(DeviceName, Precision)>(subject) else {
         return;
     };
     let examine_all = || {
@@ -143,39 +147,66 @@ fn examine(
     let (start, tick) = (Instant::now(), || answer(Answer::Tick(dtype.to_string())));
     tick();
     let device = gpu.map(Adapter::open).transpose()?.map_or_else(Device::cpu, Device::gpu);
-    device.reserve(check::MEMORY).map_err(from_device)?;
+    let target = match gpu {
+        Some(gpu) => Target::gpu(gpu, device.card(), Precision::Auto)?,
+        None => Target::cpu(Precision::Auto),
+    };
+    let target = Target { dtype, largest_buffer: 1 << 31, ..target };
+    let free = gpu.and_then(Adapter::memory).map_or(0, |memory| memory.free);
+    device
+        .reserve(if free > 2 * ARENA { ARENA } else { check::MEMORY + 256 })
+        .map_err(from_device)?;
     let paths = Path::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
     // As a run in f32 has them from most files.
     let weights = if dtype == DType::F32 && has.contains(&DType::F16) { DType::F16 } else { dtype };
-    let (formats, head_sizes) = (Format::ALL.into(), HEAD_SIZES.into());
-    let needs = Needs { dtype, weights, formats, head_sizes, paths: paths.collect() };
+    let needs = vec![Needs { dtype, weights, formats: Format::ALL.into(), paths: paths.collect() }];
     let types = Types {
         activations: dtype,
         native: DType::ALL.map(|own| has.contains(&own)),
         quantize: None,
     };
-    let verify = || -> std::result::Result<Vec<Rejected>, Fault> {
-        let mut rejected = check::verify(&device, &needs, &tick)?;
-        for (family, is_full) in
-            [(Family::Sdxl, false), (Family::Sdxl, true), (Family::Flux, false)]
-        {
-            tick();
-            rejected.extend(check::verify_whole(&device, &|| {
-                whole_step(family, is_full, &device, types)
-            })?);
-        }
-        Ok(rejected)
-    };
-    let result = verify();
+    let steps = [(Family::Sdxl, false), (Family::Sdxl, true), (Family::Flux, false)].map(
+        |(family, is_full)| {
+            let device = &device;
+            let step = move || {
+                tick();
+                whole_step(family, is_full, device, types)
+            };
+            (String::new(), Box::new(step) as _)
+        },
+    );
+    let demands =
+        Demands { dtype, needs, steps: steps.into(), variants: published_variants(&target)? };
+    let rejected = RefCell::new(Vec::new());
+    let checker = Checker::new(gpu, &device, Records::Ignored, &tick);
+    let result = checker.check(demands, &|path| rejected.borrow_mut().push(path.to_string()));
     let paths = device.card().map(lorakiln_shaders::Card::paths_in_use).unwrap_or_default();
     Ok(Check {
         device: name,
         precision: Some(dtype.to_string()),
         paths: paths.iter().filter(|_| result.is_ok()).map(ToString::to_string).collect(),
-        rejected: result.iter().flatten().map(ToString::to_string).collect(),
+        rejected: rejected.into_inner(),
         failure: result.err().map(|fault| fault.to_string()),
         seconds: start.elapsed().as_secs_f64(),
     })
+}
+
+/// What the published models launch in the target's type, for a LoRA at their usual sizes.
+fn published_variants(target: &Target) -> Result<BTreeSet<Variant>> {
+    let tasks: &[Task] = match target.dtype {
+        _ if target.is_cpu() => return Ok(BTreeSet::new()),
+        DType::F32 => &[Task::ReadText, Task::Encode, Task::Train, Task::Decode],
+        _ => &[Task::Train],
+    };
+    let mut variants = BTreeSet::new();
+    for (family, side) in [(Family::Sd1, 512), (Family::Sdxl, 1024), (Family::Flux, 1024)] {
+        let checkpoint = Checkpoint::made_up(Architecture::published(family));
+        let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
+        let workload = Workload::new(&checkpoint, &adapters, tasks, &[[side; 2]]);
+        let phases = workload.plan(target, Room::ENDLESS).expect("endless memory holds any model");
+        variants.extend(workload.variants(target, &phases));
+    }
+    Ok(variants)
 }
 
 fn failed(device: DeviceName, why: String) -> Check {

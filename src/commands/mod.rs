@@ -6,6 +6,7 @@ pub mod demo;
 pub mod depth;
 pub mod devices;
 pub mod doctor;
+pub mod kernels;
 pub mod plan;
 pub mod replay;
 pub mod sample;

@@ -56,13 +56,14 @@ impl Adapter {
 
     /// Whether `path` is to be tried here.
     pub fn wants(&self, path: Path) -> bool {
-        let switch =
-            if Path::UNITS.contains(&path) { "LORAKILN_MATRIX_UNITS" } else { "LORAKILN_EXTRAS" };
-        match env::var(switch).as_deref() {
-            Ok("on") => true,
-            Ok("off") => false,
-            _ => !self.emulates(),
-        }
+        let is_off = switches(path).any(|switch| env::var(switch).is_ok_and(|own| own == "off"));
+        let needs_hardware = Path::UNITS.contains(&path) || Path::EXTRAS.contains(&path);
+        !is_off && (!needs_hardware || !self.emulates() || self.insists_on(path))
+    }
+
+    /// Whether `path` is to be used even where it is slower.
+    pub fn insists_on(&self, path: Path) -> bool {
+        switches(path).next().is_some_and(|switch| env::var(switch).is_ok_and(|own| own == "on"))
     }
 
     /// What to install for it to work better.
@@ -90,14 +91,28 @@ impl Adapter {
             }
         })?;
         let card = Card::new(opened.entry(self.name).or_insert(device));
-        Ok(card.expect("a GPU is one of CubeCL's devices").with_wrong_attention(wrong_kernels()))
+        Ok(card
+            .expect("a GPU is one of CubeCL's devices")
+            .emulated(self.emulates())
+            .with_wrong_attention(wrong_kernels()))
     }
+}
+
+/// The variables that can turn a path off. The first can also insist on it.
+fn switches(path: Path) -> impl Iterator<Item = &'static str> {
+    let groups = [
+        (&Path::UNITS[..], "LORAKILN_MATRIX_UNITS"),
+        (&Path::EXTRAS, "LORAKILN_EXTRAS"),
+        (&Path::TUNED, "LORAKILN_TUNED"),
+    ];
+    groups.into_iter().filter(move |(paths, _)| paths.contains(&path)).map(|(_, switch)| switch)
 }
 
 /// The switch with which tests, and whoever doubts the self-check, make attention wrong.
 pub fn wrong_kernels() -> Option<Wrong> {
     match env::var("LORAKILN_WRONG_ATTENTION").ok()?.as_str() {
         "units" => Some(Wrong::OnUnits),
+        "tuned" => Some(Wrong::Tuned),
         "f16" => Some(Wrong::In(DType::F16)),
         "always" => Some(Wrong::Always),
         _ => None,

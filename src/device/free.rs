@@ -32,7 +32,7 @@ pub fn of_adapter(handle: &Handle) -> Option<Memory> {
     }
 }
 
-/// The budget of the largest device-local heap. A driver without `VK_EXT_memory_budget` tells only
+/// The budget of the heap that the arena comes from. A driver without `VK_EXT_memory_budget` tells only
 /// the heap's size, of which a fifth is left to others; recovery corrects that if it is too little.
 #[cfg(not(target_os = "macos"))]
 fn vulkan(instance: &wgpu::Instance, adapter: &wgpu::Adapter) -> Option<Memory> {
@@ -46,10 +46,10 @@ fn vulkan(instance: &wgpu::Instance, adapter: &wgpu::Adapter) -> Option<Memory> 
             (instance.as_hal::<Vulkan>()?.shared_instance(), adapter.as_hal::<Vulkan>()?);
         let (raw, card) = (instance.raw_instance(), adapter.raw_physical_device());
         let properties = raw.get_physical_device_memory_properties(card);
-        let heaps = properties.memory_heaps_as_slice().iter().enumerate();
-        let (index, heap) = heaps
-            .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
-            .max_by_key(|(_, heap)| heap.size)?;
+        let is_integrated = raw.get_physical_device_properties(card).device_type
+            == vk::PhysicalDeviceType::INTEGRATED_GPU;
+        let index = arena_heap(properties.memory_types_as_slice(), is_integrated)?;
+        let heap = properties.memory_heaps[index];
         let has_budget = adapter
             .physical_device_capabilities()
             .supports_extension(ash::ext::memory_budget::NAME);
@@ -63,6 +63,18 @@ fn vulkan(instance: &wgpu::Instance, adapter: &wgpu::Adapter) -> Option<Memory> 
         );
         Some(Memory::from_budget(budget.heap_budget[index], budget.heap_usage[index], heap.size))
     }
+}
+
+/// CubeCL takes the first device-local type, and on an integrated GPU prefers one that the host can
+/// write to. Some of AMD's drivers have that in a smaller heap than their largest.
+#[cfg(not(target_os = "macos"))]
+fn arena_heap(types: &[ash::vk::MemoryType], is_integrated: bool) -> Option<usize> {
+    use ash::vk::MemoryPropertyFlags as Flags;
+
+    let first = |flags| types.iter().find(|own| own.property_flags.contains(flags));
+    let unified = first(Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
+    let chosen = unified.filter(|_| is_integrated).or_else(|| first(Flags::DEVICE_LOCAL));
+    chosen.map(|own| own.heap_index as usize)
 }
 
 /// The budget of the card's own memory. Past it, Windows would spill into shared memory and crawl.
@@ -97,4 +109,19 @@ fn metal(adapter: &wgpu::Adapter) -> Option<Memory> {
         adapter.raw_device().currentAllocatedSize(),
     );
     Some(Memory::from_budget(budget, ours as u64, budget))
+}
+
+#[cfg(all(test, not(target_os = "macos")))]
+mod tests {
+    use ash::vk::{MemoryPropertyFlags as Flags, MemoryType};
+
+    #[test]
+    fn the_budget_is_that_of_the_heap_which_cubecl_allocates_from() {
+        let visible = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
+        let types = [(visible, 1), (Flags::DEVICE_LOCAL, 0), (Flags::DEVICE_LOCAL | visible, 2)]
+            .map(|(property_flags, heap_index)| MemoryType { property_flags, heap_index });
+        assert_eq!(super::arena_heap(&types, true), Some(2));
+        assert_eq!(super::arena_heap(&types, false), Some(0));
+        assert_eq!(super::arena_heap(&types[..2], true), Some(0));
+    }
 }

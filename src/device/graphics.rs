@@ -59,6 +59,29 @@ pub fn advice(backend: Backend) -> Option<String> {
     })
 }
 
+/// Why an adapter cannot serve `backend`, if it cannot.
+#[cfg_attr(target_os = "macos", expect(unused_variables))]
+fn problem(backend: Backend, adapter: &wgpu::Adapter) -> Option<String> {
+    if adapter.limits().max_compute_invocations_per_workgroup < 256 {
+        return Some("its workgroups are smaller than 256".into());
+    }
+    // Without this extension, CubeCL 0.11.3 declares each shared array as a pointer to one. That is
+    // not valid SPIR-V, and a driver may lay the arrays over each other, or crash.
+    #[cfg(not(target_os = "macos"))]
+    if backend == Backend::Vulkan {
+        let needed = ash::khr::workgroup_memory_explicit_layout::NAME;
+        // SAFETY: the adapter is only queried.
+        let raw = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
+        return (!raw.physical_device_capabilities().supports_extension(needed)).then(|| {
+            format!(
+                "its driver lacks {}; update it, or let webgpu serve the same card",
+                needed.to_string_lossy()
+            )
+        });
+    }
+    None
+}
+
 /// A backend's adapters, numbered from the best kind to the worst.
 pub fn adapters(backend: Backend) -> Vec<Adapter> {
     let backends = match native(backend) {
@@ -92,8 +115,7 @@ pub fn adapters(backend: Backend) -> Vec<Adapter> {
             model: info.name,
             bus: Some(info.device_pci_bus_id).filter(|bus| !bus.is_empty()),
             kind,
-            problem: (limits.max_compute_invocations_per_workgroup < 256)
-                .then(|| "its workgroups are smaller than 256".into()),
+            problem: problem(backend, adapter),
             largest_buffer: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size),
             dtypes: if has_f16 { vec![DType::F32, DType::F16] } else { vec![DType::F32] },
             graphics: Some(Handle {

@@ -8,10 +8,11 @@ mod graphics;
 mod host;
 pub mod probe;
 mod program;
+pub mod speeds;
 mod trust;
 
 pub use adapter::{Adapter, Kind};
 pub use choice::{candidates, cards, discover, select};
 pub use cuda::{given_toolkit, toolkit_environment};
 pub use host::free_ram;
-pub use trust::check;
+pub use trust::{Checker, Demands, Records};

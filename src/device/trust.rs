@@ -1,60 +1,170 @@
 //! Runs the self-check once for each program, device, driver and precision.
 
-use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
-use lorakiln_shaders::Device;
-use lorakiln_shaders::check::{self, Fault, Needs, Rejected};
+use lorakiln_shaders::check::{self, Fault, Needs, Rejected, Tuning};
+use lorakiln_shaders::{Card, DType, Device, Path, Variant};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::adapter::wrong_kernels;
-use super::{Adapter, program};
-use crate::event::Event;
+use super::{Adapter, program, speeds};
 use crate::files;
 
-/// A whole training step to check as well, by a name for its model.
-pub type Step<'a> = (&'a str, &'a dyn Fn() -> Result<(), Fault>);
+/// A whole training step to check, by a name for its model.
+type Step<'a> = (String, Box<dyn Fn() -> Result<(), Fault> + 'a>);
 
-/// Checks the kernels that `needs` describe and then `step`, and turns on the paths that pass.
-///
-/// Only a clean pass is remembered, so a user whose card fails is told on every run.
-pub fn check(
-    adapter: Option<&Adapter>,
-    device: &Device,
-    needs: &[Needs],
-    step: Option<Step>,
-    report: &dyn Fn(Event),
-) -> Result<(), Fault> {
-    let program = program::identity();
-    let card = adapter.map(|adapter| (adapter.name, &adapter.model, &adapter.driver));
-    let (count, switch) = (Cell::new(0), wrong_kernels());
-    let tick =
-        || report(Event::progress("checking kernels", count.replace(count.get() + 1) + 1, 0));
-    // Returns whether the record stood in for the check.
-    let once = |what: String, verify: &dyn Fn() -> Result<Vec<Rejected>, Fault>| {
-        let folder = files::cache_folder().join("checked");
-        let name = blake3::hash(format!("{program:?} {card:?} {switch:?} {what}").as_bytes());
-        let record = folder.join(name.to_hex());
-        if program.is_some() && record.exists() {
-            return Ok(true);
+/// All that some work asks of a device.
+pub struct Demands<'a> {
+    /// The type that most of it is done in.
+    pub dtype: DType,
+    pub needs: Vec<Needs>,
+    pub steps: Vec<Step<'a>>,
+    pub variants: BTreeSet<Variant>,
+}
+
+/// What becomes of the cache's records of earlier passes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Records {
+    Used,
+    /// They stand in for checks, and none is added.
+    Read,
+    /// Every check is made afresh. Only the speeds are kept.
+    Ignored,
+}
+
+pub struct Checker<'a> {
+    adapter: Option<&'a Adapter>,
+    device: &'a Device,
+    records: Records,
+    /// Called after each kernel.
+    tick: &'a dyn Fn(),
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(
+        adapter: Option<&'a Adapter>,
+        device: &'a Device,
+        records: Records,
+        tick: &'a dyn Fn(),
+    ) -> Self {
+        Self { adapter, device, records, tick }
+    }
+
+    /// Turns on the paths that pass and are faster, and tells `reject` of those that are wrong. An
+    /// error means that the device is not to be trusted.
+    ///
+    /// Only a clean pass is remembered, so a user whose card fails is told on every run.
+    pub fn check(&self, demands: Demands, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
+        let device = self.device;
+        device.off_peak(|| {
+            check::prove_arena(device)?;
+            for needs in &demands.needs {
+                self.check_kernels(needs, reject)?;
+            }
+            self.tune(demands.dtype, reject)?;
+            for (name, step) in &demands.steps {
+                let what = format!("{name} {:?}", self.paths());
+                self.once(&what, reject, || Ok(((), check::verify_whole(device, step)?)))?;
+            }
+            let known: BTreeSet<String> = self.recall("variants").unwrap_or_default();
+            let mut passed = known.clone();
+            check::verify_variants(device, &demands.variants, &mut passed, self.tick)?
+                .into_iter()
+                .for_each(reject);
+            if passed != known {
+                self.remember("variants", &passed);
+            }
+            Ok(())
+        })
+    }
+
+    /// Turns on `paths` as [`Self::check`] would, with the least that finds their planes' width and
+    /// the card's speed. A card that is only pretending to compute gets them all.
+    pub fn rehearse(&self, dtype: DType, paths: &[Path]) {
+        let Some(card) = self.device.card() else { return };
+        let choose = || {
+            let is_live = check::computes(self.device);
+            for path in paths.iter().copied().filter(|path| card.offers(*path, dtype)) {
+                card.turn_on(path);
+                if is_live && Path::UNITS.contains(&path) {
+                    check::verify_path(self.device, path, dtype, dtype, self.tick);
+                }
+            }
+            // A fault is for the run itself to find and tell.
+            is_live.then(|| self.tune(dtype, &drop));
+        };
+        self.device.off_peak(choose);
+    }
+
+    fn check_kernels(&self, needs: &Needs, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
+        let (offered, card) = (needs.offered(self.device), self.device.card());
+        let widths: Vec<Option<usize>> =
+            self.once(&format!("{needs:?} {offered:?}"), reject, || {
+                let rejected = check::verify(self.device, needs, self.tick)?;
+                Ok((offered.iter().map(|path| card?.width_of(*path)).collect(), rejected))
+            })?;
+        for (card, (path, width)) in card.into_iter().cycle().zip(offered.into_iter().zip(widths)) {
+            card.set(path, width);
         }
-        let rejected = verify()?;
+        Ok(())
+    }
+
+    fn tune(&self, dtype: DType, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
+        let (paths, side) = (self.paths(), Tuning::largest_side(self.device, dtype));
+        let insists = |path: &Path| self.adapter.is_some_and(|gpu| gpu.insists_on(*path));
+        let kept: Vec<_> = paths.iter().copied().filter(insists).collect();
+        let measure = || {
+            let (tuning, rejected) = check::tune(self.device, dtype, &kept, self.tick)?;
+            if self.records != Records::Read {
+                speeds::keep(self.adapter, dtype, side, tuning.speeds);
+            }
+            Ok((tuning, rejected))
+        };
+        let what = format!("{dtype} at {side} {paths:?} {kept:?}");
+        self.once(&what, reject, measure).map(|tuning| tuning.apply(self.device))
+    }
+
+    fn paths(&self) -> Vec<Path> {
+        self.device.card().map(Card::paths_in_use).unwrap_or_default()
+    }
+
+    /// What `verify` finds, unless a record stands in for it.
+    fn once<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        reject: &dyn Fn(Rejected),
+        verify: impl FnOnce() -> Result<(T, Vec<Rejected>), Fault>,
+    ) -> Result<T, Fault> {
+        if let Some(found) = self.recall(what) {
+            return Ok(found);
+        }
+        let (found, rejected) = verify()?;
         if rejected.is_empty() {
-            // Without the record the check simply runs again.
-            fs::create_dir_all(folder).and_then(|()| fs::write(record, "")).ok();
+            self.remember(what, &found);
         }
-        rejected.into_iter().for_each(|path| report(Event::notice(path)));
-        Ok(false)
-    };
-    for needs in needs {
-        let offered = needs.offered(device);
-        if once(format!("{needs:?} {offered:?}"), &|| check::verify(device, needs, &tick))? {
-            let card = device.card();
-            card.iter().for_each(|card| offered.iter().for_each(|path| card.turn_on(*path)));
+        rejected.into_iter().for_each(reject);
+        Ok(found)
+    }
+
+    fn recall<T: DeserializeOwned>(&self, what: &str) -> Option<T> {
+        let record = self.record(what).filter(|_| self.records != Records::Ignored)?;
+        serde_json::from_slice(&fs::read(record).ok()?).ok()
+    }
+
+    /// Without its record, a check simply runs again.
+    fn remember(&self, what: &str, found: &impl Serialize) {
+        if let Some(record) = self.record(what).filter(|_| self.records == Records::Used) {
+            speeds::write_record(&record, found);
         }
     }
-    if let Some((name, step)) = step {
-        let on = device.card().map(lorakiln_shaders::Card::paths_in_use);
-        once(format!("{name} {on:?}"), &|| check::verify_whole(device, step))?;
+
+    fn record(&self, what: &str) -> Option<PathBuf> {
+        let (program, switch) = (program::identity()?, wrong_kernels());
+        let card = self.adapter.map(|adapter| (adapter.name, &adapter.model, &adapter.driver));
+        let name = blake3::hash(format!("{program} {card:?} {switch:?} {what}").as_bytes());
+        Some(files::cache_folder().join("checked").join(name.to_hex()))
     }
-    Ok(())
 }

@@ -5,6 +5,7 @@ use lorakiln_shaders::{DType, Tensor, layout, pointwise};
 
 use super::adapters::Slot;
 use super::frozen::{Added, Frozen};
+use super::tape::Backward;
 use super::{Bound, Form, Pass, Scope, Sums, Var, dora};
 
 #[derive(Clone, Copy)]
@@ -48,74 +49,121 @@ impl Affine {
         window: Option<Convolution>,
         residual: Option<Var>,
     ) -> Var {
-        let slot = pass.bound.adapter(self.weight).map(|(_, slot)| slot);
-        let Some(Slot { magnitudes: Some(_), strength, .. }) = slot else {
-            return self.adapted(pass, x, window, residual);
+        let adapted = |x, residual| {
+            let [out] = Self::adapted([self], pass, x, window, residual);
+            out
+        };
+        let Some(Slot { magnitudes: Some(_), strength, .. }) = self.slot(pass.bound) else {
+            return adapted(x, residual);
         };
         let rescaled = dora::rescale(self, pass, x.clone());
         if strength == 1.0 {
-            return self.adapted(pass, rescaled, window, residual);
+            return adapted(rescaled, residual);
         }
-        let ((out, node), (x, _)) =
-            (self.adapted(pass, rescaled, window, None).into_parts(), x.into_parts());
+        let ((out, node), (x, _)) = (adapted(rescaled, None).into_parts(), x.into_parts());
         assert!(node.is_none(), "a strength is for drawing");
         let plain = self.plain(pass.bound)(&x, window);
         let mixed = pointwise::combine(strength, &out, 1.0 - strength, &plain, out.dtype());
         pass.add_any(pass.result(mixed, false, |_, _| ()), residual)
     }
 
-    fn adapted(
-        self,
+    /// Whether the two can share their launches. A DoRA rescales the input, and so cannot.
+    pub fn is_like(self, other: Self, bound: Bound) -> bool {
+        let outline =
+            |layer: Self| (layer.form, layer.wide, layer.slot(bound).map(|slot| slot.rank));
+        outline(self) == outline(other)
+            && self.slot(bound).is_none_or(|slot| slot.magnitudes.is_none())
+    }
+
+    /// The results of layers that are alike and share their input, with any LoRA but no DoRA's
+    /// rescaling. Only a single layer may have a window or a residual.
+    pub fn adapted<const N: usize>(
+        layers: [Self; N],
         pass: &Pass,
         x: Var,
         window: Option<Convolution>,
         residual: Option<Var>,
-    ) -> Var {
+    ) -> [Var; N] {
         let (bound, (x, node), (earlier, earlier_node)) =
             (pass.bound, x.into_parts(), residual.map(Var::into_parts).unzip());
-        let (adapter, earlier_node) = (bound.adapter(self.weight), earlier_node.flatten());
-        let hidden =
-            adapter.map(|(flat, slot)| bound.thinned(self.hidden(&x, window, flat, slot), slot));
-        let up = adapter.map(|(flat, slot)| self.factors(flat, slot).1.t());
-        let added = Added { lora: hidden.as_ref().zip(up), earlier: earlier.as_ref() };
-        let bias = self.bias.map(|bias| &bound.weights[bias]);
-        let out = self.frozen(bound).apply(&x, window, bias, added, self.dtype(bound));
+        let (earlier_node, hiddens) =
+            (earlier_node.flatten(), Self::hiddens(&layers, &x, window, bound));
+        let uses = layers.iter().enumerate().map(|(index, layer)| {
+            let up =
+                bound.adapter(layer.weight).map(|(flat, slot)| layer.factors(flat, slot).1.t());
+            let added = Added { lora: hiddens.get(index).zip(up), earlier: earlier.as_ref() };
+            (layer.frozen(bound), layer.bias.map(|bias| &bound.weights[bias]), added)
+        });
+        let outs = Frozen::apply_each(&Vec::from_iter(uses), &x, window, layers[0].dtype(bound));
         // Only what is trained needs the input for its gradient. A frozen layer keeps nothing.
-        let input = bound.is_tuned.then(|| x.clone());
-        let kept = hidden.map(|hidden| (x, hidden));
-        pass.result(
-            out,
-            node.or(earlier_node).is_some() || kept.is_some() || input.is_some(),
-            move |grad, backward| {
-                let bound = backward.bound;
-                backward.add(earlier_node, || grad.clone());
-                let grad = pointwise::convert(1.0, &grad, bound.dtype);
-                if let Some(x) = input {
-                    self.differentiate(&x, &grad, window, &mut backward.sums);
+        let x = (bound.is_tuned || !hiddens.is_empty()).then_some(x);
+        let Ok(outs) = outs.try_into() else { unreachable!("each layer has a result") };
+        pass.results(
+            outs,
+            node.or(earlier_node).is_some() || x.is_some(),
+            move |grads, backward| {
+                let (bound, mut hiddens) = (backward.bound, hiddens.into_iter());
+                let mut reached = Vec::new();
+                for (layer, grad) in layers.into_iter().zip(grads) {
+                    let (hidden, Some(grad)) = (hiddens.next(), grad) else { continue };
+                    backward.add(earlier_node, || grad.clone());
+                    reached.push((layer, pointwise::convert(1.0, &grad, bound.dtype), hidden));
                 }
-                let through_adapter =
-                    kept.zip(bound.adapter(self.weight)).map(|((x, hidden), (flat, slot))| {
-                        let (down, up) = self.factors(flat, slot);
-                        let pulled = Product::new(Matrix::of(&grad), up)
-                            .scaled(slot.scale)
-                            .compute(hidden.shape(), DType::F32);
-                        let pulled = bound.thinned(pulled, slot);
-                        let pulled = window
-                            .map_or(pulled.clone(), |window| product::unfold(&pulled, window));
-                        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
-                            Product::new(Matrix::of(&pulled).t(), Matrix::of(&x))
-                                .add_to(sum, slot.down);
-                            Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
-                                .add_to(sum, slot.up);
-                        }
-                        (pulled, down)
+                if let Some(x) = x.as_ref().filter(|_| bound.is_tuned) {
+                    for (layer, grad, _) in &reached {
+                        layer.differentiate(x, grad, window, &mut backward.sums);
+                    }
+                }
+                let pulled = x.map_or(Vec::new(), |x| {
+                    Self::through_adapters(&mut reached, &x, window, backward)
+                });
+                backward.add_onto(node, bound.dtype, |earlier| {
+                    let uses = reached.iter().enumerate().map(|(index, (layer, grad, _))| {
+                        let down = bound
+                            .adapter(layer.weight)
+                            .map(|(flat, slot)| layer.factors(flat, slot).0);
+                        (layer.frozen(bound), grad, pulled.get(index).zip(down))
                     });
-                backward.add_onto(node, grad.dtype(), |earlier| {
-                    let lora = through_adapter.as_ref().map(|(pulled, down)| (pulled, *down));
-                    self.frozen(bound).pull(&grad, window, Added { lora, earlier })
+                    Frozen::pull_all(&Vec::from_iter(uses), window, earlier)
                 });
             },
         )
+    }
+
+    /// Adds to the gradients of the adapters' matrices, from each layer's gradient and its hidden
+    /// values, which are spent. Returns the gradients of those, laid out by tap.
+    fn through_adapters(
+        layers: &mut [(Self, Tensor, Option<Tensor>)],
+        x: &Tensor,
+        window: Option<Convolution>,
+        backward: &mut Backward,
+    ) -> Vec<Tensor> {
+        let bound = backward.bound;
+        let adapted = layers.iter_mut().filter_map(|(layer, grad, hidden)| {
+            let (flat, slot) = bound.adapter(layer.weight)?;
+            Some((Matrix::of(grad), hidden.take()?, layer.factors(flat, slot).1, slot))
+        });
+        let adapted: Vec<_> = adapted.collect();
+        let Some((_, hidden, ..)) = adapted.first() else { return Vec::new() };
+        let products =
+            adapted.iter().map(|(grad, _, up, slot)| Product::new(*grad, *up).scaled(slot.scale));
+        let pulled = product::compute_each(&Vec::from_iter(products), hidden.shape(), DType::F32);
+        let by_tap = |(pulled, (.., slot)): (Tensor, &(_, _, _, Slot))| {
+            let pulled = bound.thinned(pulled, *slot);
+            window.map_or(pulled.clone(), |window| product::unfold(&pulled, window))
+        };
+        let pulled: Vec<_> = pulled.into_iter().zip(&adapted).map(by_tap).collect();
+        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
+            let products =
+                pulled.iter().zip(&adapted).flat_map(|(pulled, (grad, hidden, _, slot))| {
+                    [
+                        (Product::new(Matrix::of(pulled).t(), Matrix::of(x)), slot.down),
+                        (Product::new(grad.t(), Matrix::of(hidden)), slot.up),
+                    ]
+                });
+            product::add_each(&Vec::from_iter(products), sum);
+        }
+        pulled
     }
 
     /// Adds to the gradients of the weight and the bias.
@@ -138,16 +186,46 @@ impl Affine {
         }
     }
 
-    /// What the LoRA's down matrix makes of `x`, times its scale.
-    fn hidden(self, x: &Tensor, window: Option<Convolution>, flat: &Tensor, slot: Slot) -> Tensor {
-        let Some(window) = window else {
-            let product = Product::new(Matrix::of(x), self.factors(flat, slot).0.t());
-            return product.scaled(slot.scale).compute(&x.shape_with_width(slot.rank), DType::F32);
+    /// What each LoRA's down matrix makes of `x`, times its scale. Layers without any have none.
+    fn hiddens(
+        layers: &[Self],
+        x: &Tensor,
+        window: Option<Convolution>,
+        bound: Bound,
+    ) -> Vec<Tensor> {
+        let adapters: Vec<_> =
+            layers.iter().filter_map(|layer| bound.adapter(layer.weight)).collect();
+        let Some(&(flat, first)) = adapters.first() else { return Vec::new() };
+        let hiddens = match window {
+            Some(window) => {
+                let shape = [x.shape()[0], window.output[0], window.output[1], first.rank];
+                let down = layers[0].down(flat, first);
+                vec![
+                    Product::convolution(x, &down, window)
+                        .scaled(first.scale)
+                        .compute(&shape, DType::F32),
+                ]
+            }
+            None => {
+                let products = layers.iter().zip(&adapters).map(|(layer, (_, slot))| {
+                    Product::new(Matrix::of(x), layer.factors(flat, *slot).0.t()).scaled(slot.scale)
+                });
+                product::compute_each(
+                    &Vec::from_iter(products),
+                    &x.shape_with_width(first.rank),
+                    DType::F32,
+                )
+            }
         };
-        let shape = [x.shape()[0], window.output[0], window.output[1], slot.rank];
-        Product::convolution(x, &self.down(flat, slot), window)
-            .scaled(slot.scale)
-            .compute(&shape, DType::F32)
+        hiddens
+            .into_iter()
+            .zip(adapters)
+            .map(|(hidden, (_, slot))| bound.thinned(hidden, slot))
+            .collect()
+    }
+
+    fn slot(self, bound: Bound) -> Option<Slot> {
+        bound.adapter(self.weight).map(|(_, slot)| slot)
     }
 
     /// A copy of the LoRA's down matrix, [taps, rank, I].

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lorakiln_shaders::packed::{self, Format};
-use lorakiln_shaders::product::{Convolution, Matrix, Product};
+use lorakiln_shaders::product::{self, Convolution, Matrix, Product};
 use lorakiln_shaders::{DType, Tensor, layout, pointwise};
 
 use super::Form;
@@ -65,6 +65,51 @@ impl<'a> Added<'a> {
 }
 
 impl Frozen {
+    /// The results of layers of one form, each with its bias, in one product if none is packed.
+    pub fn apply_each(
+        layers: &[(Self, Option<&Tensor>, Added)],
+        x: &Tensor,
+        window: Option<Convolution>,
+        dtype: DType,
+    ) -> Vec<Tensor> {
+        if window.is_some() || layers.iter().any(|(layer, ..)| layer.is_packed()) {
+            let apply =
+                |(layer, bias, added): &(Self, _, _)| layer.apply(x, window, *bias, *added, dtype);
+            return layers.iter().map(apply).collect();
+        }
+        let products = layers.iter().map(|(layer, bias, added)| {
+            added.to(Product::new(Matrix::of(x), Matrix::of(&layer.tensor).t())).biased(*bias)
+        });
+        let shape = x.shape_with_width(layers[0].0.form.outputs());
+        product::compute_each(&Vec::from_iter(products), &shape, dtype)
+    }
+
+    /// The gradient of the input that such layers share, from each one's `grad` and the two factors
+    /// of its LoRA's share, plus any `earlier` one.
+    pub fn pull_all(
+        layers: &[(Self, &Tensor, Option<(&Tensor, Matrix)>)],
+        window: Option<Convolution>,
+        earlier: Option<&Tensor>,
+    ) -> Tensor {
+        if window.is_some() || layers.iter().any(|(layer, ..)| layer.is_packed()) {
+            let sum = layers.iter().fold(earlier.cloned(), |sum, (layer, grad, lora)| {
+                Some(layer.pull(grad, window, Added { lora: *lora, earlier: sum.as_ref() }))
+            });
+            return sum.expect("a layer has a gradient");
+        }
+        let products = layers.iter().enumerate().map(|(index, (layer, grad, lora))| {
+            let added = Added { lora: *lora, earlier: earlier.filter(|_| index == 0) };
+            added.to(Product::new(Matrix::of(grad), Matrix::of(&layer.tensor)))
+        });
+        let (layer, grad, _) = &layers[0];
+        let shape = grad.shape_with_width(layer.form.inputs());
+        product::compute_sum(&Vec::from_iter(products), &shape, grad.dtype())
+    }
+
+    fn is_packed(&self) -> bool {
+        matches!(self.storage, Storage::Packed { .. })
+    }
+
     /// The layer's result. `window` is that of a convolution.
     pub fn apply(
         &self,

@@ -31,16 +31,29 @@ impl Linear {
         self.run(pass, x, None)
     }
 
+    /// The results of layers that share their input, as queries, keys and values do. Where the
+    /// layers are alike, each of their products is one launch for them all.
+    pub fn each<const N: usize>(layers: [Self; N], pass: &Pass, x: Var) -> [Var; N] {
+        let are_alike = layers.iter().all(|layer| layer.0.is_like(layers[0].0, pass.bound));
+        if are_alike && pass.bands(&x, layers[0].result_len(&x)).is_none() {
+            return Affine::adapted(layers.map(|layer| layer.0), pass, x, None, None);
+        }
+        layers.map(|layer| layer.forward(pass, x.clone()))
+    }
+
     /// The result plus `residual`, in one kernel.
     pub fn onto(self, pass: &Pass, x: Var, residual: Var) -> Var {
         self.run(pass, x, Some(residual))
     }
 
+    fn result_len(self, x: &Var) -> usize {
+        x.shape().iter().product::<usize>() / self.0.form.inputs() * self.0.form.outputs()
+    }
+
     fn run(self, pass: &Pass, x: Var, residual: Option<Var>) -> Var {
-        let (inputs, outputs) = (self.0.form.inputs(), self.0.form.outputs());
-        match pass.bands(&x, x.shape().iter().product::<usize>() / inputs * outputs) {
+        match pass.bands(&x, self.result_len(&x)) {
             Some(bands) => {
-                let plain = self.0.plain(pass.bound);
+                let (plain, outputs) = (self.0.plain(pass.bound), self.0.form.outputs());
                 pass.add_any(bands.map(outputs, move |x| plain(&x, None)).into(), residual)
             }
             None => self.0.forward(pass, x, None, residual),

@@ -135,12 +135,36 @@ impl Pass<'_> {
         tracked: bool,
         step: impl FnOnce(Tensor, &mut Backward) + 'static,
     ) -> Var {
-        let node = self.steps.as_ref().filter(|_| tracked).map(|steps| {
+        let step = |[grad]: [Option<Tensor>; 1], backward: &mut Backward| {
+            step(grad.expect("the one result has the gradient"), backward)
+        };
+        let [out] = self.results([out], tracked, step);
+        out
+    }
+
+    /// The same for several results. `step` is taken if any of them has a gradient.
+    pub(super) fn results<const N: usize>(
+        &self,
+        outs: [Tensor; N],
+        tracked: bool,
+        step: impl FnOnce([Option<Tensor>; N], &mut Backward) + 'static,
+    ) -> [Var; N] {
+        let mut nodes = self.steps.as_ref().filter(|_| tracked).map(|steps| {
             let mut steps = steps.borrow_mut();
-            steps.push(Some(Box::new(step)));
-            steps.len() - 1
+            let first = steps.len();
+            steps.resize_with(first + N - 1, || None);
+            steps.push(Some(Box::new(move |backward| {
+                let grads = std::array::from_fn(|index| backward.take(first + index));
+                if grads.iter().any(Option::is_some) {
+                    step(grads, backward)
+                }
+            })));
+            first..
         });
-        Var { value: Value::Whole(out), node }
+        outs.map(|out| Var {
+            value: Value::Whole(out),
+            node: nodes.as_mut().and_then(Iterator::next),
+        })
     }
 
     /// `x` as bands, if it is too large already or a result of `elements` elements would be.

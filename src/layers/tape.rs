@@ -11,12 +11,12 @@ use super::Bound;
 /// A tracked value's place on the tape.
 pub type Node = usize;
 
-/// Takes the gradient of a value to those that it was computed from.
-pub type Step = Box<dyn FnOnce(Tensor, &mut Backward)>;
+/// Takes the gradients of a layer's results to the values that they were computed from.
+pub type Step = Box<dyn FnOnce(&mut Backward)>;
 
 /// The steps of one stage's forward pass, which own all that its backward pass needs.
 pub struct Recording {
-    /// An input has no step.
+    /// An input has no step, and of a layer's several results only the last has one.
     pub(super) steps: Vec<Option<Step>>,
     pub(super) inputs: Vec<Option<Node>>,
     pub(super) output: Option<Node>,
@@ -49,6 +49,11 @@ impl Sums<'_> {
 }
 
 impl Backward<'_> {
+    /// The whole gradient of `node`, if the output depends on it.
+    pub(super) fn take(&mut self, node: Node) -> Option<Tensor> {
+        self.gradients[node].take()
+    }
+
     /// Adds to the gradient of `node`. `gradient` is not computed for an untracked value.
     pub fn add(&mut self, node: Option<Node>, gradient: impl FnOnce() -> Tensor) {
         let Some(node) = node else { return };
@@ -82,13 +87,7 @@ impl Recording {
     ) -> Vec<Option<Tensor>> {
         let mut backward = Backward { bound, sums, gradients: vec![None; self.steps.len()] };
         backward.add(self.output, || grad);
-        for (node, step) in self.steps.into_iter().enumerate().rev() {
-            if let Some(step) = step
-                && let Some(grad) = backward.gradients[node].take()
-            {
-                step(grad, &mut backward);
-            }
-        }
+        self.steps.into_iter().rev().flatten().for_each(|step| step(&mut backward));
         self.inputs.iter().map(|node| backward.gradients[(*node)?].take()).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! The cost model. Memory is counted exactly, by dry runs. Time is estimated from the work counted.
 
-use lorakiln_shaders::Work;
+use lorakiln_shaders::{Speeds, Work};
 
 /// What one stage costs, at the size and micro-batch being planned.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,11 +37,12 @@ impl Footprint {
     }
 }
 
-/// Round figures for a kind of device. They rank plans, for which only their ratios matter;
-/// `plan --measure` gives real times.
-#[derive(Clone, Copy, Debug)]
+/// What work costs in time. Plans are ranked by round figures for a kind of device, of which only
+/// the ratios matter, so that no plan depends on a measurement.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
     flops: f64,
+    attention: f64,
     memory: f64,
     /// Bytes a second between host and device.
     pub link: f64,
@@ -51,16 +52,38 @@ pub struct Rates {
 
 impl Rates {
     /// A mid-range card on PCIe.
-    pub const GPU: Self =
-        Self { flops: 1e13, memory: 3e11, link: 5e9, kernel_seconds: 2e-5, wait_seconds: 3e-4 };
+    pub const GPU: Self = Self {
+        flops: 1e13,
+        attention: 1e13,
+        memory: 3e11,
+        link: 5e9,
+        kernel_seconds: 2e-5,
+        wait_seconds: 3e-4,
+    };
     /// A four-core desktop.
-    pub const CPU: Self =
-        Self { flops: 2e11, memory: 1e10, link: 1e10, kernel_seconds: 1e-5, wait_seconds: 0.0 };
+    pub const CPU: Self = Self {
+        flops: 2e11,
+        attention: 2e11,
+        memory: 1e10,
+        link: 1e10,
+        kernel_seconds: 1e-5,
+        wait_seconds: 0.0,
+    };
     /// Bytes a second from the mapped file, with converting.
     pub const FILE: f64 = 1.5e9;
 
+    /// These with what the self-check measured. Work in f32 on a card that trains in a narrower
+    /// type `is_portable`, and its attention is taken to reach half of matmul's speed.
+    pub fn measured(self, speeds: Speeds, is_portable: bool) -> Self {
+        let Speeds { portable, products, attention, memory, link, launch } = speeds;
+        let (flops, attention) =
+            if is_portable { (portable, portable / 2.0) } else { (products, attention) };
+        Self { flops, attention, memory, link, kernel_seconds: launch, ..self }
+    }
+
     pub fn seconds(&self, work: Work) -> f64 {
-        let computing = work.flops / self.flops
+        let computing = (work.flops - work.attention_flops) / self.flops
+            + work.attention_flops / self.attention
             + work.touched / self.memory
             + work.kernels as f64 * self.kernel_seconds;
         let waiting = work.moved / self.link

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use lorakiln_shaders::packed::Format;
-use lorakiln_shaders::{DType, Device, Replays, Tensor};
+use lorakiln_shaders::{DType, Device, Replays, Stream, Tensor};
 
 use super::banks::Bank;
 use super::plan::{Home, Plan};
@@ -17,6 +17,8 @@ pub trait Source {
     fn storage(&self, weight: &Weight, types: Types) -> Storage;
     /// Writes the weight as the bytes of its [`Storage::tensor`].
     fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]);
+    /// Shows `reader` those bytes where they lie, if they need no converting. Returns whether it did.
+    fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool;
     /// The bytes of the file that filling reads.
     fn bytes_read(&self, weight: &Weight) -> usize;
     /// Starts bringing weights from the disk, without waiting for them.
@@ -76,13 +78,11 @@ impl<'a> Executor<'a> {
             replays: Replays::default(),
         };
         for (stage, plan) in plan.stages.iter().enumerate() {
-            let home = match plan.weights {
-                Home::Device => Some(device),
-                Home::Host => Some(device.host()),
+            let weights = match plan.weights {
+                Home::Device => Some(executor.brought(stage)),
+                Home::Host => Some(executor.weights(stage).collect()),
                 Home::File => None,
             };
-            let weights =
-                home.map(|home| executor.weights(stage).map(|weight| weight.to(home)).collect());
             executor.held.push(weights);
             tick();
         }
@@ -116,8 +116,48 @@ impl<'a> Executor<'a> {
         weights.map(|(weight, storage)| storage.bytes(weight.form) as u64).sum()
     }
 
+    /// A stage's weights on the device, in order with its kernels.
+    pub(super) fn brought(&self, stage: usize) -> Vec<Tensor> {
+        if self.device.is_cpu() {
+            return self.weights(stage).collect();
+        }
+        let mut room = self.room_for(stage);
+        self.send(stage, &mut room, Stream::Main);
+        room
+    }
+
+    /// Room on the device for a stage's weights. Those that live there are their own room.
+    pub(super) fn room_for(&self, stage: usize) -> Vec<Tensor> {
+        if self.plan.stages[stage].weights == Home::Device && stage < self.held.len() {
+            return self.weights(stage).collect();
+        }
+        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
+        weights
+            .map(|(weight, storage)| storage.tensor(weight.form))
+            .map(|(shape, dtype)| Tensor::empty(self.device, &shape, dtype))
+            .collect()
+    }
+
+    /// Starts copying a stage's weights into their room: straight from the mapped file, where that
+    /// has them as the device wants them.
+    pub(super) fn send(&self, stage: usize, room: &mut [Tensor], stream: Stream) {
+        if let Some(Some(held)) = self.held.get(stage) {
+            return room.iter_mut().zip(held).for_each(|(room, own)| room.fill_from(own, stream));
+        }
+        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
+        for (room, (weight, storage)) in room.iter_mut().zip(weights) {
+            // A dry run allows for the copy on the host that converting takes, and opens no file.
+            let mut fill = |bytes: &[u8]| room.fill_with(bytes, stream);
+            if !self.device.is_dry() && self.source.lend(weight, *storage, &mut fill) {
+                self.count_read(weight);
+            } else {
+                room.fill_from(&self.read(weight, *storage), stream);
+            }
+        }
+    }
+
     /// A stage's weights one by one, from wherever they wait.
-    pub(super) fn weights(&self, stage: usize) -> impl Iterator<Item = Tensor> {
+    fn weights(&self, stage: usize) -> impl Iterator<Item = Tensor> {
         let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
         weights.enumerate().map(move |(index, (weight, storage))| match self.held.get(stage) {
             Some(Some(held)) => held[index].clone(),
@@ -131,8 +171,12 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn read(&self, weight: &Weight, storage: Storage) -> Tensor {
+    fn count_read(&self, weight: &Weight) {
         self.bytes_read.update(|bytes| bytes + self.source.bytes_read(weight) as u64);
+    }
+
+    fn read(&self, weight: &Weight, storage: Storage) -> Tensor {
+        self.count_read(weight);
         let ((shape, dtype), size) = (storage.tensor(weight.form), storage.bytes(weight.form));
         let fill = |bytes: &mut [u8]| self.source.fill(weight, storage, &mut bytes[..size]);
         Tensor::from_bytes(self.device.host(), &shape, dtype, fill)

@@ -61,15 +61,6 @@ impl Plan {
         }
     }
 
-    /// Whether a pass copies nothing to or from the device.
-    pub fn copies_nothing(&self) -> bool {
-        self.stages.iter().all(|stage| {
-            stage.weights == Home::Device
-                && stage.activations != Activations::Offload
-                && !stage.stream_adapters
-        })
-    }
-
     pub fn count(&self, matches: impl Fn(&StagePlan) -> bool) -> usize {
         self.stages.iter().filter(|stage| matches(stage)).count()
     }

@@ -86,30 +86,21 @@ impl<'a> Run<'a> {
         aims: Tensor,
         dropouts: &[Dropout],
     ) -> Result<Tensor, DeviceError> {
-        let Executor { device, plan, replays, .. } = self.executor;
+        let Executor { device, replays, .. } = self.executor;
         // They are sent even where nothing is dropped, so that a rehearsal need not know.
         let seeds = Vec::from_iter(dropouts.iter().map(|own| own.seed as f32));
         let (seeds, rates) =
             (Tensor::from_values(device, &[seeds.len()], DType::F32, &seeds), dropouts[0].rates);
         self.dropout = (rates != [0.0; 3]).then(|| (seeds.clone(), rates));
-        // The CPU writes only to tensors that have one owner, and has no launches to record.
-        let is_lora = self.lora.is_some_and(|lora| lora.adapters.tuned.is_empty());
-        let uses = (is_lora && plan.copies_nothing() && !device.is_cpu()).then(|| {
-            let banks =
-                self.banks.iter().flat_map(|bank| bank.gradient.iter().chain([&bank.values]));
-            inputs.iter().chain([&aims, &seeds]).chain(banks).cloned().collect::<Vec<_>>()
-        });
-        let mut pass = |inputs, aims: Tensor| {
+        let banks = self.banks.iter().flat_map(|bank| bank.gradient.iter().chain([&bank.values]));
+        let uses = inputs.iter().chain([&aims, &seeds]).chain(banks).cloned().collect();
+        let out = replays.run(device, uses, || {
             let (mut outputs, saved) = self.forward(inputs);
             let out = outputs.remove(0);
             let grad = pointwise::loss_gradient(&out, &aims);
             drop(aims);
             self.backward(saved, grad).map(|()| out)
-        };
-        let out = match uses {
-            Some(uses) => replays.run(device, &uses, || pass(inputs.clone(), aims.clone())),
-            None => pass(inputs, aims),
-        };
+        });
         self.dropout = None;
         out
     }

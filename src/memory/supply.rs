@@ -1,6 +1,6 @@
 //! Brings each stage's frozen weights, and its offloaded inputs, to the device when a pass needs them.
 
-use lorakiln_shaders::Tensor;
+use lorakiln_shaders::{Stream, Tensor};
 
 use super::executor::Executor;
 use super::plan::Home;
@@ -25,7 +25,7 @@ impl<'a> Supply<'a> {
         Self { executor, coming: order.rev().filter(needs_sending).collect(), ahead: None }
     }
 
-    /// Whether the device will be waited for before `stage`, and copies may then run beside it.
+    /// Whether the two streams will be joined before `stage`, and copies may then run beside it.
     pub fn overlaps(&self, stage: usize) -> bool {
         self.executor.plan.overlap && self.coming.last().is_some_and(|(next, _)| *next == stage)
     }
@@ -49,41 +49,34 @@ impl<'a> Supply<'a> {
             // With a second slot, the next stage is read during this one, so the disk is two ahead.
             later.nth(overlaps.into()).into_iter().for_each(|stage| executor.read_ahead(stage));
         }
-        let send_now =
-            || executor.weights(stage).chain(parked).map(|tensor| tensor.to(device)).collect();
+        let send_now = || {
+            executor
+                .brought(stage)
+                .into_iter()
+                .chain(parked.into_iter().map(|own| own.to(device)))
+                .collect()
+        };
         let mut weights: Vec<_> = self.ahead.take_if(|_| overlaps).unwrap_or_else(send_now);
         let inputs = weights.split_off(executor.model.stages[stage].weights.len());
         if overlaps {
-            // After this wait everything has arrived, and no queued kernel still uses freed memory,
-            // so the second slot may be filled from another stream. A failure stays with the device.
-            device.sync().ok();
+            // Past this, kernels find that everything has arrived, and copies that no kernel still
+            // uses freed memory. So the second slot may be filled while this stage computes.
+            device.join_streams();
         }
         let Some((next, parked)) = self.coming.last().filter(|_| overlaps) else {
             return compute(&weights, inputs);
         };
 
-        let mut slot = self.room_for_weights(*next);
+        let mut slot = executor.room_for(*next);
+        let count = slot.len();
         slot.extend(parked.iter().map(|input| Tensor::empty(device, input.shape(), input.dtype())));
         let result = compute(&weights, inputs);
-        for (room, tensor) in
-            slot.iter_mut().zip(executor.weights(*next).chain(parked.iter().cloned()))
-        {
-            room.upload_aside(&tensor);
-        }
+        executor.send(*next, &mut slot[..count], Stream::Aside);
+        slot[count..]
+            .iter_mut()
+            .zip(parked)
+            .for_each(|(room, own)| room.fill_from(own, Stream::Aside));
         self.ahead = Some(slot);
         result
-    }
-
-    /// Weights that live on the device are their own room.
-    fn room_for_weights(&self, stage: usize) -> Vec<Tensor> {
-        let Executor { device, plan, model, .. } = *self.executor;
-        if plan.stages[stage].weights == Home::Device {
-            return self.executor.weights(stage).collect();
-        }
-        let weights = model.stages[stage].weights.iter().zip(&self.executor.storage[stage]);
-        weights
-            .map(|(weight, storage)| storage.tensor(weight.form))
-            .map(|(shape, dtype)| Tensor::empty(device, &shape, dtype))
-            .collect()
     }
 }

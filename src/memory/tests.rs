@@ -183,6 +183,31 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
     assert!(work.launches <= 6 && work.waits == 2, "{work:?}");
 }
 
+/// Copies cut the step into many graphs, and are still made at every step.
+#[test]
+fn a_streamed_step_is_replayed_with_the_same_gradient_in_fewer_launches() {
+    let Some(gpu) = gpu() else { return };
+    let device = open(&gpu, 32 * MIB);
+    device.card().unwrap().turn_on(lorakiln_shaders::Path::Replay);
+    let stage =
+        StagePlan { activations: Activations::Offload, weights: Home::Host, stream_adapters: true };
+    let plan =
+        Plan { stages: vec![stage; TINY.stages()], overlap: true, ..Plan::roomy(TINY.stages(), 1) };
+    let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, &device, &|| ());
+    let values = Vec::from_iter(
+        normal(&mut generator(1, "lora", &[]), TINY.adapters.len()).iter().map(|own| 0.1 * own),
+    );
+    let launches = Vec::from_iter(TINY.examples(&[[16, 16]; 3]).chunks(1).map(|example| {
+        let (lora, mut slopes) =
+            (Lora { adapters: &TINY.adapters, values: &values }, values.clone());
+        device.take_work();
+        Gradient::of(&passes, lora, example, &mut LossScale::default(), &mut slopes).unwrap();
+        assert!(distance(&slopes, &TINY.plain_gradient(example)) < 1e-4);
+        device.take_work().launches
+    }));
+    assert!(4 * launches[2] < launches[0], "{launches:?}");
+}
+
 #[test]
 fn with_dropout_the_gradient_is_still_the_slope_of_the_loss() {
     let mut examples = TINY.examples(&[[16, 16], [16, 16]]);

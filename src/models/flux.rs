@@ -57,11 +57,8 @@ impl FluxConfig {
     /// From noisy patches to their velocity, given `tokens` of text, whose padding may be `masked`.
     pub(super) fn model(&self, tokens: usize, masked: bool) -> Model {
         use Role::{Context, Guidance, Latents, Mask, Pooled, Time, Turns};
-        let (mut model, [latents, time, guidance, pooled, text, turns, mask]) = Model::new(
-            Part::Denoiser,
-            [Latents, Time, Guidance, Pooled, Context, Turns, Mask],
-            [self.head_size()],
-        );
+        let (mut model, [latents, time, guidance, pooled, text, turns, mask]) =
+            Model::new(Part::Denoiser, [Latents, Time, Guidance, Pooled, Context, Turns, Mask]);
         let (width, mixer) = (self.width(), Mixer { heads: self.heads, masked });
         let summary = self.summary(&mut model, [time, guidance, pooled]);
         let mut linear = |path: &str, x: Value, inputs: usize| {
@@ -224,11 +221,11 @@ impl Projections {
 
     fn forward(&self, pass: &Pass, x: Var) -> [Var; 3] {
         let heads = [x.shape().iter().product::<usize>() / self.head_size, self.head_size];
-        let [q, k] = [0, 1].map(|i| {
-            let by_head = pass.reshape(self.qkv[i].forward(pass, x.clone()), &heads);
-            pass.reshape(self.norms[i].forward(pass, by_head), x.shape())
-        });
-        [q, k, self.qkv[2].forward(pass, x)]
+        let shape = x.shape().to_vec();
+        let [q, k, v] = Linear::each(self.qkv, pass, x);
+        let [q, k] = [(q, self.norms[0]), (k, self.norms[1])]
+            .map(|(x, norm)| pass.reshape(norm.forward(pass, pass.reshape(x, &heads)), &shape));
+        [q, k, v]
     }
 }
 

@@ -53,19 +53,12 @@ pub struct Model {
     pub stages: Vec<Stage>,
     /// A model that is trained has one.
     pub outputs: Vec<(Role, Value)>,
-    /// The attention head sizes that it uses, for the self-check.
-    pub head_sizes: Vec<usize>,
 }
 
 impl Model {
     /// An empty model, and its inputs.
-    pub(super) fn new<const N: usize>(
-        part: Part,
-        inputs: [Role; N],
-        head_sizes: impl IntoIterator<Item = usize>,
-    ) -> (Self, [Value; N]) {
-        let (inputs, head_sizes) = (inputs.into(), head_sizes.into_iter().collect());
-        let model = Self { part, inputs, stages: Vec::new(), outputs: Vec::new(), head_sizes };
+    pub(super) fn new<const N: usize>(part: Part, inputs: [Role; N]) -> (Self, [Value; N]) {
+        let model = Self { part, inputs: inputs.into(), stages: Vec::new(), outputs: Vec::new() };
         (model, std::array::from_fn(|value| value))
     }
 
@@ -123,7 +116,6 @@ impl Model {
         });
         self.inputs.extend(first.inputs);
         self.stages.splice(0..0, first.stages);
-        self.head_sizes.extend(first.head_sizes);
         self.pruned()
     }
 

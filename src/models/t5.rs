@@ -111,7 +111,7 @@ impl Attention {
 
     fn forward(&self, pass: &Pass, [x, distances]: [Var; 2]) -> Var {
         let h = self.norm.forward(pass, x.clone());
-        let [q, k, v] = self.qkv.map(|linear| linear.forward(pass, h.clone()));
+        let [q, k, v] = Linear::each(self.qkv, pass, h);
         // T5 does not divide its scores by √D.
         let q = pass.scale((self.head_size as f32).sqrt(), q);
         pass.add(

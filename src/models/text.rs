@@ -98,12 +98,8 @@ impl TextConfig {
     /// lead to neither.
     pub(super) fn model(&self, family: Family) -> Model {
         let [first, second, t5] = [Part::Clip(0), Part::Clip(1), Part::T5].map(Role::Words);
-        let heads = self.clips.iter().map(|clip| clip.width / clip.heads);
-        let (mut model, [first, second, ends, pieces, distances]) = Model::new(
-            Part::Clip(0),
-            [first, second, Role::Ends, t5, Role::Distances],
-            heads.chain(self.t5.as_ref().map(|t5| t5.head_size)),
-        );
+        let (mut model, [first, second, ends, pieces, distances]) =
+            Model::new(Part::Clip(0), [first, second, Role::Ends, t5, Role::Distances]);
         let (clip, runs) = (&self.clips[0], self.runs);
         let states = clip.layers(&mut model, first);
         let from_end = |states: &[Value], place: usize| states[states.len() - place];

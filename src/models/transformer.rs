@@ -19,13 +19,15 @@ impl Attention {
 
     /// `x`, [B, …, C], attends to `context`, or else to itself. The result is added to `residual`.
     pub fn onto(&self, pass: &Pass, x: Var, context: Option<Var>, residual: Var) -> Var {
-        let context = context.unwrap_or_else(|| x.clone());
         let [to_q, to_k, to_v] = self.qkv;
-        let qkv = [
-            to_q.forward(pass, x),
-            to_k.forward(pass, context.clone()),
-            to_v.forward(pass, context),
-        ];
+        let qkv = match context {
+            None => Linear::each(self.qkv, pass, x),
+            Some(context) => {
+                let q = to_q.forward(pass, x);
+                let [k, v] = Linear::each([to_k, to_v], pass, context);
+                [q, k, v]
+            }
+        };
         self.out.onto(pass, pass.attend(qkv, self.heads, self.causal, None), residual)
     }
 }

@@ -100,9 +100,8 @@ impl UnetConfig {
     /// From noisy latents, [B, H, W, C], to the prediction.
     pub(super) fn model(&self) -> Model {
         use Role::{Context, Geometry, Latents, Pooled, Time};
-        let head_sizes = self.widths.iter().zip(&self.heads).map(|(width, heads)| width / heads);
         let (mut model, [latents, time, text, pooled, geometry]) =
-            Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Geometry], head_sizes);
+            Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Geometry]);
         let (base, last) = (self.widths[0], self.widths.len() - 1);
         let time = self.summary(&mut model, [time, pooled, geometry]);
         let x = model.stage(

@@ -41,7 +41,7 @@ impl VaeConfig {
 
     /// From pixels [1, H, W, 3] in −1…1 to each cell's means, then its log variances.
     pub fn encoder(&self) -> Model {
-        let (mut model, [pixels]) = Model::new(Part::Vae, [Role::Pixels], [self.widest()]);
+        let (mut model, [pixels]) = Model::new(Part::Vae, [Role::Pixels]);
         let mut width = self.widths[0];
         let mut x = model.stage(
             "encoder",
@@ -83,7 +83,7 @@ impl VaeConfig {
 
     /// From unscaled latents [1, h, w, C] to pixels.
     pub fn decoder(&self) -> Model {
-        let (mut model, [latents]) = Model::new(Part::Vae, [Role::Latents], [self.widest()]);
+        let (mut model, [latents]) = Model::new(Part::Vae, [Role::Latents]);
         let (channels, mut width) = (self.channels, self.widest());
         let x = model.stage(
             "",

@@ -54,6 +54,10 @@ impl Source for Current<'_> {
         release(self.tuned.bytes(self.values, range));
     }
 
+    fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
+        self.tuned.range(weight).is_none() && self.checkpoint.lend(weight, storage, reader)
+    }
+
     fn bytes_read(&self, weight: &Weight) -> usize {
         self.tuned.range(weight).map_or_else(|| self.checkpoint.bytes_read(weight), |_| 0)
     }

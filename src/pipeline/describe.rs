@@ -54,6 +54,7 @@ impl Placement {
             steps,
             batch: request.workload.batch,
             micro_batch: self.phase(Task::Train).plan.micro_batch,
+            seconds: None,
             description,
             stages: self.stages(&request.workload),
         }

@@ -14,12 +14,11 @@ mod target;
 mod workload;
 
 pub use inputs::{Question, Text};
+pub use phases::Phase;
 pub use placement::{Caps, Placement, Request};
 pub use proof::whole_step;
 pub use resident::Resident;
 pub use session::Session;
 pub use spill::{Lists, Spill};
-pub use target::Room;
-#[cfg(test)]
-pub use target::Target;
+pub use target::{Room, Target};
 pub use workload::{Task, Workload};

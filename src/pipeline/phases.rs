@@ -1,8 +1,9 @@
 //! Plans a workload's tasks, by giving the planner what dry runs of them cost.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 
-use lorakiln_shaders::{DType, DeviceError};
+use lorakiln_shaders::{DType, Device, DeviceError, Speeds, Variant};
 use rayon::prelude::*;
 
 use super::spill::Spill;
@@ -90,6 +91,26 @@ impl Workload<'_> {
         target.room_for(footprint(phases), self.fixed(spill(phases)))
     }
 
+    /// The variants of kernels that the phases launch on a GPU, at any of their sizes.
+    pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
+        let uses = self.tasks.iter().zip(phases).filter(|_| !target.is_cpu());
+        let uses =
+            uses.flat_map(|((_, sizes), phase)| sizes.iter().map(move |size| (phase, *size)));
+        let of = |(phase, size): (&Phase, Size)| {
+            let device = target.dry();
+            device
+                .variants(|| drop(self.measure_at(phase.task, size, target, &phase.plan, &device)))
+        };
+        Vec::from_iter(uses).into_par_iter().flat_map_iter(of).collect()
+    }
+
+    /// The seconds of one pass of a phase at its largest size, or of one step, at measured speeds.
+    pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
+        let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
+        let target = Target { rates, ..target.clone() };
+        self.measure(phase.task, &[phase.largest], &target, &phase.plan).0.seconds
+    }
+
     /// Plans for the largest picture, then checks the others, and plans again for any that fails.
     fn plan_task(
         &self,
@@ -146,7 +167,7 @@ impl Workload<'_> {
                 .into_iter()
                 .chain(bytes.filter_map(|bytes| Some(limit?(bytes))))
                 .collect(),
-            rates: target.rates(),
+            rates: target.rates,
             overlaps: target.overlaps,
             device_optimizer: self.device_optimizer && task == Task::Train && !target.shared,
             costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
@@ -163,7 +184,8 @@ impl Workload<'_> {
         plan: &Plan,
     ) -> (Footprint, Size) {
         let at = |size: &Size| {
-            self.measure_at(task, *size, target, plan).unwrap_or(Footprint::IMPOSSIBLE)
+            self.measure_at(task, *size, target, plan, &target.dry())
+                .unwrap_or(Footprint::IMPOSSIBLE)
         };
         let each: Vec<_> = sizes.par_iter().map(at).collect();
         let largest =
@@ -180,16 +202,16 @@ impl Workload<'_> {
         size: Size,
         target: &Target,
         plan: &Plan,
+        device: &Device,
     ) -> Result<Footprint, DeviceError> {
-        let device = target.dry();
-        let passes = self.load(task, self.types(task, target), plan, &device, &|| ());
+        let passes = self.load(task, self.types(task, target), plan, device, &|| ());
         let (loading, is_full) = (device.take_work(), !self.adapters.tuned.is_empty());
         self.rehearse(task, &passes, size, plan.micro_batch, &mut [])?;
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
-        let seconds = target.rates().seconds(device.take_work()) * passes_in_step as f64;
+        let seconds = target.rates.seconds(device.take_work()) * passes_in_step as f64;
         // A full fine-tune's weights change, so each step loads them again.
         let seconds = seconds
-            + if is_full && task == Task::Train { target.rates().seconds(loading) } else { 0.0 };
+            + if is_full && task == Task::Train { target.rates.seconds(loading) } else { 0.0 };
         let read = passes.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
             self.rehearse(task, &passes, size, 1, &mut [])?;
@@ -216,7 +238,7 @@ impl Workload<'_> {
         let (ticks, held) = (RefCell::new(Vec::new()), Cell::new(0));
         let tick = || {
             let kept = device.in_use().saturating_sub(held.replace(device.in_use()));
-            ticks.borrow_mut().push((kept, target.rates().seconds(device.take_work())));
+            ticks.borrow_mut().push((kept, target.rates.seconds(device.take_work())));
         };
         let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
         let passes = self.load(task, types, &plan, &device, &tick);

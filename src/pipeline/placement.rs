@@ -14,8 +14,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 
 /// What cuBLASLt and recorded launches are allowed, on the device and on the host alike. The driver
-/// gives them their memory, so they are used only where this much is left over.
-const EXTRAS: u64 = 1024 * MIB;
+/// gives them their memory, outside the arena.
+const EXTRAS: u64 = 512 * MIB;
+/// On CUDA that much is set aside for them, unless the plan would then be slower by more than this.
+const WORTH_EXTRAS: f64 = 1.05;
 
 /// What failures have taught about memory, beyond what the drivers say.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -216,31 +218,49 @@ impl<'a> Request<'a> {
         };
         let (room, phases) =
             if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
-        let usage = self.workload.room_for(target, &phases);
-        let wanted = |path| adapter.as_ref().is_some_and(|gpu| gpu.wants(path));
-        let ample = Room { vram: usage.vram + EXTRAS, ram: usage.ram + EXTRAS };
-        let extras = !self.plain
-            && !target.is_cpu()
-            && wanted(Path::Replay)
-            && self.workload.adapters.tuned.is_empty()
-            && ample.min(room) == ample
-            && phases.iter().any(|phase| phase.task == Task::Train && phase.plan.copies_nothing());
-        let paths = [(Path::UNITS, wanted(Path::ProductUnits)), (Path::EXTRAS, extras)];
+        let is_wanted = |path: &Path| adapter.as_ref().is_some_and(|gpu| gpu.wants(*path));
+        let with_extras =
+            adapter.as_ref().and_then(|gpu| self.with_extras(gpu, target, room, &phases));
+        let extras = if with_extras.is_some() { EXTRAS } else { 0 };
+        let paths = Path::ALL.into_iter().filter(is_wanted);
+        let paths = paths.filter(|path| extras > 0 || !Path::EXTRAS.contains(path)).collect();
+        let phases = with_extras.unwrap_or(phases);
+        let Room { vram, ram } = self.workload.room_for(target, &phases);
         Some(Placement {
             adapter,
             device,
             target: target.clone(),
             phases,
             room,
-            usage: if extras { ample } else { usage },
-            paths: paths
-                .into_iter()
-                .filter(|(_, wanted)| *wanted)
-                .flat_map(|(paths, _)| paths)
-                .collect(),
+            usage: Room { vram: vram + extras, ram: ram + extras },
+            paths,
             driver_bytes: 0,
             passed_over: None,
         })
+    }
+
+    /// Plans that leave room for [`EXTRAS`], if training is to have them. `best` leaves none aside.
+    fn with_extras(
+        &self,
+        gpu: &Adapter,
+        target: &Target,
+        room: Room,
+        best: &[Phase],
+    ) -> Option<Vec<Phase>> {
+        let step = |phases: &[Phase]| {
+            Some(phases.iter().find(|own| own.task == Task::Train)?.footprint.seconds)
+        };
+        let fastest = step(best).filter(|_| !self.plain && gpu.wants(Path::Replay))?;
+        let rest =
+            Room { vram: room.vram.saturating_sub(EXTRAS), ram: room.ram.saturating_sub(EXTRAS) };
+        let (usage, is_cuda) =
+            (self.workload.room_for(target, best), gpu.name.backend == Backend::Cuda);
+        if usage.min(rest) == usage || is_cuda && gpu.insists_on(Path::Replay) {
+            return Some(best.into());
+        }
+        // Elsewhere there is no library, and a recording saves too little.
+        let phases = is_cuda.then(|| self.workload.plan(target, rest))??;
+        (step(&phases)? <= WORTH_EXTRAS * fastest).then_some(phases)
     }
 
     fn fall_back(&self, full: Option<(Option<Adapter>, Target, Room)>) -> Result<Placement> {

@@ -10,7 +10,7 @@ use super::placement::{Caps, Placement, Request};
 use super::target::Room;
 use super::workload::Task;
 use crate::config::{DeviceName, Precision};
-use crate::device;
+use crate::device::{Checker, Demands, Records};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 
@@ -64,10 +64,17 @@ impl<'a> Session<'a> {
         let is_full = !session.request.workload.adapters.tuned.is_empty();
         let step = training.map(|&Phase { types, .. }| {
             let name = format!("{family:?} {types:?}{}", if is_full { " full" } else { "" });
-            (name, move || super::whole_step(family, is_full, device, types))
+            (name, Box::new(move || super::whole_step(family, is_full, device, types)) as _)
         });
-        let step = step.as_ref().map(|(name, step)| (&**name, step as _));
-        match device::check(adapter.as_ref(), device, &needs, step, session.request.report) {
+        let variants = session.request.workload.variants(target, phases);
+        let demands =
+            Demands { dtype: target.dtype, needs, steps: step.into_iter().collect(), variants };
+        let (count, report) = (Cell::new(0), session.request.report);
+        let tick =
+            || report(Event::progress("checking kernels", count.replace(count.get() + 1) + 1, 0));
+        let checker = Checker::new(adapter.as_ref(), device, Records::Used, &tick);
+        let verdict = checker.check(demands, &|rejected| report(Event::notice(rejected)));
+        match verdict {
             Ok(()) => Ok(session),
             Err(Fault::Failed { error, .. }) => Err(from_device(error)),
             Err(fault) => {
@@ -77,14 +84,12 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// For rehearsals, whose values are ignored. Every path is on, as it would be after a pass.
+    /// For rehearsals, whose values are ignored. The paths are chosen as for a run where that can
+    /// be done, and are otherwise all on.
     pub fn for_rehearsal(request: Request<'a>, placement: Placement) -> Result<Self> {
         let session = Self::unchecked(request, placement)?;
-        let Placement { device, paths, .. } = &session.placement;
-        device
-            .card()
-            .into_iter()
-            .for_each(|card| paths.iter().for_each(|path| card.turn_on(*path)));
+        let Placement { adapter, device, paths, target, .. } = &session.placement;
+        Checker::new(adapter.as_ref(), device, Records::Read, &|| ()).rehearse(target.dtype, paths);
         Ok(session)
     }
 

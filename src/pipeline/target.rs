@@ -1,6 +1,6 @@
 //! All that planning needs to know of a device, which need not exist.
 
-use lorakiln_shaders::{Card, DType, Device, check};
+use lorakiln_shaders::{Card, DType, Device, Path, check};
 use serde::{Deserialize, Serialize};
 
 use crate::config::size::MIB;
@@ -46,7 +46,10 @@ pub struct Target {
     /// The denoiser's type.
     pub dtype: DType,
     pub dtypes: Vec<DType>,
+    /// Those that its matrix units take.
+    pub on_units: Vec<DType>,
     pub largest_buffer: u64,
+    pub rates: Rates,
     /// Whether its memory is the host's.
     pub shared: bool,
     /// Whether it can copy while it computes.
@@ -60,7 +63,9 @@ impl Target {
             name: DeviceName::CPU,
             dtype,
             dtypes: DType::ALL.into(),
+            on_units: Vec::new(),
             largest_buffer: u64::MAX,
+            rates: Rates::CPU,
             shared: true,
             overlaps: false,
         }
@@ -72,7 +77,14 @@ impl Target {
             DeviceName { backend: Backend::Vulkan, index: 0 },
             precision.dtype().unwrap_or(DType::F16),
         );
-        Self { name, dtype, largest_buffer: 1 << 31, shared: false, ..Self::cpu(precision) }
+        Self {
+            name,
+            dtype,
+            largest_buffer: 1 << 31,
+            rates: Rates::GPU,
+            shared: false,
+            ..Self::cpu(precision)
+        }
     }
 
     /// An adapter, exactly if it is open as `card`.
@@ -86,20 +98,27 @@ impl Target {
                 format!("use --precision {best}"),
             ));
         }
+        let units = card.filter(|_| adapter.wants(Path::ProductUnits));
+        let is_on_units =
+            |dtype: &DType| units.is_some_and(|card| card.offers(Path::ProductUnits, *dtype));
         Ok(Self {
             name: adapter.name,
             dtype,
+            on_units: dtypes.iter().copied().filter(is_on_units).collect(),
             dtypes,
+            rates: Rates::GPU,
             largest_buffer: card.map_or(adapter.largest_buffer, Card::largest_buffer),
             shared: adapter.kind != Kind::Discrete,
             overlaps: adapter.name.backend == Backend::Cuda && adapter.kind == Kind::Discrete,
         })
     }
 
-    /// With bf16 as the automatic choice, where there is any: FLUX was made in it.
+    /// With bf16 as the automatic choice for FLUX, which was made in it, unless that would leave
+    /// matrix units idle that take f16.
     pub fn suiting(self, family: Family, precision: Precision) -> Self {
         let wants_range = family == Family::Flux && precision == Precision::Auto;
-        if wants_range && self.dtypes.contains(&DType::BF16) {
+        let usable = if self.on_units.is_empty() { &self.dtypes } else { &self.on_units };
+        if wants_range && usable.contains(&DType::BF16) {
             Self { dtype: DType::BF16, ..self }
         } else {
             self
@@ -112,10 +131,6 @@ impl Target {
 
     pub fn dry(&self) -> Device {
         if self.is_cpu() { Device::dry_cpu() } else { Device::dry_gpu(self.largest_buffer) }
-    }
-
-    pub fn rates(&self) -> Rates {
-        if self.is_cpu() { Rates::CPU } else { Rates::GPU }
     }
 
     pub fn precision(&self) -> Precision {
@@ -153,5 +168,20 @@ impl Target {
     fn overhead(&self, fixed: u64) -> u64 {
         let threads = THREAD * rayon::current_num_threads() as u64;
         PROGRAM + fixed + if self.is_cpu() { threads } else { DRIVER }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flux_takes_bf16_unless_only_f16_has_matrix_units() {
+        use DType::{BF16, F16};
+        for (on_units, expected) in [(vec![F16, BF16], BF16), (vec![F16], F16), (vec![], BF16)] {
+            let target = Target { on_units, ..Target::imagined(Precision::Auto) };
+            assert_eq!(target.clone().suiting(Family::Sdxl, Precision::Auto).dtype, F16);
+            assert_eq!(target.suiting(Family::Flux, Precision::Auto).dtype, expected);
+        }
     }
 }

@@ -97,12 +97,10 @@ impl<'a> Workload<'a> {
                         dtype,
                         weights,
                         formats: Vec::new(),
-                        head_sizes: Vec::new(),
                         paths: paths.to_vec(),
                     }),
                 };
                 include(&mut needs.formats, format);
-                include(&mut needs.head_sizes, model.head_sizes.iter().copied());
             }
         }
         all

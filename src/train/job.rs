@@ -303,7 +303,15 @@ impl Job {
             (missing > 0)
                 .then(|| format!("First the model draws {}.", plural(missing, "class picture"))),
         );
-        placement.forecast(request, self.steps(), about)
+        let mut forecast = placement.forecast(request, self.steps(), about);
+        if let Some([step, whole]) = self.estimate(&request.workload, placement) {
+            forecast.seconds = Some(whole);
+            forecast.description.push(format!(
+                "At the speeds that the self-check measured, a step takes about {step:.2} s and the run about {:.2} hours.",
+                whole / 3600.0
+            ));
+        }
+        forecast
     }
 
     fn describe_whole(&self) -> String {

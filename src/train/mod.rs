@@ -2,6 +2,7 @@
 
 mod claim;
 mod draw;
+mod duration;
 mod encodings;
 mod examples;
 mod full;

@@ -55,13 +55,7 @@ impl Source for Checkpoint {
                 fill_kernel(stored, [outputs, inputs], dtype, bytes)
             }
             _ => {
-                let is_as_stored = match (&stored.kind, storage) {
-                    (Kind::Float(own), Storage::Plain(dtype)) => {
-                        *own == dtype && stored.scale == 1.0
-                    }
-                    (own, Storage::Packed { format, .. }) => own.block() == format.block(),
-                    _ => false,
-                };
+                let is_as_stored = is_as_stored(stored, storage);
                 let (source, piece) =
                     (stored.bytes(), stored.kind.bytes(PIECE).expect("whole blocks"));
                 let pieces = source
@@ -74,6 +68,12 @@ impl Source for Checkpoint {
             }
         }
         stored.release();
+    }
+
+    fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
+        let is_kernel = matches!(weight.form, Form::Kernel { .. });
+        let stored = self.stored(weight).filter(|own| !is_kernel && is_as_stored(own, storage));
+        stored.inspect(|own| reader(&own.bytes())).map(Stored::release).is_some()
     }
 
     fn bytes_read(&self, weight: &Weight) -> usize {
@@ -112,6 +112,14 @@ impl Checkpoint {
             }
         }
         squares.into_iter().map(|sum| sum.sqrt() as f32).collect()
+    }
+}
+
+fn is_as_stored(stored: &Stored, storage: Storage) -> bool {
+    match (&stored.kind, storage) {
+        (Kind::Float(own), Storage::Plain(dtype)) => *own == dtype && stored.scale == 1.0,
+        (own, Storage::Packed { format, .. }) => own.block() == format.block(),
+        _ => false,
     }
 }
 

@@ -7,8 +7,9 @@ mod cpu;
 mod gpu;
 pub(crate) mod reference;
 
+pub(crate) use self::gpu::path;
 use crate::device::Engine;
-use crate::{DType, Tensor};
+use crate::{DType, Tensor, Variant};
 
 /// Scores at or below this count as masked. A query with every key masked gives zeros.
 const MASKED: f32 = -1e30;
@@ -61,6 +62,7 @@ impl Attention {
         let mut out = self.q.empty_like();
         let mut log_sums =
             Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
+        self.count(false);
         match device.run("attention", 2 * sizes.flops(), self.touched()).engine {
             Engine::Cpu => cpu::forward(self, &mut out, &mut log_sums),
             Engine::Gpu(card) => gpu::forward(card, self, &out, &log_sums),
@@ -76,15 +78,28 @@ impl Attention {
         let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
         let summaries =
             Tensor::empty(device, &[self.bias_len() + 2 * attended.log_sums.count()], DType::F32);
+        self.count(true);
         match device
             .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.touched())
             .engine
         {
             Engine::Cpu => cpu::backward(self, attended, grad, &mut gradients),
-            Engine::Gpu(card) => gpu::backward(card, self, attended, grad, &summaries, &gradients),
+            Engine::Gpu(card) => {
+                let (summaries, results) = (&summaries, &gradients);
+                gpu::backward(card, self, &gpu::Gradient { attended, grad, summaries, results })
+            }
             Engine::Idle => {}
         }
         gradients
+    }
+
+    /// Tells the device of the variant, and of attention's share of the arithmetic.
+    fn count(&self, backward: bool) {
+        let (sizes, device) = (self.sizes(), self.q.device());
+        let (dtype, biased) = (self.q.dtype(), self.bias.is_some());
+        device.note(Variant::Attention { dtype, head_size: sizes.head_size, biased, backward });
+        let products = if backward { 5 } else { 2 };
+        device.tally(|work| work.attention_flops += (products * sizes.flops()) as f64);
     }
 
     fn sizes(&self) -> Sizes {

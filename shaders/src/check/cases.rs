@@ -11,7 +11,7 @@ use crate::optimizer::{self, AdamW};
 use crate::packed::{self, Format};
 use crate::pointwise::{self, Activation};
 use crate::product::{self, Convolution, Matrix, Product};
-use crate::{DType, Replays, Tensor, layout, scaling};
+use crate::{DType, Tensor, layout, scaling};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionCase {
@@ -252,25 +252,6 @@ impl Trial<'_> {
             x
         });
         self.compare_values("dropout", &ours, &plain.values())
-    }
-
-    /// Work that is seen, recorded and then replayed twice, each time on new values.
-    pub fn replay(&self) -> Result<(), Fault> {
-        let (replays, mut sum) =
-            (Replays::default(), pointwise::zeros(self.device, &[9, 9], DType::F32));
-        let mut plain_sum: Option<Plain<2>> = None;
-        for _ in 0..4 {
-            let (x, plain_x) = self.input([9, 40]);
-            let out = replays.run(self.device, std::slice::from_ref(&x), || {
-                let doubled = pointwise::add(&x, &x);
-                Product::new(Matrix::of(&doubled), Matrix::of(&x).t()).add_to(&mut sum, 0);
-                pointwise::add(&doubled, &x)
-            });
-            let product = plain_x.clone().matmul(plain_x.clone().transpose()) * 2.0;
-            plain_sum = plain_sum.into_iter().chain([product]).reduce(|a, b| a + b);
-            self.compare("a replayed result", &out, Some(plain_x * 3.0))?;
-        }
-        self.compare("a replayed sum", &sum, plain_sum)
     }
 
     /// The last axis is even.

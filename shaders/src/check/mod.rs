@@ -3,24 +3,34 @@
 //! Drivers have returned wrong gradients without a word, so no path is used before it has passed.
 
 mod cases;
+pub mod heavy;
+mod streams;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod translation;
 mod trial;
+mod tuning;
+mod variants;
 
 use std::fmt;
 
 use self::cases::AttentionCase;
+pub use self::streams::prove_arena;
 pub use self::trial::Fault;
 use self::trial::Trial;
-use crate::gpu::Forced;
+pub use self::tuning::{Tuning, tune};
+pub use self::variants::{path_of, verify_variants};
 use crate::packed::Format;
 use crate::product::Convolution;
-use crate::{DType, Device, Path};
+use crate::{DType, Device, Path, Tensor, pointwise};
 
-/// The self-check never needs more of a device's memory than this.
+/// The self-check never needs more of a device's memory than this. Given more, it also tries its
+/// heavy kernels at larger sizes.
 pub const MEMORY: u64 = 4 << 20;
+
+const CONVOLUTION: Convolution =
+    Convolution { size: 3, stride: 2, padding: [1, 0], input: [9, 11], output: [5, 5] };
 
 /// What a run is going to ask of the kernels.
 #[derive(Clone, Debug)]
@@ -30,8 +40,6 @@ pub struct Needs {
     pub weights: DType,
     /// The formats that weights are unpacked from.
     pub formats: Vec<Format>,
-    /// Attention is compiled for each head size.
-    pub head_sizes: Vec<usize>,
     /// The faster paths to try, where the card has them.
     pub paths: Vec<Path>,
 }
@@ -62,80 +70,114 @@ impl fmt::Display for Rejected {
 /// An error means that the device is not to be trusted. `tick` is called after each kernel.
 pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rejected>, Fault> {
     let trial = || Trial::new(device, needs.dtype, 0).ticking(tick);
-    check_products(&trial(), needs)?;
-    check_attention(&trial(), needs)?;
+    check_products(&trial(), needs.weights)?;
+    trial().convolution(1, [3, 132], CONVOLUTION, needs.weights)?;
+    check_adapters(&trial())?;
+    check_attention(&trial())?;
     check_the_rest(&trial())?;
     needs.formats.iter().try_for_each(|format| trial().unpacking(*format))?;
 
-    let mut rejected = Vec::new();
-    let Some(card) = device.card() else { return Ok(rejected) };
-    for path in needs.offered(device) {
-        card.turn_on(path);
-        let trial = trial();
-        let result = match path {
-            Path::ProductUnits => check_products(&trial, needs),
-            Path::AttentionUnits => check_attention(&trial, needs),
-            Path::Cublas => {
-                trial.forcing(Forced::Cublas, || trial.linear([133, 48, 136], needs.dtype))
-            }
-            Path::Replay => trial.replay(),
-        };
-        if let Err(fault) = result {
-            card.bar(path);
-            // A kernel that did not compile spoils only its own results.
-            device.forgive();
-            rejected.push(Rejected { path, fault });
-        }
-    }
-    Ok(rejected)
+    let verify = |path| verify_path(device, path, needs.dtype, needs.weights, tick);
+    Ok(needs.offered(device).into_iter().filter_map(verify).collect())
 }
 
-/// Checks `step`, which is made of many kernels. While it fails, the paths on matrix units are barred
-/// one after another. An error means that it failed without them too.
+/// Turns on a path that the card offers, or bars it if it is wrong.
+pub fn verify_path(
+    device: &Device,
+    path: Path,
+    dtype: DType,
+    weights: DType,
+    tick: &dyn Fn(),
+) -> Option<Rejected> {
+    let card = device.card()?;
+    // The driver chooses the width of a plane without saying which. Laid out for a narrower one, a
+    // kernel leaves sums undone, so the first width that passes is the driver's.
+    let mut widths = card.plane_widths();
+    widths.drain(..if Path::UNITS.contains(&path) { 0 } else { widths.len() - 1 });
+    let mut result = Ok(());
+    for width in widths {
+        card.set(path, Some(width));
+        // Each try has values of its own, so that a kernel which writes nothing cannot pass on the
+        // results of the one before.
+        let seed = 1000 * width as u64 + path as u64;
+        result = check_path(path, &Trial::new(device, dtype, seed).ticking(tick), weights);
+        if result.is_ok() && !card.is_hollow() {
+            break;
+        }
+        // A kernel that did not compile spoils only its own results.
+        device.forgive();
+    }
+    result.err().map(|fault| reject(device, path, fault))
+}
+
+/// Whether kernels run at all. Tools that only watch a card's memory leave them out.
+pub fn computes(device: &Device) -> bool {
+    let x = Tensor::from_values(device, &[1, 1], DType::F32, &[21.5]);
+    pointwise::add(&x, &x).read() == Ok(vec![43.0])
+}
+
+/// Checks `step`, which is made of many kernels. While it fails, the faster kernels are barred one
+/// after another. An error means that it failed without them too.
 pub fn verify_whole(
     device: &Device,
     step: &dyn Fn() -> Result<(), Fault>,
 ) -> Result<Vec<Rejected>, Fault> {
     let mut rejected = Vec::new();
     while let Err(fault) = step() {
-        let Some(card) = device.card() else { return Err(fault) };
-        let Some(path) = Path::UNITS.into_iter().rfind(|path| card.uses(*path)) else {
+        let uses = |path: &Path| device.card().is_some_and(|card| card.uses(*path));
+        let Some(path) = [Path::Narrow].into_iter().chain(Path::UNITS).rfind(uses) else {
             return Err(fault);
         };
-        card.bar(path);
-        device.forgive();
-        rejected.push(Rejected { path, fault });
+        rejected.push(reject(device, path, fault));
     }
     Ok(rejected)
 }
 
-fn check_attention(trial: &Trial, needs: &Needs) -> Result<(), Fault> {
-    needs.head_sizes.iter().try_for_each(|&head_size| {
-        let (causal, bias) = (true, None);
-        trial.attention(AttentionCase {
-            batch: 1,
-            heads: 2,
-            queries: 70,
-            keys: 67,
-            head_size,
-            causal,
-            bias,
-        })
+/// Bars a path, and lets the device go on without it.
+fn reject(device: &Device, path: Path, fault: Fault) -> Rejected {
+    device.card().expect("only a GPU has faster paths").bar(path);
+    device.forgive();
+    Rejected { path, fault }
+}
+
+fn check_path(path: Path, trial: &Trial, weights: DType) -> Result<(), Fault> {
+    match path {
+        Path::Narrow => check_adapters(trial),
+        Path::ProductUnits => check_products(trial, weights),
+        Path::AttentionUnits | Path::TunedAttention => check_attention(trial),
+        Path::TunedProducts => {
+            trial.linear([133, 72, 136], trial.dtype)?;
+            trial.convolution(3, [40, 48], CONVOLUTION, trial.dtype)
+        }
+        Path::Cublas => variants::check_large_product(trial),
+        Path::Overlap => trial.overlap(),
+        Path::Replay => trial.replay(),
+    }
+}
+
+fn check_attention(trial: &Trial) -> Result<(), Fault> {
+    let (head_size, causal, bias) = (40, true, None);
+    trial.attention(AttentionCase {
+        batch: 1,
+        heads: 2,
+        queries: 70,
+        keys: 67,
+        head_size,
+        causal,
+        bias,
     })
 }
 
-fn check_products(trial: &Trial, needs: &Needs) -> Result<(), Fault> {
-    let shape = Convolution { size: 3, stride: 2, padding: [1, 0], input: [9, 11], output: [5, 5] };
-    // Large tiles are for large results, which have no room in `MEMORY`.
-    for (rows, columns) in [(128, 128), (128, 64), (64, 64)] {
-        trial.forcing(Forced::Tile(rows, columns), || {
-            trial.linear([133, 44, 136], needs.weights)?;
-            trial.convolution(3, [36, 40], shape, needs.weights)
-        })?;
-    }
-    trial.convolution(1, [3, 132], shape, needs.weights)?;
-    trial.adapter([3100, 20, 24], 4)?;
-    trial.adapter([40, 3100, 24], 4)
+/// At sizes that no tuned kernel takes.
+fn check_products(trial: &Trial, weights: DType) -> Result<(), Fault> {
+    trial.linear([133, 44, 132], weights)?;
+    trial.convolution(3, [36, 44], CONVOLUTION, weights)
+}
+
+/// The second has sums long enough to be split.
+fn check_adapters(trial: &Trial) -> Result<(), Fault> {
+    trial.adapter([70, 20, 24], 4)?;
+    trial.adapter([40, 5200, 24], 4)
 }
 
 fn check_the_rest(trial: &Trial) -> Result<(), Fault> {

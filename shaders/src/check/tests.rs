@@ -1,5 +1,8 @@
 //! Every kernel against its reference on ragged sizes: on the CPU, and for real on the first GPU
-//! adapter, software or not, through both SPIR-V and WGSL.
+//! adapter, software or not, through both SPIR-V and WGSL. With `LORAKILN_TEST_DEVICE=cuda` the first
+//! CUDA device takes their place.
+
+mod tuned;
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -16,6 +19,9 @@ use crate::{Card, DeviceError, Tensor, layout, open_wgsl, pointwise};
 
 /// The native backend, then WGSL.
 static GPUS: LazyLock<Vec<BurnDevice>> = LazyLock::new(|| {
+    if std::env::var("LORAKILN_TEST_DEVICE").is_ok_and(|name| name == "cuda") {
+        return vec![BurnDevice::cuda(0)];
+    }
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: wgpu::Backends::VULKAN | wgpu::Backends::METAL,
         ..wgpu::InstanceDescriptor::new_without_display_handle()
@@ -47,11 +53,17 @@ pub fn open(card: Card, bytes: u64) -> Device {
 }
 
 pub fn cards() -> impl Iterator<Item = Card> {
-    GPUS.iter().map(|gpu| Card::new(gpu).unwrap())
+    GPUS.iter().map(|gpu| Card::new(gpu).unwrap()).map(|card| {
+        let is_emulated = card.client.properties().identity.name.contains("llvmpipe");
+        card.emulated(is_emulated)
+    })
 }
 
 fn devices() -> Vec<Device> {
-    cards().map(|card| open(card, 32 << 20)).chain([Device::cpu()]).collect()
+    // The second of two has the adapters' kernel, and the first its fallback.
+    let gpus: Vec<_> = cards().map(|card| open(card, 32 << 20)).collect();
+    gpus.last().and_then(Device::card).into_iter().for_each(|card| card.turn_on(Path::Narrow));
+    gpus.into_iter().chain([Device::cpu()]).collect()
 }
 
 fn dtypes(device: &Device) -> Vec<DType> {
@@ -79,9 +91,8 @@ fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Resu
     }
 }
 
-fn needs(dtype: DType, units: bool) -> Needs {
-    let paths = if units { Path::UNITS.to_vec() } else { Path::EXTRAS.to_vec() };
-    Needs { dtype, weights: dtype, formats: vec![], head_sizes: vec![40], paths }
+fn needs(dtype: DType, paths: &[Path]) -> Needs {
+    Needs { dtype, weights: dtype, formats: vec![], paths: paths.into() }
 }
 
 #[test]
@@ -192,13 +203,27 @@ fn work_that_repeats_is_replayed_as_one_launch() {
         let (replays, x) =
             (crate::Replays::default(), Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]));
         let launches = [(); 4].map(|()| {
-            let out = replays.run(&device, std::slice::from_ref(&x), || {
+            let out = replays.run(&device, vec![x.clone()], || {
                 (0..5).fold(x.clone(), |x, _| pointwise::add(&x, &x))
             });
             assert_eq!(out.read(), Ok(vec![32.0]));
             device.take_work().launches
         });
-        assert_eq!(launches, [5, 10, 1, 1]);
+        assert_eq!(launches, [5, 6, 1, 1]);
+    }
+}
+
+/// In half precision such a tensor ends in two spare bytes, which once shifted the pairing of rows.
+#[test]
+fn rows_are_paired_rightly_where_a_tensor_has_an_odd_length() {
+    for device in devices().into_iter().filter(|own| dtypes(own).contains(&DType::F16)) {
+        let tensor = |shape: &[usize], values: &[f32]| {
+            Tensor::from_values(&device, shape, DType::F16, values)
+        };
+        let (x, each) = (tensor(&[3, 3, 1], &[1.0; 9]), tensor(&[3, 1], &[1.0, 2.0, 3.0]));
+        let expected = [1.0, 2.0, 3.0].map(|own| [own; 3]).concat();
+        assert_eq!(crate::scaling::multiply(&x, &each, DType::F16).read(), Ok(expected.clone()));
+        assert_eq!(pointwise::combine(0.0, &x, 1.0, &each, DType::F16).read(), Ok(expected));
     }
 }
 
@@ -313,53 +338,10 @@ fn the_self_check_passes_in_every_type_within_its_memory() {
             } else {
                 dtype
             };
-            let needs = Needs {
-                weights,
-                formats: Format::ALL.into(),
-                head_sizes: vec![40, 512],
-                ..needs(dtype, false)
-            };
+            let paths = [Path::Narrow, Path::Cublas, Path::Overlap, Path::Replay];
+            let needs = Needs { weights, formats: Format::ALL.into(), ..needs(dtype, &paths) };
             assert_eq!(verify(&device, &needs, &|| ()), Ok(vec![]), "{dtype} on {}", name(&device));
         }
-    }
-}
-
-fn cards_with_units() -> Vec<Card> {
-    let found: Vec<_> =
-        cards().filter(|card| card.offers(Path::ProductUnits, DType::F16)).collect();
-    if found.is_empty() {
-        writeln!(std::io::stderr(), "\n*** NO MATRIX UNITS: THEIR KERNELS WERE NOT TESTED. ***\n")
-            .unwrap();
-    }
-    found
-}
-
-#[test]
-fn the_paths_on_matrix_units_pass_and_are_then_used() {
-    for device in cards_with_units().into_iter().map(|card| open(card, MEMORY)) {
-        assert_eq!(verify(&device, &needs(DType::F16, true), &|| ()), Ok(vec![]));
-        let card = device.card().unwrap();
-        assert!(Path::UNITS.iter().all(|path| card.uses(*path)));
-    }
-}
-
-#[test]
-fn a_path_that_fails_the_self_check_is_not_used() {
-    for card in cards_with_units() {
-        let device = open(card.with_wrong_attention(Some(crate::Wrong::OnUnits)), MEMORY);
-        let rejected = verify(&device, &needs(DType::F16, true), &|| ()).unwrap();
-        assert!(
-            matches!(
-                rejected[..],
-                [Rejected { path: Path::AttentionUnits, fault: Fault::Wrong { .. } }]
-            ),
-            "{rejected:?}"
-        );
-        assert!(!device.card().unwrap().uses(Path::AttentionUnits));
-        assert_eq!(
-            check_attention(&Trial::new(&device, DType::F16, 3), &needs(DType::F16, true)),
-            Ok(())
-        );
     }
 }
 
@@ -368,7 +350,7 @@ fn a_step_that_is_wrong_only_as_a_whole_loses_its_paths_and_then_its_device() {
     let fault = Fault::Wrong { kernel: "a step", error: 1.0, limit: 0.1 };
     for device in cards().map(|card| open(card, MEMORY)) {
         let card = device.card().unwrap();
-        Path::UNITS.into_iter().for_each(|path| card.turn_on(path));
+        [Path::ProductUnits, Path::AttentionUnits].into_iter().for_each(|path| card.turn_on(path));
         let step = || if card.uses(Path::AttentionUnits) { Err(fault.clone()) } else { Ok(()) };
         let rejected = Rejected { path: Path::AttentionUnits, fault: fault.clone() };
         assert_eq!(verify_whole(&device, &step), Ok(vec![rejected]));

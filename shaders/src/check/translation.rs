@@ -23,7 +23,7 @@ use cubecl::{Compiler, CubeKernel, MemoryAllocationMode};
 use cubecl_common::device::{DeviceService, ServerUtilitiesHandle, ServiceId};
 use cubecl_cpp::MslCompiler;
 use cubecl_environment::stream::StreamId;
-use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
+use cubecl_server::allocator::PitchedMemoryLayoutPolicy;
 use cubecl_server::memory_management::{ManagedMemoryHandle, StreamMemoryReport};
 use cubecl_server::storage::{ComputeStorage, ManagedResource};
 use naga::back::{hlsl, msl};
@@ -106,12 +106,13 @@ fn natively(kernel: &dyn CubeKernel, _: [u32; 3]) -> Result<Vec<(&'static str, S
     }
 }
 
-/// The names of the kernels that the self-check launches on a card with these properties.
-fn translate_all(
+/// A card with these properties whose allocations are padded to `alignment`, and what it is given.
+fn translator(
     translate: Translate,
     dtypes: &[DType],
+    alignment: usize,
     change: fn(&mut DeviceProperties),
-) -> Option<BTreeSet<String>> {
+) -> Option<(Card, Arc<Mutex<Log>>)> {
     static COUNT: AtomicU16 = AtomicU16::new(0);
     let real = tests::cards().last()?.client;
     let mut properties = real.properties().clone();
@@ -123,18 +124,30 @@ fn translate_all(
         properties,
         real.target_properties().clone(),
         Arc::default(),
-        ContiguousMemoryLayoutPolicy::new(256),
+        PitchedMemoryLayoutPolicy::new(alignment),
     );
     let log = Arc::<Mutex<Log>>::default();
     let client =
         Client::init(id, Translator { utilities: utilities.into(), translate, log: log.clone() });
-    let mut card = Card::around(client, dtypes.into(), None);
-    card.is_hollow = true;
+    Some((Card::around(client, dtypes.into(), None).hollow(), log))
+}
+
+/// The names of the kernels that the self-check launches on a card with these properties.
+fn translate_all(
+    translate: Translate,
+    dtypes: &[DType],
+    change: fn(&mut DeviceProperties),
+) -> Option<BTreeSet<String>> {
+    let (card, log) = translator(translate, dtypes, 256, change)?;
     let device = tests::open(card, MEMORY);
     for dtype in dtypes.iter().copied() {
-        let (formats, head_sizes) = (Format::ALL.into(), vec![40, 64, 80, 128, 160, 512]);
-        let needs = Needs { dtype, weights: dtype, formats, head_sizes, paths: Path::UNITS.into() };
-        assert_eq!(verify(&device, &needs, &|| ()), Ok(vec![]));
+        let (formats, paths) = (Format::ALL.into(), [&[Path::Narrow], &Path::UNITS[..]].concat());
+        assert_eq!(
+            verify(&device, &Needs { dtype, weights: dtype, formats, paths }, &|| ()),
+            Ok(vec![])
+        );
+        let variants = heavy::variants(&heavy::GROUPS, dtype);
+        assert_eq!(verify_variants(&device, &variants, &mut BTreeSet::new(), &|| ()), Ok(vec![]));
     }
     device.sync().unwrap();
     let log = log.lock().unwrap();
@@ -156,30 +169,65 @@ fn every_kernel(folder: &std::path::Path) -> BTreeSet<String> {
     fs::read_dir(folder).unwrap().flat_map(|entry| of_file(entry.unwrap().path())).collect()
 }
 
-fn assert_is_every_kernel(names: Option<BTreeSet<String>>) {
-    let all = every_kernel(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+/// The laboratory compiles those that only CUDA has.
+fn assert_is_every_kernel(names: Option<BTreeSet<String>>, lacking: &[&str]) {
+    let mut all = every_kernel(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(all.len() > 20);
+    for name in ["multiply_pipelined", "attend_flash", "differentiate_flash"].iter().chain(lacking)
+    {
+        assert!(all.remove(*name), "{name}");
+    }
     assert_eq!(names.unwrap_or(all.clone()), all);
 }
 
 #[test]
 fn every_kernel_becomes_hlsl_and_msl_within_webgpus_default_limits() {
-    assert_is_every_kernel(translate_all(portably, &[DType::F32, DType::F16], |properties| {
-        properties.hardware.max_shared_memory_size = 16 << 10;
-        properties.features.matmul.cmma.clear();
-    }));
+    assert_is_every_kernel(
+        translate_all(portably, &[DType::F32, DType::F16], |properties| {
+            properties.hardware.max_shared_memory_size = 16 << 10;
+            properties.features.matmul.cmma.clear();
+        }),
+        &["multiply_wide", "attend_rows", "differentiate_rows"],
+    );
 }
 
 #[test]
 fn every_kernel_becomes_msl_for_apples_matrix_units() {
-    assert_is_every_kernel(translate_all(natively, &DType::ALL, |properties| {
-        let hardware = &mut properties.hardware;
-        (hardware.max_shared_memory_size, hardware.plane_size_min, hardware.plane_size_max) =
-            (32 << 10, 32, 32);
-        let [a_type, cd_type] = [DType::F16, DType::F32].map(DType::elem);
-        let shape = MmaConfig { a_type, b_type: a_type, cd_type, m: 8, n: 8, k: 8 };
-        properties.features.matmul.cmma.insert(shape);
-    }));
+    assert_is_every_kernel(
+        translate_all(natively, &DType::ALL, |properties| {
+            let hardware = &mut properties.hardware;
+            (hardware.max_shared_memory_size, hardware.plane_size_min, hardware.plane_size_max) =
+                (32 << 10, 32, 32);
+            let [a_type, cd_type] = [DType::F16, DType::F32].map(DType::elem);
+            let shape = MmaConfig { a_type, b_type: a_type, cd_type, m: 8, n: 8, k: 8 };
+            properties.features.matmul.cmma.insert(shape);
+        }),
+        &[],
+    );
+}
+
+/// CUDA pads a buffer to 512 bytes, and the graphics APIs to at most 256.
+#[test]
+fn tensors_have_all_their_bytes_however_a_backend_pads_the_arena() {
+    for (alignment, blocks) in
+        [4, 16, 256, 512, 4096].into_iter().flat_map(|own| [(own, 4), (own, 5)])
+    {
+        let Some((card, _)) = translator(portably, &[DType::F32], alignment, |_| ()) else {
+            return;
+        };
+        let device = tests::open(card, 256 * blocks);
+        let tensors = [3, 64 * (blocks as usize - 2), 64]
+            .map(|len| Tensor::empty(&device, &[len], DType::F32));
+        let mut start = 0;
+        for tensor in &tensors {
+            let handle = tensor.handle();
+            assert_eq!(
+                (handle.offset_start, handle.size_in_used()),
+                (Some(start), tensor.byte_size() as u64)
+            );
+            start += tensor.byte_size().next_multiple_of(256) as u64;
+        }
+    }
 }
 
 impl Server for Translator {

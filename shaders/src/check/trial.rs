@@ -6,8 +6,7 @@ use burn::tensor::{Tensor as Plain, TensorData};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use crate::gpu::Forced;
-use crate::{DType, Device, DeviceError, Tensor};
+use crate::{Card, DType, Device, DeviceError, Tensor};
 
 /// Why a kernel cannot be trusted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -34,25 +33,13 @@ impl<'a> Trial<'a> {
         Self { tick, ..self }
     }
 
-    /// Runs `cases` with every product that could go this way sent there.
-    pub fn forcing<R>(&self, way: Forced, cases: impl FnOnce() -> R) -> R {
-        let force = |way| self.device.card().map(|card| card.force(way));
-        force(Some(way));
-        let result = cases();
-        force(None);
-        result
-    }
-
     /// The same values on the device and on Burn's CPU, where their gradient is tracked.
     pub fn input<const D: usize>(&self, shape: [usize; D]) -> (Tensor, Plain<D>) {
         self.input_as(shape, self.dtype)
     }
 
     pub fn input_as<const D: usize>(&self, shape: [usize; D], dtype: DType) -> (Tensor, Plain<D>) {
-        let mut random = self.random.borrow_mut();
-        let values: Vec<f32> =
-            (0..shape.iter().product()).map(|_| random.random_range(-1.5..2.0)).collect();
-        let rounded = Tensor::from_values(self.device.host(), &shape, dtype, &values);
+        let rounded = self.random(&shape, dtype);
         let data = TensorData::new(rounded.values().into_owned(), shape);
         (
             rounded.to(self.device),
@@ -60,11 +47,20 @@ impl<'a> Trial<'a> {
         )
     }
 
+    /// Values on the host.
+    pub fn random(&self, shape: &[usize], dtype: DType) -> Tensor {
+        let mut random = self.random.borrow_mut();
+        let values: Vec<f32> =
+            (0..shape.iter().product()).map(|_| random.random_range(-1.5..2.0)).collect();
+        Tensor::from_values(self.device.host(), shape, dtype, &values)
+    }
+
     pub fn bytes(&self, count: usize) -> Vec<u8> {
         (0..count).map(|_| self.random.borrow_mut().random()).collect()
     }
 
-    /// Demands that no element differ by more than rounding, beside the size of the largest.
+    /// Demands that no element differ by more than rounding, beside the size of the largest, and that
+    /// all of them together differ by less still.
     pub fn compare<const D: usize>(
         &self,
         kernel: &'static str,
@@ -73,6 +69,7 @@ impl<'a> Trial<'a> {
     ) -> Result<(), Fault> {
         let plain = plain.and_then(|plain| plain.try_into_vec_as::<f32>().ok());
         let plain = plain.expect("a reference has a result, and a gradient for each input");
+        assert_eq!(ours.count(), plain.len(), "{kernel}");
         self.compare_values(kernel, ours, &plain)
     }
 
@@ -84,19 +81,31 @@ impl<'a> Trial<'a> {
     ) -> Result<(), Fault> {
         let ours = ours.read().map_err(|error| Fault::Failed { kernel, error })?;
         (self.tick)();
-        #[cfg(test)]
-        if self.device.card().is_some_and(|card| card.is_hollow) {
+        if self.device.card().is_some_and(Card::is_hollow) {
             return Ok(());
         }
-        assert_eq!(ours.len(), plain.len(), "{kernel}");
+        assert!(ours.len().is_multiple_of(plain.len()), "{kernel}");
+        // A result at a real size repeats a small one.
+        let errors = || ours.iter().zip(plain.iter().cycle()).map(|(ours, plain)| ours - plain);
         let largest = plain.iter().fold(1.0f32, |largest, value| largest.max(value.abs()));
-        let errors = ours.iter().zip(plain).map(|(ours, plain)| (ours - plain).abs() / largest);
-        let error = errors.max_by(f32::total_cmp).unwrap_or_default();
-        let limit = match self.dtype {
-            DType::F32 => 5e-5,
-            DType::F16 => 5e-3,
-            DType::BF16 => 4e-2,
+        let worst = errors().map(f32::abs).max_by(f32::total_cmp).unwrap_or_default() / largest;
+        let typical = root_mean_square(errors()) / root_mean_square(plain.iter().copied()).max(1.0);
+        let limits = match self.dtype {
+            DType::F32 => [5e-5, 2e-5],
+            DType::F16 => [5e-3, 2e-3],
+            DType::BF16 => [2.5e-2, 1e-2],
         };
-        if error <= limit { Ok(()) } else { Err(Fault::Wrong { kernel, error, limit }) }
+        if std::env::var_os("XX_ERRORS").is_some() {
+            eprintln!("XX {} {worst:.2e} {typical:.2e} {kernel}", self.dtype);
+        }
+        [worst, typical].into_iter().zip(limits).try_for_each(|(error, limit)| {
+            if error <= limit { Ok(()) } else { Err(Fault::Wrong { kernel, error, limit }) }
+        })
     }
+}
+
+fn root_mean_square(values: impl Iterator<Item = f32>) -> f32 {
+    let (count, sum) =
+        values.fold((0.0, 0.0), |(count, sum), x| (count + 1.0, sum + f64::from(x * x)));
+    (sum / count).sqrt() as f32
 }

@@ -1,66 +1,53 @@
 //! An open GPU: its limits, its memory, and which of its faster paths may be used.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use burn::backend::DispatchDevice;
-use cubecl::bytes::Bytes;
 use cubecl::client::Client;
+use cubecl::features::{Plane, TypeUsage};
 use cubecl::future::block_on;
 use cubecl::server::{Handle, ServerError};
 use cubecl_environment::stream::StreamId;
 
-use super::cublas::Cublas;
+use super::cuda::Cuda;
+use super::pace::{Pace, Speeds};
 use super::paths::{Path, Switches};
+use super::replay::Recorder;
 use super::tile::{Tile, Units};
+use super::transfer::{Stream, part};
 use crate::arena::ALIGNMENT;
 use crate::{DType, DeviceError};
 
-/// Copies are cut into pieces of this size, which bounds the driver's staging memory.
-const PIECE: usize = 16 << 20;
-/// After queueing this much, uploads wait for the device, so that staging memory cannot pile up.
-const BACKLOG: usize = 128 << 20;
-
-/// Which of a card's two streams a copy goes on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    /// In order with the kernels.
-    Main,
-    /// Beside them. On CUDA, CubeCL stages each piece in pinned memory, which the card reaches alone.
-    Aside,
-}
-
-/// Lets the self-check reach, with small products, the ways that large ones go.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Forced {
-    Tile(usize, usize),
-    Cublas,
-}
+/// The first failure of work that nobody was waiting for. The next read or wait reports it.
+pub(super) type Failure = Arc<Mutex<Option<DeviceError>>>;
 
 /// An open GPU.
 pub struct Card {
     pub(crate) client: Client,
-    /// The same card on a second stream, for copies that overlap with kernels.
-    aside: Client,
-    copying_aside: AtomicBool,
+    pub(super) cuda: Option<Cuda>,
+    pub(super) recorder: Mutex<Recorder>,
+    pub(super) failure: Failure,
+    /// Bytes that have been queued for upload since the last wait.
+    pub(super) backlog: AtomicUsize,
     dtypes: Vec<DType>,
     switches: Switches,
-    cuda_index: Option<usize>,
-    cublas: OnceLock<Option<Cublas>>,
-    forced: Mutex<Option<Forced>>,
+    pace: Mutex<Pace>,
     launches: AtomicU64,
-    detours: AtomicU64,
-    backlog: AtomicUsize,
+    /// The fragments of each of [`DType::ALL`].
+    shapes: OnceLock<[Option<[u32; 3]>; 3]>,
     wrong: Option<Wrong>,
-    /// It computes nothing, so its results are not to be compared.
-    #[cfg(test)]
-    pub(crate) is_hollow: bool,
+    is_emulated: bool,
+    is_hollow: bool,
 }
 
 /// Where attention is made wrong on purpose, to show that the self-check notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wrong {
     OnUnits,
+    /// Only in the tuned kernels.
+    Tuned,
     In(DType),
     Always,
 }
@@ -69,51 +56,70 @@ impl Card {
     /// The GPU behind a Burn device, or `None` for Burn's CPU.
     pub fn new(device: &burn::tensor::Device) -> Option<Self> {
         let DispatchDevice::Cube(cube) = device.as_dispatch() else { return None };
+        let client = cube.client();
+        // All arithmetic is in f32, so it is enough that a type can be stored and converted.
         let supported = |dtype: &DType| {
-            device.supports_dtype(match dtype {
-                DType::F32 => burn::tensor::DType::F32,
-                DType::F16 => burn::tensor::DType::F16,
-                DType::BF16 => burn::tensor::DType::BF16,
-            })
+            let usage = client.properties().type_usage(dtype.elem());
+            usage.is_superset(TypeUsage::Buffer | TypeUsage::Conversion)
         };
         let dtypes = DType::ALL.into_iter().filter(supported).collect();
         let index = if let cubecl::Device::Cuda(card) = cube { Some(card.index) } else { None };
-        Some(Self::around(cube.client(), dtypes, index))
+        Some(Self::around(client, dtypes, index))
     }
 
-    pub(crate) fn around(client: Client, dtypes: Vec<DType>, cuda_index: Option<usize>) -> Self {
-        let [client, aside] = [StreamId::current(), StreamId::allocate()].map(|stream| {
-            let mut client = client.clone();
-            // SAFETY: this only stops the stream from following the calling thread. Memory is
-            // reused as soon as a tensor is dropped, which is sound as all kernels share a stream.
-            unsafe { client.set_stream(stream) };
-            client
-        });
+    pub(crate) fn around(
+        mut client: Client,
+        dtypes: Vec<DType>,
+        cuda_index: Option<usize>,
+    ) -> Self {
+        let (stream, failure) = (StreamId::current(), Failure::default());
+        // SAFETY: this only stops the stream from following the calling thread. Memory is reused
+        // as soon as a tensor is dropped, which is sound as all kernels share a stream.
+        unsafe { client.set_stream(stream) };
         Self {
+            cuda: cuda_index.map(|index| Cuda::new(&client, stream, index, failure.clone())),
             client,
-            aside,
-            copying_aside: AtomicBool::new(false),
+            recorder: Mutex::default(),
+            failure,
+            backlog: AtomicUsize::new(0),
             dtypes,
             switches: Switches::default(),
-            cuda_index,
-            cublas: OnceLock::new(),
-            forced: Mutex::new(None),
+            pace: Mutex::default(),
             launches: AtomicU64::new(0),
-            detours: AtomicU64::new(0),
-            backlog: AtomicUsize::new(0),
+            shapes: OnceLock::new(),
             wrong: None,
-            #[cfg(test)]
+            is_emulated: false,
             is_hollow: false,
         }
+    }
+
+    /// Says whether the CPU does this card's work.
+    pub fn emulated(self, is_emulated: bool) -> Self {
+        Self { is_emulated, ..self }
+    }
+
+    /// Says that the card computes nothing, so that the self-check launches every kernel and
+    /// compares no result. This is for tools that collect the kernels.
+    pub fn hollow(self) -> Self {
+        Self { is_hollow: true, ..self }
     }
 
     pub fn with_wrong_attention(self, wrong: Option<Wrong>) -> Self {
         Self { wrong, ..self }
     }
 
-    pub(crate) fn is_attention_wrong(&self, dtype: DType, on_units: bool) -> bool {
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.is_emulated
+    }
+
+    pub(crate) fn is_hollow(&self) -> bool {
+        self.is_hollow
+    }
+
+    pub(crate) fn is_attention_wrong(&self, dtype: DType, path: Option<Path>) -> bool {
         self.wrong.is_some_and(|wrong| match wrong {
-            Wrong::OnUnits => on_units,
+            Wrong::OnUnits => path.is_some(),
+            Wrong::Tuned => path == Some(Path::TunedAttention),
             Wrong::In(own) => own == dtype,
             Wrong::Always => true,
         })
@@ -136,24 +142,49 @@ impl Card {
 
     /// Whether the card has `path` for tensors of `dtype`, and it has not failed.
     pub fn offers(&self, path: Path, dtype: DType) -> bool {
+        let cuda = self.cuda.as_ref();
         let has = match path {
-            Path::ProductUnits | Path::AttentionUnits => self.units(dtype).is_some(),
-            Path::Cublas => dtype != DType::F32 && self.cublas().is_some(),
-            Path::Replay => true,
+            Path::Narrow => true,
+            Path::ProductUnits
+            | Path::AttentionUnits
+            | Path::TunedProducts
+            | Path::TunedAttention => self.fragment(dtype).is_some(),
+            Path::Cublas => dtype != DType::F32 && cuda.and_then(Cuda::cublas).is_some(),
+            Path::Overlap => cuda.and_then(Cuda::link).is_some(),
+            // Before Volta, CubeCL allocates for each launch, which a recording must not.
+            Path::Replay => cuda.is_none() || self.client.features().plane.contains(Plane::Sync),
         };
         has && !self.switches.is_barred(path)
     }
 
     pub fn uses(&self, path: Path) -> bool {
-        self.switches.is_on(path)
+        self.width_of(path).is_some()
     }
 
     pub fn paths_in_use(&self) -> Vec<Path> {
         Path::ALL.into_iter().filter(|path| self.uses(*path)).collect()
     }
 
+    /// The widths that the driver may give a plane, narrowest first.
+    pub fn plane_widths(&self) -> Vec<usize> {
+        let hardware = &self.client.properties().hardware;
+        let (least, most) = (hardware.plane_size_min.max(1), hardware.plane_size_max.max(1));
+        (least.ilog2()..=most.ilog2()).map(|power| 1 << power).collect()
+    }
+
+    /// The width of plane that a path's kernels are laid out for, if the path is on.
+    pub fn width_of(&self, path: Path) -> Option<usize> {
+        self.switches.width(path)
+    }
+
+    /// Turns a path on for planes of a width, or off.
+    pub fn set(&self, path: Path, width: Option<usize>) {
+        self.switches.set(path, width);
+    }
+
+    /// Turns a path on for the widest planes.
     pub fn turn_on(&self, path: Path) {
-        self.switches.turn_on(path);
+        self.set(path, self.plane_widths().pop());
     }
 
     pub(crate) fn bar(&self, path: Path) {
@@ -162,56 +193,95 @@ impl Card {
 
     /// The matrix units that `path` may use for `dtype`.
     pub(crate) fn units_for(&self, path: Path, dtype: DType) -> Option<Units> {
-        self.units(dtype).filter(|_| self.uses(path))
+        let hardware = &self.client.properties().hardware;
+        let varies = hardware.plane_size_min != hardware.plane_size_max;
+        Units::new(self.fragment(dtype)?, self.width_of(path)?, varies)
     }
 
-    pub(crate) fn cublas(&self) -> Option<&Cublas> {
-        self.cublas.get_or_init(|| Cublas::open(self.cuda_index?)).as_ref()
+    /// Whether it has `mma.sync`, `ldmatrix` and `cp.async`, as NVIDIA's cards do from Ampere on.
+    pub(crate) fn has_mma(&self) -> bool {
+        self.cuda.is_some() && self.client.features().copy_async
     }
 
-    pub(crate) fn force(&self, way: Option<Forced>) {
-        *self.forced.lock().unwrap_or_else(PoisonError::into_inner) = way;
-    }
-
-    pub(crate) fn forced(&self) -> Option<Forced> {
-        *self.forced.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Counts a launch, and gives the client for it.
-    pub(crate) fn launch(&self) -> &Client {
-        self.launches.fetch_add(1, Ordering::Relaxed);
-        &self.client
-    }
-
-    pub(crate) fn take_launches(&self) -> u64 {
-        self.launches.swap(0, Ordering::Relaxed)
-    }
-
-    /// Counts something other than a launch: a copy, a wait, or a call to a library.
-    pub(crate) fn detour(&self) {
-        self.detours.fetch_add(1, Ordering::Relaxed);
-    }
-
-    pub(crate) fn detours(&self) -> u64 {
-        self.detours.load(Ordering::Relaxed)
+    pub(crate) fn cuda(&self) -> Option<&Cuda> {
+        self.cuda.as_ref()
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
         self.client.properties().hardware.max_shared_memory_size
     }
 
+    /// How many SMs or compute units it has. Where the driver does not tell, those of a large card.
+    pub(crate) fn multiprocessors(&self) -> usize {
+        self.client.properties().hardware.num_streaming_multiprocessors.unwrap_or(64) as usize
+    }
+
+    pub fn speeds(&self) -> Speeds {
+        locked(&self.pace).speeds
+    }
+
+    pub fn set_speeds(&self, speeds: Speeds) {
+        locked(&self.pace).speeds = speeds;
+    }
+
+    /// Does `work` with its heavy kernels cut into launches of at most `cubes` cubes.
+    pub(crate) fn cutting<R>(&self, cubes: usize, work: impl FnOnce() -> R) -> R {
+        let usual = std::mem::replace(&mut locked(&self.pace).most_cubes, cubes);
+        let result = work();
+        locked(&self.pace).most_cubes = usual;
+        result
+    }
+
+    /// Counts a short launch, and gives the client for it.
+    pub(crate) fn launch(&self) -> &Client {
+        self.launch_lasting(0.0)
+    }
+
+    /// Cuts `cubes` cubes of `flops` each into launches, for a kernel that runs at `speed`.
+    pub(crate) fn launches(
+        &self,
+        cubes: usize,
+        flops: usize,
+        speed: f64,
+    ) -> impl Iterator<Item = (&Client, Range<usize>)> {
+        let cut = locked(&self.pace).cut(cubes, flops, speed);
+        cut.map(|(cubes, seconds)| (self.launch_lasting(seconds), cubes))
+    }
+
+    fn launch_lasting(&self, seconds: f64) -> &Client {
+        // CUDA's driver makes its own submissions, and interrupts them when it has to.
+        if self.cuda.is_none() && locked(&self.pace).admit(seconds) {
+            self.submit();
+        }
+        self.count_launch();
+        self.before_launch();
+        &self.client
+    }
+
+    pub(super) fn count_launch(&self) {
+        self.launches.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn take_launches(&self) -> u64 {
+        self.launches.swap(0, Ordering::Relaxed)
+    }
+
     /// The largest usable shape that sums in f32. f32 itself has none, as TF32 would round it.
-    fn units(&self, dtype: DType) -> Option<Units> {
-        let properties = self.client.properties();
-        let widest_plane = properties.hardware.plane_size_max as usize;
-        let shapes = properties.features.matmul.cmma.iter().filter(|shape| {
-            let types = [shape.a_type, shape.b_type, shape.cd_type];
-            dtype != DType::F32 && types == [dtype.elem(), dtype.elem(), DType::F32.elem()]
-        });
-        shapes
-            .filter_map(|shape| Units::new([shape.m, shape.n, shape.k], widest_plane))
-            .filter(|units| Tile::new([64, 64, 32], Some(*units)).is_some())
-            .max_by_key(|units| (units.m * units.n, units.k == 16, units.m))
+    fn fragment(&self, dtype: DType) -> Option<[u32; 3]> {
+        let best = |dtype: DType| {
+            let width = self.plane_widths().pop()?;
+            let shapes = self.client.features().matmul.cmma.iter().filter(|shape| {
+                let types = [shape.a_type, shape.b_type, shape.cd_type];
+                dtype != DType::F32 && types == [dtype.elem(), dtype.elem(), DType::F32.elem()]
+            });
+            let fits = |shape: &[u32; 3]| {
+                let units = Units::new(*shape, width, true);
+                units.is_some() && Tile::new([64, 64, 32], units).is_some()
+            };
+            let usable = shapes.map(|shape| [shape.m, shape.n, shape.k]).filter(fits);
+            usable.max_by_key(|[m, n, k]| (m * n, *k == 16, *m))
+        };
+        self.shapes.get_or_init(|| DType::ALL.map(best))[dtype as usize]
     }
 
     /// A buffer of its own, outside CubeCL's pools, whose pages would round it up.
@@ -232,64 +302,33 @@ impl Card {
         self.sync().ok();
     }
 
-    pub(crate) fn write(&self, stream: Stream, handle: &Handle, bytes: &[u8]) {
-        for (index, piece) in bytes.chunks(PIECE).enumerate() {
-            if stream == Stream::Main
-                && self.backlog.fetch_add(piece.len(), Ordering::Relaxed) > BACKLOG
-            {
-                // A failure stays with the device, and the next read reports it.
-                self.sync().ok();
-            }
-            let mut words = Vec::with_capacity(piece.len().next_multiple_of(4));
-            words.extend_from_slice(piece);
-            words.resize(piece.len().next_multiple_of(4), 0);
-            self.on(stream)
-                .write(&part(handle, index * PIECE, words.len()), Bytes::from_bytes_vec(words));
-        }
-    }
-
-    pub(crate) fn read(
-        &self,
-        stream: Stream,
-        handle: &Handle,
-        bytes: &mut [u8],
-    ) -> Result<(), DeviceError> {
-        for (index, piece) in bytes.chunks_mut(PIECE).enumerate() {
-            let source = part(handle, index * PIECE, piece.len().next_multiple_of(4));
-            let words = self.on(stream).read_one(source).map_err(driver_error)?;
-            piece.copy_from_slice(&words[..piece.len()]);
-        }
-        if stream == Stream::Main {
-            self.backlog.store(0, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-
-    fn on(&self, stream: Stream) -> &Client {
-        self.detour();
-        if stream == Stream::Main {
-            return &self.client;
-        }
-        if !self.copying_aside.swap(true, Ordering::Relaxed) {
-            // Starts the kernels that the copy is to overlap with.
-            self.client.flush().ok();
-        }
-        &self.aside
-    }
-
+    /// Waits until both streams have done all their work.
     pub(crate) fn sync(&self) -> Result<(), DeviceError> {
-        self.detour();
+        self.pause();
+        self.wait()
+    }
+
+    pub(super) fn wait(&self) -> Result<(), DeviceError> {
         self.backlog.store(0, Ordering::Relaxed);
-        if self.copying_aside.swap(false, Ordering::Relaxed) {
-            block_on(self.aside.sync()).map_err(driver_error)?;
-        }
-        block_on(self.client.sync()).map_err(driver_error)
+        self.cuda.as_ref().map_or(Ok(()), Cuda::wait_for_link)?;
+        block_on(self.client.sync()).map_err(driver_error)?;
+        self.take_failure()
+    }
+
+    pub(super) fn take_failure(&self) -> Result<(), DeviceError> {
+        locked(&self.failure).take().map_or(Ok(()), Err)
     }
 }
 
-fn part(handle: &Handle, start: usize, bytes: usize) -> Handle {
-    let beyond = handle.size_in_used() - (start + bytes) as u64;
-    handle.clone().offset_start(start as u64).offset_end(beyond)
+/// Keeps the first failure for the next read or wait.
+pub(super) fn keep_failure(failure: &Failure, result: Result<(), DeviceError>) {
+    if let Err(error) = result {
+        locked(failure).get_or_insert(error);
+    }
+}
+
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// CubeCL's errors run to many lines and end in a backtrace.

@@ -1,22 +1,43 @@
 //! The faster ways that a card may have, each of which is used only once it has been checked.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+/// Where two do the same work, the later one is the faster, and the earlier its fallback.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Path {
-    /// Matmul and convolution on matrix units.
+    /// A kernel of their own for adapters' products.
+    Narrow,
+    /// Matmul and convolution on matrix units, at any size.
     ProductUnits,
     AttentionUnits,
+    /// The same in kernels that are written for rows of whole 16-byte lines.
+    TunedProducts,
+    TunedAttention,
     Cublas,
+    /// Copies on a second stream, through pinned memory.
+    Overlap,
     /// Recorded launches.
     Replay,
 }
 
 impl Path {
-    pub const ALL: [Self; 4] =
-        [Self::ProductUnits, Self::AttentionUnits, Self::Cublas, Self::Replay];
-    pub const UNITS: [Self; 2] = [Self::ProductUnits, Self::AttentionUnits];
+    pub const ALL: [Self; 8] = [
+        Self::Narrow,
+        Self::ProductUnits,
+        Self::AttentionUnits,
+        Self::TunedProducts,
+        Self::TunedAttention,
+        Self::Cublas,
+        Self::Overlap,
+        Self::Replay,
+    ];
+    pub const UNITS: [Self; 4] =
+        [Self::ProductUnits, Self::AttentionUnits, Self::TunedProducts, Self::TunedAttention];
+    pub const TUNED: [Self; 4] =
+        [Self::Narrow, Self::TunedProducts, Self::TunedAttention, Self::Overlap];
     /// These take memory from the driver, outside the arena.
     pub const EXTRAS: [Self; 2] = [Self::Cublas, Self::Replay];
 }
@@ -24,9 +45,13 @@ impl Path {
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
+            Self::Narrow => "the adapters' kernel",
             Self::ProductUnits => "matmul and convolution on matrix units",
             Self::AttentionUnits => "attention on matrix units",
+            Self::TunedProducts => "tuned matmul and convolution",
+            Self::TunedAttention => "tuned attention",
             Self::Cublas => "cuBLASLt",
+            Self::Overlap => "copies beside the kernels",
             Self::Replay => "recorded launches",
         })
     }
@@ -35,21 +60,23 @@ impl fmt::Display for Path {
 /// Every path starts off. One that has been barred stays off.
 #[derive(Default)]
 pub struct Switches {
-    on: [AtomicBool; 4],
-    barred: [AtomicBool; 4],
+    /// The width of plane that each path's kernels are laid out for, or 0 while it is off.
+    widths: [AtomicUsize; Path::ALL.len()],
+    barred: [AtomicBool; Path::ALL.len()],
 }
 
 impl Switches {
-    pub fn is_on(&self, path: Path) -> bool {
-        self.on[path as usize].load(Ordering::Relaxed) && !self.is_barred(path)
+    pub fn width(&self, path: Path) -> Option<usize> {
+        let width = self.widths[path as usize].load(Ordering::Relaxed);
+        (width > 0 && !self.is_barred(path)).then_some(width)
+    }
+
+    pub fn set(&self, path: Path, width: Option<usize>) {
+        self.widths[path as usize].store(width.unwrap_or(0), Ordering::Relaxed);
     }
 
     pub fn is_barred(&self, path: Path) -> bool {
         self.barred[path as usize].load(Ordering::Relaxed)
-    }
-
-    pub fn turn_on(&self, path: Path) {
-        self.on[path as usize].store(true, Ordering::Relaxed);
     }
 
     pub fn bar(&self, path: Path) {

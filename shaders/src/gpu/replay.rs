@@ -2,74 +2,154 @@
 //!
 //! The arena places tensors by rule, so work that starts from the same memory makes the same
 //! launches at the same addresses. Its code still runs each time, muted, to give the results their
-//! tensors.
+//! tensors. Copies and waits cannot be recorded, so they are made each time, and the launches
+//! between two of them are a graph of their own.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 
 use cubecl::client::Graph;
 
-use super::Path;
-use super::card::driver_error;
+use super::card::{driver_error, keep_failure, locked};
+use super::{Card, Path};
 use crate::{Device, Tensor};
 
-/// Each recording takes memory from the driver. Work beyond these is launched as usual.
-const MOST: usize = 32;
+/// Each recorded launch takes memory from the driver. Work beyond these is launched as usual.
+const MOST_LAUNCHES: usize = 40_000;
+
+#[derive(Clone)]
+pub enum Entry {
+    Graph(Graph),
+    /// The work copies or waits here.
+    Pause,
+}
+
+#[derive(Default)]
+pub enum Recorder {
+    #[default]
+    Off,
+    Recording {
+        entries: Vec<Entry>,
+        launches: usize,
+        /// Whether launches are going into a graph just now.
+        is_open: bool,
+    },
+    Replaying(std::vec::IntoIter<Entry>),
+}
 
 enum Known {
     /// It has run once, which compiled its kernels.
     Seen,
-    /// It copies, waits or calls a library, none of which can be recorded.
+    /// The driver would not record it.
     Unfit,
-    Recorded(Graph),
+    Recorded(Vec<Entry>),
 }
 
-/// The recordings of one piece of code, which must compute nothing that depends on the host.
+/// The recordings of one piece of code, whose launches must not depend on any values.
 #[derive(Default)]
-pub struct Replays(RefCell<HashMap<u64, Known>>);
+pub struct Replays(RefCell<(HashMap<u64, Known>, usize)>);
 
 impl Replays {
     /// Does `work` once. `uses` are those of its tensors that may differ from call to call.
-    pub fn run<R>(&self, device: &Device, uses: &[Tensor], mut work: impl FnMut() -> R) -> R {
-        let usable = |card: &&super::Card| card.uses(Path::Replay) && !device.is_profiled();
-        let Some(card) = device.card().filter(usable).filter(|_| device.status().is_ok()) else {
-            return work();
-        };
-        let (key, known) = (device.fingerprint(uses), &mut *self.0.borrow_mut());
-        let is_full =
-            known.values().filter(|own| matches!(own, Known::Recorded(_))).count() >= MOST;
+    pub fn run<R>(&self, device: &Device, uses: Vec<Tensor>, work: impl FnOnce() -> R) -> R {
+        let usable = |card: &&Card| card.uses(Path::Replay) && !device.is_profiled();
+        let card = device.card().filter(usable).filter(|_| device.status().is_ok());
+        let key = card.map(|_| device.fingerprint(&uses));
+        drop(uses);
+        let Some((card, key)) = card.zip(key) else { return work() };
+        let (known, recorded) = &mut *self.0.borrow_mut();
         match known.get(&key) {
             None => {
-                let (before, result) = (card.detours(), work());
-                known
-                    .insert(key, if card.detours() == before { Known::Seen } else { Known::Unfit });
-                result
+                known.insert(key, Known::Seen);
+                work()
             }
-            Some(Known::Seen) if !is_full && card.client.graph_prepare().is_ok() => {
-                // CubeCL wants a run just before the recording, which itself computes nothing.
-                drop(work());
-                known.insert(key, Known::Unfit);
-                if card.client.start_capture().is_err() {
-                    return device.muted(work);
+            Some(Known::Seen) if *recorded < MOST_LAUNCHES => {
+                let fresh =
+                    Recorder::Recording { entries: Vec::new(), launches: 0, is_open: false };
+                let (result, recorder) = card.with_recorder(fresh, work);
+                let mut outcome = Known::Unfit;
+                if let (Recorder::Recording { entries, launches, .. }, Ok(())) =
+                    (recorder, device.status())
+                {
+                    *recorded += launches;
+                    outcome = Known::Recorded(entries);
                 }
-                let result = work();
-                match card.client.stop_capture() {
-                    Ok(graph) => _ = known.insert(key, Known::Recorded(graph)),
-                    Err(error) => device.fail(driver_error(error)),
-                }
+                known.insert(key, outcome);
                 result
             }
             Some(Known::Seen | Known::Unfit) => work(),
-            Some(Known::Recorded(graph)) => {
-                let result = device.muted(work);
-                card.launch();
-                // SAFETY: the graph touches only the arena, which lives as long as the device, at
-                // the addresses that the muted run has just been given, and on the same stream.
-                if let Err(error) = unsafe { graph.replay() } {
-                    device.fail(driver_error(error));
-                }
-                result
+            Some(Known::Recorded(entries)) => {
+                let replaying = Recorder::Replaying(entries.clone().into_iter());
+                card.with_recorder(replaying, || device.muted(work)).0
             }
         }
+    }
+}
+
+impl Card {
+    fn with_recorder<R>(&self, recorder: Recorder, work: impl FnOnce() -> R) -> (R, Recorder) {
+        *locked(&self.recorder) = recorder;
+        let result = work();
+        self.pause();
+        (result, std::mem::take(&mut locked(&self.recorder)))
+    }
+
+    /// Opens a graph, if work is being recorded and none is open.
+    pub(super) fn before_launch(&self) {
+        let recorder = &mut *locked(&self.recorder);
+        let Recorder::Recording { launches, is_open, .. } = recorder else { return };
+        *launches += 1;
+        // CubeCL asks for a run between these two, to fill its pools. The arena needs none.
+        *is_open = *is_open
+            || self.client.graph_prepare().and_then(|()| self.client.start_capture()).is_ok();
+        if !*is_open {
+            *recorder = Recorder::Off;
+        }
+    }
+
+    /// Issues the launches that come before a copy or a wait.
+    pub(super) fn pause(&self) {
+        let recorder = &mut *locked(&self.recorder);
+        self.close(recorder);
+        match recorder {
+            Recorder::Off => {}
+            Recorder::Recording { entries, .. } => entries.push(Entry::Pause),
+            Recorder::Replaying(entries) => {
+                while let Some(Entry::Graph(graph)) = entries.next() {
+                    self.issue(&graph);
+                }
+            }
+        }
+    }
+
+    /// Ends a submission. A recording keeps that end, as each graph is submitted by itself.
+    pub(super) fn submit(&self) {
+        self.close(&mut locked(&self.recorder));
+        keep_failure(&self.failure, self.client.flush().map_err(driver_error));
+    }
+
+    /// Ends any open graph. Recording computes nothing, so the graph is issued at once.
+    fn close(&self, recorder: &mut Recorder) {
+        let Recorder::Recording { entries, is_open: is_open @ true, .. } = recorder else { return };
+        *is_open = false;
+        match self.client.stop_capture() {
+            Ok(graph) => {
+                self.issue(&graph);
+                entries.push(Entry::Graph(graph));
+            }
+            Err(error) => {
+                keep_failure(&self.failure, Err(driver_error(error)));
+                *recorder = Recorder::Off;
+            }
+        }
+    }
+
+    fn issue(&self, graph: &Graph) {
+        self.count_launch();
+        // SAFETY: the graph touches only the arena, which lives as long as the device, at the
+        // addresses that the work has just been given, and on the same stream.
+        let issued = unsafe { graph.replay() };
+        let submit = |()| if self.cuda.is_some() { Ok(()) } else { self.client.flush() };
+        keep_failure(&self.failure, issued.and_then(submit).map_err(driver_error));
     }
 }

@@ -75,6 +75,18 @@ pub fn write_quad<T: Float, N: Size>(
     }
 }
 
+/// Sixteen bytes of half-precision values. It is typed as words, as only CUDA has vectors of eight.
+pub type Words = Vector<u32, Const<4>>;
+
+/// The first or the second half of a line.
+#[cube]
+pub fn quad_of<T: Float>(line: Words, #[comptime] half: usize) -> Quad<T> {
+    let mut words = Vector::<u32, Const<2>>::zeroed();
+    words.insert(0usize, line.extract(comptime!(2 * half)));
+    words.insert(1usize, line.extract(comptime!(2 * half + 1)));
+    Quad::<T>::reinterpret(words)
+}
+
 /// The lanes that [`read_quad`] may take at once, where lines start at multiples of `starts`.
 pub fn lanes(starts: impl IntoIterator<Item = usize>) -> usize {
     if starts.into_iter().all(|start| start.is_multiple_of(4)) { 4 } else { 1 }

@@ -3,7 +3,7 @@
 //! A cube has 16 × 16 units. The unit at (x, y) owns the cells at rows y, y + 16, … and columns
 //! x, x + 16, … of the result. On the portable path it sums them in registers. On matrix units the
 //! sums are fragments, whose layout is the driver's secret, so they reach their units through
-//! shared memory. Nothing here assumes a plane width or a fragment shape.
+//! shared memory. Planes may be narrower than a tile was laid out for, and fragments of any shape.
 
 use cubecl::prelude::*;
 
@@ -15,20 +15,34 @@ pub const UNITS: usize = SIDE * SIDE;
 /// Four neighbours along the axis that is summed over.
 pub type Quad<S> = Vector<S, Const<4>>;
 
-/// A card's fragment shape, and the number of planes that a cube is sure to have.
+/// A card's fragment shape, and the width of plane that a kernel is laid out for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Units {
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    planes: usize,
+    pub width: usize,
+    /// Whether the driver chooses among several widths, as it compiles each kernel.
+    pub varies: bool,
 }
 
 impl Units {
-    pub fn new(shape: [u32; 3], widest_plane: usize) -> Option<Self> {
+    pub fn new(shape: [u32; 3], width: usize, varies: bool) -> Option<Self> {
         let [m, n, k] = shape.map(|side| side as usize);
         let usable = [8, 16].contains(&m) && [8, 16].contains(&n) && [8, 16, 32].contains(&k);
-        usable.then_some(Self { m, n, k, planes: UNITS / widest_plane.max(1) })
+        (usable && (1..=UNITS).contains(&width)).then_some(Self { m, n, k, width, varies })
+    }
+}
+
+/// The width that the driver gave this kernel's planes. The built-ins for it and for a plane's
+/// number are not used, as CubeCL declares them in a way that is not valid SPIR-V. Planes are
+/// taken to be runs of neighbouring units, which the self-check proves.
+#[cube]
+pub fn plane_width(#[comptime] units: Units) -> usize {
+    if comptime!(units.varies) {
+        plane_sum(1u32) as usize
+    } else {
+        comptime!(units.width).runtime()
     }
 }
 
@@ -40,6 +54,8 @@ pub struct Tile {
     /// How much of the summed axis is in shared memory at a time.
     pub depth: usize,
     pub units: Option<Units>,
+    /// Whether short loops are hidden from the driver: see [`turns`].
+    pub rolled: bool,
     /// On matrix units, the planes form a grid of this many rows and columns of fragments.
     planes: (usize, usize),
 }
@@ -48,21 +64,25 @@ impl Tile {
     /// All sides are multiples of 16, and on matrix units the depth is one of 32. `None` if the
     /// planes cannot be laid over them.
     pub fn new([rows, columns, depth]: [usize; 3], units: Option<Units>) -> Option<Self> {
-        let Some(Units { m, n, planes, .. }) = units else {
-            return Some(Self { rows, columns, depth, units, planes: (1, 1) });
+        let Some(Units { m, n, width, .. }) = units else {
+            return Some(Self { rows, columns, depth, units, rolled: false, planes: (1, 1) });
         };
         let grids =
             (1..=rows / m).flat_map(|down| (1..=columns / n).map(move |across| (down, across)));
         let covers =
             |span: usize, side: usize| span.is_multiple_of(SIDE) && side.is_multiple_of(span);
         grids
-            .filter(|&(down, across)| down * across <= planes)
+            .filter(|&(down, across)| down * across <= UNITS / width)
             .filter(|&(down, across)| covers(down * m, rows) && covers(across * n, columns))
-            .map(|planes| Self { rows, columns, depth, units, planes })
+            .map(|planes| Self { rows, columns, depth, units, rolled: false, planes })
             .min_by_key(|tile| {
                 let (down, across) = tile.fragments();
                 (down * across, down + across)
             })
+    }
+
+    pub fn rolled(self, rolled: bool) -> Self {
+        Self { rolled, ..self }
     }
 
     /// The type in shared memory, for tensors of `dtype`.
@@ -98,17 +118,17 @@ impl Tile {
         (self.rows + self.columns) * self.pitch() * if self.units.is_some() { 8 } else { 16 }
     }
 
-    fn shape(self) -> (usize, usize, usize) {
+    pub fn shape(self) -> (usize, usize, usize) {
         self.units.map_or((1, 1, 1), |units| (units.m, units.n, units.k))
     }
 
     /// The rows and columns that the grid of planes covers at a time.
-    fn span(self) -> (usize, usize) {
+    pub fn span(self) -> (usize, usize) {
         (self.planes.0 * self.shape().0, self.planes.1 * self.shape().1)
     }
 
     /// The rows and columns of fragments that each plane owns.
-    fn fragments(self) -> (usize, usize) {
+    pub fn fragments(self) -> (usize, usize) {
         match self.units {
             Some(_) => (self.rows / self.span().0, self.columns / self.span().1),
             None => (0, 0),
@@ -123,12 +143,19 @@ pub struct Stage<S: Float> {
     pub b: Shared<[Quad<S>]>,
     /// Free for the kernel's own use while no [`Sum`] is being finished.
     pub scratch: Shared<[f32]>,
+    /// On matrix units, the number of this unit's plane.
+    plane: usize,
 }
 
 #[cube]
 impl<S: Float> Stage<S> {
     pub fn new(#[comptime] tile: Tile, #[comptime] scratch: usize) -> Self {
+        let mut plane = 0usize;
+        if comptime!(tile.units.is_some()) {
+            plane = UNIT_POS as usize / plane_width(comptime!(tile.units.unwrap()));
+        }
         Stage::<S> {
+            plane,
             a: Shared::new_aligned_slice(comptime!(tile.rows * tile.pitch()), 32usize),
             b: Shared::new_aligned_slice(comptime!(tile.columns * tile.pitch()), 32usize),
             scratch: Shared::new_aligned_slice(scratch, 32usize),
@@ -187,7 +214,7 @@ impl Sum {
         let pitch = comptime!(tile.pitch());
         // A small tile takes several quads a turn, or the loop would cost more than its work.
         let each = comptime!(if rows * columns == 1 { 4usize } else { 1usize });
-        for turn in 0..rolled(comptime!(tile.quads() / each)) {
+        for turn in 0..turns(comptime!(tile.quads() / each), comptime!(tile.rolled)) {
             #[unroll]
             for next in 0..each {
                 let quad = turn * each + next;
@@ -220,9 +247,9 @@ impl Sum {
         let (span_rows, span_columns) = comptime!(tile.span());
         let pitch = comptime!(tile.pitch());
         let stride = comptime!(4 * pitch as u32);
-        let (row, column) = plane_corner(tile);
+        let (row, column) = plane_corner(stage.plane, tile);
         if row < span_rows {
-            for turn in 0..rolled(comptime!(tile.depth / 32)) {
+            for turn in 0..turns(comptime!(tile.depth / 32), comptime!(tile.rolled)) {
                 #[unroll]
                 for step in 0..comptime!(32 / k) {
                     let quad = turn * 8 + step * k / 4;
@@ -272,7 +299,7 @@ impl Sum {
         let pitch = comptime!(tile.drain_pitch());
         #[unroll]
         for index in 0..comptime!(down * across) {
-            let (row, column) = plane_corner(tile);
+            let (row, column) = plane_corner(stage.plane, tile);
             if row < span_rows {
                 let end = stage.scratch.len();
                 cmma::store(
@@ -299,11 +326,11 @@ impl Sum {
     }
 }
 
-/// `count`, hidden from the driver so that it does not unroll a loop of that length. Unrolled,
-/// these kernels take software Vulkan minutes each to compile. No launch has a third axis.
+/// `count`, as the length of a loop. A software driver is kept from seeing it, as it would take
+/// minutes to compile each unrolled kernel. No launch that uses this has a third axis.
 #[cube]
-pub fn rolled(#[comptime] count: usize) -> usize {
-    count * CUBE_COUNT_Z as usize
+pub fn turns(#[comptime] count: usize, #[comptime] rolled: bool) -> usize {
+    if rolled { count * CUBE_COUNT_Z as usize } else { count.runtime() }
 }
 
 /// The tile's row that holds this unit's `i`th row of cells.
@@ -320,8 +347,7 @@ pub fn cell_column(j: usize) -> usize {
 
 /// Where this plane's first fragment lies. Spare planes get a row past the span, and rest.
 #[cube]
-fn plane_corner(#[comptime] tile: Tile) -> (usize, usize) {
-    let plane = PLANE_POS as usize;
+pub fn plane_corner(plane: usize, #[comptime] tile: Tile) -> (usize, usize) {
     let across = comptime!(tile.planes.1);
     (plane / across * comptime!(tile.shape().0), plane % across * comptime!(tile.shape().1))
 }
@@ -340,7 +366,7 @@ mod tests {
             ([8, 8, 8], 8),
         ];
         for (shape, plane) in cards {
-            let units = Units::new(shape, plane).unwrap();
+            let units = Units::new(shape, plane, false).unwrap();
             for (rows, columns) in [(64, 48), (64, 64), (64, 80), (128, 64), (128, 128)] {
                 let tile = Tile::new([rows, columns, 32], Some(units)).unwrap();
                 let (down, across) = tile.fragments();

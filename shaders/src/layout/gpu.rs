@@ -1,4 +1,4 @@
-//! The GPU kernels, with one unit for each element written.
+//! The GPU kernels, with one unit for each element or vector written.
 
 use cubecl::prelude::*;
 
@@ -19,9 +19,9 @@ struct Sides {
 }
 
 #[cube(launch)]
-fn copy_element<T: Float>(
-    source: &[T],
-    target: &mut [T],
+fn copy_vector<T: Float, N: Size>(
+    source: &[Vector<T, N>],
+    target: &mut [Vector<T, N>],
     from: &Runs,
     to: &Runs,
     rows: usize,
@@ -66,20 +66,21 @@ fn resize_element<T: Float>(
     }
 }
 
-pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block) {
-    let ((count, dim), dtype) = (spread(block.rows * block.len), source.dtype().elem());
-    let [from, to] =
-        [block.source, block.target].map(|(start, pitch)| RunsLaunch::new(start, pitch));
-    copy_element::launch(
+pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: usize) {
+    let ((count, dim), dtype) = (spread(block.rows * block.len / lanes), source.dtype().elem());
+    let [from, to] = [block.source, block.target]
+        .map(|(start, pitch)| RunsLaunch::new(start / lanes, pitch / lanes));
+    copy_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         source.arg(),
         target.arg(),
         from,
         to,
         block.rows,
-        block.len,
+        block.len / lanes,
         dtype,
     );
 }

@@ -6,8 +6,9 @@ pub(crate) mod reference;
 
 use std::ops::Range;
 
-use crate::Tensor;
 use crate::device::Engine;
+use crate::gpu::stage::lanes;
+use crate::{Tensor, Variant};
 
 /// `rows` runs of `len` elements, each with a start and a pitch in the source and in the target.
 #[derive(Clone, Copy)]
@@ -70,13 +71,16 @@ fn resize(x: &Tensor, [height, width]: [usize; 2], shrink: bool) -> Tensor {
 }
 
 fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
+    let Block { len, source: from, target: to, .. } = block;
+    let lanes = lanes([len, from.0, from.1, to.0, to.1]);
+    source.device().note(Variant::Copy { dtype: source.dtype(), lanes });
     match source
         .device()
         .run("cutting and joining", 0, 2 * block.rows * block.len * source.dtype().size())
         .engine
     {
         Engine::Cpu => cpu::copy(source, target, block),
-        Engine::Gpu(card) => gpu::copy(card, source, target, block),
+        Engine::Gpu(card) => gpu::copy(card, source, target, block, lanes),
         Engine::Idle => {}
     }
 }

@@ -1,4 +1,5 @@
 //! The GPU kernels. A cube takes one part of one set. One launch sums and the next applies.
+//! Elements and channels are counted in vectors.
 
 use cubecl::prelude::*;
 
@@ -6,7 +7,8 @@ use super::{GroupNorm, Moments, Sets};
 use crate::Tensor;
 use crate::gpu::reduce::{UNITS, total};
 use crate::gpu::{Card, grid};
-use crate::pointwise::gpu::{sigmoid, silu_slope};
+use crate::pointwise::Activation;
+use crate::pointwise::gpu::{gates, wide};
 
 #[derive(CubeType, CubeLaunch)]
 struct Layout {
@@ -34,23 +36,23 @@ struct Share {
 }
 
 #[cube(launch)]
-fn measure_part<T: Float>(
-    x: &[T],
+fn measure_part<T: Float, N: Size>(
+    x: &[Vector<T, N>],
     moments: &mut [f32],
     layout: &Layout,
     #[define(T)] _type: ElemType,
 ) {
     let share = share(layout);
-    let count = f32::cast_from(share.end - share.start);
+    let count = f32::cast_from((share.end - share.start) * x.vector_size());
     let mut sum = 0.0f32;
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
-        sum += f32::cast_from(x[locate(layout, &share, element).0]);
+        sum += across::<N>(wide::<T, N>(x[locate(layout, &share, element).0]));
     }
     let mean = total(sum) / count;
     let mut squares = 0.0f32;
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
-        let deviation = f32::cast_from(x[locate(layout, &share, element).0]) - mean;
-        squares += deviation * deviation;
+        let deviation = wide::<T, N>(x[locate(layout, &share, element).0]) - splat::<N>(mean);
+        squares += across::<N>(deviation * deviation);
     }
     let squares = total(squares);
     if UNIT_POS == 0 && share.start < share.end {
@@ -61,12 +63,12 @@ fn measure_part<T: Float>(
 }
 
 #[cube(launch)]
-fn apply_part<T: Float>(
-    x: &[T],
-    weight: &[f32],
-    bias: &[f32],
+fn apply_part<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    weight: &[Vector<f32, N>],
+    bias: &[Vector<f32, N>],
     moments: &[f32],
-    out: &mut [T],
+    out: &mut [Vector<T, N>],
     layout: &Layout,
     options: &Options,
     #[define(T)] _type: ElemType,
@@ -76,21 +78,24 @@ fn apply_part<T: Float>(
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
         let (gain, shift) = (weight[channel], bias[channel]);
-        let value = (f32::cast_from(x[at]) - mean) * scale * gain + shift;
-        out[at] = T::cast_from(select(options.silu != 0, value * sigmoid(value), value));
+        let mut value = (wide::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale) * gain + shift;
+        if options.silu != 0 {
+            value *= gates::<N>(value, Activation::Silu, false);
+        }
+        out[at] = Vector::cast_from(value);
     }
 }
 
 /// Writes each part's two sums, or with `finish` uses all of them to write the gradient.
 #[cube(launch)]
-fn differentiate_part<T: Float>(
-    x: &[T],
-    grad: &[T],
-    weight: &[f32],
-    bias: &[f32],
+fn differentiate_part<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    grad: &[Vector<T, N>],
+    weight: &[Vector<f32, N>],
+    bias: &[Vector<f32, N>],
     moments: &[f32],
     sums: &mut [f32],
-    out: &mut [T],
+    out: &mut [Vector<T, N>],
     layout: &Layout,
     options: &Options,
     #[comptime] finish: bool,
@@ -98,7 +103,7 @@ fn differentiate_part<T: Float>(
 ) {
     let share = share(layout);
     let (mean, scale) = statistics(moments, share.set, options);
-    let count = f32::cast_from(layout.pixels * layout.channels);
+    let count = f32::cast_from(layout.pixels * layout.channels * x.vector_size());
     let mut level = 0.0f32;
     let mut tilt = 0.0f32;
     if finish {
@@ -109,15 +114,18 @@ fn differentiate_part<T: Float>(
     }
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
-        let normal = (f32::cast_from(x[at]) - mean) * scale;
+        let normal = (wide::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale);
         let (gain, shift) = (weight[channel], bias[channel]);
-        let slope = select(options.silu != 0, silu_slope(normal * gain + shift), 1.0f32);
-        let pulled = f32::cast_from(grad[at]) * gain * slope;
+        let mut pulled = wide::<T, N>(grad[at]) * gain;
+        if options.silu != 0 {
+            pulled *= gates::<N>(normal * gain + shift, Activation::Silu, true);
+        }
         if finish {
-            out[at] = T::cast_from(scale * (pulled - level - tilt * normal));
+            let centred = pulled - splat::<N>(level) - splat::<N>(tilt) * normal;
+            out[at] = Vector::cast_from(splat::<N>(scale) * centred);
         } else {
-            level += pulled;
-            tilt += pulled * normal;
+            level += across::<N>(pulled);
+            tilt += across::<N>(pulled * normal);
         }
     }
     if !finish {
@@ -127,6 +135,22 @@ fn differentiate_part<T: Float>(
             sums[2 * CUBE_POS + 1] = tilt;
         }
     }
+}
+
+#[cube]
+fn splat<N: Size>(value: f32) -> Vector<f32, N> {
+    Vector::cast_from(value)
+}
+
+/// The sum of a vector's lanes.
+#[cube]
+fn across<N: Size>(values: Vector<f32, N>) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for lane in 0..values.vector_size() {
+        sum += values.extract(lane);
+    }
+    sum
 }
 
 /// Spare cubes at the end of the grid get an empty share of the last set.
@@ -167,7 +191,13 @@ fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
 }
 
 fn launch(sets: Sets, parts: usize) -> (CubeCount, CubeDim, LayoutLaunch) {
-    let layout = LayoutLaunch::new(sets.count(), sets.pixels, sets.groups, sets.channels, parts);
+    let layout = LayoutLaunch::new(
+        sets.count(),
+        sets.pixels,
+        sets.groups,
+        sets.channels / sets.lanes(),
+        parts,
+    );
     (grid(sets.count() * parts), CubeDim::new_1d(UNITS as u32), layout)
 }
 
@@ -181,6 +211,7 @@ pub fn measure(card: &Card, x: &Tensor, sets: Sets, moments: &Tensor) {
         card.launch(),
         count,
         dim,
+        sets.lanes(),
         x.arg(),
         moments.arg(),
         layout,
@@ -201,6 +232,7 @@ pub fn apply(
         card.launch(),
         count,
         dim,
+        sets.lanes(),
         x.arg(),
         norm.weight.arg(),
         norm.bias.arg(),
@@ -227,6 +259,7 @@ pub fn differentiate(
             card.launch(),
             count,
             dim,
+            sets.lanes(),
             x.arg(),
             grad.arg(),
             norm.weight.arg(),

@@ -6,7 +6,7 @@ pub(crate) mod reference;
 pub mod token;
 
 use crate::device::Engine;
-use crate::{DType, Tensor};
+use crate::{DType, Tensor, Variant};
 
 /// A norm over each group of channels, through all of a picture's pixels. Its weights are f32.
 #[derive(Clone)]
@@ -44,6 +44,15 @@ impl Sets {
         self.pictures * self.groups
     }
 
+    /// The channels that a GPU's unit moves at a time. Stable Diffusion's narrowest groups have ten.
+    fn lanes(self) -> usize {
+        1 << self.channels.trailing_zeros().min(2)
+    }
+
+    fn note(self, x: &Tensor, backward: bool) {
+        x.device().note(Variant::GroupNorm { dtype: x.dtype(), lanes: self.lanes(), backward });
+    }
+
     /// How many of a GPU's cubes share one set. None of them is left with nothing.
     fn cubes(self) -> usize {
         (self.pixels * self.channels).div_ceil(2048).min(64)
@@ -60,6 +69,7 @@ impl Moments {
     pub fn of(x: &Tensor, groups: usize) -> Self {
         let sets = Sets::new(x, groups);
         let mut moments = sets.summaries(x, 3);
+        sets.note(x, false);
         match x.device().run("group norm", 0, x.byte_size()).engine {
             Engine::Cpu => moments.update(|moments| cpu::measure(&x.values(), sets, moments)),
             Engine::Gpu(card) => gpu::measure(card, x, sets, &moments),
@@ -96,6 +106,7 @@ impl GroupNorm {
         assert!(grad.shape() == x.shape() && grad.dtype() == x.dtype());
         let (sets, mut out) = (self.sets(x, moments), x.empty_like());
         let sums = sets.summaries(x, 2);
+        sets.note(x, true);
         match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).engine {
             Engine::Cpu => out.update(|out| {
                 cpu::differentiate(self, &x.values(), sets, moments, &grad.values(), out)

@@ -1,10 +1,34 @@
-//! The GPU kernels, with one unit for each element.
+//! The GPU kernels, with one unit for each vector. Rows hold whole vectors.
 
 use cubecl::prelude::*;
 
 use super::{Activation, TANH_CUBIC, TANH_LINEAR};
 use crate::gpu::{Card, spread};
 use crate::{DType, Tensor};
+
+/// Pairs each of one tensor's rows with one of another's, which has as many or fewer.
+#[derive(CubeType, CubeLaunch)]
+pub struct Broadcast {
+    /// The vectors in a row, and in a run of rows that share a partner.
+    width: usize,
+    run: usize,
+}
+
+#[cube]
+impl Broadcast {
+    pub fn partner(&self, place: usize) -> usize {
+        let mut partner = place;
+        if self.run != self.width {
+            partner = place / self.run * self.width + place % self.width;
+        }
+        partner
+    }
+}
+
+pub fn broadcast(x: &Tensor, y: &Tensor, lanes: usize) -> BroadcastLaunch {
+    let width = x.width() / lanes;
+    BroadcastLaunch::new(width, x.count() / y.count() * width)
+}
 
 #[cube(launch)]
 fn clear_element<T: Float>(out: &mut [T], #[define(T)] _type: ElemType) {
@@ -14,53 +38,45 @@ fn clear_element<T: Float>(out: &mut [T], #[define(T)] _type: ElemType) {
 }
 
 #[cube(launch)]
-fn combine_element<X: Float, Y: Float, O: Float>(
-    x: &[X],
-    y: &[Y],
-    out: &mut [O],
+fn combine_vector<X: Float, Y: Float, O: Float, N: Size>(
+    x: &[Vector<X, N>],
+    y: &[Vector<Y, N>],
+    out: &mut [Vector<O, N>],
     a: f32,
     b: f32,
-    width: usize,
+    rows: &Broadcast,
+    count: usize,
     #[define(X, Y, O)] _types: [ElemType; 3],
 ) {
     let i = ABSOLUTE_POS;
-    if i < out.len() {
-        let paired = i / width / (x.len() / y.len()) * width + i % width;
-        out[i] = O::cast_from(a * f32::cast_from(x[i]) + b * f32::cast_from(y[paired]));
+    if i < count {
+        let (x, y) = (wide::<X, N>(x[i]), wide::<Y, N>(y[rows.partner(i)]));
+        out[i] = Vector::cast_from(x * Vector::cast_from(a) + y * Vector::cast_from(b));
     }
 }
 
 #[cube(launch)]
-fn activate_element<T: Float>(
-    x: &[T],
-    grad: &[T],
-    out: &mut [T],
+fn activate_vector<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    grad: &[Vector<T, N>],
+    out: &mut [Vector<T, N>],
     #[comptime] activation: Activation,
     #[comptime] backward: bool,
     #[define(T)] _type: ElemType,
 ) {
     let i = ABSOLUTE_POS;
     if i < out.len() {
-        let x = f32::cast_from(x[i]);
-        let sharpness =
-            comptime!(if activation == Activation::QuickGelu { 1.702f32 } else { 1.0f32 });
-        let (gate, slope) = if comptime!(activation == Activation::Gelu) {
-            (normal_cdf(x), gelu_slope(x))
-        } else if comptime!(activation == Activation::TanhGelu) {
-            let gate = sigmoid(x * (x * x * TANH_CUBIC + TANH_LINEAR));
-            (gate, gate * (1.0 + (1.0 - gate) * x * (x * x * 3.0 * TANH_CUBIC + TANH_LINEAR)))
-        } else {
-            (sigmoid(x * sharpness), silu_slope(x * sharpness))
-        };
-        out[i] = T::cast_from(if backward { f32::cast_from(grad[i]) * slope } else { x * gate });
+        let x = wide::<T, N>(x[i]);
+        let factor = if backward { wide::<T, N>(grad[i]) } else { x };
+        out[i] = Vector::cast_from(factor * gates::<N>(x, activation, backward));
     }
 }
 
 #[cube(launch)]
-fn geglu_element<T: Float>(
-    x: &[T],
-    grad: &[T],
-    out: &mut [T],
+fn geglu_vector<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    grad: &[Vector<T, N>],
+    out: &mut [Vector<T, N>],
     half: usize,
     #[comptime] backward: bool,
     #[define(T)] _type: ElemType,
@@ -68,13 +84,15 @@ fn geglu_element<T: Float>(
     let i = ABSOLUTE_POS;
     if i < x.len() / 2 {
         let at = i + i / half * half;
-        let (value, gate) = (f32::cast_from(x[at]), f32::cast_from(x[at + half]));
+        let (value, gate) = (wide::<T, N>(x[at]), wide::<T, N>(x[at + half]));
+        let gelu = gate * gates::<N>(gate, Activation::Gelu, false);
         if backward {
-            let grad = f32::cast_from(grad[i]);
-            out[at] = T::cast_from(grad * gate * normal_cdf(gate));
-            out[at + half] = T::cast_from(grad * value * gelu_slope(gate));
+            let grad = wide::<T, N>(grad[i]);
+            out[at] = Vector::cast_from(grad * gelu);
+            out[at + half] =
+                Vector::cast_from(grad * value * gates::<N>(gate, Activation::Gelu, true));
         } else {
-            out[i] = T::cast_from(value * gate * normal_cdf(gate));
+            out[i] = Vector::cast_from(value * gelu);
         }
     }
 }
@@ -82,23 +100,48 @@ fn geglu_element<T: Float>(
 #[cube(launch)]
 fn loss_element<T: Float>(x: &[T], aims: &[f32], out: &mut [T], #[define(T)] _type: ElemType) {
     let i = ABSOLUTE_POS;
-    if i < out.len() {
+    if i < aims.len() / 3 {
         let error = f32::cast_from(x[i]) - aims[3 * i];
         let slope = aims[3 * i + 1] * error / (1.0 + aims[3 * i + 2] * error * error).sqrt();
         out[i] = T::cast_from(slope);
     }
 }
 
-/// WGSL leaves overflow undefined, so the exponent is bounded.
 #[cube]
-pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + min(-x, 80.0f32).exp())
+pub fn wide<T: Float, N: Size>(values: Vector<T, N>) -> Vector<f32, N> {
+    Vector::cast_from(values)
 }
 
+/// What an activation multiplies each value by, or with `slope` the activation's slope there.
 #[cube]
-pub fn silu_slope(x: f32) -> f32 {
-    let s = sigmoid(x);
-    s * (1.0 + x * (1.0 - s))
+pub fn gates<N: Size>(
+    values: Vector<f32, N>,
+    #[comptime] activation: Activation,
+    #[comptime] slope: bool,
+) -> Vector<f32, N> {
+    let sharpness = comptime!(if activation == Activation::QuickGelu { 1.702f32 } else { 1.0f32 });
+    let mut gates = values;
+    #[unroll]
+    for lane in 0..values.vector_size() {
+        let x = values.extract(lane);
+        let (gate, growth) = if comptime!(activation == Activation::Gelu) {
+            (normal_cdf(x), 0.398_942_3 * (x * x * -0.5f32).exp())
+        } else if comptime!(activation == Activation::TanhGelu) {
+            let gate = sigmoid(x * (x * x * TANH_CUBIC + TANH_LINEAR));
+            (gate, gate * (1.0 - gate) * (x * x * 3.0 * TANH_CUBIC + TANH_LINEAR))
+        } else {
+            let gate = sigmoid(x * sharpness);
+            (gate, gate * (1.0 - gate) * sharpness)
+        };
+        gates.insert(lane, if slope { gate + x * growth } else { gate });
+    }
+    gates
+}
+
+/// WGSL leaves overflow undefined, so the exponent is bounded.
+#[cube]
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + min(-x, 80.0f32).exp())
 }
 
 #[cube]
@@ -106,30 +149,26 @@ fn normal_cdf(x: f32) -> f32 {
     0.5 + 0.5 * Erf::erf(x * comptime!(std::f32::consts::FRAC_1_SQRT_2))
 }
 
-#[cube]
-fn gelu_slope(x: f32) -> f32 {
-    normal_cdf(x) + x * 0.398_942_3 * (x * x * -0.5f32).exp()
-}
-
 pub fn clear(card: &Card, out: &Tensor) {
     let (count, dim) = spread(out.count());
     clear_element::launch(card.launch(), count, dim, out.arg(), out.dtype().elem());
 }
 
-pub fn combine(card: &Card, a: f32, x: &Tensor, b: f32, y: &Tensor, out: &Tensor) {
-    let (count, dim) = spread(out.count());
-    let types = [x, y, out].map(Tensor::dtype).map(DType::elem);
-    combine_element::launch(
+pub fn combine(card: &Card, [a, b]: [f32; 2], [x, y]: [&Tensor; 2], out: &Tensor, lanes: usize) {
+    let (count, dim) = spread(out.count() / lanes);
+    combine_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         x.arg(),
         y.arg(),
         out.arg(),
         a,
         b,
-        x.width(),
-        types,
+        broadcast(x, y, lanes),
+        out.count() / lanes,
+        [x, y, out].map(Tensor::dtype).map(DType::elem),
     );
 }
 
@@ -139,35 +178,36 @@ pub fn activate(
     x: &Tensor,
     grad: Option<&Tensor>,
     out: &Tensor,
+    lanes: usize,
 ) {
-    let ((count, dim), dtype) = (spread(x.count()), x.dtype().elem());
-    let (backward, grad) = (grad.is_some(), grad.unwrap_or(x).arg());
-    activate_element::launch(
+    let (count, dim) = spread(x.count() / lanes);
+    activate_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         x.arg(),
-        grad,
+        grad.unwrap_or(x).arg(),
         out.arg(),
         activation,
-        backward,
-        dtype,
+        grad.is_some(),
+        x.dtype().elem(),
     );
 }
 
-pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor) {
-    let ((count, dim), dtype) = (spread(x.count() / 2), x.dtype().elem());
-    let (backward, grad) = (grad.is_some(), grad.unwrap_or(x).arg());
-    geglu_element::launch(
+pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes: usize) {
+    let (count, dim) = spread(x.count() / 2 / lanes);
+    geglu_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         x.arg(),
-        grad,
+        grad.unwrap_or(x).arg(),
         out.arg(),
-        x.width() / 2,
-        backward,
-        dtype,
+        x.width() / 2 / lanes,
+        grad.is_some(),
+        x.dtype().elem(),
     );
 }
 

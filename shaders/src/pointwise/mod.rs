@@ -5,9 +5,10 @@ pub(crate) mod gpu;
 pub(crate) mod reference;
 
 use crate::device::Engine;
-use crate::{DType, Device, Tensor};
+use crate::gpu::stage::lanes;
+use crate::{DType, Device, Tensor, Variant};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Activation {
     Silu,
     Gelu,
@@ -52,9 +53,11 @@ pub fn loss_gradient(x: &Tensor, aims: &Tensor) -> Tensor {
 pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, dtype: DType) -> Tensor {
     assert!(y.count() == x.count() || y.shape() == [x.shape()[0], x.width()]);
     let mut out = Tensor::empty(x.device(), x.shape(), dtype);
+    let lanes = lanes([x.width()]);
+    x.device().note(Variant::Combine { types: [x.dtype(), y.dtype(), dtype], lanes });
     match x.device().run("sums", 0, x.byte_size() + y.byte_size() + out.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::combine(a, x, b, y, out)),
-        Engine::Gpu(card) => gpu::combine(card, a, x, b, y, &out),
+        Engine::Gpu(card) => gpu::combine(card, [a, b], [x, y], &out, lanes),
         Engine::Idle => {}
     }
     out
@@ -79,9 +82,11 @@ pub fn convert(scale: f32, x: &Tensor, dtype: DType) -> Tensor {
 pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
     assert!(grad.is_none_or(|grad| grad.shape() == x.shape() && grad.dtype() == x.dtype()));
     let mut out = x.empty_like();
+    let (dtype, lanes, backward) = (x.dtype(), lanes([x.count()]), grad.is_some());
+    x.device().note(Variant::Activate { activation, dtype, lanes, backward });
     match x.device().run("activations", 0, 2 * x.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),
-        Engine::Gpu(card) => gpu::activate(card, activation, x, grad, &out),
+        Engine::Gpu(card) => gpu::activate(card, activation, x, grad, &out, lanes),
         Engine::Idle => {}
     }
     out
@@ -93,9 +98,11 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>) -> Tensor {
     assert!(grad.is_none_or(|grad| grad.shape() == halved && grad.dtype() == x.dtype()));
     let mut out =
         Tensor::empty(x.device(), if grad.is_some() { x.shape() } else { &halved }, x.dtype());
+    let lanes = lanes([x.width() / 2]);
+    x.device().note(Variant::Geglu { dtype: x.dtype(), lanes, backward: grad.is_some() });
     match x.device().run("GEGLU", 0, x.byte_size() + out.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::geglu(x, grad, out)),
-        Engine::Gpu(card) => gpu::geglu(card, x, grad, &out),
+        Engine::Gpu(card) => gpu::geglu(card, x, grad, &out, lanes),
         Engine::Idle => {}
     }
     out

@@ -1,18 +1,22 @@
 //! Matrix products, and convolution and its input gradient as products over a moving window.
 
+mod batch;
 mod cpu;
-mod cublas;
+mod form;
 mod gpu;
 pub(crate) mod reference;
 mod strategy;
 mod unfold;
-mod window;
 mod winograd;
 
+pub use self::batch::{add_each, compute_each, compute_sum};
+pub use self::form::Form;
+pub(crate) use self::form::Sample;
+use self::strategy::Kernel;
 pub use self::unfold::{unfold, unfold_tap};
 use self::winograd::Winograd;
 use crate::device::Engine;
-use crate::{DType, Tensor};
+use crate::{DType, Device, Tensor};
 
 /// A matrix that lies in a tensor.
 #[derive(Clone, Copy)]
@@ -99,12 +103,15 @@ pub struct Product<'a> {
     tail: Option<[Matrix<'a>; 2]>,
     bias: Option<&'a Tensor>,
     earlier: Option<&'a Tensor>,
+    /// A GPU's kernel and its number of splits, where the self-check stands in for a larger product.
+    forced: Option<(Kernel, usize)>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
         assert_eq!(a.columns, b.rows, "the factors do not meet");
-        Self { a, b: b.t(), window: None, scale: 1.0, tail: None, bias: None, earlier: None }
+        let (window, tail, bias, earlier, forced) = Default::default();
+        Self { a, b: b.t(), window, scale: 1.0, tail, bias, earlier, forced }
     }
 
     /// `x` is [B, H, W, I] and `weight` [size², O, I]. The result has a row for each output pixel.
@@ -160,49 +167,41 @@ impl<'a> Product<'a> {
     }
 
     pub fn compute(self, shape: &[usize], dtype: DType) -> Tensor {
-        let mut out = Tensor::empty(self.a.tensor.device(), shape, dtype);
-        assert_eq!(out.count(), self.cells());
-        assert!(self.earlier.is_none_or(|own| (own.count(), own.dtype()) == (out.count(), dtype)));
-        self.run(&mut out, 0, false);
-        out
+        compute_sum(&[self], shape, dtype)
     }
 
     /// Adds the result to the elements of `out` from `offset` on.
     pub fn add_to(self, out: &mut Tensor, offset: usize) {
-        assert!(offset + self.cells() <= out.count() && self.earlier.is_none());
-        self.run(out, offset, true);
+        add_each(&[(self, offset)], out);
     }
 
-    fn run(self, out: &mut Tensor, offset: usize, add: bool) {
-        let device = self.a.tensor.device();
-        let splits = if device.is_cpu() { 1 } else { strategy::splits(&self) };
-        let partial =
-            (splits > 1).then(|| Tensor::empty(device, &[splits, self.cells()], DType::F32));
+    fn run_on_cpu(self, out: &mut Tensor, offset: usize, add: bool) {
+        let device = self.device();
         let mut shortcut = Winograd::of(&self)
-            .filter(|_| device.is_cpu() && !add)
+            .filter(|_| !add)
             .map(|own| (own, Tensor::empty(device, &[own.scratch_len()], DType::F32)));
-        let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
-        let touched = self.a.tensor.byte_size()
-            + weights
-            + self.cells() * out.dtype().size() * (1 + usize::from(add || self.earlier.is_some()));
-        let flops = self.flops() + self.tail().map_or(0, |tail| tail.flops());
-        match device.run(self.name(), flops, touched).engine {
-            Engine::Cpu => out.update(|out| {
+        let (flops, touched) = self.cost(out.dtype(), add);
+        if let Engine::Cpu = device.run(self.name(), flops, touched).engine {
+            out.update(|out| {
                 let out = &mut out[offset..][..self.cells()];
                 if let Some((winograd, scratch)) = &mut shortcut {
                     scratch.update(|scratch| winograd.multiply(out, scratch));
                 }
                 cpu::multiply(&self, out, add, shortcut.is_some())
-            }),
-            Engine::Gpu(card) if !add && cublas::suits(card, &self) => {
-                cublas::multiply(card, &self, out)
-            }
-            Engine::Gpu(card) => {
-                let earlier = if add { Some(&*out) } else { self.earlier };
-                gpu::multiply(card, &Product { earlier, ..self }, partial.as_ref(), out, offset)
-            }
-            Engine::Idle => {}
+            })
         }
+    }
+
+    /// The arithmetic, and the bytes that are read and written.
+    fn cost(&self, dtype: DType, add: bool) -> (usize, usize) {
+        let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
+        let result = self.cells() * dtype.size() * (1 + usize::from(add || self.earlier.is_some()));
+        let flops = self.flops() + self.tail().map_or(0, |tail| tail.flops());
+        (flops, self.a.tensor.byte_size() + weights + result)
+    }
+
+    fn device(&self) -> &'a Device {
+        self.a.tensor.device()
     }
 
     fn name(&self) -> &'static str {

@@ -2,12 +2,12 @@
 
 use cubecl::prelude::*;
 
-use super::window::{Taps, source_pixel, taps};
+use super::gpu::window::{Taps, source_pixel, taps};
 use super::{Convolution, Window, cpu};
-use crate::Tensor;
 use crate::cpu::each_row;
 use crate::device::Engine;
 use crate::gpu::spread;
+use crate::{Tensor, Variant};
 
 /// From `grad`, [B, H′, W′, O], to [B, H, W, size² × O]: for each pixel of the convolution's
 /// input and each tap, the output pixel that read it with that tap, or zeros.
@@ -28,6 +28,7 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
     let (count, [height, width]) = (window.size * window.size, window.result);
     let mut out =
         Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
+    grad.device().note(Variant::Unfold(grad.dtype()));
     match grad.device().run("unfolding", 0, 2 * out.byte_size()).engine {
         Engine::Cpu => out.sum_into(|out| {
             let grad = grad.values();

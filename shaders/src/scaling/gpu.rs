@@ -1,23 +1,24 @@
-//! The GPU kernels, with one unit for each element written.
+//! The GPU kernels, with one unit for each element or vector written.
 
 use cubecl::prelude::*;
 
 use super::SHARE;
 use crate::gpu::{Card, spread};
+use crate::pointwise::gpu::{Broadcast, broadcast, wide};
 use crate::{DType, Tensor};
 
 #[cube(launch)]
-fn multiply_element<X: Float, Y: Float, O: Float>(
-    x: &[X],
-    y: &[Y],
-    out: &mut [O],
-    width: usize,
+fn multiply_vector<X: Float, Y: Float, O: Float, N: Size>(
+    x: &[Vector<X, N>],
+    y: &[Vector<Y, N>],
+    out: &mut [Vector<O, N>],
+    rows: &Broadcast,
+    count: usize,
     #[define(X, Y, O)] _types: [ElemType; 3],
 ) {
     let i = ABSOLUTE_POS;
-    if i < out.len() {
-        let paired = i / width / (x.len() / y.len()) * width + i % width;
-        out[i] = O::cast_from(f32::cast_from(x[i]) * f32::cast_from(y[paired]));
+    if i < count {
+        out[i] = Vector::cast_from(wide::<X, N>(x[i]) * wide::<Y, N>(y[rows.partner(i)]));
     }
 }
 
@@ -55,37 +56,44 @@ fn inverse_root_element(x: &[f32], out: &mut [f32]) {
 }
 
 #[cube(launch)]
-fn rotate_pair<T: Float>(
-    x: &[T],
-    turns: &[f32],
-    out: &mut [T],
+fn rotate_vector<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    turns: &[Vector<f32, N>],
+    out: &mut [Vector<T, N>],
     sign: f32,
     width: usize,
     head_size: usize,
     #[define(T)] _type: ElemType,
 ) {
-    let i = 2 * ABSOLUTE_POS;
+    let i = ABSOLUTE_POS;
     if i < out.len() {
-        let turn = i / width % (turns.len() / head_size) * head_size + i % head_size;
-        let (cos, sin) = (turns[turn], sign * turns[turn + 1]);
-        let (a, b) = (f32::cast_from(x[i]), f32::cast_from(x[i + 1]));
-        out[i] = T::cast_from(a * cos - b * sin);
-        out[i + 1] = T::cast_from(b * cos + a * sin);
+        let turns = turns[i / width % (turns.len() / head_size) * head_size + i % head_size];
+        let mut values = wide::<T, N>(x[i]);
+        let lanes = values.vector_size();
+        #[unroll]
+        for pair in 0..comptime!(lanes / 2) {
+            let (cos, sin) = (turns.extract(2 * pair), sign * turns.extract(2 * pair + 1));
+            let (a, b) = (values.extract(2 * pair), values.extract(2 * pair + 1));
+            values.insert(2 * pair, a * cos - b * sin);
+            values.insert(2 * pair + 1, b * cos + a * sin);
+        }
+        out[i] = Vector::cast_from(values);
     }
 }
 
-pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor) {
-    let ((count, dim), types) =
-        (spread(out.count()), [x, y, out].map(Tensor::dtype).map(DType::elem));
-    multiply_element::launch(
+pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor, lanes: usize) {
+    let (count, dim) = spread(out.count() / lanes);
+    multiply_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         x.arg(),
         y.arg(),
         out.arg(),
-        x.width(),
-        types,
+        broadcast(x, y, lanes),
+        out.count() / lanes,
+        [x, y, out].map(Tensor::dtype).map(DType::elem),
     );
 }
 
@@ -111,18 +119,19 @@ pub fn inverse_root(card: &Card, x: &Tensor, out: &Tensor) {
     inverse_root_element::launch(card.launch(), count, dim, x.arg(), out.arg());
 }
 
-pub fn rotate(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor) {
-    let ((count, dim), dtype) = (spread(out.count() / 2), x.dtype().elem());
-    rotate_pair::launch(
+pub fn rotate(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor, lanes: usize) {
+    let (count, dim) = spread(out.count() / lanes);
+    rotate_vector::launch(
         card.launch(),
         count,
         dim,
+        lanes,
         x.arg(),
         turns.arg(),
         out.arg(),
         sign,
-        x.width(),
-        turns.width(),
-        dtype,
+        x.width() / lanes,
+        turns.width() / lanes,
+        x.dtype().elem(),
     );
 }

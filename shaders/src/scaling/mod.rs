@@ -6,7 +6,8 @@ mod gpu;
 pub(crate) mod reference;
 
 use crate::device::Engine;
-use crate::{DType, Tensor};
+use crate::gpu::stage::lanes;
+use crate::{DType, Tensor, Variant};
 
 /// The rows that one of a GPU's units adds up.
 const SHARE: usize = 64;
@@ -15,9 +16,11 @@ const SHARE: usize = 64;
 pub fn multiply(x: &Tensor, y: &Tensor, dtype: DType) -> Tensor {
     assert!(y.width() == x.width() && x.rows().is_multiple_of(y.rows()));
     let mut out = Tensor::empty(x.device(), x.shape(), dtype);
+    let lanes = lanes([x.width()]);
+    x.device().note(Variant::Multiply { types: [x.dtype(), y.dtype(), dtype], lanes });
     match x.device().run("scaling", 0, x.byte_size() + y.byte_size() + out.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::multiply(x, y, out)),
-        Engine::Gpu(card) => gpu::multiply(card, x, y, &out),
+        Engine::Gpu(card) => gpu::multiply(card, x, y, &out, lanes),
         Engine::Idle => {}
     }
     out
@@ -28,6 +31,7 @@ pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize) -> Tensor {
     assert!(x.rows().is_multiple_of(groups) && y.is_none_or(|y| y.count() == x.count()));
     let parts = (x.rows() / groups).div_ceil(SHARE);
     let mut out = Tensor::empty(x.device(), &[groups * parts, x.width()], DType::F32);
+    x.device().note(Variant::SumRows { dtype: x.dtype(), weights: y.map(Tensor::dtype) });
     match x.device().run("sums of rows", 0, x.byte_size() + y.map_or(0, Tensor::byte_size)).engine {
         Engine::Cpu => out.sum_into(|out| cpu::sum_rows(x, y, groups, out)),
         Engine::Gpu(card) => gpu::sum_rows(card, x, y, groups, &out),
@@ -54,9 +58,11 @@ pub fn rotate(x: &Tensor, turns: &Tensor, back: bool) -> Tensor {
     let ([_, tokens, width], [places, head_size]) = (x.dims(), turns.dims());
     assert!(tokens == places && width.is_multiple_of(head_size) && turns.dtype() == DType::F32);
     let (mut out, sign) = (x.empty_like(), if back { -1.0 } else { 1.0 });
+    let lanes = lanes([head_size]).max(2);
+    x.device().note(Variant::Rotate { dtype: x.dtype(), lanes });
     match x.device().run("rotary positions", 0, 2 * x.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::rotate(x, turns, sign, out)),
-        Engine::Gpu(card) => gpu::rotate(card, x, turns, sign, &out),
+        Engine::Gpu(card) => gpu::rotate(card, x, turns, sign, &out, lanes),
         Engine::Idle => {}
     }
     out

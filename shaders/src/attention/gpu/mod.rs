@@ -1,116 +1,130 @@
-//! Launches the GPU kernels. A cube owns 64 tokens of one head and walks over the others 64 at a
-//! time. A head wider than one tile is shared between cubes, which each compute the scores.
+//! Chooses attention's GPU kernels, and launches them.
+//!
+//! One launch has the queries' gradient and another those of the keys and values, so no two cubes
+//! add to one element and a run repeats exactly.
 
-mod backward;
-mod forward;
-mod steps;
+mod flash;
+mod problem;
+mod rows;
+mod tiled;
 
+use cubecl::client::Client;
 use cubecl::prelude::*;
 
-use self::backward::{differentiate, summarize};
-use self::forward::attend;
-use self::steps::ProblemLaunch;
-use super::{Attended, Attention};
-use crate::gpu::tile::{SIDE, Tile, UNITS, Units};
-use crate::gpu::{Card, Path, launches, spread, stage};
+use self::problem::{ProblemLaunch, Side};
+use self::rows::Rows;
+use self::tiled::Tiles;
+use super::{Attended, Attention, Sizes};
+use crate::gpu::{Card, Path};
 use crate::{DType, Tensor};
 
-/// Tokens along each side of a tile of scores.
-const TOKENS: usize = 64;
-/// The rows, and the columns, of scores that each unit owns.
-const OWN: usize = TOKENS / SIDE;
+/// The widest head whose rows a plane can hold in its registers.
+const WIDEST_TUNED: usize = 160;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tiles {
-    scores: Tile,
-    result: Tile,
+/// How far a score may pass its row's reference before the rows are rescaled. Weights then stay
+/// below e⁸, well within f16, and most tiles need neither maxima nor rescaling.
+const HEADROOM: f32 = 8.0;
+
+#[derive(Clone, Copy)]
+enum Kernel {
+    Tiled(Tiles),
+    Rows(Rows),
+    Flash,
 }
 
-impl Tiles {
-    /// The widest tiles that fit, cut so that a head's last one is not mostly padding.
+impl Kernel {
     fn choose(card: &Card, head_size: usize, dtype: DType) -> Self {
-        let tiles = |columns: usize, units: Option<Units>| {
-            // Twice the depth halves the barriers, unless it only adds padding.
-            let least = if units.is_some() { 32 } else { 16 };
-            let pays = move |depth: &usize| {
-                head_size.next_multiple_of(*depth) == head_size.next_multiple_of(least)
-            };
-            [2 * least, least].into_iter().filter(pays).filter_map(move |depth| {
-                Some(Self {
-                    scores: Tile::new([TOKENS, TOKENS, depth], units)?,
-                    result: Tile::new([TOKENS, columns, depth], units)?,
-                })
-            })
+        let suits = head_size.is_multiple_of(8) && head_size <= WIDEST_TUNED;
+        let units = card.units_for(Path::TunedAttention, dtype).filter(|_| suits);
+        let tuned = units.and_then(|units| match card.has_mma() {
+            true => flash::fits(card, head_size).then_some(Self::Flash),
+            false => Rows::choose(card, units, head_size).map(Self::Rows),
+        });
+        tuned.unwrap_or_else(|| Self::Tiled(Tiles::choose(card, head_size, dtype)))
+    }
+
+    fn path(self) -> Option<Path> {
+        match self {
+            Self::Tiled(tiles) => tiles.path(),
+            Self::Rows(_) | Self::Flash => Some(Path::TunedAttention),
+        }
+    }
+}
+
+/// The faster path that takes such attention on `card`.
+pub fn path(card: &Card, head_size: usize, dtype: DType) -> Option<Path> {
+    Kernel::choose(card, head_size, dtype).path()
+}
+
+/// What a backward pass reads and writes, beside attention's inputs.
+#[derive(Clone, Copy)]
+pub struct Gradient<'a> {
+    pub attended: &'a Attended,
+    pub grad: &'a Tensor,
+    /// Room for two numbers about each query, and for the bias.
+    pub summaries: &'a Tensor,
+    /// Those of the queries, the keys and the values.
+    pub results: &'a [Tensor; 3],
+}
+
+impl Gradient<'_> {
+    /// The tokens that a side's cubes own and their second tensor, the same for those that they
+    /// walk over, and the two results.
+    fn buffers(&self, attention: &Attention, side: Side) -> [BufferArg; 6] {
+        let (Attention { q, k, v, .. }, [dq, dk, dv]) = (attention, self.results);
+        let (inputs, own) = match side {
+            Side::Queries => ([q, self.grad, k, v], dq),
+            _ => ([k, v, q, self.grad], dk),
         };
-        let widths = (head_size.div_ceil(128)..=head_size)
-            .map(|parts| head_size.div_ceil(parts).next_multiple_of(SIDE));
-        [card.units_for(Path::AttentionUnits, dtype), None]
-            .into_iter()
-            .flat_map(|units| widths.clone().flat_map(move |columns| tiles(columns, units)))
-            .find(|tiles| {
-                // The forward kernel's mark is aligned like the rest.
-                tiles.widest().stage_bytes() + 4 * tiles.scratch_len() + 32 <= card.shared_bytes()
-            })
-            .expect("64 portable columns fit the 16 KiB that every API guarantees")
-    }
-
-    fn widest(self) -> Tile {
-        if self.result.columns > TOKENS { self.result } else { self.scores }
-    }
-
-    fn scratch_len(self) -> usize {
-        (TOKENS * SIDE).max(self.scores.drain_len()).max(self.result.drain_len())
+        let [own_first, own_second, others, others_second] = inputs.map(Tensor::arg);
+        [own_first, own_second, others, others_second, own.arg(), dv.arg()]
     }
 }
 
 /// What the launches of one attention share.
 struct Launcher<'a> {
+    card: &'a Card,
     attention: &'a Attention,
-    tiles: Tiles,
-    lanes: usize,
-    types: [ElemType; 2],
-    scale: f32,
+    sizes: Sizes,
+    kernel: Kernel,
 }
 
 impl<'a> Launcher<'a> {
-    fn new(card: &Card, attention: &'a Attention) -> Self {
-        let (sizes, dtype) = (attention.sizes(), attention.q.dtype());
-        let tiles = Tiles::choose(card, sizes.head_size, dtype);
-        let is_wrong = card.is_attention_wrong(dtype, tiles.scores.units.is_some());
-        let scale = sizes.scale() * if is_wrong { 2.0 } else { 1.0 };
-        let lanes = stage::lanes([sizes.head_size]);
-        Self {
-            attention,
-            tiles,
-            lanes,
-            types: [dtype, tiles.scores.staged(dtype)].map(DType::elem),
-            scale,
-        }
+    fn new(card: &'a Card, attention: &'a Attention) -> Self {
+        let sizes = attention.sizes();
+        let kernel = Kernel::choose(card, sizes.head_size, attention.q.dtype());
+        Self { card, attention, sizes, kernel }
     }
 
-    /// The launches in which cubes own `own` tokens and walk over `others`.
+    /// The launches in which each `tokens` of the queries or of the keys go to `across` cubes.
     fn launches(
         &self,
-        own: usize,
-        others: usize,
-    ) -> impl Iterator<Item = (CubeCount, ProblemLaunch)> {
-        let sizes = self.attention.sizes();
-        let across = sizes.head_size.div_ceil(self.tiles.result.columns);
-        let cubes = sizes.batch * sizes.heads * own.div_ceil(TOKENS) * across;
-        launches(cubes, 8 * TOKENS * others * sizes.head_size)
-            .map(|cubes| (CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start)))
+        owns_queries: bool,
+        tokens: usize,
+        across: usize,
+    ) -> impl Iterator<Item = (&Client, CubeCount, ProblemLaunch)> {
+        let Sizes { batch, heads, queries, keys, head_size } = self.sizes;
+        let (own, others) = if owns_queries { (queries, keys) } else { (keys, queries) };
+        let speeds = self.card.speeds();
+        // Without matrix units, attention is taken to reach half of matmul's speed.
+        let speed = self.kernel.path().map_or(speeds.portable / 2.0, |_| speeds.attention);
+        let (cubes, flops) =
+            (batch * heads * own.div_ceil(tokens), 6 * tokens * others * head_size);
+        self.card.launches(cubes * across, flops, speed).map(|(client, cubes)| {
+            (client, CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start))
+        })
     }
 
     fn problem(&self, first_cube: usize) -> ProblemLaunch {
-        let Attention { causal, bias, .. } = self.attention;
-        let (sizes, [picture, head, query, key]) =
-            (self.attention.sizes(), self.attention.bias_strides());
+        let (Attention { q, causal, bias, .. }, sizes) = (self.attention, self.sizes);
+        let [picture, head, query, key] = self.attention.bias_strides();
+        let is_wrong = self.card.is_attention_wrong(q.dtype(), self.kernel.path());
         ProblemLaunch::new(
             sizes.heads,
             sizes.queries,
             sizes.keys,
             sizes.head_size,
-            self.scale,
+            sizes.scale() * if is_wrong { 2.0 } else { 1.0 },
             (*causal).into(),
             bias.is_some(),
             self.attention.bias_len(),
@@ -128,77 +142,28 @@ impl<'a> Launcher<'a> {
 }
 
 pub fn forward(card: &Card, attention: &Attention, out: &Tensor, log_sums: &Tensor) {
-    let (launcher, sizes) = (Launcher::new(card, attention), attention.sizes());
-    for (count, problem) in launcher.launches(sizes.queries, sizes.keys) {
-        // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
-        unsafe {
-            attend::launch_unchecked(
-                card.launch(),
-                count,
-                CubeDim::new_1d(UNITS as u32),
-                launcher.lanes,
-                attention.q.arg(),
-                attention.k.arg(),
-                attention.v.arg(),
-                launcher.bias(),
-                out.arg(),
-                log_sums.arg(),
-                problem,
-                launcher.tiles,
-                launcher.types,
-            );
-        }
+    let launcher = Launcher::new(card, attention);
+    match launcher.kernel {
+        Kernel::Tiled(tiles) => tiled::forward(&launcher, tiles, out, log_sums),
+        Kernel::Rows(rows) => rows::forward(&launcher, rows, out, log_sums),
+        Kernel::Flash => flash::forward(&launcher, out, log_sums),
     }
 }
 
-pub fn backward(
-    card: &Card,
-    attention: &Attention,
-    attended: &Attended,
-    grad: &Tensor,
-    summaries: &Tensor,
-    [dq, dk, dv]: &[Tensor; 3],
-) {
-    let (launcher, sizes) = (Launcher::new(card, attention), attention.sizes());
-    let (count, dim) = spread(attended.log_sums.count().max(attention.bias_len()));
-    summarize::launch(
-        card.launch(),
-        count,
-        dim,
-        attended.out.arg(),
-        grad.arg(),
-        attended.log_sums.arg(),
-        launcher.bias(),
-        summaries.arg(),
-        launcher.problem(0),
-        launcher.types[0],
-    );
-    let (queries, keys) =
-        (([&attention.q, grad], sizes.queries), ([&attention.k, &attention.v], sizes.keys));
-    for (owns_queries, out, (own, count), (others, other_count)) in
-        [(true, dq, queries, keys), (false, dk, keys, queries)]
-    {
-        for (count, problem) in launcher.launches(count, other_count) {
-            // SAFETY: as in `forward`.
-            unsafe {
-                differentiate::launch_unchecked(
-                    card.launch(),
-                    count,
-                    CubeDim::new_1d(UNITS as u32),
-                    launcher.lanes,
-                    own[0].arg(),
-                    own[1].arg(),
-                    others[0].arg(),
-                    others[1].arg(),
-                    summaries.arg(),
-                    out.arg(),
-                    dv.arg(),
-                    problem,
-                    owns_queries,
-                    launcher.tiles,
-                    launcher.types,
-                );
-            }
-        }
+pub fn backward(card: &Card, attention: &Attention, gradient: &Gradient) {
+    let launcher = Launcher::new(card, attention);
+    match launcher.kernel {
+        Kernel::Tiled(tiles) => tiled::backward(&launcher, tiles, gradient),
+        Kernel::Rows(rows) => rows::backward(&launcher, rows, gradient),
+        Kernel::Flash => flash::backward(&launcher, gradient),
+    }
+}
+
+/// The launches of a tuned backward pass. The queries' go first, as they leave the summaries.
+fn sides(is_wide: bool) -> &'static [Side] {
+    if is_wide {
+        &[Side::Queries, Side::Keys, Side::Values]
+    } else {
+        &[Side::Queries, Side::KeysAndValues]
     }
 }

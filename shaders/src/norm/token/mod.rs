@@ -4,7 +4,8 @@ mod cpu;
 mod gpu;
 
 use crate::device::Engine;
-use crate::{DType, Tensor};
+use crate::gpu::stage::lanes;
+use crate::{DType, Tensor, Variant};
 
 /// Each token's channels normalized, times `offset + weight`, plus `bias`.
 #[derive(Clone)]
@@ -21,6 +22,7 @@ pub struct TokenNorm {
 impl TokenNorm {
     pub fn apply(&self, x: &Tensor, dtype: DType) -> Tensor {
         let mut out = Tensor::empty(x.device(), x.shape(), dtype);
+        self.note(x, dtype, false);
         match x.device().run("token norm", 0, x.byte_size() + out.byte_size()).engine {
             Engine::Cpu => out.update(|out| cpu::apply(self, x, out)),
             Engine::Gpu(card) => gpu::apply(card, self, x, &out),
@@ -35,12 +37,18 @@ impl TokenNorm {
         assert!(earlier.is_none_or(|own| (own.count(), own.dtype()) == (x.count(), x.dtype())));
         let mut out = x.empty_like();
         let touched = 2 * x.byte_size() + grad.byte_size() + earlier.map_or(0, Tensor::byte_size);
+        self.note(x, grad.dtype(), true);
         match x.device().run("token norm's gradient", 0, touched).engine {
             Engine::Cpu => out.update(|out| cpu::differentiate(self, x, grad, earlier, out)),
             Engine::Gpu(card) => gpu::differentiate(card, self, [x, grad], earlier, &out),
             Engine::Idle => {}
         }
         out
+    }
+
+    fn note(&self, x: &Tensor, result: DType, backward: bool) {
+        let (types, lanes) = ([x.dtype(), self.sharing(x).1, result], lanes([x.width()]));
+        x.device().note(Variant::TokenNorm { types, lanes, backward });
     }
 
     /// How many of `x`'s tokens share a row of the weights, and the weights' type.

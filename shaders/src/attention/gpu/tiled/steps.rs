@@ -4,38 +4,9 @@ use cubecl::prelude::*;
 
 use super::{OWN, TOKENS, Tiles};
 use crate::attention::MASKED;
+use crate::attention::gpu::problem::{Place, Problem, head_view};
 use crate::gpu::stage::{Feed, Order, View};
-use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, rolled};
-
-#[derive(CubeType, CubeLaunch)]
-pub struct Problem {
-    pub heads: usize,
-    pub queries: usize,
-    pub keys: usize,
-    pub head_size: usize,
-    pub scale: f32,
-    pub causal: u32,
-    #[cube(comptime)]
-    pub biased: bool,
-    pub bias_len: usize,
-    pub bias_picture: usize,
-    pub bias_head: usize,
-    pub bias_query: usize,
-    pub bias_key: usize,
-    pub first_cube: usize,
-}
-
-/// What one cube works on.
-#[derive(CubeType)]
-pub struct Place {
-    /// Numbered through the whole batch.
-    pub head: usize,
-    pub first_token: usize,
-    pub first_channel: usize,
-    /// The tokens of which it owns some, and those that it walks over.
-    pub own: View,
-    pub others: View,
-}
+use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, turns};
 
 /// Cubes count channels fastest, then tokens, then heads.
 #[cube]
@@ -51,13 +22,6 @@ pub fn locate(problem: &Problem, own: usize, others: usize, #[comptime] tiles: T
         own: head_view(problem, head, own),
         others: head_view(problem, head, others),
     }
-}
-
-#[cube]
-pub fn head_view(problem: &Problem, head: usize, tokens: usize) -> View {
-    let pitch = problem.heads * problem.head_size;
-    let offset = head / problem.heads * tokens * pitch + head % problem.heads * problem.head_size;
-    View { offset, rows: tokens, depth: problem.head_size, pitch }
 }
 
 /// The dot products of the cube's tokens with each 64 of the others in turn. What the next step
@@ -142,7 +106,7 @@ impl<T: Float> Mix<T> {
         stage: &mut Stage<S>,
     ) {
         let (quads, pitch) = comptime!((self.tile.quads(), self.tile.pitch()));
-        for piece in 0..rolled(comptime!(SIDE / quads)) {
+        for piece in 0..turns(comptime!(SIDE / quads), comptime!(self.tile.rolled)) {
             if cell_column(0) / quads == piece {
                 #[unroll]
                 for i in 0..OWN {
@@ -166,28 +130,6 @@ impl<T: Float> Mix<T> {
 #[cube]
 fn turned(view: View) -> View {
     View { offset: view.offset, rows: view.depth, depth: view.rows, pitch: view.pitch }
-}
-
-/// A dot product made a score: scaled, biased and masked.
-#[cube]
-pub fn adjust(
-    dot: f32,
-    bias: &[f32],
-    problem: &Problem,
-    head: usize,
-    query: usize,
-    key: usize,
-) -> f32 {
-    let seen =
-        query < problem.queries && key < problem.keys && (problem.causal == 0 || key <= query);
-    let mut score = select(seen, dot * problem.scale, MASKED);
-    if comptime!(problem.biased) {
-        let start =
-            head / problem.heads * problem.bias_picture + head % problem.heads * problem.bias_head;
-        let at = select(seen, start + query * problem.bias_query + key * problem.bias_key, 0);
-        score += select(seen, max(bias[at], 2.0 * MASKED), 0.0f32);
-    }
-    score
 }
 
 #[cube]

@@ -4,8 +4,9 @@ use cubecl::prelude::*;
 
 use crate::gpu::stage::{Feed, Order, View, read_quad, rounds, share};
 use crate::gpu::tile::Tile;
+use crate::product::Window;
 
-/// [`super::Window`], as a kernel's argument.
+/// [`Window`], as a kernel's argument.
 #[derive(CubeType, CubeLaunch)]
 pub struct Taps {
     pub size: usize,
@@ -20,9 +21,9 @@ pub struct Taps {
     shift: i32,
 }
 
-pub fn taps(window: Option<super::Window>) -> TapsLaunch {
+pub fn taps(window: Option<Window>) -> TapsLaunch {
     match window {
-        Some(super::Window { size, source, result, stride, direction, start, shift }) => {
+        Some(Window { size, source, result, stride, direction, start, shift }) => {
             let ([top, left], [height, width]) = (start, result);
             TapsLaunch::new(
                 size, source[0], source[1], height, width, stride, direction, top, left, shift,
@@ -58,6 +59,38 @@ fn reach(taps: &Taps, first_line: usize, y: i32, x: i32, tap: usize) -> (usize, 
     let (y, x) = ((y >> taps.shift) as usize, (x >> taps.shift) as usize);
     let inside = whole && y < taps.source_height && x < taps.source_width;
     ((first_line + y) * taps.source_width + x, inside)
+}
+
+/// The most taps along a side that [`Footing::taps`] has bits for.
+pub const MOST_SIDE: usize = 5;
+
+/// What the taps read for one pixel of the result.
+#[derive(CubeType)]
+pub struct Footing {
+    /// The pixel that the first tap reads, which may lie outside the source.
+    pub pixel: i32,
+    /// A bit for each tap that reads inside it.
+    pub taps: u32,
+}
+
+#[cube]
+pub fn footing(taps: &Taps, pixel: usize) -> Footing {
+    let (first_line, y, x) = corner(taps, pixel);
+    let mut inside = 0u32;
+    for tap in 0..taps.size * taps.size {
+        let (_, reached) = reach(taps, first_line, y, x, tap);
+        inside |= select(reached, 1u32 << tap as u32, 0u32);
+    }
+    let line = first_line as i32 + (y >> taps.shift);
+    Footing { pixel: line * taps.source_width as i32 + (x >> taps.shift), taps: inside }
+}
+
+/// How many pixels beyond the first tap's another one reads. It is the same for every pixel that
+/// the tap reaches, at either stride.
+#[cube]
+pub fn stretch(taps: &Taps, down: usize, across: usize) -> i32 {
+    let lines = (down as i32 >> taps.shift) * taps.source_width as i32;
+    (lines + (across as i32 >> taps.shift)) * taps.direction
 }
 
 /// The corners of the pixels that this unit stages. Finding one takes four divisions, so it is

@@ -2,14 +2,12 @@
 
 use cubecl::prelude::*;
 
-use super::steps::{Dot, Mix, Problem, adjust, locate, weight, write_row};
+use super::steps::{Dot, Mix, locate, weight, write_row};
 use super::{OWN, TOKENS, Tiles};
 use crate::attention::MASKED;
-use crate::gpu::tile::{SIDE, Stage, Sum, cell_column, cell_row, rolled};
-
-/// How far a score may pass its row's reference before the rows are rescaled. Weights then stay
-/// below e⁸, well within f16, and most tiles need neither maxima nor rescaling.
-const HEADROOM: f32 = 8.0;
+use crate::attention::gpu::HEADROOM;
+use crate::attention::gpu::problem::{Problem, adjust};
+use crate::gpu::tile::{SIDE, Stage, Sum, cell_column, cell_row, turns};
 
 #[cube(launch_unchecked)]
 pub fn attend<T: Float, N: Size, S: Float>(
@@ -76,7 +74,7 @@ pub fn attend<T: Float, N: Size, S: Float>(
             #[unroll]
             for i in 0..OWN {
                 let mut top = tops[i];
-                for unit in 0..rolled(SIDE) {
+                for unit in 0..turns(SIDE, comptime!(tiles.result.rolled)) {
                     top = max(top, stage.scratch[cell_row(i) * SIDE + unit]);
                 }
                 let fade = (tops[i] - top).exp();
@@ -105,7 +103,7 @@ pub fn attend<T: Float, N: Size, S: Float>(
     #[unroll]
     for i in 0..OWN {
         let mut sum = 0.0f32;
-        for unit in 0..rolled(SIDE) {
+        for unit in 0..turns(SIDE, comptime!(tiles.result.rolled)) {
             sum += stage.scratch[cell_row(i) * SIDE + unit];
         }
         let sum = select(sum == 0.0, 1.0f32, sum);

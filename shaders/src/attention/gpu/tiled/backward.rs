@@ -1,10 +1,10 @@
-//! The backward kernels. One launch has the queries' gradient and another those of the keys and
-//! values, so no two cubes add to one element and a run repeats exactly.
+//! The backward kernels.
 
 use cubecl::prelude::*;
 
-use super::steps::{Dot, Mix, Problem, adjust, head_view, locate, weight, write_row};
+use super::steps::{Dot, Mix, locate, weight, write_row};
 use super::{OWN, TOKENS, Tiles};
+use crate::attention::gpu::problem::{Problem, adjust, head_view};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
 
 /// Pairs each query's log sum with the dot product of its result and that result's gradient.
@@ -39,7 +39,7 @@ pub fn summarize<T: Float>(
 /// their values. Or it is the other way round, its tiles of scores are transposed, and it also
 /// writes `of_values`.
 #[cube(launch_unchecked)]
-pub fn differentiate<T: Float, N: Size, S: Float>(
+pub fn differentiate_tiles<T: Float, N: Size, S: Float>(
     own: &[Vector<T, N>],
     own_second: &[Vector<T, N>],
     others: &[Vector<T, N>],

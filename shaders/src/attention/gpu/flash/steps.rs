@@ -1,0 +1,212 @@
+//! The steps that the forward and the backward kernels share.
+
+use cubecl::prelude::*;
+
+use super::{Shape, TILE};
+use crate::attention::gpu::problem::{Place, Problem, adjust};
+use crate::gpu::mma::{LANES, Line, Pair, Sums, block, commit, copy_line, lane, pair_at};
+use crate::gpu::stage::{Order, View};
+
+/// The token in one of this lane's rows, of which it has two in each of its plane's blocks.
+#[cube]
+pub fn own_token(place: &Place, row: usize, #[comptime] shape: Shape) -> usize {
+    let plane = UNIT_POS as usize / LANES;
+    place.first_token + plane * comptime!(16 * shape.down) + 8 * row + lane() / 4
+}
+
+/// The plane's tokens as left factors, block by block and piece by piece. Those past the end
+/// repeat the last.
+#[cube]
+pub fn load_own<T: Float>(
+    source: &[Pair<T>],
+    place: &Place,
+    #[comptime] shape: Shape,
+) -> Sequence<Array<Pair<T>>> {
+    let (view, pieces) = (place.own, comptime!(shape.pieces()));
+    let mut blocks = Sequence::new();
+    #[unroll]
+    for index in 0..comptime!(shape.down * pieces) {
+        let mut block = Array::<Pair<T>>::new(4usize);
+        #[unroll]
+        for quarter in 0..4usize {
+            let token =
+                min(own_token(place, index / pieces * 2 + quarter % 2, shape), view.rows - 1);
+            let (_, channel) = pair_at(quarter);
+            if comptime!(index % pieces * 16 + quarter / 2 * 8 < shape.head_size) {
+                let start = (view.offset + token * view.pitch + channel) / 2;
+                block[quarter] = source[start + index % pieces * 8];
+            } else {
+                block[quarter] = Pair::<T>::zeroed();
+            }
+        }
+        blocks.push(block);
+    }
+    blocks
+}
+
+/// Starts copying a tile of both tensors' tokens, from `first` on, to the stage at `base`.
+#[cube]
+pub fn fetch<T: Float>(
+    source: &[Line<T>],
+    second: &[Line<T>],
+    view: View,
+    first: usize,
+    stage: &mut Shared<[Line<T>]>,
+    base: usize,
+    #[comptime] shape: Shape,
+) {
+    // Four neighbouring units take 64 bytes of one token.
+    let (row, line) = (UNIT_POS as usize / 4, UNIT_POS as usize % 4);
+    let (rows, lines) = comptime!((shape.planes * LANES / 4, 2 * shape.pieces()));
+    #[unroll]
+    for round in 0..comptime!(TILE / rows) {
+        let token = first + row + round * rows;
+        let from = view.offset / 8 + token * (view.pitch / 8) + line;
+        let to = base + (row + round * rows) * comptime!(shape.pitch()) + line;
+        #[unroll]
+        for group in 0..comptime!(lines.div_ceil(4)) {
+            if line + 4 * group < lines {
+                let present =
+                    token < view.rows && line + 4 * group < comptime!(shape.head_size / 8);
+                let (from, to) = (from + 4 * group, to + 4 * group);
+                copy_line::<T>(source, from, present, stage, to);
+                copy_line::<T>(second, from, present, stage, to + comptime!(shape.tile_lines()));
+            }
+        }
+    }
+    commit();
+}
+
+/// The dot products of the plane's tokens with those that are staged from line `base` on.
+#[cube]
+pub fn dot<T: Float>(
+    own: &Sequence<Array<Pair<T>>>,
+    stage: &Shared<[Line<T>]>,
+    base: usize,
+    #[comptime] shape: Shape,
+) -> Sums {
+    let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
+    let mut dots = Sums::new(comptime!(down * across));
+    #[unroll]
+    for piece in 0..pieces {
+        #[unroll]
+        for j in 0..across {
+            let others =
+                block::<T>(stage, base, 16 * j, 16 * piece, comptime!(shape.pitch()), Order::Along);
+            #[unroll]
+            for i in 0..down {
+                dots.add::<T>(i * across + j, &own[i * pieces + piece], &others);
+            }
+        }
+    }
+    dots
+}
+
+/// Adds `weights` times the tokens that are staged from line `base` on to `result`.
+#[cube]
+pub fn mix<T: Float>(
+    result: &mut Sums,
+    weights: &Sums,
+    stage: &Shared<[Line<T>]>,
+    base: usize,
+    #[comptime] shape: Shape,
+) {
+    let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
+    #[unroll]
+    for j in 0..across {
+        let mut factors = Sequence::<Array<Pair<T>>>::new();
+        #[unroll]
+        for i in 0..down {
+            factors.push(weights.factor::<T>(i * across + j));
+        }
+        #[unroll]
+        for piece in 0..pieces {
+            let others = block::<T>(
+                stage,
+                base,
+                16 * piece,
+                16 * j,
+                comptime!(shape.pitch()),
+                Order::Across,
+            );
+            #[unroll]
+            for i in 0..down {
+                result.add::<T>(i * pieces + piece, &factors[i], &others);
+            }
+        }
+    }
+}
+
+/// Biases and masks the dot products with the other tokens from `first` on. They stay unscaled.
+#[cube]
+pub fn adjust_all(
+    dots: &mut Sums,
+    bias: &[f32],
+    problem: &Problem,
+    place: &Place,
+    first: usize,
+    #[comptime] owns_queries: bool,
+    #[comptime] shape: Shape,
+) {
+    let (across, inverse) = (comptime!(shape.across), 1.0 / problem.scale);
+    #[unroll]
+    for index in 0..comptime!(shape.down * across) {
+        #[unroll]
+        for quarter in 0..4usize {
+            let own = own_token(place, index / across * 2 + quarter % 2, shape);
+            let (_, column) = pair_at(quarter);
+            let mut pair = dots.get(index, quarter);
+            #[unroll]
+            for side in 0..2usize {
+                let other = first + column + (index % across * 16 + side);
+                let (query, key) = if owns_queries { (own, other) } else { (other, own) };
+                let dot = pair.extract(side);
+                if comptime!(problem.biased) {
+                    pair.insert(side, adjust(dot, bias, problem, place.head, query, key) * inverse);
+                } else {
+                    // One comparison is enough, as the results of tokens past the end are dropped.
+                    let is_seen = if owns_queries {
+                        key < select(
+                            problem.causal != 0,
+                            min(query + 1, problem.keys),
+                            problem.keys,
+                        )
+                    } else {
+                        query < problem.queries && query >= select(problem.causal != 0, key, 0)
+                    };
+                    pair.insert(side, select(is_seen, dot, crate::attention::MASKED * inverse));
+                }
+            }
+            dots.set(index, quarter, pair);
+        }
+    }
+}
+
+/// The sum over the four lanes that share a row.
+#[cube]
+pub fn row_sum(share: f32) -> f32 {
+    let half = share + plane_shuffle_xor(share, 1u32);
+    half + plane_shuffle_xor(half, 2u32)
+}
+
+/// Writes one of this lane's rows of `result`, times `factor`.
+#[cube]
+pub fn write_row<T: Float>(
+    out: &mut [Pair<T>],
+    result: &Sums,
+    #[comptime] row: usize,
+    factor: f32,
+    place: &Place,
+    #[comptime] shape: Shape,
+) {
+    let (view, token) = (place.own, own_token(place, row, shape));
+    if token < view.rows {
+        let start = (view.offset + token * view.pitch) / 2 + lane() % 4;
+        #[unroll]
+        for line in 0..comptime!(shape.head_size / 8) {
+            let block = comptime!(row / 2 * shape.pieces() + line / 2);
+            let pair = result.get(block, comptime!(line % 2 * 2 + row % 2));
+            out[start + 4 * line] = Vector::cast_from(pair * Pair::<f32>::cast_from(factor));
+        }
+    }
+}

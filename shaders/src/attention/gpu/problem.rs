@@ -1,0 +1,118 @@
+//! What every attention kernel is told, and how it finds its head and masks its scores.
+
+use cubecl::prelude::*;
+
+use crate::attention::MASKED;
+use crate::gpu::stage::View;
+
+/// Where a tuned kernel starts each row's reference: above every masked score, so that those weigh
+/// nothing without being tested, and below every other.
+pub const FLOOR: f32 = MASKED / 2.0;
+
+/// Whose gradient a tuned backward kernel sums. Its cubes own those tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Queries,
+    KeysAndValues,
+    /// A wide head takes these two in turn, as both results would not fit a plane's registers.
+    Keys,
+    Values,
+}
+
+impl Side {
+    /// Whether it sums the gradient of the queries or of the keys.
+    pub fn has_own(self) -> bool {
+        self != Self::Values
+    }
+
+    pub fn has_values(self) -> bool {
+        matches!(self, Self::KeysAndValues | Self::Values)
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Problem {
+    pub heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub head_size: usize,
+    pub scale: f32,
+    pub causal: u32,
+    #[cube(comptime)]
+    pub biased: bool,
+    pub bias_len: usize,
+    pub bias_picture: usize,
+    pub bias_head: usize,
+    pub bias_query: usize,
+    pub bias_key: usize,
+    pub first_cube: usize,
+}
+
+/// What one cube works on.
+#[derive(CubeType)]
+pub struct Place {
+    /// Numbered through the whole batch.
+    pub head: usize,
+    pub first_token: usize,
+    pub first_channel: usize,
+    /// The tokens of which it owns some, and those that it walks over.
+    pub own: View,
+    pub others: View,
+}
+
+/// For a kernel whose cubes each own whole rows of `tokens` tokens.
+#[cube]
+pub fn locate(
+    problem: &Problem,
+    #[comptime] owns_queries: bool,
+    #[comptime] tokens: usize,
+) -> Place {
+    let (own, others) = if owns_queries {
+        (problem.queries, problem.keys)
+    } else {
+        (problem.keys, problem.queries)
+    };
+    let (cube, down) = (problem.first_cube + CUBE_POS_X as usize, own.div_ceil(tokens));
+    Place {
+        head: cube / down,
+        first_token: cube % down * tokens,
+        first_channel: 0,
+        own: head_view(problem, cube / down, own),
+        others: head_view(problem, cube / down, others),
+    }
+}
+
+/// Whether any score with the other tokens before `end` may be biased or masked.
+#[cube]
+pub fn needs_adjusting(problem: &Problem, place: &Place, end: usize) -> bool {
+    end > place.others.rows || problem.causal != 0 || comptime!(problem.biased)
+}
+
+#[cube]
+pub fn head_view(problem: &Problem, head: usize, tokens: usize) -> View {
+    let pitch = problem.heads * problem.head_size;
+    let offset = head / problem.heads * tokens * pitch + head % problem.heads * problem.head_size;
+    View { offset, rows: tokens, depth: problem.head_size, pitch }
+}
+
+/// A dot product made a score: scaled, biased and masked.
+#[cube]
+pub fn adjust(
+    dot: f32,
+    bias: &[f32],
+    problem: &Problem,
+    head: usize,
+    query: usize,
+    key: usize,
+) -> f32 {
+    let seen =
+        query < problem.queries && key < problem.keys && (problem.causal == 0 || key <= query);
+    let mut score = select(seen, dot * problem.scale, MASKED);
+    if comptime!(problem.biased) {
+        let start =
+            head / problem.heads * problem.bias_picture + head % problem.heads * problem.bias_head;
+        let at = select(seen, start + query * problem.bias_query + key * problem.bias_key, 0);
+        score += select(seen, max(bias[at], 2.0 * MASKED), 0.0f32);
+    }
+    score
+}

@@ -1,0 +1,77 @@
+//! The forward kernel, with its online softmax.
+
+use cubecl::prelude::*;
+
+use super::steps::{Stage, power, result, row_sum};
+use super::{Rows, TILE};
+use crate::attention::gpu::HEADROOM;
+use crate::attention::gpu::problem::{FLOOR, Problem, locate};
+use crate::gpu::stage::Words;
+use crate::gpu::tile::{Quad, plane_width};
+
+#[cube(launch_unchecked)]
+pub fn attend_rows<T: Float>(
+    q: &[Words],
+    k: &[Words],
+    v: &[Words],
+    bias: &[f32],
+    out: &mut [Quad<T>],
+    log_sums: &mut [f32],
+    problem: &Problem,
+    #[comptime] rows: Rows,
+    #[define(T)] _type: ElemType,
+) {
+    // Planes of another width than was planned do nothing, which the self-check sees.
+    if plane_width(comptime!(rows.units)) != comptime!(rows.units.width) {
+        terminate!();
+    }
+    let (place, quads) = (locate(problem, true, comptime!(rows.tokens())), comptime!(rows.quads()));
+    let mut stage = Stage::<T>::new(rows);
+    let queries = stage.own(q, &place);
+    let mut sums = result(rows);
+    // The row's reference, which is a score near its greatest, and this lane's share of its sum.
+    let mut top = FLOOR.runtime();
+    let mut total = 0.0f32;
+
+    for first in range_stepped(0, problem.keys, TILE) {
+        stage.load(k, v, place.others, first, first);
+        let mut scores = stage.dot(&queries, 0usize);
+        stage.score(&mut scores, bias, problem, &place, first, true);
+        let mut peak = top;
+        #[unroll]
+        for cell in 0..4 * quads {
+            peak = max(peak, scores[cell / 4].extract(cell % 4));
+        }
+        if plane_any(peak > top + HEADROOM) {
+            #[unroll]
+            for bit in 0..comptime!(rows.sharers().ilog2()) {
+                peak = max(peak, plane_shuffle_xor(peak, 1u32 << bit));
+            }
+            let fade = power(top - peak, rows);
+            top = peak;
+            total *= fade;
+            if first > 0 {
+                stage.rescale(&mut sums, fade);
+            }
+        }
+        #[unroll]
+        for quad in 0..quads {
+            let mut weights = scores[quad];
+            #[unroll]
+            for lane in 0..4usize {
+                weights.insert(lane, power(weights.extract(lane) - top, rows));
+                total += weights.extract(lane);
+            }
+            scores[quad] = weights;
+        }
+        stage.mix(&sums, &scores, 1usize);
+    }
+
+    let total = row_sum(total, rows);
+    let total = select(total == 0.0, 1.0f32, total);
+    stage.write(out, &sums, 1.0 / total, &place);
+    let query = place.first_token + stage.row;
+    if query < problem.queries && stage.quad == 0 {
+        log_sums[place.head * problem.queries + query] = top + total.ln();
+    }
+}

@@ -1,0 +1,137 @@
+//! Attention on fragments whose layout is secret: for Vulkan, Metal, and CUDA before Ampere.
+//!
+//! Each plane owns whole rows of scores. They reach its lanes through shared memory of its own, so
+//! the cube meets only to stage the next tokens, at two barriers for each tile.
+
+mod backward;
+mod forward;
+mod steps;
+
+use cubecl::prelude::*;
+
+use self::backward::differentiate_rows;
+use self::forward::attend_rows;
+use super::problem::Side;
+use super::{Gradient, Launcher, sides};
+use crate::Tensor;
+use crate::gpu::Card;
+use crate::gpu::tile::Units;
+
+const PLANES: usize = 4;
+/// The other tokens that are staged at a time.
+const TILE: usize = 32;
+/// Quads from one row of a plane's scores to the next, and the same for its weights. The spare 16
+/// bytes spread rows over the banks.
+const SCORES_PITCH: usize = TILE / 4 + 1;
+const WEIGHTS_PITCH: usize = TILE / 4 + 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rows {
+    units: Units,
+    head_size: usize,
+    rolled: bool,
+    is_cuda: bool,
+}
+
+impl Rows {
+    /// `None` if the card's planes or its shared memory do not suit.
+    pub fn choose(card: &Card, units: Units, head_size: usize) -> Option<Self> {
+        let (rolled, is_cuda) = (card.is_emulated(), card.cuda().is_some());
+        let rows = Self { units, head_size, rolled, is_cuda };
+        let each_plane = rows.rows() * (16 * SCORES_PITCH + 8 * WEIGHTS_PITCH);
+        let fits = 8 * 2 * TILE * rows.pitch() + PLANES * each_plane <= card.shared_bytes();
+        (fits && rows.rows().is_multiple_of(units.m) && units.width <= 64).then_some(rows)
+    }
+
+    /// The tokens that a plane owns.
+    fn rows(self) -> usize {
+        self.units.width.min(16)
+    }
+
+    /// The lanes that share a row.
+    fn sharers(self) -> usize {
+        self.units.width / self.rows()
+    }
+
+    /// The quads of a row of scores that each of them takes.
+    fn quads(self) -> usize {
+        TILE / 4 / self.sharers()
+    }
+
+    /// The head, with zeros up to whole fragments.
+    fn channels(self) -> usize {
+        self.head_size.next_multiple_of(self.units.k.max(self.units.n))
+    }
+
+    /// Quads from one staged token to the next.
+    fn pitch(self) -> usize {
+        self.channels() / 4 + 2
+    }
+
+    /// The fragments in a plane's rows.
+    fn down(self) -> usize {
+        self.rows() / self.units.m
+    }
+
+    fn tokens(self) -> usize {
+        PLANES * self.rows()
+    }
+
+    fn dim(self) -> CubeDim {
+        CubeDim::new_1d((PLANES * self.units.width) as u32)
+    }
+}
+
+pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &Tensor) {
+    let attention = launcher.attention;
+    for (client, count, problem) in launcher.launches(true, rows.tokens(), 1) {
+        // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
+        unsafe {
+            attend_rows::launch_unchecked(
+                client,
+                count,
+                rows.dim(),
+                attention.q.arg(),
+                attention.k.arg(),
+                attention.v.arg(),
+                launcher.bias(),
+                out.arg(),
+                log_sums.arg(),
+                problem,
+                rows,
+                out.dtype().elem(),
+            );
+        }
+    }
+}
+
+pub(super) fn backward(launcher: &Launcher, rows: Rows, gradient: &Gradient) {
+    for &side in sides(rows.head_size > 80) {
+        for (client, count, problem) in launcher.launches(side == Side::Queries, rows.tokens(), 1) {
+            let [own, own_second, others, others_second, of_own, of_values] =
+                gradient.buffers(launcher.attention, side);
+            // SAFETY: as in `forward`.
+            unsafe {
+                differentiate_rows::launch_unchecked(
+                    client,
+                    count,
+                    rows.dim(),
+                    own,
+                    own_second,
+                    others,
+                    others_second,
+                    gradient.attended.out.arg(),
+                    gradient.attended.log_sums.arg(),
+                    launcher.bias(),
+                    gradient.summaries.arg(),
+                    of_own,
+                    of_values,
+                    problem,
+                    side,
+                    rows,
+                    gradient.grad.dtype().elem(),
+                );
+            }
+        }
+    }
+}

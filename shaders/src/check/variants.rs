@@ -1,0 +1,192 @@
+//! Runs each compiled variant that a piece of work needs, at a small and ragged size, against its
+//! twin on the CPU. Heavy kernels are cut into several launches, as they are at real sizes.
+
+use std::collections::BTreeSet;
+
+use super::trial::{Fault, Trial};
+use super::{Rejected, reject};
+use crate::attention::{self, Attention};
+use crate::norm::token::TokenNorm;
+use crate::norm::{GroupNorm, Moments};
+use crate::product::{self, Convolution, Form, Sample};
+use crate::{Card, DType, Device, Path, Tensor, Variant, layout, pointwise, scaling};
+
+/// A variant as one card compiles it, with the paths that it has on.
+#[derive(Clone, Copy, Debug)]
+enum Case {
+    Product(Sample),
+    /// With its path, and the width of that path's planes.
+    Other(Variant, Option<(Path, usize)>),
+}
+
+/// Checks the variants that `passed` lacks, and adds them to it. A faster path with a wrong one is
+/// barred, and then those of its fallback are checked. An error means that a portable one is wrong.
+pub fn verify_variants(
+    device: &Device,
+    variants: &BTreeSet<Variant>,
+    passed: &mut BTreeSet<String>,
+    tick: &dyn Fn(),
+) -> Result<Vec<Rejected>, Fault> {
+    let (mut rejected, mut seed) = (Vec::new(), 100);
+    let Some(card) = device.card() else { return Ok(rejected) };
+    'again: loop {
+        for case in variants.iter().map(|variant| Case::of(*variant, card)) {
+            let name = format!("{case:?}");
+            if passed.contains(&name) {
+                continue;
+            }
+            seed += 1;
+            match (case.check(device, seed, tick), case.path()) {
+                (Ok(()), _) => _ = passed.insert(name),
+                (Err(fault), None) => return Err(fault),
+                (Err(fault), Some(path)) => {
+                    rejected.push(reject(device, path, fault));
+                    continue 'again;
+                }
+            }
+        }
+        return Ok(rejected);
+    }
+}
+
+/// The faster path that a variant takes on `card`.
+pub fn path_of(variant: Variant, card: &Card) -> Option<Path> {
+    Case::of(variant, card).path()
+}
+
+/// Whichever kernel takes the largest products, on a small one.
+pub(super) fn check_large_product(trial: &Trial) -> Result<(), Fault> {
+    let card = trial.device.card().expect("only a GPU has a choice of kernels");
+    let case = Case::of(Variant::Product(Form::plain([4096; 3], trial.dtype)), card);
+    case.check(trial.device, 99, &|| ())
+}
+
+impl Case {
+    fn of(variant: Variant, card: &Card) -> Self {
+        match variant {
+            Variant::Product(form) => Self::Product(form.sample(card)),
+            Variant::Attention { dtype, head_size, .. } => {
+                let path = attention::path(card, head_size, dtype);
+                Self::Other(variant, path.and_then(|path| Some((path, card.width_of(path)?))))
+            }
+            _ => Self::Other(variant, None),
+        }
+    }
+
+    fn path(&self) -> Option<Path> {
+        match self {
+            Self::Product(sample) => sample.path(),
+            Self::Other(_, path) => path.map(|(path, _)| path),
+        }
+    }
+
+    fn check(&self, device: &Device, seed: u64, tick: &dyn Fn()) -> Result<(), Fault> {
+        let narrowest = std::cell::Cell::new(DType::F32);
+        let run = |device: &Device| {
+            let source = Trial::new(device, DType::F32, seed);
+            let random = |shape: &[usize], dtype: DType| {
+                narrowest.update(|own| own.max(dtype));
+                source.random(shape, dtype).to(device)
+            };
+            match self {
+                Self::Product(sample) => (sample.name(), sample.exercise(&random)),
+                Self::Other(variant, _) => exercise(*variant, &random),
+            }
+        };
+        let card = device.card().expect("only a GPU compiles variants");
+        let ((name, ours), (_, plain)) = (card.cutting(2, || run(device)), run(device.host()));
+        let dtype = ours.iter().map(Tensor::dtype).fold(narrowest.get(), DType::max);
+        let trial = Trial::new(device, dtype, seed).ticking(tick);
+        ours.iter()
+            .zip(&plain)
+            .try_for_each(|(ours, plain)| trial.compare_values(name, ours, &plain.values()))
+    }
+}
+
+/// The kernel's name, and its results from what `random` gives.
+fn exercise(
+    variant: Variant,
+    random: &dyn Fn(&[usize], DType) -> Tensor,
+) -> (&'static str, Vec<Tensor>) {
+    // Rows whose widest vectors have this many lanes.
+    let shape = |lanes: usize| [2, 23, 13 * lanes];
+    let rows = |lanes: usize, dtype: DType| random(&shape(lanes), dtype);
+    match variant {
+        Variant::Product(_) => unreachable!("a product has a sample"),
+        Variant::Attention { dtype, head_size, biased, backward } => {
+            let results = [false, true].map(|causal| {
+                // The first has whole tiles and ragged ones, and the second a mask.
+                let ([queries, keys], heads) = if causal { ([37, 41], 2) } else { ([139, 131], 1) };
+                let [q, k, v, grad] = [queries, keys, keys, queries]
+                    .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
+                let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
+                let attention = Attention { q, k, v, heads, causal, bias };
+                let attended = attention.forward();
+                let gradients = backward.then(|| attention.backward(&attended, &grad));
+                gradients.into_iter().flatten().chain([attended.out])
+            });
+            ("attention", results.into_iter().flatten().collect())
+        }
+        Variant::Unfold(dtype) => {
+            let shape @ Convolution { output: [height, width], .. } = super::CONVOLUTION;
+            ("unfolding", vec![product::unfold(&random(&[2, height, width, 6], dtype), shape)])
+        }
+        Variant::Combine { types: [x, y, out], lanes } => {
+            let (x, each) = (rows(lanes, x), random(&[2, 13 * lanes], y));
+            let sums = [rows(lanes, y), each].map(|y| pointwise::combine(0.5, &x, -3.0, &y, out));
+            ("a weighted sum", sums.into())
+        }
+        Variant::Multiply { types: [x, y, out], lanes } => {
+            let (x, each) = (rows(lanes, x), random(&[2, 13 * lanes], y));
+            ("a gate", [rows(lanes, y), each].map(|y| scaling::multiply(&x, &y, out)).into())
+        }
+        Variant::SumRows { dtype, weights } => {
+            let weights = weights.map(|dtype| rows(1, dtype));
+            ("a sum of rows", vec![scaling::sum_rows(&rows(1, dtype), weights.as_ref(), 2)])
+        }
+        Variant::Activate { activation, dtype, lanes, backward } => {
+            let grad = backward.then(|| rows(lanes, dtype));
+            (
+                "an activation",
+                vec![pointwise::activate(activation, &rows(lanes, dtype), grad.as_ref())],
+            )
+        }
+        Variant::Geglu { dtype, lanes, backward } => {
+            let grad = backward.then(|| rows(lanes, dtype));
+            ("GEGLU", vec![pointwise::geglu(&rows(2 * lanes, dtype), grad.as_ref())])
+        }
+        Variant::Rotate { dtype, lanes } => {
+            let (x, turns) = (rows(3 * lanes, dtype), random(&[23, 3 * lanes], DType::F32));
+            ("rotation", vec![scaling::rotate(&x, &turns, true)])
+        }
+        Variant::Copy { dtype, lanes } => {
+            ("cutting", vec![layout::narrow(&rows(lanes, dtype), 2, lanes..8 * lanes)])
+        }
+        Variant::GroupNorm { dtype, lanes, backward } => {
+            let [x, grad] = [(); 2].map(|()| random(&[2, 700, 6 * lanes], dtype));
+            let [weight, bias] = [(); 2].map(|()| random(&[6 * lanes], DType::F32));
+            let (norm, moments) = (
+                GroupNorm { groups: 2, epsilon: 1e-2, weight, bias, silu: true },
+                Moments::of(&x, 2),
+            );
+            let result = if backward {
+                norm.input_gradient(&x, &moments, &grad)
+            } else {
+                norm.apply(&x, &moments)
+            };
+            ("group norm", vec![result])
+        }
+        Variant::TokenNorm { types: [dtype, weights, result], lanes, backward } => {
+            let [weight, bias] = [(); 2].map(|()| Some(random(&[2, 13 * lanes], weights)));
+            let (norm, x) = (
+                TokenNorm { epsilon: 1e-2, centred: true, weight, bias, offset: 1.0 },
+                rows(lanes, dtype),
+            );
+            let result = match backward {
+                true => norm.input_gradient(&x, &rows(lanes, result), Some(&rows(lanes, dtype))),
+                false => norm.apply(&x, result),
+            };
+            ("token norm", vec![result])
+        }
+    }
+}

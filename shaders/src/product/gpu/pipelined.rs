@@ -1,0 +1,228 @@
+//! Matmul and convolution on `mma.sync`, for CUDA from Ampere on.
+//!
+//! Four planes each sum a quarter of the tile in their registers. Lines go straight to shared
+//! memory by `cp.async`, two steps ahead of their use, so a step has one barrier.
+
+use cubecl::prelude::*;
+
+use super::lines::{self, Arguments, Cursor, LINE, Lines, Place, Problem, Share, Variant, slot};
+use super::{Job, Launch};
+use crate::gpu::mma::{self, LANES, Line, Pair, Sums, arrive, commit, copy_line, lane, pair_at};
+use crate::gpu::span::pick;
+use crate::gpu::stage::View;
+use crate::gpu::tile::Quad;
+
+const UNITS: usize = 4 * LANES;
+const STAGES: usize = 3;
+
+/// The smallest tile is twice as deep, so that its steps too outlast their overhead.
+fn depth([rows, _]: [usize; 2]) -> usize {
+    if rows == 64 { 64 } else { 32 }
+}
+
+pub fn shared_bytes(sides @ [rows, columns]: [usize; 2]) -> usize {
+    STAGES * (rows + columns) * depth(sides) * 2
+}
+
+#[cube(launch_unchecked)]
+fn multiply_pipelined<T: Float, O: Float>(
+    a: &[Line<T>],
+    b: &[Line<T>],
+    tail_a: &[f32],
+    tail_b: &[f32],
+    bias: &[Quad<f32>],
+    earlier: &[Quad<O>],
+    out: &mut [Quad<O>],
+    problem: &Problem,
+    #[comptime] variant: Variant,
+    #[define(T, O)] _types: [ElemType; 2],
+) {
+    let (left, right) = comptime!((variant.share(true), variant.share(false)));
+    // A stage has the left factor's lines, and then the right one's.
+    let middle = comptime!(variant.rows * variant.depth / LINE);
+    let size = comptime!(middle + variant.columns * variant.depth / LINE);
+    let (down, across) = comptime!((variant.rows / 32, variant.columns / 32));
+    let plane = UNIT_POS as usize / LANES;
+    let (row, column) = (plane / 2 * (16 * down), plane % 2 * (16 * across));
+
+    let place = Place::new(problem, variant);
+    let (lefts, rights) = (Lines::new(problem, &place, left), Lines::new(problem, &place, right));
+    let mut cursor = Cursor::new(problem, &place, variant);
+    let mut stage = Shared::<[Line<T>]>::new_aligned_slice(comptime!(STAGES * size), 128usize);
+    let mut sums = Sums::new(comptime!(down * across));
+    #[unroll]
+    for ahead in 0..STAGES - 1 {
+        fetch::<T>(a, &lefts, problem, &place, &cursor, &mut stage, ahead * size, left);
+        fetch::<T>(b, &rights, problem, &place, &cursor, &mut stage, ahead * size + middle, right);
+        commit();
+        cursor.advance(problem, variant);
+    }
+
+    let mut now = 0usize;
+    let mut free = comptime!((STAGES - 1) * size).runtime();
+    for _ in 0..place.steps {
+        // Past this barrier, every plane has also finished with the stage that is filled next.
+        arrive(STAGES - 2);
+        #[unroll]
+        for piece in 0..comptime!(variant.depth / 16) {
+            let mut blocks = Sequence::<Array<Pair<T>>>::new();
+            #[unroll]
+            for i in 0..down {
+                blocks.push(block::<T>(&stage, now, row + 16 * i, 16 * piece, left));
+            }
+            #[unroll]
+            for j in 0..across {
+                let other = block::<T>(&stage, now + middle, column + 16 * j, 16 * piece, right);
+                #[unroll]
+                for i in 0..down {
+                    sums.add::<T>(i * across + j, &blocks[i], &other);
+                }
+            }
+            // The tensor cores have work by now, which hides the starting of the copies.
+            if comptime!(piece == 0) {
+                fetch::<T>(a, &lefts, problem, &place, &cursor, &mut stage, free, left);
+                fetch::<T>(b, &rights, problem, &place, &cursor, &mut stage, free + middle, right);
+                commit();
+                cursor.advance(problem, variant);
+            }
+        }
+        free = now;
+        now = select(now == comptime!((STAGES - 1) * size), 0, now + size);
+    }
+    // The last copies are of absent lines, and no cube may end with any under way.
+    arrive(0usize);
+
+    for term in place.part..place.part + problem.terms {
+        let (tail, depth) = (&problem.tail, place.tail_depth);
+        let hidden =
+            View { offset: pick::<usize>(&tail.a, term), rows: problem.rows, depth, pitch: depth };
+        let up = View {
+            offset: pick::<usize>(&tail.b, term),
+            rows: problem.columns,
+            depth,
+            pitch: tail.pitch,
+        };
+        for first in range_stepped(0, depth, 16usize) {
+            let mut blocks = Sequence::<Array<Pair<T>>>::new();
+            #[unroll]
+            for i in 0..down {
+                blocks.push(gather::<T>(
+                    tail_a,
+                    hidden,
+                    1usize,
+                    place.first_row + row + 16 * i,
+                    first,
+                ));
+            }
+            #[unroll]
+            for j in 0..across {
+                let other =
+                    gather::<T>(tail_b, up, tail.step, place.first_column + column + 16 * j, first);
+                #[unroll]
+                for i in 0..down {
+                    sums.add::<T>(i * across + j, &blocks[i], &other);
+                }
+            }
+        }
+    }
+
+    // Neighbouring lanes swap pairs, so that each has four sums in a row and whole sectors are written.
+    let is_odd = lane() % 2 == 1;
+    #[unroll]
+    for index in 0..comptime!(down * across) {
+        #[unroll]
+        for lower in 0..2usize {
+            let (first, second) = (sums.get(index, lower), sums.get(index, lower + 2));
+            let mut quad = Quad::<f32>::zeroed();
+            #[unroll]
+            for side in 0..2usize {
+                let (first, second) = (first.extract(side), second.extract(side));
+                let taken = plane_shuffle_xor(select(is_odd, first, second), 1u32);
+                quad.insert(side, select(is_odd, taken, first));
+                quad.insert(side + 2, select(is_odd, second, taken));
+            }
+            let own_row = row + index / across * 16 + lower * 8 + lane() / 4;
+            let own_column = column + index % across * 16 + lane() % 2 * 8 + lane() / 2 % 2 * 4;
+            place.write::<O>(quad, own_row, own_column, bias, earlier, out, problem);
+        }
+    }
+}
+
+/// Starts copying one factor's lines at the cursor to the stage at `base`.
+#[cube]
+#[expect(clippy::too_many_arguments)]
+fn fetch<T: Float>(
+    source: &[Line<T>],
+    lines: &Lines,
+    problem: &Problem,
+    place: &Place,
+    cursor: &Cursor,
+    stage: &mut Shared<[Line<T>]>,
+    base: usize,
+    #[comptime] share: Share,
+) {
+    let (row, line) = slot(share);
+    let first = base + mma::place(row, line, comptime!(share.lines));
+    #[unroll]
+    for round in 0..comptime!(share.rounds()) {
+        let (from, present) = lines.at(round, problem, place, cursor);
+        copy_line::<T>(source, from, present, stage, first + round * UNITS);
+    }
+}
+
+#[cube]
+fn block<T: Float>(
+    stage: &Shared<[Line<T>]>,
+    base: usize,
+    row: usize,
+    depth: usize,
+    #[comptime] share: Share,
+) -> Array<Pair<T>> {
+    mma::block::<T>(stage, base, row, depth, comptime!(share.lines), comptime!(share.order))
+}
+
+/// A block of an adapter's factor, straight from memory. Its depths are `step` apart.
+#[cube]
+fn gather<T: Float>(
+    source: &[f32],
+    view: View,
+    step: usize,
+    first_row: usize,
+    first_depth: usize,
+) -> Array<Pair<T>> {
+    let mut block = Array::<Pair<T>>::new(4usize);
+    #[unroll]
+    for quarter in 0..4usize {
+        let (row, depth) = pair_at(quarter);
+        let start = view.offset + min(first_row + row, view.rows - 1) * view.pitch;
+        let mut pair = Pair::<f32>::zeroed();
+        #[unroll]
+        for side in 0..2usize {
+            let depth = first_depth + depth + side;
+            let value = source[start + min(depth, view.depth - 1) * step];
+            pair.insert(side, select(depth < view.depth, value, 0.0f32));
+        }
+        block[quarter] = Vector::cast_from(pair);
+    }
+    block
+}
+
+pub(super) fn multiply(
+    launch: &Launch,
+    jobs: &[Job],
+    summed: bool,
+    sides: [usize; 2],
+) -> Option<()> {
+    lines::launch(launch, jobs, summed, [sides[0], sides[1], depth(sides), UNITS], |arguments| {
+        let Arguments { client, count, buffers, problem, variant, types } = arguments;
+        let [a, b, tail_a, tail_b, bias, earlier, out] = buffers;
+        // SAFETY: the kernel keeps rows and depths within the problem's, which `Matrix` has bounded.
+        unsafe {
+            let dim = CubeDim::new_1d(UNITS as u32);
+            multiply_pipelined::launch_unchecked(
+                client, count, dim, a, b, tail_a, tail_b, bias, earlier, out, problem, variant,
+                types,
+            );
+        }
+    })
+}

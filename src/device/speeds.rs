@@ -1,0 +1,52 @@
+//! The speeds that the self-check last measured on each device, from which `plan` forecasts time.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lorakiln_shaders::{DType, Speeds};
+use serde::{Deserialize, Serialize};
+
+use super::Adapter;
+use crate::files;
+
+#[derive(Serialize, Deserialize)]
+struct Measurement {
+    /// The size that the arena allowed. A small one does not fill a large card.
+    side: usize,
+    speeds: Speeds,
+}
+
+/// Those of a GPU, or else of the CPU.
+pub fn measured(adapter: Option<&Adapter>, dtype: DType) -> Option<Speeds> {
+    read(&record(adapter, dtype)).map(|known| known.speeds)
+}
+
+/// Keeps a measurement, unless there is one at a larger size.
+pub(super) fn keep(adapter: Option<&Adapter>, dtype: DType, side: usize, speeds: Speeds) {
+    let record = record(adapter, dtype);
+    if read(&record).is_none_or(|known| known.side <= side) {
+        write_record(&record, &Measurement { side, speeds });
+    }
+}
+
+/// Writes JSON to the cache, if that can be done. What it lacks is only found again.
+pub(super) fn write_record(path: &Path, contents: &impl Serialize) {
+    if let (Ok(()), Ok(bytes)) =
+        (fs::create_dir_all(files::folder(path)), serde_json::to_vec(contents))
+    {
+        files::write(path, &bytes).ok();
+    }
+}
+
+fn read(record: &Path) -> Option<Measurement> {
+    serde_json::from_slice(&fs::read(record).ok()?).ok()
+}
+
+fn record(adapter: Option<&Adapter>, dtype: DType) -> PathBuf {
+    let device = match adapter {
+        Some(gpu) => format!("{} {} {}", gpu.name, gpu.model, gpu.driver),
+        None => format!("{} threads", rayon::current_num_threads()),
+    };
+    let name = blake3::hash(format!("{device} {dtype}").as_bytes());
+    files::cache_folder().join("speeds").join(name.to_hex())
+}
