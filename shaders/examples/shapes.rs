@@ -55,7 +55,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn launch_all(device: &Device, dtype: DType, paths: Vec<Path>) -> Result<(), Box<dyn Error>> {
     let mut variants = heavy::variants(&heavy::GROUPS, dtype);
-    variants.insert(Variant::Attention { dtype, head_size: 64, biased: true, backward: true });
+    variants.insert(Variant::Attention {
+        dtype,
+        head_size: 64,
+        causal: true,
+        biased: true,
+        backward: true,
+    });
     let needs = Needs { dtype, weights: dtype, formats: Format::ALL.into(), paths };
     let mut rejected = check::verify(device, &needs, &|| ())?;
     rejected.extend(check::verify_variants(device, &variants, &mut BTreeSet::new(), &|| ())?);

@@ -13,6 +13,7 @@ pub enum Variant {
     Attention {
         dtype: DType,
         head_size: usize,
+        causal: bool,
         biased: bool,
         backward: bool,
     },

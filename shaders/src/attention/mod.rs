@@ -96,8 +96,14 @@ impl Attention {
     /// Tells the device of the variant, and of attention's share of the arithmetic.
     fn count(&self, backward: bool) {
         let (sizes, device) = (self.sizes(), self.q.device());
-        let (dtype, biased) = (self.q.dtype(), self.bias.is_some());
-        device.note(Variant::Attention { dtype, head_size: sizes.head_size, biased, backward });
+        let (dtype, causal, biased) = (self.q.dtype(), self.causal, self.bias.is_some());
+        device.note(Variant::Attention {
+            dtype,
+            head_size: sizes.head_size,
+            causal,
+            biased,
+            backward,
+        });
         let products = if backward { 5 } else { 2 };
         device.tally(|work| work.attention_flops += (products * sizes.flops()) as f64);
     }

@@ -156,7 +156,7 @@ fn check_path(path: Path, trial: &Trial, weights: DType) -> Result<(), Fault> {
 }
 
 fn check_attention(trial: &Trial) -> Result<(), Fault> {
-    let (head_size, causal, bias) = (40, true, None);
+    let (head_size, causal, bias) = (40, false, None);
     trial.attention(AttentionCase {
         batch: 1,
         heads: 2,

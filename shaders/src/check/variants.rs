@@ -94,7 +94,7 @@ impl Case {
             }
         };
         let card = device.card().expect("only a GPU compiles variants");
-        let ((name, ours), (_, plain)) = (card.cutting(2, || run(device)), run(device.host()));
+        let ((name, ours), (_, plain)) = (card.cutting(1, || run(device)), run(device.host()));
         let dtype = ours.iter().map(Tensor::dtype).fold(narrowest.get(), DType::max);
         let trial = Trial::new(device, dtype, seed).ticking(tick);
         ours.iter()
@@ -113,19 +113,16 @@ fn exercise(
     let rows = |lanes: usize, dtype: DType| random(&shape(lanes), dtype);
     match variant {
         Variant::Product(_) => unreachable!("a product has a sample"),
-        Variant::Attention { dtype, head_size, biased, backward } => {
-            let results = [false, true].map(|causal| {
-                // The first has whole tiles and ragged ones, and the second a mask.
-                let ([queries, keys], heads) = if causal { ([37, 41], 2) } else { ([139, 131], 1) };
-                let [q, k, v, grad] = [queries, keys, keys, queries]
-                    .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
-                let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
-                let attention = Attention { q, k, v, heads, causal, bias };
-                let attended = attention.forward();
-                let gradients = backward.then(|| attention.backward(&attended, &grad));
-                gradients.into_iter().flatten().chain([attended.out])
-            });
-            ("attention", results.into_iter().flatten().collect())
+        Variant::Attention { dtype, head_size, causal, biased, backward } => {
+            // Both sides have whole tiles and a ragged one.
+            let (heads, queries, keys) = (if head_size > 64 { 1 } else { 2 }, 139, 75);
+            let [q, k, v, grad] = [queries, keys, keys, queries]
+                .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
+            let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
+            let attention = Attention { q, k, v, heads, causal, bias };
+            let attended = attention.forward();
+            let gradients = backward.then(|| attention.backward(&attended, &grad));
+            ("attention", gradients.into_iter().flatten().chain([attended.out]).collect())
         }
         Variant::Unfold(dtype) => {
             let shape @ Convolution { output: [height, width], .. } = super::CONVOLUTION;

@@ -3,13 +3,16 @@
 //!
 //! These fragments have a published layout, so sums are worked on where they lie. A lane holds a
 //! pair of neighbours in row `lane / 4`, from column `2 * (lane % 4)` on, of each 8 × 8 quarter of
-//! a block. A block's four quarters go down first, and then across.
+//! a block. A block's four quarters go down first and then across, but a right factor's across first.
+//!
+//! Shared memory is reached by its own 32-bit addresses. Through CubeCL's indices, every constant
+//! offset would cost two instructions, where here it is part of the one that loads.
 
-use cubecl::cmma::{MatrixIdent, MmaDefinition};
-use cubecl::prelude::barrier::copy_async_checked;
+use cubecl::cmma::MmaDefinition;
 use cubecl::prelude::*;
+use cubecl_cpp::cuda::ptx::generic_to_shared;
 
-use super::stage::Order;
+use super::stage::{Order, Words};
 
 pub const LANES: usize = 32;
 
@@ -28,17 +31,35 @@ pub fn place(row: usize, line: usize, #[comptime] pitch: usize) -> usize {
     }
 }
 
-/// Starts copying a line into shared memory, or zeros where it is not `present`.
+/// The address of a kernel's shared memory, which holds this many lines.
+#[cube]
+pub fn stage<T: Float>(#[comptime] lines: usize) -> u32 {
+    let stage = Shared::<[Line<T>]>::new_aligned_slice(lines, 128usize);
+    generic_to_shared::<Line<T>>(stage[0..lines].as_ptr())
+}
+
+/// The bytes of some lines.
+#[cube]
+pub fn bytes(lines: usize) -> u32 {
+    16 * lines as u32
+}
+
+/// Starts copying a line to `further` lines past the address `to`, or zeros where it is not `present`.
 #[cube]
 pub fn copy_line<T: Float>(
     source: &[Line<T>],
     from: usize,
     present: bool,
-    stage: &mut Shared<[Line<T>]>,
-    to: usize,
+    to: u32,
+    #[comptime] further: usize,
 ) {
-    let count = select(present, 1usize, 0usize);
-    copy_async_checked(&source[from..from + count], &mut stage[to..to + 1], 8u32);
+    let (line, size) = (source[from..from + 1].as_ptr(), select(present, 16u32, 0u32));
+    let offset = comptime!(16 * further);
+    gpu_asm!(
+        "cp.async.cg.shared.global [{to}+{offset}], [{line}], 16, {size};",
+        to = mem_out(_) to, offset = const offset, line = mem_in(_) line, size = in(_) size,
+        options(explicit_mem),
+    );
 }
 
 /// Makes a group of the copies that have been started.
@@ -65,25 +86,54 @@ pub fn pair_at(quarter: usize) -> (usize, usize) {
     (quarter % 2 * 8 + lane() / 4, quarter / 2 * 8 + lane() % 4 * 2)
 }
 
-/// 16 rows and 16 depths of a factor that is staged from `base` on. `row` and `depth` are multiples
-/// of 16.
+/// How a factor is staged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    /// In lines.
+    pub pitch: usize,
+    pub order: Order,
+    pub is_left: bool,
+}
+
+/// 16 rows and 16 depths of a factor that is staged at the address `base`. They start at `row` past
+/// `first_row`, and at `depth`, which are all multiples of 16.
 #[cube]
 pub fn block<T: Float>(
-    stage: &Shared<[Line<T>]>,
-    base: usize,
-    row: usize,
-    depth: usize,
-    #[comptime] pitch: usize,
-    #[comptime] order: Order,
+    base: u32,
+    first_row: usize,
+    #[comptime] row: usize,
+    #[comptime] depth: usize,
+    #[comptime] layout: Layout,
 ) -> Array<Pair<T>> {
-    let (lane, turned) = (lane(), comptime!(order != Order::Along));
-    let at = if turned {
-        base + depth * pitch + place(lane / 16 * 8 + lane % 8, row / 8 + lane / 8 % 2, pitch)
+    let (pitch, turned) = comptime!((layout.pitch, layout.order != Order::Along));
+    // Each eight lanes name the rows of one quarter.
+    let (own_row, own_line) = if comptime!(turned != layout.is_left) {
+        (lane() % 16, lane() / 16)
     } else {
-        base + row * pitch + place(lane % 16, depth / 8 + lane / 16, pitch)
+        (lane() / 16 * 8 + lane() % 8, lane() / 8 % 2)
     };
-    let mma = MmaDefinition::<T, T, f32>::new(16usize, 8usize, 16usize);
-    mma.load_matrix::<Line<T>, Const<2>>(&stage[at..at + 1], MatrixIdent::A, 4usize, turned)
+    let (rows, lines) = comptime!(if turned { (depth, row / 8) } else { (row, depth / 8) });
+    // Lines that are permuted cannot be passed over by an offset.
+    let (within, beyond) =
+        comptime!(if pitch % 2 == 1 { (0usize, lines) } else { (lines, 0usize) });
+    let start = if turned {
+        place(own_row, first_row / 8 + within + own_line, pitch)
+    } else {
+        first_row * pitch + place(own_row, within + own_line, pitch)
+    };
+    let (address, offset) = (base + bytes(start), comptime!(16 * (rows * pitch + beyond)));
+    let turn = comptime!(if turned { ".trans" } else { "" });
+    let words: Words;
+    gpu_asm!(
+        "ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {words}, [{address}+{offset}];",
+        turn = const turn, words = out(_) words, address = in(_) address, offset = const offset,
+    );
+    let mut block = Array::<Pair<T>>::new(4usize);
+    #[unroll]
+    for quarter in 0..4usize {
+        block[quarter] = Pair::<T>::reinterpret(words.extract(quarter));
+    }
+    block
 }
 
 /// Blocks of 16 × 16 sums in f32.
@@ -118,8 +168,8 @@ impl Sums {
         #[unroll]
         for half in 0..2usize {
             let mut rows = Array::<Pair<T>>::new(2usize);
-            rows[0] = right[half];
-            rows[1] = right[half + 2];
+            rows[0] = right[2 * half];
+            rows[1] = right[2 * half + 1];
             mma.execute_inplace(left, &rows, &mut self.halves[2 * block + half]);
         }
     }

@@ -125,7 +125,7 @@ impl<'a> Launcher<'a> {
             sizes.keys,
             sizes.head_size,
             sizes.scale() * if is_wrong { 2.0 } else { 1.0 },
-            (*causal).into(),
+            *causal,
             bias.is_some(),
             self.attention.bias_len(),
             picture,

@@ -37,7 +37,8 @@ pub struct Problem {
     pub keys: usize,
     pub head_size: usize,
     pub scale: f32,
-    pub causal: u32,
+    #[cube(comptime)]
+    pub causal: bool,
     #[cube(comptime)]
     pub biased: bool,
     pub bias_len: usize,
@@ -85,7 +86,7 @@ pub fn locate(
 /// Whether any score with the other tokens before `end` may be biased or masked.
 #[cube]
 pub fn needs_adjusting(problem: &Problem, place: &Place, end: usize) -> bool {
-    end > place.others.rows || problem.causal != 0 || comptime!(problem.biased)
+    end > place.others.rows || comptime!(problem.causal || problem.biased)
 }
 
 #[cube]
@@ -105,8 +106,9 @@ pub fn adjust(
     query: usize,
     key: usize,
 ) -> f32 {
-    let seen =
-        query < problem.queries && key < problem.keys && (problem.causal == 0 || key <= query);
+    let seen = query < problem.queries
+        && key < problem.keys
+        && (comptime!(!problem.causal) || key <= query);
     let mut score = select(seen, dot * problem.scale, MASKED);
     if comptime!(problem.biased) {
         let start =

@@ -89,6 +89,7 @@ fn the_models_shapes_take_the_tuned_kernels_and_each_variant_passes() {
         variants.extend((!is_emulated).then_some(Variant::Attention {
             dtype,
             head_size: 64,
+            causal: true,
             biased: true,
             backward: true,
         }));
@@ -158,7 +159,13 @@ fn a_path_that_fails_gives_way_to_its_fallback() {
         assert_eq!(verify_path(&device, Path::AttentionUnits, dtype, dtype, &|| ()), None);
         // As if the path had passed with another head, and this variant alone were wrong.
         card.set(Path::TunedAttention, card.width_of(Path::AttentionUnits));
-        let variant = Variant::Attention { dtype, head_size: 40, biased: false, backward: true };
+        let variant = Variant::Attention {
+            dtype,
+            head_size: 40,
+            causal: false,
+            biased: false,
+            backward: true,
+        };
         let mut passed = BTreeSet::new();
         let rejected = verify_variants(&device, &[variant].into(), &mut passed, &|| ()).unwrap();
         assert!(

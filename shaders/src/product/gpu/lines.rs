@@ -174,7 +174,7 @@ impl Cursor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Share {
     pub order: Order,
-    is_left: bool,
+    pub is_left: bool,
     windowed: bool,
     /// It is staged as it is stored: in this many rows, of this many lines.
     pub rows: usize,

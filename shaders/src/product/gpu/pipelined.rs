@@ -7,7 +7,9 @@ use cubecl::prelude::*;
 
 use super::lines::{self, Arguments, Cursor, LINE, Lines, Place, Problem, Share, Variant, slot};
 use super::{Job, Launch};
-use crate::gpu::mma::{self, LANES, Line, Pair, Sums, arrive, commit, copy_line, lane, pair_at};
+use crate::gpu::mma::{
+    self, LANES, Layout, Line, Pair, Sums, arrive, block, bytes, commit, copy_line, lane, pair_at,
+};
 use crate::gpu::span::pick;
 use crate::gpu::stage::View;
 use crate::gpu::tile::Quad;
@@ -48,18 +50,27 @@ fn multiply_pipelined<T: Float, O: Float>(
     let place = Place::new(problem, variant);
     let (lefts, rights) = (Lines::new(problem, &place, left), Lines::new(problem, &place, right));
     let mut cursor = Cursor::new(problem, &place, variant);
-    let mut stage = Shared::<[Line<T>]>::new_aligned_slice(comptime!(STAGES * size), 128usize);
+    let stage = mma::stage::<T>(comptime!(STAGES * size));
     let mut sums = Sums::new(comptime!(down * across));
     #[unroll]
     for ahead in 0..STAGES - 1 {
-        fetch::<T>(a, &lefts, problem, &place, &cursor, &mut stage, ahead * size, left);
-        fetch::<T>(b, &rights, problem, &place, &cursor, &mut stage, ahead * size + middle, right);
+        fetch::<T>(a, &lefts, problem, &place, &cursor, stage + bytes(ahead * size), left);
+        fetch::<T>(
+            b,
+            &rights,
+            problem,
+            &place,
+            &cursor,
+            stage + bytes(ahead * size + middle),
+            right,
+        );
         commit();
         cursor.advance(problem, variant);
     }
 
-    let mut now = 0usize;
-    let mut free = comptime!((STAGES - 1) * size).runtime();
+    let last = stage + bytes(comptime!((STAGES - 1) * size));
+    let mut now = stage;
+    let mut free = last;
     for _ in 0..place.steps {
         // Past this barrier, every plane has also finished with the stage that is filled next.
         arrive(STAGES - 2);
@@ -68,11 +79,17 @@ fn multiply_pipelined<T: Float, O: Float>(
             let mut blocks = Sequence::<Array<Pair<T>>>::new();
             #[unroll]
             for i in 0..down {
-                blocks.push(block::<T>(&stage, now, row + 16 * i, 16 * piece, left));
+                blocks.push(block::<T>(now, row, 16 * i, 16 * piece, comptime!(layout(left))));
             }
             #[unroll]
             for j in 0..across {
-                let other = block::<T>(&stage, now + middle, column + 16 * j, 16 * piece, right);
+                let other = block::<T>(
+                    now + bytes(middle),
+                    column,
+                    16 * j,
+                    16 * piece,
+                    comptime!(layout(right)),
+                );
                 #[unroll]
                 for i in 0..down {
                     sums.add::<T>(i * across + j, &blocks[i], &other);
@@ -80,14 +97,14 @@ fn multiply_pipelined<T: Float, O: Float>(
             }
             // The tensor cores have work by now, which hides the starting of the copies.
             if comptime!(piece == 0) {
-                fetch::<T>(a, &lefts, problem, &place, &cursor, &mut stage, free, left);
-                fetch::<T>(b, &rights, problem, &place, &cursor, &mut stage, free + middle, right);
+                fetch::<T>(a, &lefts, problem, &place, &cursor, free, left);
+                fetch::<T>(b, &rights, problem, &place, &cursor, free + bytes(middle), right);
                 commit();
                 cursor.advance(problem, variant);
             }
         }
         free = now;
-        now = select(now == comptime!((STAGES - 1) * size), 0, now + size);
+        now = select(now == last, stage, now + bytes(size));
     }
     // The last copies are of absent lines, and no cube may end with any under way.
     arrive(0usize);
@@ -112,12 +129,19 @@ fn multiply_pipelined<T: Float, O: Float>(
                     1usize,
                     place.first_row + row + 16 * i,
                     first,
+                    true,
                 ));
             }
             #[unroll]
             for j in 0..across {
-                let other =
-                    gather::<T>(tail_b, up, tail.step, place.first_column + column + 16 * j, first);
+                let other = gather::<T>(
+                    tail_b,
+                    up,
+                    tail.step,
+                    place.first_column + column + 16 * j,
+                    first,
+                    false,
+                );
                 #[unroll]
                 for i in 0..down {
                     sums.add::<T>(i * across + j, &blocks[i], &other);
@@ -148,37 +172,28 @@ fn multiply_pipelined<T: Float, O: Float>(
     }
 }
 
-/// Starts copying one factor's lines at the cursor to the stage at `base`.
+/// Starts copying one factor's lines at the cursor to the address `base`.
 #[cube]
-#[expect(clippy::too_many_arguments)]
 fn fetch<T: Float>(
     source: &[Line<T>],
     lines: &Lines,
     problem: &Problem,
     place: &Place,
     cursor: &Cursor,
-    stage: &mut Shared<[Line<T>]>,
-    base: usize,
+    base: u32,
     #[comptime] share: Share,
 ) {
     let (row, line) = slot(share);
-    let first = base + mma::place(row, line, comptime!(share.lines));
+    let first = base + bytes(mma::place(row, line, comptime!(share.lines)));
     #[unroll]
     for round in 0..comptime!(share.rounds()) {
         let (from, present) = lines.at(round, problem, place, cursor);
-        copy_line::<T>(source, from, present, stage, first + round * UNITS);
+        copy_line::<T>(source, from, present, first, round * UNITS);
     }
 }
 
-#[cube]
-fn block<T: Float>(
-    stage: &Shared<[Line<T>]>,
-    base: usize,
-    row: usize,
-    depth: usize,
-    #[comptime] share: Share,
-) -> Array<Pair<T>> {
-    mma::block::<T>(stage, base, row, depth, comptime!(share.lines), comptime!(share.order))
+fn layout(share: Share) -> Layout {
+    Layout { pitch: share.lines, order: share.order, is_left: share.is_left }
 }
 
 /// A block of an adapter's factor, straight from memory. Its depths are `step` apart.
@@ -189,11 +204,12 @@ fn gather<T: Float>(
     step: usize,
     first_row: usize,
     first_depth: usize,
+    #[comptime] is_left: bool,
 ) -> Array<Pair<T>> {
     let mut block = Array::<Pair<T>>::new(4usize);
     #[unroll]
     for quarter in 0..4usize {
-        let (row, depth) = pair_at(quarter);
+        let (row, depth) = pair_at(if is_left { quarter } else { quarter % 2 * 2 + quarter / 2 });
         let start = view.offset + min(first_row + row, view.rows - 1) * view.pitch;
         let mut pair = Pair::<f32>::zeroed();
         #[unroll]

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::steps::{adjust_all, dot, fetch, load_own, mix, own_token, row_sum, write_row};
 use super::{Shape, TILE};
 use crate::attention::gpu::problem::{Place, Problem, Side, locate, needs_adjusting};
-use crate::gpu::mma::{Line, Pair, Sums, arrive, exp2, lane, pair_at};
+use crate::gpu::mma::{self, Line, Pair, Sums, arrive, bytes, exp2, lane, pair_at};
 
 /// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
 /// their values. Or it is the other way round, and its scores are transposed.
@@ -34,8 +34,8 @@ pub fn differentiate_flash<T: Float>(
     let (owns_queries, rows) = comptime!((side == Side::Queries, 2 * shape.down));
     let (across, size) = comptime!((shape.across, shape.tile_lines()));
     let place = locate(problem, owns_queries, comptime!(shape.tokens()));
-    let mut stage = Shared::<[Line<T>]>::new_aligned_slice(comptime!(4 * size), 128usize);
-    fetch::<T>(others, others_second, place.others, 0usize, &mut stage, 0usize, shape);
+    let stage = mma::stage::<T>(comptime!(4 * size));
+    fetch::<T>(others, others_second, place.others, 0usize, stage, shape);
     let firsts = load_own::<T>(own, &place, shape);
     let seconds = load_own::<T>(own_second, &place, shape);
     let mut own_summaries = Array::<Pair<f32>>::new(rows);
@@ -51,26 +51,19 @@ pub fn differentiate_flash<T: Float>(
     let mut for_values = Sums::new(comptime!(shape.down * shape.pieces()));
     let rate = problem.scale * LOG2_E;
 
-    let mut now = 0usize;
+    let mut now = stage;
     for tile in range_stepped(0, place.others.rows, TILE) {
         // Past this barrier, every plane has also finished with the stage that is filled next.
         arrive(0usize);
-        fetch::<T>(
-            others,
-            others_second,
-            place.others,
-            tile + TILE,
-            &mut stage,
-            2 * size - now,
-            shape,
-        );
+        let next = 2 * stage + bytes(2 * size) - now;
+        fetch::<T>(others, others_second, place.others, tile + TILE, next, shape);
         for first in
             range_stepped(tile, min(tile + TILE, place.others.rows), comptime!(16 * across))
         {
-            let base = now + (first - tile) * comptime!(shape.pitch());
-            let mut weights = dot::<T>(&firsts, &stage, base, shape);
+            let base = now + bytes((first - tile) * comptime!(shape.pitch()));
+            let mut weights = dot::<T>(&firsts, base, shape);
             let mut slopes = if comptime!(side.has_own()) {
-                dot::<T>(&seconds, &stage, base + size, shape)
+                dot::<T>(&seconds, base + bytes(size), shape)
             } else {
                 Sums::new(comptime!(shape.down * across))
             };
@@ -102,13 +95,13 @@ pub fn differentiate_flash<T: Float>(
                 }
             }
             if comptime!(side.has_values()) {
-                mix::<T>(&mut for_values, &weights, &stage, base + size, shape);
+                mix::<T>(&mut for_values, &weights, base + bytes(size), shape);
             }
             if comptime!(side.has_own()) {
-                mix::<T>(&mut for_own, &slopes, &stage, base, shape);
+                mix::<T>(&mut for_own, &slopes, base, shape);
             }
         }
-        now = 2 * size - now;
+        now = next;
     }
     // The last copies are of absent tokens, and no cube may end with any under way.
     arrive(0usize);

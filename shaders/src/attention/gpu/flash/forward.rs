@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::steps::{adjust_all, dot, fetch, load_own, mix, own_token, row_sum, write_row};
 use super::{Shape, TILE};
 use crate::attention::gpu::problem::{FLOOR, Problem, locate, needs_adjusting};
-use crate::gpu::mma::{Line, Pair, Sums, arrive, exp2, lane};
+use crate::gpu::mma::{self, Line, Pair, Sums, arrive, bytes, exp2, lane};
 
 #[cube(launch_unchecked)]
 pub fn attend_flash<T: Float>(
@@ -24,8 +24,8 @@ pub fn attend_flash<T: Float>(
     let (rows, across, pieces) = comptime!((2 * shape.down, shape.across, shape.pieces()));
     let (place, size) =
         (locate(problem, true, comptime!(shape.tokens())), comptime!(shape.tile_lines()));
-    let mut stage = Shared::<[Line<T>]>::new_aligned_slice(comptime!(4 * size), 128usize);
-    fetch::<T>(k, v, place.others, 0usize, &mut stage, 0usize, shape);
+    let stage = mma::stage::<T>(comptime!(4 * size));
+    fetch::<T>(k, v, place.others, 0usize, stage, shape);
     let queries = load_own::<T>(q, &place, shape);
     let mut result = Sums::new(comptime!(shape.down * pieces));
     // Scores stay plain dot products, and the scale is folded into the powers of two.
@@ -39,12 +39,13 @@ pub fn attend_flash<T: Float>(
         totals[row] = 0.0;
     }
 
-    let mut now = 0usize;
+    let mut now = stage;
     for first in range_stepped(0, problem.keys, TILE) {
         // Past this barrier, every plane has also finished with the stage that is filled next.
         arrive(0usize);
-        fetch::<T>(k, v, place.others, first + TILE, &mut stage, 2 * size - now, shape);
-        let mut scores = dot::<T>(&queries, &stage, now, shape);
+        let next = 2 * stage + bytes(2 * size) - now;
+        fetch::<T>(k, v, place.others, first + TILE, next, shape);
+        let mut scores = dot::<T>(&queries, now, shape);
         if needs_adjusting(problem, &place, first + TILE) {
             adjust_all(&mut scores, bias, problem, &place, first, true, shape);
         }
@@ -84,8 +85,8 @@ pub fn attend_flash<T: Float>(
                 result.set(row / 2 * pieces + j / 2, j % 2 * 2 + row % 2, faded);
             }
         }
-        mix::<T>(&mut result, &scores, &stage, now + size, shape);
-        now = 2 * size - now;
+        mix::<T>(&mut result, &scores, now + bytes(size), shape);
+        now = next;
     }
     // The last copies are of absent tokens, and no cube may end with any under way.
     arrive(0usize);

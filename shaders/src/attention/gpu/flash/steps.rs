@@ -3,8 +3,11 @@
 use cubecl::prelude::*;
 
 use super::{Shape, TILE};
+use crate::attention::MASKED;
 use crate::attention::gpu::problem::{Place, Problem, adjust};
-use crate::gpu::mma::{LANES, Line, Pair, Sums, block, commit, copy_line, lane, pair_at};
+use crate::gpu::mma::{
+    LANES, Layout, Line, Pair, Sums, block, bytes, commit, copy_line, lane, pair_at,
+};
 use crate::gpu::stage::{Order, View};
 
 /// The token in one of this lane's rows, of which it has two in each of its plane's blocks.
@@ -44,55 +47,64 @@ pub fn load_own<T: Float>(
     blocks
 }
 
-/// Starts copying a tile of both tensors' tokens, from `first` on, to the stage at `base`.
+/// Starts copying a tile of both tensors' tokens, from `first` on, to the address `base`.
 #[cube]
 pub fn fetch<T: Float>(
     source: &[Line<T>],
     second: &[Line<T>],
     view: View,
     first: usize,
-    stage: &mut Shared<[Line<T>]>,
-    base: usize,
+    base: u32,
     #[comptime] shape: Shape,
 ) {
     // Four neighbouring units take 64 bytes of one token.
     let (row, line) = (UNIT_POS as usize / 4, UNIT_POS as usize % 4);
     let (rows, lines) = comptime!((shape.planes * LANES / 4, 2 * shape.pieces()));
+    let to = base + bytes(row * comptime!(shape.pitch()) + line);
     #[unroll]
     for round in 0..comptime!(TILE / rows) {
         let token = first + row + round * rows;
         let from = view.offset / 8 + token * (view.pitch / 8) + line;
-        let to = base + (row + round * rows) * comptime!(shape.pitch()) + line;
         #[unroll]
         for group in 0..comptime!(lines.div_ceil(4)) {
             if line + 4 * group < lines {
                 let present =
                     token < view.rows && line + 4 * group < comptime!(shape.head_size / 8);
-                let (from, to) = (from + 4 * group, to + 4 * group);
-                copy_line::<T>(source, from, present, stage, to);
-                copy_line::<T>(second, from, present, stage, to + comptime!(shape.tile_lines()));
+                let further = comptime!(round * rows * shape.pitch() + 4 * group);
+                copy_line::<T>(source, from + 4 * group, present, to, further);
+                copy_line::<T>(
+                    second,
+                    from + 4 * group,
+                    present,
+                    to,
+                    comptime!(further + shape.tile_lines()),
+                );
             }
         }
     }
     commit();
 }
 
-/// The dot products of the plane's tokens with those that are staged from line `base` on.
+fn layout(shape: Shape, order: Order) -> Layout {
+    Layout { pitch: shape.pitch(), order, is_left: false }
+}
+
+/// The dot products of the plane's tokens with those that are staged at the address `base`.
 #[cube]
-pub fn dot<T: Float>(
-    own: &Sequence<Array<Pair<T>>>,
-    stage: &Shared<[Line<T>]>,
-    base: usize,
-    #[comptime] shape: Shape,
-) -> Sums {
+pub fn dot<T: Float>(own: &Sequence<Array<Pair<T>>>, base: u32, #[comptime] shape: Shape) -> Sums {
     let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
     let mut dots = Sums::new(comptime!(down * across));
     #[unroll]
     for piece in 0..pieces {
         #[unroll]
         for j in 0..across {
-            let others =
-                block::<T>(stage, base, 16 * j, 16 * piece, comptime!(shape.pitch()), Order::Along);
+            let others = block::<T>(
+                base,
+                0usize,
+                16 * j,
+                16 * piece,
+                comptime!(layout(shape, Order::Along)),
+            );
             #[unroll]
             for i in 0..down {
                 dots.add::<T>(i * across + j, &own[i * pieces + piece], &others);
@@ -102,15 +114,9 @@ pub fn dot<T: Float>(
     dots
 }
 
-/// Adds `weights` times the tokens that are staged from line `base` on to `result`.
+/// Adds `weights` times the tokens that are staged at the address `base` to `result`.
 #[cube]
-pub fn mix<T: Float>(
-    result: &mut Sums,
-    weights: &Sums,
-    stage: &Shared<[Line<T>]>,
-    base: usize,
-    #[comptime] shape: Shape,
-) {
+pub fn mix<T: Float>(result: &mut Sums, weights: &Sums, base: u32, #[comptime] shape: Shape) {
     let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
     #[unroll]
     for j in 0..across {
@@ -122,12 +128,11 @@ pub fn mix<T: Float>(
         #[unroll]
         for piece in 0..pieces {
             let others = block::<T>(
-                stage,
                 base,
+                0usize,
                 16 * piece,
                 16 * j,
-                comptime!(shape.pitch()),
-                Order::Across,
+                comptime!(layout(shape, Order::Across)),
             );
             #[unroll]
             for i in 0..down {
@@ -164,17 +169,12 @@ pub fn adjust_all(
                 if comptime!(problem.biased) {
                     pair.insert(side, adjust(dot, bias, problem, place.head, query, key) * inverse);
                 } else {
-                    // One comparison is enough, as the results of tokens past the end are dropped.
-                    let is_seen = if owns_queries {
-                        key < select(
-                            problem.causal != 0,
-                            min(query + 1, problem.keys),
-                            problem.keys,
-                        )
-                    } else {
-                        query < problem.queries && query >= select(problem.causal != 0, key, 0)
-                    };
-                    pair.insert(side, select(is_seen, dot, crate::attention::MASKED * inverse));
+                    // The results of the cube's own tokens past the end are dropped anyway.
+                    let mut is_seen = other < place.others.rows;
+                    if comptime!(problem.causal) {
+                        is_seen = is_seen && key <= query;
+                    }
+                    pair.insert(side, select(is_seen, dot, MASKED * inverse));
                 }
             }
             dots.set(index, quarter, pair);
