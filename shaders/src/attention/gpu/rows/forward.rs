@@ -25,7 +25,8 @@ pub fn attend_rows<T: Float>(
     if plane_width(comptime!(rows.units)) != comptime!(rows.units.width) {
         terminate!();
     }
-    let (place, quads) = (locate(problem, true, comptime!(rows.tokens())), comptime!(rows.quads()));
+    let place = locate(problem, true, comptime!(rows.tokens()));
+    let quads = comptime!(rows.quads());
     let mut stage = Stage::<T>::new(rows);
     let queries = stage.own(q, &place);
     let mut sums = result(rows);
