@@ -17,7 +17,7 @@ use crate::pipeline::{Placement, Question, Request, Session, Target, Task, Text,
 use crate::random;
 use crate::train::gradient::{LossScale, example};
 use crate::train::learner::Learner;
-use crate::train::optimizer::{Optimizer, Shape, first_values};
+use crate::train::optimizer::{Optimizer, first_values, recipe, tensor_shapes};
 use crate::train::targets;
 use crate::weights::Checkpoint;
 
@@ -70,7 +70,7 @@ pub fn step(
         batch,
         quantize,
         held: 16 * adapters.len() as u64,
-        device_optimizer: true,
+        device_optimizer: Some(recipe(&Default::default(), &adapters)),
         ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[size])
     };
     let announce = |request: &Request, placement: &Placement| {
@@ -87,7 +87,7 @@ pub fn step(
     let options = Default::default();
     let (passes, mut optimizer, mut scale) = (
         session.load(Task::Train, &|| ()),
-        Optimizer::new(first_values(&adapters, 0), &options, &Shape::all(&adapters)),
+        Optimizer::new(first_values(&adapters, 0), &options, &tensor_shapes(&adapters)),
         LossScale::default(),
     );
     let mut learner = Learner::new(&passes, &adapters, &options, &optimizer);

@@ -157,8 +157,9 @@ impl OptimizerOptions {
         Self { kind, largest_norm, average, bf16_weights, ..Self::default() }
     }
 
+    /// Every optimizer does, but master weights in bf16 are stepped only on the host.
     pub fn runs_on_gpus(&self) -> bool {
-        self.kind == OptimizerKind::AdamW && self.average.is_none()
+        !self.bf16_weights
     }
 
     pub(super) fn check(&self) -> Result {

@@ -20,7 +20,9 @@ pub struct Bank {
 
 impl Bank {
     pub fn place(device: &Device, values: &[f32], range: Range<usize>, trains: bool) -> Self {
-        let values = send(device, values, range.clone());
+        // A dry run never looks at the list.
+        let write = |bytes: &mut [u8]| DType::F32.narrow(&values[range.clone()], bytes);
+        let values = Tensor::from_bytes(device, &[range.len()], DType::F32, write);
         let gradient = trains.then(|| pointwise::zeros(device, values.shape(), DType::F32));
         Self { range, values, gradient }
     }
@@ -45,11 +47,4 @@ impl Bank {
         }
         ranges.into_iter().map(|range| Self::place(device, lora.values, range, trains)).collect()
     }
-}
-
-/// Part of a list, on the device. A dry run never looks at the list.
-pub fn send(device: &Device, list: &[f32], range: Range<usize>) -> Tensor {
-    Tensor::from_bytes(device, &[range.len()], DType::F32, |bytes| {
-        DType::F32.narrow(&list[range], bytes)
-    })
 }

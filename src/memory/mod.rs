@@ -11,7 +11,7 @@ mod supply;
 #[cfg(test)]
 mod tests;
 
-pub use banks::{Bank, send};
+pub use banks::Bank;
 pub use cost::{Footprint, Rates, StageCost};
 pub use executor::{Executor, Source, Types};
 pub use list::{List, PIECE, each_piece, release};

@@ -20,7 +20,7 @@ use crate::random::{generator, normal};
 use crate::testing::{distance, gpu, seeded, tiny};
 use crate::train::gradient::{Gradient, LossScale};
 use crate::train::learner::Learner;
-use crate::train::optimizer::{Optimizer, Shape, first_values};
+use crate::train::optimizer::{Optimizer, first_values, recipe, tensor_shapes};
 use crate::train::targets;
 use crate::weights::Checkpoint;
 
@@ -161,8 +161,11 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
     let learn = |device: &Device, device_optimizer| {
         let plan = Plan { device_optimizer, ..Plan::roomy(TINY.stages(), 1) };
         let passes = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, device, &|| ());
-        let mut optimizer =
-            Optimizer::new(first_values(&TINY.adapters, 0), &options, &Shape::all(&TINY.adapters));
+        let mut optimizer = Optimizer::new(
+            first_values(&TINY.adapters, 0),
+            &options,
+            &tensor_shapes(&TINY.adapters),
+        );
         let mut learner = Learner::new(&passes, &TINY.adapters, &options, &optimizer);
         for step in 0..7 {
             device.take_work();
@@ -310,7 +313,8 @@ fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
         &cases,
         |(vram, ram, batch, [shared, overlaps, small_buffers])| {
             let workload = SD15.workload(&all, &[[512, 512], [384, 640]], batch);
-            let workload = Workload { device_optimizer: true, ..workload };
+            let device_optimizer = Some(recipe(&Default::default(), &SD15.adapters));
+            let workload = Workload { device_optimizer, ..workload };
             let largest_buffer = if small_buffers { 128 * MIB } else { 2048 * MIB };
             let target = Target {
                 shared,

@@ -169,7 +169,9 @@ impl Workload<'_> {
                 .collect(),
             rates: target.rates,
             overlaps: target.overlaps,
-            device_optimizer: self.device_optimizer && task == Task::Train && !target.shared,
+            device_optimizer: self.device_optimizer.is_some()
+                && task == Task::Train
+                && !target.shared,
             costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
             measure: &|plan| self.measure(task, sizes, target, plan).0,
         })

@@ -1,30 +1,37 @@
-//! A LoRA and AdamW's moments that stay on a GPU from step to step, so that a step copies neither.
+//! A LoRA and its optimizer's state that stay on a GPU from step to step, so that a step copies neither.
 
 use std::ops::Range;
 
-use lorakiln_shaders::optimizer::{self, AdamW};
-use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
+use lorakiln_shaders::optimizer::{self, Recipe, State, Weights};
+use lorakiln_shaders::{DType, DeviceError, pointwise};
 
 use super::passes::{Example, Passes};
 use crate::layers::Adapters;
-use crate::memory::{Bank, Lora, send};
+use crate::memory::{Bank, Lora};
 
 pub struct Resident<'a> {
     passes: &'a Passes<'a>,
     adapters: &'a Adapters,
     banks: Vec<Bank>,
-    moments: Vec<[Tensor; 2]>,
+    state: State,
 }
 
 impl<'a> Resident<'a> {
-    /// Sends the values and both moments, if the plan keeps them on the device.
-    pub fn place(passes: &'a Passes, adapters: &'a Adapters, lists: [&[f32]; 3]) -> Option<Self> {
-        let (executor, [values, moments @ ..]) = (&passes.executor, lists);
+    /// Sends the values and the optimizer's `stored` lists, if the plan keeps them on the device. A
+    /// rehearsal has no such lists, and gets zeros.
+    pub fn place(
+        passes: &'a Passes,
+        adapters: &'a Adapters,
+        recipe: &Recipe,
+        values: &[f32],
+        stored: Option<[&[f32]; 4]>,
+    ) -> Option<Self> {
+        let executor = &passes.executor;
         executor.plan.device_optimizer.then(|| {
             let banks = Bank::staying(executor, Lora { adapters, values }, true);
-            let of_bank =
-                |bank: &Bank| moments.map(|list| send(executor.device, list, bank.range.clone()));
-            Self { passes, adapters, moments: banks.iter().map(of_bank).collect(), banks }
+            let ranges: Vec<_> = banks.iter().map(|bank| bank.range.clone()).collect();
+            let state = State::place(executor.device, recipe, &ranges, stored);
+            Self { passes, adapters, banks, state }
         })
     }
 
@@ -47,28 +54,33 @@ impl<'a> Resident<'a> {
         Ok((answers?, sums.read()?.into_iter().map(f64::from).sum::<f64>().sqrt() as f32))
     }
 
-    /// Applies the kept gradient to the places `range` of the flat list.
-    pub fn update(&mut self, range: Range<usize>, step: AdamW) {
-        for (bank, [first, second]) in self.banks.iter_mut().zip(&mut self.moments) {
-            let within =
-                |place: usize| place.clamp(bank.range.start, bank.range.end) - bank.range.start;
-            let own = within(range.start)..within(range.end);
-            if let Some(gradient) = bank.gradient.as_ref().filter(|_| !own.is_empty()) {
-                step.apply([&mut bank.values, first, second], gradient, own);
-            }
-        }
+    /// Takes the step with this `number` down `factor` times the kept gradient. `rates` has the rate
+    /// of each part of the flat list.
+    pub fn update(
+        &mut self,
+        number: usize,
+        factor: f32,
+        rates: &[(Range<usize>, f32)],
+    ) -> Result<(), DeviceError> {
+        let weights = self.banks.iter_mut().map(|bank| Weights {
+            values: &mut bank.values,
+            gradient: bank.gradient.as_ref().expect("the banks were placed for training"),
+        });
+        self.state.step(&mut Vec::from_iter(weights), number, factor, rates)
     }
 
-    /// Brings the host's values and moments up to date. It takes no more memory than placing did.
-    pub fn read_into(&self, mut lists: [&mut [f32]; 3]) -> Result<(), DeviceError> {
+    /// Brings the host's values and stored lists up to date. It takes no more memory than placing did.
+    pub fn read_into(
+        &self,
+        values: &mut [f32],
+        stored: [&mut [f32]; 4],
+    ) -> Result<(), DeviceError> {
         let device = self.passes.executor.device;
-        for (bank, [first, second]) in self.banks.iter().zip(&self.moments) {
-            for (list, tensor) in lists.iter_mut().zip([&bank.values, first, second]) {
-                let copy = tensor.to(device.host());
-                device.status()?;
-                list[bank.range.clone()].copy_from_slice(&copy.values());
-            }
+        for bank in &self.banks {
+            let copy = bank.values.to(device.host());
+            device.status()?;
+            values[bank.range.clone()].copy_from_slice(&copy.values());
         }
-        Ok(())
+        self.state.read_into(stored)
     }
 }

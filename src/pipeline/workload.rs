@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use lorakiln_shaders::check::Needs;
-use lorakiln_shaders::optimizer::AdamW;
+use lorakiln_shaders::optimizer::Recipe;
 use lorakiln_shaders::{Device, DeviceError, Path};
 
 use super::current::Current;
@@ -41,8 +41,8 @@ pub struct Workload<'a> {
     pub held: u64,
     /// What it holds besides, in memory or else on the disk.
     pub lists: Lists,
-    /// Whether training has an optimizer that can run on a GPU.
-    pub device_optimizer: bool,
+    /// Training's optimizer, if it can run on a GPU.
+    pub device_optimizer: Option<Recipe>,
 }
 
 impl<'a> Workload<'a> {
@@ -62,7 +62,7 @@ impl<'a> Workload<'a> {
             quantize: checkpoint.options.quantize,
             held: 0,
             lists: Lists::default(),
-            device_optimizer: false,
+            device_optimizer: None,
         }
     }
 
@@ -152,7 +152,10 @@ impl<'a> Workload<'a> {
         let has_lora =
             !matches!(task, Task::Encode | Task::Decode) && self.adapters.tuned.is_empty();
         let values = zeros(if has_lora { self.adapters.len() } else { 0 });
-        let mut resident = Resident::place(passes, self.adapters, [&values; 3]);
+        let mut resident = self
+            .device_optimizer
+            .as_ref()
+            .and_then(|recipe| Resident::place(passes, self.adapters, recipe, &values, None));
         let lora = Lora { adapters: self.adapters, values: &values };
         if resident.is_some() {
             // Placing is not part of a step.
@@ -171,7 +174,7 @@ impl<'a> Workload<'a> {
                 match &mut resident {
                     Some(resident) => {
                         resident.differentiate(&examples, 1.0)?;
-                        resident.update(0..self.adapters.len(), AdamW::IDLE);
+                        resident.update(1, 1.0, &[(0..self.adapters.len(), 1e-4)])?;
                     }
                     None => drop(passes.differentiate(lora, &examples, 1.0, gradient)?),
                 }

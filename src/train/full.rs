@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::Job;
-use super::optimizer::{Optimizer, Shape};
+use super::optimizer::{Optimizer, tensor_shapes, window};
 use crate::config::{OptimizerKind, Stored};
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -50,9 +50,9 @@ impl Job {
 
     /// A full fine-tune's lists that may go to the disk, and the memory that it holds besides.
     pub(super) fn full_memory(&self) -> (Lists, usize) {
-        let (options, shapes) = (&self.config.optimizer, Shape::all(&self.adapters));
+        let (options, shapes) = (&self.config.optimizer, tensor_shapes(&self.adapters));
         let [values, others @ ..] = Optimizer::lengths(options, &shapes).map(|len| 4 * len as u64);
-        let window = Shape::window(&shapes);
+        let window = window(&shapes);
         let lists = Lists {
             moments: others.iter().sum(),
             values,
@@ -77,10 +77,10 @@ impl Job {
     /// What a full fine-tune's optimizer takes for a step in memory, going by its first tensors.
     pub fn optimizer_seconds(&self) -> f64 {
         let (options, mut count) = (&self.config.optimizer, 0);
-        let mut shapes = Shape::all(&self.adapters);
+        let mut shapes = tensor_shapes(&self.adapters);
         shapes.retain(|shape| {
-            let fits = count + shape.len() <= TIMED;
-            count += if fits { shape.len() } else { 0 };
+            let fits = count + shape.count() <= TIMED;
+            count += if fits { shape.count() } else { 0 };
             fits
         });
         let values = vec![0.0; Optimizer::lengths(options, &shapes)[0]];

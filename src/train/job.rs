@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use super::optimizer::{Optimizer, Shape, first_values};
+use super::optimizer::{Optimizer, first_values, recipe, tensor_shapes};
 use super::snapshot::Snapshot;
 use super::state::State;
 use super::{examples, rate, targets};
@@ -253,7 +253,8 @@ impl Job {
             batch: self.config.batch,
             held: self.held(),
             lists: if self.config.full { self.full_memory().0 } else { Lists::default() },
-            device_optimizer: self.config.optimizer.runs_on_gpus() && !self.config.full,
+            device_optimizer: (self.config.optimizer.runs_on_gpus() && !self.config.full)
+                .then(|| recipe(&self.config.optimizer, &self.adapters)),
             ..Workload::new(&self.checkpoint, &self.adapters, &[], &[])
         };
         Request {
@@ -368,13 +369,14 @@ impl Job {
                 values
             }
         };
-        let optimizer = Optimizer::new(values, &self.config.optimizer, &Shape::all(&self.adapters));
+        let optimizer =
+            Optimizer::new(values, &self.config.optimizer, &tensor_shapes(&self.adapters));
         Ok(State { optimizer, ..outline })
     }
 
     /// The bytes of the run's state.
     pub fn state_bytes(&self) -> usize {
-        4 * Optimizer::lengths(&self.config.optimizer, &Shape::all(&self.adapters))
+        4 * Optimizer::lengths(&self.config.optimizer, &tensor_shapes(&self.adapters))
             .iter()
             .sum::<usize>()
     }

@@ -1,9 +1,10 @@
 //! Takes a LoRA's steps, with the optimizer on the device or on the host as the plan has it.
 
+use lorakiln_shaders::optimizer::Shape;
 use rayon::prelude::*;
 
 use super::gradient::{Gradient, LossScale};
-use super::optimizer::{self, Optimizer, Rates, Shape};
+use super::optimizer::{self, Optimizer, Rates};
 use crate::config::OptimizerOptions;
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::layers::Adapters;
@@ -16,7 +17,7 @@ pub struct Learner<'a> {
     adapters: &'a Adapters,
     options: &'a OptimizerOptions,
     shapes: Vec<Shape>,
-    resident: Option<Resident<'a>>,
+    resident: Option<Box<Resident<'a>>>,
 }
 
 impl<'a> Learner<'a> {
@@ -26,12 +27,10 @@ impl<'a> Learner<'a> {
         options: &'a OptimizerOptions,
         optimizer: &Optimizer,
     ) -> Self {
-        let resident = Resident::place(
-            passes,
-            adapters,
-            [&optimizer.values, &optimizer.first, &optimizer.second],
-        );
-        Self { passes, adapters, options, shapes: Shape::all(adapters), resident }
+        let recipe = optimizer::recipe(options, adapters);
+        let [values, stored @ ..] = optimizer.lists();
+        let resident = Resident::place(passes, adapters, &recipe, values, Some(stored));
+        Self { passes, adapters, options, shapes: recipe.shapes, resident: resident.map(Box::new) }
     }
 
     /// Returns the loss. The optimizer's lists may lag until [`Self::settle`].
@@ -54,20 +53,18 @@ impl<'a> Learner<'a> {
             unscale = factor.recip();
             resident.differentiate(examples, factor)
         })?;
-        optimizer.step += 1;
         let factor = unscale * optimizer::clipping(self.options, gradient.norm);
-        for (range, rate) in rates {
-            let step = optimizer::adamw(self.options, optimizer.step, *rate, factor);
-            resident.update(range.clone(), step);
-        }
+        resident.update(optimizer.step + 1, factor, rates).map_err(from_device)?;
+        optimizer.step += 1;
         Ok(gradient.loss)
     }
 
     /// Brings the optimizer's lists up to date, and demands that its values be finite.
     pub fn settle(&self, optimizer: &mut Optimizer) -> Result {
-        let Optimizer { values, first, second, .. } = optimizer;
-        let read = |resident: &Resident| resident.read_into([values, first, second]);
-        self.resident.as_ref().map_or(Ok(()), read).map_err(from_device)?;
+        if let Some(resident) = &self.resident {
+            let [values, stored @ ..] = optimizer.lists_mut();
+            resident.read_into(values, stored).map_err(from_device)?;
+        }
         if optimizer.values.par_iter().with_min_len(1 << 16).all(|value| value.is_finite()) {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::Job;
 use super::gradient::Gradient;
 use super::link::Uplink;
-use super::optimizer::{Optimizer, Rates, Shape};
+use super::optimizer::{Optimizer, Rates, Shape, tensor_shapes};
 use super::outputs::Outputs;
 use super::state::State;
 use crate::error::{Error, ErrorKind, Result};
@@ -44,7 +44,8 @@ impl<'a> Tuner<'a> {
         link: &'a Uplink,
         report: &'a dyn Fn(Event),
     ) -> Result<Self> {
-        let (mut outputs, shapes) = (Outputs::new(&job.config, report), Shape::all(&job.adapters));
+        let (mut outputs, shapes) =
+            (Outputs::new(&job.config, report), tensor_shapes(&job.adapters));
         let mut lists = <[List; 5]>::default();
         for (place, len) in
             Optimizer::lengths(&job.config.optimizer, &shapes).into_iter().enumerate()

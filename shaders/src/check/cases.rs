@@ -7,7 +7,6 @@ use crate::attention::{self, Attention};
 use crate::dropout::Thinning;
 use crate::norm::token::TokenNorm;
 use crate::norm::{self, GroupNorm, Moments};
-use crate::optimizer::{self, AdamW};
 use crate::packed::{self, Format};
 use crate::pointwise::{self, Activation};
 use crate::product::{self, Convolution, Matrix, Product};
@@ -203,32 +202,6 @@ impl Trial<'_> {
             &pointwise::loss_gradient(&x, &aims),
             plain_x.grad(&gradients),
         )
-    }
-
-    /// Two steps on all but the first of `len` values. The reference is the twin, which is tested
-    /// against PyTorch.
-    pub fn optimizer(&self, len: usize) -> Result<(), Fault> {
-        let read = |x: &Tensor| x.read().map_err(|error| Fault::Failed { kernel: "AdamW", error });
-        let zeros = |len| pointwise::zeros(self.device, &[len], DType::F32);
-        let (mut lists, mut sums) =
-            ([self.input_as([len], DType::F32).0, zeros(len), zeros(len)], zeros(optimizer::PARTS));
-        let (mut plain, mut squares) = ([read(&lists[0])?, vec![0.0; len], vec![0.0; len]], 0.0);
-        for step in 1..=2 {
-            let adamw =
-                AdamW { rate: 0.3, betas: [0.8, 0.9], epsilon: 0.1, decay: 0.2, step, factor: 0.5 };
-            let gradient = self.input_as([len], DType::F32).0;
-            adamw.apply(lists.each_mut(), &gradient, 1..len);
-            optimizer::add_squares(&gradient, 0.5, &mut sums);
-            let gradient = read(&gradient)?;
-            adamw.apply_on_host(plain.each_mut().map(|list| &mut list[1..]), &gradient[1..]);
-            squares += gradient.iter().map(|value| f64::from(0.5 * value).powi(2)).sum::<f64>();
-        }
-        let total = scaling::sum_rows(&sums.reshape(&[optimizer::PARTS, 1]), None, 1);
-        self.compare_values("a gradient's norm", &total, &[squares as f32])?;
-        lists
-            .iter()
-            .zip(plain)
-            .try_for_each(|(ours, plain)| self.compare_values("AdamW", ours, &plain))
     }
 
     /// The reference is the twin. The rows are the last two thirds of three pictures'.

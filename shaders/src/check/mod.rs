@@ -4,6 +4,7 @@
 
 mod cases;
 pub mod heavy;
+mod optimizers;
 mod streams;
 #[cfg(test)]
 mod tests;

@@ -1,76 +1,90 @@
-//! AdamW (Loshchilov and Hutter, 2019) and a gradient's norm, for lists of f32 that stay on a device.
-//! The twin also serves lists on the host, so that where they live changes only rounding.
+//! The optimizers, the moving average and a gradient's norm, for lists of f32 that stay on a device.
+//!
+//! Each optimizer follows its library in PyTorch, step for step. Its twin also serves lists on the
+//! host, and both store their state alike, so that where a list lives changes only rounding.
 
-mod gpu;
+mod adafactor;
+mod adamw;
+pub mod average;
+mod bank;
+pub(crate) mod eight_bit;
+mod lion;
+mod norm;
+mod prodigy;
+mod state;
+mod table;
 
-use std::ops::Range;
+pub use adafactor::Adafactor;
+pub use adamw::AdamW;
+pub use bank::Weights;
+pub use lion::Lion;
+pub use norm::{PARTS, add_squares};
+pub use prodigy::Prodigy;
+pub use state::{Recipe, State};
 
-use rayon::prelude::*;
+/// What the optimizers' kernels are called in a profile.
+const NAME: &str = "the optimizer";
 
-use crate::Tensor;
-use crate::device::Engine;
-
-/// The partial sums that [`add_squares`] keeps.
-pub const PARTS: usize = 1024;
-
-/// One step.
+/// What would be one tensor in PyTorch: `groups` matrices, whose elements lie side by side.
 #[derive(Clone, Copy, Debug)]
-pub struct AdamW {
-    pub rate: f32,
-    pub betas: [f32; 2],
-    pub epsilon: f32,
-    pub decay: f32,
+pub struct Shape {
+    pub groups: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Shape {
+    pub fn count(self) -> usize {
+        self.groups * self.rows * self.columns
+    }
+}
+
+/// What differs from one step to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
     /// Counted from 1.
-    pub step: usize,
+    pub number: usize,
+    pub rate: f32,
     /// What the gradient is multiplied by first.
     pub factor: f32,
 }
 
-impl AdamW {
-    /// A step that changes nothing, for rehearsals.
-    pub const IDLE: Self =
-        Self { rate: 0.0, betas: [0.0; 2], epsilon: 1.0, decay: 0.0, step: 1, factor: 0.0 };
+/// An optimizer's update rule, with its settings.
+#[derive(Clone, Copy, Debug)]
+pub enum Rule {
+    AdamW(AdamW),
+    AdamW8bit(AdamW),
+    Adafactor(Adafactor),
+    Lion(Lion),
+    Prodigy(Prodigy),
+}
 
-    /// Changes the places `range` of the values and their two moments.
-    pub fn apply(self, lists: [&mut Tensor; 3], gradient: &Tensor, range: Range<usize>) {
-        assert!(
-            lists.iter().all(|list| list.count() == gradient.count() && range.end <= list.count())
-        );
-        match gradient.device().run("the optimizer", 0, 28 * range.len()).engine {
-            Engine::Cpu => self.apply_on_host(
-                lists.map(|list| &mut bytemuck::cast_slice_mut(list.bytes_mut())[range.clone()]),
-                &gradient.values()[range],
-            ),
-            Engine::Gpu(card) => gpu::apply(card, self, lists.map(|list| &*list), gradient, range),
-            Engine::Idle => {}
+impl Rule {
+    /// How much of the lists of first and of second moments a tensor takes.
+    pub fn moments(self, shape: Shape) -> [usize; 2] {
+        match self {
+            Self::AdamW(_) | Self::Prodigy(_) => [shape.count(); 2],
+            Self::AdamW8bit(_) => [eight_bit::words(shape.count()); 2],
+            Self::Adafactor(adafactor) => adafactor.moments(shape),
+            Self::Lion(_) => [shape.count(), 0],
         }
     }
 
-    pub fn apply_on_host(self, [values, first, second]: [&mut [f32]; 3], gradient: &[f32]) {
-        let (Self { rate, betas, epsilon, decay, factor, .. }, biases) = (self, self.biases());
-        let all = (values, first, second, gradient).into_par_iter().with_min_len(1 << 14);
-        all.for_each(|(value, first, second, slope)| {
-            let slope = slope * factor;
-            *first = betas[0] * *first + (1.0 - betas[0]) * slope;
-            *second = betas[1] * *second + (1.0 - betas[1]) * slope * slope;
-            *value = *value * (1.0 - rate * decay)
-                - rate * (*first / biases[0]) / ((*second / biases[1]).sqrt() + epsilon);
-        });
-    }
-
-    fn biases(self) -> [f32; 2] {
-        self.betas.map(|beta| (1.0 - f64::from(beta).powf(self.step as f64)) as f32)
-    }
-}
-
-/// Adds the squares of `factor * x` to `sums`, [[`PARTS`]], whose total is all that counts.
-pub fn add_squares(x: &Tensor, factor: f32, sums: &mut Tensor) {
-    assert_eq!(sums.count(), PARTS);
-    match x.device().run("the optimizer", 0, x.byte_size()).engine {
-        Engine::Cpu => sums.update(|sums| {
-            sums[0] += x.values().iter().map(|x| f64::from(factor * x).powi(2)).sum::<f64>() as f32
-        }),
-        Engine::Gpu(card) => gpu::add_squares(card, x, factor, sums),
-        Engine::Idle => {}
+    /// Changes one tensor's values and its two moments, and spends its gradient. Prodigy changes
+    /// nothing here, as it must take all tensors at once: see [`Prodigy::apply_on_host`].
+    pub fn apply_on_host(
+        self,
+        step: Step,
+        shape: Shape,
+        lists: [&mut [f32]; 3],
+        gradient: &mut [f32],
+    ) {
+        match self {
+            Self::AdamW(adamw) => adamw.apply_on_host(step, lists, gradient),
+            Self::AdamW8bit(adamw) => eight_bit::apply_on_host(adamw, step, lists, gradient),
+            Self::Adafactor(adafactor) => adafactor.apply_on_host(step, shape, lists, gradient),
+            Self::Lion(lion) => lion.apply_on_host(step, lists, gradient),
+            Self::Prodigy(_) => {}
+        }
     }
 }

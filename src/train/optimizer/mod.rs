@@ -1,19 +1,22 @@
-//! The optimizers, on the host. Each follows its library in PyTorch, step for step.
+//! The optimizer's lists on the host, and a step that takes them a window at a time.
 
-mod adafactor;
-mod eight_bit;
+#[cfg(test)]
+mod device_tests;
 mod narrow;
-mod prodigy;
+mod recipe;
 mod shape;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-use lorakiln_shaders::optimizer::AdamW;
+pub use lorakiln_shaders::optimizer::Shape;
+use lorakiln_shaders::optimizer::{Prodigy, Rule, Step, average};
 use rayon::prelude::*;
 
-pub use self::shape::Shape;
+pub use self::recipe::recipe;
+use self::recipe::rule;
+pub use self::shape::{tensor_shapes, window};
 use crate::config::{OptimizerKind, OptimizerOptions};
 use crate::layers::Adapters;
 use crate::memory::{List, release};
@@ -35,23 +38,16 @@ pub struct Optimizer {
     pub average: List,
 }
 
-/// One tensor's part of each list.
-struct Tensor<'a> {
-    shape: Shape,
-    rate: f32,
-    gradient: &'a mut [f32],
-    values: &'a mut [f32],
-    first: &'a mut [f32],
-    second: &'a mut [f32],
-}
-
-/// The same as it is stored.
+/// One tensor's part of each list, as it is stored.
 struct Share<'a> {
     /// Its place in the flat list.
     start: usize,
-    /// All but its values.
-    tensor: Tensor<'a>,
+    shape: Shape,
+    rate: f32,
+    gradient: &'a mut [f32],
     values: &'a mut [u8],
+    first: &'a mut [f32],
+    second: &'a mut [f32],
     average: &'a mut [f32],
 }
 
@@ -86,8 +82,8 @@ impl Optimizer {
 
     /// Fills the lists that start from the values.
     pub fn begun(mut self, options: &OptimizerOptions) -> Self {
-        if options.kind == OptimizerKind::Prodigy {
-            prodigy::begin(&mut self, options);
+        if let Rule::Prodigy(prodigy) = rule(options) {
+            prodigy.begin(&self.values, &mut self.extra);
         }
         for (average, values) in self.average.chunks_mut(1 << 22).zip(self.values.chunks(1 << 22)) {
             average.copy_from_slice(values);
@@ -100,13 +96,17 @@ impl Optimizer {
         [&self.values, &self.first, &self.second, &self.extra, &self.average]
     }
 
+    pub fn lists_mut(&mut self) -> [&mut [f32]; 5] {
+        [&mut self.values, &mut self.first, &mut self.second, &mut self.extra, &mut self.average]
+    }
+
     /// Those of [`Self::lists`].
     pub fn lengths(options: &OptimizerOptions, shapes: &[Shape]) -> [usize; 5] {
-        let moment =
-            |which: usize| shapes.iter().map(|shape| moments(options, *shape)[which]).sum();
-        let count: usize = shapes.iter().map(|shape| shape.len()).sum();
+        let rule = rule(options);
+        let moment = |which: usize| shapes.iter().map(|shape| rule.moments(*shape)[which]).sum();
+        let count: usize = shapes.iter().map(|shape| shape.count()).sum();
         let extra =
-            if options.kind == OptimizerKind::Prodigy { prodigy::extra_len(count) } else { 0 };
+            if options.kind == OptimizerKind::Prodigy { Prodigy::extra_len(count) } else { 0 };
         let values = if options.bf16_weights { count.div_ceil(2) } else { count };
         [values, moment(0), moment(1), extra, options.average.map_or(0, |_| count)]
     }
@@ -127,24 +127,23 @@ impl Optimizer {
         rates: &Rates,
     ) -> bool {
         self.step += 1;
-        let (step, clip) = (self.step, clipping(options, norm));
-        let is_prodigy = options.kind == OptimizerKind::Prodigy;
-        if is_prodigy {
-            gradient.par_iter_mut().with_min_len(1 << 16).for_each(|slope| *slope *= clip);
-            prodigy::apply(self, options, gradient, rates[0].1);
+        let (number, factor) = (self.step, clipping(options, norm));
+        if let Rule::Prodigy(prodigy) = rule(options) {
+            let [lists @ .., _] = self.lists_mut();
+            prodigy.apply_on_host(Step { number, rate: rates[0].1, factor }, lists, gradient);
         }
         // Only Adafactor needs a tensor whole.
         let pieces: Vec<_> = match options.kind {
             OptimizerKind::Adafactor => shapes.into(),
-            _ => shapes.iter().flat_map(|shape| shape.pieces()).collect(),
+            _ => shapes.iter().copied().flat_map(shape::pieces).collect(),
         };
         let (mut shares, mut is_finite) = (self.shares(options, &pieces, gradient, rates), true);
-        let (mut rest, window) = (&mut shares[..], Shape::window(shapes));
+        let (mut rest, window) = (&mut shares[..], window(shapes));
         while let Some(first) = rest.first().map(|share| share.start) {
             let count =
-                rest.partition_point(|own| own.start + own.tensor.shape.len() <= first + window);
+                rest.partition_point(|share| share.start + share.shape.count() <= first + window);
             let group = rest.split_off_mut(..count).expect("the group is among the rest");
-            let take = |share: &mut Share| share.step(options, step, clip);
+            let take = |share: &mut Share| share.step(options, number, factor);
             is_finite &= group.par_iter_mut().map(take).reduce(|| true, |a, b| a & b);
             group.iter().for_each(Share::release);
         }
@@ -163,7 +162,7 @@ impl Optimizer {
             (bytemuck::cast_slice_mut(&mut self.values), 0);
         let mut lists = [gradient, &mut self.first, &mut self.second, &mut self.average];
         let share = |&shape: &Shape| {
-            let (len, [first, second]) = (shape.len(), moments(options, shape));
+            let (len, [first, second]) = (shape.count(), rule(options).moments(shape));
             let [gradient, first, second, average] =
                 [(0, len), (1, first), (2, second), (3, options.average.map_or(0, |_| len))]
                     .map(|(list, len)| lists[list].split_off_mut(..len).expect(MADE));
@@ -174,8 +173,16 @@ impl Optimizer {
                 .find(|(range, _)| range.contains(&start))
                 .expect("every value has a rate");
             start += len;
-            let tensor = Tensor { shape, rate: *rate, gradient, values: &mut [], first, second };
-            Share { start: start - len, tensor, values, average }
+            Share {
+                start: start - len,
+                shape,
+                rate: *rate,
+                gradient,
+                values,
+                first,
+                second,
+                average,
+            }
         };
         shapes.iter().map(share).collect()
     }
@@ -183,41 +190,29 @@ impl Optimizer {
 
 impl Share<'_> {
     /// Prodigy has stepped already, and needs only the average. Returns whether the values are finite.
-    fn step(&mut self, options: &OptimizerOptions, step: usize, clip: f32) -> bool {
+    fn step(&mut self, options: &OptimizerOptions, number: usize, factor: f32) -> bool {
         let mut wide = if options.bf16_weights { narrow::widen(self.values) } else { Vec::new() };
         let values = if options.bf16_weights {
             &mut wide[..]
         } else {
             bytemuck::cast_slice_mut(self.values)
         };
-        let Tensor { shape, rate, gradient, first, second, .. } = &mut self.tensor;
-        gradient.iter_mut().for_each(|slope| *slope *= clip);
-        let tensor = Tensor { shape: *shape, rate: *rate, gradient, values, first, second };
-        let adamw = adamw(options, step, tensor.rate, 1.0);
-        match options.kind {
-            OptimizerKind::Prodigy => {}
-            OptimizerKind::Adafactor => adafactor::apply(tensor, options, step),
-            OptimizerKind::Lion => lion(tensor, options),
-            OptimizerKind::AdamW8bit if eight_bit::suits(tensor.shape) => {
-                eight_bit::apply(tensor, adamw)
-            }
-            _ => adamw.apply_on_host([tensor.values, tensor.first, tensor.second], tensor.gradient),
+        let step = Step { number, rate: self.rate, factor };
+        let lists = [&mut *values, &mut *self.first, &mut *self.second];
+        rule(options).apply_on_host(step, self.shape, lists, self.gradient);
+        if let Some(decay) = options.average {
+            average::follow_on_host(self.average, values, decay);
         }
-        let fresh = 1.0 - options.average.unwrap_or(1.0);
-        self.average
-            .iter_mut()
-            .zip(&*values)
-            .for_each(|(average, value)| *average += fresh * (value - *average));
         let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
         if options.bf16_weights {
-            narrow::round(&wide, self.values, step, self.start);
+            narrow::round(&wide, self.values, number, self.start);
         }
         is_finite
     }
 
     fn release(&self) {
-        let Tensor { gradient, first, second, .. } = &self.tensor;
-        [gradient, first, second, &self.average].into_iter().for_each(|list| release(list));
+        let Self { gradient, first, second, average, .. } = self;
+        [gradient, first, second, average].into_iter().for_each(|list| release(list));
         release(self.values);
     }
 }
@@ -225,38 +220,4 @@ impl Share<'_> {
 /// What a gradient of this norm is multiplied by.
 pub fn clipping(options: &OptimizerOptions, norm: f32) -> f32 {
     if options.largest_norm == 0.0 { 1.0 } else { (options.largest_norm / (norm + 1e-6)).min(1.0) }
-}
-
-pub fn adamw(options: &OptimizerOptions, step: usize, rate: f32, factor: f32) -> AdamW {
-    AdamW {
-        rate,
-        betas: options.betas(),
-        epsilon: options.epsilon(),
-        decay: options.weight_decay(),
-        step,
-        factor,
-    }
-}
-
-/// How much of the lists `first` and `second` a tensor takes.
-fn moments(options: &OptimizerOptions, shape: Shape) -> [usize; 2] {
-    match options.kind {
-        OptimizerKind::AdamW8bit if eight_bit::suits(shape) => [eight_bit::words(shape); 2],
-        OptimizerKind::Adafactor => {
-            [options.beta1.map_or(0, |_| shape.len()), shape.groups * (shape.rows + shape.columns)]
-        }
-        OptimizerKind::Lion => [shape.len(), 0],
-        _ => [shape.len(); 2],
-    }
-}
-
-/// Chen et al., 2023.
-fn lion(Tensor { rate, gradient, values, first, .. }: Tensor, options: &OptimizerOptions) {
-    let ([ahead, behind], decay) = (options.betas(), options.weight_decay());
-    for ((value, mean), slope) in values.iter_mut().zip(first).zip(&*gradient) {
-        let direction = ahead * *mean + (1.0 - ahead) * slope;
-        *value = *value * (1.0 - rate * decay)
-            - if direction == 0.0 { 0.0 } else { rate.copysign(direction) };
-        *mean = behind * *mean + (1.0 - behind) * slope;
-    }
 }

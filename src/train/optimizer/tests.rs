@@ -47,7 +47,7 @@ impl Dice for Wave {
 fn each_optimizer_takes_its_librarys_steps() {
     let shapes = [(1, 8, 520), (1, 40, 8), (6, 3, 3), (10, 1, 1)]
         .map(|(groups, rows, columns)| Shape { groups, rows, columns });
-    let count = shapes.iter().map(|shape| shape.len()).sum();
+    let count = shapes.iter().map(|shape| shape.count()).sum();
     let (start, target): (Vec<_>, _) = (
         Wave(0).normal("values", count).iter().map(|value| 0.1 * value).collect(),
         Wave(0).normal("target", count),

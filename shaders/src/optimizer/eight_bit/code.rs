@@ -1,40 +1,17 @@
-//! AdamW with each moment in a byte (Dettmers et al., 2022), as bitsandbytes has it.
+//! The levels that a byte stands for, and blocks of such bytes on the host.
 
 use std::sync::LazyLock;
 
-use lorakiln_shaders::optimizer::AdamW;
-
-use super::{Shape, Tensor};
-
-/// The values that share a scale. A block is stored as that scale and then their bytes.
-const BLOCK: usize = 256;
-const WORDS: usize = 1 + BLOCK / 4;
+use super::{BLOCK, WORDS};
 
 /// For the first moment, and for the second, which has no sign.
-static CODES: LazyLock<[Code; 2]> = LazyLock::new(|| [true, false].map(Code::new));
-
-/// Smaller tensors keep their moments in f32.
-pub fn suits(shape: Shape) -> bool {
-    shape.len() >= 4096
-}
-
-pub fn words(shape: Shape) -> usize {
-    shape.len().div_ceil(BLOCK) * WORDS
-}
-
-pub fn apply(Tensor { gradient, values, first, second, .. }: Tensor, adamw: AdamW) {
-    let stored = [first, second];
-    let mut moments = [0, 1].map(|which| CODES[which].unpack(stored[which], values.len()));
-    let [first, second] = &mut moments;
-    adamw.apply_on_host([values, first, second], gradient);
-    (0..2).for_each(|which| CODES[which].pack(&moments[which], stored[which]));
-}
+pub static CODES: LazyLock<[Code; 2]> = LazyLock::new(|| [true, false].map(Code::new));
 
 /// 256 levels up to 1, with twice as many in each power of ten as in the one below.
-struct Code {
-    levels: Vec<f32>,
+pub struct Code {
+    pub levels: Vec<f32>,
     /// Halfway from each level to the next.
-    bounds: Vec<f32>,
+    pub bounds: Vec<f32>,
     /// By a number's upper 16 bits, the lowest level that may be its nearest.
     guesses: Vec<u8>,
 }
@@ -64,7 +41,7 @@ impl Code {
         Self { guesses: (0..1 << 16).map(guess).collect(), levels, bounds }
     }
 
-    fn unpack(&self, stored: &[f32], len: usize) -> Vec<f32> {
+    pub fn unpack(&self, stored: &[f32], len: usize) -> Vec<f32> {
         let mut values = Vec::with_capacity(len.next_multiple_of(BLOCK));
         for block in stored.chunks(WORDS) {
             let bytes: &[u8] = bytemuck::cast_slice(&block[1..]);
@@ -74,7 +51,7 @@ impl Code {
         values
     }
 
-    fn pack(&self, values: &[f32], stored: &mut [f32]) {
+    pub fn pack(&self, values: &[f32], stored: &mut [f32]) {
         for (values, block) in values.chunks(BLOCK).zip(stored.chunks_mut(WORDS)) {
             let scale =
                 values.iter().fold(f32::MIN_POSITIVE, |scale, value| scale.max(value.abs()));

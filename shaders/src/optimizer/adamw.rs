@@ -1,0 +1,126 @@
+//! AdamW (Loshchilov and Hutter, 2019), as PyTorch has it.
+
+use std::ops::Range;
+
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use super::Step;
+use crate::Tensor;
+use crate::gpu::{Card, spread};
+
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    pub betas: [f32; 2],
+    pub epsilon: f32,
+    pub decay: f32,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Moment {
+    beta: f32,
+    bias: f32,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Options {
+    rate: f32,
+    epsilon: f32,
+    decay: f32,
+    factor: f32,
+    first: Moment,
+    second: Moment,
+}
+
+impl AdamW {
+    pub(crate) fn apply_on_host(
+        self,
+        step: Step,
+        [values, first, second]: [&mut [f32]; 3],
+        gradient: &[f32],
+    ) {
+        let Self { betas, epsilon, decay } = self;
+        let Step { rate, factor, .. } = step;
+        let biases = self.biases(step);
+        let all = (values, first, second, gradient).into_par_iter().with_min_len(1 << 14);
+        all.for_each(|(value, first, second, slope)| {
+            let slope = slope * factor;
+            *first = betas[0] * *first + (1.0 - betas[0]) * slope;
+            *second = betas[1] * *second + (1.0 - betas[1]) * slope * slope;
+            *value = *value * (1.0 - rate * decay)
+                - rate * (*first / biases[0]) / ((*second / biases[1]).sqrt() + epsilon);
+        });
+    }
+
+    /// Changes the places `range` of the values and their two moments.
+    pub(super) fn launch(
+        self,
+        card: &Card,
+        step: Step,
+        lists: [&Tensor; 3],
+        gradient: &Tensor,
+        range: Range<usize>,
+    ) {
+        let (count, dim) = spread(range.len());
+        let [values, first, second] = lists.map(Tensor::arg);
+        adamw::launch(
+            card.launch(),
+            count,
+            dim,
+            values,
+            first,
+            second,
+            gradient.arg(),
+            range.start,
+            range.end,
+            self.options(step),
+        );
+    }
+
+    pub(super) fn options(self, step: Step) -> OptionsLaunch {
+        let biases = self.biases(step);
+        let [first, second] =
+            [0, 1].map(|which| MomentLaunch::new(self.betas[which], biases[which]));
+        OptionsLaunch::new(step.rate, self.epsilon, self.decay, step.factor, first, second)
+    }
+
+    fn biases(self, step: Step) -> [f32; 2] {
+        self.betas.map(|beta| (1.0 - f64::from(beta).powf(step.number as f64)) as f32)
+    }
+}
+
+#[cube(launch)]
+fn adamw(
+    values: &mut [f32],
+    first: &mut [f32],
+    second: &mut [f32],
+    gradient: &[f32],
+    start: usize,
+    end: usize,
+    options: &Options,
+) {
+    let i = start + ABSOLUTE_POS;
+    if i < end {
+        let (value, mean, square) = advance(values[i], first[i], second[i], gradient[i], options);
+        values[i] = value;
+        first[i] = mean;
+        second[i] = square;
+    }
+}
+
+/// A value and its two moments, one step later.
+#[cube]
+pub(super) fn advance(
+    value: f32,
+    first: f32,
+    second: f32,
+    gradient: f32,
+    options: &Options,
+) -> (f32, f32, f32) {
+    let slope = gradient * options.factor;
+    let mean = options.first.beta * first + (1.0 - options.first.beta) * slope;
+    let square = options.second.beta * second + (1.0 - options.second.beta) * slope * slope;
+    let change = options.rate * (mean / options.first.bias)
+        / ((square / options.second.bias).sqrt() + options.epsilon);
+    (value * (1.0 - options.rate * options.decay) - change, mean, square)
+}

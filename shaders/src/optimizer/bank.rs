@@ -1,0 +1,126 @@
+//! An optimizer's state for one bank of values, and the step that changes both.
+
+use std::ops::Range;
+
+use super::table::Slot;
+use super::{NAME, Rule, Step, adafactor, eight_bit};
+use crate::device::Engine;
+use crate::gpu::Card;
+use crate::{Device, Tensor};
+
+/// One bank's values and their gradient.
+pub struct Weights<'a> {
+    pub values: &'a mut Tensor,
+    pub gradient: &'a Tensor,
+}
+
+pub struct Bank {
+    /// Where it starts in the flat list.
+    start: usize,
+    slots: Vec<Slot>,
+    /// The first and second moments, Prodigy's sums and first values, and the moving average. Those
+    /// that the optimizer does not keep are empty.
+    pub lists: [Tensor; 5],
+    tables: Tables,
+}
+
+enum Tables {
+    None,
+    EightBit(eight_bit::Tables),
+    Adafactor(adafactor::Tables),
+}
+
+impl Bank {
+    pub fn new(
+        device: &Device,
+        rule: Rule,
+        start: usize,
+        slots: Vec<Slot>,
+        lists: [Tensor; 5],
+    ) -> Self {
+        let tables = match rule {
+            Rule::AdamW8bit(_) => Tables::EightBit(eight_bit::Tables::new(device, &slots)),
+            Rule::Adafactor(_) => Tables::Adafactor(adafactor::Tables::new(device, &slots)),
+            Rule::AdamW(_) | Rule::Lion(_) | Rule::Prodigy(_) => Tables::None,
+        };
+        Self { start, slots, lists, tables }
+    }
+
+    /// Steps those of its tensors that start within `range` of the flat list.
+    pub fn apply(&mut self, rule: Rule, step: Step, range: &Range<usize>, weights: &mut Weights) {
+        let before = |place| self.slots.partition_point(|slot| self.start + slot.start < place);
+        let tensors = before(range.start)..before(range.end);
+        if tensors.is_empty() {
+            return;
+        }
+        let Weights { values, gradient } = weights;
+        let device = gradient.device();
+        if let Rule::Adafactor(_) = rule {
+            device.tally(|work| work.kernels += adafactor::LAUNCHES - 1);
+        }
+        match device.run(NAME, 0, self.touched(rule, tensors.clone())).engine {
+            Engine::Cpu => self.apply_on_host(rule, step, tensors, values, gradient),
+            Engine::Gpu(card) => self.launch(card, rule, step, tensors, values, gradient),
+            Engine::Idle => {}
+        }
+    }
+
+    /// The bytes that a step of these tensors reads and writes.
+    fn touched(&self, rule: Rule, tensors: Range<usize>) -> usize {
+        // Adafactor reads the gradient three more times, and the values once more.
+        let passes = if let Rule::Adafactor(_) = rule { 7 } else { 3 };
+        let words = |slot: &Slot| {
+            let [first, second] = rule.moments(slot.shape);
+            passes * slot.shape.count() + 2 * (first + second)
+        };
+        4 * self.slots[tensors].iter().map(words).sum::<usize>()
+    }
+
+    fn apply_on_host(
+        &mut self,
+        rule: Rule,
+        step: Step,
+        tensors: Range<usize>,
+        values: &mut Tensor,
+        gradient: &Tensor,
+    ) {
+        let [first, second, ..] = &mut self.lists;
+        let [values, first, second]: [&mut [f32]; 3] =
+            [values, first, second].map(|list| bytemuck::cast_slice_mut(list.bytes_mut()));
+        for &Slot { shape, start, moments } in &self.slots[tensors] {
+            let lens = rule.moments(shape);
+            let lists = [
+                &mut values[start..][..shape.count()],
+                &mut first[moments[0]..][..lens[0]],
+                &mut second[moments[1]..][..lens[1]],
+            ];
+            let mut gradient = gradient.values()[start..][..shape.count()].to_vec();
+            rule.apply_on_host(step, shape, lists, &mut gradient);
+        }
+    }
+
+    fn launch(
+        &self,
+        card: &Card,
+        rule: Rule,
+        step: Step,
+        tensors: Range<usize>,
+        values: &Tensor,
+        gradient: &Tensor,
+    ) {
+        let lists = [values, &self.lists[0], &self.lists[1]];
+        let end = self.slots.get(tensors.end).map_or(values.count(), |slot| slot.start);
+        let places = self.slots[tensors.start].start..end;
+        match (rule, &self.tables) {
+            (Rule::AdamW(adamw), _) => adamw.launch(card, step, lists, gradient, places),
+            (Rule::Lion(lion), _) => lion.launch(card, step, lists, gradient, places),
+            (Rule::AdamW8bit(adamw), Tables::EightBit(tables)) => {
+                tables.launch(card, adamw, step, lists, gradient, tensors)
+            }
+            (Rule::Adafactor(adafactor), Tables::Adafactor(tables)) => {
+                tables.launch(card, adafactor, step, lists, gradient, tensors)
+            }
+            _ => unreachable!("a bank has its rule's tables, and Prodigy takes all banks at once"),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! A gradient's norm, as partial sums of its squares.
+
+use cubecl::prelude::*;
+
+use super::NAME;
+use crate::Tensor;
+use crate::device::Engine;
+use crate::gpu::grid;
+use crate::gpu::reduce::{UNITS, total};
+
+/// The partial sums that [`add_squares`] keeps.
+pub const PARTS: usize = 1024;
+
+/// Adds the squares of `factor * x` to `sums`, [[`PARTS`]], whose total is all that counts.
+pub fn add_squares(x: &Tensor, factor: f32, sums: &mut Tensor) {
+    assert_eq!(sums.count(), PARTS);
+    match x.device().run(NAME, 0, x.byte_size()).engine {
+        Engine::Cpu => sums.update(|sums| {
+            sums[0] += x.values().iter().map(|x| f64::from(factor * x).powi(2)).sum::<f64>() as f32
+        }),
+        Engine::Gpu(card) => {
+            let (count, dim) = in_parts(x.count());
+            sum_squares::launch(card.launch(), count, dim, x.arg(), sums.arg(), factor);
+        }
+        Engine::Idle => {}
+    }
+}
+
+/// A cube for each partial sum. Each unit takes every `PARTS * UNITS`th of `count` values.
+pub(super) fn in_parts(count: usize) -> (CubeCount, CubeDim) {
+    (grid(count.div_ceil(UNITS).min(PARTS)), CubeDim::new_1d(UNITS as u32))
+}
+
+#[cube(launch)]
+fn sum_squares(x: &[f32], sums: &mut [f32], factor: f32) {
+    let mut own = 0.0f32;
+    for i in range_stepped(ABSOLUTE_POS, x.len(), PARTS * UNITS) {
+        own += (x[i] * factor) * (x[i] * factor);
+    }
+    let all = total(own);
+    if UNIT_POS == 0 {
+        sums[CUBE_POS] += all;
+    }
+}

@@ -1,0 +1,46 @@
+//! The twins of the two passes.
+
+use rayon::prelude::*;
+
+use super::{Descent, Gathering};
+
+const PART: usize = 1 << 15;
+
+type Part<'a> = &'a mut [f32];
+
+/// Returns the progress and the length.
+pub fn gather(
+    Gathering { factor, decay, betas, weights }: Gathering,
+    [first, second, sums]: [&mut [f32]; 3],
+    [values, origins, gradient]: [&[f32]; 3],
+) -> [f64; 2] {
+    // Parts of a fixed size, summed in order, give one result on any number of threads.
+    let parts =
+        (first.par_chunks_mut(PART), second.par_chunks_mut(PART), sums.par_chunks_mut(PART))
+            .into_par_iter();
+    let measure = |(part, (first, second, sums)): (usize, (Part, Part, Part))| {
+        let (mut progress, mut length) = (0.0, 0.0);
+        for (in_part, place) in (0..sums.len()).zip(part * PART..) {
+            let slope = gradient[place] * factor + decay * values[place];
+            first[in_part] = betas[0] * first[in_part] + weights[0] * slope;
+            second[in_part] = betas[1] * second[in_part] + weights[1] * slope * slope;
+            sums[in_part] = betas[2] * sums[in_part] + weights[2] * slope;
+            progress += f64::from(slope * (origins[place] - values[place]));
+            length += f64::from(sums[in_part].abs());
+        }
+        [progress, length]
+    };
+    let parts: Vec<_> = parts.enumerate().map(measure).collect();
+    [0, 1].map(|which| parts.iter().map(|part| part[which]).sum())
+}
+
+pub fn descend(
+    Descent { size, epsilon, decay }: Descent,
+    values: &mut [f32],
+    [first, second]: [&[f32]; 2],
+) {
+    let all = (values, first, second).into_par_iter().with_min_len(PART);
+    all.for_each(|(value, first, second)| {
+        *value -= size * (decay * *value + first / (second.sqrt() + epsilon));
+    });
+}

@@ -1,0 +1,101 @@
+//! The GPU kernels of the two passes.
+
+use cubecl::prelude::*;
+
+use super::{Descent, Gathering};
+use crate::Tensor;
+use crate::gpu::reduce::{UNITS, total};
+use crate::gpu::{Card, spread};
+use crate::optimizer::norm::{PARTS, in_parts};
+
+#[derive(CubeType, CubeLaunch)]
+struct Moment {
+    beta: f32,
+    weight: f32,
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Options {
+    factor: f32,
+    decay: f32,
+    first: Moment,
+    second: Moment,
+    sum: Moment,
+}
+
+#[cube(launch)]
+fn gather_gradient(
+    first: &mut [f32],
+    second: &mut [f32],
+    sums: &mut [f32],
+    values: &[f32],
+    origins: &[f32],
+    gradient: &[f32],
+    parts: &mut [f32],
+    options: &Options,
+) {
+    let mut progress = 0.0f32;
+    let mut length = 0.0f32;
+    for i in range_stepped(ABSOLUTE_POS, values.len(), PARTS * UNITS) {
+        let slope = gradient[i] * options.factor + options.decay * values[i];
+        let sum = options.sum.beta * sums[i] + options.sum.weight * slope;
+        first[i] = options.first.beta * first[i] + options.first.weight * slope;
+        second[i] = options.second.beta * second[i] + options.second.weight * slope * slope;
+        sums[i] = sum;
+        progress += slope * (origins[i] - values[i]);
+        length += sum.abs();
+    }
+    let (progress, length) = (total(progress), total(length));
+    if UNIT_POS == 0 {
+        parts[CUBE_POS] += progress;
+        parts[PARTS + CUBE_POS] += length;
+    }
+}
+
+#[cube(launch)]
+fn descend_value(
+    values: &mut [f32],
+    first: &[f32],
+    second: &[f32],
+    size: f32,
+    epsilon: f32,
+    decay: f32,
+) {
+    let i = ABSOLUTE_POS;
+    if i < values.len() {
+        let value = values[i];
+        values[i] = value - size * (decay * value + first[i] / (second[i].sqrt() + epsilon));
+    }
+}
+
+pub fn gather(
+    card: &Card,
+    Gathering { factor, decay, betas, weights }: Gathering,
+    [first, second, sums]: [&Tensor; 3],
+    [values, origins, gradient]: [&Tensor; 3],
+    parts: &Tensor,
+) {
+    let (count, dim) = in_parts(values.count());
+    let moment = |which: usize| MomentLaunch::new(betas[which], weights[which]);
+    gather_gradient::launch(
+        card.launch(),
+        count,
+        dim,
+        first.arg(),
+        second.arg(),
+        sums.arg(),
+        values.arg(),
+        origins.arg(),
+        gradient.arg(),
+        parts.arg(),
+        OptionsLaunch::new(factor, decay, moment(0), moment(1), moment(2)),
+    );
+}
+
+pub fn descend(card: &Card, descent: Descent, values: &Tensor, moments: [&Tensor; 2]) {
+    let Descent { size, epsilon, decay } = descent;
+    let (count, dim) = spread(values.count());
+    let [first, second] = moments.map(Tensor::arg);
+    let values = values.arg();
+    descend_value::launch(card.launch(), count, dim, values, first, second, size, epsilon, decay);
+}

@@ -1,0 +1,154 @@
+//! An optimizer's whole state on a device, and its way there and back.
+
+use std::ops::Range;
+
+use super::bank::{Bank, Weights};
+use super::prodigy::Estimate;
+use super::table::Slot;
+use super::{Prodigy, Rule, Shape, Step, average};
+use crate::{DType, Device, DeviceError, Tensor};
+
+/// For each of a bank's lists, the stored list that it is part of.
+const STORED_IN: [usize; 5] = [0, 1, EXTRA, EXTRA, 3];
+const EXTRA: usize = 2;
+
+/// All that decides what an optimizer keeps and does.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub rule: Rule,
+    /// The decay of the values' moving average, if one is kept.
+    pub average: Option<f32>,
+    /// The trained tensors, in the order of the flat list.
+    pub shapes: Vec<Shape>,
+}
+
+/// On the host the state is stored as four lists: the first moments, the second, Prodigy's extra
+/// list, and the moving average. Here each bank of values has its part of them.
+pub struct State {
+    device: Device,
+    rule: Rule,
+    average: Option<f32>,
+    banks: Vec<Bank>,
+    /// For each bank, where its lists lie in the stored ones.
+    places: Vec<[Range<usize>; 5]>,
+    /// Prodigy's, which stays on the host.
+    estimate: Option<Estimate>,
+}
+
+impl State {
+    /// Sends the `stored` lists, or for a rehearsal zeros. `banks` are the parts of the flat list
+    /// that the banks have.
+    ///
+    /// # Panics
+    /// If the banks do not divide the flat list, in order, into runs of whole tensors.
+    pub fn place(
+        device: &Device,
+        recipe: &Recipe,
+        banks: &[Range<usize>],
+        stored: Option<[&[f32]; 4]>,
+    ) -> Self {
+        let Recipe { rule, average, ref shapes } = *recipe;
+        let count = shapes.iter().map(|shape| shape.count()).sum();
+        let estimate = match (rule, stored) {
+            (Rule::Prodigy(_), Some(stored)) => Some(Estimate::read(stored[EXTRA])),
+            (Rule::Prodigy(prodigy), None) => Some(prodigy.first_estimate()),
+            _ => None,
+        };
+        let mut state =
+            Self { device: device.clone(), rule, average, banks: vec![], places: vec![], estimate };
+
+        let (mut shapes, mut start, mut moments) = (shapes.iter().copied(), 0, [0; 2]);
+        for range in banks {
+            assert_eq!(range.start, start, "each bank follows the one before");
+            let (slots, lens) = lay_out(rule, &mut shapes, range.len());
+            let [first, second] = [0, 1].map(|which| moments[which]..moments[which] + lens[which]);
+            (start, moments) = (range.end, [first.end, second.end]);
+            let [sums, origins] = match rule {
+                Rule::Prodigy(_) => Prodigy::extra_ranges(range.clone(), count),
+                _ => [0..0, 0..0],
+            };
+            let places = [first, second, sums, origins, average.map_or(0..0, |_| range.clone())];
+            let lists = std::array::from_fn(|list| {
+                send(device, stored.map(|stored| stored[STORED_IN[list]]), places[list].clone())
+            });
+            state.banks.push(Bank::new(device, rule, range.start, slots, lists));
+            state.places.push(places);
+        }
+        assert_eq!(start, count, "the banks hold every tensor");
+        state
+    }
+
+    /// Takes the step with this `number` down `factor` times the gradient. `rates` has the rate of
+    /// each part of the flat list, and Prodigy takes the first for all. Only Prodigy waits for the
+    /// device, and so can fail.
+    pub fn step(
+        &mut self,
+        weights: &mut [Weights],
+        number: usize,
+        factor: f32,
+        rates: &[(Range<usize>, f32)],
+    ) -> Result<(), DeviceError> {
+        assert_eq!(weights.len(), self.banks.len());
+        let at = |rate| Step { number, rate, factor };
+        if let (Rule::Prodigy(prodigy), Some(estimate)) = (self.rule, &mut self.estimate) {
+            prodigy.apply(&self.device, at(rates[0].1), estimate, &mut self.banks, weights)?;
+        } else {
+            for (bank, weights) in self.banks.iter_mut().zip(&mut *weights) {
+                for (range, rate) in rates {
+                    bank.apply(self.rule, at(*rate), range, weights);
+                }
+            }
+        }
+        if let Some(decay) = self.average {
+            for (bank, weights) in self.banks.iter_mut().zip(weights) {
+                let [.., average] = &mut bank.lists;
+                average::follow(average, weights.values, decay);
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings the `stored` lists up to date. It takes no more memory than placing did.
+    pub fn read_into(&self, stored: [&mut [f32]; 4]) -> Result<(), DeviceError> {
+        for (bank, places) in self.banks.iter().zip(&self.places) {
+            let lists = bank.lists.iter().zip(places).zip(STORED_IN);
+            for ((list, place), which) in lists.filter(|((_, place), _)| !place.is_empty()) {
+                let copy = list.to(self.device.host());
+                self.device.status()?;
+                stored[which][place.clone()].copy_from_slice(&copy.values());
+            }
+        }
+        if let Some(estimate) = self.estimate {
+            estimate.write(stored[EXTRA]);
+        }
+        Ok(())
+    }
+}
+
+/// Takes the tensors of a bank of `count` values. Returns their slots, and the lengths of the bank's
+/// two lists of moments.
+fn lay_out(
+    rule: Rule,
+    shapes: &mut impl Iterator<Item = Shape>,
+    count: usize,
+) -> (Vec<Slot>, [usize; 2]) {
+    let (mut slots, mut start, mut moments) = (Vec::new(), 0, [0; 2]);
+    while start < count
+        && let Some(shape) = shapes.next()
+    {
+        slots.push(Slot { shape, start, moments });
+        let [first, second] = rule.moments(shape);
+        start += shape.count();
+        moments = [moments[0] + first, moments[1] + second];
+    }
+    assert_eq!(start, count, "a bank holds whole tensors");
+    (slots, moments)
+}
+
+/// The words are copied as they are, as some are bytes and not numbers.
+fn send(device: &Device, list: Option<&[f32]>, range: Range<usize>) -> Tensor {
+    Tensor::from_bytes(device, &[range.len()], DType::F32, |bytes| match list {
+        Some(list) => bytes.copy_from_slice(bytemuck::cast_slice(&list[range])),
+        None => bytes.fill(0),
+    })
+}
