@@ -13,40 +13,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from rows import PORTABLE_TARGET, ROWS, START_UP_TARGET, Row
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("LORAKILN", str(ROOT / "target/release/lorakiln"))
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
 GIB = 1 << 30
-
-
-@dataclass
-class Row:
-    bench: str
-    device: str
-    target: float
-    flags: str = ""
-    # Otherwise PyTorch's faster setting counts.
-    checkpointing: bool = False
-
-
-ROWS = [
-    Row("sd15 512", "cuda", 1.5),
-    Row("sdxl 1024", "cuda", 1.5),
-    Row("sdxl 1024", "cuda", 1.0, "--vram 3GiB", checkpointing=True),
-    Row("sdxl 1024 --batch 4", "cuda", 0.8),
-    Row("flux 1024", "cuda", 0.7, checkpointing=True),
-    Row("sd15 512", "vulkan", 1.0),
-    Row("sdxl 1024", "vulkan", 1.0),
-    Row("sdxl 1024", "vulkan", 0.7, "--vram 6GiB", checkpointing=True),
-    Row("attention 4096", "cuda", 0.5),
-    Row("sd15 512", "cpu", 1.2),
-]
 
 
 def objects(*words: str, **environment: str) -> list[dict[str, Any]]:
@@ -69,10 +44,11 @@ def show(name: str, ours: str, theirs: str, ratio: float, target: float) -> None
 def speed(name: str, row: Row) -> dict[str, Any] | None:
     """Returns what `bench` said if the target was missed."""
     ours = objects(BINARY, "bench", *row.bench.split(), *row.flags.split(), "--device", row.device, "--json")[-1]
-    command = row.bench if row.bench.startswith("attention") else f"step {row.bench}"
-    settings = peer(f"{command} --device {'cpu' if row.device == 'cpu' else 'cuda'}")
-    theirs = settings["checkpointing"] if row.checkpointing else min(settings.values(), key=lambda own: own["seconds"])
+    theirs = row.counted(peer(f"{row.peer} --device {'cpu' if row.device == 'cpu' else 'cuda'}"))
     seconds, memory = ours["seconds_per_step"], ours["peak_vram_bytes"] or ours["peak_tensor_bytes"]
+    if not theirs:
+        print(f"| {name} | {seconds:.3f} s, {memory / GIB:.2f} GiB | out of memory | unmeasured | {row.target} |")
+        return None
     ratio = theirs["seconds"] / seconds
     cells = (f"{seconds:.3f} s, {memory / GIB:.2f} GiB", f"{theirs['seconds']:.3f} s, {theirs['bytes'] / GIB:.2f} GiB")
     show(name, *cells, ratio, row.target)
@@ -83,33 +59,15 @@ def portable(peak: float) -> None:
     words = [BINARY, "bench", "sdxl", "1024", "--device", "vulkan", "--json"]
     ours = objects(*words, LORAKILN_MATRIX_UNITS="off")[-1]
     rate = ours["flops"] / ours["seconds_per_step"] / 1e12
-    show("sdxl 1024, portable", f"{rate:.1f} TFLOP/s", f"a peak of {peak} TFLOP/s", rate / peak, 0.35)
-
-
-def until_first_step(words: list[str]) -> float:
-    """The seconds from the command to the start of its first step."""
-    start, found = time.perf_counter(), None
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        for event in map(json.loads, process.stdout or ()):
-            if event["event"] == "step":
-                found = time.perf_counter() - start - float(event["seconds"])
-    return found or sys.exit(f"{' '.join(words)} took no step")
+    show("sdxl 1024, portable", f"{rate:.1f} TFLOP/s", f"a peak of {peak} TFLOP/s", rate / peak, PORTABLE_TARGET)
 
 
 def start_up(device: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        model, data = f"{scratch}/model", Path(scratch, "pictures")
-        peer(f"write {model}")
-        data.mkdir()
-        (data / "0.png").write_bytes((ROOT / "examples/doodle/subject/00.png").read_bytes())
-        train = [BINARY, "train", "--model", model, "--data", str(data), "--caption", "a sks", "--steps", "1"]
-        for run in ("first", "second"):
-            ours = until_first_step([*train, "--out", f"{scratch}/{run}.safetensors", "--device", device, "--json"])
-            start = time.perf_counter()
-            loaded = objects(*PEER, "load", model, "--device", device)[-1]
-            theirs = time.perf_counter() - start
-    cell = f"{theirs:.2f} s, {loaded['after_imports']:.2f} s of them after its imports"
-    show(f"start-up, {device}", f"{ours:.2f} s", cell, theirs / ours, 2.0)
+    script = str(Path(__file__).with_name("start_up.py"))
+    found = objects(sys.executable, script, BINARY, "--device", device, "--peer-device", device)[-1]
+    ours, theirs = found["lorakiln"], found["pytorch"]
+    cell = f"{theirs:.2f} s, {found['after_imports']:.2f} s of them after its imports"
+    show(f"start-up, {device}", f"{ours:.2f} s", cell, theirs / ours, START_UP_TARGET)
 
 
 def main() -> None:
@@ -129,12 +87,11 @@ def main() -> None:
 
     print("| Work | lorakiln | PyTorch | Ratio | Target |\n|---|---|---|---|---|")
     for row in ROWS:
-        name = f"{row.bench} {row.flags}".strip() + f", {row.device}"
-        if runs(name, row.target, row.device == "cpu" or {row.device, "cuda"} <= real):
-            missed[name] = speed(name, row)
-    if runs("sdxl 1024, portable", 0.35, "vulkan" in real and args.peak is not None):
+        if runs(row.name, row.target, row.device == "cpu" or {row.device, "cuda"} <= real):
+            missed[row.name] = speed(row.name, row)
+    if runs("sdxl 1024, portable", PORTABLE_TARGET, "vulkan" in real and args.peak is not None):
         portable(args.peak)
-    if runs("start-up", 2.0, possible=True):
+    if runs("start-up", START_UP_TARGET, possible=True):
         start_up("cuda" if "cuda" in real else "cpu")
     for name, timing in missed.items():
         if timing:

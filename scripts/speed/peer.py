@@ -2,8 +2,7 @@
 
     peer.py step FAMILY PIXELS    a LoRA step of diffusers and PEFT, with and without gradient checkpointing
     peer.py attention TOKENS      scaled_dot_product_attention, forward and backward, 8 heads of 40
-    peer.py write FOLDER          a full-size SD 1.5 with random weights, in f16
-    peer.py load FOLDER           loads it as a trainer would
+    peer.py load FOLDER           loads the SD 1.5 of random_models.py as a trainer would
 
 A step has rank 16 on every linear layer of the transformers, f32 adapters under autocast, fused AdamW, clipping, and
 cached latents and text. Weights are random, since time and memory do not depend on their values.
@@ -11,9 +10,7 @@ cached latents and text. Weights are random, since time and memory do not depend
 
 import argparse
 import json
-import re
 import resource
-import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -21,29 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
-from transformers import CLIPTextConfig, CLIPTextModel
-
-DOODLE = Path(__file__).resolve().parents[2] / "examples/doodle/model"
-SDXL = {
-    "block_out_channels": (320, 640, 1280),
-    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    "transformer_layers_per_block": (1, 2, 10),
-    "attention_head_dim": (5, 10, 20),
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-    "addition_embed_type": "text_time",
-    "addition_time_embed_dim": 256,
-    "projection_class_embeddings_input_dim": 2816,
-}
-
-
-def denoiser(family: str) -> Any:
-    """In all else, diffusers' defaults are the sizes of SD 1.5 and of FLUX."""
-    if family == "flux":
-        return FluxTransformer2DModel(guidance_embeds=True)
-    return UNet2DConditionModel(**(SDXL if family == "sdxl" else {"cross_attention_dim": 768, "sample_size": 64}))
+from random_models import adapted_layers, denoiser
 
 
 def inputs(family: str, pixels: int, batch: int) -> dict[str, Any]:
@@ -83,16 +58,18 @@ def timed(work: Callable[[], object], gpu: bool) -> dict[str, float]:
     return {"seconds": statistics.median(times[3 if gpu else 1 :]), "bytes": peak}
 
 
-def step(family: str, pixels: int, batch: int, device: str, dtype: torch.dtype) -> dict[str, Any]:
+def step(family: str, pixels: int, batch: int, small: bool, device: str, dtype: torch.dtype) -> dict[str, Any]:
+    """Each setting that fits the card."""
     from peft import LoraConfig
 
     torch.set_default_dtype(dtype)
-    with torch.device(device):
-        model, given = denoiser(family).train().requires_grad_(False), inputs(family, pixels, batch)
+    try:
+        with torch.device(device):
+            model, given = denoiser(family, small).train().requires_grad_(False), inputs(family, pixels, batch)
+    except torch.OutOfMemoryError:
+        return {}
     torch.set_default_dtype(torch.float32)
-    linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
-    targets = [name for name in linear if re.search("attentions|transformer_blocks", name)]
-    model.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=targets))
+    model.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=list(adapted_layers(model))))
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in adapters:
         weight.data = weight.data.float()
@@ -128,16 +105,6 @@ def attention(tokens: int, device: str, dtype: torch.dtype) -> dict[str, Any]:
     return {"plain": timed(once, device == "cuda")}
 
 
-def write(folder: Path) -> dict[str, Any]:
-    shutil.copytree(DOODLE, folder, ignore=shutil.ignore_patterns("unet", "vae", "text_encoder"))
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    vae = AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks)
-    clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
-    for name, network in (("unet", denoiser("sd15")), ("vae", vae), ("text_encoder", clip)):
-        network.half().save_pretrained(folder / name)
-    return {}
-
-
 def load(folder: Path, device: str, dtype: torch.dtype) -> dict[str, Any]:
     from diffusers import StableDiffusionPipeline
 
@@ -148,16 +115,16 @@ def load(folder: Path, device: str, dtype: torch.dtype) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=["step", "attention", "write", "load"])
+    parser.add_argument("command", choices=["step", "attention", "load"])
     parser.add_argument("words", nargs="+")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--small", action="store_true", help="a narrow model, for a rehearsal")
     args = parser.parse_args()
     first, where = args.words[0], (args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
     commands: dict[str, Callable[[], dict[str, Any]]] = {
-        "step": lambda: step(first, int(args.words[1]), args.batch, *where),
+        "step": lambda: step(first, int(args.words[1]), args.batch, args.small, *where),
         "attention": lambda: attention(int(first), *where),
-        "write": lambda: write(Path(first)),
         "load": lambda: load(Path(first), *where),
     }
     print(json.dumps(commands[args.command]()), flush=True)
