@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import struct
 from collections.abc import Iterator
 from functools import partial
@@ -28,10 +29,21 @@ def doctor(lab: Lab, arch: int, precision: str) -> None:
     lab.on_cuda(arch, lab.programs.lorakiln, "doctor", "--device", "cuda", "--precision", precision).clean()
 
 
+def few_pictures(lab: Lab) -> Path:
+    """Encoding a picture takes the interpreter as long as a step."""
+    folder = lab.cache / "pictures"
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        for caption in sorted(DOODLE.glob("subject/*.txt"))[:2]:
+            for file in caption.parent.glob(f"{caption.stem}.*"):
+                shutil.copy(file, folder)
+    return folder
+
+
 def training_command(lab: Lab, out: Path, *flags: object) -> list[object]:
     config = lab.folder / "exact.toml"
     config.write_text('[saving]\nprecision = "f32"\n')
-    inputs = [config, "--model", DOODLE / "model", "--data", DOODLE / "subject"]
+    inputs = [config, "--model", DOODLE / "model", "--data", few_pictures(lab)]
     # The third step is the first that can be replayed from a recording.
     return [lab.programs.lorakiln, "train", "--json", *inputs, "--out", out, "--resolution", 64, "--steps", 4, *flags]
 

@@ -41,19 +41,19 @@ def spilled_registers(lab: Lab, modules: list[Path]) -> int:
 
 
 def heavy_kernels(lab: Lab, card: str) -> Iterator[Figure]:
-    spilled = {}
-    for group in GROUPS:
-        folder = harvest(lab, card, "f16", group)
+    spilled, folders = {}, [harvest(lab, card, "f16", group) for group in GROUPS]
+    for group, folder in zip(GROUPS, folders, strict=True):
         for kind, modules in kernels_of(group, folder, ".spv").items():
             if card == "rdna3":
                 spilled[kind] = spilled_registers(lab, modules)
             if group.startswith("attention"):
                 most = max(map(barriers_in_loop, modules))
                 yield Figure(f"Barriers in the loop, Vulkan on {card}", kind, most, most=BARRIERS)
-        require_valid(lab, folder)
     if spilled:
         for kind, count in ({kind: count for kind, count in spilled.items() if count} or {"all": 0}).items():
             yield Figure("Registers spilled, Navi 31", f"{kind}, f16", count, most=0)
+    for folder in folders:
+        require_valid(lab, folder)
 
 
 CHECKS = [

@@ -20,6 +20,9 @@ struct Fault : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
+// Throws from a loop that must stay quick.
+[[noreturn, gnu::noinline, gnu::cold]] inline void fail(const char *what) { throw Fault(what); }
+
 // Addresses from `start` up to `end`.
 struct Range {
     u64 start = 0, end = 0;

@@ -98,9 +98,22 @@ Handler choose_by_sign(const Statement &one) {
     return nullptr;
 }
 
+// Most of a kernel's 64-bit arithmetic is this, which needs no interleaving of the halves.
+inline void add_wide(Warp &warp, const Instruction &now) {
+    const Plane *x = &warp.plane(now, 1), *y = &warp.plane(now, 2);
+    Plane low, high, *sum = &warp.plane(now, 0);
+    EACH(lane, LANES) {
+        low[lane] = x[0][lane] + y[0][lane];
+        high[lane] = x[1][lane] + y[1][lane] + (low[lane] < x[0][lane]);
+    }
+    warp.set(sum[0], low);
+    warp.set(sum[1], high);
+}
+
 inline Handler choose_integer(const Statement &one) {
     Type type = one.types[0];
     if (one.has("cc") || one.has("sat") || type.paired) return nullptr;
+    if (one.name() == "add" && type.bits == 64) return add_wide;
     if (one.has("wide"))
         return type.kind == Type::SIGNED ? choose_wide<Narrow<i32>>(one) : choose_wide<Narrow<u32>>(one);
     if (one.name() == "prmt" && one.words.size() == 2)

@@ -103,7 +103,8 @@ class Kernel {
     }
 
     void run_block(u64 index, const Launch &launch, std::vector<Scheduler> &warps, SharedMemory &shared) const {
-        shared.reset(launch.shared_bytes);
+        static std::vector<u16> storage;
+        shared = SharedMemory(launch.shared_bytes, storage);
         for (size_t i = 0; i < warps.size(); i++) {
             warps[i].start(ALL_LANES >> (LANES - std::min<u32>(launch.threads() - LANES * i, LANES)));
             for (const Given &one : given)
@@ -157,12 +158,11 @@ class Kernel {
 
     // Returns how many instructions the warps have carried out.
     u64 run(const Launch &launch, Memory &memory) const {
-        static SharedMemory shared;
         static std::vector<Plane> all_planes;
         std::vector<Scheduler> warps((launch.threads() + LANES - 1) / LANES);
         std::vector<u8> bytes = launch.arguments;
         bytes.resize(own.size() + warps.size() * LANES * local_bytes, 0xFF);
-        Block block = {memory, shared, Range::of(bytes.data(), bytes.size())};
+        Block block = {memory, {}, Range::of(bytes.data(), bytes.size())};
         all_planes.resize(std::max(all_planes.size(), warps.size() * planes));
         for (size_t i = 0; i < warps.size(); i++) {
             warps[i].warp.block = &block;
@@ -170,7 +170,7 @@ class Kernel {
             for (const Given &one : given) fill(warps[i].warp.planes + one.place, one, launch, block.own, i * LANES);
         }
         // Backwards, so that nothing can lean on the order of blocks.
-        for (u64 index = launch.blocks(); index--;) run_block(index, launch, warps, shared);
+        for (u64 index = launch.blocks(); index--;) run_block(index, launch, warps, block.shared);
         u64 steps = 0;
         for (const Scheduler &warp : warps) steps += warp.steps;
         return steps;

@@ -11,8 +11,6 @@
 template <class T, int Count = LANES>
 struct alignas(64) Values : std::array<T, Count> {};
 
-#define EACH(index, count) _Pragma("GCC unroll 1") for (int index = 0; index < (count); index++)
-
 // 32 bits as they are: f32, a predicate, or a count of bits.
 template <class T>
 struct Word {

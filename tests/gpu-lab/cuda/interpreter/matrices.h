@@ -37,7 +37,7 @@ inline Type factor_type(const Instruction &now) { return {now.detail & 1 ? Type:
 
 // `mma.m16n8k8` for one slice of depth, and `mma.m16n8k16` for two. The operands are D, A, B and C.
 template <int Slices>
-void multiply(Warp &warp, const Instruction &now) {
+[[gnu::flatten]] void multiply(Warp &warp, const Instruction &now) {
     constexpr int A = 4, B = A + 2 * Slices, C = B + Slices;
     Halves::All b[Slices];
     for (int slice = 0; slice < Slices; slice++) {
@@ -49,6 +49,7 @@ void multiply(Warp &warp, const Instruction &now) {
         for (int slice = 0; slice < Slices; slice++) {
             auto a = Halves::read(&warp.plane(now, A + 2 * slice + half), factor_type(now));
             for (int k = 0; k < 8; k++)
+#pragma GCC unroll 8
                 for (int row = 0; row < 8; row++) rows[row] += a[8 * row + k] * ((Eight *)&b[slice])[k];
         }
         for (int odd = 0; odd < 2; odd++) {
@@ -68,12 +69,13 @@ inline Handler choose_mma(const Statement &one, Instruction &decoded) {
 }
 
 template <bool Transposes>
-void load_matrices(Warp &warp, const Instruction &now) {
+[[gnu::flatten]] void load_matrices(Warp &warp, const Instruction &now) {
+    const Block block = *warp.block;
+    auto addresses = addresses_of(warp, now, now.results);
     Plane matrices[4];
     for (int row = 0; row < 8 * now.results; row++) {
-        u64 address = address_of(warp, now, now.results, row);
-        if (!is_shared(address)) throw Fault("a matrix outside shared memory");
-        memcpy((u8 *)matrices + 16 * row, read_at<16>(*warp.block, address), 16);
+        if (!is_shared(addresses[row])) fail("a matrix outside shared memory");
+        memcpy((u8 *)matrices + 16 * row, read_at<16>(block, addresses[row]), 16);
     }
     for (int i = 0; i < now.results; i++) warp.plane(now, i) = Transposes ? turned(matrices[i]) : matrices[i];
 }
@@ -106,7 +108,7 @@ struct Fragment {
             act((u8 *)planes + at, start + at / ROW_BYTES * pitch + at % ROW_BYTES);
     }
 
-    static void load(Warp &warp, const Instruction &now) {
+    [[gnu::flatten]] static void load(Warp &warp, const Instruction &now) {
         Fragment cells;
         cells.each_line(warp, now, now.results, [&](u8 *line, u64 address) {
             memcpy(line, read_at<16>(*warp.block, address), 16);
@@ -115,7 +117,7 @@ struct Fragment {
         for (int i = 0; i < now.results; i++) warp.plane(now, i) = cells.planes[i % PLANES];
     }
 
-    static void store(Warp &warp, const Instruction &now) {
+    [[gnu::flatten]] static void store(Warp &warp, const Instruction &now) {
         Fragment cells;
         for (int i = 0; i < PLANES; i++) cells.planes[i] = warp.plane(now, 1 + i);
         cells.in_order(now.detail).each_line(warp, now, 0, [&](u8 *line, u64 address) {
@@ -124,7 +126,7 @@ struct Fragment {
     }
 };
 
-inline void multiply_fragments(Warp &warp, const Instruction &now) {
+[[gnu::flatten]] inline void multiply_fragments(Warp &warp, const Instruction &now) {
     int length = (now.count - 16) / 2;
     Halves::All a[4], b[4];
     for (int i = 0; i < 4; i++) {
@@ -136,9 +138,9 @@ inline void multiply_fragments(Warp &warp, const Instruction &now) {
         for (int i = 0; i < 2; i++)
             memcpy(sums[2 * i], &warp.plane(now, 8 + 2 * length + first / 2 + i), sizeof(Plane));
         for (int k = 0; k < 16; k++)
-            for (int row = 0; row < 4; row++)
-                for (int side = 0; side < 2; side++)
-                    sums[row][side] += a[first / 4][16 * row + k] * ((Eight *)b)[2 * k + side];
+#pragma GCC unroll 8
+            for (int i = 0; i < 8; i++)
+                sums[i / 2][i % 2] += a[first / 4][i / 2 * 16 + k] * ((Eight *)b)[2 * k + i % 2];
         for (int i = 0; i < 2; i++) memcpy(&warp.plane(now, first / 2 + i), sums[2 * i], sizeof(Plane));
     }
 }

@@ -3,33 +3,33 @@
 #include "warp.h"
 
 // A lane's address. Those of shared memory may be in 32-bit registers, and come back as generic ones.
-[[gnu::always_inline]] inline u64 address_of(Warp &warp, const Instruction &now, int operand, int lane) {
+inline u64 address_of(Warp &warp, const Instruction &now, int operand, int lane) {
     if (now.is_shared) return Block::WINDOW + u32(warp.plane(now, operand)[lane] + now.offsets[0]);
     return warp.wide(now, operand, lane) + now.offsets[0];
 }
 
 template <int Size>
 void require_aligned(u64 address) {
-    if (address % Size) throw Fault("a misaligned address");
+    if (address % Size) fail("a misaligned address");
 }
 
-[[gnu::always_inline]] inline bool is_shared(u64 address) { return address >> 32 == Block::WINDOW >> 32; }
+inline bool is_shared(u64 address) { return address >> 32 == Block::WINDOW >> 32; }
 
 template <int Size>
-[[gnu::always_inline]] inline u8 *reach(Block &block, u64 address, bool writes) {
+inline u8 *reach(const Block &block, u64 address, bool writes) {
     if (block.memory.is_ours(address)) block.memory.touch(address, writes);
-    else if (!block.own.holds({address, address + Size})) throw Fault("an address outside all memory");
+    else if (!block.own.holds({address, address + Size})) fail("an address outside all memory");
     return (u8 *)address;
 }
 
 template <int Size>
-[[gnu::always_inline]] inline const u8 *read_at(Block &block, u64 address) {
+inline const u8 *read_at(const Block &block, u64 address) {
     require_aligned<Size>(address);
     return is_shared(address) ? block.shared.read<Size>(address) : reach<Size>(block, address, false);
 }
 
 template <int Size>
-[[gnu::always_inline]] inline void write_at(Block &block, u64 address, const void *from) {
+inline void write_at(const Block &block, u64 address, const void *from) {
     require_aligned<Size>(address);
     if (is_shared(address)) block.shared.write<Size>(address, from);
     else memcpy(reach<Size>(block, address, true), from, Size);
@@ -44,17 +44,41 @@ std::array<Plane *, Count> planes_from(Warp &warp, const Instruction &now, int f
     return planes;
 }
 
+inline std::array<u64, LANES> addresses_of(Warp &warp, const Instruction &now, int operand) {
+    std::array<u64, LANES> addresses;
+    const Plane *halves = &warp.plane(now, operand);
+    i32 offset = now.offsets[0];
+    if (now.is_shared) {
+        EACH(lane, LANES) addresses[lane] = Block::WINDOW + u32(halves[0][lane] + offset);
+    } else {
+        EACH(lane, LANES) addresses[lane] = (halves[0][lane] | u64(halves[1][lane]) << 32) + offset;
+    }
+    return addresses;
+}
+
+// Neighbours often read the same place, or the same 16 places, and those are checked only once.
 template <class Part, int Count>
-void load(Warp &warp, const Instruction &now) {
-    auto planes = planes_from<Count>(warp, now, 0);
-    Block &block = *warp.block;
+[[gnu::flatten]] void load(Warp &warp, const Instruction &now) {
+    constexpr int SIZE = sizeof(Part) * Count, HALF = LANES / 2;
+    const Block block = *warp.block;
+    auto addresses = addresses_of(warp, now, now.results);
+    bool is_doubled = warp.active == ALL_LANES && !memcmp(&addresses[0], &addresses[HALF], sizeof addresses / 2);
+    alignas(64) Part parts[LANES * Count] = {};
     u64 last = 0;
-    const Part *parts = nullptr;
-    warp.each([&](int lane) {
-        u64 address = address_of(warp, now, now.results, lane);
-        if (!parts || address != last) parts = (const Part *)read_at<sizeof(Part) * Count>(block, last = address);
-        for (int i = 0; i < Count; i++) (*planes[i])[lane] = parts[i];
-    });
+    const u8 *from = nullptr;
+    for (u32 left = warp.active >> (is_doubled ? HALF : 0); left; left &= left - 1) {
+        int lane = std::countr_zero(left);
+        if (!from || addresses[lane] != last) from = read_at<SIZE>(block, last = addresses[lane]);
+        memcpy(&parts[lane * Count], from, SIZE);
+    }
+    if (is_doubled) memcpy(&parts[HALF * Count], parts, sizeof parts / 2);
+    Plane values[Count];
+    EACH(lane, LANES) {
+#pragma GCC unroll 4
+        for (int i = 0; i < Count; i++) values[i][lane] = parts[lane * Count + i];
+    }
+    auto planes = planes_from<Count>(warp, now, 0);
+    for (int i = 0; i < Count; i++) warp.set(*planes[i], values[i]);
 }
 
 // From an address that is a symbol, and so the same in all lanes.
@@ -70,14 +94,16 @@ void load_for_all(Warp &warp, const Instruction &now) {
 }
 
 template <class Part, int Count>
-void store(Warp &warp, const Instruction &now) {
+[[gnu::flatten]] void store(Warp &warp, const Instruction &now) {
+    const Block block = *warp.block;
+    auto addresses = addresses_of(warp, now, 0);
     auto planes = planes_from<Count>(warp, now, 1);
-    Block &block = *warp.block;
-    warp.each([&](int lane) {
-        Part parts[Count];
-        for (int i = 0; i < Count; i++) parts[i] = (*planes[i])[lane];
-        write_at<sizeof parts>(block, address_of(warp, now, 0, lane), parts);
-    });
+    alignas(64) Part parts[LANES * Count];
+    EACH(lane, LANES) {
+#pragma GCC unroll 4
+        for (int i = 0; i < Count; i++) parts[lane * Count + i] = (*planes[i])[lane];
+    }
+    warp.each([&](int lane) { write_at<sizeof(Part) * Count>(block, addresses[lane], &parts[lane * Count]); });
 }
 
 template <class Part>
@@ -104,15 +130,15 @@ inline Handler choose_transfer(const Statement &one) {
 
 // The bytes are held back until the lane waits for them. Those beyond the source's size are zeros.
 template <int Size>
-void begin_copy(Warp &warp, const Instruction &now) {
+[[gnu::flatten]] void begin_copy(Warp &warp, const Instruction &now) {
     bool is_predicated = now.detail;
     warp.each([&](int lane) {
         u32 last = warp.plane(now, now.count - 1)[lane], present = !is_predicated ? last : last & 1 ? 0 : Size;
         u64 source = warp.wide(now, 1, lane) + now.offsets[1];
         Copy copy = {{}, u32(address_of(warp, now, 0, lane)), warp.committed[lane], Size, u8(lane)};
         require_aligned<Size>(source | copy.target);
-        if (present > Size) throw Fault("a source that is larger than its copy");
-        if (present && !warp.block->memory.is_ours(source)) throw Fault("a source outside global memory");
+        if (present > Size) fail("a source that is larger than its copy");
+        if (present && !warp.block->memory.is_ours(source)) fail("a source outside global memory");
         if (present == Size) memcpy(copy.bytes, reach<Size>(*warp.block, source, false), Size);
         else if (present) memcpy(copy.bytes, reach<Size>(*warp.block, source, false), present);
         warp.block->shared.begin_copy<Size>(copy.target);
@@ -125,8 +151,8 @@ inline void commit_copies(Warp &warp, const Instruction &) {
 }
 
 // Ends all but the latest `detail` groups.
-inline void wait_for_groups(Warp &warp, const Instruction &now) {
-    SharedMemory &shared = warp.block->shared;
+[[gnu::flatten]] inline void wait_for_groups(Warp &warp, const Instruction &now) {
+    const SharedMemory shared = warp.block->shared;
     std::erase_if(warp.copies, [&](const Copy &copy) {
         if (!(warp.active >> copy.lane & 1) || copy.group + now.detail >= warp.committed[copy.lane]) return false;
         if (copy.size == 16) shared.end_copy<16>(copy.target, copy.bytes);

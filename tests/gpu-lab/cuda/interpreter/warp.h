@@ -9,13 +9,15 @@
 constexpr int LANES = 32;
 constexpr u32 ALL_LANES = ~0u;
 
+// A loop that is to be vectorised, and so must not be unrolled first.
+#define EACH(index, count) _Pragma("GCC unroll 1") for (int index = 0; index < (count); index++)
+
 // One 32-bit register of every lane. A 64-bit register is two planes, with the low halves first. A
 // predicate is the lowest bit of one.
 struct alignas(64) Plane : std::array<u32, LANES> {
     u32 lowest_bits() const {
         u32 bits = 0;
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) bits |= ((*this)[lane] & 1) << lane;
+        EACH(lane, LANES) bits |= ((*this)[lane] & 1) << lane;
         return bits;
     }
 };
@@ -51,7 +53,7 @@ struct Block {
     // Where the generic addresses of shared memory start.
     static constexpr u64 WINDOW = 1ull << 56;
     Memory &memory;
-    SharedMemory &shared;
+    SharedMemory shared;
     Range own;  // The kernel's parameters, tables and local variables.
 };
 
@@ -83,8 +85,7 @@ struct Warp {
 
     [[gnu::noinline]] void blend(Plane &__restrict target, const Plane &__restrict values) const {
         u32 lanes = active;
-#pragma GCC unroll 1
-        for (int lane = 0; lane < LANES; lane++) target[lane] = lanes >> lane & 1 ? values[lane] : target[lane];
+        EACH(lane, LANES) target[lane] = lanes >> lane & 1 ? values[lane] : target[lane];
     }
 
     [[gnu::always_inline]] void each(auto act) const {
