@@ -62,15 +62,45 @@ void convert_to_whole(Warp &warp, const Instruction &now) {
     To::write(warp, &warp.plane(now, 0), results, now.type);
 }
 
+// `cvt.rm.f32.s32` and its kin, with which NVIDIA's header makes a bf16 of an integer.
+inline void convert_directed(Warp &warp, const Instruction &now) {
+    const Plane &wholes = warp.plane(now, 1);
+    Single::All results;
+    EACH(lane, LANES) {
+        double exact = int(wholes[lane]);
+        float nearest = exact;
+        bool goes_down = now.detail == DOWN || (now.detail == INWARD && exact > 0);
+        bool is_past = goes_down ? nearest > exact : nearest < exact;
+        results[lane] = is_past ? nextafterf(nearest, goes_down ? -INFINITY : INFINITY) : nearest;
+    }
+    Single::write(warp, &warp.plane(now, 0), results, now.type);
+}
+
+// To f32, from whatever a double holds exactly. CUDA's headers use these on the way to bf16.
+inline Handler choose_directed_conversion(const Statement &one) {
+    Type to = one.types[0], from = one.types.back();
+    auto choose = [&]<class From>(From) {
+        if (one.has("rm")) return lanewise<Single, From>(RULE1(round_down(x)));
+        if (one.has("rp")) return lanewise<Single, From>(RULE1(-round_down(-double(x))));
+        return lanewise<Single, From>(RULE1(round_inward(x)));
+    };
+    if (to.kind != Type::FLOAT || to.bits != 32 || one.has("sat")) return nullptr;
+    if (from.bits == 64) return from.is_float() ? choose(Double()) : nullptr;
+    return from.is_float() ? nullptr : from.kind == Type::SIGNED ? choose(Narrow<i32>()) : choose(Narrow<u32>());
+}
+
 inline Handler choose_conversion(const Statement &one, Instruction &decoded) {
     Type to = one.types[0], from = one.types.back();
+    decoded.detail = one.has("rm") ? DOWN : one.has("rp") ? UP : one.has("rz") * INWARD;
+    if (decoded.detail && one.has("f32") && one.has("s32") && to.is_float()) return convert_directed;
     auto by_format = [](Type type, auto choose) {
         return type.is_float() ? by_float(type, choose) : by_integer(type, choose);
     };
     decoded.detail = one.has("rni") ? NEAREST : one.has("rmi") ? DOWN : one.has("rpi") ? UP : one.has("rzi") * INWARD;
-    for (const char *word : {"rz", "rm", "rp", "relu", "satfinite", "pack"})
+    for (const char *word : {"relu", "satfinite", "pack"})
         if (one.has(word)) return nullptr;
     if (one.types.size() != 2) return nullptr;
+    if (one.has("rm") || one.has("rp") || one.has("rz")) return choose_directed_conversion(one);
     if (to.paired) return convert_pair;
     if (one.has("sat")) {
         bool is_single = to.kind == Type::FLOAT && to.bits == 32 && from.kind == Type::FLOAT && from.bits == 32;
