@@ -1,5 +1,7 @@
 //! What every command shares: the passes through each model, and a device planned for them.
 
+#[cfg(test)]
+mod coverage;
 mod current;
 mod describe;
 mod inputs;

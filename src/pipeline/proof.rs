@@ -26,10 +26,11 @@ pub fn whole_step(
     let kernel = "a whole training step";
     let error = distance(family, is_full, device, types)
         .map_err(|error| Fault::Failed { kernel, error })?;
+    // In the half types these are about four times what rounding costs on the CPU.
     let limit = match types.activations {
         DType::F32 => 1e-3,
-        DType::F16 => 3e-2,
-        DType::BF16 => 2e-1,
+        DType::F16 => 1e-2,
+        DType::BF16 => 8e-2,
     };
     if error <= limit { Ok(()) } else { Err(Fault::Wrong { kernel, error, limit }) }
 }

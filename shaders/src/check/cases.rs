@@ -247,6 +247,10 @@ impl Trial<'_> {
             plain_x.grad(&gradients),
         )?;
 
+        let (mut cleared, plain) = self.input(shape);
+        pointwise::clear(&mut cleared);
+        self.compare("clearing", &cleared, Some(plain * 0.0))?;
+
         let (y, plain_y) = self.input_as(shape, DType::F32);
         let plain = plain_x.clone() * 0.5 - plain_y * 3.0;
         self.compare(

@@ -90,14 +90,12 @@ impl<'a> Trial<'a> {
         let largest = plain.iter().fold(1.0f32, |largest, value| largest.max(value.abs()));
         let worst = errors().map(f32::abs).max_by(f32::total_cmp).unwrap_or_default() / largest;
         let typical = root_mean_square(errors()) / root_mean_square(plain.iter().copied()).max(1.0);
+        // In the half types these are about four times the largest errors of right kernels.
         let limits = match self.dtype {
             DType::F32 => [5e-5, 2e-5],
-            DType::F16 => [5e-3, 2e-3],
+            DType::F16 => [4e-3, 1.5e-3],
             DType::BF16 => [2.5e-2, 1e-2],
         };
-        if std::env::var_os("XX_ERRORS").is_some() {
-            eprintln!("XX {} {worst:.2e} {typical:.2e} {kernel}", self.dtype);
-        }
         [worst, typical].into_iter().zip(limits).try_for_each(|(error, limit)| {
             if error <= limit { Ok(()) } else { Err(Fault::Wrong { kernel, error, limit }) }
         })

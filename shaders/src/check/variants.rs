@@ -122,7 +122,9 @@ fn exercise(
             let attention = Attention { q, k, v, heads, causal, bias };
             let attended = attention.forward();
             let gradients = backward.then(|| attention.backward(&attended, &grad));
-            ("attention", gradients.into_iter().flatten().chain([attended.out]).collect())
+            let k = with_a_late_peak(&attention.k, head_size);
+            let results = [attended.out, Attention { k, ..attention }.forward().out];
+            ("attention", gradients.into_iter().flatten().chain(results).collect())
         }
         Variant::Unfold(dtype) => {
             let shape @ Convolution { output: [height, width], .. } = super::CONVOLUTION;
@@ -186,4 +188,12 @@ fn exercise(
             ("token norm", vec![result])
         }
     }
+}
+
+/// Keys like `keys`, of which the last scores about 12 with a random query and the others 0. Most
+/// rows must then rescale what they have summed, which random keys never ask of them.
+fn with_a_late_peak(keys: &Tensor, head_size: usize) -> Tensor {
+    let mut values = vec![0.0; keys.count()];
+    values[keys.count() - keys.shape()[2]..].fill(48.0 / (head_size as f32).sqrt());
+    Tensor::from_values(keys.device(), keys.shape(), keys.dtype(), &values)
 }

@@ -43,7 +43,8 @@ pub fn attend_rows<T: Float>(
         for cell in 0..4 * quads {
             peak = max(peak, scores[cell / 4].extract(cell % 4));
         }
-        if plane_any(peak > top + HEADROOM) {
+        // Lavapipe takes a plane's barrier for the cube's, so there all planes go the same way.
+        if plane_any(peak > top + HEADROOM) || comptime!(rows.rolled) {
             #[unroll]
             for bit in 0..comptime!(rows.sharers().ilog2()) {
                 peak = max(peak, plane_shuffle_xor(peak, 1u32 << bit));
