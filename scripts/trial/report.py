@@ -57,7 +57,7 @@ def kernel_profile(line: Json, theirs: Json) -> list[str]:
 
 @dataclass
 class Report:
-    """Of one card. A later result replaces an earlier one, unless it measured nothing."""
+    """Of one card. A later result replaces an earlier one, unless it measured nothing, and a later build all."""
 
     records: dict[tuple[str, str], Json] = field(default_factory=dict)
     misses: list[str] = field(default_factory=list)
@@ -65,8 +65,10 @@ class Report:
 
     def add(self, record: Json) -> None:
         key = (record["name"], record["program"])
-        earlier = self.records.get(key)
-        if not earlier or record["status"] != "unmeasured" or earlier["build"] != record["build"]:
+        for other, earlier in list(self.records.items()):
+            if earlier["program"] == record["program"] and earlier["build"] != record["build"]:
+                del self.records[other]
+        if key not in self.records or record["status"] != "unmeasured":
             self.records[key] = record
 
     def data(self, name: str, program: str = "current") -> Json:

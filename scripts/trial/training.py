@@ -15,6 +15,8 @@ from .runner import ROOT, Failed, Json, Once, Trial
 
 GIB = 1 << 30
 BUDGET = 6 * GIB
+# `--vram` leaves out the driver's own memory, which a measured peak includes.
+DRIVER_BYTES = GIB
 
 
 def follow(events: list[Json], device: str) -> Json:
@@ -25,6 +27,7 @@ def follow(events: list[Json], device: str) -> Json:
         "losses": [own["loss"] for own in steps],
         "seconds_per_step": statistics.median(own["seconds"] for own in steps),
         "peak_vram_bytes": done["peak_vram_bytes"],
+        "planned_vram_bytes": plans[-1]["vram_bytes"],
         "plan": plans[-1]["description"],
         "notices": [own["message"] for own in notices],
     }
@@ -96,9 +99,10 @@ def sdxl(trial: Trial, model: Callable[[], Path], label: str, backend: str) -> J
         if not list(folder.glob("lora-samples/*.png")):
             raise Failed("it drew no sample picture", found)
     peak, outside = found["peak_vram_bytes"], max(used) - used[0] if len(used) > 1 else None
-    summary = f"{found['seconds_per_step']:.3f} s a step, a peak of {peak / GIB:.2f} GiB"
-    summary += "" if outside is None else f", and {outside / GIB:.2f} GiB by nvidia-smi"
-    if max(peak, outside or 0) > BUDGET:
+    summary = f"{found['seconds_per_step']:.3f} s a step, {found['planned_vram_bytes'] / GIB:.2f} GiB planned"
+    summary += f", and with the driver's a peak of {peak / GIB:.2f} GiB"
+    summary += "" if outside is None else f", or {outside / GIB:.2f} GiB by nvidia-smi"
+    if found["planned_vram_bytes"] > BUDGET or max(peak, outside or 0) > BUDGET + DRIVER_BYTES:
         raise Failed(f"it went over its budget. {summary}", found)
     return found | {"summary": summary, "outside_peak_bytes": outside}
 
