@@ -1,7 +1,7 @@
 //! Launches kernels without checking them, so that the laboratory's stand-in drivers can keep what
 //! they compile to.
 //!
-//!     shapes cuda|vulkan f32|f16|bf16 matmul|convolution|narrow|attention-N|all
+//!     shapes cuda|vulkan f32|f16|bf16 matmul|convolution|narrow|attention-N|vae|all
 //!
 //! A group runs on the paths that a card like this one would use. `all` is the whole self-check, on
 //! every path and for every width of plane.
@@ -17,7 +17,7 @@ use lorakiln_shaders::packed::Format;
 use lorakiln_shaders::{Card, DType, Device, Path, Variant};
 
 const USAGE: &str =
-    "usage: shapes cuda|vulkan f32|f16|bf16 matmul|convolution|narrow|attention-N|all";
+    "usage: shapes cuda|vulkan f32|f16|bf16 matmul|convolution|narrow|attention-N|vae|all";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [backend, dtype, group] =
@@ -45,6 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("matmul", _) => Group::Matmul,
         ("convolution", _) => Group::Convolution,
         ("narrow", _) => Group::Narrow,
+        ("vae", _) => Group::Vae,
         (_, Some(size)) => Group::Attention(size.parse()?),
         _ => return Err(USAGE.into()),
     };

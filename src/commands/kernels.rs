@@ -124,8 +124,8 @@ pub fn run(
         device.take_work();
         let variants = device.variants(&call);
         let work = device.take_work();
-        let paths = variants.into_iter().filter_map(|own| check::path_of(own, device.card()?));
-        let path = match (paths.last(), device.card()) {
+        let mut paths = variants.into_iter().filter_map(|own| check::path_of(own, device.card()?));
+        let path = match (paths.next_back(), device.card()) {
             (_, Some(card)) if *kernel == Kernel::Streaming && card.uses(Path::Overlap) => {
                 Path::Overlap.to_string()
             }

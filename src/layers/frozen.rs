@@ -11,6 +11,9 @@ use super::Form;
 /// The most values of a packed weight that are unpacked at once.
 const PIECE: usize = 1 << 24;
 
+/// The two factors of an adapter's product, if there is one.
+type Tail<'a> = Option<(&'a Tensor, Matrix<'a>)>;
+
 /// How a frozen weight is held, on the host and on the device alike.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Storage {
@@ -87,7 +90,7 @@ impl Frozen {
     /// The gradient of the input that such layers share, from each one's `grad` and the two factors
     /// of its LoRA's share, plus any `earlier` one.
     pub fn pull_all(
-        layers: &[(Self, &Tensor, Option<(&Tensor, Matrix)>)],
+        layers: &[(Self, &Tensor, Tail)],
         window: Option<Convolution>,
         earlier: Option<&Tensor>,
     ) -> Tensor {

@@ -98,9 +98,11 @@ impl Trial<'_> {
         let pulled =
             Product::new(Matrix::of(&grad), up).scaled(0.5).compute(&[rows, rank], DType::F32);
         let mut of_flat = pointwise::zeros(self.device, flat.shape(), DType::F32);
-        Product::new(Matrix::of(&pulled).t(), Matrix::of(&x)).add_to(&mut of_flat, 0);
-        Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden))
-            .add_to(&mut of_flat, rank * inputs);
+        let both = [
+            (Product::new(Matrix::of(&pulled).t(), Matrix::of(&x)), 0),
+            (Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden)), rank * inputs),
+        ];
+        product::add_each(&both, &mut of_flat);
         self.compare("an adapter's gradient", &of_flat, plain_flat.grad(&gradients))?;
         let of_x = Product::new(Matrix::of(&pulled), down).compute(x.shape(), self.dtype);
         self.compare("an adapter's input gradient", &of_x, plain_x.grad(&gradients))

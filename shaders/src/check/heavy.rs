@@ -15,6 +15,8 @@ pub enum Group {
     Narrow,
     /// By the head's size.
     Attention(usize),
+    /// The VAE's one head of 512, which is too wide for the tuned kernels and has no gradient.
+    Vae,
 }
 
 pub const GROUPS: [Group; 9] = [
@@ -26,7 +28,7 @@ pub const GROUPS: [Group; 9] = [
     Group::Attention(80),
     Group::Attention(128),
     Group::Attention(160),
-    Group::Attention(512),
+    Group::Vae,
 ];
 
 /// What [`launch`] needs of a device's memory.
@@ -92,6 +94,10 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
             let [q, k, v, grad] = [(); 4].map(|()| new(&[1, 4096, 2 * head_size]));
             let attention = Attention { q, k, v, heads: 2, causal: false, bias: None };
             attention.backward(&attention.forward(), &grad);
+        }
+        Group::Vae => {
+            let [q, k, v] = [(); 3].map(|()| new(&[1, 4096, 512]));
+            Attention { q, k, v, heads: 1, causal: false, bias: None }.forward();
         }
     }
 }

@@ -178,7 +178,7 @@ fn check_products(trial: &Trial, weights: DType) -> Result<(), Fault> {
 /// The second has sums long enough to be split.
 fn check_adapters(trial: &Trial) -> Result<(), Fault> {
     trial.adapter([70, 20, 24], 4)?;
-    trial.adapter([40, 5200, 24], 4)
+    trial.adapter([40, 6200, 24], 4)
 }
 
 fn check_the_rest(trial: &Trial) -> Result<(), Fault> {

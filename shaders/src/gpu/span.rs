@@ -4,12 +4,11 @@ use cubecl::prelude::*;
 
 use crate::Tensor;
 
-/// The memory from the first of some tensors to the last, and where each one starts in it.
+/// The memory from the first of some tensors to the last.
 pub struct Span {
     handle: cubecl::server::Handle,
     len: usize,
-    /// In elements.
-    starts: Vec<usize>,
+    address: u64,
 }
 
 impl Span {
@@ -23,10 +22,9 @@ impl Span {
         (is_one && tensors.iter().all(|own| own.dtype() == dtype)).then_some(())?;
         let mut handle = first.handle().clone();
         handle.offset_end = last.handle().offset_end;
-        let start =
-            |own: &Tensor| Some((own.address()? - first.address()?) as usize / dtype.size());
-        let starts = tensors.iter().map(|own| start(own)).collect::<Option<_>>()?;
-        Some(Self { handle, len: start(last)? + last.count(), starts })
+        let (address, len) = (first.address()?, last.count());
+        let span = Self { handle, len, address };
+        Some(Self { len: span.place(last) + len, ..span })
     }
 
     pub fn arg(&self) -> BufferArg {
@@ -34,9 +32,10 @@ impl Span {
         unsafe { BufferArg::from_raw_parts(self.handle.clone(), self.len) }
     }
 
-    /// The places of elements at `offsets`, one in each tensor.
-    pub fn places(&self, offsets: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        self.starts.iter().zip(offsets).map(|(start, offset)| start + offset).collect()
+    /// The element at which one of its tensors starts.
+    pub fn place(&self, tensor: &Tensor) -> usize {
+        let address = tensor.address().expect("a span's tensors lie in the arena");
+        (address - self.address) as usize / tensor.dtype().size()
     }
 }
 

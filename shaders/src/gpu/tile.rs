@@ -40,7 +40,8 @@ impl Units {
 #[cube]
 pub fn plane_width(#[comptime] units: Units) -> usize {
     if comptime!(units.varies) {
-        plane_sum(1u32) as usize
+        // A sum of ones would be simpler, but CubeCL marks it as uniform in a way that is invalid.
+        (plane_max(UNIT_POS) - plane_min(UNIT_POS) + 1) as usize
     } else {
         comptime!(units.width).runtime()
     }

@@ -45,7 +45,7 @@ pub fn splits(forms: &[Form], summed: bool) -> usize {
     let (form, shape) = (forms[0], forms[0].shape());
     // A part must be deep enough to pay for the launch that joins the parts.
     let ([rows, columns], share) = match form.narrow() {
-        Some(_) if !summed || forms.len() == 1 => ([narrow::SIDE; 2], 2560),
+        Some(_) if !summed || forms.len() == 1 => ([narrow::SIDE; 2], 3072),
         _ if forms.len() > 1 => return 1,
         _ if is_narrow(shape) => (narrow_tile(shape), 1024),
         _ => ([64; 2], 512),

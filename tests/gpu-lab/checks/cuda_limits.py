@@ -29,7 +29,7 @@ def assemble(lab: Lab, arch: str, files: list[Path]) -> list[dict[str, int]]:
 def loop_figures(group: str, kind: str, kernels: list[dict[str, int]]) -> Iterator[Figure]:
     blocks = min(one["blocks/SM"] for one in kernels)
     yield Figure("Cubes on one sm_86 SM", kind, blocks, least=2 if group in FITS_TWICE else None)
-    if group == "narrow":
+    if group in ("narrow", "vae"):
         return
     ratio = max(one["loop"] / one["HMMA"] if one["HMMA"] else math.inf for one in kernels)
     yield Figure("Instructions for each HMMA, sm_86", kind, ratio, most=INSTRUCTIONS_AN_MMA[kind.split()[-1]])

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from .lab import require
 
-GROUPS = ["matmul", "convolution", "narrow", *(f"attention-{size}" for size in (40, 64, 80, 128, 160, 512))]
+GROUPS = ["matmul", "convolution", "narrow", *(f"attention-{size}" for size in (40, 64, 80, 128, 160)), "vae"]
 
 
 def kinds_in(group: str) -> dict[str, str]:
     """What each of a group's kinds of kernel is called, and how the names of its entry points start."""
     if group.startswith("attention"):
         return {f"{group} forward": "attend", f"{group} backward": "differentiate_"}
-    return {group: "multiply"}
+    return {group: "attend" if group == "vae" else "multiply"}
 
 
 def kernels_of(group: str, folder: Path, suffix: str) -> dict[str, list[Path]]:

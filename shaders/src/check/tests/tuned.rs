@@ -81,18 +81,21 @@ fn products_match_on_ragged_sizes() {
 fn the_models_shapes_take_the_tuned_kernels_and_each_variant_passes() {
     for (device, dtype, is_emulated) in tuned_devices() {
         let tuned = heavy::GROUPS.into_iter().filter(|group| match group {
-            Group::Attention(head_size) => *head_size <= if is_emulated { 40 } else { 160 },
+            Group::Attention(head_size) => !is_emulated || *head_size == 40,
             Group::Convolution => !is_emulated,
-            _ => true,
+            Group::Vae => false,
+            Group::Matmul | Group::Narrow => true,
         });
         let mut variants = heavy::variants(&Vec::from_iter(tuned), dtype);
-        variants.extend((!is_emulated).then_some(Variant::Attention {
+        // Software Vulkan treats this head as AMD's cards do.
+        let (head_size, backward) = (80, true);
+        variants.insert(Variant::Attention {
             dtype,
-            head_size: 64,
+            head_size,
             causal: true,
             biased: true,
-            backward: true,
-        }));
+            backward,
+        });
         let paths = variants.iter().map(|variant| path_of(*variant, device.card().unwrap()));
         assert!(paths.into_iter().all(|path| path.is_some_and(|path| Path::TUNED.contains(&path))));
         let mut passed = BTreeSet::new();

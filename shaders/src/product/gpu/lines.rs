@@ -312,7 +312,7 @@ pub fn launch(
             return Some((None, Vec::new()));
         }
         let span = Span::of(matrices.iter().map(|own| own.0))?;
-        let places = span.places(matrices.iter().map(|own| own.1));
+        let places = Vec::from_iter(matrices.iter().map(|own| span.place(own.0) + own.1));
         Some((Some(span), places.into_iter().map(|place| place / each).collect()))
     };
     let factors = |which: &dyn for<'a> Fn(&Product<'a>) -> Option<Matrix<'a>>, each: usize| {

@@ -39,14 +39,45 @@ struct Parts {
 }
 
 /// Where the sums are split, it leaves their parts in `out` for [`join_narrow`].
+///
+/// The swapped products have buffers of their own. One of an adapter's gradients comes from tensors
+/// of the forward pass and the other from new ones, and a large arena keeps those far apart.
 #[cube(launch_unchecked)]
 fn multiply_narrow<L: Float, NL: Size, NS: Size, O: Float>(
     long: &[Vector<L, NL>],
     short: &[Vector<f32, NS>],
+    swapped_long: &[Vector<L, NL>],
+    swapped_short: &[Vector<f32, NS>],
     out: &mut [O],
     parts: &Parts,
     #[comptime] transposed: [bool; 2],
     #[define(L, O)] _types: [ElemType; 2],
+) {
+    let mut shares = Shared::<[f32]>::new_slice(16 * UNITS);
+    if (parts.swapped >> CUBE_POS_Y) & 1 == 0 {
+        share::<L, NL, NS>(long, short, &mut shares, parts, transposed);
+    } else {
+        share::<L, NL, NS>(swapped_long, swapped_short, &mut shares, parts, transposed);
+    }
+    sync_cube();
+    let (row, column) = (UNIT_POS as usize / SIDE, UNIT_POS as usize % SIDE);
+    let start = (row % 4 * 4 + column % 4) * UNITS + row / 4 * 4 + column / 4;
+    let mut sum = 0.0f32;
+    #[unroll]
+    for slice in 0..SLICES {
+        sum += shares[start + slice * 16];
+    }
+    write::<O>(sum, out, parts, parts.splits > 1);
+}
+
+/// Puts this unit's shares of 16 sums among those of its cube.
+#[cube]
+fn share<L: Float, NL: Size, NS: Size>(
+    long: &[Vector<L, NL>],
+    short: &[Vector<f32, NS>],
+    shares: &mut Shared<[f32]>,
+    parts: &Parts,
+    #[comptime] transposed: [bool; 2],
 ) {
     let (part, unit) = (CUBE_POS_Y as usize, UNIT_POS as usize);
     let depth = pick::<usize>(&parts.depth, part);
@@ -86,21 +117,10 @@ fn multiply_narrow<L: Float, NL: Size, NS: Size, O: Float>(
             }
         }
     }
-
-    let mut shares = Shared::<[f32]>::new_slice(16 * UNITS);
     #[unroll]
     for cell in 0..16usize {
         shares[cell * UNITS + slice * 16 + down * 4 + across] = sums[cell];
     }
-    sync_cube();
-    let (row, column) = (unit / SIDE, unit % SIDE);
-    let start = (row % 4 * 4 + column % 4) * UNITS + row / 4 * 4 + column / 4;
-    let mut sum = 0.0f32;
-    #[unroll]
-    for slice in 0..SLICES {
-        sum += shares[start + slice * 16];
-    }
-    write::<O>(sum, out, parts, parts.splits > 1);
 }
 
 /// Adds up the splits in a fixed order, so that a run repeats exactly.
@@ -213,18 +233,33 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
             .collect()
     };
     let (longs, shorts) = (factors(false), factors(true));
-    let [long, short] = [&longs, &shorts].map(|all| Span::of(all.iter().map(|own| own.tensor)));
-    let (long, short, out) = (long?, short?, Span::of(jobs.iter().map(|job| job.out))?);
+    // The buffers of one factor: for the plain products, and for the swapped ones.
+    let spans = |all: &[Matrix]| {
+        let of = |side: bool| {
+            let is_absent = jobs.iter().all(|job| sides(job) != side);
+            let own = all.iter().zip(jobs).filter(|(_, job)| is_absent || sides(job) == side);
+            Span::of(own.map(|(own, _)| own.tensor))
+        };
+        Some([of(false)?, of(true)?])
+    };
+    let (long, short) = (spans(&longs)?, spans(&shorts)?);
+    let out = Span::of(jobs.iter().map(|job| job.out))?;
+    let places = |all: &[Matrix], spans: &[Span; 2]| {
+        let place = |(own, job): (&Matrix, &Job)| {
+            spans[usize::from(sides(job))].place(own.tensor) + own.offset
+        };
+        table(all.iter().zip(jobs).map(place), MOST_PARTS)
+    };
     let parts = |first_cube: usize| {
         let each =
             |all: &[Matrix], value: fn(&Matrix) -> usize| table(all.iter().map(value), MOST_PARTS);
         PartsLaunch::new(
-            table(long.places(longs.iter().map(|own| own.offset)), MOST_PARTS),
+            places(&longs, &long),
             each(&longs, |own| own.rows),
-            table(short.places(shorts.iter().map(|own| own.offset)), MOST_PARTS),
+            places(&shorts, &short),
             each(&shorts, |own| own.rows),
             each(&longs, |own| own.columns),
-            table(out.places(jobs.iter().map(|job| job.offset)), MOST_PARTS),
+            table(jobs.iter().map(|job| out.place(job.out) + job.offset), MOST_PARTS),
             table(jobs.iter().map(|job| job.product.scale), MOST_PARTS),
             jobs.iter().rfold(0, |bits, job| bits << 1 | u32::from(sides(job))),
             jobs[0].adds.into(),
@@ -249,8 +284,10 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
                 dim,
                 variant.lanes[0],
                 variant.lanes[1],
-                long.arg(),
-                short.arg(),
+                long[0].arg(),
+                short[0].arg(),
+                long[1].arg(),
+                short[1].arg(),
                 launch.partial.map_or_else(|| out.arg(), |partial| partial.arg()),
                 parts(cubes.start),
                 variant.transposed,

@@ -35,7 +35,7 @@ pub fn attend_rows<T: Float>(
     let mut total = 0.0f32;
 
     for first in range_stepped(0, problem.keys, TILE) {
-        stage.load(k, v, place.others, first, first);
+        stage.load(k, v, place.others, first, first, 0usize);
         let mut scores = stage.dot(&queries, 0usize);
         stage.score(&mut scores, bias, problem, &place, first, true);
         let mut peak = top;
@@ -44,7 +44,7 @@ pub fn attend_rows<T: Float>(
             peak = max(peak, scores[cell / 4].extract(cell % 4));
         }
         // Lavapipe takes a plane's barrier for the cube's, so there all planes go the same way.
-        if plane_any(peak > top + HEADROOM) || comptime!(rows.rolled) {
+        if plane_any(peak > top + HEADROOM) || comptime!(rows.is_emulated) {
             #[unroll]
             for bit in 0..comptime!(rows.sharers().ilog2()) {
                 peak = max(peak, plane_shuffle_xor(peak, 1u32 << bit));

@@ -30,17 +30,39 @@ pub struct Rows {
     units: Units,
     head_size: usize,
     rolled: bool,
+    /// Whether the second of a cube's own tensors stays in shared memory, and not in fragments.
+    parks: bool,
+    is_emulated: bool,
     is_cuda: bool,
 }
 
 impl Rows {
     /// `None` if the card's planes or its shared memory do not suit.
     pub fn choose(card: &Card, units: Units, head_size: usize) -> Option<Self> {
-        let (rolled, is_cuda) = (card.is_emulated(), card.cuda().is_some());
-        let rows = Self { units, head_size, rolled, is_cuda };
-        let each_plane = rows.rows() * (16 * SCORES_PITCH + 8 * WEIGHTS_PITCH);
-        let fits = 8 * 2 * TILE * rows.pitch() + PLANES * each_plane <= card.shared_bytes();
-        (fits && rows.rows().is_multiple_of(units.m) && units.width <= 64).then_some(rows)
+        let (is_emulated, is_cuda) = (card.is_emulated(), card.cuda().is_some());
+        // The cards whose planes vary are AMD's and Intel's, where a wide head's fragments would
+        // spill. Software Vulkan goes their way, so that it is tested.
+        let is_tight = head_size > 64 && (units.varies || is_emulated);
+        let rows = |parks| Self {
+            units,
+            head_size,
+            rolled: is_tight || is_emulated,
+            parks,
+            is_emulated,
+            is_cuda,
+        };
+        let suits = rows(false).rows().is_multiple_of(units.m) && units.width <= 64;
+        let fits = |rows: &Self| suits && rows.shared_bytes() <= card.shared_bytes();
+        [is_tight, false].map(rows).into_iter().find(fits)
+    }
+
+    fn shared_bytes(self) -> usize {
+        8 * self.staged() * self.pitch() + self.tokens() * (16 * SCORES_PITCH + 8 * WEIGHTS_PITCH)
+    }
+
+    /// The tokens in shared memory: a tile of each of two tensors, and then those that are parked.
+    fn staged(self) -> usize {
+        if self.parks { 4 * TILE } else { 2 * TILE }
     }
 
     /// The tokens that a plane owns.
@@ -83,7 +105,7 @@ impl Rows {
 }
 
 pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &Tensor) {
-    let attention = launcher.attention;
+    let (attention, rows) = (launcher.attention, Rows { parks: false, ..rows });
     for (client, count, problem) in launcher.launches(true, rows.tokens(), 1) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {
@@ -107,6 +129,7 @@ pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &
 
 pub(super) fn backward(launcher: &Launcher, rows: Rows, gradient: &Gradient) {
     for &side in sides(rows.head_size > 80) {
+        let rows = Rows { parks: rows.parks && side.has_own(), ..rows };
         for (client, count, problem) in launcher.launches(side == Side::Queries, rows.tokens(), 1) {
             let [own, own_second, others, others_second, of_own, of_values] =
                 gradient.buffers(launcher.attention, side);

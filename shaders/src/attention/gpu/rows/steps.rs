@@ -14,7 +14,6 @@ use crate::gpu::tile::{Quad, turns};
 /// A cube's shared memory, and this lane's place in it.
 #[derive(CubeType)]
 pub struct Stage<T: Float> {
-    /// A tile of each of two tensors.
     tokens: Shared<[Quad<T>]>,
     /// Each plane's rows, on their way from fragments to lanes and from lanes to fragments.
     scores: Shared<[Quad<f32>]>,
@@ -34,7 +33,7 @@ impl<T: Float> Stage<T> {
         let (unit, sharers, count) =
             (UNIT_POS as usize, comptime!(rows.sharers()), comptime!(rows.tokens()));
         Stage::<T> {
-            tokens: Shared::new_aligned_slice(comptime!(2 * TILE * rows.pitch()), 32usize),
+            tokens: Shared::new_aligned_slice(comptime!(rows.staged() * rows.pitch()), 32usize),
             scores: Shared::new_aligned_slice(comptime!(count * SCORES_PITCH), 32usize),
             weights: Shared::new_aligned_slice(comptime!(count * WEIGHTS_PITCH), 32usize),
             first_row: unit / comptime!(rows.units.width) * comptime!(rows.rows()),
@@ -44,7 +43,8 @@ impl<T: Float> Stage<T> {
         }
     }
 
-    /// Stages a tile of each tensor, from a token of its own on. Every unit must call this.
+    /// Stages a tile of each tensor, from a token of its own on, as the tiles from `slot` on. Every
+    /// unit must call this.
     pub fn load(
         &mut self,
         source: &[Words],
@@ -52,6 +52,7 @@ impl<T: Float> Stage<T> {
         view: View,
         first: usize,
         other: usize,
+        #[comptime] slot: usize,
     ) {
         let rows = comptime!(self.rows);
         let (lines, units) = comptime!((rows.channels() / 8, PLANES * rows.units.width));
@@ -72,7 +73,7 @@ impl<T: Float> Stage<T> {
             if index < TILE * lines {
                 #[unroll]
                 for which in 0..2usize {
-                    let at = (which * TILE + index / lines) * comptime!(rows.pitch())
+                    let at = ((slot + which) * TILE + index / lines) * comptime!(rows.pitch())
                         + index % lines * 2;
                     self.tokens[at] = quad_of::<T>(fetched[2 * round + which], 0usize);
                     self.tokens[at + 1] = quad_of::<T>(fetched[2 * round + which], 1usize);
@@ -84,24 +85,30 @@ impl<T: Float> Stage<T> {
 
     /// The plane's own tokens as left factors, row by row. Every unit must call this.
     pub fn own(&mut self, source: &[Words], place: &Place) -> Sequence<Matrix<Quad<T>>> {
-        self.load(source, source, place.own, place.first_token, place.first_token + TILE);
-        let (rows, units) = comptime!((self.rows, self.rows.units));
-        let (pieces, pitch) = comptime!((rows.channels() / units.k, rows.pitch()));
+        self.load(source, source, place.own, place.first_token, place.first_token + TILE, 0usize);
+        let rows = comptime!(self.rows);
+        let pieces = comptime!(rows.channels() / rows.units.k);
         let mut fragments = Sequence::new();
         #[unroll]
         for index in 0..comptime!(rows.down() * pieces) {
-            let row = self.first_row + index / pieces * comptime!(units.m);
-            let start = row * pitch + index % pieces * comptime!(units.k / 4);
-            fragments.push(factor::<T>(
-                &self.tokens,
-                start,
-                pitch,
-                MatrixIdent::A,
-                MatrixLayout::RowMajor,
-                rows,
-            ));
+            fragments.push(self.left(0usize, index / pieces, index % pieces));
         }
         fragments
+    }
+
+    /// Leaves the cube's own tokens in shared memory, for [`Self::dot`] to take as the second
+    /// tensor's. Every unit must call this.
+    pub fn park(&mut self, source: &[Words], place: &Place) {
+        self.load(source, source, place.own, place.first_token, place.first_token + TILE, 2usize);
+    }
+
+    /// A fragment of the plane's own tokens, which are staged from `slot` on.
+    fn left(&self, #[comptime] slot: usize, i: usize, piece: usize) -> Matrix<Quad<T>> {
+        let (rows, units) = comptime!((self.rows, self.rows.units));
+        let pitch = comptime!(rows.pitch());
+        let row = slot * TILE + self.first_row + i * comptime!(units.m);
+        let start = row * pitch + piece * comptime!(units.k / 4);
+        factor::<T>(&self.tokens, start, pitch, MatrixIdent::A, MatrixLayout::RowMajor, rows)
     }
 
     /// This lane's dot products of its own token with those of the first or the second tensor.
@@ -127,7 +134,11 @@ impl<T: Float> Stage<T> {
                 );
                 #[unroll]
                 for i in 0..comptime!(rows.down()) {
-                    cmma::execute(&own[i * pieces + piece], &others, &dots[i], &dots[i]);
+                    if comptime!(which == 1 && rows.parks) {
+                        cmma::execute(&self.left(2usize, i, piece), &others, &dots[i], &dots[i]);
+                    } else {
+                        cmma::execute(&own[i * pieces + piece], &others, &dots[i], &dots[i]);
+                    }
                 }
             }
             #[unroll]
