@@ -58,30 +58,35 @@ pub fn differentiate_rows<T: Float>(
     for first in range_stepped(0, place.others.rows, TILE) {
         stage.load(others, others_second, place.others, first, first, 0usize);
         let mut weights = stage.dot(&firsts, 0usize);
+        let mut slopes = if comptime!(side.has_own()) {
+            stage.dot(&seconds, 1usize)
+        } else {
+            Array::<Quad<f32>>::new(quads)
+        };
         stage.score(&mut weights, bias, problem, &place, first, owns_queries);
         #[unroll]
         for quad in 0..quads {
-            let query = first + 4 * (stage.quad + quad);
-            let tops = of_queries(&*summaries, own_summary, &place, query, 0usize, owns_queries);
-            let mut weight = weights[quad] - tops;
+            let mut weight = weights[quad];
+            let mut mean = Quad::<f32>::zeroed();
             #[unroll]
             for lane in 0..4usize {
-                weight.insert(lane, power(weight.extract(lane), rows));
+                let mut summary = own_summary;
+                if !owns_queries {
+                    let query = min(first + 4 * (stage.quad + quad) + lane, problem.queries - 1);
+                    summary = summaries[place.head * problem.queries + query];
+                }
+                weight.insert(lane, power(weight.extract(lane) - summary.extract(0usize), rows));
+                mean.insert(lane, summary.extract(1usize));
             }
             weights[quad] = weight;
+            if comptime!(side.has_own()) {
+                slopes[quad] = weight * (slopes[quad] - mean);
+            }
         }
         if comptime!(side.has_values()) {
             stage.mix(&for_values, &weights, 1usize);
         }
         if comptime!(side.has_own()) {
-            let mut slopes = stage.dot(&seconds, 1usize);
-            #[unroll]
-            for quad in 0..quads {
-                let query = first + 4 * (stage.quad + quad);
-                let means =
-                    of_queries(&*summaries, own_summary, &place, query, 1usize, owns_queries);
-                slopes[quad] = weights[quad] * (slopes[quad] - means);
-            }
             stage.mix(&for_own, &slopes, 0usize);
         }
     }
@@ -92,28 +97,6 @@ pub fn differentiate_rows<T: Float>(
     if comptime!(side.has_values()) {
         stage.write(of_values, &for_values, 1.0f32, &place);
     }
-}
-
-/// One half of the summary of each query of four scores. Those are the lane's `own` query, or else
-/// the four from `first` on.
-#[cube]
-fn of_queries(
-    summaries: &[Pair<f32>],
-    own: Pair<f32>,
-    place: &Place,
-    first: usize,
-    #[comptime] half: usize,
-    #[comptime] owns_queries: bool,
-) -> Quad<f32> {
-    let (mut values, queries) = (Quad::<f32>::cast_from(own.extract(half)), place.others.rows);
-    if !owns_queries {
-        #[unroll]
-        for lane in 0..4usize {
-            let summary = summaries[place.head * queries + min(first + lane, queries - 1)];
-            values.insert(lane, summary.extract(half));
-        }
-    }
-    values
 }
 
 /// Writes and returns the summary of this lane's query.
