@@ -308,8 +308,9 @@ impl Job {
         if let Some([step, whole]) = self.estimate(&request.workload, placement) {
             forecast.seconds = Some(whole);
             forecast.description.push(format!(
-                "At the speeds that the self-check measured, a step takes about {step:.2} s and the run about {:.2} hours.",
-                whole / 3600.0
+                "At the speeds that the self-check measured, a step takes about {step:.2} s and the run about {:.2} hours ({}).",
+                whole / 3600.0,
+                indicatif::HumanDuration(std::time::Duration::from_secs_f64(whole))
             ));
         }
         forecast

@@ -63,6 +63,35 @@ fn the_doctor_checks_each_precision_and_names_no_folder() {
 }
 
 #[test]
+fn plan_tells_the_hours_once_the_device_has_been_measured() {
+    let place = Place::new();
+    let run = |words: &str| {
+        let mut command = place.lorakiln(words);
+        command.env("LORAKILN_CACHE", place.at("cache"));
+        watch(command, |_, _| ()).succeeded()
+    };
+    let plan = |steps: u32| {
+        run(&format!("{TRAIN} --steps {steps}").replacen("train", "plan", 1)).of("plan")[0].clone()
+    };
+    assert!(plan(100)["seconds"].is_null());
+    run("doctor --precision f32");
+    let plans = [100, 200, 300].map(plan);
+    assert!(plans[0]["description"].to_string().contains(" hours"));
+    let [short, middle, long] = plans.map(|plan| plan["seconds"].as_f64().unwrap());
+    assert!(short < middle && ((long - middle) / (middle - short) - 1.0).abs() < 1e-6);
+}
+
+#[test]
+fn bench_gives_each_kernels_arithmetic_and_time() {
+    let rates = Place::new().run("bench --kernels --small").succeeded().events;
+    let of = |kernel: &str| rates.iter().find(|rate| rate["kernel"] == kernel).unwrap();
+    assert_eq!(of("matmul")["shape"], serde_json::json!([128, 128, 128]));
+    assert_eq!(of("matmul")["flops"], 2.0 * 128f64.powi(3));
+    assert_eq!(of("attention")["flops"], 4.0 * 128.0 * 128.0 * 40.0);
+    assert!(of("attention_gradient")["seconds"].is_f64());
+}
+
+#[test]
 fn each_shell_gets_its_completions() {
     for shell in ["bash", "zsh", "fish", "powershell"] {
         let script = Command::new(BINARY).args(["completions", shell]).output().unwrap().stdout;
