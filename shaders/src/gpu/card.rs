@@ -149,7 +149,11 @@ impl Card {
             | Path::AttentionUnits
             | Path::TunedProducts
             | Path::TunedAttention => self.fragment(dtype).is_some(),
-            Path::Cublas => dtype != DType::F32 && cuda.and_then(Cuda::cublas).is_some(),
+            // The library takes bf16 only on the cards whose matrix units do.
+            Path::Cublas => {
+                (dtype == DType::F16 || self.fragment(dtype).is_some())
+                    && cuda.and_then(Cuda::cublas).is_some()
+            }
             Path::Overlap => cuda.and_then(Cuda::link).is_some(),
             // Before Volta, CubeCL allocates for each launch, which a recording must not.
             Path::Replay => cuda.is_none() || self.client.features().plane.contains(Plane::Sync),

@@ -58,15 +58,12 @@ pub fn splits(forms: &[Form], summed: bool) -> usize {
 pub fn kernel(card: &Card, form: &Form) -> Kernel {
     let is_large = 2 * form.a.rows * form.b.rows * form.depth >= LEAST_FOR_CUBLAS;
     let suits_cublas = is_large && form.is_plain && form.is_in_lines() && form.window.is_none();
+    let has_cublas = card.uses(Path::Cublas) && card.offers(Path::Cublas, form.a.dtype);
     // The library takes one product at a time, and its result is in the factors' type or in f32.
-    if suits_cublas && form.splits == 1 && !is_narrow(form.shape()) && has_cublas(card) {
+    if suits_cublas && form.splits == 1 && !is_narrow(form.shape()) && has_cublas {
         return Kernel::Cublas;
     }
     own_kernel(card, form)
-}
-
-fn has_cublas(card: &Card) -> bool {
-    card.uses(Path::Cublas) && card.cuda().is_some_and(|cuda| cuda.cublas().is_some())
 }
 
 pub fn own_kernel(card: &Card, form: &Form) -> Kernel {

@@ -120,31 +120,19 @@ fn multiply_pipelined<T: Float, O: Float>(
             pitch: tail.pitch,
         };
         for first in range_stepped(0, depth, 16usize) {
-            let mut blocks = Sequence::<Array<Pair<T>>>::new();
-            #[unroll]
-            for i in 0..down {
-                blocks.push(gather::<T>(
-                    tail_a,
-                    hidden,
-                    1usize,
-                    place.first_row + row + 16 * i,
-                    first,
-                    true,
-                ));
-            }
+            let mut others = Sequence::<Array<Pair<T>>>::new();
             #[unroll]
             for j in 0..across {
-                let other = gather::<T>(
-                    tail_b,
-                    up,
-                    tail.step,
-                    place.first_column + column + 16 * j,
-                    first,
-                    false,
-                );
+                let column = place.first_column + column + 16 * j;
+                others.push(gather::<T>(tail_b, up, tail.step, column, first, false));
+            }
+            #[unroll]
+            for i in 0..down {
+                let row = place.first_row + row + 16 * i;
+                let own = gather::<T>(tail_a, hidden, 1usize, row, first, true);
                 #[unroll]
-                for i in 0..down {
-                    sums.add::<T>(i * across + j, &blocks[i], &other);
+                for j in 0..across {
+                    sums.add::<T>(i * across + j, &own, &others[j]);
                 }
             }
         }
