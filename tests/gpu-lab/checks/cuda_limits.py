@@ -21,8 +21,9 @@ def table(text: str) -> list[dict[str, str]]:
     return list(csv.DictReader(text.splitlines(), delimiter="\t"))
 
 
-def assemble(lab: Lab, arch: str, files: list[Path]) -> list[dict[str, int]]:
-    rows = table(lab.run(sys.executable, HERE / "cuda/sass.py", arch, *files).clean().stdout)
+def assemble(lab: Lab, arch: str, files: list[Path], with_loop: bool) -> list[dict[str, int]]:
+    flags = [] if with_loop else ["--no-loop"]
+    rows = table(lab.run(sys.executable, HERE / "cuda/sass.py", *flags, arch, *files).clean().stdout)
     return [{name: int(value) for name, value in row.items() if name != "kernel"} for row in rows]
 
 
@@ -38,14 +39,14 @@ def loop_figures(group: str, kind: str, kernels: list[dict[str, int]]) -> Iterat
 
 
 def assembly(lab: Lab, arch: int, dtype: str) -> Iterator[Figure]:
-    spilled = {}
+    spilled, with_loop = {}, (arch, dtype) == (86, "f16")
     for group in GROUPS:
         folder = lab.folder / group
         lab.on_cuda(arch, lab.programs.shapes, "cuda", dtype, group, GPU_LAB_SKIP=1, GPU_LAB_KEEP=folder).clean()
         for kind, files in kernels_of(group, folder, ".ptx").items():
-            kernels = assemble(lab, "90a" if arch == 90 else str(arch), files)
+            kernels = assemble(lab, "90a" if arch == 90 else str(arch), files, with_loop)
             spilled[kind] = max(one["spilled"] for one in kernels)
-            if (arch, dtype) == (86, "f16"):
+            if with_loop:
                 yield from loop_figures(group, kind, kernels)
     for kind, count in ({kind: count for kind, count in spilled.items() if count} or {"all": 0}).items():
         yield Figure(f"Bytes spilled, sm_{arch}", f"{kind}, {dtype}", count, most=0)
