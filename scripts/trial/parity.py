@@ -130,7 +130,9 @@ def write_model(trial: Trial, family: str, model: Path, *flags: object) -> None:
 def wide_step(trial: Trial, family: str, folder: Path) -> Step:
     """The reference is the CPU's step in f32, which the tests hold to diffusers'."""
     model, flags = folder / family, "--max-tokens 16" if trial.rehearse and family == "flux" else ""
-    write_model(trial, family, model, "--replay", 64 if trial.rehearse else 512)
+    # At 64 px SD 1.5's middle block has one query, whose faint gradient f16 cannot resolve.
+    small = 128 if family == "sd15" else 64
+    write_model(trial, family, model, "--replay", small if trial.rehearse else 512)
     step = Step(family, model, *step_files(model), flags)
     trial.lorakiln("current", *step.words(step.expected), "--device", "cpu", "--precision", "f32", patient=True)
     return step
