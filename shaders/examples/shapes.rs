@@ -13,8 +13,8 @@ use burn::tensor::DeviceKind;
 use burn::tensor::wgpu::WgpuBackend;
 use lorakiln_shaders::check::heavy::{self, Group};
 use lorakiln_shaders::check::{self, Needs};
-use lorakiln_shaders::packed::Format;
-use lorakiln_shaders::{Card, DType, Device, Path, Variant};
+use lorakiln_shaders::quant::Format;
+use lorakiln_shaders::{Card, DType, Device, FastPath, Variant};
 
 const USAGE: &str =
     "usage: shapes cuda|vulkan f32|f16|bf16 matmul|convolution|narrow|attention-N|vae|all";
@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         _ => return Err(USAGE.into()),
     };
-    let device = Device::gpu(Card::new(&opened).ok_or(USAGE)?.hollow());
+    let device = Device::gpu(Card::new(&opened).ok_or(USAGE)?.compile_only());
     let card = device.card().ok_or(USAGE)?;
     let dtype = *card
         .dtypes()
@@ -39,7 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .find(|own| own.to_string() == dtype)
         .ok_or("the card has no such type")?;
     device.reserve(heavy::MEMORY)?;
-    let paths = [&[Path::Narrow], &Path::UNITS[..]].concat();
+    let paths = [&[FastPath::Narrow], &FastPath::UNITS[..]].concat();
     let group = match (&*group, group.strip_prefix("attention-")) {
         ("all", _) => return launch_all(&device, dtype, paths),
         ("matmul", _) => Group::Matmul,
@@ -54,7 +54,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(device.sync()?)
 }
 
-fn launch_all(device: &Device, dtype: DType, paths: Vec<Path>) -> Result<(), Box<dyn Error>> {
+fn launch_all(device: &Device, dtype: DType, paths: Vec<FastPath>) -> Result<(), Box<dyn Error>> {
     let mut variants = heavy::variants(&heavy::GROUPS, dtype);
     variants.insert(Variant::Attention {
         dtype,

@@ -30,18 +30,18 @@ pub struct Work {
     /// Attention's share of them.
     pub attention_flops: f64,
     /// Bytes that kernels read and wrote.
-    pub touched: f64,
+    pub bytes_accessed: f64,
     pub kernels: u64,
     /// What the host sent to a real GPU for them. A recording counts as one.
     pub launches: u64,
     /// Bytes copied between the host and the device.
-    pub moved: f64,
+    pub bytes_copied: f64,
     /// Bytes copied while the device computed.
-    pub moved_aside: f64,
+    pub bytes_copied_async: f64,
     /// Bytes that the host wrote into new tensors, such as weights from a file.
-    pub filled: f64,
+    pub bytes_loaded: f64,
     /// Times that the host had to wait for the device.
-    pub waits: u64,
+    pub syncs: u64,
 }
 
 /// The CPU or a GPU, real or dry. A dry device keeps the same accounts and computes nothing.
@@ -180,7 +180,7 @@ impl Device {
     }
 
     /// Does `work`, which frees all that it takes, and leaves it out of the peak.
-    pub fn off_peak<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub fn excluding_from_peak<R>(&self, work: impl FnOnce() -> R) -> R {
         let peaks = [self, self.host()].map(|device| (device, device.peak()));
         let result = work();
         for (device, peak) in peaks {
@@ -213,7 +213,7 @@ impl Device {
         let mut work = std::mem::take(&mut self.ledger().work);
         work.launches = self.card().map_or(0, Card::take_launches);
         if !self.is_cpu() {
-            work.filled += self.host().take_work().filled;
+            work.bytes_loaded += self.host().take_work().bytes_loaded;
         }
         work
     }
@@ -268,7 +268,7 @@ impl Device {
 
     /// Waits until all queued work is done.
     pub fn sync(&self) -> Result<(), DeviceError> {
-        self.tally(|work| work.waits += 1);
+        self.tally(|work| work.syncs += 1);
         if let Some(Err(error)) = self.card().map(Card::sync) {
             self.fail(error);
         }
@@ -310,7 +310,7 @@ impl Device {
     pub(crate) fn run(&self, name: &'static str, flops: usize, touched: usize) -> Running<'_> {
         self.tally(|work| {
             work.flops += flops as f64;
-            work.touched += touched as f64;
+            work.bytes_accessed += touched as f64;
             work.kernels += 1;
         });
         let lap = self.is_profiled().then(|| Lap::of_kernel(self, name, flops, touched));

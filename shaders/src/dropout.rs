@@ -12,7 +12,7 @@ use crate::{DType, Tensor};
 const DRAWS: f32 = 16_777_216.0;
 
 #[derive(Clone, Copy)]
-pub struct Thinning<'a> {
+pub struct LoraDropout<'a> {
     /// A whole number below 2²⁴ for each picture, in f32.
     pub seeds: &'a Tensor,
     /// Tells the LoRA's modules apart.
@@ -36,7 +36,7 @@ struct Options {
     rank: usize,
 }
 
-impl Thinning<'_> {
+impl LoraDropout<'_> {
     /// Changes `x`, [rows, rank] in f32. What is left of values and ranks grows to make up for the rest.
     pub fn apply(self, x: &mut Tensor) {
         assert!(
@@ -133,7 +133,7 @@ mod tests {
                 &vec![1.0; pictures * tokens * rank],
             );
             let rates = std::array::from_fn(|own| if own == kind { 0.25 } else { 0.0 });
-            Thinning { seeds: &seeds, module: 7, rates, first_row: 0, rows: x.rows() }
+            LoraDropout { seeds: &seeds, module: 7, rates, first_row: 0, rows: x.rows() }
                 .apply(&mut x);
             let x = x.read().unwrap();
             let share =

@@ -24,10 +24,10 @@ impl DType {
     }
 
     /// Decodes `bytes`, which must be aligned for this type.
-    pub fn widen(self, bytes: &[u8], values: &mut [f32]) {
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         match self {
             Self::F32 => values.copy_from_slice(cast_slice(bytes)),
-            Self::F16 => widen_f16(cast_slice(bytes), values),
+            Self::F16 => decode_f16(cast_slice(bytes), values),
             Self::BF16 => {
                 assert_eq!(bytes.len(), 2 * values.len());
                 for (value, bits) in values.iter_mut().zip(cast_slice::<u8, u16>(bytes)) {
@@ -38,7 +38,7 @@ impl DType {
     }
 
     /// Encodes `values`, rounding to nearest. `bytes` must be aligned for this type.
-    pub fn narrow(self, values: &[f32], bytes: &mut [u8]) {
+    pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
         match self {
             Self::F32 => bytes.copy_from_slice(cast_slice(values)),
             Self::F16 => cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
@@ -56,7 +56,7 @@ impl DType {
 }
 
 /// `half` makes a call for every eight values, which is several times slower.
-fn widen_f16(halves: &[f16], values: &mut [f32]) {
+fn decode_f16(halves: &[f16], values: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("f16c") && is_x86_feature_detected!("avx") {
         #[target_feature(enable = "f16c,avx")]

@@ -18,20 +18,22 @@ pub mod dropout;
 mod dtype;
 mod gpu;
 pub mod layout;
+pub mod matmul;
 pub mod norm;
 pub mod optimizer;
-pub mod packed;
 pub mod pointwise;
-pub mod product;
 mod profile;
+pub mod quant;
 pub mod scaling;
 mod tensor;
 mod variant;
 
-pub use cpu::vectors;
+pub use cpu::describe_simd;
 pub use device::{Device, DeviceError, Work};
 pub use dtype::DType;
-pub use gpu::{Card, Path, Replays, Speeds, Stream, Wrong, keep_kernels, open_wgsl};
+pub use gpu::{
+    Card, FastPath, GraphCache, InjectedFault, Speeds, Stream, cache_kernels, open_wgsl,
+};
 pub use profile::{Profile, Totals};
 pub use tensor::Tensor;
 pub use variant::Variant;

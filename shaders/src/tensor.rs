@@ -36,7 +36,7 @@ impl Tensor {
         write: impl FnOnce(&mut [u8]),
     ) -> Self {
         let mut tensor = Self::empty(device.host(), shape, dtype);
-        device.host().tally(|work| work.filled += tensor.byte_size() as f64);
+        device.host().tally(|work| work.bytes_loaded += tensor.byte_size() as f64);
         if !device.is_dry() {
             write(tensor.bytes_mut());
         }
@@ -44,7 +44,7 @@ impl Tensor {
     }
 
     pub fn from_values(device: &Device, shape: &[usize], dtype: DType, values: &[f32]) -> Self {
-        Self::from_bytes(device, shape, dtype, |bytes| dtype.narrow(values, bytes))
+        Self::from_bytes(device, shape, dtype, |bytes| dtype.encode(values, bytes))
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -121,9 +121,9 @@ impl Tensor {
 
     /// Copies this tensor to the host beside the kernels, none of which may have written to it
     /// since [`Device::join_streams`].
-    pub fn download_aside(&self) -> Self {
+    pub fn download_async(&self) -> Self {
         let mut copy = Self::empty(self.device().host(), &self.shape, self.dtype);
-        self.read_into(&mut copy, 0, Stream::Aside);
+        self.read_into(&mut copy, 0, Stream::Async);
         copy
     }
 
@@ -140,14 +140,14 @@ impl Tensor {
     /// The same from bytes that lie elsewhere, such as in a mapped file.
     pub fn fill_with(&mut self, bytes: &[u8], stream: Stream) {
         assert_eq!(bytes.len().next_multiple_of(self.dtype.size()), self.byte_size());
-        self.device().host().tally(|work| work.filled += bytes.len() as f64);
+        self.device().host().tally(|work| work.bytes_loaded += bytes.len() as f64);
         self.write(|| bytes, stream);
     }
 
     fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
         let (device, range) = (self.device(), self.byte_range(start));
         let _lap = self.count_transfer("copies to the host", stream);
-        device.tally(|work| work.waits += 1);
+        device.tally(|work| work.syncs += 1);
         match device.copier() {
             Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
             Engine::Gpu(card) => {
@@ -196,7 +196,7 @@ impl Tensor {
             return Cow::Borrowed(cast_slice(self.bytes()));
         }
         let mut values = vec![0.0; self.count()];
-        self.dtype.widen(self.bytes(), &mut values);
+        self.dtype.decode(self.bytes(), &mut values);
         Cow::Owned(values)
     }
 
@@ -207,7 +207,7 @@ impl Tensor {
         }
         let mut values = self.values().into_owned();
         change(&mut values);
-        self.dtype.narrow(&values, self.bytes_mut());
+        self.dtype.encode(&values, self.bytes_mut());
     }
 
     /// Lets a CPU kernel add to elements that start as zeros.
@@ -258,8 +258,8 @@ impl Tensor {
 
     fn count_transfer(&self, name: &'static str, stream: Stream) -> Option<Lap> {
         self.device().tally(|work| match stream {
-            Stream::Main => work.moved += self.byte_size() as f64,
-            Stream::Aside => work.moved_aside += self.byte_size() as f64,
+            Stream::Main => work.bytes_copied += self.byte_size() as f64,
+            Stream::Async => work.bytes_copied_async += self.byte_size() as f64,
         });
         self.device().is_profiled().then(|| Lap::of_copy(self.device(), name, self.byte_size()))
     }

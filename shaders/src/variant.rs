@@ -2,14 +2,14 @@
 //! needs, and the self-check then runs each one.
 
 use crate::DType;
+use crate::matmul::Form;
 use crate::pointwise::Activation;
-use crate::product::Form;
 
 /// `lanes` are the values that a unit moves at a time. Kernels with one form for each precision
 /// are not listed, as the self-check always runs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Variant {
-    Product(Form),
+    Matmul(Form),
     Attention {
         dtype: DType,
         head_size: usize,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Attended, Attention, MASKED, Sizes};
+use super::{Attention, AttentionOutput, MASKED, Sizes};
 use crate::Tensor;
 use crate::cpu::gemm::{Panels, gemm};
 use crate::cpu::math::{exp, fold};
@@ -44,7 +44,7 @@ pub fn forward(attention: &Attention, out: &mut Tensor, log_sums: &mut Tensor) {
 
 pub fn backward(
     attention: &Attention,
-    attended: &Attended,
+    attended: &AttentionOutput,
     grad: &Tensor,
     gradients: &mut [Tensor; 3],
 ) {

@@ -30,7 +30,7 @@ pub struct Attention {
 
 /// The result, and all that the backward pass needs beside the inputs.
 #[derive(Clone)]
-pub struct Attended {
+pub struct AttentionOutput {
     pub out: Tensor,
     /// [B, H, queries]
     log_sums: Tensor,
@@ -57,7 +57,7 @@ impl Sizes {
 }
 
 impl Attention {
-    pub fn forward(&self) -> Attended {
+    pub fn forward(&self) -> AttentionOutput {
         let (sizes, device) = (self.sizes(), self.q.device());
         let mut out = self.q.empty_like();
         let mut log_sums =
@@ -68,11 +68,11 @@ impl Attention {
             Engine::Gpu(card) => gpu::forward(card, self, &out, &log_sums),
             Engine::Idle => {}
         }
-        Attended { out, log_sums }
+        AttentionOutput { out, log_sums }
     }
 
     /// The gradients of `q`, `k` and `v`, from `grad`, that of the result.
-    pub fn backward(&self, attended: &Attended, grad: &Tensor) -> [Tensor; 3] {
+    pub fn backward(&self, attended: &AttentionOutput, grad: &Tensor) -> [Tensor; 3] {
         assert!(grad.shape() == self.q.shape() && grad.dtype() == self.q.dtype());
         let device = self.q.device();
         let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
@@ -104,8 +104,8 @@ impl Attention {
             biased,
             backward,
         });
-        let products = if backward { 5 } else { 2 };
-        device.tally(|work| work.attention_flops += (products * sizes.flops()) as f64);
+        let matmuls = if backward { 5 } else { 2 };
+        device.tally(|work| work.attention_flops += (matmuls * sizes.flops()) as f64);
     }
 
     fn sizes(&self) -> Sizes {

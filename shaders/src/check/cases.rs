@@ -4,12 +4,12 @@ use burn::tensor::{Gradients, Tensor as Plain};
 
 use super::trial::{Fault, Trial};
 use crate::attention::{self, Attention};
-use crate::dropout::Thinning;
+use crate::dropout::LoraDropout;
+use crate::matmul::{self, Convolution, Matmul, Matrix};
 use crate::norm::token::TokenNorm;
 use crate::norm::{self, GroupNorm, Moments};
-use crate::packed::{self, Format};
 use crate::pointwise::{self, Activation};
-use crate::product::{self, Convolution, Matrix, Product};
+use crate::quant::{self, Format};
 use crate::{DType, Tensor, layout, scaling};
 
 #[derive(Clone, Copy, Debug)]
@@ -57,20 +57,21 @@ impl Trial<'_> {
             + plain_bias
             + plain_earlier;
 
-        let product = Product::new(Matrix::of(&x), Matrix::of(&weight).t())
-            .plus(Some((&hidden, Matrix::of(&up).t())))
-            .biased(Some(&bias))
-            .onto(Some(&earlier));
+        let matmul = Matmul::new(Matrix::of(&x), Matrix::of(&weight).t())
+            .with_lora(Some((&hidden, Matrix::of(&up).t())))
+            .with_bias(Some(&bias))
+            .with_addend(Some(&earlier));
         let (grad, gradients) =
-            self.forward("matmul", &product.compute(&[rows, outputs], self.dtype), plain)?;
-        let (product, plain) =
-            (Product::new(Matrix::of(&grad), Matrix::of(&weight)), plain_x.grad(&gradients));
+            self.forward("matmul", &matmul.compute(&[rows, outputs], self.dtype), plain)?;
+        let (matmul, plain) =
+            (Matmul::new(Matrix::of(&grad), Matrix::of(&weight)), plain_x.grad(&gradients));
         self.compare(
             "matmul's input gradient",
-            &product.compute(x.shape(), self.dtype),
+            &matmul.compute(x.shape(), self.dtype),
             plain.clone(),
         )?;
-        let ours = product.plus(Some((&hidden, Matrix::of(&down)))).compute(x.shape(), self.dtype);
+        let ours =
+            matmul.with_lora(Some((&hidden, Matrix::of(&down)))).compute(x.shape(), self.dtype);
         let plain = plain.map(|plain| plain + plain_hidden.matmul(plain_down).inner());
         self.compare("an adapted matmul's input gradient", &ours, plain)
     }
@@ -91,20 +92,20 @@ impl Trial<'_> {
             Matrix::within(&flat, rank * inputs, outputs, rank),
         );
         let hidden =
-            Product::new(Matrix::of(&x), down.t()).scaled(0.5).compute(&[rows, rank], DType::F32);
-        Product::new(Matrix::of(&hidden), up.t()).add_to(&mut y, 0);
+            Matmul::new(Matrix::of(&x), down.t()).scaled(0.5).compute(&[rows, rank], DType::F32);
+        Matmul::new(Matrix::of(&hidden), up.t()).add_to(&mut y, 0);
         let (grad, gradients) = self.forward("an adapter", &y, plain)?;
 
         let pulled =
-            Product::new(Matrix::of(&grad), up).scaled(0.5).compute(&[rows, rank], DType::F32);
+            Matmul::new(Matrix::of(&grad), up).scaled(0.5).compute(&[rows, rank], DType::F32);
         let mut of_flat = pointwise::zeros(self.device, flat.shape(), DType::F32);
         let both = [
-            (Product::new(Matrix::of(&pulled).t(), Matrix::of(&x)), 0),
-            (Product::new(Matrix::of(&grad).t(), Matrix::of(&hidden)), rank * inputs),
+            (Matmul::new(Matrix::of(&pulled).t(), Matrix::of(&x)), 0),
+            (Matmul::new(Matrix::of(&grad).t(), Matrix::of(&hidden)), rank * inputs),
         ];
-        product::add_each(&both, &mut of_flat);
+        matmul::add_each(&both, &mut of_flat);
         self.compare("an adapter's gradient", &of_flat, plain_flat.grad(&gradients))?;
-        let of_x = Product::new(Matrix::of(&pulled), down).compute(x.shape(), self.dtype);
+        let of_x = Matmul::new(Matrix::of(&pulled), down).compute(x.shape(), self.dtype);
         self.compare("an adapter's input gradient", &of_x, plain_x.grad(&gradients))
     }
 
@@ -119,21 +120,21 @@ impl Trial<'_> {
         let (weight, plain_weight) =
             self.input_as([shape.size * shape.size, outputs, inputs], weights);
         let (bias, plain_bias) = self.input_as([outputs], DType::F32);
-        let plain = product::reference::convolution(
+        let plain = matmul::reference::convolution(
             plain_x.clone(),
             plain_weight.clone(),
             plain_bias,
             shape,
         );
 
-        let ours = Product::convolution(&x, &weight, shape)
-            .biased(Some(&bias))
+        let ours = Matmul::convolution(&x, &weight, shape)
+            .with_bias(Some(&bias))
             .compute(&plain.dims(), self.dtype);
         let (grad, gradients) = self.forward("convolution", &ours, plain)?;
-        let ours = Product::input_gradient(&grad, &weight, shape).compute(x.shape(), self.dtype);
+        let ours = Matmul::input_gradient(&grad, &weight, shape).compute(x.shape(), self.dtype);
         self.compare("convolution's input gradient", &ours, plain_x.grad(&gradients))?;
-        let unfolded = product::unfold(&grad, shape);
-        let ours = Product::new(Matrix::of(&unfolded).t(), Matrix::of(&x))
+        let unfolded = matmul::unfold(&grad, shape);
+        let ours = Matmul::new(Matrix::of(&unfolded).t(), Matrix::of(&x))
             .compute(weight.shape(), DType::F32);
         self.compare("convolution's weight gradient", &ours, plain_weight.grad(&gradients))
     }
@@ -196,12 +197,12 @@ impl Trial<'_> {
     pub fn loss(&self, [batch, width]: [usize; 2]) -> Result<(), Fault> {
         let (x, plain_x) = self.input([batch, width, 1]);
         let (roots, plain_roots) = self.input_as([batch, width, 3], DType::F32);
-        let aims = scaling::multiply(&roots, &roots, DType::F32);
+        let targets = scaling::multiply(&roots, &roots, DType::F32);
         let plain_aims = [0, 1, 2].map(|part| plain_roots.clone().narrow(2, part, 1).square());
         let gradients = pointwise::reference::loss(plain_x.clone(), plain_aims).sum().backward();
         self.compare(
             "the loss's gradient",
-            &pointwise::loss_gradient(&x, &aims),
+            &pointwise::loss_gradient(&x, &targets),
             plain_x.grad(&gradients),
         )
     }
@@ -216,7 +217,7 @@ impl Trial<'_> {
                 DType::F32,
                 &vec![1.0; 2 * tokens * rank],
             );
-            Thinning {
+            LoraDropout {
                 seeds: &seeds,
                 module: 9,
                 rates: [0.3, 0.2, 0.1],
@@ -290,18 +291,18 @@ impl Trial<'_> {
             &scaling::sum_rows(&x, None, batch),
             Some(plain_x.clone().sum_dim(1)),
         )?;
-        let ours = scaling::inverse_root(&scaling::sum_rows(&x, Some(&x), 1));
+        let ours = scaling::rsqrt(&scaling::sum_rows(&x, Some(&x), 1));
         let squares = (plain_x.clone() * plain_x).sum_dim(0).sum_dim(1);
         self.compare("an inverse root", &ours, Some(squares.sqrt().recip()))?;
 
         let (x, plain_x) = self.input([batch, tokens, 4 * width]);
         let (turns, plain_turns) = self.input_as([tokens, 2 * width], DType::F32);
-        let plain = scaling::reference::rotate(plain_x.clone(), plain_turns);
+        let plain = scaling::reference::apply_rope(plain_x.clone(), plain_turns);
         let (grad, gradients) =
-            self.forward("rotation", &scaling::rotate(&x, &turns, false), plain)?;
+            self.forward("rotation", &scaling::apply_rope(&x, &turns, false), plain)?;
         self.compare(
             "rotation's gradient",
-            &scaling::rotate(&grad, &turns, true),
+            &scaling::apply_rope(&grad, &turns, true),
             plain_x.grad(&gradients),
         )
     }
@@ -312,7 +313,7 @@ impl Trial<'_> {
         let (mut bytes, mut values) = (Vec::new(), Vec::new());
         while values.len() < 1024 {
             let (block, mut own) = (self.bytes(size), vec![0.0; count]);
-            format.widen(&block, 0.5, &mut own);
+            format.decode(&block, 0.5, &mut own);
             // Blocks of like size, so that no large one hides the others' errors.
             if own.iter().all(|value| value.abs() < 8.0)
                 && own.iter().any(|value| value.abs() > 0.1)
@@ -324,7 +325,8 @@ impl Trial<'_> {
         let words = Tensor::from_bytes(self.device, &[bytes.len() / 4], DType::F32, |words| {
             words.copy_from_slice(&bytes)
         });
-        let ours = packed::unpack(&words, format, 0.5, count, &[values.len() - count], self.dtype);
+        let ours =
+            quant::dequantize(&words, format, 0.5, count, &[values.len() - count], self.dtype);
         self.compare_values("unpacking", &ours, &values[count..])
     }
 
@@ -332,8 +334,8 @@ impl Trial<'_> {
         let (x, plain_x) = self.input(shape);
         let (y, plain_y) = self.input([shape[0], shape[1], shape[2], 3]);
         let mut joined = Tensor::empty(self.device, &x.shape_with_width(shape[3] + 3), self.dtype);
-        layout::place(&mut joined, 3, 0, &x);
-        layout::place(&mut joined, 3, shape[3], &y);
+        layout::slice_assign(&mut joined, 3, 0, &x);
+        layout::slice_assign(&mut joined, 3, shape[3], &y);
         self.compare(
             "joining",
             &joined,
@@ -346,11 +348,12 @@ impl Trial<'_> {
         )?;
 
         let size = [2 * shape[1] - 1, 2 * shape[2]];
-        let plain = layout::reference::enlarge(plain_x.clone(), size);
-        let (grad, gradients) = self.forward("enlarging", &layout::enlarge(&x, size), plain)?;
+        let plain = layout::reference::upsample_nearest(plain_x.clone(), size);
+        let (grad, gradients) =
+            self.forward("enlarging", &layout::upsample_nearest(&x, size), plain)?;
         self.compare(
             "enlarging's gradient",
-            &layout::enlarge_gradient(&grad),
+            &layout::upsample_nearest_gradient(&grad),
             plain_x.grad(&gradients),
         )
     }

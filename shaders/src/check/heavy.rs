@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use crate::attention::Attention;
-use crate::product::{self, Convolution, Matrix, Product};
+use crate::matmul::{self, Convolution, Matmul, Matrix};
 use crate::{DType, Device, Tensor, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,11 +51,11 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
                 let (x, weight, grad) =
                     (new(&[rows, inputs]), new(&[outputs, inputs]), new(&[rows, outputs]));
                 let bias = Tensor::empty(device, &[outputs], DType::F32);
-                Product::new(Matrix::of(&x), Matrix::of(&weight).t())
-                    .biased(Some(&bias))
+                Matmul::new(Matrix::of(&x), Matrix::of(&weight).t())
+                    .with_bias(Some(&bias))
                     .compute(grad.shape(), dtype);
-                Product::new(Matrix::of(&grad), Matrix::of(&weight)).compute(x.shape(), dtype);
-                Product::new(Matrix::of(&grad).t(), Matrix::of(&x))
+                Matmul::new(Matrix::of(&grad), Matrix::of(&weight)).compute(x.shape(), dtype);
+                Matmul::new(Matrix::of(&grad).t(), Matrix::of(&x))
                     .compute(weight.shape(), DType::F32);
             }
         }
@@ -70,8 +70,8 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
                     output: sides,
                 };
                 let (x, weight) = (new(&[1, side, side, channels]), new(&[9, channels, channels]));
-                Product::convolution(&x, &weight, shape).compute(x.shape(), dtype);
-                Product::input_gradient(&x, &weight, shape).compute(x.shape(), dtype);
+                Matmul::convolution(&x, &weight, shape).compute(x.shape(), dtype);
+                Matmul::input_gradient(&x, &weight, shape).compute(x.shape(), dtype);
             }
         }
         Group::Narrow => {
@@ -80,14 +80,13 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
                     (new(&[rows, width]), Tensor::empty(device, &[32 * width], DType::F32));
                 let (down, up) =
                     (Matrix::within(&flat, 0, 16, width), Matrix::within(&flat, 0, width, 16));
-                let hidden =
-                    Product::new(Matrix::of(&x), down.t()).compute(&[rows, 16], DType::F32);
-                Product::new(Matrix::of(&x), up).compute(&[rows, 16], DType::F32);
+                let hidden = Matmul::new(Matrix::of(&x), down.t()).compute(&[rows, 16], DType::F32);
+                Matmul::new(Matrix::of(&x), up).compute(&[rows, 16], DType::F32);
                 let gradients = [
-                    (Product::new(Matrix::of(&hidden).t(), Matrix::of(&x)), 0),
-                    (Product::new(Matrix::of(&x).t(), Matrix::of(&hidden)), 16 * width),
+                    (Matmul::new(Matrix::of(&hidden).t(), Matrix::of(&x)), 0),
+                    (Matmul::new(Matrix::of(&x).t(), Matrix::of(&hidden)), 16 * width),
                 ];
-                product::add_each(&gradients, &mut flat);
+                matmul::add_each(&gradients, &mut flat);
             }
         }
         Group::Attention(head_size) => {

@@ -17,14 +17,14 @@ mod variants;
 use std::fmt;
 
 use self::cases::AttentionCase;
-pub use self::streams::prove_arena;
+pub use self::streams::verify_arena;
 pub use self::trial::Fault;
 use self::trial::Trial;
 pub use self::tuning::{Tuning, tune};
 pub use self::variants::{path_of, verify_variants};
-use crate::packed::Format;
-use crate::product::Convolution;
-use crate::{DType, Device, Path, Tensor, pointwise};
+use crate::matmul::Convolution;
+use crate::quant::Format;
+use crate::{DType, Device, FastPath, Tensor, pointwise};
 
 /// The self-check never needs more of a device's memory than this. Given more, it also tries its
 /// heavy kernels at larger sizes.
@@ -42,13 +42,14 @@ pub struct Needs {
     /// The formats that weights are unpacked from.
     pub formats: Vec<Format>,
     /// The faster paths to try, where the card has them.
-    pub paths: Vec<Path>,
+    pub paths: Vec<FastPath>,
 }
 
 impl Needs {
     /// Those of its paths that `device` has.
-    pub fn offered(&self, device: &Device) -> Vec<Path> {
-        let has = |path: &Path| device.card().is_some_and(|card| card.offers(*path, self.dtype));
+    pub fn offered(&self, device: &Device) -> Vec<FastPath> {
+        let has =
+            |path: &FastPath| device.card().is_some_and(|card| card.offers(*path, self.dtype));
         self.paths.iter().copied().filter(has).collect()
     }
 }
@@ -56,7 +57,7 @@ impl Needs {
 /// A faster path that failed, and that the plain one replaces.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rejected {
-    pub path: Path,
+    pub path: FastPath,
     pub fault: Fault,
 }
 
@@ -71,7 +72,7 @@ impl fmt::Display for Rejected {
 /// An error means that the device is not to be trusted. `tick` is called after each kernel.
 pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rejected>, Fault> {
     let trial = || Trial::new(device, needs.dtype, 0).ticking(tick);
-    check_products(&trial(), needs.weights)?;
+    check_matmuls(&trial(), needs.weights)?;
     trial().convolution(1, [3, 132], CONVOLUTION, needs.weights)?;
     check_adapters(&trial())?;
     check_attention(&trial())?;
@@ -85,7 +86,7 @@ pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rej
 /// Turns on a path that the card offers, or bars it if it is wrong.
 pub fn verify_path(
     device: &Device,
-    path: Path,
+    path: FastPath,
     dtype: DType,
     weights: DType,
     tick: &dyn Fn(),
@@ -94,7 +95,7 @@ pub fn verify_path(
     // The driver chooses the width of a plane without saying which. Laid out for a narrower one, a
     // kernel leaves sums undone, so the first width that passes is the driver's.
     let mut widths = card.plane_widths();
-    widths.drain(..if Path::UNITS.contains(&path) { 0 } else { widths.len() - 1 });
+    widths.drain(..if FastPath::UNITS.contains(&path) { 0 } else { widths.len() - 1 });
     let mut result = Ok(());
     for width in widths {
         card.set(path, Some(width));
@@ -102,7 +103,7 @@ pub fn verify_path(
         // results of the one before.
         let seed = 1000 * width as u64 + path as u64;
         result = check_path(path, &Trial::new(device, dtype, seed).ticking(tick), weights);
-        if result.is_ok() && !card.is_hollow() {
+        if result.is_ok() && !card.is_compile_only() {
             break;
         }
         // A kernel that did not compile spoils only its own results.
@@ -125,8 +126,8 @@ pub fn verify_whole(
 ) -> Result<Vec<Rejected>, Fault> {
     let mut rejected = Vec::new();
     while let Err(fault) = step() {
-        let uses = |path: &Path| device.card().is_some_and(|card| card.uses(*path));
-        let Some(path) = [Path::Narrow].into_iter().chain(Path::UNITS).rfind(uses) else {
+        let uses = |path: &FastPath| device.card().is_some_and(|card| card.uses(*path));
+        let Some(path) = [FastPath::Narrow].into_iter().chain(FastPath::UNITS).rfind(uses) else {
             return Err(fault);
         };
         rejected.push(reject(device, path, fault));
@@ -135,24 +136,24 @@ pub fn verify_whole(
 }
 
 /// Bars a path, and lets the device go on without it.
-fn reject(device: &Device, path: Path, fault: Fault) -> Rejected {
+fn reject(device: &Device, path: FastPath, fault: Fault) -> Rejected {
     device.card().expect("only a GPU has faster paths").bar(path);
     device.forgive();
     Rejected { path, fault }
 }
 
-fn check_path(path: Path, trial: &Trial, weights: DType) -> Result<(), Fault> {
+fn check_path(path: FastPath, trial: &Trial, weights: DType) -> Result<(), Fault> {
     match path {
-        Path::Narrow => check_adapters(trial),
-        Path::ProductUnits => check_products(trial, weights),
-        Path::AttentionUnits | Path::TunedAttention => check_attention(trial),
-        Path::TunedProducts => {
+        FastPath::Narrow => check_adapters(trial),
+        FastPath::MatmulUnits => check_matmuls(trial, weights),
+        FastPath::AttentionUnits | FastPath::TunedAttention => check_attention(trial),
+        FastPath::TunedMatmul => {
             trial.linear([133, 72, 136], trial.dtype)?;
             trial.convolution(3, [40, 48], CONVOLUTION, trial.dtype)
         }
-        Path::Cublas => variants::check_large_product(trial),
-        Path::Overlap => trial.overlap(),
-        Path::Replay => trial.replay(),
+        FastPath::Cublas => variants::check_large_matmul(trial),
+        FastPath::Overlap => trial.overlap(),
+        FastPath::Replay => trial.replay(),
     }
 }
 
@@ -170,7 +171,7 @@ fn check_attention(trial: &Trial) -> Result<(), Fault> {
 }
 
 /// At sizes that no tuned kernel takes.
-fn check_products(trial: &Trial, weights: DType) -> Result<(), Fault> {
+fn check_matmuls(trial: &Trial, weights: DType) -> Result<(), Fault> {
     trial.linear([133, 44, 132], weights)?;
     trial.convolution(3, [36, 44], CONVOLUTION, weights)
 }

@@ -2,22 +2,23 @@
 
 use super::trial::{Fault, Trial};
 use crate::optimizer::{
-    self, Adafactor, AdamW, Lion, Prodigy, Recipe, Rule, Shape, State, Step, Weights, eight_bit,
+    self, Adafactor, AdamW, Algorithm, Lion, OptimizerSpec, ParamBuffer, Prodigy, Shape, State,
+    Step, eight_bit,
 };
 use crate::{DType, Device, Tensor, pointwise, scaling};
 
-const ADAMW: AdamW = AdamW { betas: [0.8, 0.9], epsilon: 0.1, decay: 0.2 };
+const ADAMW: AdamW = AdamW { betas: [0.8, 0.9], epsilon: 0.1, weight_decay: 0.2 };
 
 const ADAFACTOR: Adafactor = Adafactor {
     beta1: None,
     epsilon: 1e-30,
-    decay: 0.2,
+    weight_decay: 0.2,
     relative_step: false,
     scale_parameter: false,
     warmup_init: false,
     clip_threshold: 4.0,
     decay_rate: -0.8,
-    least_scale: 0.1,
+    min_scale: 0.1,
 };
 
 /// Its d is large and grows at the second step, so that an error in any list or sum shows.
@@ -25,7 +26,7 @@ const PRODIGY: Prodigy = Prodigy {
     betas: [0.8, 0.9],
     beta3: Some(0.7),
     epsilon: 0.1,
-    decay: 0.2,
+    weight_decay: 0.2,
     decouple: true,
     use_bias_correction: false,
     safeguard_warmup: false,
@@ -34,14 +35,14 @@ const PRODIGY: Prodigy = Prodigy {
     growth_rate: None,
 };
 
-const RULES: [(&str, Rule); 7] = [
-    ("AdamW", Rule::AdamW(ADAMW)),
-    ("8-bit AdamW", Rule::AdamW8bit(ADAMW)),
-    ("Lion", Rule::Lion(Lion { betas: [0.8, 0.9], decay: 0.2 })),
-    ("Adafactor", Rule::Adafactor(ADAFACTOR)),
+const ALGORITHMS: [(&str, Algorithm); 7] = [
+    ("AdamW", Algorithm::AdamW(ADAMW)),
+    ("8-bit AdamW", Algorithm::AdamW8bit(ADAMW)),
+    ("Lion", Algorithm::Lion(Lion { betas: [0.8, 0.9], weight_decay: 0.2 })),
+    ("Adafactor", Algorithm::Adafactor(ADAFACTOR)),
     (
         "Adafactor",
-        Rule::Adafactor(Adafactor {
+        Algorithm::Adafactor(Adafactor {
             beta1: Some(0.6),
             epsilon: 0.01,
             scale_parameter: true,
@@ -49,15 +50,15 @@ const RULES: [(&str, Rule); 7] = [
             ..ADAFACTOR
         }),
     ),
-    ("Prodigy", Rule::Prodigy(PRODIGY)),
-    ("Prodigy", Rule::Prodigy(Prodigy { decouple: false, ..PRODIGY })),
+    ("Prodigy", Algorithm::Prodigy(PRODIGY)),
+    ("Prodigy", Algorithm::Prodigy(Prodigy { decouple: false, ..PRODIGY })),
 ];
 
 /// So many values at the end have a gradient of zeros, as every down matrix has at the first step.
 /// A driver that reorders a quotient may then divide zero by zero.
 const IDLE: usize = 4096;
 
-const FACTOR: f32 = 0.5;
+const GRAD_SCALE: f32 = 0.5;
 /// The first tensor has the first rate, and the others the second.
 const RATES: [f32; 2] = [0.3, 0.2];
 
@@ -72,43 +73,47 @@ impl Trial<'_> {
         let shapes =
             [(1, 1, len), (1, 3, 1403), (1, 830, 5), (70, 3, 3), (9, 1, 1), (1, 16, IDLE / 16)]
                 .map(|(groups, rows, columns)| Shape { groups, rows, columns });
-        RULES.into_iter().try_for_each(|(name, rule)| {
-            self.second_step(name, &Recipe { rule, average: Some(0.7), shapes: shapes.into() })
+        ALGORITHMS.into_iter().try_for_each(|(name, algorithm)| {
+            self.second_step(
+                name,
+                &OptimizerSpec { algorithm, ema_decay: Some(0.7), shapes: shapes.into() },
+            )
         })
     }
 
     fn gradient_norm(&self, len: usize) -> Result<(), Fault> {
         let name = "a gradient's norm";
-        let mut sums = pointwise::zeros(self.device, &[optimizer::PARTS], DType::F32);
+        let mut sums = pointwise::zeros(self.device, &[optimizer::PARTIAL_SUMS], DType::F32);
         let mut squares = 0.0;
         for _ in 0..2 {
             let gradient = self.random_list(name, len)?;
-            optimizer::add_squares(&list_on(self.device, &gradient), FACTOR, &mut sums);
-            squares += gradient.iter().map(|value| f64::from(FACTOR * value).powi(2)).sum::<f64>();
+            optimizer::add_squares(&list_on(self.device, &gradient), GRAD_SCALE, &mut sums);
+            squares +=
+                gradient.iter().map(|value| f64::from(GRAD_SCALE * value).powi(2)).sum::<f64>();
         }
-        let total = scaling::sum_rows(&sums.reshape(&[optimizer::PARTS, 1]), None, 1);
+        let total = scaling::sum_rows(&sums.reshape(&[optimizer::PARTIAL_SUMS, 1]), None, 1);
         self.compare_values(name, &total, &[squares as f32])
     }
 
     /// The twin takes the first step alone, so that both start from the very same bytes.
-    fn second_step(&self, name: &'static str, recipe: &Recipe) -> Result<(), Fault> {
+    fn second_step(&self, name: &'static str, spec: &OptimizerSpec) -> Result<(), Fault> {
         let host = self.device.host();
-        let count = recipe.shapes.iter().map(|shape| shape.count()).sum();
-        let fresh = first_lists(recipe, self.random_list(name, count)?);
+        let count = spec.shapes.iter().map(|shape| shape.count()).sum();
+        let fresh = first_lists(spec, self.random_list(name, count)?);
         let next_gradient =
             || Ok([self.random_list(name, count - IDLE)?, vec![0.0; IDLE]].concat());
-        let before = step(name, host, recipe, 1, fresh, &next_gradient()?)?;
+        let before = step(name, host, spec, 1, fresh, &next_gradient()?)?;
         let gradient = next_gradient()?;
-        let mut ours = step(name, self.device, recipe, 2, before.clone(), &gradient)?;
-        let mut plain = step(name, host, recipe, 2, before.clone(), &gradient)?;
+        let mut ours = step(name, self.device, spec, 2, before.clone(), &gradient)?;
+        let mut plain = step(name, host, spec, 2, before.clone(), &gradient)?;
         for [_, first, second, extra, _] in [&mut ours, &mut plain] {
-            match recipe.rule {
-                Rule::AdamW8bit(adamw) => {
-                    let exact = unrounded(adamw, &recipe.shapes, &before, &gradient);
-                    let stored = unpacked(&recipe.shapes, [first, second]);
+            match spec.algorithm {
+                Algorithm::AdamW8bit(adamw) => {
+                    let exact = unrounded(adamw, &spec.shapes, &before, &gradient);
+                    let stored = unpacked(&spec.shapes, [first, second]);
                     [*first, *second] = [0, 1].map(|which| gaps(&stored[which], &exact[which]));
                 }
-                Rule::Prodigy(_) => narrow_estimate(extra, count),
+                Algorithm::Prodigy(_) => narrow_estimate(extra, count),
                 _ => {}
             }
         }
@@ -132,14 +137,14 @@ fn list_on(device: &Device, list: &[f32]) -> Tensor {
     Tensor::from_values(device, &[list.len()], DType::F32, list)
 }
 
-fn first_lists(recipe: &Recipe, values: Vec<f32>) -> Lists {
+fn first_lists(spec: &OptimizerSpec, values: Vec<f32>) -> Lists {
     let [first, second] = [0, 1].map(|which| {
-        vec![0.0; recipe.shapes.iter().map(|shape| recipe.rule.moments(*shape)[which]).sum()]
+        vec![0.0; spec.shapes.iter().map(|shape| spec.algorithm.moments(*shape)[which]).sum()]
     });
     let mut extra = Vec::new();
-    if let Rule::Prodigy(prodigy) = recipe.rule {
+    if let Algorithm::Prodigy(prodigy) = spec.algorithm {
         extra.resize(Prodigy::extra_len(values.len()), 0.0);
-        prodigy.begin(&values, &mut extra);
+        prodigy.init(&values, &mut extra);
     }
     [values.clone(), first, second, extra, values]
 }
@@ -148,20 +153,20 @@ fn first_lists(recipe: &Recipe, values: Vec<f32>) -> Lists {
 fn step(
     kernel: &'static str,
     device: &Device,
-    recipe: &Recipe,
+    spec: &OptimizerSpec,
     number: usize,
     mut lists: Lists,
     gradient: &[f32],
 ) -> Result<Lists, Fault> {
     let failed = |error| Fault::Failed { kernel, error };
     let [values, stored @ ..] = &mut lists;
-    let (bank, border) = (0..values.len(), recipe.shapes[0].count());
-    let rates = [(0..border, RATES[0]), (border..bank.end, RATES[1])];
+    let (buffer, border) = (0..values.len(), spec.shapes[0].count());
+    let rates = [(0..border, RATES[0]), (border..buffer.end, RATES[1])];
     let sent = stored.each_ref().map(Vec::as_slice);
-    let mut state = State::place(device, recipe, &[bank], Some(sent));
+    let mut state = State::upload(device, spec, &[buffer], Some(sent));
     let (mut on_device, gradient) = (list_on(device, values), list_on(device, gradient));
-    let weights = Weights { values: &mut on_device, gradient: &gradient };
-    state.step(&mut [weights], number, FACTOR, &rates).map_err(failed)?;
+    let weights = ParamBuffer { values: &mut on_device, gradient: &gradient };
+    state.step(&mut [weights], number, GRAD_SCALE, &rates).map_err(failed)?;
     *values = on_device.read().map_err(failed)?;
     state.read_into(stored.each_mut().map(Vec::as_mut_slice)).map_err(failed)?;
     Ok(lists)
@@ -183,7 +188,7 @@ fn unpacked(shapes: &[Shape], stored: [&[f32]; 2]) -> [Vec<f32>; 2] {
 fn unrounded(adamw: AdamW, shapes: &[Shape], before: &Lists, gradient: &[f32]) -> [Vec<f32>; 2] {
     let [values, first, second, ..] = before;
     let [mut first, mut second] = unpacked(shapes, [first, second]);
-    let step = Step { number: 2, rate: 0.0, factor: FACTOR };
+    let step = Step { number: 2, learning_rate: 0.0, grad_scale: GRAD_SCALE };
     adamw.apply_on_host(step, [&mut values.clone(), &mut first, &mut second], gradient);
     [first, second]
 }

@@ -2,15 +2,15 @@
 
 use super::trial::{Fault, Trial};
 use crate::arena::ALIGNMENT;
-use crate::product::{Matrix, Product};
-use crate::{DType, Device, DeviceError, Replays, Stream, Tensor, pointwise};
+use crate::matmul::{Matmul, Matrix};
+use crate::{DType, Device, DeviceError, GraphCache, Stream, Tensor, pointwise};
 
 /// Proves that tensors at both ends of each of the arena's buffers have all their bytes and no
 /// other's. The arena's size differs from run to run, so no pass of this is remembered.
 ///
 /// The device holds no tensors yet.
-pub fn prove_arena(device: &Device) -> Result<(), Fault> {
-    let Some(card) = device.card().filter(|card| !card.is_hollow()) else { return Ok(()) };
+pub fn verify_arena(device: &Device) -> Result<(), Fault> {
+    let Some(card) = device.card().filter(|card| !card.is_compile_only()) else { return Ok(()) };
     let (kernel, slab, reserved) = ("the arena", card.largest_buffer(), device.reserved());
     let (mut tensors, words) = (Vec::new(), ALIGNMENT as usize / 4);
     for start in (0..reserved).step_by(slab as usize) {
@@ -42,7 +42,7 @@ impl Trial<'_> {
     /// Work that is seen, recorded and then replayed twice, each time on new values. A copy in its
     /// middle cuts it into two graphs.
     pub fn replay(&self) -> Result<(), Fault> {
-        let replays = Replays::default();
+        let replays = GraphCache::default();
         let mut sums =
             [self.device, self.device.host()].map(|own| pointwise::zeros(own, &[9, 9], DType::F32));
         for _ in 0..4 {
@@ -50,7 +50,7 @@ impl Trial<'_> {
             let work = |x: &Tensor, sum: &mut Tensor| {
                 let doubled = pointwise::add(x, x);
                 let y = y.to(x.device());
-                Product::new(Matrix::of(&doubled), Matrix::of(&y).t()).add_to(sum, 0);
+                Matmul::new(Matrix::of(&doubled), Matrix::of(&y).t()).add_to(sum, 0);
                 pointwise::add(&doubled, &y)
             };
             let ([ours, plain], there) = (&mut sums, x.to(self.device));
@@ -68,10 +68,10 @@ impl Trial<'_> {
             self.device.join_streams();
             let mut ahead = slot.empty_like();
             let out = pointwise::add(&slot, &slot);
-            ahead.fill_from(next, Stream::Aside);
+            ahead.fill_from(next, Stream::Async);
             slot = ahead;
             self.device.join_streams();
-            let back = out.download_aside();
+            let back = out.download_async();
             self.device.status().map_err(|error| Fault::Failed { kernel: "a copy", error })?;
             self.compare_values(
                 "a copy beside the kernels",

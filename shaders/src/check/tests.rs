@@ -62,7 +62,7 @@ pub fn cards() -> impl Iterator<Item = Card> {
 fn devices() -> Vec<Device> {
     // The second of two has the adapters' kernel, and the first its fallback.
     let gpus: Vec<_> = cards().map(|card| open(card, 32 << 20)).collect();
-    gpus.last().and_then(Device::card).into_iter().for_each(|card| card.turn_on(Path::Narrow));
+    gpus.last().and_then(Device::card).into_iter().for_each(|card| card.turn_on(FastPath::Narrow));
     gpus.into_iter().chain([Device::cpu()]).collect()
 }
 
@@ -91,7 +91,7 @@ fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Resu
     }
 }
 
-fn needs(dtype: DType, paths: &[Path]) -> Needs {
+fn needs(dtype: DType, paths: &[FastPath]) -> Needs {
     Needs { dtype, weights: dtype, formats: vec![], paths: paths.into() }
 }
 
@@ -199,9 +199,11 @@ fn attention_follows_scores_that_outgrow_their_headroom() {
 #[test]
 fn work_that_repeats_is_replayed_as_one_launch() {
     for device in cards().map(|card| open(card, MEMORY)) {
-        device.card().unwrap().turn_on(Path::Replay);
-        let (replays, x) =
-            (crate::Replays::default(), Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]));
+        device.card().unwrap().turn_on(FastPath::Replay);
+        let (replays, x) = (
+            crate::GraphCache::default(),
+            Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]),
+        );
         let launches = [(); 4].map(|()| {
             let out = replays.run(&device, vec![x.clone()], || {
                 (0..5).fold(x.clone(), |x, _| pointwise::add(&x, &x))
@@ -240,7 +242,7 @@ fn attention_memory_grows_linearly() {
 }
 
 #[test]
-fn products_match_on_ragged_sizes() {
+fn matmuls_match_on_ragged_sizes() {
     on_every_device([1..700usize, 1..700usize, 1..400usize], |trial, sizes| {
         trial.linear(sizes, DType::F32)
     });
@@ -338,7 +340,7 @@ fn the_self_check_passes_in_every_type_within_its_memory() {
             } else {
                 dtype
             };
-            let paths = [Path::Narrow, Path::Cublas, Path::Overlap, Path::Replay];
+            let paths = [FastPath::Narrow, FastPath::Cublas, FastPath::Overlap, FastPath::Replay];
             let needs = Needs { weights, formats: Format::ALL.into(), ..needs(dtype, &paths) };
             assert_eq!(verify(&device, &needs, &|| ()), Ok(vec![]), "{dtype} on {}", name(&device));
         }
@@ -350,11 +352,13 @@ fn a_step_that_is_wrong_only_as_a_whole_loses_its_paths_and_then_its_device() {
     let fault = Fault::Wrong { kernel: "a step", error: 1.0, limit: 0.1 };
     for device in cards().map(|card| open(card, MEMORY)) {
         let card = device.card().unwrap();
-        [Path::ProductUnits, Path::AttentionUnits].into_iter().for_each(|path| card.turn_on(path));
-        let step = || if card.uses(Path::AttentionUnits) { Err(fault.clone()) } else { Ok(()) };
-        let rejected = Rejected { path: Path::AttentionUnits, fault: fault.clone() };
+        [FastPath::MatmulUnits, FastPath::AttentionUnits]
+            .into_iter()
+            .for_each(|path| card.turn_on(path));
+        let step = || if card.uses(FastPath::AttentionUnits) { Err(fault.clone()) } else { Ok(()) };
+        let rejected = Rejected { path: FastPath::AttentionUnits, fault: fault.clone() };
         assert_eq!(verify_whole(&device, &step), Ok(vec![rejected]));
-        assert_eq!(card.paths_in_use(), [Path::ProductUnits]);
+        assert_eq!(card.paths_in_use(), [FastPath::MatmulUnits]);
         assert_eq!(verify_whole(&device, &|| Err(fault.clone())), Err(fault.clone()));
     }
 }

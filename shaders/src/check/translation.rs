@@ -129,7 +129,7 @@ fn translator(
     let log = Arc::<Mutex<Log>>::default();
     let client =
         Client::init(id, Translator { utilities: utilities.into(), translate, log: log.clone() });
-    Some((Card::around(client, dtypes.into(), None).hollow(), log))
+    Some((Card::around(client, dtypes.into(), None).compile_only(), log))
 }
 
 /// The names of the kernels that the self-check launches on a card with these properties.
@@ -141,7 +141,8 @@ fn translate_all(
     let (card, log) = translator(translate, dtypes, 256, change)?;
     let device = tests::open(card, MEMORY);
     for dtype in dtypes.iter().copied() {
-        let (formats, paths) = (Format::ALL.into(), [&[Path::Narrow], &Path::UNITS[..]].concat());
+        let (formats, paths) =
+            (Format::ALL.into(), [&[FastPath::Narrow], &FastPath::UNITS[..]].concat());
         assert_eq!(
             verify(&device, &Needs { dtype, weights: dtype, formats, paths }, &|| ()),
             Ok(vec![])

@@ -81,7 +81,7 @@ impl<'a> Trial<'a> {
     ) -> Result<(), Fault> {
         let ours = ours.read().map_err(|error| Fault::Failed { kernel, error })?;
         (self.tick)();
-        if self.device.card().is_some_and(Card::is_hollow) {
+        if self.device.card().is_some_and(Card::is_compile_only) {
             return Ok(());
         }
         assert!(ours.len().is_multiple_of(plain.len()), "{kernel}");

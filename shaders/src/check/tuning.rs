@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::trial::{Fault, Trial};
 use super::{Rejected, reject};
 use crate::attention::Attention;
-use crate::product::{Matrix, Product};
-use crate::{DType, Device, Path, Speeds, Tensor, layout, pointwise};
+use crate::matmul::{Matmul, Matrix};
+use crate::{DType, Device, FastPath, Speeds, Tensor, layout, pointwise};
 
 /// The largest is a product of 4096 × 2048 × 2048, which has several tiles for each SM of any card.
 const SIDES: [usize; 5] = [128, 256, 512, 1024, 2048];
@@ -24,7 +24,7 @@ const PERIOD: usize = 61;
 pub struct Tuning {
     pub speeds: Speeds,
     /// Paths that are right, and no faster than their fallback.
-    pub slower: Vec<Path>,
+    pub slower: Vec<FastPath>,
 }
 
 /// Some work at one size: what it computes, what that should be, and its arithmetic.
@@ -59,15 +59,15 @@ impl Tuning {
 pub fn tune(
     device: &Device,
     dtype: DType,
-    kept: &[Path],
+    kept: &[FastPath],
     tick: &dyn Fn(),
 ) -> Result<(Tuning, Vec<Rejected>), Fault> {
     let (mut slower, mut rejected) = (Vec::new(), Vec::new());
     let trial = Trial::new(device, dtype, 200).ticking(tick);
     // The speeds of the portable kernel, and of the best.
-    let mut race = |paths: &[Path], load: fn(&Trial, usize) -> Load| {
+    let mut race = |paths: &[FastPath], load: fn(&Trial, usize) -> Load| {
         let card = device.card().filter(|_| dtype != DType::F32);
-        let on = |path: &Path| Some((card?, *path, card?.width_of(*path)?));
+        let on = |path: &FastPath| Some((card?, *path, card?.width_of(*path)?));
         let entrants: Vec<_> = paths.iter().filter_map(on).collect();
         entrants.iter().for_each(|(card, path, _)| card.set(*path, None));
         let portable = speed(&trial, load)?;
@@ -85,9 +85,9 @@ pub fn tune(
         }
         Ok([portable, best])
     };
-    let [portable, products] =
-        race(&[Path::ProductUnits, Path::TunedProducts, Path::Cublas], product)?;
-    let [_, attention] = race(&[Path::AttentionUnits, Path::TunedAttention], attention)?;
+    let [portable, matmul] =
+        race(&[FastPath::MatmulUnits, FastPath::TunedMatmul, FastPath::Cublas], matmul)?;
+    let [_, attention] = race(&[FastPath::AttentionUnits, FastPath::TunedAttention], attention)?;
 
     let side = Tuning::largest_side(device, dtype);
     let values = repeated(&trial.random(&[1, side], dtype), 3 * side);
@@ -102,7 +102,7 @@ pub fn tune(
     let launch =
         seconds(device, &|| (0..10).for_each(|_| drop(pointwise::add(&few, &few))))? / 10.0;
     let tuning =
-        Tuning { speeds: Speeds { portable, products, attention, memory, link, launch }, slower };
+        Tuning { speeds: Speeds { portable, matmul, attention, memory, link, launch }, slower };
     tuning.apply(device);
     Ok((tuning, rejected))
 }
@@ -141,11 +141,11 @@ fn seconds(device: &Device, call: &dyn Fn()) -> Result<f64, Fault> {
 }
 
 /// An adapted layer with a bias, as most of a model's are.
-fn product(trial: &Trial, side: usize) -> Load {
+fn matmul(trial: &Trial, side: usize) -> Load {
     let (dtype, rows) = (trial.dtype, 2 * side / PERIOD * PERIOD);
     let layer = move |[x, hidden, weight, up, bias]: &[Tensor; 5]| {
-        let product = Product::new(Matrix::of(x), Matrix::of(weight).t());
-        let adapted = product.plus(Some((hidden, Matrix::of(up).t()))).biased(Some(bias));
+        let matmul = Matmul::new(Matrix::of(x), Matrix::of(weight).t());
+        let adapted = matmul.with_lora(Some((hidden, Matrix::of(up).t()))).with_bias(Some(bias));
         vec![adapted.compute(&[x.rows(), side], dtype)]
     };
     let (x, weight) =
@@ -186,7 +186,12 @@ fn repeated(block: &Tensor, len: usize) -> Tensor {
     let (period, shape) = (block.shape()[0], [&[len], &block.shape()[1..]].concat());
     let mut whole = Tensor::empty(block.device(), &shape, block.dtype());
     for start in (0..len).step_by(period) {
-        layout::place(&mut whole, 0, start, &layout::narrow(block, 0, 0..period.min(len - start)));
+        layout::slice_assign(
+            &mut whole,
+            0,
+            start,
+            &layout::narrow(block, 0, 0..period.min(len - start)),
+        );
     }
     whole
 }

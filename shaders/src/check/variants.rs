@@ -6,17 +6,17 @@ use std::collections::BTreeSet;
 use super::trial::{Fault, Trial};
 use super::{Rejected, reject};
 use crate::attention::{self, Attention};
+use crate::matmul::{self, Convolution, Form, Sample};
 use crate::norm::token::TokenNorm;
 use crate::norm::{GroupNorm, Moments};
-use crate::product::{self, Convolution, Form, Sample};
-use crate::{Card, DType, Device, Path, Tensor, Variant, layout, pointwise, scaling};
+use crate::{Card, DType, Device, FastPath, Tensor, Variant, layout, pointwise, scaling};
 
 /// A variant as one card compiles it, with the paths that it has on.
 #[derive(Clone, Copy, Debug)]
 enum Case {
-    Product(Sample),
+    Matmul(Sample),
     /// With its path, and the width of that path's planes.
-    Other(Variant, Option<(Path, usize)>),
+    Other(Variant, Option<(FastPath, usize)>),
 }
 
 /// Checks the variants that `passed` lacks, and adds them to it. A faster path with a wrong one is
@@ -31,7 +31,7 @@ pub fn verify_variants(
     let Some(card) = device.card() else { return Ok(rejected) };
     'again: loop {
         for case in variants.iter().map(|variant| Case::of(*variant, card)) {
-            let name = format!("{case:?}");
+            let name = case.record_name();
             if passed.contains(&name) {
                 continue;
             }
@@ -50,21 +50,21 @@ pub fn verify_variants(
 }
 
 /// The faster path that a variant takes on `card`.
-pub fn path_of(variant: Variant, card: &Card) -> Option<Path> {
+pub fn path_of(variant: Variant, card: &Card) -> Option<FastPath> {
     Case::of(variant, card).path()
 }
 
 /// Whichever kernel takes the largest products, on a small one.
-pub(super) fn check_large_product(trial: &Trial) -> Result<(), Fault> {
+pub(super) fn check_large_matmul(trial: &Trial) -> Result<(), Fault> {
     let card = trial.device.card().expect("only a GPU has a choice of kernels");
-    let case = Case::of(Variant::Product(Form::plain([4096; 3], trial.dtype)), card);
+    let case = Case::of(Variant::Matmul(Form::plain([4096; 3], trial.dtype)), card);
     case.check(trial.device, 99, &|| ())
 }
 
 impl Case {
     fn of(variant: Variant, card: &Card) -> Self {
         match variant {
-            Variant::Product(form) => Self::Product(form.sample(card)),
+            Variant::Matmul(form) => Self::Matmul(form.sample(card)),
             Variant::Attention { dtype, head_size, .. } => {
                 let path = attention::path(card, head_size, dtype);
                 Self::Other(variant, path.and_then(|path| Some((path, card.width_of(path)?))))
@@ -73,9 +73,17 @@ impl Case {
         }
     }
 
-    fn path(&self) -> Option<Path> {
+    /// What the cache's records of passed variants call it.
+    fn record_name(&self) -> String {
         match self {
-            Self::Product(sample) => sample.path(),
+            Self::Matmul(sample) => format!("Product({sample:?})"),
+            Self::Other(..) => format!("{self:?}"),
+        }
+    }
+
+    fn path(&self) -> Option<FastPath> {
+        match self {
+            Self::Matmul(sample) => sample.path(),
             Self::Other(_, path) => path.map(|(path, _)| path),
         }
     }
@@ -89,7 +97,7 @@ impl Case {
                 source.random(shape, dtype).to(device)
             };
             match self {
-                Self::Product(sample) => (sample.name(), sample.exercise(&random)),
+                Self::Matmul(sample) => (sample.name(), sample.exercise(&random)),
                 Self::Other(variant, _) => exercise(*variant, &random),
             }
         };
@@ -112,7 +120,7 @@ fn exercise(
     let shape = |lanes: usize| [2, 23, 13 * lanes];
     let rows = |lanes: usize, dtype: DType| random(&shape(lanes), dtype);
     match variant {
-        Variant::Product(_) => unreachable!("a product has a sample"),
+        Variant::Matmul(_) => unreachable!("a product has a sample"),
         Variant::Attention { dtype, head_size, causal, biased, backward } => {
             // Both sides have whole tiles and a ragged one.
             let (heads, queries, keys) = (if head_size > 64 { 1 } else { 2 }, 139, 75);
@@ -128,7 +136,7 @@ fn exercise(
         }
         Variant::Unfold(dtype) => {
             let shape @ Convolution { output: [height, width], .. } = super::CONVOLUTION;
-            ("unfolding", vec![product::unfold(&random(&[2, height, width, 6], dtype), shape)])
+            ("unfolding", vec![matmul::unfold(&random(&[2, height, width, 6], dtype), shape)])
         }
         Variant::Combine { types: [x, y, out], lanes } => {
             let (x, each) = (rows(lanes, x), random(&[2, 13 * lanes], y));
@@ -156,7 +164,7 @@ fn exercise(
         }
         Variant::Rotate { dtype, lanes } => {
             let (x, turns) = (rows(3 * lanes, dtype), random(&[23, 3 * lanes], DType::F32));
-            ("rotation", vec![scaling::rotate(&x, &turns, true)])
+            ("rotation", vec![scaling::apply_rope(&x, &turns, true)])
         }
         Variant::Copy { dtype, lanes } => {
             ("cutting", vec![layout::narrow(&rows(lanes, dtype), 2, lanes..8 * lanes)])

@@ -49,7 +49,7 @@ pub fn zip_map(out: &mut [f32], x: &[f32], y: &[f32], f: impl Fn(f32, f32) -> f3
 }
 
 /// The width of the vectors that the CPU's kernels have picked on this processor.
-pub fn vectors() -> String {
+pub fn describe_simd() -> String {
     struct Bits;
     impl pulp::WithSimd for Bits {
         type Output = usize;

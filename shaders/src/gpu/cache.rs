@@ -8,7 +8,7 @@ use cubecl::records::RecordLevel;
 
 /// Keeps them in `folder`, in a file that starts with `name`. Only the first call counts, and only
 /// before a card is opened. Where the file cannot be used, kernels are compiled each time.
-pub fn keep_kernels(folder: &Path, name: &str) {
+pub fn cache_kernels(folder: &Path, name: &str) {
     let mut config = CubeClRuntimeConfig::default();
     config.compilation.cache = true;
     config.environment.path = CacheConfig::Directory(folder.into());

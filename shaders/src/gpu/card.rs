@@ -13,7 +13,7 @@ use cubecl_environment::stream::StreamId;
 
 use super::cuda::Cuda;
 use super::pace::{Pace, Speeds};
-use super::paths::{Path, Switches};
+use super::paths::{FastPath, Switches};
 use super::replay::Recorder;
 use super::tile::{Tile, Units};
 use super::transfer::{Stream, part};
@@ -37,14 +37,14 @@ pub struct Card {
     launches: AtomicU64,
     /// The fragments of each of [`DType::ALL`].
     shapes: OnceLock<[Option<[u32; 3]>; 3]>,
-    wrong: Option<Wrong>,
+    wrong: Option<InjectedFault>,
     is_emulated: bool,
-    is_hollow: bool,
+    is_compile_only: bool,
 }
 
 /// Where attention is made wrong on purpose, to show that the self-check notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wrong {
+pub enum InjectedFault {
     OnUnits,
     /// Only in the tuned kernels.
     Tuned,
@@ -89,7 +89,7 @@ impl Card {
             shapes: OnceLock::new(),
             wrong: None,
             is_emulated: false,
-            is_hollow: false,
+            is_compile_only: false,
         }
     }
 
@@ -100,11 +100,11 @@ impl Card {
 
     /// Says that the card computes nothing, so that the self-check launches every kernel and
     /// compares no result. This is for tools that collect the kernels.
-    pub fn hollow(self) -> Self {
-        Self { is_hollow: true, ..self }
+    pub fn compile_only(self) -> Self {
+        Self { is_compile_only: true, ..self }
     }
 
-    pub fn with_wrong_attention(self, wrong: Option<Wrong>) -> Self {
+    pub fn with_injected_fault(self, wrong: Option<InjectedFault>) -> Self {
         Self { wrong, ..self }
     }
 
@@ -112,16 +112,16 @@ impl Card {
         self.is_emulated
     }
 
-    pub(crate) fn is_hollow(&self) -> bool {
-        self.is_hollow
+    pub(crate) fn is_compile_only(&self) -> bool {
+        self.is_compile_only
     }
 
-    pub(crate) fn is_attention_wrong(&self, dtype: DType, path: Option<Path>) -> bool {
+    pub(crate) fn is_attention_wrong(&self, dtype: DType, path: Option<FastPath>) -> bool {
         self.wrong.is_some_and(|wrong| match wrong {
-            Wrong::OnUnits => path.is_some(),
-            Wrong::Tuned => path == Some(Path::TunedAttention),
-            Wrong::In(own) => own == dtype,
-            Wrong::Always => true,
+            InjectedFault::OnUnits => path.is_some(),
+            InjectedFault::Tuned => path == Some(FastPath::TunedAttention),
+            InjectedFault::In(own) => own == dtype,
+            InjectedFault::Always => true,
         })
     }
 
@@ -141,32 +141,34 @@ impl Card {
     }
 
     /// Whether the card has `path` for tensors of `dtype`, and it has not failed.
-    pub fn offers(&self, path: Path, dtype: DType) -> bool {
+    pub fn offers(&self, path: FastPath, dtype: DType) -> bool {
         let cuda = self.cuda.as_ref();
         let has = match path {
-            Path::Narrow => true,
-            Path::ProductUnits
-            | Path::AttentionUnits
-            | Path::TunedProducts
-            | Path::TunedAttention => self.fragment(dtype).is_some(),
+            FastPath::Narrow => true,
+            FastPath::MatmulUnits
+            | FastPath::AttentionUnits
+            | FastPath::TunedMatmul
+            | FastPath::TunedAttention => self.fragment(dtype).is_some(),
             // The library takes bf16 only on the cards whose matrix units do.
-            Path::Cublas => {
+            FastPath::Cublas => {
                 (dtype == DType::F16 || self.fragment(dtype).is_some())
                     && cuda.and_then(Cuda::cublas).is_some()
             }
-            Path::Overlap => cuda.and_then(Cuda::link).is_some(),
+            FastPath::Overlap => cuda.and_then(Cuda::link).is_some(),
             // Before Volta, CubeCL allocates for each launch, which a recording must not.
-            Path::Replay => cuda.is_none() || self.client.features().plane.contains(Plane::Sync),
+            FastPath::Replay => {
+                cuda.is_none() || self.client.features().plane.contains(Plane::Sync)
+            }
         };
         has && !self.switches.is_barred(path)
     }
 
-    pub fn uses(&self, path: Path) -> bool {
+    pub fn uses(&self, path: FastPath) -> bool {
         self.width_of(path).is_some()
     }
 
-    pub fn paths_in_use(&self) -> Vec<Path> {
-        Path::ALL.into_iter().filter(|path| self.uses(*path)).collect()
+    pub fn paths_in_use(&self) -> Vec<FastPath> {
+        FastPath::ALL.into_iter().filter(|path| self.uses(*path)).collect()
     }
 
     /// The widths that the driver may give a plane, narrowest first.
@@ -177,26 +179,26 @@ impl Card {
     }
 
     /// The width of plane that a path's kernels are laid out for, if the path is on.
-    pub fn width_of(&self, path: Path) -> Option<usize> {
+    pub fn width_of(&self, path: FastPath) -> Option<usize> {
         self.switches.width(path)
     }
 
     /// Turns a path on for planes of a width, or off.
-    pub fn set(&self, path: Path, width: Option<usize>) {
+    pub fn set(&self, path: FastPath, width: Option<usize>) {
         self.switches.set(path, width);
     }
 
     /// Turns a path on for the widest planes.
-    pub fn turn_on(&self, path: Path) {
+    pub fn turn_on(&self, path: FastPath) {
         self.set(path, self.plane_widths().pop());
     }
 
-    pub(crate) fn bar(&self, path: Path) {
+    pub(crate) fn bar(&self, path: FastPath) {
         self.switches.bar(path);
     }
 
     /// The matrix units that `path` may use for `dtype`.
-    pub(crate) fn units_for(&self, path: Path, dtype: DType) -> Option<Units> {
+    pub(crate) fn units_for(&self, path: FastPath, dtype: DType) -> Option<Units> {
         let hardware = &self.client.properties().hardware;
         let varies = hardware.plane_size_min != hardware.plane_size_max;
         Units::new(self.fragment(dtype)?, self.width_of(path)?, varies)

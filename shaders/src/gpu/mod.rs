@@ -14,12 +14,12 @@ pub mod tile;
 mod transfer;
 mod wgsl;
 
-pub use cache::keep_kernels;
-pub use card::{Card, Wrong};
+pub use cache::cache_kernels;
+pub use card::{Card, InjectedFault};
 use cubecl::prelude::{CubeCount, CubeDim};
 pub use pace::Speeds;
-pub use paths::Path;
-pub use replay::Replays;
+pub use paths::FastPath;
+pub use replay::GraphCache;
 pub use transfer::Stream;
 pub(crate) use transfer::part;
 pub use wgsl::open_wgsl;

@@ -23,7 +23,8 @@ pub struct Speeds {
     /// FLOP/s in matmul without matrix units.
     pub portable: f64,
     /// FLOP/s on the fastest paths that passed.
-    pub products: f64,
+    #[serde(rename = "products")]
+    pub matmul: f64,
     pub attention: f64,
     /// Bytes a second that a kernel reads and writes.
     pub memory: f64,
@@ -46,7 +47,7 @@ impl Default for Pace {
     fn default() -> Self {
         let speeds = Speeds {
             portable: 3.5e11,
-            products: 3.5e11,
+            matmul: 3.5e11,
             attention: 3.5e11,
             memory: 3e10,
             link: 5e9,

@@ -7,14 +7,16 @@ use serde::{Deserialize, Serialize};
 
 /// Where two do the same work, the later one is the faster, and the earlier its fallback.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Path {
+pub enum FastPath {
     /// A kernel of their own for adapters' products.
     Narrow,
     /// Matmul and convolution on matrix units, at any size.
-    ProductUnits,
+    #[serde(rename = "ProductUnits")]
+    MatmulUnits,
     AttentionUnits,
     /// The same in kernels that are written for rows of whole 16-byte lines.
-    TunedProducts,
+    #[serde(rename = "TunedProducts")]
+    TunedMatmul,
     TunedAttention,
     Cublas,
     /// Copies on a second stream, through pinned memory.
@@ -23,32 +25,32 @@ pub enum Path {
     Replay,
 }
 
-impl Path {
+impl FastPath {
     pub const ALL: [Self; 8] = [
         Self::Narrow,
-        Self::ProductUnits,
+        Self::MatmulUnits,
         Self::AttentionUnits,
-        Self::TunedProducts,
+        Self::TunedMatmul,
         Self::TunedAttention,
         Self::Cublas,
         Self::Overlap,
         Self::Replay,
     ];
     pub const UNITS: [Self; 4] =
-        [Self::ProductUnits, Self::AttentionUnits, Self::TunedProducts, Self::TunedAttention];
+        [Self::MatmulUnits, Self::AttentionUnits, Self::TunedMatmul, Self::TunedAttention];
     pub const TUNED: [Self; 4] =
-        [Self::Narrow, Self::TunedProducts, Self::TunedAttention, Self::Overlap];
+        [Self::Narrow, Self::TunedMatmul, Self::TunedAttention, Self::Overlap];
     /// These take memory from the driver, outside the arena.
     pub const EXTRAS: [Self; 2] = [Self::Cublas, Self::Replay];
 }
 
-impl fmt::Display for Path {
+impl fmt::Display for FastPath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Narrow => "the adapters' kernel",
-            Self::ProductUnits => "matmul and convolution on matrix units",
+            Self::MatmulUnits => "matmul and convolution on matrix units",
             Self::AttentionUnits => "attention on matrix units",
-            Self::TunedProducts => "tuned matmul and convolution",
+            Self::TunedMatmul => "tuned matmul and convolution",
             Self::TunedAttention => "tuned attention",
             Self::Cublas => "cuBLASLt",
             Self::Overlap => "copies beside the kernels",
@@ -61,25 +63,25 @@ impl fmt::Display for Path {
 #[derive(Default)]
 pub struct Switches {
     /// The width of plane that each path's kernels are laid out for, or 0 while it is off.
-    widths: [AtomicUsize; Path::ALL.len()],
-    barred: [AtomicBool; Path::ALL.len()],
+    widths: [AtomicUsize; FastPath::ALL.len()],
+    barred: [AtomicBool; FastPath::ALL.len()],
 }
 
 impl Switches {
-    pub fn width(&self, path: Path) -> Option<usize> {
+    pub fn width(&self, path: FastPath) -> Option<usize> {
         let width = self.widths[path as usize].load(Ordering::Relaxed);
         (width > 0 && !self.is_barred(path)).then_some(width)
     }
 
-    pub fn set(&self, path: Path, width: Option<usize>) {
+    pub fn set(&self, path: FastPath, width: Option<usize>) {
         self.widths[path as usize].store(width.unwrap_or(0), Ordering::Relaxed);
     }
 
-    pub fn is_barred(&self, path: Path) -> bool {
+    pub fn is_barred(&self, path: FastPath) -> bool {
         self.barred[path as usize].load(Ordering::Relaxed)
     }
 
-    pub fn bar(&self, path: Path) {
+    pub fn bar(&self, path: FastPath) {
         self.barred[path as usize].store(true, Ordering::Relaxed);
     }
 }

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use cubecl::client::Graph;
 
 use super::card::{driver_error, keep_failure, locked};
-use super::{Card, Path};
+use super::{Card, FastPath};
 use crate::{Device, Tensor};
 
 /// Each recorded launch takes memory from the driver. Work beyond these is launched as usual.
@@ -47,12 +47,12 @@ enum Known {
 
 /// The recordings of one piece of code, whose launches must not depend on any values.
 #[derive(Default)]
-pub struct Replays(RefCell<(HashMap<u64, Known>, usize)>);
+pub struct GraphCache(RefCell<(HashMap<u64, Known>, usize)>);
 
-impl Replays {
+impl GraphCache {
     /// Does `work` once. `uses` are those of its tensors that may differ from call to call.
     pub fn run<R>(&self, device: &Device, uses: Vec<Tensor>, work: impl FnOnce() -> R) -> R {
-        let usable = |card: &&Card| card.uses(Path::Replay) && !device.is_profiled();
+        let usable = |card: &&Card| card.uses(FastPath::Replay) && !device.is_profiled();
         let card = device.card().filter(usable).filter(|_| device.status().is_ok());
         let key = card.map(|_| device.fingerprint(&uses));
         drop(uses);

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::card::{driver_error, keep_failure};
 use super::cuda::{Cuda, Link};
-use super::{Card, Path};
+use super::{Card, FastPath};
 use crate::DeviceError;
 
 /// Copies are cut into pieces of this size, which bounds the driver's staging memory.
@@ -27,7 +27,7 @@ pub enum Stream {
     /// In order with the kernels.
     Main,
     /// Beside them, where the card has a second stream.
-    Aside,
+    Async,
 }
 
 impl Card {
@@ -75,14 +75,14 @@ impl Card {
     /// Has each stream wait for what the other has been given so far. The host does not wait.
     pub(crate) fn join(&self) {
         self.pause();
-        if let Some((cuda, link)) = self.link(Stream::Aside) {
+        if let Some((cuda, link)) = self.link(Stream::Async) {
             keep_failure(&self.failure, cuda.join(link));
         }
     }
 
     fn link(&self, stream: Stream) -> Option<(&Cuda, &Link)> {
         let cuda = self.cuda.as_ref()?;
-        (stream == Stream::Aside && self.uses(Path::Overlap)).then_some(())?;
+        (stream == Stream::Async && self.uses(FastPath::Overlap)).then_some(())?;
         Some((cuda, cuda.link()?))
     }
 

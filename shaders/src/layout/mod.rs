@@ -36,7 +36,7 @@ pub fn narrow(x: &Tensor, axis: usize, range: Range<usize>) -> Tensor {
 }
 
 /// Writes `part` into `whole`, from `start` on along one axis.
-pub fn place(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
+pub fn slice_assign(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
     let ((rows, inner), pitch) = (around(whole, axis), whole.shape()[axis]);
     assert!(around(part, axis) == (rows, inner) && start + part.shape()[axis] <= pitch);
     assert_eq!(part.dtype(), whole.dtype());
@@ -49,13 +49,13 @@ pub fn place(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
 }
 
 /// Doubles each pixel of [B, H, W, C] both ways. A side of `size` may be one less than double.
-pub fn enlarge(x: &Tensor, size: [usize; 2]) -> Tensor {
+pub fn upsample_nearest(x: &Tensor, size: [usize; 2]) -> Tensor {
     assert_eq!(size.map(|side| side.div_ceil(2)), x.shape()[1..3]);
     resize(x, size, false)
 }
 
-/// The gradient of [`enlarge`]'s input: the sum of each 2 × 2 pixels of `grad`.
-pub fn enlarge_gradient(grad: &Tensor) -> Tensor {
+/// The gradient of [`upsample_nearest`]'s input: the sum of each 2 × 2 pixels of `grad`.
+pub fn upsample_nearest_gradient(grad: &Tensor) -> Tensor {
     resize(grad, [grad.shape()[1].div_ceil(2), grad.shape()[2].div_ceil(2)], true)
 }
 

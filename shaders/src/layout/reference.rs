@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-pub fn enlarge(x: Tensor<4>, size: [usize; 2]) -> Tensor<4> {
+pub fn upsample_nearest(x: Tensor<4>, size: [usize; 2]) -> Tensor<4> {
     let [batch, height, width, channels] = x.dims();
     let doubled = x.reshape([batch * height, 1, width, 1, channels]).expand([
         batch * height,

@@ -13,7 +13,7 @@ use crate::gpu::{Card, spread};
 pub struct AdamW {
     pub betas: [f32; 2],
     pub epsilon: f32,
-    pub decay: f32,
+    pub weight_decay: f32,
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -24,10 +24,10 @@ pub(super) struct Moment {
 
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Options {
-    rate: f32,
+    learning_rate: f32,
     epsilon: f32,
-    decay: f32,
-    factor: f32,
+    weight_decay: f32,
+    grad_scale: f32,
     first: Moment,
     second: Moment,
 }
@@ -39,16 +39,16 @@ impl AdamW {
         [values, first, second]: [&mut [f32]; 3],
         gradient: &[f32],
     ) {
-        let Self { betas, epsilon, decay } = self;
-        let Step { rate, factor, .. } = step;
+        let Self { betas, epsilon, weight_decay } = self;
+        let Step { learning_rate, grad_scale, .. } = step;
         let biases = self.biases(step);
         let all = (values, first, second, gradient).into_par_iter().with_min_len(1 << 14);
         all.for_each(|(value, first, second, slope)| {
-            let slope = slope * factor;
+            let slope = slope * grad_scale;
             *first = betas[0] * *first + (1.0 - betas[0]) * slope;
             *second = betas[1] * *second + (1.0 - betas[1]) * slope * slope;
-            *value = *value * (1.0 - rate * decay)
-                - rate * (*first / biases[0]) / ((*second / biases[1]).sqrt() + epsilon);
+            *value = *value * (1.0 - learning_rate * weight_decay)
+                - learning_rate * (*first / biases[0]) / ((*second / biases[1]).sqrt() + epsilon);
         });
     }
 
@@ -81,7 +81,14 @@ impl AdamW {
         let biases = self.biases(step);
         let [first, second] =
             [0, 1].map(|which| MomentLaunch::new(self.betas[which], biases[which]));
-        OptionsLaunch::new(step.rate, self.epsilon, self.decay, step.factor, first, second)
+        OptionsLaunch::new(
+            step.learning_rate,
+            self.epsilon,
+            self.weight_decay,
+            step.grad_scale,
+            first,
+            second,
+        )
     }
 
     fn biases(self, step: Step) -> [f32; 2] {
@@ -117,10 +124,10 @@ pub(super) fn advance(
     gradient: f32,
     options: &Options,
 ) -> (f32, f32, f32) {
-    let slope = gradient * options.factor;
+    let slope = gradient * options.grad_scale;
     let mean = options.first.beta * first + (1.0 - options.first.beta) * slope;
     let square = options.second.beta * second + (1.0 - options.second.beta) * slope * slope;
-    let change = options.rate * (mean / options.first.bias)
+    let change = options.learning_rate * (mean / options.first.bias)
         / ((square / options.second.bias).sqrt() + options.epsilon);
-    (value * (1.0 - options.rate * options.decay) - change, mean, square)
+    (value * (1.0 - options.learning_rate * options.weight_decay) - change, mean, square)
 }

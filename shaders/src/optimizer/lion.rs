@@ -11,33 +11,33 @@ use crate::gpu::{Card, spread};
 #[derive(Clone, Copy, Debug)]
 pub struct Lion {
     pub betas: [f32; 2],
-    pub decay: f32,
+    pub weight_decay: f32,
 }
 
 #[derive(CubeType, CubeLaunch)]
 struct Options {
     start: usize,
     end: usize,
-    rate: f32,
-    factor: f32,
+    learning_rate: f32,
+    grad_scale: f32,
     ahead: f32,
     behind: f32,
-    decay: f32,
+    weight_decay: f32,
 }
 
 impl Lion {
     pub(super) fn apply_on_host(
         self,
-        Step { rate, factor, .. }: Step,
+        Step { learning_rate, grad_scale, .. }: Step,
         [values, first, _]: [&mut [f32]; 3],
         gradient: &[f32],
     ) {
-        let Self { betas: [ahead, behind], decay } = self;
+        let Self { betas: [ahead, behind], weight_decay } = self;
         for ((value, mean), slope) in values.iter_mut().zip(first).zip(gradient) {
-            let slope = slope * factor;
+            let slope = slope * grad_scale;
             let direction = ahead * *mean + (1.0 - ahead) * slope;
-            *value = *value * (1.0 - rate * decay)
-                - if direction == 0.0 { 0.0 } else { rate.copysign(direction) };
+            *value = *value * (1.0 - learning_rate * weight_decay)
+                - if direction == 0.0 { 0.0 } else { learning_rate.copysign(direction) };
             *mean = behind * *mean + (1.0 - behind) * slope;
         }
     }
@@ -46,15 +46,22 @@ impl Lion {
     pub(super) fn launch(
         self,
         card: &Card,
-        Step { rate, factor, .. }: Step,
+        Step { learning_rate, grad_scale, .. }: Step,
         [values, first, _]: [&Tensor; 3],
         gradient: &Tensor,
         range: Range<usize>,
     ) {
-        let Self { betas: [ahead, behind], decay } = self;
+        let Self { betas: [ahead, behind], weight_decay } = self;
         let (count, dim) = spread(range.len());
-        let options =
-            OptionsLaunch::new(range.start, range.end, rate, factor, ahead, behind, decay);
+        let options = OptionsLaunch::new(
+            range.start,
+            range.end,
+            learning_rate,
+            grad_scale,
+            ahead,
+            behind,
+            weight_decay,
+        );
         lion::launch(card.launch(), count, dim, values.arg(), first.arg(), gradient.arg(), options);
     }
 }
@@ -63,12 +70,12 @@ impl Lion {
 fn lion(values: &mut [f32], first: &mut [f32], gradient: &[f32], options: &Options) {
     let i = options.start + ABSOLUTE_POS;
     if i < options.end {
-        let slope = gradient[i] * options.factor;
+        let slope = gradient[i] * options.grad_scale;
         let mean = first[i];
         let direction = options.ahead * mean + (1.0 - options.ahead) * slope;
-        let signed = select(direction < 0.0, -options.rate, options.rate);
+        let signed = select(direction < 0.0, -options.learning_rate, options.learning_rate);
         let change = select(direction == 0.0, 0.0f32, signed);
-        values[i] = values[i] * (1.0 - options.rate * options.decay) - change;
+        values[i] = values[i] * (1.0 - options.learning_rate * options.weight_decay) - change;
         first[i] = options.behind * mean + (1.0 - options.behind) * slope;
     }
 }

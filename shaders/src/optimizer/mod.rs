@@ -5,9 +5,9 @@
 
 mod adafactor;
 mod adamw;
-pub mod average;
-mod bank;
+mod buffer;
 pub(crate) mod eight_bit;
+pub mod ema;
 mod lion;
 mod norm;
 mod prodigy;
@@ -16,11 +16,11 @@ mod table;
 
 pub use adafactor::Adafactor;
 pub use adamw::AdamW;
-pub use bank::Weights;
+pub use buffer::ParamBuffer;
 pub use lion::Lion;
-pub use norm::{PARTS, add_squares};
+pub use norm::{PARTIAL_SUMS, add_squares};
 pub use prodigy::Prodigy;
-pub use state::{Recipe, State};
+pub use state::{OptimizerSpec, State};
 
 /// What the optimizers' kernels are called in a profile.
 const NAME: &str = "the optimizer";
@@ -44,14 +44,14 @@ impl Shape {
 pub struct Step {
     /// Counted from 1.
     pub number: usize,
-    pub rate: f32,
+    pub learning_rate: f32,
     /// What the gradient is multiplied by first.
-    pub factor: f32,
+    pub grad_scale: f32,
 }
 
 /// An optimizer's update rule, with its settings.
 #[derive(Clone, Copy, Debug)]
-pub enum Rule {
+pub enum Algorithm {
     AdamW(AdamW),
     AdamW8bit(AdamW),
     Adafactor(Adafactor),
@@ -59,7 +59,7 @@ pub enum Rule {
     Prodigy(Prodigy),
 }
 
-impl Rule {
+impl Algorithm {
     /// How much of the lists of first and of second moments a tensor takes.
     pub fn moments(self, shape: Shape) -> [usize; 2] {
         match self {

@@ -9,11 +9,11 @@ use crate::gpu::grid;
 use crate::gpu::reduce::{UNITS, total};
 
 /// The partial sums that [`add_squares`] keeps.
-pub const PARTS: usize = 1024;
+pub const PARTIAL_SUMS: usize = 1024;
 
-/// Adds the squares of `factor * x` to `sums`, [[`PARTS`]], whose total is all that counts.
+/// Adds the squares of `factor * x` to `sums`, [[`PARTIAL_SUMS`]], whose total is all that counts.
 pub fn add_squares(x: &Tensor, factor: f32, sums: &mut Tensor) {
-    assert_eq!(sums.count(), PARTS);
+    assert_eq!(sums.count(), PARTIAL_SUMS);
     match x.device().run(NAME, 0, x.byte_size()).engine {
         Engine::Cpu => sums.update(|sums| {
             sums[0] += x.values().iter().map(|x| f64::from(factor * x).powi(2)).sum::<f64>() as f32
@@ -26,15 +26,15 @@ pub fn add_squares(x: &Tensor, factor: f32, sums: &mut Tensor) {
     }
 }
 
-/// A cube for each partial sum. Each unit takes every `PARTS * UNITS`th of `count` values.
+/// A cube for each partial sum. Each unit takes every `PARTIAL_SUMS * UNITS`th of `count` values.
 pub(super) fn in_parts(count: usize) -> (CubeCount, CubeDim) {
-    (grid(count.div_ceil(UNITS).min(PARTS)), CubeDim::new_1d(UNITS as u32))
+    (grid(count.div_ceil(UNITS).min(PARTIAL_SUMS)), CubeDim::new_1d(UNITS as u32))
 }
 
 #[cube(launch)]
 fn sum_squares(x: &[f32], sums: &mut [f32], factor: f32) {
     let mut own = 0.0f32;
-    for i in range_stepped(ABSOLUTE_POS, x.len(), PARTS * UNITS) {
+    for i in range_stepped(ABSOLUTE_POS, x.len(), PARTIAL_SUMS * UNITS) {
         own += (x[i] * factor) * (x[i] * factor);
     }
     let all = total(own);

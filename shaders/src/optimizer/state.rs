@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::bank::{Bank, Weights};
+use super::buffer::{BufferState, ParamBuffer};
 use super::prodigy::Estimate;
 use super::table::Slot;
-use super::{Prodigy, Rule, Shape, Step, average};
+use super::{Algorithm, Prodigy, Shape, Step, ema};
 use crate::{DType, Device, DeviceError, Tensor};
 
 /// For each of a bank's lists, the stored list that it is part of.
@@ -14,10 +14,10 @@ const EXTRA: usize = 2;
 
 /// All that decides what an optimizer keeps and does.
 #[derive(Clone, Debug)]
-pub struct Recipe {
-    pub rule: Rule,
+pub struct OptimizerSpec {
+    pub algorithm: Algorithm,
     /// The decay of the values' moving average, if one is kept.
-    pub average: Option<f32>,
+    pub ema_decay: Option<f32>,
     /// The trained tensors, in the order of the flat list.
     pub shapes: Vec<Shape>,
 }
@@ -26,9 +26,9 @@ pub struct Recipe {
 /// list, and the moving average. Here each bank of values has its part of them.
 pub struct State {
     device: Device,
-    rule: Rule,
-    average: Option<f32>,
-    banks: Vec<Bank>,
+    algorithm: Algorithm,
+    ema_decay: Option<f32>,
+    buffers: Vec<BufferState>,
     /// For each bank, where its lists lie in the stored ones.
     places: Vec<[Range<usize>; 5]>,
     /// Prodigy's, which stays on the host.
@@ -36,73 +36,80 @@ pub struct State {
 }
 
 impl State {
-    /// Sends the `stored` lists, or for a rehearsal zeros. `banks` are the parts of the flat list
+    /// Sends the `stored` lists, or for a rehearsal zeros. `buffers` are the parts of the flat list
     /// that the banks have.
     ///
     /// # Panics
     /// If the banks do not divide the flat list, in order, into runs of whole tensors.
-    pub fn place(
+    pub fn upload(
         device: &Device,
-        recipe: &Recipe,
-        banks: &[Range<usize>],
+        spec: &OptimizerSpec,
+        buffers: &[Range<usize>],
         stored: Option<[&[f32]; 4]>,
     ) -> Self {
-        let Recipe { rule, average, ref shapes } = *recipe;
+        let OptimizerSpec { algorithm, ema_decay, ref shapes } = *spec;
         let count = shapes.iter().map(|shape| shape.count()).sum();
-        let estimate = match (rule, stored) {
-            (Rule::Prodigy(_), Some(stored)) => Some(Estimate::read(stored[EXTRA])),
-            (Rule::Prodigy(prodigy), None) => Some(prodigy.first_estimate()),
+        let estimate = match (algorithm, stored) {
+            (Algorithm::Prodigy(_), Some(stored)) => Some(Estimate::read(stored[EXTRA])),
+            (Algorithm::Prodigy(prodigy), None) => Some(prodigy.first_estimate()),
             _ => None,
         };
-        let mut state =
-            Self { device: device.clone(), rule, average, banks: vec![], places: vec![], estimate };
+        let mut state = Self {
+            device: device.clone(),
+            algorithm,
+            ema_decay,
+            buffers: vec![],
+            places: vec![],
+            estimate,
+        };
 
         let (mut shapes, mut start, mut moments) = (shapes.iter().copied(), 0, [0; 2]);
-        for range in banks {
+        for range in buffers {
             assert_eq!(range.start, start, "each bank follows the one before");
-            let (slots, lens) = lay_out(rule, &mut shapes, range.len());
+            let (slots, lens) = lay_out(algorithm, &mut shapes, range.len());
             let [first, second] = [0, 1].map(|which| moments[which]..moments[which] + lens[which]);
             (start, moments) = (range.end, [first.end, second.end]);
-            let [sums, origins] = match rule {
-                Rule::Prodigy(_) => Prodigy::extra_ranges(range.clone(), count),
+            let [sums, origins] = match algorithm {
+                Algorithm::Prodigy(_) => Prodigy::extra_ranges(range.clone(), count),
                 _ => [0..0, 0..0],
             };
-            let places = [first, second, sums, origins, average.map_or(0..0, |_| range.clone())];
+            let places = [first, second, sums, origins, ema_decay.map_or(0..0, |_| range.clone())];
             let lists = std::array::from_fn(|list| {
                 send(device, stored.map(|stored| stored[STORED_IN[list]]), places[list].clone())
             });
-            state.banks.push(Bank::new(device, rule, range.start, slots, lists));
+            state.buffers.push(BufferState::new(device, algorithm, range.start, slots, lists));
             state.places.push(places);
         }
         assert_eq!(start, count, "the banks hold every tensor");
         state
     }
 
-    /// Takes the step with this `number` down `factor` times the gradient. `rates` has the rate of
+    /// Takes the step with this `number` down `grad_scale` times the gradient. `rates` has the rate of
     /// each part of the flat list, and Prodigy takes the first for all. Only Prodigy waits for the
     /// device, and so can fail.
     pub fn step(
         &mut self,
-        weights: &mut [Weights],
+        weights: &mut [ParamBuffer],
         number: usize,
-        factor: f32,
+        grad_scale: f32,
         rates: &[(Range<usize>, f32)],
     ) -> Result<(), DeviceError> {
-        assert_eq!(weights.len(), self.banks.len());
-        let at = |rate| Step { number, rate, factor };
-        if let (Rule::Prodigy(prodigy), Some(estimate)) = (self.rule, &mut self.estimate) {
-            prodigy.apply(&self.device, at(rates[0].1), estimate, &mut self.banks, weights)?;
+        assert_eq!(weights.len(), self.buffers.len());
+        let at = |learning_rate| Step { number, learning_rate, grad_scale };
+        if let (Algorithm::Prodigy(prodigy), Some(estimate)) = (self.algorithm, &mut self.estimate)
+        {
+            prodigy.apply(&self.device, at(rates[0].1), estimate, &mut self.buffers, weights)?;
         } else {
-            for (bank, weights) in self.banks.iter_mut().zip(&mut *weights) {
-                for (range, rate) in rates {
-                    bank.apply(self.rule, at(*rate), range, weights);
+            for (buffer, weights) in self.buffers.iter_mut().zip(&mut *weights) {
+                for (range, learning_rate) in rates {
+                    buffer.apply(self.algorithm, at(*learning_rate), range, weights);
                 }
             }
         }
-        if let Some(decay) = self.average {
-            for (bank, weights) in self.banks.iter_mut().zip(weights) {
-                let [.., average] = &mut bank.lists;
-                average::follow(average, weights.values, decay);
+        if let Some(decay) = self.ema_decay {
+            for (buffer, weights) in self.buffers.iter_mut().zip(weights) {
+                let [.., shadow] = &mut buffer.lists;
+                ema::update(shadow, weights.values, decay);
             }
         }
         Ok(())
@@ -110,8 +117,8 @@ impl State {
 
     /// Brings the `stored` lists up to date. It takes no more memory than placing did.
     pub fn read_into(&self, stored: [&mut [f32]; 4]) -> Result<(), DeviceError> {
-        for (bank, places) in self.banks.iter().zip(&self.places) {
-            let lists = bank.lists.iter().zip(places).zip(STORED_IN);
+        for (buffer, places) in self.buffers.iter().zip(&self.places) {
+            let lists = buffer.lists.iter().zip(places).zip(STORED_IN);
             for ((list, place), which) in lists.filter(|((_, place), _)| !place.is_empty()) {
                 let copy = list.to(self.device.host());
                 self.device.status()?;
@@ -128,7 +135,7 @@ impl State {
 /// Takes the tensors of a bank of `count` values. Returns their slots, and the lengths of the bank's
 /// two lists of moments.
 fn lay_out(
-    rule: Rule,
+    algorithm: Algorithm,
     shapes: &mut impl Iterator<Item = Shape>,
     count: usize,
 ) -> (Vec<Slot>, [usize; 2]) {
@@ -137,7 +144,7 @@ fn lay_out(
         && let Some(shape) = shapes.next()
     {
         slots.push(Slot { shape, start, moments });
-        let [first, second] = rule.moments(shape);
+        let [first, second] = algorithm.moments(shape);
         start += shape.count();
         moments = [moments[0] + first, moments[1] + second];
     }

@@ -74,9 +74,11 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
     }
 }
 
-pub fn loss_gradient(x: &Tensor, aims: &Tensor, out: &mut [f32]) {
-    let (x, aims) = (x.values(), aims.values());
-    for ((out, x), [target, weight, stiffness]) in out.iter_mut().zip(&*x).zip(aims.as_chunks().0) {
+pub fn loss_gradient(x: &Tensor, targets: &Tensor, out: &mut [f32]) {
+    let (x, targets) = (x.values(), targets.values());
+    for ((out, x), [target, weight, stiffness]) in
+        out.iter_mut().zip(&*x).zip(targets.as_chunks().0)
+    {
         let error = x - target;
         *out = weight * error / (1.0 + stiffness * error * error).sqrt();
     }

@@ -98,11 +98,11 @@ fn geglu_vector<T: Float, N: Size>(
 }
 
 #[cube(launch)]
-fn loss_element<T: Float>(x: &[T], aims: &[f32], out: &mut [T], #[define(T)] _type: ElemType) {
+fn loss_element<T: Float>(x: &[T], targets: &[f32], out: &mut [T], #[define(T)] _type: ElemType) {
     let i = ABSOLUTE_POS;
-    if i < aims.len() / 3 {
-        let error = f32::cast_from(x[i]) - aims[3 * i];
-        let slope = aims[3 * i + 1] * error / (1.0 + aims[3 * i + 2] * error * error).sqrt();
+    if i < targets.len() / 3 {
+        let error = f32::cast_from(x[i]) - targets[3 * i];
+        let slope = targets[3 * i + 1] * error / (1.0 + targets[3 * i + 2] * error * error).sqrt();
         out[i] = T::cast_from(slope);
     }
 }
@@ -211,7 +211,7 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes
     );
 }
 
-pub fn loss_gradient(card: &Card, x: &Tensor, aims: &Tensor, out: &Tensor) {
+pub fn loss_gradient(card: &Card, x: &Tensor, targets: &Tensor, out: &Tensor) {
     let ((count, dim), dtype) = (spread(x.count()), x.dtype().elem());
-    loss_element::launch(card.launch(), count, dim, x.arg(), aims.arg(), out.arg(), dtype);
+    loss_element::launch(card.launch(), count, dim, x.arg(), targets.arg(), out.arg(), dtype);
 }

@@ -36,14 +36,14 @@ pub fn clear(x: &mut Tensor) {
     }
 }
 
-/// The gradient of a loss by `x`. For each element `aims` has three f32 values: a target, a weight
+/// The gradient of a loss by `x`. For each element `targets` has three f32 values: a target, a weight
 /// w and a stiffness s. With e the distance from the target, the gradient is w e ÷ √(1 + s e²).
-pub fn loss_gradient(x: &Tensor, aims: &Tensor) -> Tensor {
-    assert!(aims.count() == 3 * x.count() && aims.dtype() == DType::F32);
+pub fn loss_gradient(x: &Tensor, targets: &Tensor) -> Tensor {
+    assert!(targets.count() == 3 * x.count() && targets.dtype() == DType::F32);
     let mut out = x.empty_like();
-    match x.device().run("the loss", 0, 2 * x.byte_size() + aims.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::loss_gradient(x, aims, out)),
-        Engine::Gpu(card) => gpu::loss_gradient(card, x, aims, &out),
+    match x.device().run("the loss", 0, 2 * x.byte_size() + targets.byte_size()).engine {
+        Engine::Cpu => out.update(|out| cpu::loss_gradient(x, targets, out)),
+        Engine::Gpu(card) => gpu::loss_gradient(card, x, targets, &out),
         Engine::Idle => {}
     }
     out

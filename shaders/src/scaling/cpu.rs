@@ -39,12 +39,12 @@ pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize, out: &mut [f32]) 
     );
 }
 
-pub fn inverse_root(x: &Tensor, out: &mut [f32]) {
+pub fn rsqrt(x: &Tensor, out: &mut [f32]) {
     let x = x.values();
     zip_map(out, &x, &x, |x, _| x.max(1e-20).sqrt().recip());
 }
 
-pub fn rotate(x: &Tensor, turns: &Tensor, sign: f32, out: &mut [f32]) {
+pub fn apply_rope(x: &Tensor, turns: &Tensor, sign: f32, out: &mut [f32]) {
     let ([tokens, head_size], heads) = (turns.dims(), x.width() / turns.width());
     let (x, turns) = (x.values(), turns.values());
     each_row(

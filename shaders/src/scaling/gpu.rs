@@ -49,14 +49,14 @@ fn sum_share<X: Float, Y: Float>(
 }
 
 #[cube(launch)]
-fn inverse_root_element(x: &[f32], out: &mut [f32]) {
+fn rsqrt_element(x: &[f32], out: &mut [f32]) {
     if ABSOLUTE_POS < out.len() {
         out[ABSOLUTE_POS] = 1.0 / max(x[ABSOLUTE_POS], 1e-20f32).sqrt();
     }
 }
 
 #[cube(launch)]
-fn rotate_vector<T: Float, N: Size>(
+fn rope_vector<T: Float, N: Size>(
     x: &[Vector<T, N>],
     turns: &[Vector<f32, N>],
     out: &mut [Vector<T, N>],
@@ -114,14 +114,14 @@ pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out:
     );
 }
 
-pub fn inverse_root(card: &Card, x: &Tensor, out: &Tensor) {
+pub fn rsqrt(card: &Card, x: &Tensor, out: &Tensor) {
     let (count, dim) = spread(out.count());
-    inverse_root_element::launch(card.launch(), count, dim, x.arg(), out.arg());
+    rsqrt_element::launch(card.launch(), count, dim, x.arg(), out.arg());
 }
 
-pub fn rotate(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor, lanes: usize) {
+pub fn apply_rope(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor, lanes: usize) {
     let (count, dim) = spread(out.count() / lanes);
-    rotate_vector::launch(
+    rope_vector::launch(
         card.launch(),
         count,
         dim,

@@ -41,12 +41,12 @@ pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize) -> Tensor {
 }
 
 /// 1 ÷ √x of an f32 tensor. Values under 1e-20 count as that.
-pub fn inverse_root(x: &Tensor) -> Tensor {
+pub fn rsqrt(x: &Tensor) -> Tensor {
     assert_eq!(x.dtype(), DType::F32);
     let mut out = x.empty_like();
     match x.device().run("scaling", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::inverse_root(x, out)),
-        Engine::Gpu(card) => gpu::inverse_root(card, x, &out),
+        Engine::Cpu => out.update(|out| cpu::rsqrt(x, out)),
+        Engine::Gpu(card) => gpu::rsqrt(card, x, &out),
         Engine::Idle => {}
     }
     out
@@ -54,15 +54,15 @@ pub fn inverse_root(x: &Tensor) -> Tensor {
 
 /// Turns each pair of neighbouring channels of `x`, [B, T, H × D], by its token's angle.
 /// `turns`, [T, D] in f32, has each pair's cosine and sine. Turning `back` is the gradient.
-pub fn rotate(x: &Tensor, turns: &Tensor, back: bool) -> Tensor {
+pub fn apply_rope(x: &Tensor, turns: &Tensor, back: bool) -> Tensor {
     let ([_, tokens, width], [places, head_size]) = (x.dims(), turns.dims());
     assert!(tokens == places && width.is_multiple_of(head_size) && turns.dtype() == DType::F32);
     let (mut out, sign) = (x.empty_like(), if back { -1.0 } else { 1.0 });
     let lanes = lanes([head_size]).max(2);
     x.device().note(Variant::Rotate { dtype: x.dtype(), lanes });
     match x.device().run("rotary positions", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::rotate(x, turns, sign, out)),
-        Engine::Gpu(card) => gpu::rotate(card, x, turns, sign, &out, lanes),
+        Engine::Cpu => out.update(|out| cpu::apply_rope(x, turns, sign, out)),
+        Engine::Gpu(card) => gpu::apply_rope(card, x, turns, sign, &out, lanes),
         Engine::Idle => {}
     }
     out

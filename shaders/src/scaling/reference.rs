@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-pub fn rotate(x: Tensor<3>, turns: Tensor<2>) -> Tensor<3> {
+pub fn apply_rope(x: Tensor<3>, turns: Tensor<2>) -> Tensor<3> {
     let ([batch, tokens, width], pairs) = (x.dims(), turns.dims()[1] / 2);
     let x = x.reshape([batch, tokens, width / (2 * pairs), pairs, 2]);
     let turns = turns.reshape([1, tokens, 1, pairs, 2]);

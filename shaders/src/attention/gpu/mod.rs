@@ -14,8 +14,8 @@ use cubecl::prelude::*;
 use self::problem::{ProblemLaunch, Side};
 use self::rows::Rows;
 use self::tiled::Tiles;
-use super::{Attended, Attention, Sizes};
-use crate::gpu::{Card, Path};
+use super::{Attention, AttentionOutput, Sizes};
+use crate::gpu::{Card, FastPath};
 use crate::{DType, Tensor};
 
 /// The widest head whose rows a plane can hold in its registers.
@@ -35,7 +35,7 @@ enum Kernel {
 impl Kernel {
     fn choose(card: &Card, head_size: usize, dtype: DType) -> Self {
         let suits = head_size.is_multiple_of(8) && head_size <= WIDEST_TUNED;
-        let units = card.units_for(Path::TunedAttention, dtype).filter(|_| suits);
+        let units = card.units_for(FastPath::TunedAttention, dtype).filter(|_| suits);
         let tuned = units.and_then(|units| match card.has_mma() {
             true => flash::fits(card, head_size).then_some(Self::Flash),
             false => Rows::choose(card, units, head_size).map(Self::Rows),
@@ -43,23 +43,23 @@ impl Kernel {
         tuned.unwrap_or_else(|| Self::Tiled(Tiles::choose(card, head_size, dtype)))
     }
 
-    fn path(self) -> Option<Path> {
+    fn path(self) -> Option<FastPath> {
         match self {
             Self::Tiled(tiles) => tiles.path(),
-            Self::Rows(_) | Self::Flash => Some(Path::TunedAttention),
+            Self::Rows(_) | Self::Flash => Some(FastPath::TunedAttention),
         }
     }
 }
 
 /// The faster path that takes such attention on `card`.
-pub fn path(card: &Card, head_size: usize, dtype: DType) -> Option<Path> {
+pub fn path(card: &Card, head_size: usize, dtype: DType) -> Option<FastPath> {
     Kernel::choose(card, head_size, dtype).path()
 }
 
 /// What a backward pass reads and writes, beside attention's inputs.
 #[derive(Clone, Copy)]
 pub struct Gradient<'a> {
-    pub attended: &'a Attended,
+    pub attended: &'a AttentionOutput,
     pub grad: &'a Tensor,
     /// Room for two numbers about each query, and for the bias.
     pub summaries: &'a Tensor,

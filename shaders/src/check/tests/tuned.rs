@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::*;
 use crate::check::heavy::{self, Group};
-use crate::{Variant, Wrong};
+use crate::{InjectedFault, Variant};
 
 /// Each card that has matrix units, with each type that they take.
 fn cards_with_units() -> Vec<(Card, DType)> {
@@ -13,7 +13,7 @@ fn cards_with_units() -> Vec<(Card, DType)> {
         .into_iter()
         .flat_map(|dtype| cards().map(move |card| (card, dtype)));
     let found: Vec<_> =
-        each.filter(|(card, dtype)| card.offers(Path::ProductUnits, *dtype)).collect();
+        each.filter(|(card, dtype)| card.offers(FastPath::MatmulUnits, *dtype)).collect();
     if found.is_empty() {
         writeln!(std::io::stderr(), "\n*** NO MATRIX UNITS: THEIR KERNELS WERE NOT TESTED. ***\n")
             .unwrap();
@@ -25,7 +25,7 @@ fn cards_with_units() -> Vec<(Card, DType)> {
 fn tuned_devices() -> impl Iterator<Item = (Device, DType, bool)> {
     cards_with_units().into_iter().map(|(card, dtype)| {
         let (is_emulated, device) = (card.is_emulated(), open(card, MEMORY + 256));
-        for path in [Path::Narrow, Path::TunedProducts, Path::TunedAttention] {
+        for path in [FastPath::Narrow, FastPath::TunedMatmul, FastPath::TunedAttention] {
             assert_eq!(verify_path(&device, path, dtype, dtype, &|| ()), None);
         }
         (device, dtype, is_emulated)
@@ -35,19 +35,19 @@ fn tuned_devices() -> impl Iterator<Item = (Device, DType, bool)> {
 #[test]
 fn every_path_passes_and_is_then_used() {
     for (card, dtype) in cards_with_units() {
-        let (device, needs) = (open(card, MEMORY + 256), needs(dtype, &Path::ALL));
-        assert_eq!(prove_arena(&device), Ok(()));
+        let (device, needs) = (open(card, MEMORY + 256), needs(dtype, &FastPath::ALL));
+        assert_eq!(verify_arena(&device), Ok(()));
         for path in needs.offered(&device) {
             assert_eq!(verify_path(&device, path, dtype, dtype, &|| ()), None);
         }
         let card = device.card().unwrap();
         assert_eq!(card.paths_in_use(), needs.offered(&device));
-        assert!(Path::UNITS.iter().all(|path| card.uses(*path)));
+        assert!(FastPath::UNITS.iter().all(|path| card.uses(*path)));
     }
 }
 
 #[test]
-fn products_match_on_ragged_sizes() {
+fn matmuls_match_on_ragged_sizes() {
     let shapes = (
         prop::sample::select(vec![1, 3]),
         1..=2usize,
@@ -97,7 +97,9 @@ fn the_models_shapes_take_the_tuned_kernels_and_each_variant_passes() {
             backward,
         });
         let paths = variants.iter().map(|variant| path_of(*variant, device.card().unwrap()));
-        assert!(paths.into_iter().all(|path| path.is_some_and(|path| Path::TUNED.contains(&path))));
+        assert!(
+            paths.into_iter().all(|path| path.is_some_and(|path| FastPath::TUNED.contains(&path)))
+        );
         let mut passed = BTreeSet::new();
         assert_eq!(verify_variants(&device, &variants, &mut passed, &|| ()), Ok(vec![]));
         assert!(passed.len() >= 10);
@@ -157,11 +159,11 @@ fn attention_follows_growing_scores_and_gives_zeros_where_it_sees_nothing() {
 #[test]
 fn a_path_that_fails_gives_way_to_its_fallback() {
     for (card, dtype) in cards_with_units().into_iter().take(1) {
-        let device = open(card.with_wrong_attention(Some(Wrong::Tuned)), MEMORY);
+        let device = open(card.with_injected_fault(Some(InjectedFault::Tuned)), MEMORY);
         let card = device.card().unwrap();
-        assert_eq!(verify_path(&device, Path::AttentionUnits, dtype, dtype, &|| ()), None);
+        assert_eq!(verify_path(&device, FastPath::AttentionUnits, dtype, dtype, &|| ()), None);
         // As if the path had passed with another head, and this variant alone were wrong.
-        card.set(Path::TunedAttention, card.width_of(Path::AttentionUnits));
+        card.set(FastPath::TunedAttention, card.width_of(FastPath::AttentionUnits));
         let variant = Variant::Attention {
             dtype,
             head_size: 40,
@@ -174,19 +176,19 @@ fn a_path_that_fails_gives_way_to_its_fallback() {
         assert!(
             matches!(
                 rejected[..],
-                [Rejected { path: Path::TunedAttention, fault: Fault::Wrong { .. } }]
+                [Rejected { path: FastPath::TunedAttention, fault: Fault::Wrong { .. } }]
             ),
             "{rejected:?}"
         );
-        assert_eq!((path_of(variant, card), passed.len()), (Some(Path::AttentionUnits), 1));
+        assert_eq!((path_of(variant, card), passed.len()), (Some(FastPath::AttentionUnits), 1));
     }
 }
 
 #[test]
 fn a_path_that_fails_the_self_check_is_not_used() {
     for (card, dtype) in cards_with_units().into_iter().take(1) {
-        let device = open(card.with_wrong_attention(Some(Wrong::OnUnits)), MEMORY);
-        let paths = [Path::AttentionUnits, Path::TunedAttention];
+        let device = open(card.with_injected_fault(Some(InjectedFault::OnUnits)), MEMORY);
+        let paths = [FastPath::AttentionUnits, FastPath::TunedAttention];
         for path in paths {
             let rejected = verify_path(&device, path, dtype, dtype, &|| ());
             assert!(
@@ -203,12 +205,12 @@ fn a_path_that_fails_the_self_check_is_not_used() {
 #[test]
 fn tuning_checks_real_sizes_and_leaves_each_path_on_unless_it_is_slower() {
     for (device, dtype, _) in tuned_devices().take(1) {
-        let (card, kept) = (device.card().unwrap(), [Path::TunedAttention]);
+        let (card, kept) = (device.card().unwrap(), [FastPath::TunedAttention]);
         let (tuning, rejected) = tune(&device, dtype, &kept, &|| ()).unwrap();
         assert_eq!((rejected, card.speeds()), (vec![], tuning.speeds));
-        assert_eq!(card.uses(Path::TunedProducts), tuning.slower.is_empty());
+        assert_eq!(card.uses(FastPath::TunedMatmul), tuning.slower.is_empty());
         assert!(
-            card.uses(Path::TunedAttention) && tuning.speeds.products >= tuning.speeds.portable
+            card.uses(FastPath::TunedAttention) && tuning.speeds.matmul >= tuning.speeds.portable
         );
     }
 }

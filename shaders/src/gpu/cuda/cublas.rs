@@ -38,7 +38,7 @@ pub struct Operand {
 }
 
 /// `out = a * b + earlier`
-pub struct Matmul {
+pub struct Gemm {
     pub factors: [Operand; 2],
     pub transposed: [bool; 2],
     /// It lies as `out` does, and may be `out` itself.
@@ -57,8 +57,8 @@ impl Cublas {
         Some(library)
     }
 
-    pub(super) fn multiply(&self, turn: &mut Turn, matmul: Matmul) -> Result<(), DeviceError> {
-        let Matmul { factors: [a, b], transposed, earlier, out } = matmul;
+    pub(super) fn multiply(&self, turn: &mut Turn, gemm: Gemm) -> Result<(), DeviceError> {
+        let Gemm { factors: [a, b], transposed, earlier, out } = gemm;
         let layouts = [Layout::of(&a)?, Layout::of(&b)?, Layout::of(&out)?];
         let (alpha, beta) = (1.0f32, f32::from(earlier.is_some()));
         let earlier = earlier.unwrap_or_else(|| out.memory.clone());

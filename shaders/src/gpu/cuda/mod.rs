@@ -16,7 +16,7 @@ use cubecl_server::stream::WriteScoped;
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, DriverError};
 
-use self::cublas::{Cublas, Matmul};
+use self::cublas::{Cublas, Gemm};
 pub use self::link::Link;
 use super::card::{Failure, driver_error, keep_failure};
 use crate::DeviceError;
@@ -55,11 +55,11 @@ impl Cuda {
     }
 
     /// Queues a product among the launches, so that a graph which is being recorded holds it too.
-    pub fn multiply(&self, matmul: Matmul) {
+    pub fn multiply(&self, gemm: Gemm) {
         let library = self.cublas().expect("only a card that has the library uses it").clone();
         let (stream, failure) = (self.stream, self.failure.clone());
         self.server.submit(move |server| {
-            keep_failure(&failure, library.multiply(&mut Turn { server, stream }, matmul))
+            keep_failure(&failure, library.multiply(&mut Turn { server, stream }, gemm))
         });
     }
 

@@ -34,13 +34,13 @@ struct Options {
     factor: f32,
     fresh: f32,
     epsilon: f32,
-    rate: f32,
+    learning_rate: f32,
     scale_parameter: u32,
-    least_scale: f32,
+    min_scale: f32,
     clip_threshold: f32,
     has_first: u32,
     beta: f32,
-    decay: f32,
+    weight_decay: f32,
 }
 
 impl Tables {
@@ -101,7 +101,7 @@ impl Tables {
             row_means.arg(),
             pieces.arg(),
             cubes,
-            step.factor,
+            step.grad_scale,
         );
 
         let (count, cubes) = pieces.cubes(&tensors);
@@ -124,16 +124,16 @@ impl Tables {
 
 fn options(adafactor: Adafactor, step: Step) -> OptionsLaunch {
     OptionsLaunch::new(
-        step.factor,
+        step.grad_scale,
         adafactor.fresh(step),
         adafactor.epsilon,
-        adafactor.rate(step),
+        adafactor.learning_rate(step),
         adafactor.scale_parameter.into(),
-        adafactor.least_scale,
+        adafactor.min_scale,
         adafactor.clip_threshold,
         adafactor.beta1.is_some().into(),
         adafactor.beta1.unwrap_or(0.0),
-        adafactor.decay,
+        adafactor.weight_decay,
     )
 }
 
@@ -247,9 +247,10 @@ fn apply_update(
         let cube = cubes.first + CUBE_POS;
         let entry = find(table, cube);
         let update_size = root_mean_square(sums, &entry, 0usize);
-        let value_size = max(root_mean_square(sums, &entry, 1usize), options.least_scale);
-        let rate = select(options.scale_parameter != 0, value_size, 1.0f32) * options.rate;
-        let clipped_rate = rate / max(update_size / options.clip_threshold, 1.0f32);
+        let value_size = max(root_mean_square(sums, &entry, 1usize), options.min_scale);
+        let learning_rate =
+            select(options.scale_parameter != 0, value_size, 1.0f32) * options.learning_rate;
+        let clipped_rate = learning_rate / max(update_size / options.clip_threshold, 1.0f32);
 
         let start = (cube - entry.first_cube) * PIECE;
         let end = min(start + PIECE, entry.count);
@@ -261,7 +262,7 @@ fn apply_update(
                 change = options.beta * first[at] + (1.0 - options.beta) * change;
                 first[at] = change;
             }
-            values[at] = values[at] * (1.0 - rate * options.decay) - change;
+            values[at] = values[at] * (1.0 - learning_rate * options.weight_decay) - change;
         }
     }
 }

@@ -14,14 +14,14 @@ pub struct Adafactor {
     /// Without it there is no first moment.
     pub beta1: Option<f32>,
     pub epsilon: f32,
-    pub decay: f32,
+    pub weight_decay: f32,
     pub relative_step: bool,
     pub scale_parameter: bool,
     pub warmup_init: bool,
     pub clip_threshold: f32,
     pub decay_rate: f32,
     /// The least size that `scale_parameter` takes a tensor to have.
-    pub least_scale: f32,
+    pub min_scale: f32,
 }
 
 impl Adafactor {
@@ -30,10 +30,10 @@ impl Adafactor {
     }
 
     /// The rate, before it is scaled by a tensor's size.
-    fn rate(self, step: Step) -> f32 {
+    fn learning_rate(self, step: Step) -> f32 {
         let number = step.number as f32;
         let most = if self.warmup_init { 1e-6 * number } else { 1e-2 };
-        if self.relative_step { most.min(number.sqrt().recip()) } else { step.rate }
+        if self.relative_step { most.min(number.sqrt().recip()) } else { step.learning_rate }
     }
 
     /// This step's share in the second moments.
@@ -48,10 +48,10 @@ impl Adafactor {
         [values, first, second]: [&mut [f32]; 3],
         gradient: &mut [f32],
     ) {
-        gradient.iter_mut().for_each(|slope| *slope *= step.factor);
+        gradient.iter_mut().for_each(|slope| *slope *= step.grad_scale);
         let scale =
-            if self.scale_parameter { root_mean_square(values).max(self.least_scale) } else { 1.0 };
-        let rate = scale * self.rate(step);
+            if self.scale_parameter { root_mean_square(values).max(self.min_scale) } else { 1.0 };
+        let learning_rate = scale * self.learning_rate(step);
 
         // The squares' mean along each row and each column stands for every element's.
         let fresh = self.fresh(step);
@@ -91,7 +91,7 @@ impl Adafactor {
             }
         }
 
-        let factor = rate / (root_mean_square(update) / self.clip_threshold).max(1.0);
+        let factor = learning_rate / (root_mean_square(update) / self.clip_threshold).max(1.0);
         update.iter_mut().for_each(|change| *change *= factor);
         if let Some(beta) = self.beta1 {
             for (mean, change) in first.iter_mut().zip(&mut *update) {
@@ -99,7 +99,7 @@ impl Adafactor {
                 *change = *mean;
             }
         }
-        let kept = 1.0 - rate * self.decay;
+        let kept = 1.0 - learning_rate * self.weight_decay;
         values.iter_mut().zip(update).for_each(|(value, change)| *value = *value * kept - *change);
     }
 }

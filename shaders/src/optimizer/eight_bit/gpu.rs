@@ -31,7 +31,7 @@ impl Tables {
     pub fn new(device: &Device, slots: &[Slot]) -> Self {
         let write = |bytes: &mut [u8]| {
             let lists = CODES.each_ref().map(|code| [&code.levels[..], &code.bounds[..]]);
-            DType::F32.narrow(&lists.as_flattened().concat(), bytes);
+            DType::F32.encode(&lists.as_flattened().concat(), bytes);
         };
         Self {
             blocks: Table::new(device, slots, |shape| shape.count().div_ceil(BLOCK)),

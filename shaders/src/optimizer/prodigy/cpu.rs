@@ -10,7 +10,7 @@ type Part<'a> = &'a mut [f32];
 
 /// Returns the progress and the length.
 pub fn gather(
-    Gathering { factor, decay, betas, weights }: Gathering,
+    Gathering { grad_scale, weight_decay, betas, weights }: Gathering,
     [first, second, sums]: [&mut [f32]; 3],
     [values, origins, gradient]: [&[f32]; 3],
 ) -> [f64; 2] {
@@ -21,7 +21,7 @@ pub fn gather(
     let measure = |(part, (first, second, sums)): (usize, (Part, Part, Part))| {
         let (mut progress, mut length) = (0.0, 0.0);
         for (in_part, place) in (0..sums.len()).zip(part * PART..) {
-            let slope = gradient[place] * factor + decay * values[place];
+            let slope = gradient[place] * grad_scale + weight_decay * values[place];
             first[in_part] = betas[0] * first[in_part] + weights[0] * slope;
             second[in_part] = betas[1] * second[in_part] + weights[1] * slope * slope;
             sums[in_part] = betas[2] * sums[in_part] + weights[2] * slope;
@@ -35,12 +35,12 @@ pub fn gather(
 }
 
 pub fn descend(
-    Descent { size, epsilon, decay }: Descent,
+    Descent { size, epsilon, weight_decay }: Descent,
     values: &mut [f32],
     [first, second]: [&[f32]; 2],
 ) {
     let all = (values, first, second).into_par_iter().with_min_len(PART);
     all.for_each(|(value, first, second)| {
-        *value -= size * (decay * *value + first / (second.sqrt() + epsilon));
+        *value -= size * (weight_decay * *value + first / (second.sqrt() + epsilon));
     });
 }

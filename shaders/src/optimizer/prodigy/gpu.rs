@@ -6,7 +6,7 @@ use super::{Descent, Gathering};
 use crate::Tensor;
 use crate::gpu::reduce::{UNITS, total};
 use crate::gpu::{Card, spread};
-use crate::optimizer::norm::{PARTS, in_parts};
+use crate::optimizer::norm::{PARTIAL_SUMS, in_parts};
 
 #[derive(CubeType, CubeLaunch)]
 struct Moment {
@@ -16,8 +16,8 @@ struct Moment {
 
 #[derive(CubeType, CubeLaunch)]
 struct Options {
-    factor: f32,
-    decay: f32,
+    grad_scale: f32,
+    weight_decay: f32,
     first: Moment,
     second: Moment,
     sum: Moment,
@@ -36,8 +36,8 @@ fn gather_gradient(
 ) {
     let mut progress = 0.0f32;
     let mut length = 0.0f32;
-    for i in range_stepped(ABSOLUTE_POS, values.len(), PARTS * UNITS) {
-        let slope = gradient[i] * options.factor + options.decay * values[i];
+    for i in range_stepped(ABSOLUTE_POS, values.len(), PARTIAL_SUMS * UNITS) {
+        let slope = gradient[i] * options.grad_scale + options.weight_decay * values[i];
         let sum = options.sum.beta * sums[i] + options.sum.weight * slope;
         first[i] = options.first.beta * first[i] + options.first.weight * slope;
         second[i] = options.second.beta * second[i] + options.second.weight * slope * slope;
@@ -48,7 +48,7 @@ fn gather_gradient(
     let (progress, length) = (total(progress), total(length));
     if UNIT_POS == 0 {
         parts[CUBE_POS] += progress;
-        parts[PARTS + CUBE_POS] += length;
+        parts[PARTIAL_SUMS + CUBE_POS] += length;
     }
 }
 
@@ -59,18 +59,18 @@ fn descend_value(
     second: &[f32],
     size: f32,
     epsilon: f32,
-    decay: f32,
+    weight_decay: f32,
 ) {
     let i = ABSOLUTE_POS;
     if i < values.len() {
         let value = values[i];
-        values[i] = value - size * (decay * value + first[i] / (second[i].sqrt() + epsilon));
+        values[i] = value - size * (weight_decay * value + first[i] / (second[i].sqrt() + epsilon));
     }
 }
 
 pub fn gather(
     card: &Card,
-    Gathering { factor, decay, betas, weights }: Gathering,
+    Gathering { grad_scale, weight_decay, betas, weights }: Gathering,
     [first, second, sums]: [&Tensor; 3],
     [values, origins, gradient]: [&Tensor; 3],
     parts: &Tensor,
@@ -88,14 +88,24 @@ pub fn gather(
         origins.arg(),
         gradient.arg(),
         parts.arg(),
-        OptionsLaunch::new(factor, decay, moment(0), moment(1), moment(2)),
+        OptionsLaunch::new(grad_scale, weight_decay, moment(0), moment(1), moment(2)),
     );
 }
 
 pub fn descend(card: &Card, descent: Descent, values: &Tensor, moments: [&Tensor; 2]) {
-    let Descent { size, epsilon, decay } = descent;
+    let Descent { size, epsilon, weight_decay } = descent;
     let (count, dim) = spread(values.count());
     let [first, second] = moments.map(Tensor::arg);
     let values = values.arg();
-    descend_value::launch(card.launch(), count, dim, values, first, second, size, epsilon, decay);
+    descend_value::launch(
+        card.launch(),
+        count,
+        dim,
+        values,
+        first,
+        second,
+        size,
+        epsilon,
+        weight_decay,
+    );
 }

@@ -8,8 +8,8 @@ mod gpu;
 
 use std::ops::Range;
 
-use super::bank::{Bank, Weights};
-use super::{NAME, PARTS, Step};
+use super::buffer::{BufferState, ParamBuffer};
+use super::{NAME, PARTIAL_SUMS, Step};
 use crate::device::Engine;
 use crate::{DType, Device, DeviceError, Tensor, pointwise};
 
@@ -22,7 +22,7 @@ pub struct Prodigy {
     pub betas: [f32; 2],
     pub beta3: Option<f32>,
     pub epsilon: f32,
-    pub decay: f32,
+    pub weight_decay: f32,
     pub decouple: bool,
     pub use_bias_correction: bool,
     pub safeguard_warmup: bool,
@@ -46,8 +46,8 @@ pub(super) struct Estimate {
 /// and take the new gradient, or its square, by the factor in `weights`.
 #[derive(Clone, Copy)]
 struct Gathering {
-    factor: f32,
-    decay: f32,
+    grad_scale: f32,
+    weight_decay: f32,
     betas: [f32; 3],
     weights: [f32; 3],
 }
@@ -57,7 +57,7 @@ struct Gathering {
 struct Descent {
     size: f32,
     epsilon: f32,
-    decay: f32,
+    weight_decay: f32,
 }
 
 impl Estimate {
@@ -88,7 +88,7 @@ impl Prodigy {
     }
 
     /// Fills an extra list of zeros, for a run that starts from `values`.
-    pub fn begin(self, values: &[f32], extra: &mut [f32]) {
+    pub fn init(self, values: &[f32], extra: &mut [f32]) {
         extra[values.len()..2 * values.len()].copy_from_slice(values);
         self.first_estimate().write(extra);
     }
@@ -100,7 +100,7 @@ impl Prodigy {
 
     /// Changes all the values, their two moments and the extra list.
     pub fn apply_on_host(self, step: Step, lists: [&mut [f32]; 4], gradient: &[f32]) {
-        if step.rate == 0.0 {
+        if step.learning_rate == 0.0 {
             return;
         }
         let [values, first, second, extra] = lists;
@@ -119,22 +119,26 @@ impl Prodigy {
         device: &Device,
         step: Step,
         estimate: &mut Estimate,
-        banks: &mut [Bank],
-        weights: &mut [Weights],
+        buffers: &mut [BufferState],
+        weights: &mut [ParamBuffer],
     ) -> Result<(), DeviceError> {
-        if step.rate == 0.0 {
+        if step.learning_rate == 0.0 {
             return Ok(());
         }
         let gathering = self.gathering(*estimate, step);
-        let mut parts = pointwise::zeros(device, &[2, PARTS], DType::F32);
-        for (bank, weights) in banks.iter_mut().zip(&*weights) {
-            gather(gathering, bank, weights, &mut parts);
+        let mut parts = pointwise::zeros(device, &[2, PARTIAL_SUMS], DType::F32);
+        for (buffer, weights) in buffers.iter_mut().zip(&*weights) {
+            gather(gathering, buffer, weights, &mut parts);
         }
         let parts = parts.read()?;
         let total = |parts: &[f32]| parts.iter().copied().map(f64::from).sum();
-        let descent = self.revise(estimate, step, [total(&parts[..PARTS]), total(&parts[PARTS..])]);
-        for (bank, weights) in banks.iter().zip(weights) {
-            descend(descent, bank, weights.values);
+        let descent = self.revise(
+            estimate,
+            step,
+            [total(&parts[..PARTIAL_SUMS]), total(&parts[PARTIAL_SUMS..])],
+        );
+        for (buffer, weights) in buffers.iter().zip(weights) {
+            descend(descent, buffer, weights.values);
         }
         Ok(())
     }
@@ -148,7 +152,7 @@ impl Prodigy {
             self.betas.map(|beta| 1.0 - f64::from(beta).powf(estimate.steps + 1.0));
         let correction =
             if self.use_bias_correction { second_bias.sqrt() / first_bias } else { 1.0 };
-        estimate.d * f64::from(step.rate) * correction
+        estimate.d * f64::from(step.learning_rate) * correction
     }
 
     fn gathering(self, estimate: Estimate, step: Step) -> Gathering {
@@ -160,8 +164,8 @@ impl Prodigy {
             d / f64::from(self.d0) * size,
         ];
         Gathering {
-            factor: step.factor,
-            decay: if self.decouple { 0.0 } else { self.decay },
+            grad_scale: step.grad_scale,
+            weight_decay: if self.decouple { 0.0 } else { self.weight_decay },
             betas: [beta1, beta2, self.beta3()],
             weights: weights.map(|weight| weight as f32),
         }
@@ -171,7 +175,7 @@ impl Prodigy {
     /// L1 norm of the gradients' weighted sum. While that is zero, the descent changes nothing.
     fn revise(self, estimate: &mut Estimate, step: Step, [progress, length]: [f64; 2]) -> Descent {
         if length == 0.0 {
-            return Descent { size: 0.0, epsilon: 1.0, decay: 0.0 };
+            return Descent { size: 0.0, epsilon: 1.0, weight_decay: 0.0 };
         }
         let Estimate { d, greatest, numerator, steps } = *estimate;
         let (size, d0) = (self.step_size(*estimate, step), f64::from(self.d0));
@@ -184,14 +188,19 @@ impl Prodigy {
         Descent {
             size: size as f32,
             epsilon: d as f32 * self.epsilon,
-            decay: if self.decouple { self.decay } else { 0.0 },
+            weight_decay: if self.decouple { self.weight_decay } else { 0.0 },
         }
     }
 }
 
-/// Adds the bank's progress and length to `parts`, [2, [`PARTS`]], where only each row's total counts.
-fn gather(gathering: Gathering, bank: &mut Bank, weights: &Weights, parts: &mut Tensor) {
-    let [first, second, sums, origins, _] = &mut bank.lists;
+/// Adds the bank's progress and length to `parts`, [2, [`PARTIAL_SUMS`]], where only each row's total counts.
+fn gather(
+    gathering: Gathering,
+    buffer: &mut BufferState,
+    weights: &ParamBuffer,
+    parts: &mut Tensor,
+) {
+    let [first, second, sums, origins, _] = &mut buffer.lists;
     let fixed = [&*weights.values, &*origins, weights.gradient];
     match weights.gradient.device().run(NAME, 0, 9 * weights.gradient.byte_size()).engine {
         Engine::Cpu => {
@@ -201,7 +210,7 @@ fn gather(gathering: Gathering, bank: &mut Bank, weights: &Weights, parts: &mut 
             let [progress, length] = cpu::gather(gathering, lists, fixed);
             parts.update(|parts| {
                 parts[0] += progress as f32;
-                parts[PARTS] += length as f32;
+                parts[PARTIAL_SUMS] += length as f32;
             });
         }
         Engine::Gpu(card) => gpu::gather(card, gathering, [first, second, sums], fixed, parts),
@@ -209,8 +218,8 @@ fn gather(gathering: Gathering, bank: &mut Bank, weights: &Weights, parts: &mut 
     }
 }
 
-fn descend(descent: Descent, bank: &Bank, values: &mut Tensor) {
-    let [first, second, ..] = &bank.lists;
+fn descend(descent: Descent, buffer: &BufferState, values: &mut Tensor) {
+    let [first, second, ..] = &buffer.lists;
     match first.device().run(NAME, 0, 4 * values.byte_size()).engine {
         Engine::Cpu => values
             .update(|values| cpu::descend(descent, values, [&first.values(), &second.values()])),

@@ -13,7 +13,7 @@ use self::forward::attend;
 use super::problem::{ProblemLaunch, Side};
 use super::{Gradient, Launcher};
 use crate::gpu::tile::{SIDE, Tile, UNITS, Units};
-use crate::gpu::{Card, Path, spread, stage};
+use crate::gpu::{Card, FastPath, spread, stage};
 use crate::{DType, Tensor};
 
 /// Tokens along each side of a tile of scores.
@@ -45,7 +45,7 @@ impl Tiles {
         };
         let widths = (head_size.div_ceil(128)..=head_size)
             .map(|parts| head_size.div_ceil(parts).next_multiple_of(SIDE));
-        [card.units_for(Path::AttentionUnits, dtype), None]
+        [card.units_for(FastPath::AttentionUnits, dtype), None]
             .into_iter()
             .flat_map(|units| widths.clone().flat_map(move |columns| tiles(columns, units)))
             .find(|tiles| {
@@ -55,8 +55,8 @@ impl Tiles {
             .expect("64 portable columns fit the 16 KiB that every API guarantees")
     }
 
-    pub fn path(self) -> Option<Path> {
-        self.scores.units.map(|_| Path::AttentionUnits)
+    pub fn path(self) -> Option<FastPath> {
+        self.scores.units.map(|_| FastPath::AttentionUnits)
     }
 
     fn types(self, dtype: DType) -> [ElemType; 2] {

@@ -3,35 +3,35 @@
 
 use super::form::Form;
 use super::gpu::{self, Job, Launch};
-use super::{Product, strategy};
+use super::{Matmul, strategy};
 use crate::device::Engine;
 use crate::{DType, Tensor, Variant};
 
 /// The result of each product.
-pub fn compute_each(products: &[Product], shape: &[usize], dtype: DType) -> Vec<Tensor> {
-    if products[0].device().is_cpu() {
-        return products.iter().map(|product| product.compute(shape, dtype)).collect();
+pub fn compute_each(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Vec<Tensor> {
+    if matmuls[0].device().is_cpu() {
+        return matmuls.iter().map(|matmul| matmul.compute(shape, dtype)).collect();
     }
-    let outs: Vec<_> = products.iter().map(|product| room_for(product, shape, dtype)).collect();
-    let job = |(&product, out)| Job { product, out, offset: 0, adds: false };
-    run_each(products.iter().zip(&outs).map(job));
+    let outs: Vec<_> = matmuls.iter().map(|matmul| room_for(matmul, shape, dtype)).collect();
+    let job = |(&matmul, out)| Job { matmul, out, offset: 0, adds: false };
+    run_each(matmuls.iter().zip(&outs).map(job));
     outs
 }
 
 /// The sum of the products. Only the first may have a bias or an earlier tensor.
-pub fn compute_sum(products: &[Product], shape: &[usize], dtype: DType) -> Tensor {
-    let (first, rest) = products.split_first().expect("a sum has a term");
+pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor {
+    let (first, rest) = matmuls.split_first().expect("a sum has a term");
     assert!(rest.iter().all(|own| own.bias.is_none() && own.earlier.is_none()));
     assert!(rest.iter().all(|own| own.cells() == first.cells()));
     let mut out = room_for(first, shape, dtype);
     if first.device().is_cpu() {
-        for (index, product) in products.iter().enumerate() {
-            product.run_on_cpu(&mut out, 0, index > 0);
+        for (index, matmul) in matmuls.iter().enumerate() {
+            matmul.run_on_cpu(&mut out, 0, index > 0);
         }
         return out;
     }
-    let job = |(index, &product)| Job { product, out: &out, offset: 0, adds: index > 0 };
-    let jobs: Vec<_> = products.iter().enumerate().map(job).collect();
+    let job = |(index, &matmul)| Job { matmul, out: &out, offset: 0, adds: index > 0 };
+    let jobs: Vec<_> = matmuls.iter().enumerate().map(job).collect();
     if jobs.len() <= gpu::MOST_PARTS && rest.iter().all(|own| own.is_like(first)) {
         run(&jobs, true);
     } else {
@@ -41,20 +41,20 @@ pub fn compute_sum(products: &[Product], shape: &[usize], dtype: DType) -> Tenso
 }
 
 /// Adds each product to the elements of `out` from its offset on.
-pub fn add_each(products: &[(Product, usize)], out: &mut Tensor) {
-    for (product, offset) in products {
-        assert!(offset + product.cells() <= out.count() && product.earlier.is_none());
+pub fn add_each(matmuls: &[(Matmul, usize)], out: &mut Tensor) {
+    for (matmul, offset) in matmuls {
+        assert!(offset + matmul.cells() <= out.count() && matmul.earlier.is_none());
     }
     if out.device().is_cpu() {
-        return products.iter().for_each(|(own, offset)| own.run_on_cpu(out, *offset, true));
+        return matmuls.iter().for_each(|(own, offset)| own.run_on_cpu(out, *offset, true));
     }
-    run_each(products.iter().map(|&(product, offset)| Job { product, out, offset, adds: true }));
+    run_each(matmuls.iter().map(|&(matmul, offset)| Job { matmul, out, offset, adds: true }));
 }
 
-fn room_for(product: &Product, shape: &[usize], dtype: DType) -> Tensor {
-    let out = Tensor::empty(product.device(), shape, dtype);
-    assert_eq!(out.count(), product.cells());
-    assert!(product.earlier.is_none_or(|own| (own.count(), own.dtype()) == (out.count(), dtype)));
+fn room_for(matmul: &Matmul, shape: &[usize], dtype: DType) -> Tensor {
+    let out = Tensor::empty(matmul.device(), shape, dtype);
+    assert_eq!(out.count(), matmul.cells());
+    assert!(matmul.earlier.is_none_or(|own| (own.count(), own.dtype()) == (out.count(), dtype)));
     out
 }
 
@@ -74,10 +74,10 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
     // Layers that share an adapter's down matrix add to one gradient, and so must take turns.
     let is_apart = |other: &Job| {
         other.out.address() != job.out.address()
-            || other.offset + other.product.cells() <= job.offset
-            || job.offset + job.product.cells() <= other.offset
+            || other.offset + other.matmul.cells() <= job.offset
+            || job.offset + job.matmul.cells() <= other.offset
     };
-    let (own, first) = (&job.product, &group[0].product);
+    let (own, first) = (&job.matmul, &group[0].matmul);
     let fits = match [job, &group[0]].map(|job| Form::of(job).narrow()) {
         [None, None] => {
             group.len() < gpu::MOST_PARTS
@@ -93,16 +93,16 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
 
 /// One kernel's worth of work on a GPU, real or dry.
 fn run(jobs: &[Job], summed: bool) {
-    let (first, device) = (jobs[0].product, jobs[0].out.device());
+    let (first, device) = (jobs[0].matmul, jobs[0].out.device());
     let forms: Vec<_> = jobs.iter().map(Form::of).collect();
     let splits =
         first.forced.map_or_else(|| strategy::splits(&forms, summed), |(_, splits)| splits);
     let form = |form: &Form| Form { splits, parts: if summed { 1 } else { jobs.len() }, ..*form };
-    forms.iter().for_each(|own| device.note(Variant::Product(form(own))));
-    let cells = jobs.iter().map(|job| job.product.cells()).max().unwrap_or(0);
+    forms.iter().for_each(|own| device.note(Variant::Matmul(form(own))));
+    let cells = jobs.iter().map(|job| job.matmul.cells()).max().unwrap_or(0);
     let partial =
         (splits > 1).then(|| Tensor::empty(device, &[jobs.len(), splits, cells], DType::F32));
-    let costs = jobs.iter().map(|job| job.product.cost(job.out.dtype(), job.adds));
+    let costs = jobs.iter().map(|job| job.matmul.cost(job.out.dtype(), job.adds));
     let (flops, touched) = costs.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
     if let Engine::Gpu(card) = device.run(first.name(), flops, touched).engine {
         let chosen = |own: &Form| strategy::kernel(card, &form(own));
@@ -115,7 +115,7 @@ fn run(jobs: &[Job], summed: bool) {
     }
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     /// Whether the two differ only in where their factors lie.
     fn is_like(&self, other: &Self) -> bool {
         let outline = |own: &Self| {

@@ -7,7 +7,7 @@ use super::window::{Corners, Taps, taps};
 use super::{Job, Launch, corner};
 use crate::gpu::stage::{self, Feed, Order, View, ViewLaunch};
 use crate::gpu::tile::{Stage, Sum, Tile, UNITS, cell_column, cell_row};
-use crate::product::{Matrix, Product};
+use crate::matmul::{Matmul, Matrix};
 use crate::{DType, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -125,7 +125,7 @@ fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
 }
 
 pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
-    let (card, Product { a, b, window, tail, .. }) = (launch.card, job.product);
+    let (card, Matmul { a, b, window, tail, .. }) = (launch.card, job.matmul);
     let dtype = a.tensor.dtype();
     let optional = |own: Option<&Tensor>| b.tensor.arg_of(own);
     let lanes = |matrix: Matrix| stage::lanes([matrix.offset, matrix.pitch()]);
@@ -133,9 +133,9 @@ pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
         ViewLaunch::new(matrix.offset, matrix.rows, matrix.columns, matrix.pitch())
     };
     let target = launch.target(job);
-    let speed = if tile.units.is_some() { card.speeds().products } else { card.speeds().portable };
+    let speed = if tile.units.is_some() { card.speeds().matmul } else { card.speeds().portable };
     let cubes = a.rows.div_ceil(tile.rows) * b.rows.div_ceil(tile.columns);
-    let flops = 2 * tile.rows * tile.columns * job.product.depth();
+    let flops = 2 * tile.rows * tile.columns * job.matmul.depth();
     for (client, cubes) in card.launches(cubes, flops, speed) {
         // SAFETY: the kernel checks rows and depths against the views, which `Matrix` has bounded.
         unsafe {
@@ -149,8 +149,8 @@ pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
                 b.tensor.arg(),
                 optional(tail.map(|[a, _]| a.tensor)),
                 optional(tail.map(|[_, b]| b.tensor)),
-                optional(target.product.bias),
-                optional(target.product.earlier),
+                optional(target.matmul.bias),
+                optional(target.matmul.earlier),
                 target.out.arg(),
                 view(a),
                 view(b),

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Matrix, Product, Window};
+use super::{Matmul, Matrix, Window};
 use crate::Tensor;
 use crate::cpu::gemm::{self, Panels, Rows};
 
@@ -23,12 +23,12 @@ struct Block<'a> {
 }
 
 /// With `begun`, `out` has the main term already, and only the others are added.
-pub fn multiply(product: &Product, out: &mut [f32], add: bool, begun: bool) {
-    let columns = product.b.rows;
-    let [bias, earlier] = [product.bias, product.earlier].map(|own| own.map(Tensor::values));
-    let terms: Vec<_> = [*product]
+pub fn multiply(matmul: &Matmul, out: &mut [f32], add: bool, begun: bool) {
+    let columns = matmul.b.rows;
+    let [bias, earlier] = [matmul.bias, matmul.earlier].map(|own| own.map(Tensor::values));
+    let terms: Vec<_> = [*matmul]
         .into_iter()
-        .chain(product.tail())
+        .chain(matmul.tail())
         .map(|term| (term, term.a.tensor.values()))
         .collect();
     blocks(out, columns).into_par_iter().for_each_init(Panels::default, |panels, mut block| {
@@ -81,8 +81,8 @@ fn block_shape(rows: usize, columns: usize) -> (usize, usize) {
 }
 
 /// `left` holds the values of the term's left factor.
-fn sum_block(term: &Product, left: &[f32], block: &mut Block, mut add: bool, panels: &mut Panels) {
-    let Product { a, b, window, scale, .. } = *term;
+fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, panels: &mut Panels) {
+    let Matmul { a, b, window, scale, .. } = *term;
     let (most, pitch, step) =
         if a.transposed { (TRANSPOSED_DEPTH, 1, a.pitch()) } else { (DEPTH, a.pitch(), 1) };
     let outside = vec![0.0; if window.is_some() { a.columns } else { 0 }];
@@ -109,7 +109,7 @@ pub fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, pan
     let (lines, run) = if weights.transposed { (depths, columns) } else { (columns, depths) };
     let read = |line: usize, values: &mut [f32]| {
         let start = weights.offset + (lines.start + line) * weights.pitch() + run.start;
-        dtype.widen(&bytes[start * dtype.size()..][..values.len() * dtype.size()], values);
+        dtype.decode(&bytes[start * dtype.size()..][..values.len() * dtype.size()], values);
     };
     match weights.transposed {
         true => panels.pack_rows([depths.len(), columns.len()], read),

@@ -13,7 +13,7 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::cpu::{pack, spans};
-use super::{Matrix, Product, Window};
+use super::{Matmul, Matrix, Window};
 use crate::cpu::gemm::{self, Panels, ROWS, Rows};
 
 /// The points are 0, ±A, ±B and ∞. These round several times less than the usual 1 and 2.
@@ -57,7 +57,7 @@ const LEAST_PIXELS: usize = 200;
 
 #[derive(Clone, Copy)]
 pub struct Winograd<'a> {
-    product: &'a Product<'a>,
+    matmul: &'a Matmul<'a>,
     window: Window,
     /// All there are, and how many are taken at a time.
     tiles: usize,
@@ -77,16 +77,16 @@ struct Bench {
 
 impl<'a> Winograd<'a> {
     /// The way to a product's main term, if it is a convolution that gains by it.
-    pub fn of(product: &'a Product) -> Option<Self> {
-        let window = product.window.filter(|own| (own.size, own.stride, own.shift) == (3, 1, 0))?;
-        let ([height, width], inputs, outputs) = (window.result, product.a.columns, product.b.rows);
+    pub fn of(matmul: &'a Matmul) -> Option<Self> {
+        let window = matmul.window.filter(|own| (own.size, own.stride, own.shift) == (3, 1, 0))?;
+        let ([height, width], inputs, outputs) = (window.result, matmul.a.columns, matmul.b.rows);
         let depth = (64..=DEPTH).rev().step_by(LANES).find(|own| inputs.is_multiple_of(*own))?;
-        let tiles = product.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
+        let tiles = matmul.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
         let rounds = tiles.div_ceil((SCRATCH / (36 * inputs)).clamp(ROWS, TILES));
         let at_once = tiles.div_ceil(rounds).next_multiple_of(ROWS);
-        let gains = product.a.rows >= LEAST_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
-        (gains && outputs.is_multiple_of(LANES) && product.scale == 1.0).then_some(Self {
-            product,
+        let gains = matmul.a.rows >= LEAST_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
+        (gains && outputs.is_multiple_of(LANES) && matmul.scale == 1.0).then_some(Self {
+            matmul,
             window,
             tiles,
             at_once,
@@ -95,12 +95,12 @@ impl<'a> Winograd<'a> {
     }
 
     pub fn scratch_len(self) -> usize {
-        36 * self.at_once * self.product.a.columns
+        36 * self.at_once * self.matmul.a.columns
     }
 
     pub fn multiply(self, out: &mut [f32], scratch: &mut [f32]) {
-        let (source, out) = (self.product.a.tensor.values(), Mutex::new(out));
-        let (chunks, outputs) = (self.product.a.columns / self.depth, self.product.b.rows);
+        let (source, out) = (self.matmul.a.tensor.values(), Mutex::new(out));
+        let (chunks, outputs) = (self.matmul.a.columns / self.depth, self.matmul.b.rows);
         for tiles in spans(self.tiles, self.at_once) {
             // [groups of tiles, chunks of inputs, 36, ROWS, depth], as the products will read it.
             let blocks = scratch.par_chunks_mut(36 * ROWS * self.depth).enumerate();
@@ -130,7 +130,7 @@ impl<'a> Winograd<'a> {
 
     /// The 36 products for some of the tiles in `scratch`, and some outputs.
     fn sum(self, scratch: &[f32], tiles: &Range<usize>, columns: &Range<usize>, bench: &mut Bench) {
-        let (Bench { taps, points, sums }, Product { a, b, .. }) = (bench, *self.product);
+        let (Bench { taps, points, sums }, Matmul { a, b, .. }) = (bench, *self.matmul);
         sums.resize(36 * tiles.len() * columns.len(), 0.0);
         let mut lines: Vec<_> = sums.chunks_mut(columns.len()).collect();
         for (chunk, depths) in spans(a.columns, self.depth).enumerate() {
@@ -225,13 +225,13 @@ impl WithSimd for Spread<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self(own @ Winograd { product, window, depth, .. }, source, tiles, channel, to) = self;
+        let Self(own @ Winograd { matmul, window, depth, .. }, source, tiles, channel, to) = self;
         let (to, vectors) = (S::as_mut_simd_f32s(to).0, depth / S::F32_LANES);
         let shift = window.start.map(|start| start + (window.direction - 1));
         for (row, tile) in tiles.enumerate() {
             let lines = from_fn(|place| {
                 let pixel = own.pixel(tile, [place / 6, place % 6], shift, window.source);
-                let inside = |pixel: usize| &source[pixel * product.a.columns + channel..][..depth];
+                let inside = |pixel: usize| &source[pixel * matmul.a.columns + channel..][..depth];
                 S::as_simd_f32s(pixel.map_or(&[0.0; DEPTH][..], inside)).0
             });
             for at in 0..vectors {
@@ -298,7 +298,7 @@ impl WithSimd for Gather<'_, '_> {
                 if let Some(pixel) =
                     own.pixel(tile, [place / 4, place % 4], [0; 2], own.window.result)
                 {
-                    out[pixel * own.product.b.rows..][columns.clone()]
+                    out[pixel * own.matmul.b.rows..][columns.clone()]
                         .copy_from_slice(&result[..width]);
                 }
             }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use crate::gpu::stage::{Feed, Order, View, read_quad, rounds, share};
 use crate::gpu::tile::Tile;
-use crate::product::Window;
+use crate::matmul::Window;
 
 /// [`Window`], as a kernel's argument.
 #[derive(CubeType, CubeLaunch)]

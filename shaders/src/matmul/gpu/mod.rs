@@ -14,7 +14,7 @@ use cubecl::prelude::*;
 pub(super) use self::lines::MOST_PARTS;
 pub(super) use self::narrow::MOST_PARTS as MOST_NARROW_PARTS;
 use super::strategy::Kernel;
-use super::{Matrix, Product};
+use super::{Matmul, Matrix};
 use crate::Tensor;
 use crate::gpu::Card;
 use crate::gpu::stage::Order;
@@ -26,7 +26,7 @@ const BAND: usize = 8;
 /// A product, and where its result goes.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
-    pub product: Product<'a>,
+    pub matmul: Matmul<'a>,
     pub out: &'a Tensor,
     pub offset: usize,
     /// Whether it is added to what is there.

@@ -93,7 +93,7 @@ impl Window {
 
 /// `scale * a * b + tail + bias + earlier`, not yet computed.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct Matmul<'a> {
     a: Matrix<'a>,
     /// Transposed, so that both factors' columns are summed over. With a window, its first tap.
     b: Matrix<'a>,
@@ -107,7 +107,7 @@ pub struct Product<'a> {
     forced: Option<(Kernel, usize)>,
 }
 
-impl<'a> Product<'a> {
+impl<'a> Matmul<'a> {
     pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
         assert_eq!(a.columns, b.rows, "the factors do not meet");
         let (window, tail, bias, earlier, forced) = Default::default();
@@ -135,9 +135,9 @@ impl<'a> Product<'a> {
 
     fn windowed(source: &'a Tensor, tap: Matrix<'a>, window: Window) -> Self {
         assert_eq!(source.shape()[1..3], window.source);
-        let mut product = Self::new(Matrix::of(source), tap);
-        product.a.rows = source.shape()[0] * window.result[0] * window.result[1];
-        Self { window: Some(window), ..product }
+        let mut matmul = Self::new(Matrix::of(source), tap);
+        matmul.a.rows = source.shape()[0] * window.result[0] * window.result[1];
+        Self { window: Some(window), ..matmul }
     }
 
     pub fn scaled(self, scale: f32) -> Self {
@@ -145,13 +145,13 @@ impl<'a> Product<'a> {
     }
 
     /// `bias` is f32, with one element for each column.
-    pub fn biased(self, bias: Option<&'a Tensor>) -> Self {
+    pub fn with_bias(self, bias: Option<&'a Tensor>) -> Self {
         assert!(bias.is_none_or(|bias| bias.dtype() == DType::F32 && bias.count() == self.b.rows));
         Self { bias, ..self }
     }
 
     /// Adds the product of two f32 factors in the same pass, as a LoRA's is.
-    pub fn plus(self, factors: Option<(&'a Tensor, Matrix<'a>)>) -> Self {
+    pub fn with_lora(self, factors: Option<(&'a Tensor, Matrix<'a>)>) -> Self {
         let tail = factors.map(|(a, b)| {
             let Self { a, b, .. } = Self::new(Matrix::of(a), b);
             assert!(a.tensor.dtype() == DType::F32 && b.tensor.dtype() == DType::F32);
@@ -162,7 +162,7 @@ impl<'a> Product<'a> {
     }
 
     /// Adds a tensor of the result's size and type in the same pass.
-    pub fn onto(self, earlier: Option<&'a Tensor>) -> Self {
+    pub fn with_addend(self, earlier: Option<&'a Tensor>) -> Self {
         Self { earlier, ..self }
     }
 

@@ -75,16 +75,16 @@ impl Format {
     }
 
     /// Decodes whole blocks on the host, and multiplies them by `scale`.
-    pub fn widen(self, bytes: &[u8], scale: f32, values: &mut [f32]) {
-        cpu::widen(self, bytes, scale, values);
+    pub fn decode(self, bytes: &[u8], scale: f32, values: &mut [f32]) {
+        cpu::decode(self, bytes, scale, values);
     }
 
     /// Encodes whole blocks on the host.
     ///
     /// # Panics
     /// For any format but Q8_0 and NF4.
-    pub fn narrow(self, values: &[f32], bytes: &mut [u8]) {
-        cpu::narrow(self, values, bytes);
+    pub fn encode(self, values: &[f32], bytes: &mut [u8]) {
+        cpu::encode(self, values, bytes);
     }
 }
 
@@ -98,7 +98,7 @@ impl fmt::Display for Format {
 
 /// A tensor of `shape`: `scale` times the values from number `first` on, of those that `words`
 /// holds in `format`. They must begin and end with a block.
-pub fn unpack(
+pub fn dequantize(
     words: &Tensor,
     format: Format,
     scale: f32,
@@ -112,9 +112,9 @@ pub fn unpack(
     assert!(end <= words.byte_size());
     match words.device().run("unpacking", 0, end - start + out.byte_size()).engine {
         Engine::Cpu => {
-            cpu::unpack(format, &words.bytes()[start..end], scale, dtype, out.bytes_mut())
+            cpu::dequantize(format, &words.bytes()[start..end], scale, dtype, out.bytes_mut())
         }
-        Engine::Gpu(card) => gpu::unpack(card, words, format, scale, first, &out),
+        Engine::Gpu(card) => gpu::dequantize(card, words, format, scale, first, &out),
         Engine::Idle => {}
     }
     out

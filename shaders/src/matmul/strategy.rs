@@ -4,7 +4,7 @@ use super::form::Form;
 use super::gpu::{narrow, pipelined, wide};
 use crate::DType;
 use crate::gpu::tile::{Tile, Units};
-use crate::gpu::{Card, Path};
+use crate::gpu::{Card, FastPath};
 
 /// About this many cubes keep a large card busy.
 const BUSY: usize = 256;
@@ -23,12 +23,12 @@ pub enum Kernel {
 
 impl Kernel {
     /// The faster path that it belongs to.
-    pub fn path(self) -> Option<Path> {
+    pub fn path(self) -> Option<FastPath> {
         match self {
-            Self::Tiled(tile) => tile.units.map(|_| Path::ProductUnits),
-            Self::Narrow => Some(Path::Narrow),
-            Self::Wide(_) | Self::Pipelined(_) => Some(Path::TunedProducts),
-            Self::Cublas => Some(Path::Cublas),
+            Self::Tiled(tile) => tile.units.map(|_| FastPath::MatmulUnits),
+            Self::Narrow => Some(FastPath::Narrow),
+            Self::Wide(_) | Self::Pipelined(_) => Some(FastPath::TunedMatmul),
+            Self::Cublas => Some(FastPath::Cublas),
         }
     }
 }
@@ -58,7 +58,7 @@ pub fn splits(forms: &[Form], summed: bool) -> usize {
 pub fn kernel(card: &Card, form: &Form) -> Kernel {
     let is_large = 2 * form.a.rows * form.b.rows * form.depth >= LEAST_FOR_CUBLAS;
     let suits_cublas = is_large && form.is_plain && form.is_in_lines() && form.window.is_none();
-    let has_cublas = card.uses(Path::Cublas) && card.offers(Path::Cublas, form.a.dtype);
+    let has_cublas = card.uses(FastPath::Cublas) && card.offers(FastPath::Cublas, form.a.dtype);
     // The library takes one product at a time, and its result is in the factors' type or in f32.
     if suits_cublas && form.splits == 1 && !is_narrow(form.shape()) && has_cublas {
         return Kernel::Cublas;
@@ -68,11 +68,11 @@ pub fn kernel(card: &Card, form: &Form) -> Kernel {
 
 pub fn own_kernel(card: &Card, form: &Form) -> Kernel {
     let (shape, dtype) = (form.shape(), form.a.dtype);
-    if form.narrow().is_some() && card.uses(Path::Narrow) {
+    if form.narrow().is_some() && card.uses(FastPath::Narrow) {
         return Kernel::Narrow;
     }
     let suits = form.is_in_lines() && !is_narrow(shape);
-    if let Some(units) = card.units_for(Path::TunedProducts, dtype).filter(|_| suits) {
+    if let Some(units) = card.units_for(FastPath::TunedMatmul, dtype).filter(|_| suits) {
         let sides = sides(shape, form.parts * form.splits, card.multiprocessors());
         if card.has_mma() && pipelined::shared_bytes(sides) <= card.shared_bytes() {
             return Kernel::Pipelined(sides);
@@ -82,7 +82,7 @@ pub fn own_kernel(card: &Card, form: &Form) -> Kernel {
             return Kernel::Wide(tile.rolled(card.is_emulated()));
         }
     }
-    let units = card.units_for(Path::ProductUnits, dtype).filter(|_| form.b.dtype != DType::F32);
+    let units = card.units_for(FastPath::MatmulUnits, dtype).filter(|_| form.b.dtype != DType::F32);
     Kernel::Tiled(tile(shape, units, card.shared_bytes()).rolled(card.is_emulated()))
 }
 

@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use super::table::Slot;
-use super::{NAME, Rule, Step, adafactor, eight_bit};
+use super::{Algorithm, NAME, Step, adafactor, eight_bit};
 use crate::device::Engine;
 use crate::gpu::Card;
 use crate::{Device, Tensor};
 
 /// One bank's values and their gradient.
-pub struct Weights<'a> {
+pub struct ParamBuffer<'a> {
     pub values: &'a mut Tensor,
     pub gradient: &'a Tensor,
 }
 
-pub struct Bank {
+pub struct BufferState {
     /// Where it starts in the flat list.
     start: usize,
     slots: Vec<Slot>,
@@ -30,47 +30,53 @@ enum Tables {
     Adafactor(adafactor::Tables),
 }
 
-impl Bank {
+impl BufferState {
     pub fn new(
         device: &Device,
-        rule: Rule,
+        algorithm: Algorithm,
         start: usize,
         slots: Vec<Slot>,
         lists: [Tensor; 5],
     ) -> Self {
-        let tables = match rule {
-            Rule::AdamW8bit(_) => Tables::EightBit(eight_bit::Tables::new(device, &slots)),
-            Rule::Adafactor(_) => Tables::Adafactor(adafactor::Tables::new(device, &slots)),
-            Rule::AdamW(_) | Rule::Lion(_) | Rule::Prodigy(_) => Tables::None,
+        let tables = match algorithm {
+            Algorithm::AdamW8bit(_) => Tables::EightBit(eight_bit::Tables::new(device, &slots)),
+            Algorithm::Adafactor(_) => Tables::Adafactor(adafactor::Tables::new(device, &slots)),
+            Algorithm::AdamW(_) | Algorithm::Lion(_) | Algorithm::Prodigy(_) => Tables::None,
         };
         Self { start, slots, lists, tables }
     }
 
     /// Steps those of its tensors that start within `range` of the flat list.
-    pub fn apply(&mut self, rule: Rule, step: Step, range: &Range<usize>, weights: &mut Weights) {
+    pub fn apply(
+        &mut self,
+        algorithm: Algorithm,
+        step: Step,
+        range: &Range<usize>,
+        weights: &mut ParamBuffer,
+    ) {
         let before = |place| self.slots.partition_point(|slot| self.start + slot.start < place);
         let tensors = before(range.start)..before(range.end);
         if tensors.is_empty() {
             return;
         }
-        let Weights { values, gradient } = weights;
+        let ParamBuffer { values, gradient } = weights;
         let device = gradient.device();
-        if let Rule::Adafactor(_) = rule {
+        if let Algorithm::Adafactor(_) = algorithm {
             device.tally(|work| work.kernels += adafactor::LAUNCHES - 1);
         }
-        match device.run(NAME, 0, self.touched(rule, tensors.clone())).engine {
-            Engine::Cpu => self.apply_on_host(rule, step, tensors, values, gradient),
-            Engine::Gpu(card) => self.launch(card, rule, step, tensors, values, gradient),
+        match device.run(NAME, 0, self.touched(algorithm, tensors.clone())).engine {
+            Engine::Cpu => self.apply_on_host(algorithm, step, tensors, values, gradient),
+            Engine::Gpu(card) => self.launch(card, algorithm, step, tensors, values, gradient),
             Engine::Idle => {}
         }
     }
 
     /// The bytes that a step of these tensors reads and writes.
-    fn touched(&self, rule: Rule, tensors: Range<usize>) -> usize {
+    fn touched(&self, algorithm: Algorithm, tensors: Range<usize>) -> usize {
         // Adafactor reads the gradient three more times, and the values once more.
-        let passes = if let Rule::Adafactor(_) = rule { 7 } else { 3 };
+        let passes = if let Algorithm::Adafactor(_) = algorithm { 7 } else { 3 };
         let words = |slot: &Slot| {
-            let [first, second] = rule.moments(slot.shape);
+            let [first, second] = algorithm.moments(slot.shape);
             passes * slot.shape.count() + 2 * (first + second)
         };
         4 * self.slots[tensors].iter().map(words).sum::<usize>()
@@ -78,7 +84,7 @@ impl Bank {
 
     fn apply_on_host(
         &mut self,
-        rule: Rule,
+        algorithm: Algorithm,
         step: Step,
         tensors: Range<usize>,
         values: &mut Tensor,
@@ -88,21 +94,21 @@ impl Bank {
         let [values, first, second]: [&mut [f32]; 3] =
             [values, first, second].map(|list| bytemuck::cast_slice_mut(list.bytes_mut()));
         for &Slot { shape, start, moments } in &self.slots[tensors] {
-            let lens = rule.moments(shape);
+            let lens = algorithm.moments(shape);
             let lists = [
                 &mut values[start..][..shape.count()],
                 &mut first[moments[0]..][..lens[0]],
                 &mut second[moments[1]..][..lens[1]],
             ];
             let mut gradient = gradient.values()[start..][..shape.count()].to_vec();
-            rule.apply_on_host(step, shape, lists, &mut gradient);
+            algorithm.apply_on_host(step, shape, lists, &mut gradient);
         }
     }
 
     fn launch(
         &self,
         card: &Card,
-        rule: Rule,
+        algorithm: Algorithm,
         step: Step,
         tensors: Range<usize>,
         values: &Tensor,
@@ -111,13 +117,13 @@ impl Bank {
         let lists = [values, &self.lists[0], &self.lists[1]];
         let end = self.slots.get(tensors.end).map_or(values.count(), |slot| slot.start);
         let places = self.slots[tensors.start].start..end;
-        match (rule, &self.tables) {
-            (Rule::AdamW(adamw), _) => adamw.launch(card, step, lists, gradient, places),
-            (Rule::Lion(lion), _) => lion.launch(card, step, lists, gradient, places),
-            (Rule::AdamW8bit(adamw), Tables::EightBit(tables)) => {
+        match (algorithm, &self.tables) {
+            (Algorithm::AdamW(adamw), _) => adamw.launch(card, step, lists, gradient, places),
+            (Algorithm::Lion(lion), _) => lion.launch(card, step, lists, gradient, places),
+            (Algorithm::AdamW8bit(adamw), Tables::EightBit(tables)) => {
                 tables.launch(card, adamw, step, lists, gradient, tensors)
             }
-            (Rule::Adafactor(adafactor), Tables::Adafactor(tables)) => {
+            (Algorithm::Adafactor(adafactor), Tables::Adafactor(tables)) => {
                 tables.launch(card, adafactor, step, lists, gradient, tensors)
             }
             _ => unreachable!("a bank has its rule's tables, and Prodigy takes all banks at once"),

@@ -7,7 +7,7 @@ use crate::Tensor;
 use crate::gpu::{Card, spread};
 
 #[cube(launch)]
-fn unpack_value<T: Float>(
+fn dequantize_value<T: Float>(
     words: &[u32],
     out: &mut [T],
     first: usize,
@@ -103,9 +103,16 @@ fn from_half(half: u32) -> f32 {
     select(half >= 0x8000, -size, size)
 }
 
-pub fn unpack(card: &Card, words: &Tensor, format: Format, scale: f32, first: usize, out: &Tensor) {
+pub fn dequantize(
+    card: &Card,
+    words: &Tensor,
+    format: Format,
+    scale: f32,
+    first: usize,
+    out: &Tensor,
+) {
     let ((count, dim), dtype) = (spread(out.count()), out.dtype().elem());
-    unpack_value::launch(
+    dequantize_value::launch(
         card.launch(),
         count,
         dim,

@@ -6,7 +6,7 @@ use super::{Job, Launch};
 use crate::Tensor;
 use crate::gpu::spread;
 use crate::gpu::tile::Quad;
-use crate::product::Product;
+use crate::matmul::Matmul;
 
 /// A result that is added to is read through its own argument, as CUDA is promised that no two
 /// arguments reach the same memory.
@@ -90,7 +90,7 @@ fn join_splits<O: Float>(
 
 impl Job<'_> {
     pub(super) fn ending(&self) -> EndingLaunch {
-        let Product { scale, bias, earlier, .. } = self.product;
+        let Matmul { scale, bias, earlier, .. } = self.matmul;
         EndingLaunch::new(scale, bias.is_some().into(), earlier.is_some().into(), self.adds.into())
     }
 }
@@ -98,17 +98,17 @@ impl Job<'_> {
 impl<'a> Launch<'a> {
     /// The job as its main kernel ends it: where the sum is split, with the bare parts.
     pub(super) fn target(&self, job: &Job<'a>) -> Job<'a> {
-        let product = Product { scale: 1.0, bias: None, earlier: None, ..job.product };
-        self.partial.map_or(*job, |out| Job { product, out, offset: 0, adds: false })
+        let matmul = Matmul { scale: 1.0, bias: None, earlier: None, ..job.matmul };
+        self.partial.map_or(*job, |out| Job { matmul, out, offset: 0, adds: false })
     }
 
     /// Ends a job whose sum was split.
     pub(super) fn join(&self, job: &Job) {
-        let (Some(partial), Product { b, bias, earlier, .. }) = (self.partial, job.product) else {
+        let (Some(partial), Matmul { b, bias, earlier, .. }) = (self.partial, job.matmul) else {
             return;
         };
         let ((count, dim), optional) =
-            (spread(job.product.cells()), |own: Option<&Tensor>| partial.arg_of(own));
+            (spread(job.matmul.cells()), |own: Option<&Tensor>| partial.arg_of(own));
         join_splits::launch(
             self.card.launch(),
             count,
@@ -120,7 +120,7 @@ impl<'a> Launch<'a> {
             job.ending(),
             job.offset,
             self.splits,
-            job.product.cells(),
+            job.matmul.cells(),
             b.rows,
             job.out.dtype().elem(),
         );

@@ -12,7 +12,7 @@ use super::{Job, Launch, corner};
 use crate::gpu::span::{Span, pick, table};
 use crate::gpu::stage::Order;
 use crate::gpu::tile::Quad;
-use crate::product::{Matrix, Product};
+use crate::matmul::{Matmul, Matrix};
 use crate::{DType, Tensor};
 
 /// The most products in one launch.
@@ -301,7 +301,7 @@ pub fn launch(
     [rows, columns, depth, units]: [usize; 4],
     kernel: impl Fn(Arguments),
 ) -> Option<()> {
-    let (card, Product { a, b, window, tail, .. }) = (launch.card, jobs[0].product);
+    let (card, Matmul { a, b, window, tail, .. }) = (launch.card, jobs[0].matmul);
     (jobs.len() == 1 || window.is_none() && launch.splits == 1).then_some(())?;
     let terms = if summed { jobs.len() } else { 1 };
     let targets: Vec<_> = jobs[..jobs.len() / terms].iter().map(|job| launch.target(job)).collect();
@@ -315,8 +315,8 @@ pub fn launch(
         let places = Vec::from_iter(matrices.iter().map(|own| span.place(own.0) + own.1));
         Some((Some(span), places.into_iter().map(|place| place / each).collect()))
     };
-    let factors = |which: &dyn for<'a> Fn(&Product<'a>) -> Option<Matrix<'a>>, each: usize| {
-        let matrices = jobs.iter().filter_map(|job| which(&job.product));
+    let factors = |which: &dyn for<'a> Fn(&Matmul<'a>) -> Option<Matrix<'a>>, each: usize| {
+        let matrices = jobs.iter().filter_map(|job| which(&job.matmul));
         locate(matrices.map(|own| (own.tensor, own.offset)).collect(), each)
     };
     let located = [
@@ -324,16 +324,16 @@ pub fn launch(
         factors(&|own| Some(own.b), LINE)?,
         factors(&|own| Some(own.tail?[0]), 1)?,
         factors(&|own| Some(own.tail?[1]), 1)?,
-        locate(targets.iter().filter_map(|job| Some((job.product.bias?, 0))).collect(), 4)?,
-        locate(Vec::from_iter(first.product.earlier.map(|own| (own, 0))), 4)?,
+        locate(targets.iter().filter_map(|job| Some((job.matmul.bias?, 0))).collect(), 4)?,
+        locate(Vec::from_iter(first.matmul.earlier.map(|own| (own, 0))), 4)?,
         locate(targets.iter().map(|job| (job.out, job.offset)).collect(), 4)?,
     ];
     let places = |which: usize| table(located[which].1.iter().copied(), MOST_PARTS);
     let (pitch, step) = tail.map_or((0, 0), |[_, b]| b.strides());
     let tail_depth = tail.map_or(0, |[a, _]| a.columns);
     let cubes = targets.len() * a.rows.div_ceil(rows) * b.rows.div_ceil(columns);
-    let flops = 2 * rows * columns * terms * first.product.depth();
-    for (client, cubes) in card.launches(cubes, flops, card.speeds().products) {
+    let flops = 2 * rows * columns * terms * first.matmul.depth();
+    for (client, cubes) in card.launches(cubes, flops, card.speeds().matmul) {
         kernel(Arguments {
             client,
             count: CubeCount::Static(cubes.len() as u32, launch.splits as u32, 1),

@@ -2,8 +2,8 @@
 
 use super::gpu::{Job, window};
 use super::strategy::{self, Kernel};
-use super::{Convolution, Matrix, Product, add_each, compute_each, compute_sum};
-use crate::gpu::{Card, Path};
+use super::{Convolution, Matmul, Matrix, add_each, compute_each, compute_sum};
+use crate::gpu::{Card, FastPath};
 use crate::{DType, Tensor};
 
 /// A product without its values.
@@ -47,8 +47,8 @@ pub(super) struct Narrow {
 }
 
 impl Form {
-    pub(super) fn of(&Job { product, out, offset, .. }: &Job) -> Self {
-        let Product { a, b, window, scale, tail, bias, earlier, .. } = product;
+    pub(super) fn of(&Job { matmul, out, offset, .. }: &Job) -> Self {
+        let Matmul { a, b, window, scale, tail, bias, earlier, .. } = matmul;
         let factor = |own: Matrix| Factor {
             dtype: own.tensor.dtype(),
             rows: own.rows,
@@ -163,7 +163,7 @@ pub(crate) struct Sample {
 }
 
 impl Sample {
-    pub fn path(&self) -> Option<Path> {
+    pub fn path(&self) -> Option<FastPath> {
         self.kernel.path()
     }
 
@@ -195,12 +195,12 @@ impl Sample {
         };
         let bare = [0, 1].map(|part| {
             let (left, right) = (&lefts[part], &rights[part]);
-            let product = match shape {
-                None => Product::new(matrix(left, a), matrix(right, b).t()),
-                Some(shape) if b.transposed => Product::input_gradient(left, right, shape),
-                Some(shape) => Product::convolution(left, right, shape),
+            let matmul = match shape {
+                None => Matmul::new(matrix(left, a), matrix(right, b).t()),
+                Some(shape) if b.transposed => Matmul::input_gradient(left, right, shape),
+                Some(shape) => Matmul::convolution(left, right, shape),
             };
-            Product { forced: Some((self.kernel, self.form.splits)), ..product }
+            Matmul { forced: Some((self.kernel, self.form.splits)), ..matmul }
         });
         let dims @ [rows, columns] = [bare[0].a.rows, b.rows];
         let [hidden, up, down, bias] =
@@ -216,12 +216,12 @@ impl Sample {
             results.extend(compute_each(&bare, &dims, dtype));
             return results;
         }
-        let forward =
-            bare.map(|own| own.plus(Some((&hidden, Matrix::of(&up).t()))).biased(Some(&bias)));
+        let forward = bare
+            .map(|own| own.with_lora(Some((&hidden, Matrix::of(&up).t()))).with_bias(Some(&bias)));
         results.extend(compute_each(&forward, &dims, dtype));
-        let [first, second] = bare.map(|own| own.plus(Some((&hidden, Matrix::of(&down)))));
-        results.push(compute_sum(&[first.onto(Some(&earlier)), second], &dims, dtype));
-        results.push(bare[1].onto(Some(&earlier)).compute(&dims, dtype));
+        let [first, second] = bare.map(|own| own.with_lora(Some((&hidden, Matrix::of(&down)))));
+        results.push(compute_sum(&[first.with_addend(Some(&earlier)), second], &dims, dtype));
+        results.push(bare[1].with_addend(Some(&earlier)).compute(&dims, dtype));
         results
     }
 

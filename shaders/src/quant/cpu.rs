@@ -20,19 +20,19 @@ static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
     })
 });
 
-pub fn unpack(format: Format, bytes: &[u8], scale: f32, dtype: DType, out: &mut [u8]) {
+pub fn dequantize(format: Format, bytes: &[u8], scale: f32, dtype: DType, out: &mut [u8]) {
     let tasks = bytes.par_chunks(format.bytes(TASK).expect("whole blocks"));
     tasks.zip(out.par_chunks_mut(TASK * dtype.size())).for_each_init(
         Vec::new,
         |values, (bytes, out)| {
             values.resize(out.len() / dtype.size(), 0.0);
-            widen(format, bytes, scale, values);
-            dtype.narrow(values, out);
+            decode(format, bytes, scale, values);
+            dtype.encode(values, out);
         },
     );
 }
 
-pub fn widen(format: Format, bytes: &[u8], scale: f32, values: &mut [f32]) {
+pub fn decode(format: Format, bytes: &[u8], scale: f32, values: &mut [f32]) {
     assert_eq!(format.bytes(values.len()), Some(bytes.len()));
     let e4m3 = &*E4M3;
     match format {
@@ -75,7 +75,7 @@ pub fn widen(format: Format, bytes: &[u8], scale: f32, values: &mut [f32]) {
     }
 }
 
-pub fn narrow(format: Format, values: &[f32], bytes: &mut [u8]) {
+pub fn encode(format: Format, values: &[f32], bytes: &mut [u8]) {
     assert_eq!(format.bytes(values.len()), Some(bytes.len()));
     let (count, size) = format.block();
     let borders: [f32; 15] = std::array::from_fn(|i| NF4[i].midpoint(NF4[i + 1]));

@@ -10,8 +10,8 @@ use crate::DType;
 use crate::gpu::span::{Span, pick, table};
 use crate::gpu::stage::{View, read_quad};
 use crate::gpu::tile::{Quad, UNITS};
-use crate::product::Matrix;
-use crate::product::form::Form;
+use crate::matmul::Matrix;
+use crate::matmul::form::Form;
 
 pub const SIDE: usize = 16;
 /// Both gradients of three adapters.
@@ -229,7 +229,7 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
     let sides = |job: &Job<'_>| Form::of(job).is_swapped();
     let factors = |side: bool| -> Vec<Matrix> {
         jobs.iter()
-            .map(|job| if sides(job) == side { job.product.a } else { job.product.b })
+            .map(|job| if sides(job) == side { job.matmul.a } else { job.matmul.b })
             .collect()
     };
     let (longs, shorts) = (factors(false), factors(true));
@@ -260,7 +260,7 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
             each(&shorts, |own| own.rows),
             each(&longs, |own| own.columns),
             table(jobs.iter().map(|job| out.place(job.out) + job.offset), MOST_PARTS),
-            table(jobs.iter().map(|job| job.product.scale), MOST_PARTS),
+            table(jobs.iter().map(|job| job.matmul.scale), MOST_PARTS),
             jobs.iter().rfold(0, |bits, job| bits << 1 | u32::from(sides(job))),
             jobs[0].adds.into(),
             launch.partial.map_or(0, |partial| partial.width()),
@@ -268,8 +268,8 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
             first_cube,
         )
     };
-    let tiles = |job: &Job| job.product.a.rows.div_ceil(SIDE) * job.product.b.rows.div_ceil(SIDE);
-    let flops = jobs.iter().map(|job| 2 * SIDE * SIDE * job.product.depth()).sum();
+    let tiles = |job: &Job| job.matmul.a.rows.div_ceil(SIDE) * job.matmul.b.rows.div_ceil(SIDE);
+    let flops = jobs.iter().map(|job| 2 * SIDE * SIDE * job.matmul.depth()).sum();
     let dim = CubeDim::new_1d(UNITS as u32);
     for (client, cubes) in
         card.launches(jobs.iter().map(tiles).max()?, flops, card.speeds().portable)
