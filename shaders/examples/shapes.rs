@@ -36,7 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let dtype = *card
         .dtypes()
         .iter()
-        .find(|own| own.to_string() == dtype)
+        .find(|stored| stored.to_string() == dtype)
         .ok_or("the card has no such type")?;
     device.reserve(heavy::MEMORY)?;
     let paths = [&[FastPath::Narrow], &FastPath::UNITS[..]].concat();

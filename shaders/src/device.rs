@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cubecl::server::Handle;
 
 use crate::arena::{ALIGNMENT, Arena};
-use crate::cpu::spares::Spares;
+use crate::cpu::pool::BufferPool;
 use crate::gpu::{Card, Stream, part};
-use crate::profile::{Lap, Profile, Totals};
+use crate::profile::{Profile, Timer, Totals};
 use crate::{Tensor, Variant};
 
 /// Why a device stopped computing.
@@ -71,7 +71,7 @@ struct Ledger {
     failure: Option<DeviceError>,
     /// Whether kernels are counted and not run, as a recording will run them.
     muted: bool,
-    spares: Spares,
+    pool: BufferPool,
     profile: Option<Profile>,
     variants: Option<BTreeSet<Variant>>,
 }
@@ -79,7 +79,7 @@ struct Ledger {
 /// A kernel under way. In a profile it is timed until this is dropped.
 pub(crate) struct Running<'a> {
     pub engine: Engine<'a>,
-    _lap: Option<Lap>,
+    _timer: Option<Timer>,
 }
 
 /// What runs the next kernel.
@@ -92,7 +92,7 @@ pub(crate) enum Engine<'a> {
 }
 
 /// A tensor's share of a device's memory, returned when dropped.
-pub(crate) struct Lease {
+pub(crate) struct Allocation {
     pub device: Device,
     pub handle: Option<Handle>,
     /// The elements, on a real CPU. Words keep them aligned for every type.
@@ -185,7 +185,7 @@ impl Device {
         let result = work();
         for (device, peak) in peaks {
             let ledger = &mut *device.ledger();
-            (ledger.peak, ledger.spares) = (peak, Spares::default());
+            (ledger.peak, ledger.pool) = (peak, BufferPool::default());
         }
         result
     }
@@ -247,7 +247,9 @@ impl Device {
     pub(crate) fn fingerprint(&self, tensors: &[Tensor]) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.ledger().arena.hash(&mut hasher);
-        tensors.iter().for_each(|own| (own.address(), own.shape(), own.dtype()).hash(&mut hasher));
+        tensors.iter().for_each(|tensor| {
+            (tensor.address(), tensor.shape(), tensor.dtype()).hash(&mut hasher)
+        });
         hasher.finish()
     }
 
@@ -292,7 +294,7 @@ impl Device {
     }
 
     /// Lets a device that holds no tensors compute again after the driver rejected a kernel.
-    pub(crate) fn forgive(&self) {
+    pub(crate) fn clear_driver_failure(&self) {
         let mut ledger = self.ledger();
         let rejected = ledger.failure.take_if(|failure| matches!(failure, DeviceError::Driver(_)));
         // CubeCL skips any kernel that touches what a failed one was to write, until it is rewritten.
@@ -307,14 +309,19 @@ impl Device {
     }
 
     /// Counts one kernel, and says what should run it.
-    pub(crate) fn run(&self, name: &'static str, flops: usize, touched: usize) -> Running<'_> {
+    pub(crate) fn run(
+        &self,
+        name: &'static str,
+        flops: usize,
+        bytes_accessed: usize,
+    ) -> Running<'_> {
         self.tally(|work| {
             work.flops += flops as f64;
-            work.bytes_accessed += touched as f64;
+            work.bytes_accessed += bytes_accessed as f64;
             work.kernels += 1;
         });
-        let lap = self.is_profiled().then(|| Lap::of_kernel(self, name, flops, touched));
-        Running { engine: self.engine(), _lap: lap }
+        let timer = self.is_profiled().then(|| Timer::of_kernel(self, name, flops, bytes_accessed));
+        Running { engine: self.engine(), _timer: timer }
     }
 
     fn engine(&self) -> Engine<'_> {
@@ -329,10 +336,15 @@ impl Device {
         self.card().map_or(Engine::Cpu, Engine::Gpu)
     }
 
-    pub(crate) fn lease(&self, exact: usize) -> Lease {
+    pub(crate) fn allocate(&self, exact: usize) -> Allocation {
         let bytes = (exact as u64).max(1).next_multiple_of(ALIGNMENT);
-        let mut lease =
-            Lease { device: self.clone(), handle: None, words: Vec::new(), address: None, bytes };
+        let mut allocation = Allocation {
+            device: self.clone(),
+            handle: None,
+            words: Vec::new(),
+            address: None,
+            bytes,
+        };
         let ledger = &mut *self.ledger();
         if ledger.refuse_at == Some(ledger.allocations) {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
@@ -343,24 +355,24 @@ impl Device {
             ledger.peak = ledger.peak.max(ledger.in_use);
             if !self.is_dry() {
                 // What is spare and what is in use never come to more than the peak.
-                lease.words = ledger.spares.take(exact.div_ceil(4), ledger.peak - ledger.in_use);
+                allocation.words = ledger.pool.take(exact.div_ceil(4), ledger.peak - ledger.in_use);
             }
-            return lease;
+            return allocation;
         };
-        lease.address = arena.take(bytes);
-        let Some(address) = lease.address else {
+        allocation.address = arena.take(bytes);
+        let Some(address) = allocation.address else {
             ledger.failure.get_or_insert(DeviceError::Oversized { bytes, limit: *slab });
-            return lease;
+            return allocation;
         };
         ledger.peak = ledger.peak.max(address + bytes);
         if address + bytes <= ledger.reserved {
             let (whole, start) = (&ledger.slabs[(address / slab) as usize], address % slab);
             // Copies move whole 32-bit words.
-            lease.handle = Some(part(whole, start as usize, exact.max(1).next_multiple_of(4)));
+            allocation.handle = Some(part(whole, start as usize, exact.max(1).next_multiple_of(4)));
         } else if card.is_some() {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
         }
-        lease
+        allocation
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -368,7 +380,7 @@ impl Device {
     }
 }
 
-impl Lease {
+impl Allocation {
     /// The first [`ALIGNMENT`] bytes, which the lease has however small its tensor is.
     pub fn first_bytes(&self) -> Handle {
         let mut handle = self.handle.clone().expect("every tensor on a sound GPU has memory");
@@ -377,11 +389,11 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Allocation {
     fn drop(&mut self) {
         let ledger = &mut *self.device.ledger();
         ledger.in_use -= self.bytes;
-        ledger.spares.keep(std::mem::take(&mut self.words));
+        ledger.pool.keep(std::mem::take(&mut self.words));
         if let (Some(arena), Some(address)) = (&mut ledger.arena, self.address) {
             arena.give_back(address, self.bytes);
         }

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use crate::cpu::each_row;
 use crate::device::Engine;
-use crate::gpu::spread;
+use crate::gpu::elementwise_grid;
 use crate::{DType, Tensor};
 
 /// Draws are the upper 24 bits of a hash.
@@ -54,11 +54,11 @@ impl LoraDropout<'_> {
                 x.update(|x| {
                     each_row(x, rank, |row, x| {
                         let key = mix(mix(seeds[(first_row + row) / each] as u32) ^ module);
-                        for (own, x) in x.iter_mut().enumerate() {
-                            let place = (1 + (first_row + row) % each) * rank + own;
+                        for (column, x) in x.iter_mut().enumerate() {
+                            let place = (1 + (first_row + row) % each) * rank + column;
                             let draw = |number: usize| mix(key ^ mix(number as u32)) >> 8;
                             let stays = key >> 8 >= of_module
-                                && draw(1 + own) >= of_rank
+                                && draw(1 + column) >= of_rank
                                 && draw(1 + place) >= of_value;
                             *x = if stays { *x * gain } else { 0.0 };
                         }
@@ -69,8 +69,8 @@ impl LoraDropout<'_> {
                 let options = OptionsLaunch::new(
                     module, of_value, of_rank, of_module, gain, first_row, each, rank,
                 );
-                let (count, dim) = spread(x.count());
-                thin::launch(card.launch(), count, dim, x.arg(), seeds.arg(), options);
+                let (count, dim) = elementwise_grid(x.count());
+                lora_dropout::launch(card.launch(), count, dim, x.arg(), seeds.arg(), options);
             }
             Engine::Idle => {}
         }
@@ -97,15 +97,15 @@ fn draw_on_gpu(key: u32, number: usize) -> u32 {
 }
 
 #[cube(launch)]
-fn thin(x: &mut [f32], seeds: &[f32], options: &Options) {
+fn lora_dropout(x: &mut [f32], seeds: &[f32], options: &Options) {
     if ABSOLUTE_POS < x.len() {
-        let (row, own) =
+        let (row, column) =
             (options.first_row + ABSOLUTE_POS / options.rank, ABSOLUTE_POS % options.rank);
         let key =
             mix_on_gpu(mix_on_gpu(u32::cast_from(seeds[row / options.each])) ^ options.module);
-        let place = (1 + row % options.each) * options.rank + own;
+        let place = (1 + row % options.each) * options.rank + column;
         let stays = key >> 8 >= options.of_module
-            && draw_on_gpu(key, 1 + own) >= options.of_rank
+            && draw_on_gpu(key, 1 + column) >= options.of_rank
             && draw_on_gpu(key, 1 + place) >= options.of_value;
         x[ABSOLUTE_POS] = select(stays, x[ABSOLUTE_POS] * options.gain, 0.0f32);
     }
@@ -123,7 +123,7 @@ mod tests {
             &device,
             &[pictures],
             DType::F32,
-            &Vec::from_iter((0..pictures).map(|own| own as f32)),
+            &Vec::from_iter((0..pictures).map(|seed| seed as f32)),
         );
         for (kind, mean) in [(0, 1.0), (1, 1.0), (2, 0.75)] {
             let mut x = Tensor::from_values(
@@ -132,7 +132,7 @@ mod tests {
                 DType::F32,
                 &vec![1.0; pictures * tokens * rank],
             );
-            let rates = std::array::from_fn(|own| if own == kind { 0.25 } else { 0.0 });
+            let rates = std::array::from_fn(|index| if index == kind { 0.25 } else { 0.0 });
             LoraDropout { seeds: &seeds, module: 7, rates, first_row: 0, rows: x.rows() }
                 .apply(&mut x);
             let x = x.read().unwrap();
@@ -143,7 +143,8 @@ mod tests {
                     && (share(&|x| x) - mean).abs() < 0.03
             );
             let repeats = |period: usize| {
-                x.chunks(tokens * rank).all(|own| own[period..] == own[..own.len() - period])
+                x.chunks(tokens * rank)
+                    .all(|picture| picture[period..] == picture[..picture.len() - period])
             };
             assert_eq!([repeats(rank), repeats(1)], [kind > 0, kind > 1]);
         }

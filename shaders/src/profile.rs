@@ -19,7 +19,7 @@ pub struct Totals {
 }
 
 /// One call, which joins the device's profile when dropped.
-pub(crate) struct Lap {
+pub(crate) struct Timer {
     device: Device,
     name: &'static str,
     flops: usize,
@@ -29,20 +29,20 @@ pub(crate) struct Lap {
     window: Option<ProfileWindow>,
 }
 
-impl Lap {
+impl Timer {
     pub fn of_copy(device: &Device, name: &'static str, bytes: usize) -> Self {
         Self { device: device.clone(), name, flops: 0, bytes, start: Instant::now(), window: None }
     }
 
     pub fn of_kernel(device: &Device, name: &'static str, flops: usize, bytes: usize) -> Self {
-        let mut lap = Self::of_copy(device, name, bytes);
-        lap.flops = flops;
-        lap.window = device.card().and_then(|card| card.client.profile_start().ok());
-        lap
+        let mut timer = Self::of_copy(device, name, bytes);
+        timer.flops = flops;
+        timer.window = device.card().and_then(|card| card.client.profile_start().ok());
+        timer
     }
 }
 
-impl Drop for Lap {
+impl Drop for Timer {
     fn drop(&mut self) {
         let on_card = self.device.card().and_then(|card| {
             let ticks = self.window.take().and_then(|window| card.client.profile_end(window).ok());

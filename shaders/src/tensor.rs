@@ -8,9 +8,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use cubecl::prelude::BufferArg;
 use cubecl::server::Handle;
 
-use crate::device::{Engine, Lease};
+use crate::device::{Allocation, Engine};
 use crate::gpu::Stream;
-use crate::profile::Lap;
+use crate::profile::Timer;
 use crate::{DType, Device, DeviceError};
 
 /// A dense, row-major array. Cloning shares its memory.
@@ -18,14 +18,14 @@ use crate::{DType, Device, DeviceError};
 pub struct Tensor {
     shape: Vec<usize>,
     dtype: DType,
-    lease: Arc<Lease>,
+    allocation: Arc<Allocation>,
 }
 
 impl Tensor {
     /// A tensor for a kernel to fill. Until then it holds whatever its memory did.
     pub fn empty(device: &Device, shape: &[usize], dtype: DType) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.size();
-        Self { shape: shape.to_vec(), dtype, lease: Arc::new(device.lease(bytes)) }
+        Self { shape: shape.to_vec(), dtype, allocation: Arc::new(device.allocate(bytes)) }
     }
 
     /// A tensor whose bytes `write` supplies. A dry device never calls it.
@@ -84,7 +84,7 @@ impl Tensor {
     }
 
     pub fn device(&self) -> &Device {
-        &self.lease.device
+        &self.allocation.device
     }
 
     pub fn reshape(mut self, shape: &[usize]) -> Self {
@@ -132,7 +132,7 @@ impl Tensor {
     /// Beside the kernels, no queued one may use this memory, and the copy counts as complete only
     /// after [`Device::join_streams`].
     pub fn fill_from(&mut self, source: &Self, stream: Stream) {
-        if !Arc::ptr_eq(&self.lease, &source.lease) {
+        if !Arc::ptr_eq(&self.allocation, &source.allocation) {
             self.upload(source, 0, stream);
         }
     }
@@ -146,7 +146,7 @@ impl Tensor {
 
     fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
         let (device, range) = (self.device(), self.byte_range(start));
-        let _lap = self.count_transfer("copies to the host", stream);
+        let _timer = self.count_transfer("copies to the host", stream);
         device.tally(|work| work.syncs += 1);
         match device.copier() {
             Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
@@ -168,7 +168,7 @@ impl Tensor {
     /// A dry device never asks for the bytes.
     fn write<'a>(&mut self, bytes: impl FnOnce() -> &'a [u8], stream: Stream) {
         let device = self.device().clone();
-        let _lap = self.count_transfer("copies to the device", stream);
+        let _timer = self.count_transfer("copies to the device", stream);
         match device.copier() {
             Engine::Cpu => {
                 let bytes = bytes();
@@ -221,13 +221,14 @@ impl Tensor {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &cast_slice(&self.lease.words)[..self.byte_size()]
+        &cast_slice(&self.allocation.words)[..self.byte_size()]
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         let size = self.byte_size();
-        let lease = Arc::get_mut(&mut self.lease).expect("only a tensor's one owner writes to it");
-        &mut cast_slice_mut(&mut lease.words)[..size]
+        let allocation =
+            Arc::get_mut(&mut self.allocation).expect("only a tensor's one owner writes to it");
+        &mut cast_slice_mut(&mut allocation.words)[..size]
     }
 
     /// This tensor as the argument of a GPU kernel.
@@ -240,27 +241,27 @@ impl Tensor {
     pub(crate) fn arg_of(&self, optional: Option<&Self>) -> BufferArg {
         // SAFETY: a binding must hold one element of any type. The arena rounds every tensor up to
         // more than that.
-        let stand_in = || unsafe { BufferArg::from_raw_parts(self.lease.first_bytes(), 1) };
+        let stand_in = || unsafe { BufferArg::from_raw_parts(self.allocation.first_bytes(), 1) };
         optional.map_or_else(stand_in, Self::arg)
     }
 
     pub(crate) fn address(&self) -> Option<u64> {
-        self.lease.address
+        self.allocation.address
     }
 
     pub(crate) fn handle(&self) -> &Handle {
-        self.lease.handle.as_ref().expect("every tensor on a sound GPU has memory")
+        self.allocation.handle.as_ref().expect("every tensor on a sound GPU has memory")
     }
 
     fn byte_range(&self, start: usize) -> Range<usize> {
         start * self.dtype.size()..start * self.dtype.size() + self.byte_size()
     }
 
-    fn count_transfer(&self, name: &'static str, stream: Stream) -> Option<Lap> {
+    fn count_transfer(&self, name: &'static str, stream: Stream) -> Option<Timer> {
         self.device().tally(|work| match stream {
             Stream::Main => work.bytes_copied += self.byte_size() as f64,
             Stream::Async => work.bytes_copied_async += self.byte_size() as f64,
         });
-        self.device().is_profiled().then(|| Lap::of_copy(self.device(), name, self.byte_size()))
+        self.device().is_profiled().then(|| Timer::of_copy(self.device(), name, self.byte_size()))
     }
 }

@@ -29,30 +29,30 @@ struct Task {
     queries: Range<usize>,
 }
 
-pub fn forward(attention: &Attention, out: &mut Tensor, log_sums: &mut Tensor) {
+pub fn forward(attention: &Attention, out: &mut Tensor, logsumexp: &mut Tensor) {
     let inputs = Inputs::new(attention);
     let tasks = inputs.tasks();
-    let results: Vec<_> = tasks.par_iter().map(|task| inputs.attend(task)).collect();
+    let results: Vec<_> = tasks.par_iter().map(|task| inputs.forward(task)).collect();
     out.sum_into(|out| {
         for (task, (rows, _)) in tasks.iter().zip(&results) {
             inputs.merge(out, rows, task.head, task.queries.start);
         }
     });
     let sums: Vec<f32> = results.into_iter().flat_map(|(_, sums)| sums).collect();
-    log_sums.update(|log_sums| log_sums.copy_from_slice(&sums));
+    logsumexp.update(|logsumexp| logsumexp.copy_from_slice(&sums));
 }
 
 pub fn backward(
     attention: &Attention,
-    attended: &AttentionOutput,
+    output: &AttentionOutput,
     grad: &Tensor,
     gradients: &mut [Tensor; 3],
 ) {
     let inputs = Inputs::new(attention);
-    let [out, log_sums, grad] = [&attended.out, &attended.log_sums, grad].map(Tensor::values);
+    let [out, logsumexp, grad] = [&output.out, &output.logsumexp, grad].map(Tensor::values);
     let tasks = inputs.tasks();
     let results: Vec<_> =
-        tasks.par_iter().map(|task| inputs.differentiate(task, &out, &log_sums, &grad)).collect();
+        tasks.par_iter().map(|task| inputs.backward(task, &out, &logsumexp, &grad)).collect();
     for (which, gradient) in gradients.iter_mut().enumerate() {
         gradient.sum_into(|gradient| {
             for (task, result) in tasks.iter().zip(&results) {
@@ -83,11 +83,11 @@ impl<'a> Inputs<'a> {
     }
 
     /// The task's rows of the result, and their log sums.
-    fn attend(&self, task: &Task) -> (Vec<f32>, Vec<f32>) {
+    fn forward(&self, task: &Task) -> (Vec<f32>, Vec<f32>) {
         let size = self.sizes.head_size;
         let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
         let mut out = vec![0.0; task.queries.len() * size];
-        let mut log_sums = Vec::with_capacity(task.queries.len());
+        let mut logsumexp = Vec::with_capacity(task.queries.len());
         let (mut scores, k, v) = (Vec::new(), self.packed(&k, true), self.packed(&v, false));
         for (queries, out) in
             tiles(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
@@ -99,73 +99,74 @@ impl<'a> Inputs<'a> {
                 vectorized(
                     #[inline(always)]
                     || {
-                        for ((scores, out), (top, sum)) in rows.zip(&mut running) {
-                            let new_top = fold(scores, *top, |a, b| if b > a { b } else { a });
-                            let fade = exp(*top - new_top);
-                            scores.iter_mut().for_each(|score| *score = weight(*score, new_top));
-                            out.iter_mut().for_each(|value| *value *= fade);
-                            (*top, *sum) = (new_top, *sum * fade + fold(scores, 0.0, |a, b| a + b));
+                        for ((scores, out), (row_max, sum)) in rows.zip(&mut running) {
+                            let new_max = fold(scores, *row_max, |a, b| if b > a { b } else { a });
+                            let correction = exp(*row_max - new_max);
+                            scores.iter_mut().for_each(|score| *score = weight(*score, new_max));
+                            out.iter_mut().for_each(|value| *value *= correction);
+                            (*row_max, *sum) =
+                                (new_max, *sum * correction + fold(scores, 0.0, |a, b| a + b));
                         }
                     },
                 );
                 gemm(out, true, 1.0, (&scores, false), v);
             }
-            for (out, (top, sum)) in out.chunks_mut(size).zip(running) {
+            for (out, (row_max, sum)) in out.chunks_mut(size).zip(running) {
                 let sum = if sum == 0.0 { 1.0 } else { sum };
                 out.iter_mut().for_each(|value| *value /= sum);
-                log_sums.push(top + sum.ln());
+                logsumexp.push(row_max + sum.ln());
             }
         }
-        (out, log_sums)
+        (out, logsumexp)
     }
 
     /// The gradient of the task's queries, and their share of those of all keys and values.
-    fn differentiate(
-        &self,
-        task: &Task,
-        out: &[f32],
-        log_sums: &[f32],
-        grad: &[f32],
-    ) -> [Vec<f32>; 3] {
+    fn backward(&self, task: &Task, out: &[f32], logsumexp: &[f32], grad: &[f32]) -> [Vec<f32>; 3] {
         let (size, scale) = (self.sizes.head_size, self.sizes.scale());
         let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
         let [out, grad] = [out, grad].map(|all| self.split(all, task.head));
         let dot = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
-        let means: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(dot).collect();
-        let log_sums = &log_sums[task.head * self.sizes.queries..];
+        let deltas: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(dot).collect();
+        let logsumexp = &logsumexp[task.head * self.sizes.queries..];
 
         let [mut dq, mut dk, mut dv] =
             [task.queries.len() * size, k.len(), v.len()].map(|len| vec![0.0; len]);
-        let (mut weights, mut slopes) = (Vec::new(), Vec::new());
+        let (mut weights, mut score_grads) = (Vec::new(), Vec::new());
         let (k_across, v_across, k) =
             (self.packed(&k, true), self.packed(&v, true), self.packed(&k, false));
         for (queries, dq) in tiles(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
         {
             let key_gradients = dk.chunks_mut(KEYS * size).zip(dv.chunks_mut(KEYS * size));
-            let [own_q, own_grad] =
+            let [q_panels, grad_panels] =
                 [&q, &grad].map(|all| Panels::of(self.rows(all, &queries), size, false));
             for (tile, (keys, (dk, dv))) in
                 tiles(0..self.sizes.keys, KEYS).zip(key_gradients).enumerate()
             {
                 self.score(&mut weights, task.head, (&q, &k_across[tile]), [&queries, &keys]);
-                slopes.resize(weights.len(), 0.0);
-                gemm(&mut slopes, false, 1.0, (self.rows(&grad, &queries), false), &v_across[tile]);
-                let rows = weights.chunks_mut(keys.len()).zip(slopes.chunks_mut(keys.len()));
+                score_grads.resize(weights.len(), 0.0);
+                gemm(
+                    &mut score_grads,
+                    false,
+                    1.0,
+                    (self.rows(&grad, &queries), false),
+                    &v_across[tile],
+                );
+                let rows = weights.chunks_mut(keys.len()).zip(score_grads.chunks_mut(keys.len()));
                 vectorized(
                     #[inline(always)]
                     || {
-                        for ((weights, slopes), query) in rows.zip(queries.clone()) {
-                            let (log_sum, mean) = (log_sums[query], means[query]);
-                            for (score, slope) in weights.iter_mut().zip(slopes) {
-                                *score = weight(*score, log_sum);
-                                *slope = *score * (*slope - mean);
+                        for ((weights, score_grads), query) in rows.zip(queries.clone()) {
+                            let (lse, delta) = (logsumexp[query], deltas[query]);
+                            for (score, score_grad) in weights.iter_mut().zip(score_grads) {
+                                *score = weight(*score, lse);
+                                *score_grad = *score * (*score_grad - delta);
                             }
                         }
                     },
                 );
-                gemm(dv, true, 1.0, (&weights, true), &own_grad);
-                gemm(dk, true, scale, (&slopes, true), &own_q);
-                gemm(dq, true, scale, (&slopes, false), &k[tile]);
+                gemm(dv, true, 1.0, (&weights, true), &grad_panels);
+                gemm(dk, true, scale, (&score_grads, true), &q_panels);
+                gemm(dq, true, scale, (&score_grads, false), &k[tile]);
             }
         }
         [dq, dk, dv]
@@ -227,8 +228,8 @@ impl<'a> Inputs<'a> {
 }
 
 #[inline(always)]
-fn weight(score: f32, top: f32) -> f32 {
-    if score <= MASKED { 0.0 } else { exp(score - top) }
+fn weight(score: f32, row_max: f32) -> f32 {
+    if score <= MASKED { 0.0 } else { exp(score - row_max) }
 }
 
 fn tiles(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {

@@ -33,7 +33,7 @@ pub struct Attention {
 pub struct AttentionOutput {
     pub out: Tensor,
     /// [B, H, queries]
-    log_sums: Tensor,
+    logsumexp: Tensor,
 }
 
 #[derive(Clone, Copy)]
@@ -60,33 +60,33 @@ impl Attention {
     pub fn forward(&self) -> AttentionOutput {
         let (sizes, device) = (self.sizes(), self.q.device());
         let mut out = self.q.empty_like();
-        let mut log_sums =
+        let mut logsumexp =
             Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
         self.count(false);
-        match device.run("attention", 2 * sizes.flops(), self.touched()).engine {
-            Engine::Cpu => cpu::forward(self, &mut out, &mut log_sums),
-            Engine::Gpu(card) => gpu::forward(card, self, &out, &log_sums),
+        match device.run("attention", 2 * sizes.flops(), self.bytes_accessed()).engine {
+            Engine::Cpu => cpu::forward(self, &mut out, &mut logsumexp),
+            Engine::Gpu(card) => gpu::forward(card, self, &out, &logsumexp),
             Engine::Idle => {}
         }
-        AttentionOutput { out, log_sums }
+        AttentionOutput { out, logsumexp }
     }
 
     /// The gradients of `q`, `k` and `v`, from `grad`, that of the result.
-    pub fn backward(&self, attended: &AttentionOutput, grad: &Tensor) -> [Tensor; 3] {
+    pub fn backward(&self, output: &AttentionOutput, grad: &Tensor) -> [Tensor; 3] {
         assert!(grad.shape() == self.q.shape() && grad.dtype() == self.q.dtype());
         let device = self.q.device();
         let mut gradients = [&self.q, &self.k, &self.v].map(Tensor::empty_like);
-        let summaries =
-            Tensor::empty(device, &[self.bias_len() + 2 * attended.log_sums.count()], DType::F32);
+        let row_stats =
+            Tensor::empty(device, &[self.bias_len() + 2 * output.logsumexp.count()], DType::F32);
         self.count(true);
         match device
-            .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.touched())
+            .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.bytes_accessed())
             .engine
         {
-            Engine::Cpu => cpu::backward(self, attended, grad, &mut gradients),
+            Engine::Cpu => cpu::backward(self, output, grad, &mut gradients),
             Engine::Gpu(card) => {
-                let (summaries, results) = (&summaries, &gradients);
-                gpu::backward(card, self, &gpu::Gradient { attended, grad, summaries, results })
+                let (row_stats, results) = (&row_stats, &gradients);
+                gpu::backward(card, self, &gpu::Gradient { output, grad, row_stats, results })
             }
             Engine::Idle => {}
         }
@@ -143,7 +143,7 @@ impl Attention {
         )
     }
 
-    fn touched(&self) -> usize {
+    fn bytes_accessed(&self) -> usize {
         2 * (self.q.byte_size() + self.k.byte_size())
     }
 }

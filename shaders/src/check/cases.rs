@@ -33,14 +33,14 @@ impl Trial<'_> {
         let plain = attention::reference::attention(inputs.clone(), heads, causal, plain_bias);
 
         let ours = Attention { q, k, v, heads, causal, bias };
-        let attended = ours.forward();
-        let (grad, gradients) = self.forward("attention", &attended.out, plain)?;
+        let output = ours.forward();
+        let (grad, gradients) = self.forward("attention", &output.out, plain)?;
         let names = [
             "attention's query gradient",
             "attention's key gradient",
             "attention's value gradient",
         ];
-        let results = ours.backward(&attended, &grad);
+        let results = ours.backward(&output, &grad);
         (0..3).try_for_each(|i| self.compare(names[i], &results[i], inputs[i].grad(&gradients)))
     }
 
@@ -51,7 +51,7 @@ impl Trial<'_> {
         let (bias, plain_bias) = self.input_as([1, outputs], DType::F32);
         let [(hidden, plain_hidden), (up, plain_up), (down, plain_down)] =
             [[rows, 5], [outputs, 5], [5, inputs]].map(|shape| self.input_as(shape, DType::F32));
-        let (earlier, plain_earlier) = self.input([rows, outputs]);
+        let (addend, plain_earlier) = self.input([rows, outputs]);
         let plain = plain_x.clone().matmul(plain_weight.transpose())
             + plain_hidden.clone().matmul(plain_up.transpose())
             + plain_bias
@@ -60,7 +60,7 @@ impl Trial<'_> {
         let matmul = Matmul::new(Matrix::of(&x), Matrix::of(&weight).t())
             .with_lora(Some((&hidden, Matrix::of(&up).t())))
             .with_bias(Some(&bias))
-            .with_addend(Some(&earlier));
+            .with_addend(Some(&addend));
         let (grad, gradients) =
             self.forward("matmul", &matmul.compute(&[rows, outputs], self.dtype), plain)?;
         let (matmul, plain) =
@@ -166,8 +166,7 @@ impl Trial<'_> {
         } else {
             (self.dtype, 1, DType::F32)
         };
-        let [(x, plain_x), (earlier, plain_earlier)] =
-            [(); 2].map(|()| self.input_as(shape, dtype));
+        let [(x, plain_x), (addend, plain_earlier)] = [(); 2].map(|()| self.input_as(shape, dtype));
         let [(weight, plain_weight), (bias, plain_bias)] =
             [(); 2].map(|()| self.input_as([rows, 1, shape[2]], weights));
         let ours = TokenNorm {
@@ -187,11 +186,7 @@ impl Trial<'_> {
             plain.clone(),
         )?;
         let plain = plain.map(|plain| plain + plain_earlier.inner());
-        self.compare(
-            "token norm's gradient",
-            &ours.input_gradient(&x, &grad, Some(&earlier)),
-            plain,
-        )
+        self.compare("token norm's gradient", &ours.input_gradient(&x, &grad, Some(&addend)), plain)
     }
 
     pub fn loss(&self, [batch, width]: [usize; 2]) -> Result<(), Fault> {
@@ -296,13 +291,13 @@ impl Trial<'_> {
         self.compare("an inverse root", &ours, Some(squares.sqrt().recip()))?;
 
         let (x, plain_x) = self.input([batch, tokens, 4 * width]);
-        let (turns, plain_turns) = self.input_as([tokens, 2 * width], DType::F32);
+        let (cos_sin, plain_turns) = self.input_as([tokens, 2 * width], DType::F32);
         let plain = scaling::reference::apply_rope(plain_x.clone(), plain_turns);
         let (grad, gradients) =
-            self.forward("rotation", &scaling::apply_rope(&x, &turns, false), plain)?;
+            self.forward("rotation", &scaling::apply_rope(&x, &cos_sin, false), plain)?;
         self.compare(
             "rotation's gradient",
-            &scaling::apply_rope(&grad, &turns, true),
+            &scaling::apply_rope(&grad, &cos_sin, true),
             plain_x.grad(&gradients),
         )
     }
@@ -312,14 +307,14 @@ impl Trial<'_> {
         let (count, size) = format.block();
         let (mut bytes, mut values) = (Vec::new(), Vec::new());
         while values.len() < 1024 {
-            let (block, mut own) = (self.bytes(size), vec![0.0; count]);
-            format.decode(&block, 0.5, &mut own);
+            let (block, mut decoded) = (self.bytes(size), vec![0.0; count]);
+            format.decode(&block, 0.5, &mut decoded);
             // Blocks of like size, so that no large one hides the others' errors.
-            if own.iter().all(|value| value.abs() < 8.0)
-                && own.iter().any(|value| value.abs() > 0.1)
+            if decoded.iter().all(|value| value.abs() < 8.0)
+                && decoded.iter().any(|value| value.abs() > 0.1)
             {
                 bytes.extend(block);
-                values.extend(own);
+                values.extend(decoded);
             }
         }
         let words = Tensor::from_bytes(self.device, &[bytes.len() / 4], DType::F32, |words| {

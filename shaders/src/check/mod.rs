@@ -107,7 +107,7 @@ pub fn verify_path(
             break;
         }
         // A kernel that did not compile spoils only its own results.
-        device.forgive();
+        device.clear_driver_failure();
     }
     result.err().map(|fault| reject(device, path, fault))
 }
@@ -138,7 +138,7 @@ pub fn verify_whole(
 /// Bars a path, and lets the device go on without it.
 fn reject(device: &Device, path: FastPath, fault: Fault) -> Rejected {
     device.card().expect("only a GPU has faster paths").bar(path);
-    device.forgive();
+    device.clear_driver_failure();
     Rejected { path, fault }
 }
 

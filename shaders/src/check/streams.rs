@@ -26,8 +26,8 @@ pub fn verify_arena(device: &Device) -> Result<(), Fault> {
         |index: usize| Vec::from_iter((0..words).map(|word| (index * words + word) as f32));
     // A kernel takes a buffer's length from its handle.
     let mut is_sound =
-        tensors.iter().all(|own| own.handle().size_in_used() == own.byte_size() as u64);
-    tensors.retain(|own| own.count() == words);
+        tensors.iter().all(|tensor| tensor.handle().size_in_used() == tensor.byte_size() as u64);
+    tensors.retain(|tensor| tensor.count() == words);
     for (index, tensor) in tensors.iter_mut().enumerate() {
         tensor.fill_with(bytemuck::cast_slice(&pattern(index)), Stream::Main);
     }
@@ -43,8 +43,8 @@ impl Trial<'_> {
     /// middle cuts it into two graphs.
     pub fn replay(&self) -> Result<(), Fault> {
         let replays = GraphCache::default();
-        let mut sums =
-            [self.device, self.device.host()].map(|own| pointwise::zeros(own, &[9, 9], DType::F32));
+        let mut sums = [self.device, self.device.host()]
+            .map(|device| pointwise::zeros(device, &[9, 9], DType::F32));
         for _ in 0..4 {
             let [x, y] = [(); 2].map(|()| self.random(&[9, 40], self.dtype));
             let work = |x: &Tensor, sum: &mut Tensor| {

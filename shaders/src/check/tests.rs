@@ -152,10 +152,10 @@ fn masked_keys_get_no_weight_and_a_query_that_sees_nothing_gets_zeros() {
         let bias = Some(tensor(&[1, 1, 2, 2], &[0.0, hidden, hidden, hidden]));
         let attention =
             Attention { q: x.clone(), k: x.clone(), v: x.clone(), heads: 1, causal: false, bias };
-        let attended = attention.forward();
+        let output = attention.forward();
         let expected = [[1.0; 8], [0.0; 8]].concat();
-        assert_eq!(attended.out.read().unwrap(), expected, "on {}", name(&device));
-        let gradients = attention.backward(&attended, &x).map(|gradient| gradient.read().unwrap());
+        assert_eq!(output.out.read().unwrap(), expected, "on {}", name(&device));
+        let gradients = attention.backward(&output, &x).map(|gradient| gradient.read().unwrap());
         for (gradient, expected) in
             gradients.iter().zip([&vec![0.0; 16], &vec![0.0; 16], &expected])
         {
@@ -218,12 +218,12 @@ fn work_that_repeats_is_replayed_as_one_launch() {
 /// In half precision such a tensor ends in two spare bytes, which once shifted the pairing of rows.
 #[test]
 fn rows_are_paired_rightly_where_a_tensor_has_an_odd_length() {
-    for device in devices().into_iter().filter(|own| dtypes(own).contains(&DType::F16)) {
+    for device in devices().into_iter().filter(|device| dtypes(device).contains(&DType::F16)) {
         let tensor = |shape: &[usize], values: &[f32]| {
             Tensor::from_values(&device, shape, DType::F16, values)
         };
         let (x, each) = (tensor(&[3, 3, 1], &[1.0; 9]), tensor(&[3, 1], &[1.0, 2.0, 3.0]));
-        let expected = [1.0, 2.0, 3.0].map(|own| [own; 3]).concat();
+        let expected = [1.0, 2.0, 3.0].map(|value| [value; 3]).concat();
         assert_eq!(crate::scaling::multiply(&x, &each, DType::F16).read(), Ok(expected.clone()));
         assert_eq!(pointwise::combine(0.0, &x, 1.0, &each, DType::F16).read(), Ok(expected));
     }
@@ -310,7 +310,7 @@ fn moments_of_bands_merge_to_those_of_the_picture_even_far_from_zero() {
             (0..6000).map(|i| 300.0 + (i as f32 * 0.7).sin() + (i / 3000) as f32).collect();
         let x = Tensor::from_values(&device, &[1, 50, 30, 4], DType::F32, &values);
         let [weight, bias] =
-            [1.0, 0.0].map(|own| Tensor::from_values(&device, &[4], DType::F32, &[own; 4]));
+            [1.0, 0.0].map(|value| Tensor::from_values(&device, &[4], DType::F32, &[value; 4]));
         let norm = crate::norm::GroupNorm { groups: 1, epsilon: 0.0, weight, bias, silu: false };
         let [top, bottom] = [0..7, 7..50].map(|rows| Moments::of(&layout::narrow(&x, 1, rows), 1));
         let normal = norm.apply(&x, &top.merged(&bottom)).read().unwrap();

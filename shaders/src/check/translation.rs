@@ -78,11 +78,12 @@ fn portably(
 
 fn within_default_limits(module: &Module, count: [u32; 3]) -> Result<(), String> {
     let (limits, [x, y, z]) = (wgpu::Limits::default(), module.entry_points[0].workgroup_size);
-    let variables = || module.global_variables.iter().map(|(_, own)| own);
-    let shared = variables().filter(|own| own.space == AddressSpace::WorkGroup);
-    let shared =
-        shared.map(|own| module.types[own.ty].inner.size(module.to_ctx()).next_multiple_of(16));
-    let buffers = variables().filter(|own| matches!(own.space, AddressSpace::Storage { .. }));
+    let variables = || module.global_variables.iter().map(|(_, variable)| variable);
+    let shared = variables().filter(|variable| variable.space == AddressSpace::WorkGroup);
+    let shared = shared
+        .map(|variable| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16));
+    let buffers =
+        variables().filter(|variable| matches!(variable.space, AddressSpace::Storage { .. }));
     let uses = [
         ("shared memory", shared.sum(), limits.max_compute_workgroup_storage_size),
         ("buffers", buffers.count() as u32, limits.max_storage_buffers_per_shader_stage),
@@ -174,7 +175,9 @@ fn every_kernel(folder: &std::path::Path) -> BTreeSet<String> {
 fn assert_is_every_kernel(names: Option<BTreeSet<String>>, lacking: &[&str]) {
     let mut all = every_kernel(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(all.len() > 20);
-    for name in ["multiply_pipelined", "attend_flash", "differentiate_flash"].iter().chain(lacking)
+    for name in ["matmul_pipelined", "attention_forward_flash", "attention_backward_flash"]
+        .iter()
+        .chain(lacking)
     {
         assert!(all.remove(*name), "{name}");
     }
@@ -211,7 +214,7 @@ fn every_kernel_becomes_msl_for_apples_matrix_units() {
 #[test]
 fn tensors_have_all_their_bytes_however_a_backend_pads_the_arena() {
     for (alignment, blocks) in
-        [4, 16, 256, 512, 4096].into_iter().flat_map(|own| [(own, 4), (own, 5)])
+        [4, 16, 256, 512, 4096].into_iter().flat_map(|alignment| [(alignment, 4), (alignment, 5)])
     {
         let Some((card, _)) = translator(portably, &[DType::F32], alignment, |_| ()) else {
             return;

@@ -166,11 +166,11 @@ fn attention(trial: &Trial, side: usize) -> Load {
     let (pictures, tokens) = (side / 32, side / 2);
     let both_ways = |[q, k, v, grad]: [Tensor; 4]| {
         let attention = Attention { q, k, v, heads: 1, causal: false, bias: None };
-        let attended = attention.forward();
-        attention.backward(&attended, &grad).into_iter().chain([attended.out]).collect()
+        let output = attention.forward();
+        attention.backward(&output, &grad).into_iter().chain([output.out]).collect()
     };
     let small = [(); 4].map(|()| trial.random(&[1, tokens, 64], trial.dtype));
-    let large = small.each_ref().map(|own| repeated(own, pictures).to(trial.device));
+    let large = small.each_ref().map(|tensor| repeated(tensor, pictures).to(trial.device));
     let (name, flops) =
         ("attention at a real size", (7 * 2 * pictures * tokens * tokens * 64) as f64);
     Load {

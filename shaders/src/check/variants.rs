@@ -93,7 +93,7 @@ impl Case {
         let run = |device: &Device| {
             let source = Trial::new(device, DType::F32, seed);
             let random = |shape: &[usize], dtype: DType| {
-                narrowest.update(|own| own.max(dtype));
+                narrowest.update(|so_far| so_far.max(dtype));
                 source.random(shape, dtype).to(device)
             };
             match self {
@@ -102,7 +102,8 @@ impl Case {
             }
         };
         let card = device.card().expect("only a GPU compiles variants");
-        let ((name, ours), (_, plain)) = (card.cutting(1, || run(device)), run(device.host()));
+        let ((name, ours), (_, plain)) =
+            (card.with_max_cubes(1, || run(device)), run(device.host()));
         let dtype = ours.iter().map(Tensor::dtype).fold(narrowest.get(), DType::max);
         let trial = Trial::new(device, dtype, seed).ticking(tick);
         ours.iter()
@@ -128,10 +129,10 @@ fn exercise(
                 .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
             let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
             let attention = Attention { q, k, v, heads, causal, bias };
-            let attended = attention.forward();
-            let gradients = backward.then(|| attention.backward(&attended, &grad));
+            let output = attention.forward();
+            let gradients = backward.then(|| attention.backward(&output, &grad));
             let k = with_a_late_peak(&attention.k, head_size);
-            let results = [attended.out, Attention { k, ..attention }.forward().out];
+            let results = [output.out, Attention { k, ..attention }.forward().out];
             ("attention", gradients.into_iter().flatten().chain(results).collect())
         }
         Variant::Unfold(dtype) => {
@@ -163,8 +164,8 @@ fn exercise(
             ("GEGLU", vec![pointwise::geglu(&rows(2 * lanes, dtype), grad.as_ref())])
         }
         Variant::Rotate { dtype, lanes } => {
-            let (x, turns) = (rows(3 * lanes, dtype), random(&[23, 3 * lanes], DType::F32));
-            ("rotation", vec![scaling::apply_rope(&x, &turns, true)])
+            let (x, cos_sin) = (rows(3 * lanes, dtype), random(&[23, 3 * lanes], DType::F32));
+            ("rotation", vec![scaling::apply_rope(&x, &cos_sin, true)])
         }
         Variant::Copy { dtype, lanes } => {
             ("cutting", vec![layout::narrow(&rows(lanes, dtype), 2, lanes..8 * lanes)])

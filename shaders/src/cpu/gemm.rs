@@ -180,16 +180,16 @@ fn write_tile<S: Simd, const WIDTH: usize>(
         for row in 0..ROWS {
             let whole = &mut S::as_mut_simd_f32s(&mut out[row][columns.clone()]).0[..WIDTH];
             for column in 0..WIDTH {
-                let earlier = if add { whole[column] } else { zero };
-                whole[column] = simd.mul_add_e_f32s(sums[row][column], scale, earlier);
+                let addend = if add { whole[column] } else { zero };
+                whole[column] = simd.mul_add_e_f32s(sums[row][column], scale, addend);
             }
         }
         return;
     }
     for (row, sums) in out.iter_mut().zip(sums) {
         for (part, sum) in row[columns.clone()].chunks_mut(S::F32_LANES).zip(sums) {
-            let earlier = if add { simd.partial_load_f32s(part) } else { zero };
-            simd.partial_store_f32s(part, simd.mul_add_e_f32s(sum, scale, earlier));
+            let addend = if add { simd.partial_load_f32s(part) } else { zero };
+            simd.partial_store_f32s(part, simd.mul_add_e_f32s(sum, scale, addend));
         }
     }
 }

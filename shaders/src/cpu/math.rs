@@ -25,7 +25,7 @@ pub fn sigmoid(x: f32) -> f32 {
 
 /// The slope of `x * sigmoid(x)`.
 #[inline(always)]
-pub fn silu_slope(x: f32) -> f32 {
+pub fn silu_derivative(x: f32) -> f32 {
     let s = sigmoid(x);
     s * (1.0 + x * (1.0 - s))
 }
@@ -42,7 +42,7 @@ pub fn normal_cdf(x: f32) -> f32 {
 
 /// The slope of `x * normal_cdf(x)`.
 #[inline(always)]
-pub fn gelu_slope(x: f32) -> f32 {
+pub fn gelu_derivative(x: f32) -> f32 {
     normal_cdf(x) + x * 0.398_942_3 * exp(-0.5 * x * x)
 }
 

@@ -2,7 +2,7 @@
 
 pub mod gemm;
 pub mod math;
-pub mod spares;
+pub mod pool;
 
 use rayon::prelude::*;
 

@@ -37,7 +37,7 @@ pub struct Card {
     launches: AtomicU64,
     /// The fragments of each of [`DType::ALL`].
     shapes: OnceLock<[Option<[u32; 3]>; 3]>,
-    wrong: Option<InjectedFault>,
+    injected_fault: Option<InjectedFault>,
     is_emulated: bool,
     is_compile_only: bool,
 }
@@ -87,7 +87,7 @@ impl Card {
             pace: Mutex::default(),
             launches: AtomicU64::new(0),
             shapes: OnceLock::new(),
-            wrong: None,
+            injected_fault: None,
             is_emulated: false,
             is_compile_only: false,
         }
@@ -104,8 +104,8 @@ impl Card {
         Self { is_compile_only: true, ..self }
     }
 
-    pub fn with_injected_fault(self, wrong: Option<InjectedFault>) -> Self {
-        Self { wrong, ..self }
+    pub fn with_injected_fault(self, injected_fault: Option<InjectedFault>) -> Self {
+        Self { injected_fault, ..self }
     }
 
     pub(crate) fn is_emulated(&self) -> bool {
@@ -117,10 +117,10 @@ impl Card {
     }
 
     pub(crate) fn is_attention_wrong(&self, dtype: DType, path: Option<FastPath>) -> bool {
-        self.wrong.is_some_and(|wrong| match wrong {
+        self.injected_fault.is_some_and(|injected_fault| match injected_fault {
             InjectedFault::OnUnits => path.is_some(),
             InjectedFault::Tuned => path == Some(FastPath::TunedAttention),
-            InjectedFault::In(own) => own == dtype,
+            InjectedFault::In(faulty) => faulty == dtype,
             InjectedFault::Always => true,
         })
     }
@@ -154,7 +154,7 @@ impl Card {
                 (dtype == DType::F16 || self.fragment(dtype).is_some())
                     && cuda.and_then(Cuda::cublas).is_some()
             }
-            FastPath::Overlap => cuda.and_then(Cuda::link).is_some(),
+            FastPath::Overlap => cuda.and_then(Cuda::copy_stream).is_some(),
             // Before Volta, CubeCL allocates for each launch, which a recording must not.
             FastPath::Replay => {
                 cuda.is_none() || self.client.features().plane.contains(Plane::Sync)
@@ -231,10 +231,10 @@ impl Card {
     }
 
     /// Does `work` with its heavy kernels cut into launches of at most `cubes` cubes.
-    pub(crate) fn cutting<R>(&self, cubes: usize, work: impl FnOnce() -> R) -> R {
-        let usual = std::mem::replace(&mut locked(&self.pace).most_cubes, cubes);
+    pub(crate) fn with_max_cubes<R>(&self, cubes: usize, work: impl FnOnce() -> R) -> R {
+        let usual = std::mem::replace(&mut locked(&self.pace).max_cubes, cubes);
         let result = work();
-        locked(&self.pace).most_cubes = usual;
+        locked(&self.pace).max_cubes = usual;
         result
     }
 
@@ -316,7 +316,7 @@ impl Card {
 
     pub(super) fn wait(&self) -> Result<(), DeviceError> {
         self.backlog.store(0, Ordering::Relaxed);
-        self.cuda.as_ref().map_or(Ok(()), Cuda::wait_for_link)?;
+        self.cuda.as_ref().map_or(Ok(()), Cuda::wait_for_copy_stream)?;
         block_on(self.client.sync()).map_err(driver_error)?;
         self.take_failure()
     }

@@ -70,7 +70,7 @@ pub fn commit() {
 
 /// Waits until at most `pending` groups of copies are on their way, for the whole cube.
 #[cube]
-pub fn arrive(#[comptime] pending: usize) {
+pub fn wait_for_copies(#[comptime] pending: usize) {
     gpu_asm!("cp.async.wait_group {pending};", pending = const pending);
     sync_cube();
 }
@@ -105,24 +105,24 @@ pub fn block<T: Float>(
     #[comptime] depth: usize,
     #[comptime] layout: Layout,
 ) -> Array<Pair<T>> {
-    let (pitch, turned) = comptime!((layout.pitch, layout.order != Order::Along));
+    let (pitch, transposed) = comptime!((layout.pitch, layout.order != Order::KMajor));
     // Each eight lanes name the rows of one quarter.
-    let (own_row, own_line) = if comptime!(turned != layout.is_left) {
+    let (lane_row, lane_line) = if comptime!(transposed != layout.is_left) {
         (lane() % 16, lane() / 16)
     } else {
         (lane() / 16 * 8 + lane() % 8, lane() / 8 % 2)
     };
-    let (rows, lines) = comptime!(if turned { (depth, row / 8) } else { (row, depth / 8) });
+    let (rows, lines) = comptime!(if transposed { (depth, row / 8) } else { (row, depth / 8) });
     // Lines that are permuted cannot be passed over by an offset.
     let (within, beyond) =
         comptime!(if pitch % 2 == 1 { (0usize, lines) } else { (lines, 0usize) });
-    let start = if turned {
-        place(own_row, first_row / 8 + within + own_line, pitch)
+    let start = if transposed {
+        place(lane_row, first_row / 8 + within + lane_line, pitch)
     } else {
-        first_row * pitch + place(own_row, within + own_line, pitch)
+        first_row * pitch + place(lane_row, within + lane_line, pitch)
     };
     let (address, offset) = (base + bytes(start), comptime!(16 * (rows * pitch + beyond)));
-    let turn = comptime!(if turned { ".trans" } else { "" });
+    let turn = comptime!(if transposed { ".trans" } else { "" });
     let words: Words;
     gpu_asm!(
         "ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {words}, [{address}+{offset}];",

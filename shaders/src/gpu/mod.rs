@@ -25,15 +25,15 @@ pub(crate) use transfer::part;
 pub use wgsl::open_wgsl;
 
 /// The most cubes along one axis that every API can launch.
-const MOST_CUBES: usize = 65_535;
+const MAX_CUBES: usize = 65_535;
 
 /// At least `cubes` cubes, for a kernel that goes by `CUBE_POS`.
 pub fn grid(cubes: usize) -> CubeCount {
-    let rows = cubes.div_ceil(MOST_CUBES).max(1);
+    let rows = cubes.div_ceil(MAX_CUBES).max(1);
     CubeCount::Static(cubes.div_ceil(rows).max(1) as u32, rows as u32, 1)
 }
 
 /// At least `units` units, for a kernel that goes by `ABSOLUTE_POS`.
-pub fn spread(units: usize) -> (CubeCount, CubeDim) {
+pub fn elementwise_grid(units: usize) -> (CubeCount, CubeDim) {
     (grid(units.div_ceil(256)), CubeDim::new_1d(256))
 }

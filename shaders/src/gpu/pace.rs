@@ -8,12 +8,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::MOST_CUBES;
+use super::MAX_CUBES;
 
 const LAUNCH_SECONDS: f64 = 0.1;
 const SUBMISSION_SECONDS: f64 = 0.3;
 /// No launch is cut finer than this. Even a software driver takes about a second over it.
-const LEAST_FLOPS: f64 = 4e9;
+const MIN_FLOPS: f64 = 4e9;
 /// CubeCL has wgpu submit after this many launches.
 const SUBMITTED_TOGETHER: usize = 32;
 
@@ -38,7 +38,7 @@ pub struct Speeds {
 pub struct Pace {
     pub speeds: Speeds,
     /// The self-check sets this, so that its small cases are cut into launches too.
-    pub most_cubes: usize,
+    pub max_cubes: usize,
     unsubmitted: VecDeque<f64>,
 }
 
@@ -53,7 +53,7 @@ impl Default for Pace {
             link: 5e9,
             launch: 2e-5,
         };
-        Self { speeds, most_cubes: MOST_CUBES, unsubmitted: VecDeque::new() }
+        Self { speeds, max_cubes: MAX_CUBES, unsubmitted: VecDeque::new() }
     }
 }
 
@@ -65,8 +65,8 @@ impl Pace {
         flops: usize,
         speed: f64,
     ) -> impl Iterator<Item = (Range<usize>, f64)> + use<> {
-        let most = (speed * LAUNCH_SECONDS).max(LEAST_FLOPS) / flops.max(1) as f64;
-        let launches = cubes.div_ceil((most as usize).clamp(1, self.most_cubes));
+        let most = (speed * LAUNCH_SECONDS).max(MIN_FLOPS) / flops.max(1) as f64;
+        let launches = cubes.div_ceil((most as usize).clamp(1, self.max_cubes));
         (0..launches).map(move |index| {
             let range = cubes * index / launches..cubes * (index + 1) / launches;
             let seconds = (range.len() * flops) as f64 / speed;
@@ -102,7 +102,7 @@ mod tests {
             let cut: Vec<_> = Pace::default().cut(cubes, flops, 1e11).collect();
             assert!(cut.iter().flat_map(|(range, _)| range.clone()).eq(0..cubes));
             for (range, seconds) in cut {
-                assert!((1..=MOST_CUBES).contains(&range.len()));
+                assert!((1..=MAX_CUBES).contains(&range.len()));
                 assert!(range.len() == 1 || seconds <= LAUNCH_SECONDS);
             }
         }

@@ -6,7 +6,7 @@ pub const UNITS: usize = 64;
 
 /// The sum of `value` over the cube's units, for each of them, in a fixed order.
 #[cube]
-pub fn total(value: f32) -> f32 {
+pub fn cube_sum(value: f32) -> f32 {
     let mut values = Shared::<[f32]>::new_slice(UNITS + 8);
     let unit = UNIT_POS as usize;
     values[unit] = value;

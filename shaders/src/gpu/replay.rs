@@ -15,7 +15,7 @@ use super::{Card, FastPath};
 use crate::{Device, Tensor};
 
 /// Each recorded launch takes memory from the driver. Work beyond these is launched as usual.
-const MOST_LAUNCHES: usize = 40_000;
+const MAX_LAUNCHES: usize = 40_000;
 
 #[derive(Clone)]
 pub enum Entry {
@@ -63,7 +63,7 @@ impl GraphCache {
                 known.insert(key, Known::Seen);
                 work()
             }
-            Some(Known::Seen) if *recorded < MOST_LAUNCHES => {
+            Some(Known::Seen) if *recorded < MAX_LAUNCHES => {
                 let fresh =
                     Recorder::Recording { entries: Vec::new(), launches: 0, is_open: false };
                 let (result, recorder) = card.with_recorder(fresh, work);

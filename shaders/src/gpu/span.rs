@@ -15,11 +15,11 @@ impl Span {
     /// `None` if they lie in different buffers of the arena, or differ in type.
     pub fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Option<Self> {
         let tensors: Vec<_> = tensors.into_iter().collect();
-        let first = tensors.iter().min_by_key(|own| own.address())?;
-        let last = tensors.iter().max_by_key(|own| own.address())?;
+        let first = tensors.iter().min_by_key(|tensor| tensor.address())?;
+        let last = tensors.iter().max_by_key(|tensor| tensor.address())?;
         let (slab, dtype) = (first.device().card()?.largest_buffer(), first.dtype());
         let is_one = first.address()? / slab == last.address()? / slab;
-        (is_one && tensors.iter().all(|own| own.dtype() == dtype)).then_some(())?;
+        (is_one && tensors.iter().all(|tensor| tensor.dtype() == dtype)).then_some(())?;
         let mut handle = first.handle().clone();
         handle.offset_end = last.handle().offset_end;
         let (address, len) = (first.address()?, last.count());

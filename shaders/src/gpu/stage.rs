@@ -21,9 +21,9 @@ pub struct View {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Order {
     /// Its depth is contiguous.
-    Along,
+    KMajor,
     /// Its rows are. A unit reads four by four values and turns them.
-    Across,
+    MnMajor,
     /// The same, but the lanes of a staged quad lie 16 apart, and quads follow each other by 1.
     Interleaved,
 }
@@ -94,7 +94,7 @@ pub fn lanes(starts: impl IntoIterator<Item = usize>) -> usize {
 
 /// This unit's share of some rows of a factor, one tile deep.
 #[derive(CubeType)]
-pub struct Feed<T: Float> {
+pub struct TileLoader<T: Float> {
     pub quads: Array<Quad<T>>,
     #[cube(comptime)]
     rows: usize,
@@ -106,7 +106,7 @@ pub struct Feed<T: Float> {
 
 /// How many times each unit reads a quad, or across a block of four, to cover `rows` rows.
 pub fn rounds(rows: usize, order: Order, tile: Tile) -> usize {
-    (rows / if order == Order::Along { 1 } else { 4 } * tile.quads()).div_ceil(UNITS)
+    (rows / if order == Order::KMajor { 1 } else { 4 } * tile.quads()).div_ceil(UNITS)
 }
 
 /// The row, or a block's first row, and the quad that this unit stages in a round. Neighbouring
@@ -114,7 +114,7 @@ pub fn rounds(rows: usize, order: Order, tile: Tile) -> usize {
 #[cube]
 pub fn share(round: usize, #[comptime] order: Order, #[comptime] tile: Tile) -> (usize, usize) {
     let (index, quads) = (round * UNITS + UNIT_POS as usize, comptime!(tile.quads()));
-    if comptime!(order == Order::Along) {
+    if comptime!(order == Order::KMajor) {
         (index / quads, index % quads)
     } else {
         (index / (4 * quads) * 16 + index % 4 * 4, index / 4 % quads)
@@ -122,16 +122,16 @@ pub fn share(round: usize, #[comptime] order: Order, #[comptime] tile: Tile) -> 
 }
 
 #[cube]
-impl<T: Float> Feed<T> {
+impl<T: Float> TileLoader<T> {
     pub fn new(#[comptime] rows: usize, #[comptime] order: Order, #[comptime] tile: Tile) -> Self {
-        let each = comptime!(if order == Order::Along { 1usize } else { 4usize });
+        let each = comptime!(if order == Order::KMajor { 1usize } else { 4usize });
         let count = comptime!(each * rounds(rows, order, tile));
         let mut quads = Array::<Quad<T>>::new(count);
         #[unroll]
         for i in 0..count {
             quads[i] = Quad::<T>::zeroed();
         }
-        Feed::<T> { quads, rows, order, tile }
+        TileLoader::<T> { quads, rows, order, tile }
     }
 
     /// Starts reading.
@@ -145,14 +145,14 @@ impl<T: Float> Feed<T> {
         let (rows, order, tile) = comptime!((self.rows, self.order, self.tile));
         #[unroll]
         for round in 0..comptime!(rounds(rows, order, tile)) {
-            let (own, quad) = share(round, order, tile);
-            let row = first_row + own;
-            if comptime!(order == Order::Along) {
-                let limit = select(own < rows && row < view.rows, view.depth, 0);
+            let (tile_row, quad) = share(round, order, tile);
+            let row = first_row + tile_row;
+            if comptime!(order == Order::KMajor) {
+                let limit = select(tile_row < rows && row < view.rows, view.depth, 0);
                 let start = view.offset + row * view.pitch;
                 self.quads[round] = read_quad::<T, N>(source, start, first_depth + 4 * quad, limit);
             } else {
-                let (step, spacing) = comptime!(if order == Order::Across {
+                let (step, spacing) = comptime!(if order == Order::MnMajor {
                     (4usize, 1usize)
                 } else {
                     (1usize, SIDE)
@@ -160,7 +160,7 @@ impl<T: Float> Feed<T> {
                 #[unroll]
                 for lane in 0..4usize {
                     let depth = first_depth + quad * step + lane * spacing;
-                    let limit = select(own < rows && depth < view.depth, view.rows, 0);
+                    let limit = select(tile_row < rows && depth < view.depth, view.rows, 0);
                     self.quads[4 * round + lane] =
                         read_quad::<T, N>(source, view.offset + depth * view.pitch, row, limit);
                 }
@@ -176,17 +176,17 @@ impl<T: Float> Feed<T> {
         for round in 0..comptime!(rounds(rows, order, tile)) {
             let (row, quad) = share(round, order, tile);
             if row < rows {
-                if comptime!(order == Order::Along) {
+                if comptime!(order == Order::KMajor) {
                     target[row * pitch + quad] = Vector::cast_from(self.quads[round]);
                 } else {
                     #[unroll]
                     for next in 0..4usize {
-                        let mut turned = Quad::<T>::zeroed();
+                        let mut transposed = Quad::<T>::zeroed();
                         #[unroll]
                         for lane in 0..4usize {
-                            turned.insert(lane, self.quads[4 * round + lane].extract(next));
+                            transposed.insert(lane, self.quads[4 * round + lane].extract(next));
                         }
-                        target[(row + next) * pitch + quad] = Vector::cast_from(turned);
+                        target[(row + next) * pitch + quad] = Vector::cast_from(transposed);
                     }
                 }
             }

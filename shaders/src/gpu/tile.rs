@@ -55,7 +55,7 @@ pub struct Tile {
     /// How much of the summed axis is in shared memory at a time.
     pub depth: usize,
     pub units: Option<Units>,
-    /// Whether short loops are hidden from the driver: see [`turns`].
+    /// Whether short loops are hidden from the driver: see [`loop_count`].
     pub rolled: bool,
     /// On matrix units, the planes form a grid of this many rows and columns of fragments.
     planes: (usize, usize),
@@ -215,7 +215,7 @@ impl Sum {
         let pitch = comptime!(tile.pitch());
         // A small tile takes several quads a turn, or the loop would cost more than its work.
         let each = comptime!(if rows * columns == 1 { 4usize } else { 1usize });
-        for turn in 0..turns(comptime!(tile.quads() / each), comptime!(tile.rolled)) {
+        for turn in 0..loop_count(comptime!(tile.quads() / each), comptime!(tile.rolled)) {
             #[unroll]
             for next in 0..each {
                 let quad = turn * each + next;
@@ -250,7 +250,7 @@ impl Sum {
         let stride = comptime!(4 * pitch as u32);
         let (row, column) = plane_corner(stage.plane, tile);
         if row < span_rows {
-            for turn in 0..turns(comptime!(tile.depth / 32), comptime!(tile.rolled)) {
+            for turn in 0..loop_count(comptime!(tile.depth / 32), comptime!(tile.rolled)) {
                 #[unroll]
                 for step in 0..comptime!(32 / k) {
                     let quad = turn * 8 + step * k / 4;
@@ -330,7 +330,7 @@ impl Sum {
 /// `count`, as the length of a loop. A software driver is kept from seeing it, as it would take
 /// minutes to compile each unrolled kernel. No launch that uses this has a third axis.
 #[cube]
-pub fn turns(#[comptime] count: usize, #[comptime] rolled: bool) -> usize {
+pub fn loop_count(#[comptime] count: usize, #[comptime] rolled: bool) -> usize {
     if rolled { count * CUBE_COUNT_Z as usize } else { count.runtime() }
 }
 

@@ -10,7 +10,7 @@ use cubecl::server::Handle;
 use rayon::prelude::*;
 
 use super::card::{driver_error, keep_failure};
-use super::cuda::{Cuda, Link};
+use super::cuda::{CopyStream, Cuda};
 use super::{Card, FastPath};
 use crate::DeviceError;
 
@@ -33,8 +33,8 @@ pub enum Stream {
 impl Card {
     pub(crate) fn write(&self, stream: Stream, handle: &Handle, bytes: &[u8]) {
         self.pause();
-        if let Some((cuda, link)) = self.link(stream) {
-            return keep_failure(&self.failure, cuda.upload(link, handle, bytes));
+        if let Some((cuda, copy_stream)) = self.copy_stream(stream) {
+            return keep_failure(&self.failure, cuda.upload(copy_stream, handle, bytes));
         }
         for (index, piece) in bytes.chunks(PIECE).enumerate() {
             if self.backlog.fetch_add(piece.len(), Ordering::Relaxed) > BACKLOG {
@@ -59,8 +59,8 @@ impl Card {
         bytes: &mut [u8],
     ) -> Result<(), DeviceError> {
         self.pause();
-        if let Some((cuda, link)) = self.link(stream) {
-            cuda.download(link, handle, bytes)?;
+        if let Some((cuda, copy_stream)) = self.copy_stream(stream) {
+            cuda.download(copy_stream, handle, bytes)?;
             return self.take_failure();
         }
         for (index, piece) in bytes.chunks_mut(PIECE).enumerate() {
@@ -75,15 +75,15 @@ impl Card {
     /// Has each stream wait for what the other has been given so far. The host does not wait.
     pub(crate) fn join(&self) {
         self.pause();
-        if let Some((cuda, link)) = self.link(Stream::Async) {
-            keep_failure(&self.failure, cuda.join(link));
+        if let Some((cuda, copy_stream)) = self.copy_stream(Stream::Async) {
+            keep_failure(&self.failure, cuda.join(copy_stream));
         }
     }
 
-    fn link(&self, stream: Stream) -> Option<(&Cuda, &Link)> {
+    fn copy_stream(&self, stream: Stream) -> Option<(&Cuda, &CopyStream)> {
         let cuda = self.cuda.as_ref()?;
         (stream == Stream::Async && self.uses(FastPath::Overlap)).then_some(())?;
-        Some((cuda, cuda.link()?))
+        Some((cuda, cuda.copy_stream()?))
     }
 
     /// Has CubeCL's thread read `bytes` where they lie, and returns once it has let go of them.
@@ -92,7 +92,7 @@ impl Card {
         // SAFETY: this function does not return before the loan has been dropped, and a loan that
         // cannot be duplicated or written to holds exactly these bytes.
         let lent = unsafe {
-            let loan = Loan { bytes: &*(std::ptr::from_ref(bytes) as *const _), _loan };
+            let loan = BorrowedBytes { bytes: &*(std::ptr::from_ref(bytes) as *const _), _loan };
             Bytes::from_controller(Box::new(loan), bytes.len())
         };
         self.client.write(target, lent);
@@ -104,13 +104,13 @@ impl Card {
 }
 
 /// Borrowed bytes, in the form that CubeCL takes.
-struct Loan {
+struct BorrowedBytes {
     bytes: &'static [MaybeUninit<u8>],
     /// Dropping this tells the lender.
     _loan: Sender<()>,
 }
 
-impl AllocationController for Loan {
+impl AllocationController for BorrowedBytes {
     fn alloc_align(&self) -> usize {
         1
     }

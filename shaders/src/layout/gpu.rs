@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::Block;
 use crate::Tensor;
-use crate::gpu::{Card, spread};
+use crate::gpu::{Card, elementwise_grid};
 
 #[derive(CubeType, CubeLaunch)]
 struct Runs {
@@ -67,7 +67,8 @@ fn resize_element<T: Float>(
 }
 
 pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: usize) {
-    let ((count, dim), dtype) = (spread(block.rows * block.len / lanes), source.dtype().elem());
+    let ((count, dim), dtype) =
+        (elementwise_grid(block.rows * block.len / lanes), source.dtype().elem());
     let [from, to] = [block.source, block.target]
         .map(|(start, pitch)| RunsLaunch::new(start / lanes, pitch / lanes));
     copy_vector::launch(
@@ -86,7 +87,7 @@ pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: 
 }
 
 pub fn resize(card: &Card, x: &Tensor, shrink: bool, out: &Tensor) {
-    let ((count, dim), dtype) = (spread(out.count()), x.dtype().elem());
+    let ((count, dim), dtype) = (elementwise_grid(out.count()), x.dtype().elem());
     let [from, to] =
         [x, out].map(|picture| SidesLaunch::new(picture.shape()[1], picture.shape()[2]));
     resize_element::launch(

@@ -21,8 +21,8 @@ pub fn compute_each(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Vec<Te
 /// The sum of the products. Only the first may have a bias or an earlier tensor.
 pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor {
     let (first, rest) = matmuls.split_first().expect("a sum has a term");
-    assert!(rest.iter().all(|own| own.bias.is_none() && own.earlier.is_none()));
-    assert!(rest.iter().all(|own| own.cells() == first.cells()));
+    assert!(rest.iter().all(|term| term.bias.is_none() && term.addend.is_none()));
+    assert!(rest.iter().all(|term| term.cells() == first.cells()));
     let mut out = room_for(first, shape, dtype);
     if first.device().is_cpu() {
         for (index, matmul) in matmuls.iter().enumerate() {
@@ -32,7 +32,7 @@ pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor 
     }
     let job = |(index, &matmul)| Job { matmul, out: &out, offset: 0, adds: index > 0 };
     let jobs: Vec<_> = matmuls.iter().enumerate().map(job).collect();
-    if jobs.len() <= gpu::MOST_PARTS && rest.iter().all(|own| own.is_like(first)) {
+    if jobs.len() <= gpu::MAX_PARTS && rest.iter().all(|term| term.is_like(first)) {
         run(&jobs, true);
     } else {
         jobs.chunks(1).for_each(|job| run(job, false));
@@ -43,10 +43,10 @@ pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor 
 /// Adds each product to the elements of `out` from its offset on.
 pub fn add_each(matmuls: &[(Matmul, usize)], out: &mut Tensor) {
     for (matmul, offset) in matmuls {
-        assert!(offset + matmul.cells() <= out.count() && matmul.earlier.is_none());
+        assert!(offset + matmul.cells() <= out.count() && matmul.addend.is_none());
     }
     if out.device().is_cpu() {
-        return matmuls.iter().for_each(|(own, offset)| own.run_on_cpu(out, *offset, true));
+        return matmuls.iter().for_each(|(matmul, offset)| matmul.run_on_cpu(out, *offset, true));
     }
     run_each(matmuls.iter().map(|&(matmul, offset)| Job { matmul, out, offset, adds: true }));
 }
@@ -54,7 +54,9 @@ pub fn add_each(matmuls: &[(Matmul, usize)], out: &mut Tensor) {
 fn room_for(matmul: &Matmul, shape: &[usize], dtype: DType) -> Tensor {
     let out = Tensor::empty(matmul.device(), shape, dtype);
     assert_eq!(out.count(), matmul.cells());
-    assert!(matmul.earlier.is_none_or(|own| (own.count(), own.dtype()) == (out.count(), dtype)));
+    assert!(
+        matmul.addend.is_none_or(|addend| (addend.count(), addend.dtype()) == (out.count(), dtype))
+    );
     out
 }
 
@@ -77,16 +79,16 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
             || other.offset + other.matmul.cells() <= job.offset
             || job.offset + job.matmul.cells() <= other.offset
     };
-    let (own, first) = (&job.matmul, &group[0].matmul);
+    let (matmul, first) = (&job.matmul, &group[0].matmul);
     let fits = match [job, &group[0]].map(|job| Form::of(job).narrow()) {
         [None, None] => {
-            group.len() < gpu::MOST_PARTS
-                && own.is_like(first)
-                && own.bias.is_some() == first.bias.is_some()
-                && own.earlier.or(first.earlier).is_none()
+            group.len() < gpu::MAX_PARTS
+                && matmul.is_like(first)
+                && matmul.bias.is_some() == first.bias.is_some()
+                && matmul.addend.or(first.addend).is_none()
                 && Form::of(job) == Form::of(&group[0])
         }
-        [own, first] => group.len() < gpu::MOST_NARROW_PARTS && own == first,
+        [narrow, first] => group.len() < gpu::MAX_NARROW_PARTS && narrow == first,
     };
     fits && group.iter().all(is_apart)
 }
@@ -97,16 +99,19 @@ fn run(jobs: &[Job], summed: bool) {
     let forms: Vec<_> = jobs.iter().map(Form::of).collect();
     let splits =
         first.forced.map_or_else(|| strategy::splits(&forms, summed), |(_, splits)| splits);
-    let form = |form: &Form| Form { splits, parts: if summed { 1 } else { jobs.len() }, ..*form };
-    forms.iter().for_each(|own| device.note(Variant::Matmul(form(own))));
+    let parts = if summed { 1 } else { jobs.len() };
+    let as_launched = |form: &Form| Form { splits, parts, ..*form };
+    forms.iter().for_each(|form| device.note(Variant::Matmul(as_launched(form))));
     let cells = jobs.iter().map(|job| job.matmul.cells()).max().unwrap_or(0);
     let partial =
         (splits > 1).then(|| Tensor::empty(device, &[jobs.len(), splits, cells], DType::F32));
     let costs = jobs.iter().map(|job| job.matmul.cost(job.out.dtype(), job.adds));
-    let (flops, touched) = costs.fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
-    if let Engine::Gpu(card) = device.run(first.name(), flops, touched).engine {
-        let chosen = |own: &Form| strategy::kernel(card, &form(own));
-        let kernels = forms.iter().map(|own| first.forced.map_or_else(|| chosen(own), |own| own.0));
+    let (flops, bytes_accessed) = costs.fold((0, 0), |sum, cost| (sum.0 + cost.0, sum.1 + cost.1));
+    if let Engine::Gpu(card) = device.run(first.name(), flops, bytes_accessed).engine {
+        let kernels = forms.iter().map(|form| match first.forced {
+            Some((kernel, _)) => kernel,
+            None => strategy::kernel(card, &as_launched(form)),
+        });
         Launch { card, splits, partial: partial.as_ref() }.run(
             jobs,
             &Vec::from_iter(kernels),
@@ -118,11 +123,17 @@ fn run(jobs: &[Job], summed: bool) {
 impl Matmul<'_> {
     /// Whether the two differ only in where their factors lie.
     fn is_like(&self, other: &Self) -> bool {
-        let outline = |own: &Self| {
-            let factors = [own.a, own.b].into_iter().chain(own.tail.into_iter().flatten());
-            let outline =
-                |own: super::Matrix| (own.rows, own.columns, own.transposed, own.tensor.dtype());
-            (Vec::from_iter(factors.map(outline)), own.scale, own.a.offset % 8, own.b.offset % 8)
+        let outline = |matmul: &Self| {
+            let factors = [matmul.a, matmul.b].into_iter().chain(matmul.lora.into_iter().flatten());
+            let outline = |matrix: super::Matrix| {
+                (matrix.rows, matrix.columns, matrix.transposed, matrix.tensor.dtype())
+            };
+            (
+                Vec::from_iter(factors.map(outline)),
+                matmul.scale,
+                matmul.a.offset % 8,
+                matmul.b.offset % 8,
+            )
         };
         self.window.or(other.window).is_none() && outline(self) == outline(other)
     }

@@ -25,10 +25,10 @@ struct Block<'a> {
 /// With `begun`, `out` has the main term already, and only the others are added.
 pub fn multiply(matmul: &Matmul, out: &mut [f32], add: bool, begun: bool) {
     let columns = matmul.b.rows;
-    let [bias, earlier] = [matmul.bias, matmul.earlier].map(|own| own.map(Tensor::values));
+    let [bias, addend] = [matmul.bias, matmul.addend].map(|tensor| tensor.map(Tensor::values));
     let terms: Vec<_> = [*matmul]
         .into_iter()
-        .chain(matmul.tail())
+        .chain(matmul.lora())
         .map(|term| (term, term.a.tensor.values()))
         .collect();
     blocks(out, columns).into_par_iter().for_each_init(Panels::default, |panels, mut block| {
@@ -36,8 +36,10 @@ pub fn multiply(matmul: &Matmul, out: &mut [f32], add: bool, begun: bool) {
             sum_block(term, left, &mut block, add || index > 0, panels);
         }
         for (row, out) in block.rows.zip(block.out) {
-            let starts = [(&bias, 0), (&earlier, row * columns)];
-            for (values, start) in starts.iter().filter_map(|(own, at)| Some((own.as_ref()?, at))) {
+            let starts = [(&bias, 0), (&addend, row * columns)];
+            for (values, start) in
+                starts.iter().filter_map(|(values, at)| Some((values.as_ref()?, at)))
+            {
                 let values = &values[start + block.columns.start..];
                 out.iter_mut().zip(values).for_each(|(out, value)| *out += value);
             }

@@ -48,12 +48,12 @@ pub(super) struct Narrow {
 
 impl Form {
     pub(super) fn of(&Job { matmul, out, offset, .. }: &Job) -> Self {
-        let Matmul { a, b, window, scale, tail, bias, earlier, .. } = matmul;
-        let factor = |own: Matrix| Factor {
-            dtype: own.tensor.dtype(),
-            rows: own.rows,
-            transposed: own.transposed,
-            alignment: alignment(own.offset | own.pitch()),
+        let Matmul { a, b, window, scale, lora, bias, addend, .. } = matmul;
+        let factor = |matrix: Matrix| Factor {
+            dtype: matrix.tensor.dtype(),
+            rows: matrix.rows,
+            transposed: matrix.transposed,
+            alignment: alignment(matrix.offset | matrix.pitch()),
         };
         Self {
             a: factor(a),
@@ -62,7 +62,7 @@ impl Form {
             window: window.map(|window| window.size),
             out: out.dtype(),
             out_alignment: alignment(offset),
-            is_bare: tail.is_none() && bias.or(earlier).is_none(),
+            is_bare: lora.is_none() && bias.or(addend).is_none(),
             is_plain: (a.offset, b.offset, offset, scale) == (0, 0, 0, 1.0),
             splits: 1,
             parts: 1,
@@ -106,7 +106,7 @@ impl Form {
             && self.a.dtype != DType::F32
             && [self.a.alignment, self.b.alignment] == [8; 2]
             && alignment(self.b.rows).min(self.out_alignment) >= 4
-            && self.window.is_none_or(|side| side <= window::MOST_SIDE)
+            && self.window.is_none_or(|side| side <= window::MAX_SIDE)
     }
 
     /// A small product that `card` computes with the same compiled kernels.
@@ -114,9 +114,9 @@ impl Form {
         let kernel = strategy::kernel(card, self);
         // Each size keeps its alignment, and ends within a tile.
         let ragged = |size: usize, base: usize| base + alignment(size);
-        let shrink = |own: Factor, is_aligned: bool| {
-            let size = if is_aligned { own.rows } else { 1 };
-            Factor { rows: ragged(size, if own.rows <= 32 { 16 } else { 128 }), ..own }
+        let shrink = |factor: Factor, is_aligned: bool| {
+            let size = if is_aligned { factor.rows } else { 1 };
+            Factor { rows: ragged(size, if factor.rows <= 32 { 16 } else { 128 }), ..factor }
         };
         let mut form = Self {
             a: shrink(self.a, self.a.transposed),
@@ -177,9 +177,9 @@ impl Sample {
         // An offset gives a factor its alignment where the length of its rows does not.
         let offset = |alignment: usize| if is_plain { 0 } else { alignment };
         let shape = self.convolution();
-        let [lefts, rights] = [(a, true), (b, false)].map(|(own, is_left)| {
+        let [lefts, rights] = [(a, true), (b, false)].map(|(factor, is_left)| {
             let dims = match (shape, is_left) {
-                (None, _) => vec![offset(own.alignment) + own.rows * depth],
+                (None, _) => vec![offset(factor.alignment) + factor.rows * depth],
                 (Some(shape), true) => {
                     let [height, width] = if b.transposed { shape.output } else { shape.input };
                     vec![2, height, width, depth]
@@ -187,11 +187,11 @@ impl Sample {
                 (Some(_), false) if b.transposed => vec![self.taps(), depth, b.rows],
                 (Some(_), false) => vec![self.taps(), b.rows, depth],
             };
-            [(); 2].map(|()| random(&dims, own.dtype))
+            [(); 2].map(|()| random(&dims, factor.dtype))
         });
-        let matrix = |tensor, own: Factor| match own.transposed {
-            true => Matrix::within(tensor, offset(own.alignment), depth, own.rows).t(),
-            false => Matrix::within(tensor, offset(own.alignment), own.rows, depth),
+        let matrix = |tensor, factor: Factor| match factor.transposed {
+            true => Matrix::within(tensor, offset(factor.alignment), depth, factor.rows).t(),
+            false => Matrix::within(tensor, offset(factor.alignment), factor.rows, depth),
         };
         let bare = [0, 1].map(|part| {
             let (left, right) = (&lefts[part], &rights[part]);
@@ -206,7 +206,7 @@ impl Sample {
         let [hidden, up, down, bias] =
             [&[rows, 18][..], &[columns, 18], &[18, columns], &[columns]]
                 .map(|dims| random(dims, DType::F32));
-        let earlier = random(&dims, dtype);
+        let addend = random(&dims, dtype);
         let start = offset(self.form.out_alignment);
         let mut sum = random(&[start + rows * columns], dtype);
         let scaled = bare[0].scaled(if is_plain { 1.0 } else { 0.5 });
@@ -216,12 +216,14 @@ impl Sample {
             results.extend(compute_each(&bare, &dims, dtype));
             return results;
         }
-        let forward = bare
-            .map(|own| own.with_lora(Some((&hidden, Matrix::of(&up).t()))).with_bias(Some(&bias)));
+        let forward = bare.map(|matmul| {
+            matmul.with_lora(Some((&hidden, Matrix::of(&up).t()))).with_bias(Some(&bias))
+        });
         results.extend(compute_each(&forward, &dims, dtype));
-        let [first, second] = bare.map(|own| own.with_lora(Some((&hidden, Matrix::of(&down)))));
-        results.push(compute_sum(&[first.with_addend(Some(&earlier)), second], &dims, dtype));
-        results.push(bare[1].with_addend(Some(&earlier)).compute(&dims, dtype));
+        let [first, second] =
+            bare.map(|matmul| matmul.with_lora(Some((&hidden, Matrix::of(&down)))));
+        results.push(compute_sum(&[first.with_addend(Some(&addend)), second], &dims, dtype));
+        results.push(bare[1].with_addend(Some(&addend)).compute(&dims, dtype));
         results
     }
 

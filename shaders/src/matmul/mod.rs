@@ -91,7 +91,7 @@ impl Window {
     }
 }
 
-/// `scale * a * b + tail + bias + earlier`, not yet computed.
+/// `scale * a * b + lora + bias + addend`, not yet computed.
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     a: Matrix<'a>,
@@ -100,9 +100,9 @@ pub struct Matmul<'a> {
     window: Option<Window>,
     scale: f32,
     /// The factors of a second, narrow product, as `a` and `b` are.
-    tail: Option<[Matrix<'a>; 2]>,
+    lora: Option<[Matrix<'a>; 2]>,
     bias: Option<&'a Tensor>,
-    earlier: Option<&'a Tensor>,
+    addend: Option<&'a Tensor>,
     /// A GPU's kernel and its number of splits, where the self-check stands in for a larger product.
     forced: Option<(Kernel, usize)>,
 }
@@ -110,8 +110,8 @@ pub struct Matmul<'a> {
 impl<'a> Matmul<'a> {
     pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
         assert_eq!(a.columns, b.rows, "the factors do not meet");
-        let (window, tail, bias, earlier, forced) = Default::default();
-        Self { a, b: b.t(), window, scale: 1.0, tail, bias, earlier, forced }
+        let (window, lora, bias, addend, forced) = Default::default();
+        Self { a, b: b.t(), window, scale: 1.0, lora, bias, addend, forced }
     }
 
     /// `x` is [B, H, W, I] and `weight` [size², O, I]. The result has a row for each output pixel.
@@ -152,18 +152,18 @@ impl<'a> Matmul<'a> {
 
     /// Adds the product of two f32 factors in the same pass, as a LoRA's is.
     pub fn with_lora(self, factors: Option<(&'a Tensor, Matrix<'a>)>) -> Self {
-        let tail = factors.map(|(a, b)| {
+        let lora = factors.map(|(a, b)| {
             let Self { a, b, .. } = Self::new(Matrix::of(a), b);
             assert!(a.tensor.dtype() == DType::F32 && b.tensor.dtype() == DType::F32);
             assert!((a.rows, b.rows, self.scale) == (self.a.rows, self.b.rows, 1.0));
             [a, b]
         });
-        Self { tail, ..self }
+        Self { lora, ..self }
     }
 
     /// Adds a tensor of the result's size and type in the same pass.
-    pub fn with_addend(self, earlier: Option<&'a Tensor>) -> Self {
-        Self { earlier, ..self }
+    pub fn with_addend(self, addend: Option<&'a Tensor>) -> Self {
+        Self { addend, ..self }
     }
 
     pub fn compute(self, shape: &[usize], dtype: DType) -> Tensor {
@@ -177,11 +177,11 @@ impl<'a> Matmul<'a> {
 
     fn run_on_cpu(self, out: &mut Tensor, offset: usize, add: bool) {
         let device = self.device();
-        let mut shortcut = Winograd::of(&self)
-            .filter(|_| !add)
-            .map(|own| (own, Tensor::empty(device, &[own.scratch_len()], DType::F32)));
-        let (flops, touched) = self.cost(out.dtype(), add);
-        if let Engine::Cpu = device.run(self.name(), flops, touched).engine {
+        let mut shortcut = Winograd::of(&self).filter(|_| !add).map(|winograd| {
+            (winograd, Tensor::empty(device, &[winograd.scratch_len()], DType::F32))
+        });
+        let (flops, bytes_accessed) = self.cost(out.dtype(), add);
+        if let Engine::Cpu = device.run(self.name(), flops, bytes_accessed).engine {
             out.update(|out| {
                 let out = &mut out[offset..][..self.cells()];
                 if let Some((winograd, scratch)) = &mut shortcut {
@@ -195,8 +195,8 @@ impl<'a> Matmul<'a> {
     /// The arithmetic, and the bytes that are read and written.
     fn cost(&self, dtype: DType, add: bool) -> (usize, usize) {
         let weights = self.taps() * self.b.rows * self.b.columns * self.b.tensor.dtype().size();
-        let result = self.cells() * dtype.size() * (1 + usize::from(add || self.earlier.is_some()));
-        let flops = self.flops() + self.tail().map_or(0, |tail| tail.flops());
+        let result = self.cells() * dtype.size() * (1 + usize::from(add || self.addend.is_some()));
+        let flops = self.flops() + self.lora().map_or(0, |lora| lora.flops());
         (flops, self.a.tensor.byte_size() + weights + result)
     }
 
@@ -212,8 +212,8 @@ impl<'a> Matmul<'a> {
         }
     }
 
-    fn tail(&self) -> Option<Self> {
-        self.tail.map(|[a, b]| Self::new(a, b.t()))
+    fn lora(&self) -> Option<Self> {
+        self.lora.map(|[a, b]| Self::new(a, b.t()))
     }
 
     fn flops(&self) -> usize {

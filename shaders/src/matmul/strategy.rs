@@ -9,7 +9,7 @@ use crate::gpu::{Card, FastPath};
 /// About this many cubes keep a large card busy.
 const BUSY: usize = 256;
 /// Below this, the pass that adds an adapter and a bias would cost more than the library gains.
-const LEAST_FOR_CUBLAS: usize = 1 << 30;
+const MIN_FOR_CUBLAS: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
@@ -50,23 +50,23 @@ pub fn splits(forms: &[Form], summed: bool) -> usize {
         _ if is_narrow(shape) => (narrow_tile(shape), 1024),
         _ => ([64; 2], 512),
     };
-    let cubes = forms.iter().map(|own| own.a.rows.div_ceil(rows) * own.b.rows.div_ceil(columns));
+    let cubes = forms.iter().map(|form| form.a.rows.div_ceil(rows) * form.b.rows.div_ceil(columns));
     (BUSY / cubes.sum::<usize>()).min(form.whole_depth() / share).clamp(1, 32)
 }
 
 /// The fastest kernel that can take the product, among the paths that are on.
 pub fn kernel(card: &Card, form: &Form) -> Kernel {
-    let is_large = 2 * form.a.rows * form.b.rows * form.depth >= LEAST_FOR_CUBLAS;
+    let is_large = 2 * form.a.rows * form.b.rows * form.depth >= MIN_FOR_CUBLAS;
     let suits_cublas = is_large && form.is_plain && form.is_in_lines() && form.window.is_none();
     let has_cublas = card.uses(FastPath::Cublas) && card.offers(FastPath::Cublas, form.a.dtype);
     // The library takes one product at a time, and its result is in the factors' type or in f32.
     if suits_cublas && form.splits == 1 && !is_narrow(form.shape()) && has_cublas {
         return Kernel::Cublas;
     }
-    own_kernel(card, form)
+    kernel_without_cublas(card, form)
 }
 
-pub fn own_kernel(card: &Card, form: &Form) -> Kernel {
+pub fn kernel_without_cublas(card: &Card, form: &Form) -> Kernel {
     let (shape, dtype) = (form.shape(), form.a.dtype);
     if form.narrow().is_some() && card.uses(FastPath::Narrow) {
         return Kernel::Narrow;

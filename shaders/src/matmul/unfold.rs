@@ -6,7 +6,7 @@ use super::gpu::window::{Taps, source_pixel, taps};
 use super::{Convolution, Window, cpu};
 use crate::cpu::each_row;
 use crate::device::Engine;
-use crate::gpu::spread;
+use crate::gpu::elementwise_grid;
 use crate::{Tensor, Variant};
 
 /// From `grad`, [B, H′, W′, O], to [B, H, W, size² × O]: for each pixel of the convolution's
@@ -39,7 +39,7 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
             });
         }),
         Engine::Gpu(card) => {
-            let ((cubes, dim), dtype) = (spread(out.count()), grad.dtype().elem());
+            let ((cubes, dim), dtype) = (elementwise_grid(out.count()), grad.dtype().elem());
             unfold_element::launch(
                 card.launch(),
                 cubes,

@@ -22,7 +22,7 @@ const B: f32 = 1.5;
 const AA: f32 = A * A;
 const BB: f32 = B * B;
 
-const OF_PIXELS: [[f32; 6]; 6] = [
+const INPUT_MATRIX: [[f32; 6]; 6] = [
     [AA * BB, 0.0, -(AA + BB), 0.0, 1.0, 0.0],
     [0.0, -A * BB, -BB, A, 1.0, 0.0],
     [0.0, A * BB, -BB, -A, 1.0, 0.0],
@@ -30,14 +30,14 @@ const OF_PIXELS: [[f32; 6]; 6] = [
     [0.0, B * AA, -AA, -B, 1.0, 0.0],
     [0.0, AA * BB, 0.0, -(AA + BB), 0.0, 1.0],
 ];
-const OF_TAPS: [[f32; 3]; 6] = {
+const FILTER_MATRIX: [[f32; 3]; 6] = {
     const fn at(point: f32, other: f32) -> [f32; 3] {
         let norm = 2.0 * point * point * (point * point - other * other);
         [1.0 / norm, point / norm, point * point / norm]
     }
     [[1.0 / (AA * BB), 0.0, 0.0], at(A, B), at(-A, B), at(B, A), at(-B, A), [0.0, 0.0, 1.0]]
 };
-const TO_RESULTS: [[f32; 6]; 4] = [
+const OUTPUT_MATRIX: [[f32; 6]; 4] = [
     [1.0, 1.0, 1.0, 1.0, 1.0, 0.0],
     [0.0, A, -A, B, -B, 0.0],
     [0.0, AA, AA, BB, BB, 0.0],
@@ -53,7 +53,7 @@ const DEPTH: usize = 160;
 const TILES: usize = 264;
 const SCRATCH: usize = 4 << 20;
 /// With fewer, transforming the kernel would cost as much as is saved.
-const LEAST_PIXELS: usize = 200;
+const MIN_PIXELS: usize = 200;
 
 #[derive(Clone, Copy)]
 pub struct Winograd<'a> {
@@ -67,7 +67,7 @@ pub struct Winograd<'a> {
 
 /// What one thread works in.
 #[derive(Default)]
-struct Bench {
+struct Workspace {
     taps: [Panels; 9],
     /// The kernel at one row of points.
     points: [Panels; 6],
@@ -78,13 +78,16 @@ struct Bench {
 impl<'a> Winograd<'a> {
     /// The way to a product's main term, if it is a convolution that gains by it.
     pub fn of(matmul: &'a Matmul) -> Option<Self> {
-        let window = matmul.window.filter(|own| (own.size, own.stride, own.shift) == (3, 1, 0))?;
+        let window = matmul
+            .window
+            .filter(|window| (window.size, window.stride, window.shift) == (3, 1, 0))?;
         let ([height, width], inputs, outputs) = (window.result, matmul.a.columns, matmul.b.rows);
-        let depth = (64..=DEPTH).rev().step_by(LANES).find(|own| inputs.is_multiple_of(*own))?;
+        let depth =
+            (64..=DEPTH).rev().step_by(LANES).find(|depth| inputs.is_multiple_of(*depth))?;
         let tiles = matmul.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
         let rounds = tiles.div_ceil((SCRATCH / (36 * inputs)).clamp(ROWS, TILES));
         let at_once = tiles.div_ceil(rounds).next_multiple_of(ROWS);
-        let gains = matmul.a.rows >= LEAST_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
+        let gains = matmul.a.rows >= MIN_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
         (gains && outputs.is_multiple_of(LANES) && matmul.scale == 1.0).then_some(Self {
             matmul,
             window,
@@ -107,7 +110,13 @@ impl<'a> Winograd<'a> {
             blocks.for_each(|(block, to)| {
                 let first = tiles.start + block / chunks * ROWS;
                 let (tiles, channel) = (first..tiles.end.min(first + ROWS), block % chunks);
-                pulp::Arch::new().dispatch(Spread(self, &source, tiles, channel * self.depth, to));
+                pulp::Arch::new().dispatch(InputTransform(
+                    self,
+                    &source,
+                    tiles,
+                    channel * self.depth,
+                    to,
+                ));
             });
             let across = outputs.div_ceil(COLUMNS);
             let threads = rayon::current_num_threads();
@@ -118,19 +127,36 @@ impl<'a> Winograd<'a> {
             let most = tiles.len().div_ceil(4 * ROWS);
             let each = tiles.len().div_ceil((1..most).find(is_even).unwrap_or(most));
             let tasks: Vec<_> = spans(tiles.len(), each.next_multiple_of(ROWS))
-                .flat_map(|part| spans(outputs, COLUMNS).map(move |own| (part.clone(), own)))
+                .flat_map(|part| {
+                    spans(outputs, COLUMNS).map(move |columns| (part.clone(), columns))
+                })
                 .collect();
-            tasks.into_par_iter().for_each_init(Bench::default, |bench, (part, columns)| {
-                self.sum(scratch, &part, &columns, bench);
-                let tiles = tiles.start + part.start..tiles.start + part.end;
-                pulp::Arch::new().dispatch(Gather(self, &bench.sums, tiles, columns, &out));
-            });
+            tasks.into_par_iter().for_each_init(
+                Workspace::default,
+                |workspace, (part, columns)| {
+                    self.sum(scratch, &part, &columns, workspace);
+                    let tiles = tiles.start + part.start..tiles.start + part.end;
+                    pulp::Arch::new().dispatch(OutputTransform(
+                        self,
+                        &workspace.sums,
+                        tiles,
+                        columns,
+                        &out,
+                    ));
+                },
+            );
         }
     }
 
     /// The 36 products for some of the tiles in `scratch`, and some outputs.
-    fn sum(self, scratch: &[f32], tiles: &Range<usize>, columns: &Range<usize>, bench: &mut Bench) {
-        let (Bench { taps, points, sums }, Matmul { a, b, .. }) = (bench, *self.matmul);
+    fn sum(
+        self,
+        scratch: &[f32],
+        tiles: &Range<usize>,
+        columns: &Range<usize>,
+        workspace: &mut Workspace,
+    ) {
+        let (Workspace { taps, points, sums }, Matmul { a, b, .. }) = (workspace, *self.matmul);
         sums.resize(36 * tiles.len() * columns.len(), 0.0);
         let mut lines: Vec<_> = sums.chunks_mut(columns.len()).collect();
         for (chunk, depths) in spans(a.columns, self.depth).enumerate() {
@@ -141,7 +167,11 @@ impl<'a> Winograd<'a> {
             }
             for (point, out) in lines.chunks_mut(tiles.len()).enumerate() {
                 if point.is_multiple_of(6) {
-                    pulp::Arch::new().dispatch(Evaluate(taps, OF_TAPS[point / 6], points));
+                    pulp::Arch::new().dispatch(FilterTransform(
+                        taps,
+                        FILTER_MATRIX[point / 6],
+                        points,
+                    ));
                 }
                 let start = |tile: usize| {
                     let block = tile / ROWS * (a.columns / self.depth) + chunk;
@@ -165,8 +195,8 @@ impl<'a> Winograd<'a> {
         let [down, across] = self.window.result.map(|side| side.div_ceil(4));
         let corner = [tile / across % down, tile % across];
         let [y, x] = from_fn(|axis| {
-            let own = (4 * corner[axis] + at[axis]).checked_add_signed(shift[axis] as isize);
-            own.filter(|own| *own < size[axis])
+            let position = (4 * corner[axis] + at[axis]).checked_add_signed(shift[axis] as isize);
+            position.filter(|position| *position < size[axis])
         });
         Some((tile / across / down * size[0] + y?) * size[1] + x?)
     }
@@ -218,24 +248,25 @@ fn both_ways<S: Simd, const TO: usize>(
 }
 
 /// Transforms a group of tiles' pixels, from one channel on.
-struct Spread<'a>(Winograd<'a>, &'a [f32], Range<usize>, usize, &'a mut [f32]);
+struct InputTransform<'a>(Winograd<'a>, &'a [f32], Range<usize>, usize, &'a mut [f32]);
 
-impl WithSimd for Spread<'_> {
+impl WithSimd for InputTransform<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self(own @ Winograd { matmul, window, depth, .. }, source, tiles, channel, to) = self;
+        let Self(winograd @ Winograd { matmul, window, depth, .. }, source, tiles, channel, to) =
+            self;
         let (to, vectors) = (S::as_mut_simd_f32s(to).0, depth / S::F32_LANES);
         let shift = window.start.map(|start| start + (window.direction - 1));
         for (row, tile) in tiles.enumerate() {
             let lines = from_fn(|place| {
-                let pixel = own.pixel(tile, [place / 6, place % 6], shift, window.source);
+                let pixel = winograd.pixel(tile, [place / 6, place % 6], shift, window.source);
                 let inside = |pixel: usize| &source[pixel * matmul.a.columns + channel..][..depth];
                 S::as_simd_f32s(pixel.map_or(&[0.0; DEPTH][..], inside)).0
             });
             for at in 0..vectors {
-                let points = both_ways(simd, &OF_PIXELS, &lines, at);
+                let points = both_ways(simd, &INPUT_MATRIX, &lines, at);
                 for (point, value) in points.as_flattened().iter().enumerate() {
                     to[(point * ROWS + row) * vectors + at] = *value;
                 }
@@ -245,23 +276,24 @@ impl WithSimd for Spread<'_> {
 }
 
 /// Transforms packed taps for the row of points that has these factors.
-struct Evaluate<'a>(&'a [Panels; 9], [f32; 3], &'a mut [Panels; 6]);
+struct FilterTransform<'a>(&'a [Panels; 9], [f32; 3], &'a mut [Panels; 6]);
 
-impl WithSimd for Evaluate<'_> {
+impl WithSimd for FilterTransform<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self(taps, [top, middle, bottom], points) = self;
-        let mut to = points.each_mut().map(|own| S::as_mut_simd_f32s(own.shaped_as(&taps[0])).0);
-        let taps = taps.each_ref().map(|own| S::as_simd_f32s(own.packed()).0);
+        let mut to =
+            points.each_mut().map(|panels| S::as_mut_simd_f32s(panels.shaped_as(&taps[0])).0);
+        let taps = taps.each_ref().map(|panels| S::as_simd_f32s(panels.packed()).0);
         let factors = [simd.splat_f32s(top), simd.splat_f32s(middle), simd.splat_f32s(bottom)];
         for at in 0..taps[0].len() {
             let mut row = [simd.splat_f32s(0.0); 3];
             for (tap, values) in taps.iter().enumerate() {
                 row[tap % 3] = simd.mul_add_e_f32s(factors[tap / 3], values[at], row[tap % 3]);
             }
-            for (to, value) in to.iter_mut().zip(times(simd, &OF_TAPS, row)) {
+            for (to, value) in to.iter_mut().zip(times(simd, &FILTER_MATRIX, row)) {
                 to[at] = value;
             }
         }
@@ -269,7 +301,7 @@ impl WithSimd for Evaluate<'_> {
 }
 
 /// Transforms some tiles' sums to their results, in some of the columns.
-struct Gather<'a, 'b>(
+struct OutputTransform<'a, 'b>(
     Winograd<'a>,
     &'a [f32],
     Range<usize>,
@@ -277,18 +309,18 @@ struct Gather<'a, 'b>(
     &'a Mutex<&'b mut [f32]>,
 );
 
-impl WithSimd for Gather<'_, '_> {
+impl WithSimd for OutputTransform<'_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self(own, sums, tiles, columns, out) = self;
+        let Self(winograd, sums, tiles, columns, out) = self;
         let (count, width, mut results) = (tiles.len(), columns.len(), [[0.0; COLUMNS]; 16]);
         for (row, tile) in tiles.enumerate() {
             let lines =
                 from_fn(|point| S::as_simd_f32s(&sums[(point * count + row) * width..][..width]).0);
             for at in 0..width / S::F32_LANES {
-                let square = both_ways(simd, &TO_RESULTS, &lines, at);
+                let square = both_ways(simd, &OUTPUT_MATRIX, &lines, at);
                 for (result, value) in results.iter_mut().zip(square.as_flattened()) {
                     S::as_mut_simd_f32s(result).0[at] = *value;
                 }
@@ -296,9 +328,9 @@ impl WithSimd for Gather<'_, '_> {
             let mut out = out.lock().expect("no task panics");
             for (place, result) in results.iter().enumerate() {
                 if let Some(pixel) =
-                    own.pixel(tile, [place / 4, place % 4], [0; 2], own.window.result)
+                    winograd.pixel(tile, [place / 4, place % 4], [0; 2], winograd.window.result)
                 {
-                    out[pixel * own.matmul.b.rows..][columns.clone()]
+                    out[pixel * winograd.matmul.b.rows..][columns.clone()]
                         .copy_from_slice(&result[..width]);
                 }
             }

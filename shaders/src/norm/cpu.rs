@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::{GroupNorm, Moments, Sets};
 use crate::Tensor;
-use crate::cpu::math::{fold, sigmoid, silu_slope};
+use crate::cpu::math::{fold, sigmoid, silu_derivative};
 use crate::cpu::{each_row, vectorized};
 
 /// Rows summed in f32 before their sum joins others in f64.
@@ -29,7 +29,9 @@ pub fn merge(moments: &[f32]) -> [f32; 3] {
     let parts = || moments.as_chunks::<3>().0.iter().map(|part| part.map(f64::from));
     let count: f64 = parts().map(|[count, ..]| count).sum();
     let mean = parts().map(|[count, mean, _]| count * mean).sum::<f64>() / count;
-    let squares = parts().map(|[count, own, squares]| squares + count * (own - mean).powi(2)).sum();
+    let squares = parts()
+        .map(|[count, part_mean, squares]| squares + count * (part_mean - mean).powi(2))
+        .sum();
     [count, mean, squares].map(|value| value as f32)
 }
 
@@ -53,7 +55,7 @@ pub fn apply(norm: &GroupNorm, x: &[f32], sets: Sets, moments: &Moments, out: &m
     });
 }
 
-pub fn differentiate(
+pub fn backward(
     norm: &GroupNorm,
     x: &[f32],
     sets: Sets,
@@ -65,7 +67,7 @@ pub fn differentiate(
     each_picture(norm, sets, moments, out, |start, channels, out| {
         let (x, grad) = (&x[start..][..out.len()], &grad[start..][..out.len()]);
         // First the gradient of the normalized values, and its product with them.
-        let mut tilts = vec![0.0; out.len()];
+        let mut grad_dots = vec![0.0; out.len()];
         each_row(
             out,
             channels.width,
@@ -75,36 +77,37 @@ pub fn differentiate(
                 let [centre, scale, weight, bias] = channels.rows(out.len());
                 for c in 0..out.len() {
                     let before_silu = (x[c] - centre[c]) * scale[c] * weight[c] + bias[c];
-                    out[c] =
-                        grad[c] * weight[c] * if norm.silu { silu_slope(before_silu) } else { 1.0 };
+                    out[c] = grad[c]
+                        * weight[c]
+                        * if norm.silu { silu_derivative(before_silu) } else { 1.0 };
                 }
             },
         );
         each_row(
-            &mut tilts,
+            &mut grad_dots,
             channels.width,
             #[inline(always)]
-            |row, tilts| {
-                let [x, out] = [x, out].map(|all| &all[row * tilts.len()..][..tilts.len()]);
-                let [centre, scale, ..] = channels.rows(tilts.len());
-                for c in 0..tilts.len() {
-                    tilts[c] = out[c] * (x[c] - centre[c]) * scale[c];
+            |row, grad_dots| {
+                let [x, out] = [x, out].map(|all| &all[row * grad_dots.len()..][..grad_dots.len()]);
+                let [centre, scale, ..] = channels.rows(grad_dots.len());
+                for c in 0..grad_dots.len() {
+                    grad_dots[c] = out[c] * (x[c] - centre[c]) * scale[c];
                 }
             },
         );
-        let [level, tilt] = [&*out, &tilts]
+        let [grad_mean, grad_dot] = [&*out, &grad_dots]
             .map(|all| per_channel(&group_sums(all, sets, |_, value| value / count), sets));
         each_row(
             out,
             channels.width,
             #[inline(always)]
             |row, out| {
-                let [x, level, tilt] =
-                    [&x[row * out.len()..], &level, &tilt].map(|all| &all[..out.len()]);
+                let [x, grad_mean, grad_dot] =
+                    [&x[row * out.len()..], &grad_mean, &grad_dot].map(|all| &all[..out.len()]);
                 let [centre, scale, ..] = channels.rows(out.len());
                 for c in 0..out.len() {
-                    out[c] =
-                        scale[c] * (out[c] - level[c] - tilt[c] * (x[c] - centre[c]) * scale[c]);
+                    out[c] = scale[c]
+                        * (out[c] - grad_mean[c] - grad_dot[c] * (x[c] - centre[c]) * scale[c]);
                 }
             },
         );

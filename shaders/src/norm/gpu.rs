@@ -5,10 +5,10 @@ use cubecl::prelude::*;
 
 use super::{GroupNorm, Moments, Sets};
 use crate::Tensor;
-use crate::gpu::reduce::{UNITS, total};
+use crate::gpu::reduce::{UNITS, cube_sum};
 use crate::gpu::{Card, grid};
 use crate::pointwise::Activation;
-use crate::pointwise::gpu::{gates, wide};
+use crate::pointwise::gpu::{gates, to_f32};
 
 #[derive(CubeType, CubeLaunch)]
 struct Layout {
@@ -36,7 +36,7 @@ struct Share {
 }
 
 #[cube(launch)]
-fn measure_part<T: Float, N: Size>(
+fn group_norm_moments<T: Float, N: Size>(
     x: &[Vector<T, N>],
     moments: &mut [f32],
     layout: &Layout,
@@ -46,15 +46,15 @@ fn measure_part<T: Float, N: Size>(
     let count = f32::cast_from((share.end - share.start) * x.vector_size());
     let mut sum = 0.0f32;
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
-        sum += across::<N>(wide::<T, N>(x[locate(layout, &share, element).0]));
+        sum += lane_sum::<N>(to_f32::<T, N>(x[locate(layout, &share, element).0]));
     }
-    let mean = total(sum) / count;
+    let mean = cube_sum(sum) / count;
     let mut squares = 0.0f32;
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
-        let deviation = wide::<T, N>(x[locate(layout, &share, element).0]) - splat::<N>(mean);
-        squares += across::<N>(deviation * deviation);
+        let deviation = to_f32::<T, N>(x[locate(layout, &share, element).0]) - splat::<N>(mean);
+        squares += lane_sum::<N>(deviation * deviation);
     }
-    let squares = total(squares);
+    let squares = cube_sum(squares);
     if UNIT_POS == 0 && share.start < share.end {
         moments[3 * CUBE_POS] = count;
         moments[3 * CUBE_POS + 1] = mean;
@@ -63,7 +63,7 @@ fn measure_part<T: Float, N: Size>(
 }
 
 #[cube(launch)]
-fn apply_part<T: Float, N: Size>(
+fn group_norm_forward<T: Float, N: Size>(
     x: &[Vector<T, N>],
     weight: &[Vector<f32, N>],
     bias: &[Vector<f32, N>],
@@ -78,7 +78,8 @@ fn apply_part<T: Float, N: Size>(
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
         let (gain, shift) = (weight[channel], bias[channel]);
-        let mut value = (wide::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale) * gain + shift;
+        let mut value =
+            (to_f32::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale) * gain + shift;
         if options.silu != 0 {
             value *= gates::<N>(value, Activation::Silu, false);
         }
@@ -88,7 +89,7 @@ fn apply_part<T: Float, N: Size>(
 
 /// Writes each part's two sums, or with `finish` uses all of them to write the gradient.
 #[cube(launch)]
-fn differentiate_part<T: Float, N: Size>(
+fn group_norm_backward<T: Float, N: Size>(
     x: &[Vector<T, N>],
     grad: &[Vector<T, N>],
     weight: &[Vector<f32, N>],
@@ -104,35 +105,35 @@ fn differentiate_part<T: Float, N: Size>(
     let share = share(layout);
     let (mean, scale) = statistics(moments, share.set, options);
     let count = f32::cast_from(layout.pixels * layout.channels * x.vector_size());
-    let mut level = 0.0f32;
-    let mut tilt = 0.0f32;
+    let mut grad_mean = 0.0f32;
+    let mut grad_dot = 0.0f32;
     if finish {
         for part in share.set * layout.parts..(share.set + 1) * layout.parts {
-            level += sums[2 * part] / count;
-            tilt += sums[2 * part + 1] / count;
+            grad_mean += sums[2 * part] / count;
+            grad_dot += sums[2 * part + 1] / count;
         }
     }
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
-        let normal = (wide::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale);
+        let normal = (to_f32::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale);
         let (gain, shift) = (weight[channel], bias[channel]);
-        let mut pulled = wide::<T, N>(grad[at]) * gain;
+        let mut normal_grad = to_f32::<T, N>(grad[at]) * gain;
         if options.silu != 0 {
-            pulled *= gates::<N>(normal * gain + shift, Activation::Silu, true);
+            normal_grad *= gates::<N>(normal * gain + shift, Activation::Silu, true);
         }
         if finish {
-            let centred = pulled - splat::<N>(level) - splat::<N>(tilt) * normal;
+            let centred = normal_grad - splat::<N>(grad_mean) - splat::<N>(grad_dot) * normal;
             out[at] = Vector::cast_from(splat::<N>(scale) * centred);
         } else {
-            level += across::<N>(pulled);
-            tilt += across::<N>(pulled * normal);
+            grad_mean += lane_sum::<N>(normal_grad);
+            grad_dot += lane_sum::<N>(normal_grad * normal);
         }
     }
     if !finish {
-        let (level, tilt) = (total(level), total(tilt));
+        let (grad_mean, grad_dot) = (cube_sum(grad_mean), cube_sum(grad_dot));
         if UNIT_POS == 0 && share.start < share.end {
-            sums[2 * CUBE_POS] = level;
-            sums[2 * CUBE_POS + 1] = tilt;
+            sums[2 * CUBE_POS] = grad_mean;
+            sums[2 * CUBE_POS + 1] = grad_dot;
         }
     }
 }
@@ -144,7 +145,7 @@ fn splat<N: Size>(value: f32) -> Vector<f32, N> {
 
 /// The sum of a vector's lanes.
 #[cube]
-fn across<N: Size>(values: Vector<f32, N>) -> f32 {
+fn lane_sum<N: Size>(values: Vector<f32, N>) -> f32 {
     let mut sum = 0.0f32;
     #[unroll]
     for lane in 0..values.vector_size() {
@@ -207,7 +208,7 @@ fn options(norm: &GroupNorm, moments: &Moments) -> OptionsLaunch {
 
 pub fn measure(card: &Card, x: &Tensor, sets: Sets, moments: &Tensor) {
     let (count, dim, layout) = launch(sets, sets.cubes());
-    measure_part::launch(
+    group_norm_moments::launch(
         card.launch(),
         count,
         dim,
@@ -228,7 +229,7 @@ pub fn apply(
     out: &Tensor,
 ) {
     let (count, dim, layout) = launch(sets, sets.cubes());
-    apply_part::launch(
+    group_norm_forward::launch(
         card.launch(),
         count,
         dim,
@@ -244,7 +245,7 @@ pub fn apply(
     );
 }
 
-pub fn differentiate(
+pub fn backward(
     card: &Card,
     norm: &GroupNorm,
     [x, grad]: [&Tensor; 2],
@@ -255,7 +256,7 @@ pub fn differentiate(
 ) {
     for finish in [false, true] {
         let (count, dim, layout) = launch(sets, sets.cubes());
-        differentiate_part::launch(
+        group_norm_backward::launch(
             card.launch(),
             count,
             dim,

@@ -108,12 +108,9 @@ impl GroupNorm {
         let sums = sets.summaries(x, 2);
         sets.note(x, true);
         match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).engine {
-            Engine::Cpu => out.update(|out| {
-                cpu::differentiate(self, &x.values(), sets, moments, &grad.values(), out)
-            }),
-            Engine::Gpu(card) => {
-                gpu::differentiate(card, self, [x, grad], sets, moments, &sums, &out)
-            }
+            Engine::Cpu => out
+                .update(|out| cpu::backward(self, &x.values(), sets, moments, &grad.values(), out)),
+            Engine::Gpu(card) => gpu::backward(card, self, [x, grad], sets, moments, &sums, &out),
             Engine::Idle => {}
         }
         out

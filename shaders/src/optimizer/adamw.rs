@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::Step;
 use crate::Tensor;
-use crate::gpu::{Card, spread};
+use crate::gpu::{Card, elementwise_grid};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
@@ -43,10 +43,10 @@ impl AdamW {
         let Step { learning_rate, grad_scale, .. } = step;
         let biases = self.biases(step);
         let all = (values, first, second, gradient).into_par_iter().with_min_len(1 << 14);
-        all.for_each(|(value, first, second, slope)| {
-            let slope = slope * grad_scale;
-            *first = betas[0] * *first + (1.0 - betas[0]) * slope;
-            *second = betas[1] * *second + (1.0 - betas[1]) * slope * slope;
+        all.for_each(|(value, first, second, grad)| {
+            let grad = grad * grad_scale;
+            *first = betas[0] * *first + (1.0 - betas[0]) * grad;
+            *second = betas[1] * *second + (1.0 - betas[1]) * grad * grad;
             *value = *value * (1.0 - learning_rate * weight_decay)
                 - learning_rate * (*first / biases[0]) / ((*second / biases[1]).sqrt() + epsilon);
         });
@@ -61,7 +61,7 @@ impl AdamW {
         gradient: &Tensor,
         range: Range<usize>,
     ) {
-        let (count, dim) = spread(range.len());
+        let (count, dim) = elementwise_grid(range.len());
         let [values, first, second] = lists.map(Tensor::arg);
         adamw::launch(
             card.launch(),
@@ -124,9 +124,9 @@ pub(super) fn advance(
     gradient: f32,
     options: &Options,
 ) -> (f32, f32, f32) {
-    let slope = gradient * options.grad_scale;
-    let mean = options.first.beta * first + (1.0 - options.first.beta) * slope;
-    let square = options.second.beta * second + (1.0 - options.second.beta) * slope * slope;
+    let grad = gradient * options.grad_scale;
+    let mean = options.first.beta * first + (1.0 - options.first.beta) * grad;
+    let square = options.second.beta * second + (1.0 - options.second.beta) * grad * grad;
     let change = options.learning_rate * (mean / options.first.bias)
         / ((square / options.second.bias).sqrt() + options.epsilon);
     (value * (1.0 - options.learning_rate * options.weight_decay) - change, mean, square)

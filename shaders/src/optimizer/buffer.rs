@@ -64,7 +64,7 @@ impl BufferState {
         if let Algorithm::Adafactor(_) = algorithm {
             device.tally(|work| work.kernels += adafactor::LAUNCHES - 1);
         }
-        match device.run(NAME, 0, self.touched(algorithm, tensors.clone())).engine {
+        match device.run(NAME, 0, self.bytes_accessed(algorithm, tensors.clone())).engine {
             Engine::Cpu => self.apply_on_host(algorithm, step, tensors, values, gradient),
             Engine::Gpu(card) => self.launch(card, algorithm, step, tensors, values, gradient),
             Engine::Idle => {}
@@ -72,7 +72,7 @@ impl BufferState {
     }
 
     /// The bytes that a step of these tensors reads and writes.
-    fn touched(&self, algorithm: Algorithm, tensors: Range<usize>) -> usize {
+    fn bytes_accessed(&self, algorithm: Algorithm, tensors: Range<usize>) -> usize {
         // Adafactor reads the gradient three more times, and the values once more.
         let passes = if let Algorithm::Adafactor(_) = algorithm { 7 } else { 3 };
         let words = |slot: &Slot| {

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::NAME;
 use crate::Tensor;
 use crate::device::Engine;
-use crate::gpu::spread;
+use crate::gpu::elementwise_grid;
 
 /// Keeps the share `decay` of `ema`, and takes the rest from `values`.
 pub fn update_on_host(ema: &mut [f32], values: &[f32], decay: f32) {
@@ -20,7 +20,7 @@ pub(super) fn update(ema: &mut Tensor, values: &Tensor, decay: f32) {
     match values.device().run(NAME, 0, 3 * values.byte_size()).engine {
         Engine::Cpu => ema.update(|ema| update_on_host(ema, &values.values(), decay)),
         Engine::Gpu(card) => {
-            let (count, dim) = spread(values.count());
+            let (count, dim) = elementwise_grid(values.count());
             let fresh = 1.0 - decay;
             update_ema::launch(card.launch(), count, dim, ema.arg(), values.arg(), fresh);
         }

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::Step;
 use crate::Tensor;
-use crate::gpu::{Card, spread};
+use crate::gpu::{Card, elementwise_grid};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Lion {
@@ -20,8 +20,8 @@ struct Options {
     end: usize,
     learning_rate: f32,
     grad_scale: f32,
-    ahead: f32,
-    behind: f32,
+    beta1: f32,
+    beta2: f32,
     weight_decay: f32,
 }
 
@@ -32,13 +32,13 @@ impl Lion {
         [values, first, _]: [&mut [f32]; 3],
         gradient: &[f32],
     ) {
-        let Self { betas: [ahead, behind], weight_decay } = self;
-        for ((value, mean), slope) in values.iter_mut().zip(first).zip(gradient) {
-            let slope = slope * grad_scale;
-            let direction = ahead * *mean + (1.0 - ahead) * slope;
+        let Self { betas: [beta1, beta2], weight_decay } = self;
+        for ((value, mean), grad) in values.iter_mut().zip(first).zip(gradient) {
+            let grad = grad * grad_scale;
+            let direction = beta1 * *mean + (1.0 - beta1) * grad;
             *value = *value * (1.0 - learning_rate * weight_decay)
                 - if direction == 0.0 { 0.0 } else { learning_rate.copysign(direction) };
-            *mean = behind * *mean + (1.0 - behind) * slope;
+            *mean = beta2 * *mean + (1.0 - beta2) * grad;
         }
     }
 
@@ -51,15 +51,15 @@ impl Lion {
         gradient: &Tensor,
         range: Range<usize>,
     ) {
-        let Self { betas: [ahead, behind], weight_decay } = self;
-        let (count, dim) = spread(range.len());
+        let Self { betas: [beta1, beta2], weight_decay } = self;
+        let (count, dim) = elementwise_grid(range.len());
         let options = OptionsLaunch::new(
             range.start,
             range.end,
             learning_rate,
             grad_scale,
-            ahead,
-            behind,
+            beta1,
+            beta2,
             weight_decay,
         );
         lion::launch(card.launch(), count, dim, values.arg(), first.arg(), gradient.arg(), options);
@@ -70,12 +70,12 @@ impl Lion {
 fn lion(values: &mut [f32], first: &mut [f32], gradient: &[f32], options: &Options) {
     let i = options.start + ABSOLUTE_POS;
     if i < options.end {
-        let slope = gradient[i] * options.grad_scale;
+        let grad = gradient[i] * options.grad_scale;
         let mean = first[i];
-        let direction = options.ahead * mean + (1.0 - options.ahead) * slope;
+        let direction = options.beta1 * mean + (1.0 - options.beta1) * grad;
         let signed = select(direction < 0.0, -options.learning_rate, options.learning_rate);
         let change = select(direction == 0.0, 0.0f32, signed);
         values[i] = values[i] * (1.0 - options.learning_rate * options.weight_decay) - change;
-        first[i] = options.behind * mean + (1.0 - options.behind) * slope;
+        first[i] = options.beta2 * mean + (1.0 - options.beta2) * grad;
     }
 }

@@ -6,7 +6,7 @@ use super::NAME;
 use crate::Tensor;
 use crate::device::Engine;
 use crate::gpu::grid;
-use crate::gpu::reduce::{UNITS, total};
+use crate::gpu::reduce::{UNITS, cube_sum};
 
 /// The partial sums that [`add_squares`] keeps.
 pub const PARTIAL_SUMS: usize = 1024;
@@ -33,11 +33,11 @@ pub(super) fn in_parts(count: usize) -> (CubeCount, CubeDim) {
 
 #[cube(launch)]
 fn sum_squares(x: &[f32], sums: &mut [f32], factor: f32) {
-    let mut own = 0.0f32;
+    let mut of_unit = 0.0f32;
     for i in range_stepped(ABSOLUTE_POS, x.len(), PARTIAL_SUMS * UNITS) {
-        own += (x[i] * factor) * (x[i] * factor);
+        of_unit += (x[i] * factor) * (x[i] * factor);
     }
-    let all = total(own);
+    let all = cube_sum(of_unit);
     if UNIT_POS == 0 {
         sums[CUBE_POS] += all;
     }

@@ -2,7 +2,7 @@
 
 use super::{Activation, TANH_CUBIC, TANH_LINEAR};
 use crate::Tensor;
-use crate::cpu::math::{gelu_slope, normal_cdf, sigmoid, silu_slope};
+use crate::cpu::math::{gelu_derivative, normal_cdf, sigmoid, silu_derivative};
 use crate::cpu::{each_row, zip_map};
 
 pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, out: &mut [f32]) {
@@ -32,10 +32,14 @@ pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: 
             let gate = sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x));
             grad * gate * (1.0 + (1.0 - gate) * x * (TANH_LINEAR + 3.0 * TANH_CUBIC * x * x))
         }),
-        (Activation::Silu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * silu_slope(x)),
-        (Activation::Gelu, Some(grad)) => zip_map(out, &x, &grad, |x, grad| grad * gelu_slope(x)),
+        (Activation::Silu, Some(grad)) => {
+            zip_map(out, &x, &grad, |x, grad| grad * silu_derivative(x))
+        }
+        (Activation::Gelu, Some(grad)) => {
+            zip_map(out, &x, &grad, |x, grad| grad * gelu_derivative(x))
+        }
         (Activation::QuickGelu, Some(grad)) => {
-            zip_map(out, &x, &grad, |x, grad| grad * silu_slope(1.702 * x))
+            zip_map(out, &x, &grad, |x, grad| grad * silu_derivative(1.702 * x))
         }
     }
 }
@@ -67,7 +71,7 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
                     of_values.iter_mut().zip(of_gates).zip(inputs)
                 {
                     *of_value = grad * gate * normal_cdf(*gate);
-                    *of_gate = grad * value * gelu_slope(*gate);
+                    *of_gate = grad * value * gelu_derivative(*gate);
                 }
             },
         ),

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{Activation, TANH_CUBIC, TANH_LINEAR};
-use crate::gpu::{Card, spread};
+use crate::gpu::{Card, elementwise_grid};
 use crate::{DType, Tensor};
 
 /// Pairs each of one tensor's rows with one of another's, which has as many or fewer.
@@ -50,7 +50,7 @@ fn combine_vector<X: Float, Y: Float, O: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < count {
-        let (x, y) = (wide::<X, N>(x[i]), wide::<Y, N>(y[rows.partner(i)]));
+        let (x, y) = (to_f32::<X, N>(x[i]), to_f32::<Y, N>(y[rows.partner(i)]));
         out[i] = Vector::cast_from(x * Vector::cast_from(a) + y * Vector::cast_from(b));
     }
 }
@@ -66,8 +66,8 @@ fn activate_vector<T: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < out.len() {
-        let x = wide::<T, N>(x[i]);
-        let factor = if backward { wide::<T, N>(grad[i]) } else { x };
+        let x = to_f32::<T, N>(x[i]);
+        let factor = if backward { to_f32::<T, N>(grad[i]) } else { x };
         out[i] = Vector::cast_from(factor * gates::<N>(x, activation, backward));
     }
 }
@@ -84,10 +84,10 @@ fn geglu_vector<T: Float, N: Size>(
     let i = ABSOLUTE_POS;
     if i < x.len() / 2 {
         let at = i + i / half * half;
-        let (value, gate) = (wide::<T, N>(x[at]), wide::<T, N>(x[at + half]));
+        let (value, gate) = (to_f32::<T, N>(x[at]), to_f32::<T, N>(x[at + half]));
         let gelu = gate * gates::<N>(gate, Activation::Gelu, false);
         if backward {
-            let grad = wide::<T, N>(grad[i]);
+            let grad = to_f32::<T, N>(grad[i]);
             out[at] = Vector::cast_from(grad * gelu);
             out[at + half] =
                 Vector::cast_from(grad * value * gates::<N>(gate, Activation::Gelu, true));
@@ -102,22 +102,22 @@ fn loss_element<T: Float>(x: &[T], targets: &[f32], out: &mut [T], #[define(T)] 
     let i = ABSOLUTE_POS;
     if i < targets.len() / 3 {
         let error = f32::cast_from(x[i]) - targets[3 * i];
-        let slope = targets[3 * i + 1] * error / (1.0 + targets[3 * i + 2] * error * error).sqrt();
-        out[i] = T::cast_from(slope);
+        let grad = targets[3 * i + 1] * error / (1.0 + targets[3 * i + 2] * error * error).sqrt();
+        out[i] = T::cast_from(grad);
     }
 }
 
 #[cube]
-pub fn wide<T: Float, N: Size>(values: Vector<T, N>) -> Vector<f32, N> {
+pub fn to_f32<T: Float, N: Size>(values: Vector<T, N>) -> Vector<f32, N> {
     Vector::cast_from(values)
 }
 
-/// What an activation multiplies each value by, or with `slope` the activation's slope there.
+/// What an activation multiplies each value by, or with `derivative` the activation's slope there.
 #[cube]
 pub fn gates<N: Size>(
     values: Vector<f32, N>,
     #[comptime] activation: Activation,
-    #[comptime] slope: bool,
+    #[comptime] derivative: bool,
 ) -> Vector<f32, N> {
     let sharpness = comptime!(if activation == Activation::QuickGelu { 1.702f32 } else { 1.0f32 });
     let mut gates = values;
@@ -133,7 +133,7 @@ pub fn gates<N: Size>(
             let gate = sigmoid(x * sharpness);
             (gate, gate * (1.0 - gate) * sharpness)
         };
-        gates.insert(lane, if slope { gate + x * growth } else { gate });
+        gates.insert(lane, if derivative { gate + x * growth } else { gate });
     }
     gates
 }
@@ -150,12 +150,12 @@ fn normal_cdf(x: f32) -> f32 {
 }
 
 pub fn clear(card: &Card, out: &Tensor) {
-    let (count, dim) = spread(out.count());
+    let (count, dim) = elementwise_grid(out.count());
     clear_element::launch(card.launch(), count, dim, out.arg(), out.dtype().elem());
 }
 
 pub fn combine(card: &Card, [a, b]: [f32; 2], [x, y]: [&Tensor; 2], out: &Tensor, lanes: usize) {
-    let (count, dim) = spread(out.count() / lanes);
+    let (count, dim) = elementwise_grid(out.count() / lanes);
     combine_vector::launch(
         card.launch(),
         count,
@@ -180,7 +180,7 @@ pub fn activate(
     out: &Tensor,
     lanes: usize,
 ) {
-    let (count, dim) = spread(x.count() / lanes);
+    let (count, dim) = elementwise_grid(x.count() / lanes);
     activate_vector::launch(
         card.launch(),
         count,
@@ -196,7 +196,7 @@ pub fn activate(
 }
 
 pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes: usize) {
-    let (count, dim) = spread(x.count() / 2 / lanes);
+    let (count, dim) = elementwise_grid(x.count() / 2 / lanes);
     geglu_vector::launch(
         card.launch(),
         count,
@@ -212,6 +212,6 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes
 }
 
 pub fn loss_gradient(card: &Card, x: &Tensor, targets: &Tensor, out: &Tensor) {
-    let ((count, dim), dtype) = (spread(x.count()), x.dtype().elem());
+    let ((count, dim), dtype) = (elementwise_grid(x.count()), x.dtype().elem());
     loss_element::launch(card.launch(), count, dim, x.arg(), targets.arg(), out.arg(), dtype);
 }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{Format, NF4};
 use crate::Tensor;
-use crate::gpu::{Card, spread};
+use crate::gpu::{Card, elementwise_grid};
 
 #[cube(launch)]
 fn dequantize_value<T: Float>(
@@ -111,7 +111,7 @@ pub fn dequantize(
     first: usize,
     out: &Tensor,
 ) {
-    let ((count, dim), dtype) = (spread(out.count()), out.dtype().elem());
+    let ((count, dim), dtype) = (elementwise_grid(out.count()), out.dtype().elem());
     dequantize_value::launch(
         card.launch(),
         count,

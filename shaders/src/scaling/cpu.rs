@@ -44,18 +44,18 @@ pub fn rsqrt(x: &Tensor, out: &mut [f32]) {
     zip_map(out, &x, &x, |x, _| x.max(1e-20).sqrt().recip());
 }
 
-pub fn apply_rope(x: &Tensor, turns: &Tensor, sign: f32, out: &mut [f32]) {
-    let ([tokens, head_size], heads) = (turns.dims(), x.width() / turns.width());
-    let (x, turns) = (x.values(), turns.values());
+pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, sign: f32, out: &mut [f32]) {
+    let ([tokens, head_size], heads) = (cos_sin.dims(), x.width() / cos_sin.width());
+    let (x, cos_sin) = (x.values(), cos_sin.values());
     each_row(
         out,
         head_size,
         #[inline(always)]
         |head, out| {
             let pairs = x[head * head_size..].as_chunks::<2>().0;
-            let turns = turns[head / heads % tokens * head_size..].as_chunks::<2>().0;
+            let cos_sin = cos_sin[head / heads % tokens * head_size..].as_chunks::<2>().0;
             for ((out, [a, b]), [cos, sin]) in
-                out.as_chunks_mut().0.iter_mut().zip(pairs).zip(turns)
+                out.as_chunks_mut().0.iter_mut().zip(pairs).zip(cos_sin)
             {
                 *out = [a * cos - sign * b * sin, b * cos + sign * a * sin];
             }

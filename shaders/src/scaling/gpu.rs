@@ -3,8 +3,8 @@
 use cubecl::prelude::*;
 
 use super::SHARE;
-use crate::gpu::{Card, spread};
-use crate::pointwise::gpu::{Broadcast, broadcast, wide};
+use crate::gpu::{Card, elementwise_grid};
+use crate::pointwise::gpu::{Broadcast, broadcast, to_f32};
 use crate::{DType, Tensor};
 
 #[cube(launch)]
@@ -18,7 +18,7 @@ fn multiply_vector<X: Float, Y: Float, O: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < count {
-        out[i] = Vector::cast_from(wide::<X, N>(x[i]) * wide::<Y, N>(y[rows.partner(i)]));
+        out[i] = Vector::cast_from(to_f32::<X, N>(x[i]) * to_f32::<Y, N>(y[rows.partner(i)]));
     }
 }
 
@@ -58,7 +58,7 @@ fn rsqrt_element(x: &[f32], out: &mut [f32]) {
 #[cube(launch)]
 fn rope_vector<T: Float, N: Size>(
     x: &[Vector<T, N>],
-    turns: &[Vector<f32, N>],
+    cos_sin: &[Vector<f32, N>],
     out: &mut [Vector<T, N>],
     sign: f32,
     width: usize,
@@ -67,12 +67,12 @@ fn rope_vector<T: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < out.len() {
-        let turns = turns[i / width % (turns.len() / head_size) * head_size + i % head_size];
-        let mut values = wide::<T, N>(x[i]);
+        let cos_sin = cos_sin[i / width % (cos_sin.len() / head_size) * head_size + i % head_size];
+        let mut values = to_f32::<T, N>(x[i]);
         let lanes = values.vector_size();
         #[unroll]
         for pair in 0..comptime!(lanes / 2) {
-            let (cos, sin) = (turns.extract(2 * pair), sign * turns.extract(2 * pair + 1));
+            let (cos, sin) = (cos_sin.extract(2 * pair), sign * cos_sin.extract(2 * pair + 1));
             let (a, b) = (values.extract(2 * pair), values.extract(2 * pair + 1));
             values.insert(2 * pair, a * cos - b * sin);
             values.insert(2 * pair + 1, b * cos + a * sin);
@@ -82,7 +82,7 @@ fn rope_vector<T: Float, N: Size>(
 }
 
 pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor, lanes: usize) {
-    let (count, dim) = spread(out.count() / lanes);
+    let (count, dim) = elementwise_grid(out.count() / lanes);
     multiply_vector::launch(
         card.launch(),
         count,
@@ -98,7 +98,7 @@ pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor, lanes: usize)
 }
 
 pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out: &Tensor) {
-    let ((count, dim), weighted, y) = (spread(out.count()), y.is_some(), y.unwrap_or(x));
+    let ((count, dim), weighted, y) = (elementwise_grid(out.count()), y.is_some(), y.unwrap_or(x));
     let (run, types) = (x.rows() / groups, [x, y].map(Tensor::dtype).map(DType::elem));
     sum_share::launch(
         card.launch(),
@@ -115,23 +115,30 @@ pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out:
 }
 
 pub fn rsqrt(card: &Card, x: &Tensor, out: &Tensor) {
-    let (count, dim) = spread(out.count());
+    let (count, dim) = elementwise_grid(out.count());
     rsqrt_element::launch(card.launch(), count, dim, x.arg(), out.arg());
 }
 
-pub fn apply_rope(card: &Card, x: &Tensor, turns: &Tensor, sign: f32, out: &Tensor, lanes: usize) {
-    let (count, dim) = spread(out.count() / lanes);
+pub fn apply_rope(
+    card: &Card,
+    x: &Tensor,
+    cos_sin: &Tensor,
+    sign: f32,
+    out: &Tensor,
+    lanes: usize,
+) {
+    let (count, dim) = elementwise_grid(out.count() / lanes);
     rope_vector::launch(
         card.launch(),
         count,
         dim,
         lanes,
         x.arg(),
-        turns.arg(),
+        cos_sin.arg(),
         out.arg(),
         sign,
         x.width() / lanes,
-        turns.width() / lanes,
+        cos_sin.width() / lanes,
         x.dtype().elem(),
     );
 }

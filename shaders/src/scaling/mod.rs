@@ -53,16 +53,16 @@ pub fn rsqrt(x: &Tensor) -> Tensor {
 }
 
 /// Turns each pair of neighbouring channels of `x`, [B, T, H × D], by its token's angle.
-/// `turns`, [T, D] in f32, has each pair's cosine and sine. Turning `back` is the gradient.
-pub fn apply_rope(x: &Tensor, turns: &Tensor, back: bool) -> Tensor {
-    let ([_, tokens, width], [places, head_size]) = (x.dims(), turns.dims());
-    assert!(tokens == places && width.is_multiple_of(head_size) && turns.dtype() == DType::F32);
+/// `cos_sin`, [T, D] in f32, has each pair's cosine and sine. Turning `back` is the gradient.
+pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, back: bool) -> Tensor {
+    let ([_, tokens, width], [places, head_size]) = (x.dims(), cos_sin.dims());
+    assert!(tokens == places && width.is_multiple_of(head_size) && cos_sin.dtype() == DType::F32);
     let (mut out, sign) = (x.empty_like(), if back { -1.0 } else { 1.0 });
     let lanes = lanes([head_size]).max(2);
     x.device().note(Variant::Rotate { dtype: x.dtype(), lanes });
     match x.device().run("rotary positions", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::apply_rope(x, turns, sign, out)),
-        Engine::Gpu(card) => gpu::apply_rope(card, x, turns, sign, &out, lanes),
+        Engine::Cpu => out.update(|out| cpu::apply_rope(x, cos_sin, sign, out)),
+        Engine::Gpu(card) => gpu::apply_rope(card, x, cos_sin, sign, &out, lanes),
         Engine::Idle => {}
     }
     out

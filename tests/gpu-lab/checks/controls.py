@@ -35,9 +35,9 @@ def control(name: str, what: str, kernels: str, complaint: str) -> Check:
 
 CHECKS = [
     Check("controls/stand-ins", stand_ins),
-    control("barrier/matmul", "barrier:1", "multiply", "shared memory"),
-    control("barrier/attention", "barrier:1", "attend", "shared memory"),
-    control("copy-wait/matmul", "copy-wait:1", "multiply", "before the wait for its cp.async"),
-    control("copy-wait/attention", "copy-wait:1", "attend", "before the wait for its cp.async"),
+    control("barrier/matmul", "barrier:1", "matmul", "shared memory"),
+    control("barrier/attention", "barrier:1", "attention_forward", "shared memory"),
+    control("copy-wait/matmul", "copy-wait:1", "matmul", "before the wait for its cp.async"),
+    control("copy-wait/attention", "copy-wait:1", "attention_forward", "before the wait for its cp.async"),
     control("stream-wait", "stream-wait", "", "a race between streams"),
 ]

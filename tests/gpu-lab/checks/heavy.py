@@ -10,8 +10,8 @@ GROUPS = ["matmul", "convolution", "narrow", *(f"attention-{size}" for size in (
 def kinds_in(group: str) -> dict[str, str]:
     """What each of a group's kinds of kernel is called, and how the names of its entry points start."""
     if group.startswith("attention"):
-        return {f"{group} forward": "attend", f"{group} backward": "differentiate_"}
-    return {group: "attend" if group == "vae" else "multiply"}
+        return {f"{group} forward": "attention_forward", f"{group} backward": "attention_backward"}
+    return {group: "attention_forward" if group == "vae" else "matmul"}
 
 
 def kernels_of(group: str, folder: Path, suffix: str) -> dict[str, list[Path]]:

@@ -59,10 +59,10 @@ pub fn path(card: &Card, head_size: usize, dtype: DType) -> Option<FastPath> {
 /// What a backward pass reads and writes, beside attention's inputs.
 #[derive(Clone, Copy)]
 pub struct Gradient<'a> {
-    pub attended: &'a AttentionOutput,
+    pub output: &'a AttentionOutput,
     pub grad: &'a Tensor,
     /// Room for two numbers about each query, and for the bias.
-    pub summaries: &'a Tensor,
+    pub row_stats: &'a Tensor,
     /// Those of the queries, the keys and the values.
     pub results: &'a [Tensor; 3],
 }
@@ -72,12 +72,12 @@ impl Gradient<'_> {
     /// walk over, and the two results.
     fn buffers(&self, attention: &Attention, side: Side) -> [BufferArg; 6] {
         let (Attention { q, k, v, .. }, [dq, dk, dv]) = (attention, self.results);
-        let (inputs, own) = match side {
+        let (inputs, outer_grad) = match side {
             Side::Queries => ([q, self.grad, k, v], dq),
             _ => ([k, v, q, self.grad], dk),
         };
-        let [own_first, own_second, others, others_second] = inputs.map(Tensor::arg);
-        [own_first, own_second, others, others_second, own.arg(), dv.arg()]
+        let [outer, outer_second, inner, inner_second] = inputs.map(Tensor::arg);
+        [outer, outer_second, inner, inner_second, outer_grad.arg(), dv.arg()]
     }
 }
 
@@ -104,12 +104,12 @@ impl<'a> Launcher<'a> {
         across: usize,
     ) -> impl Iterator<Item = (&Client, CubeCount, ProblemLaunch)> {
         let Sizes { batch, heads, queries, keys, head_size } = self.sizes;
-        let (own, others) = if owns_queries { (queries, keys) } else { (keys, queries) };
+        let (outer, inner) = if owns_queries { (queries, keys) } else { (keys, queries) };
         let speeds = self.card.speeds();
         // Without matrix units, attention is taken to reach half of matmul's speed.
         let speed = self.kernel.path().map_or(speeds.portable / 2.0, |_| speeds.attention);
         let (cubes, flops) =
-            (batch * heads * own.div_ceil(tokens), 6 * tokens * others * head_size);
+            (batch * heads * outer.div_ceil(tokens), 6 * tokens * inner * head_size);
         self.card.launches(cubes * across, flops, speed).map(|(client, cubes)| {
             (client, CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start))
         })
@@ -141,12 +141,12 @@ impl<'a> Launcher<'a> {
     }
 }
 
-pub fn forward(card: &Card, attention: &Attention, out: &Tensor, log_sums: &Tensor) {
+pub fn forward(card: &Card, attention: &Attention, out: &Tensor, logsumexp: &Tensor) {
     let launcher = Launcher::new(card, attention);
     match launcher.kernel {
-        Kernel::Tiled(tiles) => tiled::forward(&launcher, tiles, out, log_sums),
-        Kernel::Rows(rows) => rows::forward(&launcher, rows, out, log_sums),
-        Kernel::Flash => flash::forward(&launcher, out, log_sums),
+        Kernel::Tiled(tiles) => tiled::forward(&launcher, tiles, out, logsumexp),
+        Kernel::Rows(rows) => rows::forward(&launcher, rows, out, logsumexp),
+        Kernel::Flash => flash::forward(&launcher, out, logsumexp),
     }
 }
 

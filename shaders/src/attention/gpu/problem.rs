@@ -21,11 +21,11 @@ pub enum Side {
 
 impl Side {
     /// Whether it sums the gradient of the queries or of the keys.
-    pub fn has_own(self) -> bool {
+    pub fn has_outer_grad(self) -> bool {
         self != Self::Values
     }
 
-    pub fn has_values(self) -> bool {
+    pub fn has_value_grad(self) -> bool {
         matches!(self, Self::KeysAndValues | Self::Values)
     }
 }
@@ -57,8 +57,8 @@ pub struct Place {
     pub first_token: usize,
     pub first_channel: usize,
     /// The tokens of which it owns some, and those that it walks over.
-    pub own: View,
-    pub others: View,
+    pub outer: View,
+    pub inner: View,
 }
 
 /// For a kernel whose cubes each own whole rows of `tokens` tokens.
@@ -68,25 +68,25 @@ pub fn locate(
     #[comptime] owns_queries: bool,
     #[comptime] tokens: usize,
 ) -> Place {
-    let (own, others) = if owns_queries {
+    let (outer, inner) = if owns_queries {
         (problem.queries, problem.keys)
     } else {
         (problem.keys, problem.queries)
     };
-    let (cube, down) = (problem.first_cube + CUBE_POS_X as usize, own.div_ceil(tokens));
+    let (cube, down) = (problem.first_cube + CUBE_POS_X as usize, outer.div_ceil(tokens));
     Place {
         head: cube / down,
         first_token: cube % down * tokens,
         first_channel: 0,
-        own: head_view(problem, cube / down, own),
-        others: head_view(problem, cube / down, others),
+        outer: head_view(problem, cube / down, outer),
+        inner: head_view(problem, cube / down, inner),
     }
 }
 
 /// Whether any score with the other tokens before `end` may be biased or masked.
 #[cube]
-pub fn needs_adjusting(problem: &Problem, place: &Place, end: usize) -> bool {
-    end > place.others.rows || comptime!(problem.causal || problem.biased)
+pub fn needs_masking(problem: &Problem, place: &Place, end: usize) -> bool {
+    end > place.inner.rows || comptime!(problem.causal || problem.biased)
 }
 
 #[cube]
@@ -98,7 +98,7 @@ pub fn head_view(problem: &Problem, head: usize, tokens: usize) -> View {
 
 /// A dot product made a score: scaled, biased and masked.
 #[cube]
-pub fn adjust(
+pub fn bias_and_mask(
     dot: f32,
     bias: &[f32],
     problem: &Problem,

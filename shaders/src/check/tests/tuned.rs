@@ -67,11 +67,13 @@ fn matmuls_match_on_ragged_sizes() {
         let result =
             TestRunner::new(config).run(&cases, |([rows, inputs, outputs], channels, shape)| {
                 let (size, stride, padding, input) = shape;
-                let (padding, output) =
-                    (padding.map(|own| own * (size / 2)), input.map(|own| own.div_ceil(stride)));
+                let (padding, output) = (
+                    padding.map(|padded| padded * (size / 2)),
+                    input.map(|side| side.div_ceil(stride)),
+                );
                 trial.linear([rows, 8 * inputs, 8 * outputs], dtype)?;
                 let shape = Convolution { size, stride, padding, input, output };
-                Ok(trial.convolution(4, channels.map(|own| 8 * own), shape, dtype)?)
+                Ok(trial.convolution(4, channels.map(|lines| 8 * lines), shape, dtype)?)
             });
         result.unwrap_or_else(|error| panic!("{dtype} on {}: {error}", name(&device)));
     }
@@ -142,9 +144,9 @@ fn attention_follows_growing_scores_and_gives_zeros_where_it_sees_nothing() {
             let bias = Some(Tensor::from_values(device, &[1, 1, tokens, 1], DType::F32, &hidden));
             let v = tensor(&|_, i| (i as f32).sin());
             let attention = Attention { q, k, v: v.clone(), heads: 1, causal: false, bias };
-            let attended = attention.forward();
-            let [.., of_values] = attention.backward(&attended, &v);
-            [attended.out, of_values]
+            let output = attention.forward();
+            let [.., of_values] = attention.backward(&output, &v);
+            [output.out, of_values]
         });
         assert_eq!(ours[0].read().unwrap()[..width], [0.0; 64]);
         for (ours, plain) in ours.iter().zip(&plain) {

@@ -12,7 +12,7 @@ use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{
 use cudarc::cublaslt::sys::{self, cublasComputeType_t, cudaDataType};
 use cudarc::driver::{CudaContext, result};
 
-use super::Turn;
+use super::ServerAccess;
 use crate::{DType, DeviceError};
 
 /// What NVIDIA advises for its fastest kernels.
@@ -37,12 +37,12 @@ pub struct Operand {
     pub columns: usize,
 }
 
-/// `out = a * b + earlier`
+/// `out = a * b + addend`
 pub struct Gemm {
     pub factors: [Operand; 2],
     pub transposed: [bool; 2],
     /// It lies as `out` does, and may be `out` itself.
-    pub earlier: Option<Handle>,
+    pub addend: Option<Handle>,
     pub out: Operand,
 }
 
@@ -57,13 +57,17 @@ impl Cublas {
         Some(library)
     }
 
-    pub(super) fn multiply(&self, turn: &mut Turn, gemm: Gemm) -> Result<(), DeviceError> {
-        let Gemm { factors: [a, b], transposed, earlier, out } = gemm;
+    pub(super) fn multiply(
+        &self,
+        access: &mut ServerAccess,
+        gemm: Gemm,
+    ) -> Result<(), DeviceError> {
+        let Gemm { factors: [a, b], transposed, addend, out } = gemm;
         let layouts = [Layout::of(&a)?, Layout::of(&b)?, Layout::of(&out)?];
-        let (alpha, beta) = (1.0f32, f32::from(earlier.is_some()));
-        let earlier = earlier.unwrap_or_else(|| out.memory.clone());
-        let [a, b, earlier, out] = [a.memory, b.memory, earlier, out.memory]
-            .map(|memory| turn.address(memory.binding()).map(|address| address as *mut c_void));
+        let (alpha, beta) = (1.0f32, f32::from(addend.is_some()));
+        let addend = addend.unwrap_or_else(|| out.memory.clone());
+        let [a, b, addend, out] = [a.memory, b.memory, addend, out.memory]
+            .map(|memory| access.address(memory.binding()).map(|address| address as *mut c_void));
         let plan = lt::create_matmul_desc(
             cublasComputeType_t::CUBLAS_COMPUTE_32F,
             cudaDataType::CUDA_R_32F,
@@ -85,14 +89,14 @@ impl Cublas {
                 layouts[0].0,
                 b?,
                 layouts[1].0,
-                earlier?,
+                addend?,
                 layouts[2].0,
                 out?,
                 layouts[2].0,
                 ptr::null(),
                 self.workspace as *mut c_void,
                 WORKSPACE,
-                turn.stream()?.cast(),
+                access.stream()?.cast(),
             )
             .map_err(failure)
         }

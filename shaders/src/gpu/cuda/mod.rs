@@ -3,8 +3,8 @@
 //! Both need the stream that CubeCL launches on. Its client hides that, but its server runs any
 //! task in order with the launches, and there the stream is at hand.
 
+mod copy_stream;
 pub mod cublas;
-mod link;
 
 use std::sync::{Arc, OnceLock};
 
@@ -16,8 +16,8 @@ use cubecl_server::stream::WriteScoped;
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, DriverError};
 
+pub use self::copy_stream::CopyStream;
 use self::cublas::{Cublas, Gemm};
-pub use self::link::Link;
 use super::card::{Failure, driver_error, keep_failure};
 use crate::DeviceError;
 
@@ -29,11 +29,11 @@ pub struct Cuda {
     index: usize,
     failure: Failure,
     cublas: OnceLock<Option<Arc<Cublas>>>,
-    link: OnceLock<Option<Link>>,
+    copy_stream: OnceLock<Option<CopyStream>>,
 }
 
 /// CubeCL's server, on its own thread, between two launches.
-struct Turn<'a> {
+struct ServerAccess<'a> {
     server: &'a mut Server,
     stream: StreamId,
 }
@@ -41,7 +41,14 @@ struct Turn<'a> {
 impl Cuda {
     pub(super) fn new(client: &Client, stream: StreamId, index: usize, failure: Failure) -> Self {
         let server = DeviceHandle::new(client.service_id().device);
-        Self { server, stream, index, failure, cublas: OnceLock::new(), link: OnceLock::new() }
+        Self {
+            server,
+            stream,
+            index,
+            failure,
+            cublas: OnceLock::new(),
+            copy_stream: OnceLock::new(),
+        }
     }
 
     /// The library, if it is installed.
@@ -50,8 +57,8 @@ impl Cuda {
     }
 
     /// The second stream, unless the system has no pinned memory for it.
-    pub(super) fn link(&self) -> Option<&Link> {
-        self.link.get_or_init(|| Link::open(self.context()?).ok()).as_ref()
+    pub(super) fn copy_stream(&self) -> Option<&CopyStream> {
+        self.copy_stream.get_or_init(|| CopyStream::open(self.context()?).ok()).as_ref()
     }
 
     /// Queues a product among the launches, so that a graph which is being recorded holds it too.
@@ -59,43 +66,55 @@ impl Cuda {
         let library = self.cublas().expect("only a card that has the library uses it").clone();
         let (stream, failure) = (self.stream, self.failure.clone());
         self.server.submit(move |server| {
-            keep_failure(&failure, library.multiply(&mut Turn { server, stream }, gemm))
+            keep_failure(&failure, library.multiply(&mut ServerAccess { server, stream }, gemm))
         });
     }
 
-    pub(super) fn upload(&self, link: &Link, to: &Handle, bytes: &[u8]) -> Result<(), DeviceError> {
-        link.upload(self.address(to)?, bytes).map_err(link_error)
+    pub(super) fn upload(
+        &self,
+        copy_stream: &CopyStream,
+        to: &Handle,
+        bytes: &[u8],
+    ) -> Result<(), DeviceError> {
+        copy_stream.upload(self.address(to)?, bytes).map_err(copy_stream_error)
     }
 
     pub(super) fn download(
         &self,
-        link: &Link,
+        copy_stream: &CopyStream,
         from: &Handle,
         bytes: &mut [u8],
     ) -> Result<(), DeviceError> {
-        link.download(self.address(from)?, bytes).map_err(link_error)
+        copy_stream.download(self.address(from)?, bytes).map_err(copy_stream_error)
     }
 
-    pub(super) fn join(&self, link: &Link) -> Result<(), DeviceError> {
-        self.in_turn(|turn| link.join(turn.stream()?).map_err(link_error))
+    pub(super) fn join(&self, copy_stream: &CopyStream) -> Result<(), DeviceError> {
+        self.on_server_thread(|access| {
+            copy_stream.join(access.stream()?).map_err(copy_stream_error)
+        })
     }
 
-    pub(super) fn wait_for_link(&self) -> Result<(), DeviceError> {
-        self.link.get().and_then(Option::as_ref).map_or(Ok(()), Link::wait).map_err(link_error)
+    pub(super) fn wait_for_copy_stream(&self) -> Result<(), DeviceError> {
+        self.copy_stream
+            .get()
+            .and_then(Option::as_ref)
+            .map_or(Ok(()), CopyStream::wait)
+            .map_err(copy_stream_error)
     }
 
     fn address(&self, handle: &Handle) -> Result<u64, DeviceError> {
         let binding = handle.clone().binding();
-        self.in_turn(|turn| turn.address(binding))
+        self.on_server_thread(|access| access.address(binding))
     }
 
     /// Does `task` once every launch so far has reached the driver.
-    fn in_turn<R: Send>(
+    fn on_server_thread<R: Send>(
         &self,
-        task: impl FnOnce(&mut Turn) -> Result<R, DeviceError> + Send,
+        task: impl FnOnce(&mut ServerAccess) -> Result<R, DeviceError> + Send,
     ) -> Result<R, DeviceError> {
         let stream = self.stream;
-        let done = self.server.submit_blocking(move |server| task(&mut Turn { server, stream }));
+        let done =
+            self.server.submit_blocking(move |server| task(&mut ServerAccess { server, stream }));
         done.map_err(|error| DeviceError::Driver(format!("CubeCL's thread failed: {error:?}")))?
     }
 
@@ -104,7 +123,7 @@ impl Cuda {
     }
 }
 
-impl Turn<'_> {
+impl ServerAccess<'_> {
     /// An error if a launch that was to write this memory failed.
     fn address(&mut self, binding: BufferBinding) -> Result<u64, DeviceError> {
         Ok(self.server.get_resource(binding, self.stream).map_err(driver_error)?.resource().ptr)
@@ -116,6 +135,6 @@ impl Turn<'_> {
     }
 }
 
-fn link_error(error: DriverError) -> DeviceError {
+fn copy_stream_error(error: DriverError) -> DeviceError {
     DeviceError::Driver(format!("a copy failed: {:?}", error.0))
 }

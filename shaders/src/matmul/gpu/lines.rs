@@ -6,8 +6,8 @@
 
 use cubecl::prelude::*;
 
-use super::ending::{Ending, write_quad};
-use super::window::{Taps, footing, stretch, taps};
+use super::epilogue::{Epilogue, write_quad};
+use super::window::{Taps, tap_offset, tap_origin, taps};
 use super::{Job, Launch, corner};
 use crate::gpu::span::{Span, pick, table};
 use crate::gpu::stage::Order;
@@ -16,7 +16,7 @@ use crate::matmul::{Matmul, Matrix};
 use crate::{DType, Tensor};
 
 /// The most products in one launch.
-pub const MOST_PARTS: usize = 3;
+pub const MAX_PARTS: usize = 3;
 /// The values in a line.
 pub const LINE: usize = 8;
 
@@ -46,15 +46,15 @@ pub struct Problem {
     b: Sequence<usize>,
     bias: Sequence<usize>,
     out: Sequence<usize>,
-    pub tail: Tail,
+    pub lora: Lora,
     taps: Taps,
-    ending: Ending,
+    epilogue: Epilogue,
     first_cube: usize,
 }
 
 /// The factors of the adapters' products, in f32. Their depth is 0 if there are none.
 #[derive(CubeType, CubeLaunch)]
-pub struct Tail {
+pub struct Lora {
     pub a: Sequence<usize>,
     pub b: Sequence<usize>,
     pub depth: usize,
@@ -72,7 +72,7 @@ pub struct Place {
     first_step: usize,
     pub steps: usize,
     /// The depth of the adapters' products that falls to this cube: all of it, or none.
-    pub tail_depth: usize,
+    pub lora_depth: usize,
     /// Where its bias and its result start, in fours.
     bias: usize,
     out: usize,
@@ -96,7 +96,7 @@ impl Place {
             first_column: column * width,
             first_step,
             steps: steps * (split + 1) / splits - first_step,
-            tail_depth: select(split == 0, problem.tail.depth, 0),
+            lora_depth: select(split == 0, problem.lora.depth, 0),
             bias: pick::<usize>(&problem.bias, part),
             out: pick::<usize>(&problem.out, part) + split * problem.rows * (problem.columns / 4),
         }
@@ -110,7 +110,7 @@ impl Place {
         row: usize,
         column: usize,
         bias: &[Quad<f32>],
-        earlier: &[Quad<O>],
+        addend: &[Quad<O>],
         out: &mut [Quad<O>],
         problem: &Problem,
     ) {
@@ -120,11 +120,11 @@ impl Place {
             write_quad::<O>(
                 sums,
                 bias,
-                earlier,
+                addend,
                 out,
                 cell,
                 self.bias + column / 4,
-                &problem.ending,
+                &problem.epilogue,
             );
         }
     }
@@ -187,7 +187,7 @@ impl Variant {
     pub fn share(self, is_left: bool) -> Share {
         let (order, side) = if is_left { (self.a, self.rows) } else { (self.b, self.columns) };
         let (rows, length) =
-            if order == Order::Along { (side, self.depth) } else { (self.depth, side) };
+            if order == Order::KMajor { (side, self.depth) } else { (self.depth, side) };
         let lines = length / LINE;
         Share { order, is_left, windowed: self.windowed, rows, lines, stride: self.units / lines }
     }
@@ -235,13 +235,13 @@ impl Lines {
         for round in 0..comptime!(share.rounds()) {
             let row = first_row + round * comptime!(share.stride);
             masks[round] = 0;
-            if comptime!(share.order != Order::Along) {
+            if comptime!(share.order != Order::KMajor) {
                 let column = min(first / LINE + line, rows / LINE - 1);
                 starts[round] = (row * (rows / LINE) + column) as i32;
             } else if comptime!(share.gathers()) {
-                let footing = footing(&problem.taps, min(first + row, rows - 1));
-                starts[round] = footing.pixel * (problem.depth / LINE) as i32 + line as i32;
-                masks[round] = footing.taps;
+                let tap_origin = tap_origin(&problem.taps, min(first + row, rows - 1));
+                starts[round] = tap_origin.pixel * (problem.depth / LINE) as i32 + line as i32;
+                masks[round] = tap_origin.taps;
             } else {
                 starts[round] = (min(first + row, rows - 1) * (problem.depth / LINE) + line) as i32;
             }
@@ -260,7 +260,7 @@ impl Lines {
         let (share, pitch) = (comptime!(self.share), problem.depth / LINE);
         let segment = if comptime!(share.gathers()) {
             problem.a[0usize] as i32
-                + stretch(&problem.taps, cursor.down, cursor.across) * pitch as i32
+                + tap_offset(&problem.taps, cursor.down, cursor.across) * pitch as i32
         } else if comptime!(share.windowed) {
             (problem.b[0usize] + cursor.segment * (problem.columns * problem.depth / LINE)) as i32
         } else if comptime!(share.is_left) {
@@ -270,12 +270,12 @@ impl Lines {
         };
         let rows = if comptime!(share.is_left) { problem.rows } else { problem.columns };
         let (row, line) = slot(share);
-        let (further, own_depth) = if comptime!(share.order == Order::Along) {
+        let (further, line_depth) = if comptime!(share.order == Order::KMajor) {
             (cursor.depth / LINE, line * LINE)
         } else {
             (cursor.depth * (rows / LINE), row + comptime!(round * share.stride))
         };
-        let mut present = own_depth < select(cursor.left > 0, problem.depth - cursor.depth, 0);
+        let mut present = line_depth < select(cursor.left > 0, problem.depth - cursor.depth, 0);
         if comptime!(share.gathers()) {
             present = present && (self.masks[round] & (1u32 << (cursor.segment as u32 & 31))) != 0;
         }
@@ -301,7 +301,7 @@ pub fn launch(
     [rows, columns, depth, units]: [usize; 4],
     kernel: impl Fn(Arguments),
 ) -> Option<()> {
-    let (card, Matmul { a, b, window, tail, .. }) = (launch.card, jobs[0].matmul);
+    let (card, Matmul { a, b, window, lora, .. }) = (launch.card, jobs[0].matmul);
     (jobs.len() == 1 || window.is_none() && launch.splits == 1).then_some(())?;
     let terms = if summed { jobs.len() } else { 1 };
     let targets: Vec<_> = jobs[..jobs.len() / terms].iter().map(|job| launch.target(job)).collect();
@@ -311,26 +311,27 @@ pub fn launch(
         if matrices.is_empty() {
             return Some((None, Vec::new()));
         }
-        let span = Span::of(matrices.iter().map(|own| own.0))?;
-        let places = Vec::from_iter(matrices.iter().map(|own| span.place(own.0) + own.1));
+        let span = Span::of(matrices.iter().map(|(tensor, _)| *tensor))?;
+        let places =
+            Vec::from_iter(matrices.iter().map(|(tensor, offset)| span.place(tensor) + offset));
         Some((Some(span), places.into_iter().map(|place| place / each).collect()))
     };
     let factors = |which: &dyn for<'a> Fn(&Matmul<'a>) -> Option<Matrix<'a>>, each: usize| {
         let matrices = jobs.iter().filter_map(|job| which(&job.matmul));
-        locate(matrices.map(|own| (own.tensor, own.offset)).collect(), each)
+        locate(matrices.map(|matrix| (matrix.tensor, matrix.offset)).collect(), each)
     };
     let located = [
-        factors(&|own| Some(own.a), LINE)?,
-        factors(&|own| Some(own.b), LINE)?,
-        factors(&|own| Some(own.tail?[0]), 1)?,
-        factors(&|own| Some(own.tail?[1]), 1)?,
+        factors(&|matmul| Some(matmul.a), LINE)?,
+        factors(&|matmul| Some(matmul.b), LINE)?,
+        factors(&|matmul| Some(matmul.lora?[0]), 1)?,
+        factors(&|matmul| Some(matmul.lora?[1]), 1)?,
         locate(targets.iter().filter_map(|job| Some((job.matmul.bias?, 0))).collect(), 4)?,
-        locate(Vec::from_iter(first.matmul.earlier.map(|own| (own, 0))), 4)?,
+        locate(Vec::from_iter(first.matmul.addend.map(|tensor| (tensor, 0))), 4)?,
         locate(targets.iter().map(|job| (job.out, job.offset)).collect(), 4)?,
     ];
-    let places = |which: usize| table(located[which].1.iter().copied(), MOST_PARTS);
-    let (pitch, step) = tail.map_or((0, 0), |[_, b]| b.strides());
-    let tail_depth = tail.map_or(0, |[a, _]| a.columns);
+    let places = |which: usize| table(located[which].1.iter().copied(), MAX_PARTS);
+    let (pitch, step) = lora.map_or((0, 0), |[_, b]| b.strides());
+    let lora_depth = lora.map_or(0, |[a, _]| a.columns);
     let cubes = targets.len() * a.rows.div_ceil(rows) * b.rows.div_ceil(columns);
     let flops = 2 * rows * columns * terms * first.matmul.depth();
     for (client, cubes) in card.launches(cubes, flops, card.speeds().matmul) {
@@ -339,7 +340,7 @@ pub fn launch(
             count: CubeCount::Static(cubes.len() as u32, launch.splits as u32, 1),
             buffers: located
                 .each_ref()
-                .map(|own| own.0.as_ref().map_or_else(|| b.tensor.arg_of(None), Span::arg)),
+                .map(|(span, _)| span.as_ref().map_or_else(|| b.tensor.arg_of(None), Span::arg)),
             problem: ProblemLaunch::new(
                 a.rows,
                 b.rows,
@@ -349,9 +350,9 @@ pub fn launch(
                 places(1),
                 places(4),
                 places(6),
-                TailLaunch::new(places(2), places(3), tail_depth, pitch, step),
+                LoraLaunch::new(places(2), places(3), lora_depth, pitch, step),
                 taps(window),
-                first.ending(),
+                first.epilogue(),
                 cubes.start,
             ),
             variant: Variant {
@@ -366,6 +367,6 @@ pub fn launch(
             types: [a.tensor.dtype(), first.out.dtype()].map(DType::elem),
         });
     }
-    launch.join(&jobs[0]);
+    launch.finish_split_k(&jobs[0]);
     Some(())
 }

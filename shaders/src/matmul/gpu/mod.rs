@@ -1,7 +1,7 @@
 //! Launches the GPU kernels. Shapes are arguments, so all buckets share a few compiled variants.
 
 mod cublas;
-mod ending;
+mod epilogue;
 mod lines;
 pub(super) mod narrow;
 pub(super) mod pipelined;
@@ -11,8 +11,8 @@ pub(super) mod window;
 
 use cubecl::prelude::*;
 
-pub(super) use self::lines::MOST_PARTS;
-pub(super) use self::narrow::MOST_PARTS as MOST_NARROW_PARTS;
+pub(super) use self::lines::MAX_PARTS;
+pub(super) use self::narrow::MAX_PARTS as MAX_NARROW_PARTS;
 use super::strategy::Kernel;
 use super::{Matmul, Matrix};
 use crate::Tensor;
@@ -67,7 +67,7 @@ impl Launch<'_> {
 
 impl Matrix<'_> {
     fn order(&self) -> Order {
-        if self.transposed { Order::Across } else { Order::Along }
+        if self.transposed { Order::MnMajor } else { Order::KMajor }
     }
 
     /// From one row to the next, and from one column to the next.

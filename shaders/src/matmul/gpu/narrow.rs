@@ -15,7 +15,7 @@ use crate::matmul::form::Form;
 
 pub const SIDE: usize = 16;
 /// Both gradients of three adapters.
-pub const MOST_PARTS: usize = 6;
+pub const MAX_PARTS: usize = 6;
 /// The units that share each sum.
 const SLICES: usize = 16;
 
@@ -38,12 +38,12 @@ struct Parts {
     first_cube: usize,
 }
 
-/// Where the sums are split, it leaves their parts in `out` for [`join_narrow`].
+/// Where the sums are split, it leaves their parts in `out` for [`reduce_narrow_splits`].
 ///
 /// The swapped products have buffers of their own. One of an adapter's gradients comes from tensors
 /// of the forward pass and the other from new ones, and a large arena keeps those far apart.
 #[cube(launch_unchecked)]
-fn multiply_narrow<L: Float, NL: Size, NS: Size, O: Float>(
+fn matmul_narrow<L: Float, NL: Size, NS: Size, O: Float>(
     long: &[Vector<L, NL>],
     short: &[Vector<f32, NS>],
     swapped_long: &[Vector<L, NL>],
@@ -125,13 +125,13 @@ fn share<L: Float, NL: Size, NS: Size>(
 
 /// Adds up the splits in a fixed order, so that a run repeats exactly.
 #[cube(launch)]
-fn join_narrow<O: Float>(
+fn reduce_narrow_splits<O: Float>(
     partial: &[f32],
     out: &mut [O],
     parts: &Parts,
     #[define(O)] _type: ElemType,
 ) {
-    let (cell, is_inside) = own_cell(parts);
+    let (cell, is_inside) = result_cell(parts);
     let mut sum = 0.0f32;
     for split in 0..select(is_inside, parts.splits, 0) {
         sum += partial[(CUBE_POS_Y as usize * parts.splits + split) * parts.room + cell];
@@ -195,7 +195,7 @@ fn read<T: Float, N: Size>(
 
 /// This unit's place in its product's result, and whether it has one.
 #[cube]
-fn own_cell(parts: &Parts) -> (usize, bool) {
+fn result_cell(parts: &Parts) -> (usize, bool) {
     let (part, (first_long, first_short)) = (CUBE_POS_Y as usize, corner(parts));
     let (long, short) =
         (first_long + UNIT_POS as usize / SIDE, first_short + UNIT_POS as usize % SIDE);
@@ -210,7 +210,7 @@ fn own_cell(parts: &Parts) -> (usize, bool) {
 
 #[cube]
 fn write<O: Float>(sum: f32, out: &mut [O], parts: &Parts, is_partial: bool) {
-    let (part, (cell, is_inside)) = (CUBE_POS_Y as usize, own_cell(parts));
+    let (part, (cell, is_inside)) = (CUBE_POS_Y as usize, result_cell(parts));
     if is_inside && is_partial {
         out[(part * parts.splits + CUBE_POS_Z as usize) * parts.room + cell] = O::cast_from(sum);
     } else if is_inside {
@@ -237,30 +237,30 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
     let spans = |all: &[Matrix]| {
         let of = |side: bool| {
             let is_absent = jobs.iter().all(|job| sides(job) != side);
-            let own = all.iter().zip(jobs).filter(|(_, job)| is_absent || sides(job) == side);
-            Span::of(own.map(|(own, _)| own.tensor))
+            let chosen = all.iter().zip(jobs).filter(|(_, job)| is_absent || sides(job) == side);
+            Span::of(chosen.map(|(matrix, _)| matrix.tensor))
         };
         Some([of(false)?, of(true)?])
     };
     let (long, short) = (spans(&longs)?, spans(&shorts)?);
     let out = Span::of(jobs.iter().map(|job| job.out))?;
     let places = |all: &[Matrix], spans: &[Span; 2]| {
-        let place = |(own, job): (&Matrix, &Job)| {
-            spans[usize::from(sides(job))].place(own.tensor) + own.offset
+        let place = |(matrix, job): (&Matrix, &Job)| {
+            spans[usize::from(sides(job))].place(matrix.tensor) + matrix.offset
         };
-        table(all.iter().zip(jobs).map(place), MOST_PARTS)
+        table(all.iter().zip(jobs).map(place), MAX_PARTS)
     };
     let parts = |first_cube: usize| {
         let each =
-            |all: &[Matrix], value: fn(&Matrix) -> usize| table(all.iter().map(value), MOST_PARTS);
+            |all: &[Matrix], value: fn(&Matrix) -> usize| table(all.iter().map(value), MAX_PARTS);
         PartsLaunch::new(
             places(&longs, &long),
-            each(&longs, |own| own.rows),
+            each(&longs, |matrix| matrix.rows),
             places(&shorts, &short),
-            each(&shorts, |own| own.rows),
-            each(&longs, |own| own.columns),
-            table(jobs.iter().map(|job| out.place(job.out) + job.offset), MOST_PARTS),
-            table(jobs.iter().map(|job| job.matmul.scale), MOST_PARTS),
+            each(&shorts, |matrix| matrix.rows),
+            each(&longs, |matrix| matrix.columns),
+            table(jobs.iter().map(|job| out.place(job.out) + job.offset), MAX_PARTS),
+            table(jobs.iter().map(|job| job.matmul.scale), MAX_PARTS),
             jobs.iter().rfold(0, |bits, job| bits << 1 | u32::from(sides(job))),
             jobs[0].adds.into(),
             launch.partial.map_or(0, |partial| partial.width()),
@@ -278,7 +278,7 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
             |splits: usize| CubeCount::Static(cubes.len() as u32, jobs.len() as u32, splits as u32);
         // SAFETY: the kernel checks rows and depths against the parts, which `Matrix` has bounded.
         unsafe {
-            multiply_narrow::launch_unchecked(
+            matmul_narrow::launch_unchecked(
                 client,
                 count(launch.splits),
                 dim,
@@ -296,7 +296,7 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
         }
         if let Some(partial) = launch.partial {
             let (parts, dtype) = (parts(cubes.start), variant.out.elem());
-            join_narrow::launch(
+            reduce_narrow_splits::launch(
                 card.launch(),
                 count(1),
                 dim,

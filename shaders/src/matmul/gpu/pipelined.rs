@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 use super::lines::{self, Arguments, Cursor, LINE, Lines, Place, Problem, Share, Variant, slot};
 use super::{Job, Launch};
 use crate::gpu::mma::{
-    self, LANES, Layout, Line, Pair, Sums, arrive, block, bytes, commit, copy_line, lane, pair_at,
+    self, LANES, Layout, Line, Pair, Sums, block, bytes, commit, copy_line, lane, pair_at,
+    wait_for_copies,
 };
 use crate::gpu::span::pick;
 use crate::gpu::stage::View;
@@ -27,13 +28,13 @@ pub fn shared_bytes(sides @ [rows, columns]: [usize; 2]) -> usize {
 }
 
 #[cube(launch_unchecked)]
-fn multiply_pipelined<T: Float, O: Float>(
+fn matmul_pipelined<T: Float, O: Float>(
     a: &[Line<T>],
     b: &[Line<T>],
-    tail_a: &[f32],
-    tail_b: &[f32],
+    lora_a: &[f32],
+    lora_b: &[f32],
     bias: &[Quad<f32>],
-    earlier: &[Quad<O>],
+    addend: &[Quad<O>],
     out: &mut [Quad<O>],
     problem: &Problem,
     #[comptime] variant: Variant,
@@ -73,7 +74,7 @@ fn multiply_pipelined<T: Float, O: Float>(
     let mut free = last;
     for _ in 0..place.steps {
         // Past this barrier, every plane has also finished with the stage that is filled next.
-        arrive(STAGES - 2);
+        wait_for_copies(STAGES - 2);
         #[unroll]
         for piece in 0..comptime!(variant.depth / 16) {
             let mut blocks = Sequence::<Array<Pair<T>>>::new();
@@ -107,32 +108,32 @@ fn multiply_pipelined<T: Float, O: Float>(
         now = select(now == last, stage, now + bytes(size));
     }
     // The last copies are of absent lines, and no cube may end with any under way.
-    arrive(0usize);
+    wait_for_copies(0usize);
 
     for term in place.part..place.part + problem.terms {
-        let (tail, depth) = (&problem.tail, place.tail_depth);
+        let (lora, depth) = (&problem.lora, place.lora_depth);
         let hidden =
-            View { offset: pick::<usize>(&tail.a, term), rows: problem.rows, depth, pitch: depth };
+            View { offset: pick::<usize>(&lora.a, term), rows: problem.rows, depth, pitch: depth };
         let up = View {
-            offset: pick::<usize>(&tail.b, term),
+            offset: pick::<usize>(&lora.b, term),
             rows: problem.columns,
             depth,
-            pitch: tail.pitch,
+            pitch: lora.pitch,
         };
         for first in range_stepped(0, depth, 16usize) {
             let mut others = Sequence::<Array<Pair<T>>>::new();
             #[unroll]
             for j in 0..across {
                 let column = place.first_column + column + 16 * j;
-                others.push(gather::<T>(tail_b, up, tail.step, column, first, false));
+                others.push(gather::<T>(lora_b, up, lora.step, column, first, false));
             }
             #[unroll]
             for i in 0..down {
                 let row = place.first_row + row + 16 * i;
-                let own = gather::<T>(tail_a, hidden, 1usize, row, first, true);
+                let hidden_block = gather::<T>(lora_a, hidden, 1usize, row, first, true);
                 #[unroll]
                 for j in 0..across {
-                    sums.add::<T>(i * across + j, &own, &others[j]);
+                    sums.add::<T>(i * across + j, &hidden_block, &others[j]);
                 }
             }
         }
@@ -153,9 +154,9 @@ fn multiply_pipelined<T: Float, O: Float>(
                 quad.insert(side, select(is_odd, taken, first));
                 quad.insert(side + 2, select(is_odd, second, taken));
             }
-            let own_row = row + index / across * 16 + lower * 8 + lane() / 4;
-            let own_column = column + index % across * 16 + lane() % 2 * 8 + lane() / 2 % 2 * 4;
-            place.write::<O>(quad, own_row, own_column, bias, earlier, out, problem);
+            let quad_row = row + index / across * 16 + lower * 8 + lane() / 4;
+            let quad_column = column + index % across * 16 + lane() % 2 * 8 + lane() / 2 % 2 * 4;
+            place.write::<O>(quad, quad_row, quad_column, bias, addend, out, problem);
         }
     }
 }
@@ -219,12 +220,12 @@ pub(super) fn multiply(
 ) -> Option<()> {
     lines::launch(launch, jobs, summed, [sides[0], sides[1], depth(sides), UNITS], |arguments| {
         let Arguments { client, count, buffers, problem, variant, types } = arguments;
-        let [a, b, tail_a, tail_b, bias, earlier, out] = buffers;
+        let [a, b, lora_a, lora_b, bias, addend, out] = buffers;
         // SAFETY: the kernel keeps rows and depths within the problem's, which `Matrix` has bounded.
         unsafe {
             let dim = CubeDim::new_1d(UNITS as u32);
-            multiply_pipelined::launch_unchecked(
-                client, count, dim, a, b, tail_a, tail_b, bias, earlier, out, problem, variant,
+            matmul_pipelined::launch_unchecked(
+                client, count, dim, a, b, lora_a, lora_b, bias, addend, out, problem, variant,
                 types,
             );
         }

@@ -2,10 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::ending::{Ending, write};
+use super::epilogue::{Epilogue, write};
 use super::window::{Corners, Taps, taps};
 use super::{Job, Launch, corner};
-use crate::gpu::stage::{self, Feed, Order, View, ViewLaunch};
+use crate::gpu::stage::{self, Order, TileLoader, View, ViewLaunch};
 use crate::gpu::tile::{Stage, Sum, Tile, UNITS, cell_column, cell_row};
 use crate::matmul::{Matmul, Matrix};
 use crate::{DType, Tensor};
@@ -20,26 +20,26 @@ struct Variant {
 
 /// The factors of the tail, whose depth is 0 if there is none.
 #[derive(CubeType, CubeLaunch)]
-struct Tail {
+struct Lora {
     a: View,
     b: View,
     b_step: usize,
 }
 
 #[cube(launch_unchecked)]
-fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
+fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
     a: &[Vector<A, NA>],
     b: &[Vector<B, NB>],
-    tail_a: &[f32],
-    tail_b: &[f32],
+    lora_a: &[f32],
+    lora_b: &[f32],
     bias: &[f32],
-    earlier: &[O],
+    addend: &[O],
     out: &mut [O],
     a_view: View,
     b_view: View,
     taps: &Taps,
-    tail: &Tail,
-    ending: &Ending,
+    lora: &Lora,
+    epilogue: &Epilogue,
     offset: usize,
     first_cube: usize,
     #[comptime] variant: Variant,
@@ -54,14 +54,14 @@ fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
     // Cubes along Y share the summed axis between them.
     let pieces = a_view.depth.div_ceil(deep);
     let main = taps.size * taps.size * pieces;
-    let steps = main + tail.a.depth.div_ceil(deep);
+    let steps = main + lora.a.depth.div_ceil(deep);
     let (split, splits) = (CUBE_POS_Y as usize, CUBE_COUNT_Y as usize);
     let (first, end) = (steps * split / splits, steps * (split + 1) / splits);
 
     let mut stage = Stage::<S>::new(tile, comptime!(tile.drain_len()));
     let mut sum = Sum::new(tile);
-    let mut left = Feed::<A>::new(height, comptime!(variant.a), tile);
-    let mut right = Feed::<B>::new(width, comptime!(variant.b), tile);
+    let mut left = TileLoader::<A>::new(height, comptime!(variant.a), tile);
+    let mut right = TileLoader::<B>::new(width, comptime!(variant.b), tile);
     let corners = Corners::new(taps, first_row, a_view.rows, tile);
     // Each step's values are read while the step before is multiplied.
     for step in first..end + 1 {
@@ -85,10 +85,10 @@ fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
             left.store::<S>(&mut stage.a);
             right.store::<S>(&mut stage.b);
         } else if step < end {
-            let (depth, apart) = ((step - main) * deep, tail.b_step);
+            let (depth, apart) = ((step - main) * deep, lora.b_step);
             stage::strided::<S>(
-                tail_a,
-                tail.a,
+                lora_a,
+                lora.a,
                 1usize,
                 first_row,
                 depth,
@@ -97,8 +97,8 @@ fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
                 tile,
             );
             stage::strided::<S>(
-                tail_b,
-                tail.b,
+                lora_b,
+                lora.b,
                 apart,
                 first_column,
                 depth,
@@ -118,16 +118,16 @@ fn multiply_tile<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
             let (row, column) = (first_row + cell_row(i), first_column + cell_column(j));
             if row < a_view.rows && column < b_view.rows {
                 let cell = offset + (split * a_view.rows + row) * b_view.rows + column;
-                write::<O>(sum.cells[i * columns + j], bias, earlier, out, cell, column, ending);
+                write::<O>(sum.cells[i * columns + j], bias, addend, out, cell, column, epilogue);
             }
         }
     }
 }
 
 pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
-    let (card, Matmul { a, b, window, tail, .. }) = (launch.card, job.matmul);
+    let (card, Matmul { a, b, window, lora, .. }) = (launch.card, job.matmul);
     let dtype = a.tensor.dtype();
-    let optional = |own: Option<&Tensor>| b.tensor.arg_of(own);
+    let optional = |tensor: Option<&Tensor>| b.tensor.arg_of(tensor);
     let lanes = |matrix: Matrix| stage::lanes([matrix.offset, matrix.pitch()]);
     let view = |matrix: Matrix| {
         ViewLaunch::new(matrix.offset, matrix.rows, matrix.columns, matrix.pitch())
@@ -139,7 +139,7 @@ pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
     for (client, cubes) in card.launches(cubes, flops, speed) {
         // SAFETY: the kernel checks rows and depths against the views, which `Matrix` has bounded.
         unsafe {
-            multiply_tile::launch_unchecked(
+            matmul_tiled::launch_unchecked(
                 client,
                 CubeCount::Static(cubes.len() as u32, launch.splits as u32, 1),
                 CubeDim::new_1d(UNITS as u32),
@@ -147,16 +147,16 @@ pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
                 lanes(b),
                 a.tensor.arg(),
                 b.tensor.arg(),
-                optional(tail.map(|[a, _]| a.tensor)),
-                optional(tail.map(|[_, b]| b.tensor)),
+                optional(lora.map(|[a, _]| a.tensor)),
+                optional(lora.map(|[_, b]| b.tensor)),
                 optional(target.matmul.bias),
-                optional(target.matmul.earlier),
+                optional(target.matmul.addend),
                 target.out.arg(),
                 view(a),
                 view(b),
                 taps(window),
-                tail_launch(tail),
-                target.ending(),
+                lora_launch(lora),
+                target.epilogue(),
                 target.offset,
                 cubes.start,
                 Variant { a: a.order(), b: b.order(), windowed: window.is_some(), tile },
@@ -164,15 +164,15 @@ pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
             );
         }
     }
-    launch.join(job);
+    launch.finish_split_k(job);
 }
 
-fn tail_launch(tail: Option<[Matrix; 2]>) -> TailLaunch {
-    let Some([a, b]) = tail else {
-        return TailLaunch::new(ViewLaunch::new(0, 0, 0, 0), ViewLaunch::new(0, 0, 0, 0), 0);
+fn lora_launch(lora: Option<[Matrix; 2]>) -> LoraLaunch {
+    let Some([a, b]) = lora else {
+        return LoraLaunch::new(ViewLaunch::new(0, 0, 0, 0), ViewLaunch::new(0, 0, 0, 0), 0);
     };
     let (pitch, step) = b.strides();
-    TailLaunch::new(
+    LoraLaunch::new(
         ViewLaunch::new(a.offset, a.rows, a.columns, a.pitch()),
         ViewLaunch::new(b.offset, b.rows, b.columns, pitch),
         step,

@@ -11,7 +11,7 @@ use super::lines::{self, Arguments, Cursor, Lines, Place, Problem, Share, Varian
 use super::{Job, Launch};
 use crate::gpu::span::pick;
 use crate::gpu::stage::{self, Order, View, Words, quad_of};
-use crate::gpu::tile::{Quad, Tile, UNITS, Units, plane_corner, plane_width, turns};
+use crate::gpu::tile::{Quad, Tile, UNITS, Units, loop_count, plane_corner, plane_width};
 
 /// The smallest tile is twice as deep, so that its steps too outlast their two barriers.
 pub fn tile([rows, columns]: [usize; 2], units: Units) -> Option<Tile> {
@@ -33,17 +33,17 @@ fn drain_quads(tile: Tile) -> usize {
 
 /// Quads from one staged row to the next. The spare 16 bytes spread rows over the banks.
 fn pitch(side: usize, order: Order, tile: Tile) -> usize {
-    if order == Order::Along { tile.pitch() } else { side / 4 + 2 }
+    if order == Order::KMajor { tile.pitch() } else { side / 4 + 2 }
 }
 
 #[cube(launch_unchecked)]
-fn multiply_wide<T: Float, O: Float>(
+fn matmul_wide<T: Float, O: Float>(
     a: &[Words],
     b: &[Words],
-    tail_a: &[f32],
-    tail_b: &[f32],
+    lora_a: &[f32],
+    lora_b: &[f32],
     bias: &[Quad<f32>],
-    earlier: &[Quad<O>],
+    addend: &[Quad<O>],
     out: &mut [Quad<O>],
     problem: &Problem,
     #[comptime] variant: Variant,
@@ -106,18 +106,18 @@ fn multiply_wide<T: Float, O: Float>(
     }
 
     for term in place.part..place.part + problem.terms {
-        let (tail, depth) = (&problem.tail, place.tail_depth);
+        let (lora, depth) = (&problem.lora, place.lora_depth);
         let hidden =
-            View { offset: pick::<usize>(&tail.a, term), rows: problem.rows, depth, pitch: depth };
+            View { offset: pick::<usize>(&lora.a, term), rows: problem.rows, depth, pitch: depth };
         let up = View {
-            offset: pick::<usize>(&tail.b, term),
+            offset: pick::<usize>(&lora.b, term),
             rows: problem.columns,
             depth,
-            pitch: tail.pitch,
+            pitch: lora.pitch,
         };
         for first in range_stepped(0, depth, comptime!(tile.depth)) {
             stage::strided::<T>(
-                tail_a,
+                lora_a,
                 hidden,
                 1usize,
                 place.first_row,
@@ -127,9 +127,9 @@ fn multiply_wide<T: Float, O: Float>(
                 tile,
             );
             stage::strided::<T>(
-                tail_b,
+                lora_b,
                 up,
-                tail.step,
+                lora.step,
                 place.first_column,
                 first,
                 &mut stage_b,
@@ -144,7 +144,7 @@ fn multiply_wide<T: Float, O: Float>(
                     &stage_b,
                     row,
                     column,
-                    comptime!([Order::Along; 2]),
+                    comptime!([Order::KMajor; 2]),
                     tile,
                 );
             }
@@ -167,14 +167,14 @@ fn multiply_wide<T: Float, O: Float>(
             );
             sync_plane();
             for quad in range_stepped(UNIT_POS as usize % lanes, quads, lanes) {
-                let own_row = row + index / across * span_rows + 4 * quad / n;
-                let own_column = column + index % across * span_columns + 4 * quad % n;
+                let quad_row = row + index / across * span_rows + 4 * quad / n;
+                let quad_column = column + index % across * span_columns + 4 * quad % n;
                 place.write::<O>(
                     drain[start + quad],
-                    own_row,
-                    own_column,
+                    quad_row,
+                    quad_column,
                     bias,
-                    earlier,
+                    addend,
                     out,
                     problem,
                 );
@@ -235,7 +235,7 @@ fn add<T: Float>(
     let (down, across) = comptime!(tile.fragments());
     let (span_rows, span_columns) = comptime!(tile.span());
     let k = comptime!(tile.shape().2);
-    for turn in 0..turns(comptime!(tile.depth / k), comptime!(tile.rolled)) {
+    for turn in 0..loop_count(comptime!(tile.depth / k), comptime!(tile.rolled)) {
         let mut rights = Sequence::<Matrix<Quad<T>>>::new();
         #[unroll]
         for j in 0..across {
@@ -276,7 +276,7 @@ fn fragment<T: Float>(
     } else {
         (MatrixIdent::B, tile.columns)
     });
-    let (pitch, is_along) = comptime!((pitch(side, order, tile), order == Order::Along));
+    let (pitch, is_along) = comptime!((pitch(side, order, tile), order == Order::KMajor));
     let layout = comptime!(if is_along == is_left {
         MatrixLayout::RowMajor
     } else {
@@ -290,12 +290,12 @@ fn fragment<T: Float>(
 pub(super) fn multiply(launch: &Launch, jobs: &[Job], summed: bool, tile: Tile) -> Option<()> {
     lines::launch(launch, jobs, summed, [tile.rows, tile.columns, tile.depth, UNITS], |arguments| {
         let Arguments { client, count, buffers, problem, variant, types } = arguments;
-        let [a, b, tail_a, tail_b, bias, earlier, out] = buffers;
+        let [a, b, lora_a, lora_b, bias, addend, out] = buffers;
         // SAFETY: the kernel keeps rows and depths within the problem's, which `Matrix` has bounded.
         unsafe {
             let dim = CubeDim::new_1d(UNITS as u32);
-            multiply_wide::launch_unchecked(
-                client, count, dim, a, b, tail_a, tail_b, bias, earlier, out, problem, variant,
+            matmul_wide::launch_unchecked(
+                client, count, dim, a, b, lora_a, lora_b, bias, addend, out, problem, variant,
                 tile, types,
             );
         }

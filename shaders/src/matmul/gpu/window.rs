@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::gpu::stage::{Feed, Order, View, read_quad, rounds, share};
+use crate::gpu::stage::{Order, TileLoader, View, read_quad, rounds, share};
 use crate::gpu::tile::Tile;
 use crate::matmul::Window;
 
@@ -61,12 +61,12 @@ fn reach(taps: &Taps, first_line: usize, y: i32, x: i32, tap: usize) -> (usize, 
     ((first_line + y) * taps.source_width + x, inside)
 }
 
-/// The most taps along a side that [`Footing::taps`] has bits for.
-pub const MOST_SIDE: usize = 5;
+/// The most taps along a side that [`TapOrigin::taps`] has bits for.
+pub const MAX_SIDE: usize = 5;
 
 /// What the taps read for one pixel of the result.
 #[derive(CubeType)]
-pub struct Footing {
+pub struct TapOrigin {
     /// The pixel that the first tap reads, which may lie outside the source.
     pub pixel: i32,
     /// A bit for each tap that reads inside it.
@@ -74,7 +74,7 @@ pub struct Footing {
 }
 
 #[cube]
-pub fn footing(taps: &Taps, pixel: usize) -> Footing {
+pub fn tap_origin(taps: &Taps, pixel: usize) -> TapOrigin {
     let (first_line, y, x) = corner(taps, pixel);
     let mut inside = 0u32;
     for tap in 0..taps.size * taps.size {
@@ -82,13 +82,13 @@ pub fn footing(taps: &Taps, pixel: usize) -> Footing {
         inside |= select(reached, 1u32 << tap as u32, 0u32);
     }
     let line = first_line as i32 + (y >> taps.shift);
-    Footing { pixel: line * taps.source_width as i32 + (x >> taps.shift), taps: inside }
+    TapOrigin { pixel: line * taps.source_width as i32 + (x >> taps.shift), taps: inside }
 }
 
 /// How many pixels beyond the first tap's another one reads. It is the same for every pixel that
 /// the tap reaches, at either stride.
 #[cube]
-pub fn stretch(taps: &Taps, down: usize, across: usize) -> i32 {
+pub fn tap_offset(taps: &Taps, down: usize, across: usize) -> i32 {
     let lines = (down as i32 >> taps.shift) * taps.source_width as i32;
     (lines + (across as i32 >> taps.shift)) * taps.direction
 }
@@ -107,13 +107,13 @@ pub struct Corners {
 #[cube]
 impl Corners {
     pub fn new(taps: &Taps, first_pixel: usize, pixels: usize, #[comptime] tile: Tile) -> Self {
-        let count = comptime!(rounds(tile.rows, Order::Along, tile));
+        let count = comptime!(rounds(tile.rows, Order::KMajor, tile));
         let mut lines = Array::<usize>::new(count);
         let mut ys = Array::<i32>::new(count);
         let mut xs = Array::<i32>::new(count);
         #[unroll]
         for round in 0..count {
-            let (row, _) = share(round, Order::Along, tile);
+            let (row, _) = share(round, Order::KMajor, tile);
             let (line, y, x) = corner(taps, first_pixel + row);
             lines[round] = line;
             // No tap of a pixel past the end reaches the picture.
@@ -126,7 +126,7 @@ impl Corners {
     /// Starts reading the channels that one tap takes from each pixel.
     pub fn fetch<T: Float, N: Size>(
         &self,
-        feed: &mut Feed<T>,
+        loader: &mut TileLoader<T>,
         source: &[Vector<T, N>],
         view: View,
         taps: &Taps,
@@ -135,12 +135,12 @@ impl Corners {
     ) {
         let tile = comptime!(self.tile);
         #[unroll]
-        for round in 0..comptime!(rounds(tile.rows, Order::Along, tile)) {
-            let (_, quad) = share(round, Order::Along, tile);
+        for round in 0..comptime!(rounds(tile.rows, Order::KMajor, tile)) {
+            let (_, quad) = share(round, Order::KMajor, tile);
             let (pixel, inside) =
                 reach(taps, self.lines[round], self.ys[round], self.xs[round], tap);
             let limit = select(inside, view.depth, 0);
-            feed.quads[round] =
+            loader.quads[round] =
                 read_quad::<T, N>(source, pixel * view.depth, first_depth + 4 * quad, limit);
         }
     }

@@ -7,7 +7,8 @@ use crate::cpu::math::fold;
 
 pub fn apply(norm: &TokenNorm, x: &Tensor, out: &mut [f32]) {
     let (width, run, x) = (x.width(), norm.sharing(x).0, x.values());
-    let [weight, bias] = [&norm.weight, &norm.bias].map(|own| own.as_ref().map(Tensor::values));
+    let [weight, bias] =
+        [&norm.weight, &norm.bias].map(|tensor| tensor.as_ref().map(Tensor::values));
     each_row(
         out,
         width,
@@ -26,15 +27,15 @@ pub fn apply(norm: &TokenNorm, x: &Tensor, out: &mut [f32]) {
     );
 }
 
-pub fn differentiate(
+pub fn backward(
     norm: &TokenNorm,
     x: &Tensor,
     grad: &Tensor,
-    earlier: Option<&Tensor>,
+    addend: Option<&Tensor>,
     out: &mut [f32],
 ) {
     let (width, run, x, grad) = (x.width(), norm.sharing(x).0, x.values(), grad.values());
-    let [weight, earlier] = [norm.weight.as_ref(), earlier].map(|own| own.map(Tensor::values));
+    let [weight, addend] = [norm.weight.as_ref(), addend].map(|tensor| tensor.map(Tensor::values));
     each_row(
         out,
         width,
@@ -43,16 +44,16 @@ pub fn differentiate(
             let (x, grad) = (&x[row * width..][..width], &grad[row * width..][..width]);
             let (mean, scale) = statistics(norm, x, out);
             let weight = weight.as_ref().map(|weight| &weight[row / run * width..][..width]);
-            pull(norm, grad, weight, out);
+            normal_grad(norm, grad, weight, out);
             out.iter_mut().zip(x).for_each(|(out, x)| *out *= (x - mean) * scale);
-            let tilt = average(out);
-            pull(norm, grad, weight, out);
-            let level = if norm.centred { average(out) } else { 0.0 };
+            let grad_dot = average(out);
+            normal_grad(norm, grad, weight, out);
+            let grad_mean = if norm.centred { average(out) } else { 0.0 };
             for (out, x) in out.iter_mut().zip(x) {
-                *out = scale * (*out - level - tilt * (x - mean) * scale);
+                *out = scale * (*out - grad_mean - grad_dot * (x - mean) * scale);
             }
-            if let Some(earlier) = &earlier {
-                out.iter_mut().zip(&earlier[row * width..]).for_each(|(out, own)| *out += own);
+            if let Some(addend) = &addend {
+                out.iter_mut().zip(&addend[row * width..]).for_each(|(out, value)| *out += value);
             }
         },
     );
@@ -60,7 +61,7 @@ pub fn differentiate(
 
 /// The gradient of the normalized values.
 #[inline(always)]
-fn pull(norm: &TokenNorm, grad: &[f32], weight: Option<&[f32]>, out: &mut [f32]) {
+fn normal_grad(norm: &TokenNorm, grad: &[f32], weight: Option<&[f32]>, out: &mut [f32]) {
     let Some(weight) = weight else { return out.copy_from_slice(grad) };
     for ((out, grad), weight) in out.iter_mut().zip(grad).zip(weight) {
         *out = grad * (norm.offset + weight);

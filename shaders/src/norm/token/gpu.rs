@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::TokenNorm;
-use crate::gpu::reduce::{UNITS, total};
+use crate::gpu::reduce::{UNITS, cube_sum};
 use crate::gpu::stage::{lanes, read_quad, write_quad};
 use crate::gpu::tile::Quad;
 use crate::gpu::{Card, grid};
@@ -25,7 +25,7 @@ struct Options {
 }
 
 #[cube(launch)]
-fn apply_token<X: Float, W: Float, O: Float, N: Size>(
+fn token_norm_forward<X: Float, W: Float, O: Float, N: Size>(
     x: &[Vector<X, N>],
     weight: &[Vector<W, N>],
     bias: &[Vector<W, N>],
@@ -33,45 +33,49 @@ fn apply_token<X: Float, W: Float, O: Float, N: Size>(
     options: &Options,
     #[define(X, W, O)] _types: [ElemType; 3],
 ) {
-    let (start, own, end) = line(options);
+    let (start, weight_start, end) = line(options);
     let (mean, scale) = statistics::<X, N>(x, start, end, options);
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
-        let normal = (wide::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = wide::<W, N>(weight, own, place, options.weight_width) + splat(options.offset);
-        let value = normal * gain + wide::<W, N>(bias, own, place, options.added_width);
+        let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
+        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
+            + splat(options.offset);
+        let value = normal * gain + to_f32::<W, N>(bias, weight_start, place, options.added_width);
         write_quad::<O, N>(out, start, place, end, value);
     }
 }
 
 #[cube(launch)]
-fn differentiate_token<X: Float, W: Float, G: Float, N: Size>(
+fn token_norm_backward<X: Float, W: Float, G: Float, N: Size>(
     x: &[Vector<X, N>],
     weight: &[Vector<W, N>],
     grad: &[Vector<G, N>],
-    earlier: &[Vector<X, N>],
+    addend: &[Vector<X, N>],
     out: &mut [Vector<X, N>],
     options: &Options,
     #[define(X, W, G)] _types: [ElemType; 3],
 ) {
-    let (start, own, end) = line(options);
+    let (start, weight_start, end) = line(options);
     let (mean, scale) = statistics::<X, N>(x, start, end, options);
-    let mut level = 0.0f32;
-    let mut tilt = 0.0f32;
+    let mut grad_mean = 0.0f32;
+    let mut grad_dot = 0.0f32;
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
-        let normal = (wide::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = wide::<W, N>(weight, own, place, options.weight_width) + splat(options.offset);
-        let pulled = wide::<G, N>(grad, start, place, end) * gain;
-        level += sum(pulled, place, end);
-        tilt += sum(pulled * normal, place, end);
+        let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
+        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
+            + splat(options.offset);
+        let normal_grad = to_f32::<G, N>(grad, start, place, end) * gain;
+        grad_mean += sum(normal_grad, place, end);
+        grad_dot += sum(normal_grad * normal, place, end);
     }
     let count = f32::cast_from(options.width);
-    let (level, tilt) = (options.centred * total(level) / count, total(tilt) / count);
+    let (grad_mean, grad_dot) =
+        (options.centred * cube_sum(grad_mean) / count, cube_sum(grad_dot) / count);
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
-        let normal = (wide::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = wide::<W, N>(weight, own, place, options.weight_width) + splat(options.offset);
-        let pulled = wide::<G, N>(grad, start, place, end) * gain;
-        let value = splat(scale) * (pulled - splat(level) - splat(tilt) * normal)
-            + wide::<X, N>(earlier, start, place, options.added_width);
+        let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
+        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
+            + splat(options.offset);
+        let normal_grad = to_f32::<G, N>(grad, start, place, end) * gain;
+        let value = splat(scale) * (normal_grad - splat(grad_mean) - splat(grad_dot) * normal)
+            + to_f32::<X, N>(addend, start, place, options.added_width);
         write_quad::<X, N>(out, start, place, end, value);
     }
 }
@@ -94,19 +98,19 @@ fn statistics<X: Float, N: Size>(
     let count = f32::cast_from(options.width);
     let mut all = 0.0f32;
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
-        all += sum(wide::<X, N>(x, start, place, end), place, end);
+        all += sum(to_f32::<X, N>(x, start, place, end), place, end);
     }
-    let mean = options.centred * total(all) / count;
+    let mean = options.centred * cube_sum(all) / count;
     let mut squares = 0.0f32;
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
-        let deviation = wide::<X, N>(x, start, place, end) - splat(mean);
+        let deviation = to_f32::<X, N>(x, start, place, end) - splat(mean);
         squares += sum(deviation * deviation, place, end);
     }
-    (mean, 1.0 / (total(squares) / count + options.epsilon).sqrt())
+    (mean, 1.0 / (cube_sum(squares) / count + options.epsilon).sqrt())
 }
 
 #[cube]
-fn wide<T: Float, N: Size>(
+fn to_f32<T: Float, N: Size>(
     all: &[Vector<T, N>],
     start: usize,
     place: usize,
@@ -132,7 +136,7 @@ fn sum(quad: Quad<f32>, place: usize, end: usize) -> f32 {
 }
 
 fn options(norm: &TokenNorm, x: &Tensor, added: Option<&Tensor>) -> OptionsLaunch {
-    let width = |own: Option<&Tensor>| own.map_or(0, |_| x.width());
+    let width = |tensor: Option<&Tensor>| tensor.map_or(0, |_| x.width());
     OptionsLaunch::new(
         x.rows(),
         x.width(),
@@ -146,7 +150,7 @@ fn options(norm: &TokenNorm, x: &Tensor, added: Option<&Tensor>) -> OptionsLaunc
 }
 
 pub fn apply(card: &Card, norm: &TokenNorm, x: &Tensor, out: &Tensor) {
-    apply_token::launch(
+    token_norm_forward::launch(
         card.launch(),
         grid(x.rows()),
         CubeDim::new_1d(UNITS as u32),
@@ -160,14 +164,14 @@ pub fn apply(card: &Card, norm: &TokenNorm, x: &Tensor, out: &Tensor) {
     );
 }
 
-pub fn differentiate(
+pub fn backward(
     card: &Card,
     norm: &TokenNorm,
     [x, grad]: [&Tensor; 2],
-    earlier: Option<&Tensor>,
+    addend: Option<&Tensor>,
     out: &Tensor,
 ) {
-    differentiate_token::launch(
+    token_norm_backward::launch(
         card.launch(),
         grid(x.rows()),
         CubeDim::new_1d(UNITS as u32),
@@ -175,9 +179,9 @@ pub fn differentiate(
         x.arg(),
         x.arg_of(norm.weight.as_ref()),
         grad.arg(),
-        x.arg_of(earlier),
+        x.arg_of(addend),
         out.arg(),
-        options(norm, x, earlier),
+        options(norm, x, addend),
         [x.dtype(), norm.sharing(x).1, grad.dtype()].map(DType::elem),
     );
 }

@@ -31,16 +31,19 @@ impl TokenNorm {
         out
     }
 
-    /// The gradient of `x`, from `grad`, that of the result, plus any `earlier` one of `x`'s type.
-    pub fn input_gradient(&self, x: &Tensor, grad: &Tensor, earlier: Option<&Tensor>) -> Tensor {
+    /// The gradient of `x`, from `grad`, that of the result, plus any `addend` one of `x`'s type.
+    pub fn input_gradient(&self, x: &Tensor, grad: &Tensor, addend: Option<&Tensor>) -> Tensor {
         assert_eq!(grad.count(), x.count());
-        assert!(earlier.is_none_or(|own| (own.count(), own.dtype()) == (x.count(), x.dtype())));
+        assert!(
+            addend.is_none_or(|tensor| (tensor.count(), tensor.dtype()) == (x.count(), x.dtype()))
+        );
         let mut out = x.empty_like();
-        let touched = 2 * x.byte_size() + grad.byte_size() + earlier.map_or(0, Tensor::byte_size);
+        let bytes_accessed =
+            2 * x.byte_size() + grad.byte_size() + addend.map_or(0, Tensor::byte_size);
         self.note(x, grad.dtype(), true);
-        match x.device().run("token norm's gradient", 0, touched).engine {
-            Engine::Cpu => out.update(|out| cpu::differentiate(self, x, grad, earlier, out)),
-            Engine::Gpu(card) => gpu::differentiate(card, self, [x, grad], earlier, &out),
+        match x.device().run("token norm's gradient", 0, bytes_accessed).engine {
+            Engine::Cpu => out.update(|out| cpu::backward(self, x, grad, addend, out)),
+            Engine::Gpu(card) => gpu::backward(card, self, [x, grad], addend, &out),
             Engine::Idle => {}
         }
         out
@@ -53,9 +56,10 @@ impl TokenNorm {
 
     /// How many of `x`'s tokens share a row of the weights, and the weights' type.
     fn sharing(&self, x: &Tensor) -> (usize, DType) {
-        let all = || self.weight.iter().chain(&self.bias).map(|own| (own.count(), own.dtype()));
+        let all =
+            || self.weight.iter().chain(&self.bias).map(|tensor| (tensor.count(), tensor.dtype()));
         let (count, dtype) = all().next().unwrap_or((x.width(), DType::F32));
-        assert!(all().all(|own| own == (count, dtype)));
+        assert!(all().all(|other| other == (count, dtype)));
         assert!(count.is_multiple_of(x.width()) && x.count().is_multiple_of(count));
         (x.count() / count, dtype)
     }

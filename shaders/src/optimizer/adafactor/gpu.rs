@@ -5,7 +5,7 @@ use std::ops::Range;
 use cubecl::prelude::*;
 
 use super::Adafactor;
-use crate::gpu::reduce::{UNITS, total};
+use crate::gpu::reduce::{UNITS, cube_sum};
 use crate::gpu::{Card, grid};
 use crate::optimizer::table::{Cubes, CubesLaunch, Entry, Slot, Table, find, look_up};
 use crate::optimizer::{Shape, Step};
@@ -31,7 +31,7 @@ pub struct Tables {
 
 #[derive(CubeType, CubeLaunch)]
 struct Options {
-    factor: f32,
+    grad_scale: f32,
     fresh: f32,
     epsilon: f32,
     learning_rate: f32,
@@ -170,11 +170,11 @@ fn average_lines(
         if line < lines {
             let (first, leap) = (select(is_long, unit, 0usize), select(is_long, UNITS, 1usize));
             for i in range_stepped(first, length, leap) {
-                let slope = gradient[start + i * stride] * options.factor;
-                of_unit += slope * slope + options.epsilon;
+                let grad = gradient[start + i * stride] * options.grad_scale;
+                of_unit += grad * grad + options.epsilon;
             }
         }
-        let of_cube = total(of_unit);
+        let of_cube = cube_sum(of_unit);
         if line < lines && (unit == 0 || !is_long) {
             let mean = select(is_long, of_cube, of_unit) / f32::cast_from(length);
             let at = entry.moments + select(is_row, 0usize, all_rows) + line;
@@ -192,7 +192,7 @@ fn average_rows(row_means: &mut [f32], second: &[f32], table: &[u32], cubes: &Cu
         for row in range_stepped(UNIT_POS as usize, entry.rows, UNITS) {
             of_unit += second[entry.moments + row];
         }
-        let of_cube = total(of_unit);
+        let of_cube = cube_sum(of_unit);
         if UNIT_POS == 0 {
             row_means[entry.tensor] = of_cube / f32::cast_from(entry.rows);
         }
@@ -208,7 +208,7 @@ fn measure_update(
     row_means: &[f32],
     table: &[u32],
     cubes: &Cubes,
-    factor: f32,
+    grad_scale: f32,
 ) {
     if CUBE_POS < cubes.count {
         let cube = cubes.first + CUBE_POS;
@@ -219,11 +219,11 @@ fn measure_update(
         let mut of_values = 0.0f32;
         for place in range_stepped(start + UNIT_POS as usize, end, UNITS) {
             let at = entry.start + place;
-            let change = update(gradient[at] * factor, second, row_means, &entry, place);
+            let change = update(gradient[at] * grad_scale, second, row_means, &entry, place);
             of_update += change * change;
             of_values += values[at] * values[at];
         }
-        let (of_update, of_values) = (total(of_update), total(of_values));
+        let (of_update, of_values) = (cube_sum(of_update), cube_sum(of_values));
         if UNIT_POS == 0 {
             sums[2 * cube] = of_update;
             sums[2 * cube + 1] = of_values;
@@ -256,8 +256,8 @@ fn apply_update(
         let end = min(start + PIECE, entry.count);
         for place in range_stepped(start + UNIT_POS as usize, end, UNITS) {
             let at = entry.start + place;
-            let slope = gradient[at] * options.factor;
-            let mut change = update(slope, second, row_means, &entry, place) * clipped_rate;
+            let grad = gradient[at] * options.grad_scale;
+            let mut change = update(grad, second, row_means, &entry, place) * clipped_rate;
             if options.has_first != 0 {
                 change = options.beta * first[at] + (1.0 - options.beta) * change;
                 first[at] = change;
@@ -269,7 +269,7 @@ fn apply_update(
 
 /// The update at `place` in its tensor, before it is clipped and scaled by the rate.
 #[cube]
-fn update(slope: f32, second: &[f32], row_means: &[f32], entry: &Entry, place: usize) -> f32 {
+fn update(grad: f32, second: &[f32], row_means: &[f32], entry: &Entry, place: usize) -> f32 {
     let width = entry.groups * entry.columns;
     let of_group = entry.moments + place % entry.groups;
     let mut row_mean = row_means[entry.tensor];
@@ -283,7 +283,7 @@ fn update(slope: f32, second: &[f32], row_means: &[f32], entry: &Entry, place: u
     let of_row = second[of_group + place / width * entry.groups];
     let of_column = second[entry.moments + entry.groups * entry.rows + place % width];
     // Either moment may be as small as epsilon, so their product could underflow.
-    slope / of_column.sqrt() / (of_row / row_mean).sqrt()
+    grad / of_column.sqrt() / (of_row / row_mean).sqrt()
 }
 
 /// That of a whole tensor's update or of its values, from its pieces' sums.
@@ -293,5 +293,5 @@ fn root_mean_square(sums: &[f32], entry: &Entry, which: usize) -> f32 {
     for piece in range_stepped(UNIT_POS as usize, entry.cubes, UNITS) {
         of_unit += sums[2 * (entry.first_cube + piece) + which];
     }
-    (total(of_unit) / f32::cast_from(entry.count)).sqrt()
+    (cube_sum(of_unit) / f32::cast_from(entry.count)).sqrt()
 }

@@ -48,7 +48,7 @@ impl Adafactor {
         [values, first, second]: [&mut [f32]; 3],
         gradient: &mut [f32],
     ) {
-        gradient.iter_mut().for_each(|slope| *slope *= step.grad_scale);
+        gradient.iter_mut().for_each(|grad| *grad *= step.grad_scale);
         let scale =
             if self.scale_parameter { root_mean_square(values).max(self.min_scale) } else { 1.0 };
         let learning_rate = scale * self.learning_rate(step);
@@ -57,36 +57,36 @@ impl Adafactor {
         let fresh = self.fresh(step);
         second.iter_mut().for_each(|mean| *mean *= 1.0 - fresh);
         let (of_rows, of_columns) = second.split_at_mut(groups * rows);
-        let square = |slope: f32| fresh * (slope * slope + self.epsilon);
+        let square = |grad: f32| fresh * (grad * grad + self.epsilon);
         for (line, of_row) in gradient.chunks(columns * groups).zip(of_rows.chunks_mut(groups)) {
-            let add = |means: &mut [f32], slopes: &[f32], count: usize| {
+            let add = |means: &mut [f32], grads: &[f32], count: usize| {
                 means
                     .iter_mut()
-                    .zip(slopes)
-                    .for_each(|(mean, slope)| *mean += square(*slope) / count as f32)
+                    .zip(grads)
+                    .for_each(|(mean, grad)| *mean += square(*grad) / count as f32)
             };
             add(of_columns, line, rows);
             match of_row {
                 [mean] => *mean += (sum(line, square) / columns as f64) as f32,
-                _ => line.chunks(groups).for_each(|slopes| add(of_row, slopes, columns)),
+                _ => line.chunks(groups).for_each(|grads| add(of_row, grads, columns)),
             }
         }
         let mut means = vec![0.0; groups];
         for of_row in of_rows.chunks(groups) {
-            means.iter_mut().zip(of_row).for_each(|(mean, own)| *mean += own / rows as f32);
+            means.iter_mut().zip(of_row).for_each(|(mean, moment)| *mean += moment / rows as f32);
         }
         // The gradient becomes the update.
         let update = gradient;
         for (line, of_row) in update.chunks_mut(columns * groups).zip(of_rows.chunks(groups)) {
             line.iter_mut()
                 .zip(&*of_columns)
-                .for_each(|(slope, of_column)| *slope /= of_column.sqrt());
+                .for_each(|(grad, of_column)| *grad /= of_column.sqrt());
             let shares: Vec<_> =
-                of_row.iter().zip(&means).map(|(own, mean)| (own / mean).sqrt()).collect();
+                of_row.iter().zip(&means).map(|(moment, mean)| (moment / mean).sqrt()).collect();
             match shares[..] {
-                [share] => line.iter_mut().for_each(|slope| *slope /= share),
-                _ => line.chunks_mut(groups).for_each(|slopes| {
-                    slopes.iter_mut().zip(&shares).for_each(|(slope, share)| *slope /= share)
+                [share] => line.iter_mut().for_each(|grad| *grad /= share),
+                _ => line.chunks_mut(groups).for_each(|grads| {
+                    grads.iter_mut().zip(&shares).for_each(|(grad, share)| *grad /= share)
                 }),
             }
         }

@@ -21,12 +21,13 @@ impl Code {
         let mut levels = vec![0.0, 1.0];
         for power in 0..7 {
             let count = 1 << (power + i32::from(!signed));
-            let own = (0..count).map(|i| {
+            let decade = (0..count).map(|i| {
                 (10f64.powi(power - 6) * (0.1 + 0.9 * (f64::from(i) + 0.5) / f64::from(count)))
                     as f32
             });
-            levels
-                .extend(own.flat_map(|level| [level].into_iter().chain(signed.then_some(-level))));
+            levels.extend(
+                decade.flat_map(|level| [level].into_iter().chain(signed.then_some(-level))),
+            );
         }
         levels.sort_by(f32::total_cmp);
         let bounds: Vec<_> = levels

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cubecl::prelude::*;
 
-use super::{BLOCK, CODES, LEAST, WORDS};
+use super::{BLOCK, CODES, MIN_VALUES, WORDS};
 use crate::gpu::Card;
 use crate::optimizer::adamw::{Options, advance};
 use crate::optimizer::table::{Cubes, Entry, Slot, Table, find};
@@ -19,7 +19,7 @@ const SIGNED: usize = 0;
 const UNSIGNED: usize = 2 * LEVELS;
 
 /// The scale of a block of zeros.
-const LEAST_SCALE: f32 = f32::MIN_POSITIVE;
+const MIN_SCALE: f32 = f32::MIN_POSITIVE;
 
 /// What the kernel needs beside a bank's lists.
 pub struct Tables {
@@ -51,7 +51,7 @@ impl Tables {
     ) {
         let (count, cubes) = self.blocks.cubes(&tensors);
         let [values, first, second] = lists.map(Tensor::arg);
-        adamw_in_bytes::launch(
+        adamw_8bit::launch(
             card.launch(),
             count,
             CubeDim::new_1d(UNITS as u32),
@@ -68,7 +68,7 @@ impl Tables {
 }
 
 #[cube(launch)]
-fn adamw_in_bytes(
+fn adamw_8bit(
     values: &mut [f32],
     first: &mut [u32],
     second: &mut [u32],
@@ -107,7 +107,7 @@ fn adamw_in_bytes(
 /// The moment at `place` in its tensor.
 #[cube]
 fn load(list: &[u32], codes: &[f32], code: usize, entry: &Entry, place: usize) -> f32 {
-    if entry.count < LEAST {
+    if entry.count < MIN_VALUES {
         f32::reinterpret(list[entry.moments + place])
     } else {
         let block = entry.moments + place / BLOCK * WORDS;
@@ -127,13 +127,13 @@ fn store(
     place: usize,
     moments: &Array<f32>,
 ) {
-    let mut largest = f32::new(LEAST_SCALE);
+    let mut largest = f32::new(MIN_SCALE);
     #[unroll]
     for lane in 0..4usize {
         largest = max(largest, moments[lane].abs());
     }
-    let scale = greatest(largest);
-    if entry.count < LEAST {
+    let scale = cube_max(largest);
+    if entry.count < MIN_VALUES {
         #[unroll]
         for lane in 0..4usize {
             if place + lane < entry.count {
@@ -170,7 +170,7 @@ fn nearest(codes: &[f32], code: usize, share: f32) -> u32 {
 
 /// The greatest `value` among the cube's units, for each of them.
 #[cube]
-fn greatest(value: f32) -> f32 {
+fn cube_max(value: f32) -> f32 {
     let mut values = Shared::<[f32]>::new_slice(UNITS + 8);
     let unit = UNIT_POS as usize;
     values[unit] = value;

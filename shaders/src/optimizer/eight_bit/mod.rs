@@ -13,23 +13,23 @@ const BLOCK: usize = 256;
 const WORDS: usize = 1 + BLOCK / 4;
 
 /// A tensor with fewer values keeps its moments in f32.
-const LEAST: usize = 4096;
+const MIN_VALUES: usize = 4096;
 
 /// The 32-bit words that one moment of a tensor of `count` values takes.
 pub fn words(count: usize) -> usize {
-    if count < LEAST { count } else { count.div_ceil(BLOCK) * WORDS }
+    if count < MIN_VALUES { count } else { count.div_ceil(BLOCK) * WORDS }
 }
 
 /// The two moments of a tensor of `count` values, in f32.
 pub fn unpack(stored: [&[f32]; 2], count: usize) -> [Vec<f32>; 2] {
-    if count < LEAST {
+    if count < MIN_VALUES {
         return stored.map(<[f32]>::to_vec);
     }
     [0, 1].map(|which| CODES[which].unpack(stored[which], count))
 }
 
 pub fn apply_on_host(adamw: AdamW, step: Step, lists: [&mut [f32]; 3], gradient: &[f32]) {
-    if gradient.len() < LEAST {
+    if gradient.len() < MIN_VALUES {
         return adamw.apply_on_host(step, lists, gradient);
     }
     let [values, first, second] = lists;

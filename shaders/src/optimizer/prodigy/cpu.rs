@@ -2,15 +2,15 @@
 
 use rayon::prelude::*;
 
-use super::{Descent, Gathering};
+use super::{Descent, MomentUpdate};
 
 const PART: usize = 1 << 15;
 
 type Part<'a> = &'a mut [f32];
 
 /// Returns the progress and the length.
-pub fn gather(
-    Gathering { grad_scale, weight_decay, betas, weights }: Gathering,
+pub fn update_moments(
+    MomentUpdate { grad_scale, weight_decay, betas, weights }: MomentUpdate,
     [first, second, sums]: [&mut [f32]; 3],
     [values, origins, gradient]: [&[f32]; 3],
 ) -> [f64; 2] {
@@ -21,11 +21,11 @@ pub fn gather(
     let measure = |(part, (first, second, sums)): (usize, (Part, Part, Part))| {
         let (mut progress, mut length) = (0.0, 0.0);
         for (in_part, place) in (0..sums.len()).zip(part * PART..) {
-            let slope = gradient[place] * grad_scale + weight_decay * values[place];
-            first[in_part] = betas[0] * first[in_part] + weights[0] * slope;
-            second[in_part] = betas[1] * second[in_part] + weights[1] * slope * slope;
-            sums[in_part] = betas[2] * sums[in_part] + weights[2] * slope;
-            progress += f64::from(slope * (origins[place] - values[place]));
+            let grad = gradient[place] * grad_scale + weight_decay * values[place];
+            first[in_part] = betas[0] * first[in_part] + weights[0] * grad;
+            second[in_part] = betas[1] * second[in_part] + weights[1] * grad * grad;
+            sums[in_part] = betas[2] * sums[in_part] + weights[2] * grad;
+            progress += f64::from(grad * (origins[place] - values[place]));
             length += f64::from(sums[in_part].abs());
         }
         [progress, length]

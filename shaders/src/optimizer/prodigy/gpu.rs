@@ -2,10 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::{Descent, Gathering};
+use super::{Descent, MomentUpdate};
 use crate::Tensor;
-use crate::gpu::reduce::{UNITS, total};
-use crate::gpu::{Card, spread};
+use crate::gpu::reduce::{UNITS, cube_sum};
+use crate::gpu::{Card, elementwise_grid};
 use crate::optimizer::norm::{PARTIAL_SUMS, in_parts};
 
 #[derive(CubeType, CubeLaunch)]
@@ -24,7 +24,7 @@ struct Options {
 }
 
 #[cube(launch)]
-fn gather_gradient(
+fn prodigy_moments(
     first: &mut [f32],
     second: &mut [f32],
     sums: &mut [f32],
@@ -37,15 +37,15 @@ fn gather_gradient(
     let mut progress = 0.0f32;
     let mut length = 0.0f32;
     for i in range_stepped(ABSOLUTE_POS, values.len(), PARTIAL_SUMS * UNITS) {
-        let slope = gradient[i] * options.grad_scale + options.weight_decay * values[i];
-        let sum = options.sum.beta * sums[i] + options.sum.weight * slope;
-        first[i] = options.first.beta * first[i] + options.first.weight * slope;
-        second[i] = options.second.beta * second[i] + options.second.weight * slope * slope;
+        let grad = gradient[i] * options.grad_scale + options.weight_decay * values[i];
+        let sum = options.sum.beta * sums[i] + options.sum.weight * grad;
+        first[i] = options.first.beta * first[i] + options.first.weight * grad;
+        second[i] = options.second.beta * second[i] + options.second.weight * grad * grad;
         sums[i] = sum;
-        progress += slope * (origins[i] - values[i]);
+        progress += grad * (origins[i] - values[i]);
         length += sum.abs();
     }
-    let (progress, length) = (total(progress), total(length));
+    let (progress, length) = (cube_sum(progress), cube_sum(length));
     if UNIT_POS == 0 {
         parts[CUBE_POS] += progress;
         parts[PARTIAL_SUMS + CUBE_POS] += length;
@@ -53,7 +53,7 @@ fn gather_gradient(
 }
 
 #[cube(launch)]
-fn descend_value(
+fn prodigy_descend(
     values: &mut [f32],
     first: &[f32],
     second: &[f32],
@@ -68,16 +68,16 @@ fn descend_value(
     }
 }
 
-pub fn gather(
+pub fn update_moments(
     card: &Card,
-    Gathering { grad_scale, weight_decay, betas, weights }: Gathering,
+    MomentUpdate { grad_scale, weight_decay, betas, weights }: MomentUpdate,
     [first, second, sums]: [&Tensor; 3],
     [values, origins, gradient]: [&Tensor; 3],
     parts: &Tensor,
 ) {
     let (count, dim) = in_parts(values.count());
     let moment = |which: usize| MomentLaunch::new(betas[which], weights[which]);
-    gather_gradient::launch(
+    prodigy_moments::launch(
         card.launch(),
         count,
         dim,
@@ -94,10 +94,10 @@ pub fn gather(
 
 pub fn descend(card: &Card, descent: Descent, values: &Tensor, moments: [&Tensor; 2]) {
     let Descent { size, epsilon, weight_decay } = descent;
-    let (count, dim) = spread(values.count());
+    let (count, dim) = elementwise_grid(values.count());
     let [first, second] = moments.map(Tensor::arg);
     let values = values.arg();
-    descend_value::launch(
+    prodigy_descend::launch(
         card.launch(),
         count,
         dim,

@@ -36,7 +36,7 @@ pub struct Prodigy {
 pub(super) struct Estimate {
     d: f64,
     /// The greatest estimate of d so far.
-    greatest: f64,
+    d_max: f64,
     numerator: f64,
     /// The steps that have counted.
     steps: f64,
@@ -45,7 +45,7 @@ pub(super) struct Estimate {
 /// The first pass. The two moments and the gradients' weighted sum each keep the share in `betas`,
 /// and take the new gradient, or its square, by the factor in `weights`.
 #[derive(Clone, Copy)]
-struct Gathering {
+struct MomentUpdate {
     grad_scale: f32,
     weight_decay: f32,
     betas: [f32; 3],
@@ -64,13 +64,13 @@ impl Estimate {
     /// The one at the end of Prodigy's extra list.
     pub fn read(extra: &[f32]) -> Self {
         let numbers = extra.last_chunk::<NUMBERS>().expect("the list was made for Prodigy");
-        let [d, greatest, numerator, steps] = bytemuck::cast(*numbers);
-        Self { d, greatest, numerator, steps }
+        let [d, d_max, numerator, steps] = bytemuck::cast(*numbers);
+        Self { d, d_max, numerator, steps }
     }
 
     pub fn write(self, extra: &mut [f32]) {
         let numbers = extra.last_chunk_mut::<NUMBERS>().expect("the list was made for Prodigy");
-        *numbers = bytemuck::cast([self.d, self.greatest, self.numerator, self.steps]);
+        *numbers = bytemuck::cast([self.d, self.d_max, self.numerator, self.steps]);
     }
 }
 
@@ -95,7 +95,7 @@ impl Prodigy {
 
     pub(super) fn first_estimate(self) -> Estimate {
         let d = f64::from(self.d0);
-        Estimate { d, greatest: d, numerator: 0.0, steps: 0.0 }
+        Estimate { d, d_max: d, numerator: 0.0, steps: 0.0 }
     }
 
     /// Changes all the values, their two moments and the extra list.
@@ -106,8 +106,9 @@ impl Prodigy {
         let [values, first, second, extra] = lists;
         let mut estimate = Estimate::read(extra);
         let (sums, origins) = extra.split_at_mut(values.len());
-        let gathering = self.gathering(estimate, step);
-        let measures = cpu::gather(gathering, [first, second, sums], [values, origins, gradient]);
+        let moment_update = self.moment_update(estimate, step);
+        let measures =
+            cpu::update_moments(moment_update, [first, second, sums], [values, origins, gradient]);
         let descent = self.revise(&mut estimate, step, measures);
         estimate.write(extra);
         cpu::descend(descent, values, [first, second]);
@@ -125,10 +126,10 @@ impl Prodigy {
         if step.learning_rate == 0.0 {
             return Ok(());
         }
-        let gathering = self.gathering(*estimate, step);
+        let moment_update = self.moment_update(*estimate, step);
         let mut parts = pointwise::zeros(device, &[2, PARTIAL_SUMS], DType::F32);
         for (buffer, weights) in buffers.iter_mut().zip(&*weights) {
-            gather(gathering, buffer, weights, &mut parts);
+            update_moments(moment_update, buffer, weights, &mut parts);
         }
         let parts = parts.read()?;
         let total = |parts: &[f32]| parts.iter().copied().map(f64::from).sum();
@@ -155,7 +156,7 @@ impl Prodigy {
         estimate.d * f64::from(step.learning_rate) * correction
     }
 
-    fn gathering(self, estimate: Estimate, step: Step) -> Gathering {
+    fn moment_update(self, estimate: Estimate, step: Step) -> MomentUpdate {
         let (d, [beta1, beta2]) = (estimate.d, self.betas);
         let size = if self.safeguard_warmup { d } else { self.step_size(estimate, step) };
         let weights = [
@@ -163,7 +164,7 @@ impl Prodigy {
             d * d * f64::from(1.0 - beta2),
             d / f64::from(self.d0) * size,
         ];
-        Gathering {
+        MomentUpdate {
             grad_scale: step.grad_scale,
             weight_decay: if self.decouple { 0.0 } else { self.weight_decay },
             betas: [beta1, beta2, self.beta3()],
@@ -177,14 +178,14 @@ impl Prodigy {
         if length == 0.0 {
             return Descent { size: 0.0, epsilon: 1.0, weight_decay: 0.0 };
         }
-        let Estimate { d, greatest, numerator, steps } = *estimate;
+        let Estimate { d, d_max, numerator, steps } = *estimate;
         let (size, d0) = (self.step_size(*estimate, step), f64::from(self.d0));
         let numerator = f64::from(self.beta3()) * numerator + d / d0 * size * progress;
         let latest = f64::from(self.d_coef) * numerator / length;
-        let greatest = greatest.max(latest);
+        let d_max = d_max.max(latest);
         let d = if d == d0 { d.max(latest) } else { d };
-        let d = self.growth_rate.map_or(greatest, |growth| greatest.min(d * f64::from(growth)));
-        *estimate = Estimate { d, greatest, numerator, steps: steps + 1.0 };
+        let d = self.growth_rate.map_or(d_max, |growth| d_max.min(d * f64::from(growth)));
+        *estimate = Estimate { d, d_max, numerator, steps: steps + 1.0 };
         Descent {
             size: size as f32,
             epsilon: d as f32 * self.epsilon,
@@ -194,8 +195,8 @@ impl Prodigy {
 }
 
 /// Adds the bank's progress and length to `parts`, [2, [`PARTIAL_SUMS`]], where only each row's total counts.
-fn gather(
-    gathering: Gathering,
+fn update_moments(
+    moment_update: MomentUpdate,
     buffer: &mut BufferState,
     weights: &ParamBuffer,
     parts: &mut Tensor,
@@ -207,13 +208,15 @@ fn gather(
             let lists =
                 [first, second, sums].map(|list| bytemuck::cast_slice_mut(list.bytes_mut()));
             let fixed = fixed.map(|list| bytemuck::cast_slice(list.bytes()));
-            let [progress, length] = cpu::gather(gathering, lists, fixed);
+            let [progress, length] = cpu::update_moments(moment_update, lists, fixed);
             parts.update(|parts| {
                 parts[0] += progress as f32;
                 parts[PARTIAL_SUMS] += length as f32;
             });
         }
-        Engine::Gpu(card) => gpu::gather(card, gathering, [first, second, sums], fixed, parts),
+        Engine::Gpu(card) => {
+            gpu::update_moments(card, moment_update, [first, second, sums], fixed, parts)
+        }
         Engine::Idle => {}
     }
 }

@@ -9,8 +9,8 @@ mod steps;
 
 use cubecl::prelude::*;
 
-use self::backward::differentiate_flash;
-use self::forward::attend_flash;
+use self::backward::attention_backward_flash;
+use self::forward::attention_forward_flash;
 use super::problem::Side;
 use super::{Gradient, Launcher, sides};
 use crate::Tensor;
@@ -78,12 +78,12 @@ pub fn fits(card: &Card, head_size: usize) -> bool {
     4 * 16 * Shape::forward(head_size).tile_lines() <= card.shared_bytes()
 }
 
-pub(super) fn forward(launcher: &Launcher, out: &Tensor, log_sums: &Tensor) {
+pub(super) fn forward(launcher: &Launcher, out: &Tensor, logsumexp: &Tensor) {
     let (attention, shape) = (launcher.attention, Shape::forward(launcher.sizes.head_size));
     for (client, count, problem) in launcher.launches(true, shape.tokens(), 1) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {
-            attend_flash::launch_unchecked(
+            attention_forward_flash::launch_unchecked(
                 client,
                 count,
                 shape.dim(),
@@ -92,7 +92,7 @@ pub(super) fn forward(launcher: &Launcher, out: &Tensor, log_sums: &Tensor) {
                 attention.v.arg(),
                 launcher.bias(),
                 out.arg(),
-                log_sums.arg(),
+                logsumexp.arg(),
                 problem,
                 shape,
                 out.dtype().elem(),
@@ -107,24 +107,24 @@ pub(super) fn backward(launcher: &Launcher, gradient: &Gradient) {
         let shape = Shape::backward(head_size, side);
         for (client, count, problem) in launcher.launches(side == Side::Queries, shape.tokens(), 1)
         {
-            let [own, own_second, others, others_second, of_own, of_values] =
+            let [outer, outer_second, inner, inner_second, outer_grad, value_grad] =
                 gradient.buffers(launcher.attention, side);
             // SAFETY: as in `forward`.
             unsafe {
-                differentiate_flash::launch_unchecked(
+                attention_backward_flash::launch_unchecked(
                     client,
                     count,
                     shape.dim(),
-                    own,
-                    own_second,
-                    others,
-                    others_second,
-                    gradient.attended.out.arg(),
-                    gradient.attended.log_sums.arg(),
+                    outer,
+                    outer_second,
+                    inner,
+                    inner_second,
+                    gradient.output.out.arg(),
+                    gradient.output.logsumexp.arg(),
                     launcher.bias(),
-                    gradient.summaries.arg(),
-                    of_own,
-                    of_values,
+                    gradient.row_stats.arg(),
+                    outer_grad,
+                    value_grad,
                     problem,
                     side,
                     shape,

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{Shape, TILE};
 use crate::attention::MASKED;
-use crate::attention::gpu::problem::{Place, Problem, adjust};
+use crate::attention::gpu::problem::{Place, Problem, bias_and_mask};
 use crate::gpu::mma::{
     LANES, Layout, Line, Pair, Sums, block, bytes, commit, copy_line, lane, pair_at,
 };
@@ -12,7 +12,7 @@ use crate::gpu::stage::{Order, View};
 
 /// The token in one of this lane's rows, of which it has two in each of its plane's blocks.
 #[cube]
-pub fn own_token(place: &Place, row: usize, #[comptime] shape: Shape) -> usize {
+pub fn outer_token(place: &Place, row: usize, #[comptime] shape: Shape) -> usize {
     let plane = UNIT_POS as usize / LANES;
     place.first_token + plane * comptime!(16 * shape.down) + 8 * row + lane() / 4
 }
@@ -20,12 +20,12 @@ pub fn own_token(place: &Place, row: usize, #[comptime] shape: Shape) -> usize {
 /// The plane's tokens as left factors, block by block and piece by piece. Those past the end
 /// repeat the last.
 #[cube]
-pub fn load_own<T: Float>(
+pub fn load_outer<T: Float>(
     source: &[Pair<T>],
     place: &Place,
     #[comptime] shape: Shape,
 ) -> Sequence<Array<Pair<T>>> {
-    let (view, pieces) = (place.own, comptime!(shape.pieces()));
+    let (view, pieces) = (place.outer, comptime!(shape.pieces()));
     let mut blocks = Sequence::new();
     #[unroll]
     for index in 0..comptime!(shape.down * pieces) {
@@ -33,7 +33,7 @@ pub fn load_own<T: Float>(
         #[unroll]
         for quarter in 0..4usize {
             let token =
-                min(own_token(place, index / pieces * 2 + quarter % 2, shape), view.rows - 1);
+                min(outer_token(place, index / pieces * 2 + quarter % 2, shape), view.rows - 1);
             let (_, channel) = pair_at(quarter);
             if comptime!(index % pieces * 16 + quarter / 2 * 8 < shape.head_size) {
                 let start = (view.offset + token * view.pitch + channel) / 2;
@@ -91,23 +91,27 @@ fn layout(shape: Shape, order: Order) -> Layout {
 
 /// The dot products of the plane's tokens with those that are staged at the address `base`.
 #[cube]
-pub fn dot<T: Float>(own: &Sequence<Array<Pair<T>>>, base: u32, #[comptime] shape: Shape) -> Sums {
+pub fn dot<T: Float>(
+    outer: &Sequence<Array<Pair<T>>>,
+    base: u32,
+    #[comptime] shape: Shape,
+) -> Sums {
     let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
     let mut dots = Sums::new(comptime!(down * across));
     #[unroll]
     for piece in 0..pieces {
         #[unroll]
         for j in 0..across {
-            let others = block::<T>(
+            let inner = block::<T>(
                 base,
                 0usize,
                 16 * j,
                 16 * piece,
-                comptime!(layout(shape, Order::Along)),
+                comptime!(layout(shape, Order::KMajor)),
             );
             #[unroll]
             for i in 0..down {
-                dots.add::<T>(i * across + j, &own[i * pieces + piece], &others);
+                dots.add::<T>(i * across + j, &outer[i * pieces + piece], &inner);
             }
         }
     }
@@ -116,7 +120,12 @@ pub fn dot<T: Float>(own: &Sequence<Array<Pair<T>>>, base: u32, #[comptime] shap
 
 /// Adds `weights` times the tokens that are staged at the address `base` to `result`.
 #[cube]
-pub fn mix<T: Float>(result: &mut Sums, weights: &Sums, base: u32, #[comptime] shape: Shape) {
+pub fn add_weighted<T: Float>(
+    result: &mut Sums,
+    weights: &Sums,
+    base: u32,
+    #[comptime] shape: Shape,
+) {
     let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
     #[unroll]
     for j in 0..across {
@@ -127,16 +136,16 @@ pub fn mix<T: Float>(result: &mut Sums, weights: &Sums, base: u32, #[comptime] s
         }
         #[unroll]
         for piece in 0..pieces {
-            let others = block::<T>(
+            let inner = block::<T>(
                 base,
                 0usize,
                 16 * piece,
                 16 * j,
-                comptime!(layout(shape, Order::Across)),
+                comptime!(layout(shape, Order::MnMajor)),
             );
             #[unroll]
             for i in 0..down {
-                result.add::<T>(i * pieces + piece, &factors[i], &others);
+                result.add::<T>(i * pieces + piece, &factors[i], &inner);
             }
         }
     }
@@ -144,7 +153,7 @@ pub fn mix<T: Float>(result: &mut Sums, weights: &Sums, base: u32, #[comptime] s
 
 /// Biases and masks the dot products with the other tokens from `first` on. They stay unscaled.
 #[cube]
-pub fn adjust_all(
+pub fn bias_and_mask_all(
     dots: &mut Sums,
     bias: &[f32],
     problem: &Problem,
@@ -158,19 +167,22 @@ pub fn adjust_all(
     for index in 0..comptime!(shape.down * across) {
         #[unroll]
         for quarter in 0..4usize {
-            let own = own_token(place, index / across * 2 + quarter % 2, shape);
+            let outer = outer_token(place, index / across * 2 + quarter % 2, shape);
             let (_, column) = pair_at(quarter);
             let mut pair = dots.get(index, quarter);
             #[unroll]
             for side in 0..2usize {
-                let other = first + column + (index % across * 16 + side);
-                let (query, key) = if owns_queries { (own, other) } else { (other, own) };
+                let inner = first + column + (index % across * 16 + side);
+                let (query, key) = if owns_queries { (outer, inner) } else { (inner, outer) };
                 let dot = pair.extract(side);
                 if comptime!(problem.biased) {
-                    pair.insert(side, adjust(dot, bias, problem, place.head, query, key) * inverse);
+                    pair.insert(
+                        side,
+                        bias_and_mask(dot, bias, problem, place.head, query, key) * inverse,
+                    );
                 } else {
                     // The results of the cube's own tokens past the end are dropped anyway.
-                    let mut is_seen = other < place.others.rows;
+                    let mut is_seen = inner < place.inner.rows;
                     if comptime!(problem.causal) {
                         is_seen = is_seen && key <= query;
                     }
@@ -199,7 +211,7 @@ pub fn write_row<T: Float>(
     place: &Place,
     #[comptime] shape: Shape,
 ) {
-    let (view, token) = (place.own, own_token(place, row, shape));
+    let (view, token) = (place.outer, outer_token(place, row, shape));
     if token < view.rows {
         let start = (view.offset + token * view.pitch) / 2 + lane() % 4;
         #[unroll]

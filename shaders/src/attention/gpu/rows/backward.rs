@@ -15,17 +15,17 @@ use crate::gpu::tile::{Quad, plane_width};
 /// A query's summary is its log sum, and the dot product of its result and that result's gradient.
 /// The queries' launch writes them, and the others read them.
 #[cube(launch_unchecked)]
-pub fn differentiate_rows<T: Float>(
-    own: &[Words],
-    own_second: &[Words],
-    others: &[Words],
-    others_second: &[Words],
-    attended: &[Words],
-    log_sums: &[f32],
+pub fn attention_backward_rows<T: Float>(
+    outer: &[Words],
+    outer_second: &[Words],
+    inner: &[Words],
+    inner_second: &[Words],
+    output: &[Words],
+    logsumexp: &[f32],
     bias: &[f32],
-    summaries: &mut [Pair<f32>],
-    of_own: &mut [Quad<T>],
-    of_values: &mut [Quad<T>],
+    row_stats: &mut [Pair<f32>],
+    outer_grad: &mut [Quad<T>],
+    value_grad: &mut [Quad<T>],
     problem: &Problem,
     #[comptime] side: Side,
     #[comptime] rows: Rows,
@@ -38,27 +38,27 @@ pub fn differentiate_rows<T: Float>(
     let (owns_queries, quads) = comptime!((side == Side::Queries, rows.quads()));
     let place = locate(problem, owns_queries, comptime!(rows.tokens()));
     let mut stage = Stage::<T>::new(rows);
-    let mut own_summary = Pair::<f32>::zeroed();
+    let mut outer_stats = Pair::<f32>::zeroed();
     if owns_queries {
         let query = place.first_token + stage.row;
-        own_summary =
-            summarize::<T>(attended, own_second, log_sums, summaries, &place, query, rows);
+        outer_stats =
+            compute_row_stats::<T>(output, outer_second, logsumexp, row_stats, &place, query, rows);
     }
-    let firsts = stage.own(own, &place);
-    let seconds = if comptime!(side.has_own() && !rows.parks) {
-        stage.own(own_second, &place)
+    let firsts = stage.load_outer(outer, &place);
+    let seconds = if comptime!(side.has_outer_grad() && !rows.parks) {
+        stage.load_outer(outer_second, &place)
     } else {
         Sequence::new()
     };
     if comptime!(rows.parks) {
-        stage.park(own_second, &place);
+        stage.park(outer_second, &place);
     }
-    let (for_own, for_values) = (result(rows), result(rows));
+    let (outer_sums, value_sums) = (result(rows), result(rows));
 
-    for first in range_stepped(0, place.others.rows, TILE) {
-        stage.load(others, others_second, place.others, first, first, 0usize);
+    for first in range_stepped(0, place.inner.rows, TILE) {
+        stage.load(inner, inner_second, place.inner, first, first, 0usize);
         let mut weights = stage.dot(&firsts, 0usize);
-        let mut slopes = if comptime!(side.has_own()) {
+        let mut score_grads = if comptime!(side.has_outer_grad()) {
             stage.dot(&seconds, 1usize)
         } else {
             Array::<Quad<f32>>::new(quads)
@@ -67,50 +67,50 @@ pub fn differentiate_rows<T: Float>(
         #[unroll]
         for quad in 0..quads {
             let mut weight = weights[quad];
-            let mut mean = Quad::<f32>::zeroed();
+            let mut delta = Quad::<f32>::zeroed();
             #[unroll]
             for lane in 0..4usize {
-                let mut summary = own_summary;
+                let mut stats = outer_stats;
                 if !owns_queries {
                     let query = min(first + 4 * (stage.quad + quad) + lane, problem.queries - 1);
-                    summary = summaries[place.head * problem.queries + query];
+                    stats = row_stats[place.head * problem.queries + query];
                 }
-                weight.insert(lane, power(weight.extract(lane) - summary.extract(0usize), rows));
-                mean.insert(lane, summary.extract(1usize));
+                weight.insert(lane, power(weight.extract(lane) - stats.extract(0usize), rows));
+                delta.insert(lane, stats.extract(1usize));
             }
             weights[quad] = weight;
-            if comptime!(side.has_own()) {
-                slopes[quad] = weight * (slopes[quad] - mean);
+            if comptime!(side.has_outer_grad()) {
+                score_grads[quad] = weight * (score_grads[quad] - delta);
             }
         }
-        if comptime!(side.has_values()) {
-            stage.mix(&for_values, &weights, 1usize);
+        if comptime!(side.has_value_grad()) {
+            stage.add_weighted(&value_sums, &weights, 1usize);
         }
-        if comptime!(side.has_own()) {
-            stage.mix(&for_own, &slopes, 0usize);
+        if comptime!(side.has_outer_grad()) {
+            stage.add_weighted(&outer_sums, &score_grads, 0usize);
         }
     }
 
-    if comptime!(side.has_own()) {
-        stage.write(of_own, &for_own, problem.scale, &place);
+    if comptime!(side.has_outer_grad()) {
+        stage.write(outer_grad, &outer_sums, problem.scale, &place);
     }
-    if comptime!(side.has_values()) {
-        stage.write(of_values, &for_values, 1.0f32, &place);
+    if comptime!(side.has_value_grad()) {
+        stage.write(value_grad, &value_sums, 1.0f32, &place);
     }
 }
 
 /// Writes and returns the summary of this lane's query.
 #[cube]
-fn summarize<T: Float>(
+fn compute_row_stats<T: Float>(
     results: &[Words],
     grads: &[Words],
-    log_sums: &[f32],
-    summaries: &mut [Pair<f32>],
+    logsumexp: &[f32],
+    row_stats: &mut [Pair<f32>],
     place: &Place,
     query: usize,
     #[comptime] rows: Rows,
 ) -> Pair<f32> {
-    let (view, sharers) = (place.own, comptime!(rows.sharers()));
+    let (view, sharers) = (place.outer, comptime!(rows.sharers()));
     let mut products = Quad::<f32>::zeroed();
     for line in range_stepped(UNIT_POS as usize % sharers, comptime!(rows.head_size / 8), sharers) {
         let result = read_line(results, view, query, line, true);
@@ -126,11 +126,11 @@ fn summarize<T: Float>(
         + products.extract(2usize)
         + products.extract(3usize);
     let at = place.head * view.rows + min(query, view.rows - 1);
-    let mut summary = Pair::<f32>::zeroed();
-    summary.insert(0usize, log_sums[at]);
-    summary.insert(1usize, row_sum(share, rows));
+    let mut stats = Pair::<f32>::zeroed();
+    stats.insert(0usize, logsumexp[at]);
+    stats.insert(1usize, row_sum(share, rows));
     if query < view.rows && (UNIT_POS as usize).is_multiple_of(sharers) {
-        summaries[at] = summary;
+        row_stats[at] = stats;
     }
-    summary
+    stats
 }

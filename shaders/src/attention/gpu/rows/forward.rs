@@ -10,13 +10,13 @@ use crate::gpu::stage::Words;
 use crate::gpu::tile::{Quad, plane_width};
 
 #[cube(launch_unchecked)]
-pub fn attend_rows<T: Float>(
+pub fn attention_forward_rows<T: Float>(
     q: &[Words],
     k: &[Words],
     v: &[Words],
     bias: &[f32],
     out: &mut [Quad<T>],
-    log_sums: &mut [f32],
+    logsumexp: &mut [f32],
     problem: &Problem,
     #[comptime] rows: Rows,
     #[define(T)] _type: ElemType,
@@ -28,32 +28,32 @@ pub fn attend_rows<T: Float>(
     let place = locate(problem, true, comptime!(rows.tokens()));
     let quads = comptime!(rows.quads());
     let mut stage = Stage::<T>::new(rows);
-    let queries = stage.own(q, &place);
+    let queries = stage.load_outer(q, &place);
     let mut sums = result(rows);
     // The row's reference, which is a score near its greatest, and this lane's share of its sum.
-    let mut top = FLOOR.runtime();
+    let mut row_max = FLOOR.runtime();
     let mut total = 0.0f32;
 
     for first in range_stepped(0, problem.keys, TILE) {
-        stage.load(k, v, place.others, first, first, 0usize);
+        stage.load(k, v, place.inner, first, first, 0usize);
         let mut scores = stage.dot(&queries, 0usize);
         stage.score(&mut scores, bias, problem, &place, first, true);
-        let mut peak = top;
+        let mut peak = row_max;
         #[unroll]
         for cell in 0..4 * quads {
             peak = max(peak, scores[cell / 4].extract(cell % 4));
         }
         // Lavapipe takes a plane's barrier for the cube's, so there all planes go the same way.
-        if plane_any(peak > top + HEADROOM) || comptime!(rows.is_emulated) {
+        if plane_any(peak > row_max + HEADROOM) || comptime!(rows.is_emulated) {
             #[unroll]
             for bit in 0..comptime!(rows.sharers().ilog2()) {
                 peak = max(peak, plane_shuffle_xor(peak, 1u32 << bit));
             }
-            let fade = power(top - peak, rows);
-            top = peak;
-            total *= fade;
+            let correction = power(row_max - peak, rows);
+            row_max = peak;
+            total *= correction;
             if first > 0 {
-                stage.rescale(&mut sums, fade);
+                stage.rescale(&mut sums, correction);
             }
         }
         #[unroll]
@@ -61,12 +61,12 @@ pub fn attend_rows<T: Float>(
             let mut weights = scores[quad];
             #[unroll]
             for lane in 0..4usize {
-                weights.insert(lane, power(weights.extract(lane) - top, rows));
+                weights.insert(lane, power(weights.extract(lane) - row_max, rows));
                 total += weights.extract(lane);
             }
             scores[quad] = weights;
         }
-        stage.mix(&sums, &scores, 1usize);
+        stage.add_weighted(&sums, &scores, 1usize);
     }
 
     let total = row_sum(total, rows);
@@ -74,6 +74,6 @@ pub fn attend_rows<T: Float>(
     stage.write(out, &sums, 1.0 / total, &place);
     let query = place.first_token + stage.row;
     if query < problem.queries && stage.quad == 0 {
-        log_sums[place.head * problem.queries + query] = top + total.ln();
+        logsumexp[place.head * problem.queries + query] = row_max + total.ln();
     }
 }

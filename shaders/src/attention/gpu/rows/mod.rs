@@ -9,8 +9,8 @@ mod steps;
 
 use cubecl::prelude::*;
 
-use self::backward::differentiate_rows;
-use self::forward::attend_rows;
+use self::backward::attention_backward_rows;
+use self::forward::attention_forward_rows;
 use super::problem::Side;
 use super::{Gradient, Launcher, sides};
 use crate::Tensor;
@@ -104,12 +104,12 @@ impl Rows {
     }
 }
 
-pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &Tensor) {
+pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, logsumexp: &Tensor) {
     let (attention, rows) = (launcher.attention, Rows { parks: false, ..rows });
     for (client, count, problem) in launcher.launches(true, rows.tokens(), 1) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {
-            attend_rows::launch_unchecked(
+            attention_forward_rows::launch_unchecked(
                 client,
                 count,
                 rows.dim(),
@@ -118,7 +118,7 @@ pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &
                 attention.v.arg(),
                 launcher.bias(),
                 out.arg(),
-                log_sums.arg(),
+                logsumexp.arg(),
                 problem,
                 rows,
                 out.dtype().elem(),
@@ -129,26 +129,26 @@ pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, log_sums: &
 
 pub(super) fn backward(launcher: &Launcher, rows: Rows, gradient: &Gradient) {
     for &side in sides(rows.head_size > 80) {
-        let rows = Rows { parks: rows.parks && side.has_own(), ..rows };
+        let rows = Rows { parks: rows.parks && side.has_outer_grad(), ..rows };
         for (client, count, problem) in launcher.launches(side == Side::Queries, rows.tokens(), 1) {
-            let [own, own_second, others, others_second, of_own, of_values] =
+            let [outer, outer_second, inner, inner_second, outer_grad, value_grad] =
                 gradient.buffers(launcher.attention, side);
             // SAFETY: as in `forward`.
             unsafe {
-                differentiate_rows::launch_unchecked(
+                attention_backward_rows::launch_unchecked(
                     client,
                     count,
                     rows.dim(),
-                    own,
-                    own_second,
-                    others,
-                    others_second,
-                    gradient.attended.out.arg(),
-                    gradient.attended.log_sums.arg(),
+                    outer,
+                    outer_second,
+                    inner,
+                    inner_second,
+                    gradient.output.out.arg(),
+                    gradient.output.logsumexp.arg(),
                     launcher.bias(),
-                    gradient.summaries.arg(),
-                    of_own,
-                    of_values,
+                    gradient.row_stats.arg(),
+                    outer_grad,
+                    value_grad,
                     problem,
                     side,
                     rows,

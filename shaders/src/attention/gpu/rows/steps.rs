@@ -6,10 +6,10 @@ use cubecl::cmma::{Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 
 use super::{PLANES, Rows, SCORES_PITCH, TILE, WEIGHTS_PITCH};
-use crate::attention::gpu::problem::{Place, Problem, adjust, needs_adjusting};
+use crate::attention::gpu::problem::{Place, Problem, bias_and_mask, needs_masking};
 use crate::gpu::mma::exp2;
 use crate::gpu::stage::{View, Words, quad_of};
-use crate::gpu::tile::{Quad, turns};
+use crate::gpu::tile::{Quad, loop_count};
 
 /// A cube's shared memory, and this lane's place in it.
 #[derive(CubeType)]
@@ -51,7 +51,7 @@ impl<T: Float> Stage<T> {
         second: &[Words],
         view: View,
         first: usize,
-        other: usize,
+        first_of_second: usize,
         #[comptime] slot: usize,
     ) {
         let rows = comptime!(self.rows);
@@ -64,7 +64,7 @@ impl<T: Float> Stage<T> {
             let (row, line) = (index / lines, index % lines);
             let is_there = row < TILE && line < comptime!(rows.head_size / 8);
             fetched[2 * round] = read_line(source, view, first + row, line, is_there);
-            fetched[2 * round + 1] = read_line(second, view, other + row, line, is_there);
+            fetched[2 * round + 1] = read_line(second, view, first_of_second + row, line, is_there);
         }
         sync_cube();
         #[unroll]
@@ -84,8 +84,8 @@ impl<T: Float> Stage<T> {
     }
 
     /// The plane's own tokens as left factors, row by row. Every unit must call this.
-    pub fn own(&mut self, source: &[Words], place: &Place) -> Sequence<Matrix<Quad<T>>> {
-        self.load(source, source, place.own, place.first_token, place.first_token + TILE, 0usize);
+    pub fn load_outer(&mut self, source: &[Words], place: &Place) -> Sequence<Matrix<Quad<T>>> {
+        self.load(source, source, place.outer, place.first_token, place.first_token + TILE, 0usize);
         let rows = comptime!(self.rows);
         let pieces = comptime!(rows.channels() / rows.units.k);
         let mut fragments = Sequence::new();
@@ -99,7 +99,7 @@ impl<T: Float> Stage<T> {
     /// Leaves the cube's own tokens in shared memory, for [`Self::dot`] to take as the second
     /// tensor's. Every unit must call this.
     pub fn park(&mut self, source: &[Words], place: &Place) {
-        self.load(source, source, place.own, place.first_token, place.first_token + TILE, 2usize);
+        self.load(source, source, place.outer, place.first_token, place.first_token + TILE, 2usize);
     }
 
     /// A fragment of the plane's own tokens, which are staged from `slot` on.
@@ -114,17 +114,17 @@ impl<T: Float> Stage<T> {
     /// This lane's dot products of its own token with those of the first or the second tensor.
     pub fn dot(
         &mut self,
-        own: &Sequence<Matrix<Quad<T>>>,
+        outer: &Sequence<Matrix<Quad<T>>>,
         #[comptime] which: usize,
     ) -> Array<Quad<f32>> {
         let (rows, units) = comptime!((self.rows, self.rows.units));
         let (pieces, pitch) = comptime!((rows.channels() / units.k, rows.pitch()));
-        for j in 0..turns(comptime!(TILE / units.n), comptime!(rows.rolled)) {
+        for j in 0..loop_count(comptime!(TILE / units.n), comptime!(rows.rolled)) {
             let (dots, column) = (zeros(comptime!(rows.down()), rows), j * comptime!(units.n));
             #[unroll]
             for piece in 0..pieces {
                 let start = (which * TILE + column) * pitch + piece * comptime!(units.k / 4);
-                let others = factor::<T>(
+                let inner = factor::<T>(
                     &self.tokens,
                     start,
                     pitch,
@@ -135,9 +135,9 @@ impl<T: Float> Stage<T> {
                 #[unroll]
                 for i in 0..comptime!(rows.down()) {
                     if comptime!(which == 1 && rows.parks) {
-                        cmma::execute(&self.left(2usize, i, piece), &others, &dots[i], &dots[i]);
+                        cmma::execute(&self.left(2usize, i, piece), &inner, &dots[i], &dots[i]);
                     } else {
-                        cmma::execute(&own[i * pieces + piece], &others, &dots[i], &dots[i]);
+                        cmma::execute(&outer[i * pieces + piece], &inner, &dots[i], &dots[i]);
                     }
                 }
             }
@@ -150,7 +150,7 @@ impl<T: Float> Stage<T> {
     }
 
     /// Adds the lanes' `weights` times the tokens of the first or the second tensor to `result`.
-    pub fn mix(
+    pub fn add_weighted(
         &mut self,
         result: &Sequence<Matrix<f32>>,
         weights: &Array<Quad<f32>>,
@@ -164,7 +164,7 @@ impl<T: Float> Stage<T> {
                 Vector::cast_from(weights[quad]);
         }
         sync_plane();
-        for piece in 0..turns(comptime!(TILE / units.k), comptime!(rows.rolled)) {
+        for piece in 0..loop_count(comptime!(TILE / units.k), comptime!(rows.rolled)) {
             let token = piece * comptime!(units.k);
             let mut lefts = Sequence::<Matrix<Quad<T>>>::new();
             #[unroll]
@@ -182,7 +182,7 @@ impl<T: Float> Stage<T> {
             #[unroll]
             for j in 0..across {
                 let start = (which * TILE + token) * pitch + j * comptime!(units.n / 4);
-                let others = factor::<T>(
+                let inner = factor::<T>(
                     &self.tokens,
                     start,
                     pitch,
@@ -193,7 +193,7 @@ impl<T: Float> Stage<T> {
                 #[unroll]
                 for i in 0..comptime!(rows.down()) {
                     let sum = &result[i * across + j];
-                    cmma::execute(&lefts[i], &others, sum, sum);
+                    cmma::execute(&lefts[i], &inner, sum, sum);
                 }
             }
         }
@@ -238,7 +238,7 @@ impl<T: Float> Stage<T> {
         factor: f32,
         place: &Place,
     ) {
-        let (rows, view, token) = (comptime!(self.rows), place.own, place.first_token + self.row);
+        let (rows, view, token) = (comptime!(self.rows), place.outer, place.first_token + self.row);
         #[unroll]
         for chunk in 0..comptime!(rows.head_size.div_ceil(TILE)) {
             let values = self.drain(result, chunk);
@@ -264,18 +264,18 @@ impl<T: Float> Stage<T> {
         #[comptime] owns_queries: bool,
     ) {
         let quads = comptime!(self.rows.quads());
-        if needs_adjusting(problem, place, first + TILE) {
+        if needs_masking(problem, place, first + TILE) {
             #[unroll]
             for quad in 0..quads {
                 let mut scores = dots[quad];
                 #[unroll]
                 for lane in 0..4usize {
-                    let (own, other) =
+                    let (outer, inner) =
                         (place.first_token + self.row, first + 4 * (self.quad + quad) + lane);
-                    let (query, key) = if owns_queries { (own, other) } else { (other, own) };
+                    let (query, key) = if owns_queries { (outer, inner) } else { (inner, outer) };
                     scores.insert(
                         lane,
-                        adjust(scores.extract(lane), bias, problem, place.head, query, key),
+                        bias_and_mask(scores.extract(lane), bias, problem, place.head, query, key),
                     );
                 }
                 dots[quad] = scores;

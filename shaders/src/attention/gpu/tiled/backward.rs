@@ -2,51 +2,51 @@
 
 use cubecl::prelude::*;
 
-use super::steps::{Dot, Mix, locate, weight, write_row};
-use super::{OWN, TOKENS, Tiles};
-use crate::attention::gpu::problem::{Problem, adjust, head_view};
+use super::steps::{Dot, WeightedSum, locate, weight, write_row};
+use super::{CELLS, TOKENS, Tiles};
+use crate::attention::gpu::problem::{Problem, bias_and_mask, head_view};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
 
 /// Pairs each query's log sum with the dot product of its result and that result's gradient.
 /// A copy of the bias goes before them, as WebGPU has no ninth buffer for it in the next kernel.
 #[cube(launch)]
-pub fn summarize<T: Float>(
+pub fn compute_row_stats<T: Float>(
     out: &[T],
     grad: &[T],
-    log_sums: &[f32],
+    logsumexp: &[f32],
     bias: &[f32],
-    summaries: &mut [f32],
+    row_stats: &mut [f32],
     problem: &Problem,
     #[define(T)] _type: ElemType,
 ) {
     if ABSOLUTE_POS < problem.bias_len {
-        summaries[ABSOLUTE_POS] = bias[ABSOLUTE_POS];
+        row_stats[ABSOLUTE_POS] = bias[ABSOLUTE_POS];
     }
-    if ABSOLUTE_POS < log_sums.len() {
+    if ABSOLUTE_POS < logsumexp.len() {
         let view = head_view(problem, ABSOLUTE_POS / problem.queries, problem.queries);
         let start = view.offset + ABSOLUTE_POS % problem.queries * view.pitch;
-        let mut mean = 0.0f32;
+        let mut delta = 0.0f32;
         for channel in start..start + problem.head_size {
-            mean += f32::cast_from(out[channel]) * f32::cast_from(grad[channel]);
+            delta += f32::cast_from(out[channel]) * f32::cast_from(grad[channel]);
         }
-        let summary = problem.bias_len + 2 * ABSOLUTE_POS;
-        summaries[summary] = log_sums[ABSOLUTE_POS];
-        summaries[summary + 1] = mean;
+        let stats = problem.bias_len + 2 * ABSOLUTE_POS;
+        row_stats[stats] = logsumexp[ABSOLUTE_POS];
+        row_stats[stats + 1] = delta;
     }
 }
 
 /// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
 /// their values. Or it is the other way round, its tiles of scores are transposed, and it also
-/// writes `of_values`.
+/// writes `value_grad`.
 #[cube(launch_unchecked)]
-pub fn differentiate_tiles<T: Float, N: Size, S: Float>(
-    own: &[Vector<T, N>],
-    own_second: &[Vector<T, N>],
-    others: &[Vector<T, N>],
-    others_second: &[Vector<T, N>],
-    summaries: &[f32],
-    of_own: &mut [T],
-    of_values: &mut [T],
+pub fn attention_backward_tiled<T: Float, N: Size, S: Float>(
+    outer: &[Vector<T, N>],
+    outer_second: &[Vector<T, N>],
+    inner: &[Vector<T, N>],
+    inner_second: &[Vector<T, N>],
+    row_stats: &[f32],
+    outer_grad: &mut [T],
+    value_grad: &mut [T],
     problem: &Problem,
     #[comptime] owns_queries: bool,
     #[comptime] tiles: Tiles,
@@ -58,35 +58,36 @@ pub fn differentiate_tiles<T: Float, N: Size, S: Float>(
         locate(problem, problem.keys, problem.queries, tiles)
     };
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
-    let mut for_own = Sum::new(comptime!(tiles.result));
-    let mut for_values = Sum::new(comptime!(tiles.result));
-    let mut dot = Dot::<T>::new::<N>(own, others, &place, tiles);
-    let mut second_dot = Dot::<T>::new::<N>(own_second, others_second, &place, tiles);
-    let mut mix = Mix::<T>::new::<N>(others, &place, tiles);
-    let mut second_mix = Mix::<T>::new::<N>(others_second, &place, tiles);
+    let mut outer_sums = Sum::new(comptime!(tiles.result));
+    let mut value_sums = Sum::new(comptime!(tiles.result));
+    let mut dot = Dot::<T>::new::<N>(outer, inner, &place, tiles);
+    let mut second_dot = Dot::<T>::new::<N>(outer_second, inner_second, &place, tiles);
+    let mut weighted = WeightedSum::<T>::new::<N>(inner, &place, tiles);
+    let mut second_weighted = WeightedSum::<T>::new::<N>(inner_second, &place, tiles);
 
-    for first in range_stepped(0, place.others.rows, TOKENS) {
-        let mut weights = dot.next::<N, S>(own, others, &place, first, &mut stage);
-        let mut slopes =
-            second_dot.next::<N, S>(own_second, others_second, &place, first, &mut stage);
+    for first in range_stepped(0, place.inner.rows, TOKENS) {
+        let mut weights = dot.next::<N, S>(outer, inner, &place, first, &mut stage);
+        let mut score_grads =
+            second_dot.next::<N, S>(outer_second, inner_second, &place, first, &mut stage);
         #[unroll]
-        for cell in 0..OWN * OWN {
-            let row = place.first_token + cell_row(cell / OWN);
-            let column = first + cell_column(cell % OWN);
+        for cell in 0..CELLS * CELLS {
+            let row = place.first_token + cell_row(cell / CELLS);
+            let column = first + cell_column(cell % CELLS);
             let (query, key) = if owns_queries { (row, column) } else { (column, row) };
-            let summary = problem.bias_len
+            let stats = problem.bias_len
                 + 2 * (place.head * problem.queries + min(query, problem.queries - 1));
-            let score = adjust(weights.cells[cell], summaries, problem, place.head, query, key);
-            weights.cells[cell] = weight(score, summaries[summary]);
-            slopes.cells[cell] =
-                weights.cells[cell] * (slopes.cells[cell] - summaries[summary + 1]);
+            let score =
+                bias_and_mask(weights.cells[cell], row_stats, problem, place.head, query, key);
+            weights.cells[cell] = weight(score, row_stats[stats]);
+            score_grads.cells[cell] =
+                weights.cells[cell] * (score_grads.cells[cell] - row_stats[stats + 1]);
         }
-        mix.next::<N, S>(&mut for_own, &slopes, others, &place, first, &mut stage);
+        weighted.next::<N, S>(&mut outer_sums, &score_grads, inner, &place, first, &mut stage);
         if !owns_queries {
-            second_mix.next::<N, S>(
-                &mut for_values,
+            second_weighted.next::<N, S>(
+                &mut value_sums,
                 &weights,
-                others_second,
+                inner_second,
                 &place,
                 first,
                 &mut stage,
@@ -95,16 +96,16 @@ pub fn differentiate_tiles<T: Float, N: Size, S: Float>(
     }
 
     let columns = comptime!(tiles.result.cells().1);
-    for_own.finish(&mut stage);
+    outer_sums.finish(&mut stage);
     #[unroll]
-    for i in 0..OWN {
-        write_row::<T>(of_own, &for_own, i, problem.scale, &place, columns);
+    for i in 0..CELLS {
+        write_row::<T>(outer_grad, &outer_sums, i, problem.scale, &place, columns);
     }
     if !owns_queries {
-        for_values.finish(&mut stage);
+        value_sums.finish(&mut stage);
         #[unroll]
-        for i in 0..OWN {
-            write_row::<T>(of_values, &for_values, i, 1.0f32, &place, columns);
+        for i in 0..CELLS {
+            write_row::<T>(value_grad, &value_sums, i, 1.0f32, &place, columns);
         }
     }
 }

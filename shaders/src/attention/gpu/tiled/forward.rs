@@ -2,21 +2,21 @@
 
 use cubecl::prelude::*;
 
-use super::steps::{Dot, Mix, locate, weight, write_row};
-use super::{OWN, TOKENS, Tiles};
+use super::steps::{Dot, WeightedSum, locate, weight, write_row};
+use super::{CELLS, TOKENS, Tiles};
 use crate::attention::MASKED;
 use crate::attention::gpu::HEADROOM;
-use crate::attention::gpu::problem::{Problem, adjust};
-use crate::gpu::tile::{SIDE, Stage, Sum, cell_column, cell_row, turns};
+use crate::attention::gpu::problem::{Problem, bias_and_mask};
+use crate::gpu::tile::{SIDE, Stage, Sum, cell_column, cell_row, loop_count};
 
 #[cube(launch_unchecked)]
-pub fn attend<T: Float, N: Size, S: Float>(
+pub fn attention_forward_tiled<T: Float, N: Size, S: Float>(
     q: &[Vector<T, N>],
     k: &[Vector<T, N>],
     v: &[Vector<T, N>],
     bias: &[f32],
     out: &mut [T],
-    log_sums: &mut [f32],
+    logsumexp: &mut [f32],
     problem: &Problem,
     #[comptime] tiles: Tiles,
     #[define(T, S)] _types: [ElemType; 2],
@@ -26,18 +26,18 @@ pub fn attend<T: Float, N: Size, S: Float>(
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
     let mut result = Sum::new(comptime!(tiles.result));
     let mut dot = Dot::<T>::new::<N>(q, k, &place, tiles);
-    let mut mix = Mix::<T>::new::<N>(v, &place, tiles);
+    let mut weighted = WeightedSum::<T>::new::<N>(v, &place, tiles);
     // The end of the latest tile in which a score passed its headroom.
     let mut passed = Shared::<[u32]>::new_slice(1usize);
     if UNIT_POS == 0 {
         passed[0] = 0;
     }
     // Each row's reference, which is a score near its greatest, and this unit's share of its sum.
-    let mut tops = Array::<f32>::new(OWN);
-    let mut sums = Array::<f32>::new(OWN);
+    let mut row_maxes = Array::<f32>::new(CELLS);
+    let mut sums = Array::<f32>::new(CELLS);
     #[unroll]
-    for i in 0..OWN {
-        tops[i] = MASKED;
+    for i in 0..CELLS {
+        row_maxes[i] = MASKED;
         sums[i] = 0.0;
     }
 
@@ -45,72 +45,78 @@ pub fn attend<T: Float, N: Size, S: Float>(
         let mut scores = dot.next::<N, S>(q, k, &place, first_key, &mut stage);
         let mark = (first_key + TOKENS) as u32;
         #[unroll]
-        for i in 0..OWN {
-            let mut top = tops[i];
+        for i in 0..CELLS {
+            let mut row_max = row_maxes[i];
             #[unroll]
-            for j in 0..OWN {
+            for j in 0..CELLS {
                 let (query, key) = (place.first_token + cell_row(i), first_key + cell_column(j));
-                let score =
-                    adjust(scores.cells[i * OWN + j], bias, problem, place.head, query, key);
-                scores.cells[i * OWN + j] = score;
-                top = max(top, score);
+                let score = bias_and_mask(
+                    scores.cells[i * CELLS + j],
+                    bias,
+                    problem,
+                    place.head,
+                    query,
+                    key,
+                );
+                scores.cells[i * CELLS + j] = score;
+                row_max = max(row_max, score);
             }
-            if top > tops[i] + HEADROOM {
+            if row_max > row_maxes[i] + HEADROOM {
                 passed[0] = mark;
             }
         }
         if workgroup_uniform_load(&passed[0]) == mark {
             result.finish(&mut stage);
             #[unroll]
-            for i in 0..OWN {
-                let mut top = tops[i];
+            for i in 0..CELLS {
+                let mut row_max = row_maxes[i];
                 #[unroll]
-                for j in 0..OWN {
-                    top = max(top, scores.cells[i * OWN + j]);
+                for j in 0..CELLS {
+                    row_max = max(row_max, scores.cells[i * CELLS + j]);
                 }
-                stage.scratch[cell_row(i) * SIDE + cell_column(0)] = top;
+                stage.scratch[cell_row(i) * SIDE + cell_column(0)] = row_max;
             }
             sync_cube();
             #[unroll]
-            for i in 0..OWN {
-                let mut top = tops[i];
-                for unit in 0..turns(SIDE, comptime!(tiles.result.rolled)) {
-                    top = max(top, stage.scratch[cell_row(i) * SIDE + unit]);
+            for i in 0..CELLS {
+                let mut row_max = row_maxes[i];
+                for unit in 0..loop_count(SIDE, comptime!(tiles.result.rolled)) {
+                    row_max = max(row_max, stage.scratch[cell_row(i) * SIDE + unit]);
                 }
-                let fade = (tops[i] - top).exp();
-                tops[i] = top;
-                sums[i] *= fade;
+                let correction = (row_maxes[i] - row_max).exp();
+                row_maxes[i] = row_max;
+                sums[i] *= correction;
                 #[unroll]
                 for j in 0..columns {
-                    result.cells[i * columns + j] *= fade;
+                    result.cells[i * columns + j] *= correction;
                 }
             }
         }
         #[unroll]
-        for cell in 0..OWN * OWN {
-            scores.cells[cell] = weight(scores.cells[cell], tops[cell / OWN]);
-            sums[cell / OWN] += scores.cells[cell];
+        for cell in 0..CELLS * CELLS {
+            scores.cells[cell] = weight(scores.cells[cell], row_maxes[cell / CELLS]);
+            sums[cell / CELLS] += scores.cells[cell];
         }
-        mix.next::<N, S>(&mut result, &scores, v, &place, first_key, &mut stage);
+        weighted.next::<N, S>(&mut result, &scores, v, &place, first_key, &mut stage);
     }
 
     result.finish(&mut stage);
     #[unroll]
-    for i in 0..OWN {
+    for i in 0..CELLS {
         stage.scratch[cell_row(i) * SIDE + cell_column(0)] = sums[i];
     }
     sync_cube();
     #[unroll]
-    for i in 0..OWN {
+    for i in 0..CELLS {
         let mut sum = 0.0f32;
-        for unit in 0..turns(SIDE, comptime!(tiles.result.rolled)) {
+        for unit in 0..loop_count(SIDE, comptime!(tiles.result.rolled)) {
             sum += stage.scratch[cell_row(i) * SIDE + unit];
         }
         let sum = select(sum == 0.0, 1.0f32, sum);
         write_row::<T>(out, &result, i, 1.0 / sum, &place, columns);
         let query = place.first_token + cell_row(i);
         if query < problem.queries && place.first_channel + cell_column(0) == 0 {
-            log_sums[place.head * problem.queries + query] = tops[i] + sum.ln();
+            logsumexp[place.head * problem.queries + query] = row_maxes[i] + sum.ln();
         }
     }
 }

@@ -8,18 +8,18 @@ mod steps;
 use cubecl::client::Client;
 use cubecl::prelude::*;
 
-use self::backward::{differentiate_tiles, summarize};
-use self::forward::attend;
+use self::backward::{attention_backward_tiled, compute_row_stats};
+use self::forward::attention_forward_tiled;
 use super::problem::{ProblemLaunch, Side};
 use super::{Gradient, Launcher};
 use crate::gpu::tile::{SIDE, Tile, UNITS, Units};
-use crate::gpu::{Card, FastPath, spread, stage};
+use crate::gpu::{Card, FastPath, elementwise_grid, stage};
 use crate::{DType, Tensor};
 
 /// Tokens along each side of a tile of scores.
 const TOKENS: usize = 64;
 /// The rows, and the columns, of scores that each unit owns.
-const OWN: usize = TOKENS / SIDE;
+const CELLS: usize = TOKENS / SIDE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiles {
@@ -81,12 +81,12 @@ impl Tiles {
     }
 }
 
-pub(super) fn forward(launcher: &Launcher, tiles: Tiles, out: &Tensor, log_sums: &Tensor) {
+pub(super) fn forward(launcher: &Launcher, tiles: Tiles, out: &Tensor, logsumexp: &Tensor) {
     let attention = launcher.attention;
     for (client, count, problem) in tiles.launches(launcher, true) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {
-            attend::launch_unchecked(
+            attention_forward_tiled::launch_unchecked(
                 client,
                 count,
                 CubeDim::new_1d(UNITS as u32),
@@ -96,7 +96,7 @@ pub(super) fn forward(launcher: &Launcher, tiles: Tiles, out: &Tensor, log_sums:
                 attention.v.arg(),
                 launcher.bias(),
                 out.arg(),
-                log_sums.arg(),
+                logsumexp.arg(),
                 problem,
                 tiles,
                 tiles.types(out.dtype()),
@@ -106,38 +106,39 @@ pub(super) fn forward(launcher: &Launcher, tiles: Tiles, out: &Tensor, log_sums:
 }
 
 pub(super) fn backward(launcher: &Launcher, tiles: Tiles, gradient: &Gradient) {
-    let Gradient { attended, grad, summaries, .. } = *gradient;
-    let (count, dim) = spread(attended.log_sums.count().max(launcher.attention.bias_len()));
-    summarize::launch(
+    let Gradient { output, grad, row_stats, .. } = *gradient;
+    let (count, dim) =
+        elementwise_grid(output.logsumexp.count().max(launcher.attention.bias_len()));
+    compute_row_stats::launch(
         launcher.card.launch(),
         count,
         dim,
-        attended.out.arg(),
+        output.out.arg(),
         grad.arg(),
-        attended.log_sums.arg(),
+        output.logsumexp.arg(),
         launcher.bias(),
-        summaries.arg(),
+        row_stats.arg(),
         launcher.problem(0),
         grad.dtype().elem(),
     );
     for side in [Side::Queries, Side::KeysAndValues] {
         for (client, count, problem) in tiles.launches(launcher, side == Side::Queries) {
-            let [own, own_second, others, others_second, of_own, of_values] =
+            let [outer, outer_second, inner, inner_second, outer_grad, value_grad] =
                 gradient.buffers(launcher.attention, side);
             // SAFETY: as in `forward`.
             unsafe {
-                differentiate_tiles::launch_unchecked(
+                attention_backward_tiled::launch_unchecked(
                     client,
                     count,
                     CubeDim::new_1d(UNITS as u32),
                     stage::lanes([launcher.sizes.head_size]),
-                    own,
-                    own_second,
-                    others,
-                    others_second,
-                    summaries.arg(),
-                    of_own,
-                    of_values,
+                    outer,
+                    outer_second,
+                    inner,
+                    inner_second,
+                    row_stats.arg(),
+                    outer_grad,
+                    value_grad,
                     problem,
                     side == Side::Queries,
                     tiles,

@@ -2,25 +2,25 @@
 
 use cubecl::prelude::*;
 
-use super::{OWN, TOKENS, Tiles};
+use super::{CELLS, TOKENS, Tiles};
 use crate::attention::MASKED;
 use crate::attention::gpu::problem::{Place, Problem, head_view};
-use crate::gpu::stage::{Feed, Order, View};
-use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, turns};
+use crate::gpu::stage::{Order, TileLoader, View};
+use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, loop_count};
 
 /// Cubes count channels fastest, then tokens, then heads.
 #[cube]
-pub fn locate(problem: &Problem, own: usize, others: usize, #[comptime] tiles: Tiles) -> Place {
+pub fn locate(problem: &Problem, outer: usize, inner: usize, #[comptime] tiles: Tiles) -> Place {
     let cube = problem.first_cube + CUBE_POS_X as usize;
     let channels = comptime!(tiles.result.columns);
-    let (across, down) = (problem.head_size.div_ceil(channels), own.div_ceil(TOKENS));
+    let (across, down) = (problem.head_size.div_ceil(channels), outer.div_ceil(TOKENS));
     let head = cube / across / down;
     Place {
         head,
         first_token: cube / across % down * TOKENS,
         first_channel: cube % across * channels,
-        own: head_view(problem, head, own),
-        others: head_view(problem, head, others),
+        outer: head_view(problem, head, outer),
+        inner: head_view(problem, head, inner),
     }
 }
 
@@ -28,8 +28,8 @@ pub fn locate(problem: &Problem, own: usize, others: usize, #[comptime] tiles: T
 /// needs is always on its way, and a head that fits one step is read only once.
 #[derive(CubeType)]
 pub struct Dot<T: Float> {
-    own: Feed<T>,
-    others: Feed<T>,
+    outer: TileLoader<T>,
+    inner: TileLoader<T>,
     #[cube(comptime)]
     tile: Tile,
 }
@@ -43,11 +43,11 @@ impl<T: Float> Dot<T> {
         #[comptime] tiles: Tiles,
     ) -> Self {
         let tile = comptime!(tiles.scores);
-        let mut own = Feed::<T>::new(TOKENS, Order::Along, tile);
-        let mut others = Feed::<T>::new(TOKENS, Order::Along, tile);
-        own.fetch::<N>(a, place.own, place.first_token, 0usize);
-        others.fetch::<N>(b, place.others, 0usize, 0usize);
-        Dot::<T> { own, others, tile }
+        let mut outer = TileLoader::<T>::new(TOKENS, Order::KMajor, tile);
+        let mut inner = TileLoader::<T>::new(TOKENS, Order::KMajor, tile);
+        outer.fetch::<N>(a, place.outer, place.first_token, 0usize);
+        inner.fetch::<N>(b, place.inner, 0usize, 0usize);
+        Dot::<T> { outer, inner, tile }
     }
 
     pub fn next<N: Size, S: Float>(
@@ -60,15 +60,15 @@ impl<T: Float> Dot<T> {
     ) -> Sum {
         let (tile, deep) = comptime!((self.tile, self.tile.depth));
         let mut sum = Sum::new(tile);
-        for depth in range_stepped(0, place.own.depth, deep) {
-            self.own.store::<S>(&mut stage.a);
-            self.others.store::<S>(&mut stage.b);
-            let is_last = depth + deep >= place.own.depth;
+        for depth in range_stepped(0, place.outer.depth, deep) {
+            self.outer.store::<S>(&mut stage.a);
+            self.inner.store::<S>(&mut stage.b);
+            let is_last = depth + deep >= place.outer.depth;
             let next = select(is_last, 0, depth + deep);
             if next != depth {
-                self.own.fetch::<N>(a, place.own, place.first_token, next);
+                self.outer.fetch::<N>(a, place.outer, place.first_token, next);
             }
-            self.others.fetch::<N>(b, place.others, select(is_last, first + TOKENS, first), next);
+            self.inner.fetch::<N>(b, place.inner, select(is_last, first + TOKENS, first), next);
             sum.add(&*stage);
         }
         sum.finish(stage);
@@ -81,19 +81,19 @@ impl<T: Float> Dot<T> {
 /// A unit's four weights in a row belong to tokens 16 apart. It stages them as one quad, and the
 /// tokens are staged interleaved to match, which a sum does not mind.
 #[derive(CubeType)]
-pub struct Mix<T: Float> {
-    feed: Feed<T>,
+pub struct WeightedSum<T: Float> {
+    loader: TileLoader<T>,
     #[cube(comptime)]
     tile: Tile,
 }
 
 #[cube]
-impl<T: Float> Mix<T> {
+impl<T: Float> WeightedSum<T> {
     pub fn new<N: Size>(source: &[Vector<T, N>], place: &Place, #[comptime] tiles: Tiles) -> Self {
         let tile = comptime!(tiles.result);
-        let mut feed = Feed::<T>::new(comptime!(tile.columns), Order::Interleaved, tile);
-        feed.fetch::<N>(source, turned(place.others), place.first_channel, 0usize);
-        Mix::<T> { feed, tile }
+        let mut loader = TileLoader::<T>::new(comptime!(tile.columns), Order::Interleaved, tile);
+        loader.fetch::<N>(source, transposed(place.inner), place.first_channel, 0usize);
+        WeightedSum::<T> { loader, tile }
     }
 
     pub fn next<N: Size, S: Float>(
@@ -106,21 +106,21 @@ impl<T: Float> Mix<T> {
         stage: &mut Stage<S>,
     ) {
         let (quads, pitch) = comptime!((self.tile.quads(), self.tile.pitch()));
-        for piece in 0..turns(comptime!(SIDE / quads), comptime!(self.tile.rolled)) {
+        for piece in 0..loop_count(comptime!(SIDE / quads), comptime!(self.tile.rolled)) {
             if cell_column(0) / quads == piece {
                 #[unroll]
-                for i in 0..OWN {
+                for i in 0..CELLS {
                     let mut quad = Quad::<S>::zeroed();
                     #[unroll]
-                    for j in 0..OWN {
-                        quad.insert(j, S::cast_from(weights.cells[i * OWN + j]));
+                    for j in 0..CELLS {
+                        quad.insert(j, S::cast_from(weights.cells[i * CELLS + j]));
                     }
                     stage.a[cell_row(i) * pitch + cell_column(0) % quads] = quad;
                 }
             }
-            self.feed.store::<S>(&mut stage.b);
+            self.loader.store::<S>(&mut stage.b);
             let next = first + select((piece + 1) * quads < SIDE, (piece + 1) * quads, TOKENS);
-            self.feed.fetch::<N>(source, turned(place.others), place.first_channel, next);
+            self.loader.fetch::<N>(source, transposed(place.inner), place.first_channel, next);
             result.add(&*stage);
         }
     }
@@ -128,13 +128,13 @@ impl<T: Float> Mix<T> {
 
 /// With channels for rows, and tokens to sum over.
 #[cube]
-fn turned(view: View) -> View {
+fn transposed(view: View) -> View {
     View { offset: view.offset, rows: view.depth, depth: view.rows, pitch: view.pitch }
 }
 
 #[cube]
-pub fn weight(score: f32, top: f32) -> f32 {
-    select(score <= MASKED, 0.0f32, (score - top).exp())
+pub fn weight(score: f32, row_max: f32) -> f32 {
+    select(score <= MASKED, 0.0f32, (score - row_max).exp())
 }
 
 #[cube]
@@ -146,7 +146,7 @@ pub fn write_row<T: Float>(
     place: &Place,
     #[comptime] columns: usize,
 ) {
-    let view = place.own;
+    let view = place.outer;
     #[unroll]
     for j in 0..columns {
         let (token, channel) =

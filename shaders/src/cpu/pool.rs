@@ -4,18 +4,18 @@
 use std::collections::VecDeque;
 
 /// The allocator serves anything smaller well enough.
-const LEAST_WORDS: usize = 1 << 14;
+const MIN_WORDS: usize = 1 << 14;
 
 /// Oldest first.
 #[derive(Default)]
-pub struct Spares {
+pub struct BufferPool {
     buffers: VecDeque<Vec<u32>>,
     bytes: u64,
 }
 
-impl Spares {
+impl BufferPool {
     pub fn keep(&mut self, words: Vec<u32>) {
-        if words.len() >= LEAST_WORDS {
+        if words.len() >= MIN_WORDS {
             self.bytes += 4 * words.len() as u64;
             self.buffers.push_back(words);
         }
@@ -23,7 +23,7 @@ impl Spares {
 
     /// `len` words with any contents. At most `room` bytes stay spare.
     pub fn take(&mut self, len: usize, room: u64) -> Vec<u32> {
-        let fitting = (len >= LEAST_WORDS)
+        let fitting = (len >= MIN_WORDS)
             .then(|| self.buffers.iter().rposition(|words| words.len() == len))
             .flatten();
         let found = fitting.map(|place| self.remove(place));
@@ -46,11 +46,11 @@ mod tests {
 
     #[test]
     fn memory_is_used_again_and_never_outgrows_its_room() {
-        let mut spares = Spares::default();
-        (1..=3).for_each(|size| spares.keep(vec![size as u32; size * LEAST_WORDS]));
-        assert_eq!(spares.take(2 * LEAST_WORDS, u64::MAX)[0], 2);
-        assert_eq!(spares.take(5, 12 * LEAST_WORDS as u64), [0; 5]);
-        assert_eq!(spares.take(LEAST_WORDS, u64::MAX)[0], 0);
-        assert_eq!((spares.take(3 * LEAST_WORDS, 0)[0], spares.bytes), (3, 0));
+        let mut pool = BufferPool::default();
+        (1..=3).for_each(|size| pool.keep(vec![size as u32; size * MIN_WORDS]));
+        assert_eq!(pool.take(2 * MIN_WORDS, u64::MAX)[0], 2);
+        assert_eq!(pool.take(5, 12 * MIN_WORDS as u64), [0; 5]);
+        assert_eq!(pool.take(MIN_WORDS, u64::MAX)[0], 0);
+        assert_eq!((pool.take(3 * MIN_WORDS, 0)[0], pool.bytes), (3, 0));
     }
 }

@@ -15,7 +15,7 @@ use crate::gpu::transfer::copy;
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 8 << 20;
 
-pub struct Link {
+pub struct CopyStream {
     stream: Arc<CudaStream>,
     /// The ends of the kernels and of the copies, at the latest join.
     ends: [CudaEvent; 2],
@@ -32,7 +32,7 @@ struct Slot {
 // SAFETY: a slot owns its memory, which any thread may use.
 unsafe impl Send for Slot {}
 
-impl Link {
+impl CopyStream {
     pub(super) fn open(context: Arc<CudaContext>) -> Result<Self, DriverError> {
         let slot = |_| {
             let (done, mut memory) = (context.new_event(None)?, std::ptr::null_mut());
