@@ -162,7 +162,8 @@ impl Device {
         let Some(card) = self.card() else { return Ok(()) };
         let mut ledger = self.ledger();
         assert_eq!(ledger.reserved, 0, "a device reserves its memory once");
-        let (bytes, slab) = (bytes.next_multiple_of(ALIGNMENT), card.largest_buffer());
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let slab = card.largest_buffer();
         let sizes = (0..bytes).step_by(slab as usize).map(|start| slab.min(bytes - start));
         ledger.slabs = sizes.map(|size| card.allocate(size)).collect::<Result<_, _>>()?;
         ledger.reserved = bytes;
@@ -185,7 +186,8 @@ impl Device {
         let result = work();
         for (device, peak) in peaks {
             let ledger = &mut *device.ledger();
-            (ledger.peak, ledger.pool) = (peak, BufferPool::default());
+            ledger.peak = peak;
+            ledger.pool = BufferPool::default();
         }
         result
     }
@@ -366,7 +368,8 @@ impl Device {
         };
         ledger.peak = ledger.peak.max(address + bytes);
         if address + bytes <= ledger.reserved {
-            let (whole, start) = (&ledger.slabs[(address / slab) as usize], address % slab);
+            let whole = &ledger.slabs[(address / slab) as usize];
+            let start = address % slab;
             // Copies move whole 32-bit words.
             allocation.handle = Some(part(whole, start as usize, exact.max(1).next_multiple_of(4)));
         } else if card.is_some() {
@@ -381,7 +384,7 @@ impl Device {
 }
 
 impl Allocation {
-    /// The first [`ALIGNMENT`] bytes, which the lease has however small its tensor is.
+    /// The first [`ALIGNMENT`] bytes, which the allocation has however small its tensor is.
     pub fn first_bytes(&self) -> Handle {
         let mut handle = self.handle.clone().expect("every tensor on a sound GPU has memory");
         handle.offset_end = Some(handle.size() - handle.offset_start.unwrap_or(0) - ALIGNMENT);

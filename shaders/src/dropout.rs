@@ -37,17 +37,19 @@ struct Options {
 }
 
 impl LoraDropout<'_> {
-    /// Changes `x`, [rows, rank] in f32. What is left of values and ranks grows to make up for the rest.
+    /// Changes `x`, [rows, rank] in f32. What is left of values and ranks grows to make up for the
+    /// rest.
     pub fn apply(self, x: &mut Tensor) {
         assert!(
             x.dtype() == DType::F32
                 && self.rows.is_multiple_of(self.seeds.count())
                 && self.first_row + x.rows() <= self.rows
         );
-        let (Self { seeds, module, rates, first_row, .. }, each, rank) =
-            (self, self.rows / self.seeds.count(), x.width());
-        let ([of_value, of_rank, of_module], gain) =
-            (rates.map(|rate| (rate * DRAWS) as u32), 1.0 / ((1.0 - rates[0]) * (1.0 - rates[1])));
+        let Self { seeds, module, rates, first_row, .. } = self;
+        let each = self.rows / self.seeds.count();
+        let rank = x.width();
+        let [of_value, of_rank, of_module] = rates.map(|rate| (rate * DRAWS) as u32);
+        let gain = 1.0 / ((1.0 - rates[0]) * (1.0 - rates[1]));
         match x.device().clone().run("dropout", 0, 2 * x.byte_size()).engine {
             Engine::Cpu => {
                 let seeds = seeds.values();
@@ -99,8 +101,8 @@ fn draw_on_gpu(key: u32, number: usize) -> u32 {
 #[cube(launch)]
 fn lora_dropout(x: &mut [f32], seeds: &[f32], options: &Options) {
     if ABSOLUTE_POS < x.len() {
-        let (row, column) =
-            (options.first_row + ABSOLUTE_POS / options.rank, ABSOLUTE_POS % options.rank);
+        let row = options.first_row + ABSOLUTE_POS / options.rank;
+        let column = ABSOLUTE_POS % options.rank;
         let key =
             mix_on_gpu(mix_on_gpu(u32::cast_from(seeds[row / options.each])) ^ options.module);
         let place = (1 + row % options.each) * options.rank + column;
@@ -118,7 +120,10 @@ mod tests {
 
     #[test]
     fn each_kind_drops_its_share_in_its_own_pattern() {
-        let (device, pictures, tokens, rank) = (Device::cpu(), 2000, 5, 8);
+        let device = Device::cpu();
+        let pictures = 2000;
+        let tokens = 5;
+        let rank = 8;
         let seeds = Tensor::from_values(
             &device,
             &[pictures],

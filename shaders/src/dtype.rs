@@ -61,8 +61,8 @@ fn decode_f16(halves: &[f16], values: &mut [f32]) {
     if is_x86_feature_detected!("f16c") && is_x86_feature_detected!("avx") {
         #[target_feature(enable = "f16c,avx")]
         fn by_eights(halves: &[f16], values: &mut [f32]) {
-            let ((halves, odd), (values, rest)) =
-                (halves.as_chunks::<8>(), values.as_chunks_mut::<8>());
+            let (halves, odd) = halves.as_chunks::<8>();
+            let (values, rest) = values.as_chunks_mut::<8>();
             assert_eq!(halves.len(), values.len());
             for (halves, values) in halves.iter().zip(values) {
                 *values =

@@ -6,6 +6,10 @@
 //! operations, differentiated by Burn's autodiff. Tensors are dense, with channels last, and all
 //! arithmetic is in f32 whatever the stored type.
 //!
+//! The GPU kernels use CubeCL's words. A cube is a CUDA thread block or a workgroup, a plane is a
+//! warp or a subgroup, and a unit is a thread. Matrix units are tensor cores, or cooperative
+//! matrices.
+//!
 //! Kernels return tensors, not results. A device remembers its first failure, stops computing,
 //! and reports the failure when any tensor is read.
 

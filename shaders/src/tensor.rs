@@ -145,7 +145,8 @@ impl Tensor {
     }
 
     fn read_into(&self, whole: &mut Self, start: usize, stream: Stream) {
-        let (device, range) = (self.device(), self.byte_range(start));
+        let device = self.device();
+        let range = self.byte_range(start);
         let _timer = self.count_transfer("copies to the host", stream);
         device.tally(|work| work.syncs += 1);
         match device.copier() {

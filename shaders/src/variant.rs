@@ -42,6 +42,7 @@ pub enum Variant {
         lanes: usize,
         backward: bool,
     },
+    /// RoPE.
     Rotate {
         dtype: DType,
         lanes: usize,

@@ -9,7 +9,7 @@ use super::{Attention, AttentionOutput, MASKED, Sizes};
 use crate::Tensor;
 use crate::cpu::gemm::{Panels, gemm};
 use crate::cpu::math::{exp, fold};
-use crate::cpu::vectorized;
+use crate::cpu::{spans, vectorized};
 
 /// Two tiles of scores of this size fit in any recent core's second-level cache. With a power of
 /// two for a row, a column's elements would fall into the same few lines of the first.
@@ -78,22 +78,24 @@ impl<'a> Inputs<'a> {
         let heads = self.sizes.batch * self.sizes.heads;
         let share = self.sizes.queries.div_ceil(rayon::current_num_threads().div_ceil(heads));
         let parts =
-            |head| tiles(0..self.sizes.queries, share).map(move |queries| Task { head, queries });
+            |head| spans(0..self.sizes.queries, share).map(move |queries| Task { head, queries });
         (0..heads).flat_map(parts).collect()
     }
 
-    /// The task's rows of the result, and their log sums.
+    /// The task's rows of the result, and their logsumexps.
     fn forward(&self, task: &Task) -> (Vec<f32>, Vec<f32>) {
         let size = self.sizes.head_size;
         let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
         let mut out = vec![0.0; task.queries.len() * size];
         let mut logsumexp = Vec::with_capacity(task.queries.len());
-        let (mut scores, k, v) = (Vec::new(), self.packed(&k, true), self.packed(&v, false));
+        let mut scores = Vec::new();
+        let k = self.packed(&k, true);
+        let v = self.packed(&v, false);
         for (queries, out) in
-            tiles(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
+            spans(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
         {
             let mut running = vec![(MASKED, 0.0f32); queries.len()];
-            for ((keys, k), v) in tiles(0..self.sizes.keys, KEYS).zip(&k).zip(&v) {
+            for ((keys, k), v) in spans(0..self.sizes.keys, KEYS).zip(&k).zip(&v) {
                 self.score(&mut scores, task.head, (&q, k), [&queries, &keys]);
                 let rows = scores.chunks_mut(keys.len()).zip(out.chunks_mut(size));
                 vectorized(
@@ -104,8 +106,8 @@ impl<'a> Inputs<'a> {
                             let correction = exp(*row_max - new_max);
                             scores.iter_mut().for_each(|score| *score = weight(*score, new_max));
                             out.iter_mut().for_each(|value| *value *= correction);
-                            (*row_max, *sum) =
-                                (new_max, *sum * correction + fold(scores, 0.0, |a, b| a + b));
+                            *row_max = new_max;
+                            *sum = *sum * correction + fold(scores, 0.0, |a, b| a + b);
                         }
                     },
                 );
@@ -122,7 +124,8 @@ impl<'a> Inputs<'a> {
 
     /// The gradient of the task's queries, and their share of those of all keys and values.
     fn backward(&self, task: &Task, out: &[f32], logsumexp: &[f32], grad: &[f32]) -> [Vec<f32>; 3] {
-        let (size, scale) = (self.sizes.head_size, self.sizes.scale());
+        let size = self.sizes.head_size;
+        let scale = self.sizes.scale();
         let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
         let [out, grad] = [out, grad].map(|all| self.split(all, task.head));
         let dot = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
@@ -131,16 +134,18 @@ impl<'a> Inputs<'a> {
 
         let [mut dq, mut dk, mut dv] =
             [task.queries.len() * size, k.len(), v.len()].map(|len| vec![0.0; len]);
-        let (mut weights, mut score_grads) = (Vec::new(), Vec::new());
-        let (k_across, v_across, k) =
-            (self.packed(&k, true), self.packed(&v, true), self.packed(&k, false));
-        for (queries, dq) in tiles(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
+        let mut weights = Vec::new();
+        let mut score_grads = Vec::new();
+        let k_across = self.packed(&k, true);
+        let v_across = self.packed(&v, true);
+        let k = self.packed(&k, false);
+        for (queries, dq) in spans(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
         {
             let key_gradients = dk.chunks_mut(KEYS * size).zip(dv.chunks_mut(KEYS * size));
             let [q_panels, grad_panels] =
                 [&q, &grad].map(|all| Panels::of(self.rows(all, &queries), size, false));
             for (tile, (keys, (dk, dv))) in
-                tiles(0..self.sizes.keys, KEYS).zip(key_gradients).enumerate()
+                spans(0..self.sizes.keys, KEYS).zip(key_gradients).enumerate()
             {
                 self.score(&mut weights, task.head, (&q, &k_across[tile]), [&queries, &keys]);
                 score_grads.resize(weights.len(), 0.0);
@@ -156,7 +161,8 @@ impl<'a> Inputs<'a> {
                     #[inline(always)]
                     || {
                         for ((weights, score_grads), query) in rows.zip(queries.clone()) {
-                            let (lse, delta) = (logsumexp[query], deltas[query]);
+                            let lse = logsumexp[query];
+                            let delta = deltas[query];
                             for (score, score_grad) in weights.iter_mut().zip(score_grads) {
                                 *score = weight(*score, lse);
                                 *score_grad = *score * (*score_grad - delta);
@@ -230,8 +236,4 @@ impl<'a> Inputs<'a> {
 #[inline(always)]
 fn weight(score: f32, row_max: f32) -> f32 {
     if score <= MASKED { 0.0 } else { exp(score - row_max) }
-}
-
-fn tiles(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
-    all.clone().step_by(len).map(move |start| start..all.end.min(start + len))
 }

@@ -58,7 +58,8 @@ impl Sizes {
 
 impl Attention {
     pub fn forward(&self) -> AttentionOutput {
-        let (sizes, device) = (self.sizes(), self.q.device());
+        let sizes = self.sizes();
+        let device = self.q.device();
         let mut out = self.q.empty_like();
         let mut logsumexp =
             Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
@@ -85,7 +86,8 @@ impl Attention {
         {
             Engine::Cpu => cpu::backward(self, output, grad, &mut gradients),
             Engine::Gpu(card) => {
-                let (row_stats, results) = (&row_stats, &gradients);
+                let row_stats = &row_stats;
+                let results = &gradients;
                 gpu::backward(card, self, &gpu::Gradient { output, grad, row_stats, results })
             }
             Engine::Idle => {}
@@ -95,8 +97,11 @@ impl Attention {
 
     /// Tells the device of the variant, and of attention's share of the arithmetic.
     fn count(&self, backward: bool) {
-        let (sizes, device) = (self.sizes(), self.q.device());
-        let (dtype, causal, biased) = (self.q.dtype(), self.causal, self.bias.is_some());
+        let sizes = self.sizes();
+        let device = self.q.device();
+        let dtype = self.q.dtype();
+        let causal = self.causal;
+        let biased = self.bias.is_some();
         device.note(Variant::Attention {
             dtype,
             head_size: sizes.head_size,
@@ -131,7 +136,8 @@ impl Attention {
     /// The bias's strides, with 0 for an axis that is broadcast.
     fn bias_strides(&self) -> [usize; 4] {
         let Some(bias) = &self.bias else { return [0; 4] };
-        let (Sizes { batch, heads, queries, keys, .. }, dims) = (self.sizes(), bias.dims::<4>());
+        let Sizes { batch, heads, queries, keys, .. } = self.sizes();
+        let dims = bias.dims::<4>();
         assert!(
             dims.iter()
                 .zip([batch, heads, queries, keys])

@@ -10,7 +10,8 @@ pub fn attention(
     causal: bool,
     bias: Option<Tensor<4>>,
 ) -> Tensor<3> {
-    let ([batch, queries, width], keys) = (q.dims(), k.dims()[1]);
+    let [batch, queries, width] = q.dims();
+    let keys = k.dims()[1];
     let split =
         |x: Tensor<3>, tokens| x.reshape([batch, tokens, heads, width / heads]).swap_dims(1, 2);
     let dots = split(q, queries).matmul(split(k, keys).swap_dims(2, 3));

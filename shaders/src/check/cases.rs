@@ -63,8 +63,8 @@ impl Trial<'_> {
             .with_addend(Some(&addend));
         let (grad, gradients) =
             self.forward("matmul", &matmul.compute(&[rows, outputs], self.dtype), plain)?;
-        let (matmul, plain) =
-            (Matmul::new(Matrix::of(&grad), Matrix::of(&weight)), plain_x.grad(&gradients));
+        let matmul = Matmul::new(Matrix::of(&grad), Matrix::of(&weight));
+        let plain = plain_x.grad(&gradients);
         self.compare(
             "matmul's input gradient",
             &matmul.compute(x.shape(), self.dtype),
@@ -87,10 +87,8 @@ impl Trial<'_> {
         let plain = plain_y
             + plain_x.clone().matmul(plain_down.transpose()).matmul(plain_up.transpose()) * 0.5;
 
-        let (down, up) = (
-            Matrix::within(&flat, 0, rank, inputs),
-            Matrix::within(&flat, rank * inputs, outputs, rank),
-        );
+        let down = Matrix::within(&flat, 0, rank, inputs);
+        let up = Matrix::within(&flat, rank * inputs, outputs, rank);
         let hidden =
             Matmul::new(Matrix::of(&x), down.t()).scaled(0.5).compute(&[rows, rank], DType::F32);
         Matmul::new(Matrix::of(&hidden), up.t()).add_to(&mut y, 0);
@@ -305,9 +303,11 @@ impl Trial<'_> {
     /// Unpacks all but the first of some blocks of random bytes.
     pub fn unpacking(&self, format: Format) -> Result<(), Fault> {
         let (count, size) = format.block();
-        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
+        let mut values = Vec::new();
         while values.len() < 1024 {
-            let (block, mut decoded) = (self.bytes(size), vec![0.0; count]);
+            let block = self.bytes(size);
+            let mut decoded = vec![0.0; count];
             format.decode(&block, 0.5, &mut decoded);
             // Blocks of like size, so that no large one hides the others' errors.
             if decoded.iter().all(|value| value.abs() < 8.0)

@@ -11,7 +11,7 @@ use crate::{DType, Device, Tensor, Variant};
 pub enum Group {
     Matmul,
     Convolution,
-    /// An adapter's products.
+    /// An adapter's matmuls.
     Narrow,
     /// By the head's size.
     Attention(usize),
@@ -48,8 +48,9 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
             for [rows, inputs, outputs] in
                 [[4608, 3072, 3072], [16384, 320, 320], [256, 1280, 1280]]
             {
-                let (x, weight, grad) =
-                    (new(&[rows, inputs]), new(&[outputs, inputs]), new(&[rows, outputs]));
+                let x = new(&[rows, inputs]);
+                let weight = new(&[outputs, inputs]);
+                let grad = new(&[rows, outputs]);
                 let bias = Tensor::empty(device, &[outputs], DType::F32);
                 Matmul::new(Matrix::of(&x), Matrix::of(&weight).t())
                     .with_bias(Some(&bias))
@@ -69,17 +70,18 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
                     input: sides,
                     output: sides,
                 };
-                let (x, weight) = (new(&[1, side, side, channels]), new(&[9, channels, channels]));
+                let x = new(&[1, side, side, channels]);
+                let weight = new(&[9, channels, channels]);
                 Matmul::convolution(&x, &weight, shape).compute(x.shape(), dtype);
                 Matmul::input_gradient(&x, &weight, shape).compute(x.shape(), dtype);
             }
         }
         Group::Narrow => {
             for [rows, width] in [[1024, 1280], [1024, 10240]] {
-                let (x, mut flat) =
-                    (new(&[rows, width]), Tensor::empty(device, &[32 * width], DType::F32));
-                let (down, up) =
-                    (Matrix::within(&flat, 0, 16, width), Matrix::within(&flat, 0, width, 16));
+                let x = new(&[rows, width]);
+                let mut flat = Tensor::empty(device, &[32 * width], DType::F32);
+                let down = Matrix::within(&flat, 0, 16, width);
+                let up = Matrix::within(&flat, 0, width, 16);
                 let hidden = Matmul::new(Matrix::of(&x), down.t()).compute(&[rows, 16], DType::F32);
                 Matmul::new(Matrix::of(&x), up).compute(&[rows, 16], DType::F32);
                 let gradients = [

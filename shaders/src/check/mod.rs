@@ -158,7 +158,9 @@ fn check_path(path: FastPath, trial: &Trial, weights: DType) -> Result<(), Fault
 }
 
 fn check_attention(trial: &Trial) -> Result<(), Fault> {
-    let (head_size, causal, bias) = (40, false, None);
+    let head_size = 40;
+    let causal = false;
+    let bias = None;
     trial.attention(AttentionCase {
         batch: 1,
         heads: 2,

@@ -66,8 +66,8 @@ const RATES: [f32; 2] = [0.3, 0.2];
 type Lists = [Vec<f32>; 5];
 
 impl Trial<'_> {
-    /// A gradient's norm, and each optimizer's second step, on a vector of `len` values and on tensors
-    /// with long rows, long columns and many small matrices.
+    /// A gradient's norm, and each optimizer's second step, on a vector of `len` values and on
+    /// tensors with long rows, long columns and many small matrices.
     pub fn optimizer(&self, len: usize) -> Result<(), Fault> {
         self.gradient_norm(len)?;
         let shapes =
@@ -149,7 +149,7 @@ fn first_lists(spec: &OptimizerSpec, values: Vec<f32>) -> Lists {
     [values.clone(), first, second, extra, values]
 }
 
-/// The lists after the step with this `number`, taken on `device` in one bank.
+/// The lists after the step with this `number`, taken on `device` in one buffer.
 fn step(
     kernel: &'static str,
     device: &Device,
@@ -160,11 +160,13 @@ fn step(
 ) -> Result<Lists, Fault> {
     let failed = |error| Fault::Failed { kernel, error };
     let [values, stored @ ..] = &mut lists;
-    let (buffer, border) = (0..values.len(), spec.shapes[0].count());
+    let buffer = 0..values.len();
+    let border = spec.shapes[0].count();
     let rates = [(0..border, RATES[0]), (border..buffer.end, RATES[1])];
     let sent = stored.each_ref().map(Vec::as_slice);
     let mut state = State::upload(device, spec, &[buffer], Some(sent));
-    let (mut on_device, gradient) = (list_on(device, values), list_on(device, gradient));
+    let mut on_device = list_on(device, values);
+    let gradient = list_on(device, gradient);
     let weights = ParamBuffer { values: &mut on_device, gradient: &gradient };
     state.step(&mut [weights], number, GRAD_SCALE, &rates).map_err(failed)?;
     *values = on_device.read().map_err(failed)?;
@@ -174,7 +176,8 @@ fn step(
 
 /// 8-bit AdamW's two lists of moments, in f32.
 fn unpacked(shapes: &[Shape], stored: [&[f32]; 2]) -> [Vec<f32>; 2] {
-    let (mut all, mut start) = ([Vec::new(), Vec::new()], 0);
+    let mut all = [Vec::new(), Vec::new()];
+    let mut start = 0;
     for shape in shapes {
         let end = start + eight_bit::words(shape.count());
         let moments = eight_bit::unpack(stored.map(|list| &list[start..end]), shape.count());

@@ -11,8 +11,11 @@ use crate::{DType, Device, DeviceError, GraphCache, Stream, Tensor, pointwise};
 /// The device holds no tensors yet.
 pub fn verify_arena(device: &Device) -> Result<(), Fault> {
     let Some(card) = device.card().filter(|card| !card.is_compile_only()) else { return Ok(()) };
-    let (kernel, slab, reserved) = ("the arena", card.largest_buffer(), device.reserved());
-    let (mut tensors, words) = (Vec::new(), ALIGNMENT as usize / 4);
+    let kernel = "the arena";
+    let slab = card.largest_buffer();
+    let reserved = device.reserved();
+    let mut tensors = Vec::new();
+    let words = ALIGNMENT as usize / 4;
     for start in (0..reserved).step_by(slab as usize) {
         let blocks = (slab.min(reserved - start) / ALIGNMENT) as usize;
         let sizes = if blocks > 3 { vec![1, blocks - 3, 1, 1] } else { vec![1; blocks] };
@@ -53,7 +56,8 @@ impl Trial<'_> {
                 Matmul::new(Matrix::of(&doubled), Matrix::of(&y).t()).add_to(sum, 0);
                 pointwise::add(&doubled, &y)
             };
-            let ([ours, plain], there) = (&mut sums, x.to(self.device));
+            let [ours, plain] = &mut sums;
+            let there = x.to(self.device);
             let out = replays.run(self.device, vec![there.clone()], || work(&there, ours));
             self.compare_values("a replayed result", &out, &work(&x, plain).values())?;
         }

@@ -171,14 +171,16 @@ fn masked_keys_get_no_weight_and_a_query_that_sees_nothing_gets_zeros() {
 /// Each tile of keys scores far above the last, or far below, so rows are rescaled again and again.
 #[test]
 fn attention_follows_scores_that_outgrow_their_headroom() {
-    let (tokens, width) = (200, 40);
+    let tokens = 200;
+    let width = 40;
     let results = devices().into_iter().map(|device| {
         let tensor = |value: &dyn Fn(f32, usize) -> f32| {
             let values: Vec<_> =
                 (0..tokens * width).map(|i| value((i / width) as f32, i)).collect();
             Tensor::from_values(&device, &[1, tokens, width], DType::F32, &values)
         };
-        let (q, k) = (tensor(&|token, _| token.cos()), tensor(&|token, _| token / 12.0));
+        let q = tensor(&|token, _| token.cos());
+        let k = tensor(&|token, _| token / 12.0);
         let v = tensor(&|_, i| (i as f32).sin());
         Attention { q, k, v, heads: 1, causal: false, bias: None }.forward().out.read().unwrap()
     });
@@ -200,10 +202,8 @@ fn attention_follows_scores_that_outgrow_their_headroom() {
 fn work_that_repeats_is_replayed_as_one_launch() {
     for device in cards().map(|card| open(card, MEMORY)) {
         device.card().unwrap().turn_on(FastPath::Replay);
-        let (replays, x) = (
-            crate::GraphCache::default(),
-            Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]),
-        );
+        let replays = crate::GraphCache::default();
+        let x = Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]);
         let launches = [(); 4].map(|()| {
             let out = replays.run(&device, vec![x.clone()], || {
                 (0..5).fold(x.clone(), |x, _| pointwise::add(&x, &x))
@@ -222,7 +222,8 @@ fn rows_are_paired_rightly_where_a_tensor_has_an_odd_length() {
         let tensor = |shape: &[usize], values: &[f32]| {
             Tensor::from_values(&device, shape, DType::F16, values)
         };
-        let (x, each) = (tensor(&[3, 3, 1], &[1.0; 9]), tensor(&[3, 1], &[1.0, 2.0, 3.0]));
+        let x = tensor(&[3, 3, 1], &[1.0; 9]);
+        let each = tensor(&[3, 1], &[1.0, 2.0, 3.0]);
         let expected = [1.0, 2.0, 3.0].map(|value| [value; 3]).concat();
         assert_eq!(crate::scaling::multiply(&x, &each, DType::F16).read(), Ok(expected.clone()));
         assert_eq!(pointwise::combine(0.0, &x, 1.0, &each, DType::F16).read(), Ok(expected));
@@ -252,27 +253,24 @@ fn matmuls_match_on_ragged_sizes() {
     );
 }
 
+/// Convolutions of each size, stride and padding, on pictures whose sides are in `sides`.
+fn convolutions(sides: std::ops::Range<usize>) -> impl Strategy<Value = Convolution> + Clone {
+    let sizes = prop::sample::select(vec![1, 3]);
+    let parts = (sizes, 1..=2usize, [0..2usize, 0..2usize], [sides.clone(), sides]);
+    parts.prop_map(|(size, stride, padded, input)| Convolution {
+        size,
+        stride,
+        padding: padded.map(|padded| padded * (size / 2)),
+        input,
+        output: input.map(|side| side.div_ceil(stride)),
+    })
+}
+
 #[test]
 fn convolutions_match_on_ragged_sizes() {
-    let shapes = (
-        prop::sample::select(vec![1, 3]),
-        1..=2usize,
-        [0..2usize, 0..2usize],
-        [1..14usize, 1..14usize],
-    );
     on_every_device(
-        (1..3usize, [1..150usize, 1..40usize], shapes),
-        |trial, (batch, channels, shape)| {
-            let (size, stride, padding, input) = shape;
-            let shape = Convolution {
-                size,
-                stride,
-                padding: padding.map(|p| p * (size / 2)),
-                input,
-                output: input.map(|side| side.div_ceil(stride)),
-            };
-            trial.convolution(batch, channels, shape, DType::F32)
-        },
+        (1..3usize, [1..150usize, 1..40usize], convolutions(1..14)),
+        |trial, (batch, channels, shape)| trial.convolution(batch, channels, shape, DType::F32),
     );
 }
 

@@ -64,7 +64,8 @@ fn portably(
         Validator::new(ValidationFlags::all(), allowed).validate(&module).map_err(|e| fault(&e))?;
     within_default_limits(&module, count)?;
 
-    let (mut for_dx12, model) = (String::new(), hlsl::ShaderModel::V6_2);
+    let mut for_dx12 = String::new();
+    let model = hlsl::ShaderModel::V6_2;
     let options = hlsl::Options { shader_model: model, ..Default::default() };
     let written =
         hlsl::Writer::new(&mut for_dx12, &options, &Default::default()).write(&module, &info, None);
@@ -77,7 +78,8 @@ fn portably(
 }
 
 fn within_default_limits(module: &Module, count: [u32; 3]) -> Result<(), String> {
-    let (limits, [x, y, z]) = (wgpu::Limits::default(), module.entry_points[0].workgroup_size);
+    let limits = wgpu::Limits::default();
+    let [x, y, z] = module.entry_points[0].workgroup_size;
     let variables = || module.global_variables.iter().map(|(_, variable)| variable);
     let shared = variables().filter(|variable| variable.space == AddressSpace::WorkGroup);
     let shared = shared
@@ -142,8 +144,8 @@ fn translate_all(
     let (card, log) = translator(translate, dtypes, 256, change)?;
     let device = tests::open(card, MEMORY);
     for dtype in dtypes.iter().copied() {
-        let (formats, paths) =
-            (Format::ALL.into(), [&[FastPath::Narrow], &FastPath::UNITS[..]].concat());
+        let formats = Format::ALL.into();
+        let paths = [&[FastPath::Narrow], &FastPath::UNITS[..]].concat();
         assert_eq!(
             verify(&device, &Needs { dtype, weights: dtype, formats, paths }, &|| ()),
             Ok(vec![])
@@ -191,7 +193,7 @@ fn every_kernel_becomes_hlsl_and_msl_within_webgpus_default_limits() {
             properties.hardware.max_shared_memory_size = 16 << 10;
             properties.features.matmul.cmma.clear();
         }),
-        &["multiply_wide", "attend_rows", "differentiate_rows"],
+        &["matmul_wide", "attention_forward_rows", "attention_backward_rows"],
     );
 }
 
@@ -200,8 +202,9 @@ fn every_kernel_becomes_msl_for_apples_matrix_units() {
     assert_is_every_kernel(
         translate_all(natively, &DType::ALL, |properties| {
             let hardware = &mut properties.hardware;
-            (hardware.max_shared_memory_size, hardware.plane_size_min, hardware.plane_size_max) =
-                (32 << 10, 32, 32);
+            hardware.max_shared_memory_size = 32 << 10;
+            hardware.plane_size_min = 32;
+            hardware.plane_size_max = 32;
             let [a_type, cd_type] = [DType::F16, DType::F32].map(DType::elem);
             let shape = MmaConfig { a_type, b_type: a_type, cd_type, m: 8, n: 8, k: 8 };
             properties.features.matmul.cmma.insert(shape);
@@ -244,9 +247,8 @@ impl Server for Translator {
         _: StreamId,
         _: LaunchMode,
     ) {
-        let (mut log, CubeCount::Static(x, y, z)) = (self.log.lock().unwrap(), count) else {
-            unreachable!()
-        };
+        let mut log = self.log.lock().unwrap();
+        let CubeCount::Static(x, y, z) = count else { unreachable!() };
         if !log.seen.insert(kernel.id()) {
             return;
         }

@@ -62,7 +62,8 @@ pub fn tune(
     kept: &[FastPath],
     tick: &dyn Fn(),
 ) -> Result<(Tuning, Vec<Rejected>), Fault> {
-    let (mut slower, mut rejected) = (Vec::new(), Vec::new());
+    let mut slower = Vec::new();
+    let mut rejected = Vec::new();
     let trial = Trial::new(device, dtype, 200).ticking(tick);
     // The speeds of the portable kernel, and of the best.
     let mut race = |paths: &[FastPath], load: fn(&Trial, usize) -> Load| {
@@ -91,7 +92,8 @@ pub fn tune(
 
     let side = Tuning::largest_side(device, dtype);
     let values = repeated(&trial.random(&[1, side], dtype), 3 * side);
-    let (there, bytes) = (values.to(device), values.byte_size() as f64);
+    let there = values.to(device);
+    let bytes = values.byte_size() as f64;
     let memory = 2.0 * bytes / seconds(device, &|| drop(pointwise::add(&there, &there)))?;
     let link = if device.is_cpu() {
         memory
@@ -142,14 +144,15 @@ fn seconds(device: &Device, call: &dyn Fn()) -> Result<f64, Fault> {
 
 /// An adapted layer with a bias, as most of a model's are.
 fn matmul(trial: &Trial, side: usize) -> Load {
-    let (dtype, rows) = (trial.dtype, 2 * side / PERIOD * PERIOD);
+    let dtype = trial.dtype;
+    let rows = 2 * side / PERIOD * PERIOD;
     let layer = move |[x, hidden, weight, up, bias]: &[Tensor; 5]| {
         let matmul = Matmul::new(Matrix::of(x), Matrix::of(weight).t());
         let adapted = matmul.with_lora(Some((hidden, Matrix::of(up).t()))).with_bias(Some(bias));
         vec![adapted.compute(&[x.rows(), side], dtype)]
     };
-    let (x, weight) =
-        (trial.random(&[PERIOD, side], dtype), repeated(&trial.random(&[67, side], dtype), side));
+    let x = trial.random(&[PERIOD, side], dtype);
+    let weight = repeated(&trial.random(&[67, side], dtype), side);
     let [hidden, up, bias] =
         [&[PERIOD, 16][..], &[side, 16], &[side]].map(|shape| trial.random(shape, DType::F32));
     let small = [x, hidden, weight, up, bias];
@@ -157,13 +160,15 @@ fn matmul(trial: &Trial, side: usize) -> Load {
         0 | 1 => repeated(&small[index], rows).to(trial.device),
         _ => small[index].to(trial.device),
     });
-    let (name, flops) = ("matmul at a real size", (2 * rows * side * side) as f64);
+    let name = "matmul at a real size";
+    let flops = (2 * rows * side * side) as f64;
     Load { name, expected: layer(&small), run: Box::new(move || layer(&large)), flops }
 }
 
 /// Forward and backward, for many pictures with one head of 64.
 fn attention(trial: &Trial, side: usize) -> Load {
-    let (pictures, tokens) = (side / 32, side / 2);
+    let pictures = side / 32;
+    let tokens = side / 2;
     let both_ways = |[q, k, v, grad]: [Tensor; 4]| {
         let attention = Attention { q, k, v, heads: 1, causal: false, bias: None };
         let output = attention.forward();
@@ -171,8 +176,8 @@ fn attention(trial: &Trial, side: usize) -> Load {
     };
     let small = [(); 4].map(|()| trial.random(&[1, tokens, 64], trial.dtype));
     let large = small.each_ref().map(|tensor| repeated(tensor, pictures).to(trial.device));
-    let (name, flops) =
-        ("attention at a real size", (7 * 2 * pictures * tokens * tokens * 64) as f64);
+    let name = "attention at a real size";
+    let flops = (7 * 2 * pictures * tokens * tokens * 64) as f64;
     Load {
         name,
         expected: both_ways(small),
@@ -183,7 +188,8 @@ fn attention(trial: &Trial, side: usize) -> Load {
 
 /// A host tensor over and over, until its first axis has `len` places.
 fn repeated(block: &Tensor, len: usize) -> Tensor {
-    let (period, shape) = (block.shape()[0], [&[len], &block.shape()[1..]].concat());
+    let period = block.shape()[0];
+    let shape = [&[len], &block.shape()[1..]].concat();
     let mut whole = Tensor::empty(block.device(), &shape, block.dtype());
     for start in (0..len).step_by(period) {
         layout::slice_assign(

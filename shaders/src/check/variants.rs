@@ -27,7 +27,8 @@ pub fn verify_variants(
     passed: &mut BTreeSet<String>,
     tick: &dyn Fn(),
 ) -> Result<Vec<Rejected>, Fault> {
-    let (mut rejected, mut seed) = (Vec::new(), 100);
+    let mut rejected = Vec::new();
+    let mut seed = 100;
     let Some(card) = device.card() else { return Ok(rejected) };
     'again: loop {
         for case in variants.iter().map(|variant| Case::of(*variant, card)) {
@@ -54,7 +55,7 @@ pub fn path_of(variant: Variant, card: &Card) -> Option<FastPath> {
     Case::of(variant, card).path()
 }
 
-/// Whichever kernel takes the largest products, on a small one.
+/// Whichever kernel takes the largest matmuls, on a small one.
 pub(super) fn check_large_matmul(trial: &Trial) -> Result<(), Fault> {
     let card = trial.device.card().expect("only a GPU has a choice of kernels");
     let case = Case::of(Variant::Matmul(Form::plain([4096; 3], trial.dtype)), card);
@@ -102,8 +103,8 @@ impl Case {
             }
         };
         let card = device.card().expect("only a GPU compiles variants");
-        let ((name, ours), (_, plain)) =
-            (card.with_max_cubes(1, || run(device)), run(device.host()));
+        let (name, ours) = card.with_max_cubes(1, || run(device));
+        let (_, plain) = run(device.host());
         let dtype = ours.iter().map(Tensor::dtype).fold(narrowest.get(), DType::max);
         let trial = Trial::new(device, dtype, seed).ticking(tick);
         ours.iter()
@@ -124,7 +125,9 @@ fn exercise(
         Variant::Matmul(_) => unreachable!("a product has a sample"),
         Variant::Attention { dtype, head_size, causal, biased, backward } => {
             // Both sides have whole tiles and a ragged one.
-            let (heads, queries, keys) = (if head_size > 64 { 1 } else { 2 }, 139, 75);
+            let heads = if head_size > 64 { 1 } else { 2 };
+            let queries = 139;
+            let keys = 75;
             let [q, k, v, grad] = [queries, keys, keys, queries]
                 .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
             let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
@@ -140,12 +143,14 @@ fn exercise(
             ("unfolding", vec![matmul::unfold(&random(&[2, height, width, 6], dtype), shape)])
         }
         Variant::Combine { types: [x, y, out], lanes } => {
-            let (x, each) = (rows(lanes, x), random(&[2, 13 * lanes], y));
+            let x = rows(lanes, x);
+            let each = random(&[2, 13 * lanes], y);
             let sums = [rows(lanes, y), each].map(|y| pointwise::combine(0.5, &x, -3.0, &y, out));
             ("a weighted sum", sums.into())
         }
         Variant::Multiply { types: [x, y, out], lanes } => {
-            let (x, each) = (rows(lanes, x), random(&[2, 13 * lanes], y));
+            let x = rows(lanes, x);
+            let each = random(&[2, 13 * lanes], y);
             ("a gate", [rows(lanes, y), each].map(|y| scaling::multiply(&x, &y, out)).into())
         }
         Variant::SumRows { dtype, weights } => {
@@ -164,7 +169,8 @@ fn exercise(
             ("GEGLU", vec![pointwise::geglu(&rows(2 * lanes, dtype), grad.as_ref())])
         }
         Variant::Rotate { dtype, lanes } => {
-            let (x, cos_sin) = (rows(3 * lanes, dtype), random(&[23, 3 * lanes], DType::F32));
+            let x = rows(3 * lanes, dtype);
+            let cos_sin = random(&[23, 3 * lanes], DType::F32);
             ("rotation", vec![scaling::apply_rope(&x, &cos_sin, true)])
         }
         Variant::Copy { dtype, lanes } => {
@@ -173,10 +179,8 @@ fn exercise(
         Variant::GroupNorm { dtype, lanes, backward } => {
             let [x, grad] = [(); 2].map(|()| random(&[2, 700, 6 * lanes], dtype));
             let [weight, bias] = [(); 2].map(|()| random(&[6 * lanes], DType::F32));
-            let (norm, moments) = (
-                GroupNorm { groups: 2, epsilon: 1e-2, weight, bias, silu: true },
-                Moments::of(&x, 2),
-            );
+            let norm = GroupNorm { groups: 2, epsilon: 1e-2, weight, bias, silu: true };
+            let moments = Moments::of(&x, 2);
             let result = if backward {
                 norm.input_gradient(&x, &moments, &grad)
             } else {
@@ -186,10 +190,8 @@ fn exercise(
         }
         Variant::TokenNorm { types: [dtype, weights, result], lanes, backward } => {
             let [weight, bias] = [(); 2].map(|()| Some(random(&[2, 13 * lanes], weights)));
-            let (norm, x) = (
-                TokenNorm { epsilon: 1e-2, centred: true, weight, bias, offset: 1.0 },
-                rows(lanes, dtype),
-            );
+            let norm = TokenNorm { epsilon: 1e-2, centred: true, weight, bias, offset: 1.0 };
+            let x = rows(lanes, dtype);
             let result = match backward {
                 true => norm.input_gradient(&x, &rows(lanes, result), Some(&rows(lanes, dtype))),
                 false => norm.apply(&x, result),

@@ -31,7 +31,8 @@ pub struct Rows<'a, 'b> {
 impl Panels {
     /// The dense matrix `values`, whose rows have `width` elements, or its transpose.
     pub fn of(values: &[f32], width: usize, transposed: bool) -> Self {
-        let (mut panels, lines) = (Self::default(), values.len() / width);
+        let mut panels = Self::default();
+        let lines = values.len() / width;
         let read =
             |line: usize, to: &mut [f32]| to.copy_from_slice(&values[line * width..][..width]);
         match transposed {
@@ -44,7 +45,8 @@ impl Panels {
 
     /// Packs the matrix whose rows `read` gives.
     pub fn pack_rows(&mut self, shape: [usize; 2], read: impl Fn(usize, &mut [f32])) {
-        let ([depth, columns], width) = (shape, panel_width());
+        let [depth, columns] = shape;
+        let width = panel_width();
         self.reshape(shape, columns.next_multiple_of(width));
         self.lines[columns..].fill(0.0);
         for row in 0..depth {
@@ -58,7 +60,8 @@ impl Panels {
 
     /// Packs the matrix whose columns `read` gives.
     pub fn pack_columns(&mut self, shape: [usize; 2], read: impl Fn(usize, &mut [f32])) {
-        let ([depth, columns], width) = (shape, panel_width());
+        let [depth, columns] = shape;
+        let width = panel_width();
         self.reshape(shape, width * depth);
         let panels = self.values[self.start..].chunks_exact_mut(depth * width);
         for (first, panel) in (0..columns).step_by(width).zip(panels) {
@@ -89,7 +92,8 @@ impl Panels {
         self.values.resize(depth * columns.next_multiple_of(panel_width()) + CACHE_LINE, 0.0);
         self.start = self.values.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE);
         self.lines.resize(lines, 0.0);
-        (self.depth, self.columns) = (depth, columns);
+        self.depth = depth;
+        self.columns = columns;
     }
 }
 
@@ -122,13 +126,15 @@ impl WithSimd for Block<'_, '_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { out, add, scale, a, b } = self;
-        let (width, scale) = (VECTORS * S::F32_LANES, simd.splat_f32s(scale));
+        let width = VECTORS * S::F32_LANES;
+        let scale = simd.splat_f32s(scale);
         for (out, starts) in out.chunks_mut(ROWS).zip(a.starts.chunks(ROWS)) {
             // Past the last row, that one is summed again and not written.
             let starts = std::array::from_fn(|row| starts[row.min(starts.len() - 1)]);
             let panels = b.values[b.start..].chunks_exact(b.depth * width);
             for (first, panel) in (0..b.columns).step_by(width).zip(panels) {
-                let (panel, len) = (S::as_simd_f32s(panel).0, width.min(b.columns - first));
+                let panel = S::as_simd_f32s(panel).0;
+                let len = width.min(b.columns - first);
                 // SAFETY: `multiply` has checked that every row reaches the panel's depth.
                 unsafe {
                     if len <= S::F32_LANES {

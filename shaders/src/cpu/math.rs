@@ -23,7 +23,7 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// The slope of `x * sigmoid(x)`.
+/// The derivative of `x * sigmoid(x)`.
 #[inline(always)]
 pub fn silu_derivative(x: f32) -> f32 {
     let s = sigmoid(x);
@@ -40,7 +40,7 @@ pub fn normal_cdf(x: f32) -> f32 {
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
-/// The slope of `x * normal_cdf(x)`.
+/// The derivative of `x * normal_cdf(x)`.
 #[inline(always)]
 pub fn gelu_derivative(x: f32) -> f32 {
     normal_cdf(x) + x * 0.398_942_3 * exp(-0.5 * x * x)

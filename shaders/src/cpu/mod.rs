@@ -4,7 +4,11 @@ pub mod gemm;
 pub mod math;
 pub mod pool;
 
+use std::ops::Range;
+
 use rayon::prelude::*;
+
+use crate::Tensor;
 
 /// Elements in one task of element-wise work.
 const TASK: usize = 1 << 14;
@@ -46,6 +50,29 @@ pub fn zip_map(out: &mut [f32], x: &[f32], y: &[f32], f: impl Fn(f32, f32) -> f3
             }
         },
     );
+}
+
+/// The same where each of `y`'s rows serves an equal run of `x`'s.
+#[inline(always)]
+pub fn broadcast_map(out: &mut [f32], x: &Tensor, y: &Tensor, f: impl Fn(f32, f32) -> f32 + Sync) {
+    let width = x.width();
+    let run = x.count() / y.count();
+    let x = x.values();
+    let y = y.values();
+    each_row(
+        out,
+        width,
+        #[inline(always)]
+        |row, out| {
+            let inputs = x[row * width..].iter().zip(&y[row / run * width..]);
+            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = f(*x, *y));
+        },
+    );
+}
+
+/// Cuts `all` into ranges of `len`. The last may be shorter.
+pub fn spans(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(len).map(move |start| start..all.end.min(start + len))
 }
 
 /// The width of the vectors that the CPU's kernels have picked on this processor.

@@ -72,7 +72,8 @@ impl Card {
         dtypes: Vec<DType>,
         cuda_index: Option<usize>,
     ) -> Self {
-        let (stream, failure) = (StreamId::current(), Failure::default());
+        let stream = StreamId::current();
+        let failure = Failure::default();
         // SAFETY: this only stops the stream from following the calling thread. Memory is reused
         // as soon as a tensor is dropped, which is sound as all kernels share a stream.
         unsafe { client.set_stream(stream) };
@@ -174,7 +175,8 @@ impl Card {
     /// The widths that the driver may give a plane, narrowest first.
     pub fn plane_widths(&self) -> Vec<usize> {
         let hardware = &self.client.properties().hardware;
-        let (least, most) = (hardware.plane_size_min.max(1), hardware.plane_size_max.max(1));
+        let least = hardware.plane_size_min.max(1);
+        let most = hardware.plane_size_max.max(1);
         (least.ilog2()..=most.ilog2()).map(|power| 1 << power).collect()
     }
 

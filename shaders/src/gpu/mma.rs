@@ -44,7 +44,8 @@ pub fn bytes(lines: usize) -> u32 {
     16 * lines as u32
 }
 
-/// Starts copying a line to `further` lines past the address `to`, or zeros where it is not `present`.
+/// Starts copying a line to `further` lines past the address `to`, or zeros where it is not
+/// `present`.
 #[cube]
 pub fn copy_line<T: Float>(
     source: &[Line<T>],
@@ -53,7 +54,8 @@ pub fn copy_line<T: Float>(
     to: u32,
     #[comptime] further: usize,
 ) {
-    let (line, size) = (source[from..from + 1].as_ptr(), select(present, 16u32, 0u32));
+    let line = source[from..from + 1].as_ptr();
+    let size = select(present, 16u32, 0u32);
     let offset = comptime!(16 * further);
     gpu_asm!(
         "cp.async.cg.shared.global [{to}+{offset}], [{line}], 16, {size};",
@@ -105,7 +107,8 @@ pub fn block<T: Float>(
     #[comptime] depth: usize,
     #[comptime] layout: Layout,
 ) -> Array<Pair<T>> {
-    let (pitch, transposed) = comptime!((layout.pitch, layout.order != Order::KMajor));
+    let pitch = comptime!(layout.pitch);
+    let transposed = comptime!(layout.order != Order::KMajor);
     // Each eight lanes name the rows of one quarter.
     let (lane_row, lane_line) = if comptime!(transposed != layout.is_left) {
         (lane() % 16, lane() / 16)
@@ -121,7 +124,8 @@ pub fn block<T: Float>(
     } else {
         first_row * pitch + place(lane_row, within + lane_line, pitch)
     };
-    let (address, offset) = (base + bytes(start), comptime!(16 * (rows * pitch + beyond)));
+    let address = base + bytes(start);
+    let offset = comptime!(16 * (rows * pitch + beyond));
     let turn = comptime!(if transposed { ".trans" } else { "" });
     let words: Words;
     gpu_asm!(

@@ -93,7 +93,7 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// FLUX's attention at 1024 px, and its deepest product.
+    /// FLUX's attention at 1024 px, and its deepest matmul.
     const JOBS: [(usize, usize); 2] = [(864, 4 * 128 * 4608 * 128), (864, 2 * 128 * 128 * 15360)];
 
     #[test]
@@ -121,7 +121,8 @@ mod tests {
 
     #[test]
     fn no_submission_keeps_a_small_card_busy_for_long() {
-        let (mut pace, mut submission) = (Pace::default(), Vec::new());
+        let mut pace = Pace::default();
+        let mut submission = Vec::new();
         for (_, seconds) in JOBS.into_iter().flat_map(|job| Pace::default().cut(job.0, job.1, 1e11))
         {
             if pace.admit(seconds) || submission.len() == SUBMITTED_TOGETHER {

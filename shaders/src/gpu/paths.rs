@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// Where two do the same work, the later one is the faster, and the earlier its fallback.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FastPath {
-    /// A kernel of their own for adapters' products.
+    /// A kernel of their own for adapters' matmuls.
     Narrow,
     /// Matmul and convolution on matrix units, at any size.
     #[serde(rename = "ProductUnits")]
@@ -21,7 +21,7 @@ pub enum FastPath {
     Cublas,
     /// Copies on a second stream, through pinned memory.
     Overlap,
-    /// Recorded launches.
+    /// Recorded launches, such as CUDA graphs.
     Replay,
 }
 

@@ -1,4 +1,4 @@
-//! Records the launches of work that repeats, and then issues them all at once.
+//! Records the launches of work that repeats, as CUDA graphs do, and then issues them all at once.
 //!
 //! The arena places tensors by rule, so work that starts from the same memory makes the same
 //! launches at the same addresses. Its code still runs each time, muted, to give the results their

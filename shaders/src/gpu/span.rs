@@ -17,12 +17,14 @@ impl Span {
         let tensors: Vec<_> = tensors.into_iter().collect();
         let first = tensors.iter().min_by_key(|tensor| tensor.address())?;
         let last = tensors.iter().max_by_key(|tensor| tensor.address())?;
-        let (slab, dtype) = (first.device().card()?.largest_buffer(), first.dtype());
+        let slab = first.device().card()?.largest_buffer();
+        let dtype = first.dtype();
         let is_one = first.address()? / slab == last.address()? / slab;
         (is_one && tensors.iter().all(|tensor| tensor.dtype() == dtype)).then_some(())?;
         let mut handle = first.handle().clone();
         handle.offset_end = last.handle().offset_end;
-        let (address, len) = (first.address()?, last.count());
+        let address = first.address()?;
+        let len = last.count();
         let span = Self { handle, len, address };
         Some(Self { len: span.place(last) + len, ..span })
     }

@@ -113,7 +113,8 @@ pub fn rounds(rows: usize, order: Order, tile: Tile) -> usize {
 /// units read neighbouring memory.
 #[cube]
 pub fn share(round: usize, #[comptime] order: Order, #[comptime] tile: Tile) -> (usize, usize) {
-    let (index, quads) = (round * UNITS + UNIT_POS as usize, comptime!(tile.quads()));
+    let index = round * UNITS + UNIT_POS as usize;
+    let quads = comptime!(tile.quads());
     if comptime!(order == Order::KMajor) {
         (index / quads, index % quads)
     } else {
@@ -142,7 +143,9 @@ impl<T: Float> TileLoader<T> {
         first_row: usize,
         first_depth: usize,
     ) {
-        let (rows, order, tile) = comptime!((self.rows, self.order, self.tile));
+        let rows = comptime!(self.rows);
+        let order = comptime!(self.order);
+        let tile = comptime!(self.tile);
         #[unroll]
         for round in 0..comptime!(rounds(rows, order, tile)) {
             let (tile_row, quad) = share(round, order, tile);
@@ -170,7 +173,9 @@ impl<T: Float> TileLoader<T> {
 
     /// Stages what was fetched last.
     pub fn store<S: Float>(&self, target: &mut Shared<[Quad<S>]>) {
-        let (rows, order, tile) = comptime!((self.rows, self.order, self.tile));
+        let rows = comptime!(self.rows);
+        let order = comptime!(self.order);
+        let tile = comptime!(self.tile);
         let pitch = comptime!(tile.pitch());
         #[unroll]
         for round in 0..comptime!(rounds(rows, order, tile)) {
@@ -210,7 +215,8 @@ pub fn strided<S: Float>(
 ) {
     let quads = comptime!(tile.quads());
     for index in range_stepped(UNIT_POS as usize, rows * quads, UNITS) {
-        let (row, depth) = (first_row + index / quads, first_depth + index % quads * 4);
+        let row = first_row + index / quads;
+        let depth = first_depth + index % quads * 4;
         let mut quad = Quad::<f32>::zeroed();
         #[unroll]
         for lane in 0..4usize {

@@ -15,6 +15,11 @@ pub const UNITS: usize = SIDE * SIDE;
 /// Four neighbours along the axis that is summed over.
 pub type Quad<S> = Vector<S, Const<4>>;
 
+#[cube]
+pub fn splat(value: f32) -> Quad<f32> {
+    Vector::cast_from(value)
+}
+
 /// A card's fragment shape, and the width of plane that a kernel is laid out for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Units {
@@ -164,6 +169,27 @@ impl<S: Float> Stage<S> {
     }
 }
 
+/// `count` accumulator fragments of zeros, for matrix units of the shape (m, n, k).
+#[cube]
+pub fn accumulators(
+    #[comptime] count: usize,
+    #[comptime] shape: (usize, usize, usize),
+) -> Sequence<cmma::Matrix<f32>> {
+    let mut fragments = Sequence::new();
+    #[unroll]
+    for _ in 0..count {
+        fragments.push(cmma::Matrix::<f32>::from_value(
+            cmma::MatrixIdent::Accumulator,
+            comptime!(shape.0),
+            comptime!(shape.1),
+            comptime!(shape.2),
+            cmma::MatrixLayout::Undefined,
+            0.0,
+        ));
+    }
+    fragments
+}
+
 /// A tile of sums in f32.
 #[derive(CubeType)]
 pub struct Sum {
@@ -183,18 +209,10 @@ impl Sum {
         for i in 0..count {
             cells[i] = 0.0;
         }
-        let mut fragments = Sequence::new();
-        #[unroll]
-        for _ in 0..comptime!(tile.fragments().0 * tile.fragments().1) {
-            fragments.push(cmma::Matrix::<f32>::from_value(
-                cmma::MatrixIdent::Accumulator,
-                comptime!(tile.shape().0),
-                comptime!(tile.shape().1),
-                comptime!(tile.shape().2),
-                cmma::MatrixLayout::Undefined,
-                0.0,
-            ));
-        }
+        let fragments = accumulators(
+            comptime!(tile.fragments().0 * tile.fragments().1),
+            comptime!(tile.shape()),
+        );
         Sum { cells, fragments, tile }
     }
 
@@ -296,7 +314,8 @@ impl Sum {
         let tile = comptime!(self.tile);
         let (down, across) = comptime!(tile.fragments());
         let (span_rows, span_columns) = comptime!(tile.span());
-        let (rows, columns) = comptime!((span_rows / SIDE, span_columns / SIDE));
+        let rows = comptime!(span_rows / SIDE);
+        let columns = comptime!(span_columns / SIDE);
         let pitch = comptime!(tile.drain_pitch());
         #[unroll]
         for index in 0..comptime!(down * across) {

@@ -17,7 +17,8 @@ pub fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
 }
 
 pub fn resize(x: &Tensor, [_, height, width, channels]: [usize; 4], shrink: bool, out: &mut [f32]) {
-    let ([_, source_height, source_width, _], x) = (x.dims(), x.values());
+    let [_, source_height, source_width, _] = x.dims();
+    let x = x.values();
     let sources = |at: usize, limit: usize| {
         if shrink { 2 * at..limit.min(2 * at + 2) } else { at / 2..at / 2 + 1 }
     };

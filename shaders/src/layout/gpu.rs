@@ -28,7 +28,8 @@ fn copy_vector<T: Float, N: Size>(
     len: usize,
     #[define(T)] _type: ElemType,
 ) {
-    let (row, column) = (ABSOLUTE_POS / len, ABSOLUTE_POS % len);
+    let row = ABSOLUTE_POS / len;
+    let column = ABSOLUTE_POS % len;
     if row < rows {
         target[to.start + row * to.pitch + column] = source[from.start + row * from.pitch + column];
     }
@@ -45,9 +46,11 @@ fn resize_element<T: Float>(
     #[define(T)] _type: ElemType,
 ) {
     if ABSOLUTE_POS < out.len() {
-        let (pixel, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
-        let (picture, row, column) =
-            (pixel / to.width / to.height, pixel / to.width % to.height, pixel % to.width);
+        let pixel = ABSOLUTE_POS / channels;
+        let channel = ABSOLUTE_POS % channels;
+        let picture = pixel / to.width / to.height;
+        let row = pixel / to.width % to.height;
+        let column = pixel % to.width;
         let mut sum = 0.0f32;
         #[unroll]
         for corner in 0..comptime!(if shrink { 4usize } else { 1usize }) {
@@ -67,8 +70,8 @@ fn resize_element<T: Float>(
 }
 
 pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: usize) {
-    let ((count, dim), dtype) =
-        (elementwise_grid(block.rows * block.len / lanes), source.dtype().elem());
+    let (count, dim) = elementwise_grid(block.rows * block.len / lanes);
+    let dtype = source.dtype().elem();
     let [from, to] = [block.source, block.target]
         .map(|(start, pitch)| RunsLaunch::new(start / lanes, pitch / lanes));
     copy_vector::launch(
@@ -87,7 +90,8 @@ pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: 
 }
 
 pub fn resize(card: &Card, x: &Tensor, shrink: bool, out: &Tensor) {
-    let ((count, dim), dtype) = (elementwise_grid(out.count()), x.dtype().elem());
+    let (count, dim) = elementwise_grid(out.count());
+    let dtype = x.dtype().elem();
     let [from, to] =
         [x, out].map(|picture| SidesLaunch::new(picture.shape()[1], picture.shape()[2]));
     resize_element::launch(

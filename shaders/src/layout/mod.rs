@@ -1,4 +1,4 @@
-//! Kernels that move elements: cutting, joining and enlarging.
+//! Kernels that move elements: cutting, joining and upsampling.
 
 mod cpu;
 mod gpu;
@@ -25,7 +25,8 @@ pub fn narrow(x: &Tensor, axis: usize, range: Range<usize>) -> Tensor {
     let mut shape = x.shape().to_vec();
     shape[axis] = range.len();
     let mut out = Tensor::empty(x.device(), &shape, x.dtype());
-    let ((rows, inner), pitch) = (around(x, axis), x.shape()[axis]);
+    let (rows, inner) = around(x, axis);
+    let pitch = x.shape()[axis];
     let len = range.len() * inner;
     copy(
         x,
@@ -37,7 +38,8 @@ pub fn narrow(x: &Tensor, axis: usize, range: Range<usize>) -> Tensor {
 
 /// Writes `part` into `whole`, from `start` on along one axis.
 pub fn slice_assign(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor) {
-    let ((rows, inner), pitch) = (around(whole, axis), whole.shape()[axis]);
+    let (rows, inner) = around(whole, axis);
+    let pitch = whole.shape()[axis];
     assert!(around(part, axis) == (rows, inner) && start + part.shape()[axis] <= pitch);
     assert_eq!(part.dtype(), whole.dtype());
     let len = part.shape()[axis] * inner;

@@ -1,4 +1,4 @@
-//! Several products at once, as those of queries, keys and values are. A GPU takes those that are
+//! Several matmuls at once, as those of queries, keys and values are. A GPU takes those that are
 //! alike in one launch.
 
 use super::form::Form;
@@ -7,7 +7,7 @@ use super::{Matmul, strategy};
 use crate::device::Engine;
 use crate::{DType, Tensor, Variant};
 
-/// The result of each product.
+/// The result of each matmul.
 pub fn compute_each(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Vec<Tensor> {
     if matmuls[0].device().is_cpu() {
         return matmuls.iter().map(|matmul| matmul.compute(shape, dtype)).collect();
@@ -18,7 +18,7 @@ pub fn compute_each(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Vec<Te
     outs
 }
 
-/// The sum of the products. Only the first may have a bias or an earlier tensor.
+/// The sum of the matmuls. Only the first may have a bias or an addend.
 pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor {
     let (first, rest) = matmuls.split_first().expect("a sum has a term");
     assert!(rest.iter().all(|term| term.bias.is_none() && term.addend.is_none()));
@@ -40,7 +40,7 @@ pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor 
     out
 }
 
-/// Adds each product to the elements of `out` from its offset on.
+/// Adds each matmul to the elements of `out` from its offset on.
 pub fn add_each(matmuls: &[(Matmul, usize)], out: &mut Tensor) {
     for (matmul, offset) in matmuls {
         assert!(offset + matmul.cells() <= out.count() && matmul.addend.is_none());
@@ -79,7 +79,8 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
             || other.offset + other.matmul.cells() <= job.offset
             || job.offset + job.matmul.cells() <= other.offset
     };
-    let (matmul, first) = (&job.matmul, &group[0].matmul);
+    let matmul = &job.matmul;
+    let first = &group[0].matmul;
     let fits = match [job, &group[0]].map(|job| Form::of(job).narrow()) {
         [None, None] => {
             group.len() < gpu::MAX_PARTS
@@ -95,7 +96,8 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
 
 /// One kernel's worth of work on a GPU, real or dry.
 fn run(jobs: &[Job], summed: bool) {
-    let (first, device) = (jobs[0].matmul, jobs[0].out.device());
+    let first = jobs[0].matmul;
+    let device = jobs[0].out.device();
     let forms: Vec<_> = jobs.iter().map(Form::of).collect();
     let splits =
         first.forced.map_or_else(|| strategy::splits(&forms, summed), |(_, splits)| splits);

@@ -1,4 +1,4 @@
-//! The CPU twin. Each task sums one block of the result. It widens half-precision weights as it
+//! The CPU twin. Each task sums one block of the result. It decodes half-precision weights as it
 //! packs them, so that they stay narrow in memory.
 
 use std::ops::Range;
@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::{Matmul, Matrix, Window};
 use crate::Tensor;
 use crate::cpu::gemm::{self, Panels, Rows};
+use crate::cpu::spans;
 
 /// A block's packed weights fill half of a small second-level cache.
 const ROWS: usize = 1026;
@@ -51,11 +52,11 @@ fn blocks(out: &mut [f32], columns: usize) -> Vec<Block<'_>> {
     let rows = out.len() / columns;
     let (height, width) = block_shape(rows, columns);
     let mut blocks = Vec::new();
-    for (band, lines) in spans(rows, height).zip(out.chunks_mut(height * columns)) {
+    for (band, lines) in spans(0..rows, height).zip(out.chunks_mut(height * columns)) {
         let first = blocks.len();
         let empty =
             |columns| Block { rows: band.clone(), columns, out: Vec::with_capacity(height) };
-        blocks.extend(spans(columns, width).map(empty));
+        blocks.extend(spans(0..columns, width).map(empty));
         for line in lines.chunks_mut(columns) {
             let parts = blocks[first..].iter_mut().zip(line.chunks_mut(width));
             parts.for_each(|(block, part)| block.out.push(part));
@@ -66,7 +67,8 @@ fn blocks(out: &mut [f32], columns: usize) -> Vec<Block<'_>> {
 
 /// Blocks of equal size, with more of them until every thread has as many as the others.
 fn block_shape(rows: usize, columns: usize) -> (usize, usize) {
-    let (mut down, mut across) = (rows.div_ceil(ROWS), columns.div_ceil(COLUMNS));
+    let mut down = rows.div_ceil(ROWS);
+    let mut across = columns.div_ceil(COLUMNS);
     let threads = rayon::current_num_threads();
     while !(down * across).is_multiple_of(threads) && down * across < 8 * threads {
         match (rows / down, columns / across) {
@@ -97,7 +99,7 @@ fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, pane
         };
         let lines: Vec<_> = block.rows.clone().map(line).collect();
         let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
-        for depths in spans(a.columns, a.columns.div_ceil(a.columns.div_ceil(most))) {
+        for depths in spans(0..a.columns, a.columns.div_ceil(a.columns.div_ceil(most))) {
             pack(&weights, &block.columns, &depths, panels);
             let starts: Vec<_> = lines.iter().map(|line| &line[depths.start * step..]).collect();
             gemm::multiply(&mut block.out, add, scale, Rows { starts: &starts, step }, panels);
@@ -107,7 +109,8 @@ fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, pane
 }
 
 pub fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, panels: &mut Panels) {
-    let (dtype, bytes) = (weights.tensor.dtype(), weights.tensor.bytes());
+    let dtype = weights.tensor.dtype();
+    let bytes = weights.tensor.bytes();
     let (lines, run) = if weights.transposed { (depths, columns) } else { (columns, depths) };
     let read = |line: usize, values: &mut [f32]| {
         let start = weights.offset + (lines.start + line) * weights.pitch() + run.start;
@@ -130,8 +133,4 @@ pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> 
     let y = along(0, pixel / width % height, tap / window.size)?;
     let x = along(1, pixel % width, tap % window.size)?;
     Some((pixel / width / height * window.source[0] + y) * window.source[1] + x)
-}
-
-pub fn spans(all: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..all).step_by(len).map(move |start| start..all.min(start + len))
 }

@@ -1,4 +1,4 @@
-//! All that decides which kernel takes a product, and small products that stand in for large ones.
+//! All that decides which kernel takes a matmul, and small matmuls that stand in for large ones.
 
 use super::gpu::{Job, window};
 use super::strategy::{self, Kernel};
@@ -6,7 +6,7 @@ use super::{Convolution, Matmul, Matrix, add_each, compute_each, compute_sum};
 use crate::gpu::{Card, FastPath};
 use crate::{DType, Tensor};
 
-/// A product without its values.
+/// A matmul without its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Form {
     pub(super) a: Factor,
@@ -109,7 +109,7 @@ impl Form {
             && self.window.is_none_or(|side| side <= window::MAX_SIDE)
     }
 
-    /// A small product that `card` computes with the same compiled kernels.
+    /// A small matmul that `card` computes with the same compiled kernels.
     pub(crate) fn sample(&self, card: &Card) -> Sample {
         let kernel = strategy::kernel(card, self);
         // Each size keeps its alignment, and ends within a tile.
@@ -133,7 +133,7 @@ impl Form {
         Sample { form, kernel }
     }
 
-    /// The result's rows and columns and the depth, for a plain product in one type.
+    /// The result's rows and columns and the depth, for a plain matmul in one type.
     pub(crate) fn plain([rows, columns, depth]: [usize; 3], dtype: DType) -> Self {
         let factor = |rows| Factor { dtype, rows, transposed: false, alignment: alignment(depth) };
         Self {
@@ -155,7 +155,7 @@ fn alignment(size: usize) -> usize {
     1 << size.trailing_zeros().min(3)
 }
 
-/// A small product, with the kernel of the large ones that it stands in for.
+/// A small matmul, with the kernel of the large ones that it stands in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Sample {
     form: Form,
@@ -171,7 +171,7 @@ impl Sample {
         if self.form.window.is_some() { "convolution" } else { "matmul" }
     }
 
-    /// Computes it from what `random` gives: alone, and then in each way that products are batched.
+    /// Computes it from what `random` gives: alone, and then in each way that matmuls are batched.
     pub fn exercise(&self, random: &dyn Fn(&[usize], DType) -> Tensor) -> Vec<Tensor> {
         let Form { a, b, depth, out: dtype, is_bare, is_plain, .. } = self.form;
         // An offset gives a factor its alignment where the length of its rows does not.
@@ -194,7 +194,8 @@ impl Sample {
             false => Matrix::within(tensor, offset(factor.alignment), factor.rows, depth),
         };
         let bare = [0, 1].map(|part| {
-            let (left, right) = (&lefts[part], &rights[part]);
+            let left = &lefts[part];
+            let right = &rights[part];
             let matmul = match shape {
                 None => Matmul::new(matrix(left, a), matrix(right, b).t()),
                 Some(shape) if b.transposed => Matmul::input_gradient(left, right, shape),
@@ -235,7 +236,8 @@ impl Sample {
     fn convolution(&self) -> Option<Convolution> {
         let size = self.form.window?;
         let input = if self.form.b.transposed { [9, 8] } else { [17, 15] };
-        let (padding, output) = ([size / 2, 0], input.map(|side: usize| side.div_ceil(2)));
+        let padding = [size / 2, 0];
+        let output = input.map(|side: usize| side.div_ceil(2));
         Some(Convolution { size, stride: 2, padding, input, output })
     }
 }

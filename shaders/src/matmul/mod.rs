@@ -1,4 +1,6 @@
-//! Matrix products, and convolution and its input gradient as products over a moving window.
+//! Matmul (GEMM), and convolution and its input gradient as implicit GEMM over a moving window.
+//!
+//! A factor's depth is the axis that is summed over, which is K in BLAS.
 
 mod batch;
 mod cpu;
@@ -99,11 +101,11 @@ pub struct Matmul<'a> {
     b: Matrix<'a>,
     window: Option<Window>,
     scale: f32,
-    /// The factors of a second, narrow product, as `a` and `b` are.
+    /// The factors of a second, narrow matmul, as `a` and `b` are.
     lora: Option<[Matrix<'a>; 2]>,
     bias: Option<&'a Tensor>,
     addend: Option<&'a Tensor>,
-    /// A GPU's kernel and its number of splits, where the self-check stands in for a larger product.
+    /// A GPU's kernel and its number of splits, where the self-check stands in for a larger matmul.
     forced: Option<(Kernel, usize)>,
 }
 

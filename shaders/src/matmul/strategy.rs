@@ -1,4 +1,4 @@
-//! Chooses how a GPU computes a product, from its shape and the card's limits.
+//! Chooses how a GPU computes a matmul, from its shape and the card's limits.
 
 use super::form::Form;
 use super::gpu::{narrow, pipelined, wide};
@@ -33,16 +33,17 @@ impl Kernel {
     }
 }
 
-/// Such products, as an adapter's are, are bound by memory and not by arithmetic. They stay in f32.
+/// Such matmuls, as an adapter's are, are bound by memory and not by arithmetic. They stay in f32.
 pub fn is_narrow(shape: [usize; 2]) -> bool {
     shape.iter().any(|side| *side <= 32)
 }
 
-/// Into how many parts to cut the summed axis. A small result with a long sum, such as an
+/// Split-K: into how many parts to cut the summed axis. A small result with a long sum, such as an
 /// adapter's gradient or a convolution at 8 × 8, would otherwise leave most of the card idle.
 /// Shapes alone decide, so a dry run allocates the same partial sums as every card.
 pub fn splits(forms: &[Form], summed: bool) -> usize {
-    let (form, shape) = (forms[0], forms[0].shape());
+    let form = forms[0];
+    let shape = forms[0].shape();
     // A part must be deep enough to pay for the launch that joins the parts.
     let ([rows, columns], share) = match form.narrow() {
         Some(_) if !summed || forms.len() == 1 => ([narrow::SIDE; 2], 3072),
@@ -54,12 +55,12 @@ pub fn splits(forms: &[Form], summed: bool) -> usize {
     (BUSY / cubes.sum::<usize>()).min(form.whole_depth() / share).clamp(1, 32)
 }
 
-/// The fastest kernel that can take the product, among the paths that are on.
+/// The fastest kernel that can take the matmul, among the paths that are on.
 pub fn kernel(card: &Card, form: &Form) -> Kernel {
     let is_large = 2 * form.a.rows * form.b.rows * form.depth >= MIN_FOR_CUBLAS;
     let suits_cublas = is_large && form.is_plain && form.is_in_lines() && form.window.is_none();
     let has_cublas = card.uses(FastPath::Cublas) && card.offers(FastPath::Cublas, form.a.dtype);
-    // The library takes one product at a time, and its result is in the factors' type or in f32.
+    // The library takes one matmul at a time, and its result is in the factors' type or in f32.
     if suits_cublas && form.splits == 1 && !is_narrow(form.shape()) && has_cublas {
         return Kernel::Cublas;
     }
@@ -67,7 +68,8 @@ pub fn kernel(card: &Card, form: &Form) -> Kernel {
 }
 
 pub fn kernel_without_cublas(card: &Card, form: &Form) -> Kernel {
-    let (shape, dtype) = (form.shape(), form.a.dtype);
+    let shape = form.shape();
+    let dtype = form.a.dtype;
     if form.narrow().is_some() && card.uses(FastPath::Narrow) {
         return Kernel::Narrow;
     }

@@ -1,4 +1,4 @@
-//! Lays out a convolution's output by tap, which makes a kernel's gradient a plain product.
+//! Lays out a convolution's output by tap (im2col), which makes a kernel's gradient a plain matmul.
 
 use cubecl::prelude::*;
 
@@ -17,7 +17,8 @@ pub fn unfold(grad: &Tensor, shape: Convolution) -> Tensor {
 
 /// One tap's part of [`unfold`], [B, H, W, O], for channels too many to lay out nine times.
 pub fn unfold_tap(grad: &Tensor, shape: Convolution, tap: usize) -> Tensor {
-    let (window, taps) = (Window::backward(shape), [tap / shape.size, tap % shape.size]);
+    let window = Window::backward(shape);
+    let taps = [tap / shape.size, tap % shape.size];
     let start = [0, 1].map(|axis| window.start[axis] - taps[axis] as i32);
     gather(grad, Window { size: 1, start, ..window })
 }
@@ -25,7 +26,8 @@ pub fn unfold_tap(grad: &Tensor, shape: Convolution, tap: usize) -> Tensor {
 fn gather(grad: &Tensor, window: Window) -> Tensor {
     let [batch, .., channels] = grad.dims::<4>();
     assert_eq!(grad.shape()[1..3], window.source);
-    let (count, [height, width]) = (window.size * window.size, window.result);
+    let count = window.size * window.size;
+    let [height, width] = window.result;
     let mut out =
         Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
     grad.device().note(Variant::Unfold(grad.dtype()));
@@ -39,7 +41,8 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
             });
         }),
         Engine::Gpu(card) => {
-            let ((cubes, dim), dtype) = (elementwise_grid(out.count()), grad.dtype().elem());
+            let (cubes, dim) = elementwise_grid(out.count());
+            let dtype = grad.dtype().elem();
             unfold_element::launch(
                 card.launch(),
                 cubes,
@@ -65,7 +68,8 @@ fn unfold_element<T: Float>(
     #[define(T)] _type: ElemType,
 ) {
     if ABSOLUTE_POS < out.len() {
-        let (row, count) = (ABSOLUTE_POS / channels, taps.size * taps.size);
+        let row = ABSOLUTE_POS / channels;
+        let count = taps.size * taps.size;
         let (pixel, inside) = source_pixel(taps, row / count, row % count);
         let mut value = T::cast_from(0.0f32);
         if inside {

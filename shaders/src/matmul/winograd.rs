@@ -2,7 +2,7 @@
 //! Gray (2016).
 //!
 //! Each tile of 4 × 4 results comes from 6 × 6 pixels. Those and the kernel are each evaluated at
-//! 36 points, where the convolution is 36 plain products. The kernel is transformed as it is packed,
+//! 36 points, where the convolution is 36 plain matmuls. The kernel is transformed as it is packed,
 //! so that weights stay as small as they are stored.
 
 use std::array::from_fn;
@@ -12,9 +12,10 @@ use std::sync::Mutex;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::cpu::{pack, spans};
+use super::cpu::pack;
 use super::{Matmul, Matrix, Window};
 use crate::cpu::gemm::{self, Panels, ROWS, Rows};
+use crate::cpu::spans;
 
 /// The points are 0, ±A, ±B and ∞. These round several times less than the usual 1 and 2.
 const A: f32 = 0.625;
@@ -76,12 +77,14 @@ struct Workspace {
 }
 
 impl<'a> Winograd<'a> {
-    /// The way to a product's main term, if it is a convolution that gains by it.
+    /// The way to a matmul's main term, if it is a convolution that gains by it.
     pub fn of(matmul: &'a Matmul) -> Option<Self> {
         let window = matmul
             .window
             .filter(|window| (window.size, window.stride, window.shift) == (3, 1, 0))?;
-        let ([height, width], inputs, outputs) = (window.result, matmul.a.columns, matmul.b.rows);
+        let [height, width] = window.result;
+        let inputs = matmul.a.columns;
+        let outputs = matmul.b.rows;
         let depth =
             (64..=DEPTH).rev().step_by(LANES).find(|depth| inputs.is_multiple_of(*depth))?;
         let tiles = matmul.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
@@ -102,14 +105,17 @@ impl<'a> Winograd<'a> {
     }
 
     pub fn multiply(self, out: &mut [f32], scratch: &mut [f32]) {
-        let (source, out) = (self.matmul.a.tensor.values(), Mutex::new(out));
-        let (chunks, outputs) = (self.matmul.a.columns / self.depth, self.matmul.b.rows);
-        for tiles in spans(self.tiles, self.at_once) {
-            // [groups of tiles, chunks of inputs, 36, ROWS, depth], as the products will read it.
+        let source = self.matmul.a.tensor.values();
+        let out = Mutex::new(out);
+        let chunks = self.matmul.a.columns / self.depth;
+        let outputs = self.matmul.b.rows;
+        for tiles in spans(0..self.tiles, self.at_once) {
+            // [groups of tiles, chunks of inputs, 36, ROWS, depth], as the matmuls will read it.
             let blocks = scratch.par_chunks_mut(36 * ROWS * self.depth).enumerate();
             blocks.for_each(|(block, to)| {
                 let first = tiles.start + block / chunks * ROWS;
-                let (tiles, channel) = (first..tiles.end.min(first + ROWS), block % chunks);
+                let tiles = first..tiles.end.min(first + ROWS);
+                let channel = block % chunks;
                 pulp::Arch::new().dispatch(InputTransform(
                     self,
                     &source,
@@ -126,9 +132,9 @@ impl<'a> Winograd<'a> {
             };
             let most = tiles.len().div_ceil(4 * ROWS);
             let each = tiles.len().div_ceil((1..most).find(is_even).unwrap_or(most));
-            let tasks: Vec<_> = spans(tiles.len(), each.next_multiple_of(ROWS))
+            let tasks: Vec<_> = spans(0..tiles.len(), each.next_multiple_of(ROWS))
                 .flat_map(|part| {
-                    spans(outputs, COLUMNS).map(move |columns| (part.clone(), columns))
+                    spans(0..outputs, COLUMNS).map(move |columns| (part.clone(), columns))
                 })
                 .collect();
             tasks.into_par_iter().for_each_init(
@@ -148,7 +154,7 @@ impl<'a> Winograd<'a> {
         }
     }
 
-    /// The 36 products for some of the tiles in `scratch`, and some outputs.
+    /// The 36 matmuls for some of the tiles in `scratch`, and some outputs.
     fn sum(
         self,
         scratch: &[f32],
@@ -156,10 +162,11 @@ impl<'a> Winograd<'a> {
         columns: &Range<usize>,
         workspace: &mut Workspace,
     ) {
-        let (Workspace { taps, points, sums }, Matmul { a, b, .. }) = (workspace, *self.matmul);
+        let Workspace { taps, points, sums } = workspace;
+        let Matmul { a, b, .. } = *self.matmul;
         sums.resize(36 * tiles.len() * columns.len(), 0.0);
         let mut lines: Vec<_> = sums.chunks_mut(columns.len()).collect();
-        for (chunk, depths) in spans(a.columns, self.depth).enumerate() {
+        for (chunk, depths) in spans(0..a.columns, self.depth).enumerate() {
             for (place, panels) in taps.iter_mut().enumerate() {
                 let tap = if self.window.direction > 0 { place } else { 8 - place };
                 let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
@@ -231,7 +238,8 @@ fn both_ways<S: Simd, const TO: usize>(
     at: usize,
 ) -> [[S::f32s; TO]; TO] {
     let zero = simd.splat_f32s(0.0);
-    let (mut half, mut out) = ([[zero; 6]; TO], [[zero; TO]; TO]);
+    let mut half = [[zero; 6]; TO];
+    let mut out = [[zero; TO]; TO];
     for column in 0..6 {
         let mut line = [zero; 6];
         for row in 0..6 {
@@ -257,7 +265,8 @@ impl WithSimd for InputTransform<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self(winograd @ Winograd { matmul, window, depth, .. }, source, tiles, channel, to) =
             self;
-        let (to, vectors) = (S::as_mut_simd_f32s(to).0, depth / S::F32_LANES);
+        let to = S::as_mut_simd_f32s(to).0;
+        let vectors = depth / S::F32_LANES;
         let shift = window.start.map(|start| start + (window.direction - 1));
         for (row, tile) in tiles.enumerate() {
             let lines = from_fn(|place| {
@@ -315,7 +324,9 @@ impl WithSimd for OutputTransform<'_, '_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self(winograd, sums, tiles, columns, out) = self;
-        let (count, width, mut results) = (tiles.len(), columns.len(), [[0.0; COLUMNS]; 16]);
+        let count = tiles.len();
+        let width = columns.len();
+        let mut results = [[0.0; COLUMNS]; 16];
         for (row, tile) in tiles.enumerate() {
             let lines =
                 from_fn(|point| S::as_simd_f32s(&sums[(point * count + row) * width..][..width]).0);

@@ -11,7 +11,8 @@ use crate::cpu::{each_row, vectorized};
 const ROWS: usize = 256;
 
 pub fn measure(x: &[f32], sets: Sets, moments: &mut [f32]) {
-    let (width, count) = (sets.groups * sets.channels, (sets.pixels * sets.channels) as f32);
+    let width = sets.groups * sets.channels;
+    let count = (sets.pixels * sets.channels) as f32;
     let pictures = x.par_chunks(sets.pixels * width).zip(moments.par_chunks_mut(3 * sets.groups));
     pictures.for_each(|(x, moments)| {
         let means: Vec<f32> =
@@ -65,7 +66,8 @@ pub fn backward(
 ) {
     let count = (sets.pixels * sets.channels) as f32;
     each_picture(norm, sets, moments, out, |start, channels, out| {
-        let (x, grad) = (&x[start..][..out.len()], &grad[start..][..out.len()]);
+        let x = &x[start..][..out.len()];
+        let grad = &grad[start..][..out.len()];
         // First the gradient of the normalized values, and its product with them.
         let mut grad_dots = vec![0.0; out.len()];
         each_row(
@@ -139,7 +141,8 @@ fn each_picture(
     out: &mut [f32],
     work: impl Fn(usize, &Channels, &mut [f32]) + Sync,
 ) {
-    let (width, moments) = (sets.groups * sets.channels, moments.0.values());
+    let width = sets.groups * sets.channels;
+    let moments = moments.0.values();
     let [weight, bias] = [&norm.weight, &norm.bias].map(Tensor::values);
     let pictures = out.par_chunks_mut(sets.pixels * width).zip(moments.par_chunks(3 * sets.groups));
     pictures.enumerate().for_each(|(picture, (out, moments))| {
@@ -148,7 +151,8 @@ fn each_picture(
         };
         let (means, scales): (Vec<_>, Vec<_>) =
             moments.as_chunks().0.iter().map(statistics).unzip();
-        let (centre, scale) = (per_channel(&means, sets), per_channel(&scales, sets));
+        let centre = per_channel(&means, sets);
+        let scale = per_channel(&scales, sets);
         let channels = Channels { width, centre, scale, weight: &weight, bias: &bias };
         work(picture * out.len(), &channels, out);
     });

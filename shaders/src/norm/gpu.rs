@@ -77,7 +77,8 @@ fn group_norm_forward<T: Float, N: Size>(
     let (mean, scale) = statistics(moments, share.set, options);
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
-        let (gain, shift) = (weight[channel], bias[channel]);
+        let gain = weight[channel];
+        let shift = bias[channel];
         let mut value =
             (to_f32::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale) * gain + shift;
         if options.silu != 0 {
@@ -116,7 +117,8 @@ fn group_norm_backward<T: Float, N: Size>(
     for element in range_stepped(share.start + UNIT_POS as usize, share.end, UNITS) {
         let (at, channel) = locate(layout, &share, element);
         let normal = (to_f32::<T, N>(x[at]) - splat::<N>(mean)) * splat::<N>(scale);
-        let (gain, shift) = (weight[channel], bias[channel]);
+        let gain = weight[channel];
+        let shift = bias[channel];
         let mut normal_grad = to_f32::<T, N>(grad[at]) * gain;
         if options.silu != 0 {
             normal_grad *= gates::<N>(normal * gain + shift, Activation::Silu, true);
@@ -130,7 +132,8 @@ fn group_norm_backward<T: Float, N: Size>(
         }
     }
     if !finish {
-        let (grad_mean, grad_dot) = (cube_sum(grad_mean), cube_sum(grad_dot));
+        let grad_mean = cube_sum(grad_mean);
+        let grad_dot = cube_sum(grad_dot);
         if UNIT_POS == 0 && share.start < share.end {
             sums[2 * CUBE_POS] = grad_mean;
             sums[2 * CUBE_POS + 1] = grad_dot;
@@ -158,7 +161,8 @@ fn lane_sum<N: Size>(values: Vector<f32, N>) -> f32 {
 #[cube]
 fn share(layout: &Layout) -> Share {
     let size = layout.pixels * layout.channels;
-    let (set, each) = (CUBE_POS / layout.parts, size.div_ceil(layout.parts));
+    let set = CUBE_POS / layout.parts;
+    let each = size.div_ceil(layout.parts);
     let start = CUBE_POS % layout.parts * each;
     Share {
         set: min(set, layout.sets - 1),
@@ -182,7 +186,8 @@ fn statistics(moments: &[f32], set: usize, options: &Options) -> (f32, f32) {
     let mut mean = 0.0f32;
     let mut squares = 0.0f32;
     for part in set * options.moment_parts..(set + 1) * options.moment_parts {
-        let (added, step) = (moments[3 * part], moments[3 * part + 1] - mean);
+        let added = moments[3 * part];
+        let step = moments[3 * part + 1] - mean;
         let fraction = added / (count + added);
         mean += step * fraction;
         squares += moments[3 * part + 2] + step * step * count * fraction;

@@ -92,7 +92,8 @@ impl Moments {
 
 impl GroupNorm {
     pub fn apply(&self, x: &Tensor, moments: &Moments) -> Tensor {
-        let (sets, mut out) = (self.sets(x, moments), x.empty_like());
+        let sets = self.sets(x, moments);
+        let mut out = x.empty_like();
         match x.device().run("group norm", 0, 2 * x.byte_size()).engine {
             Engine::Cpu => out.update(|out| cpu::apply(self, &x.values(), sets, moments, out)),
             Engine::Gpu(card) => gpu::apply(card, self, x, sets, moments, &out),
@@ -104,7 +105,8 @@ impl GroupNorm {
     /// The gradient of `x`, from `grad`, that of the result.
     pub fn input_gradient(&self, x: &Tensor, moments: &Moments, grad: &Tensor) -> Tensor {
         assert!(grad.shape() == x.shape() && grad.dtype() == x.dtype());
-        let (sets, mut out) = (self.sets(x, moments), x.empty_like());
+        let sets = self.sets(x, moments);
+        let mut out = x.empty_like();
         let sums = sets.summaries(x, 2);
         sets.note(x, true);
         match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).engine {

@@ -1,4 +1,4 @@
-//! An optimizer's state for one bank of values, and the step that changes both.
+//! An optimizer's state for one flat buffer of parameters, and the step that changes both.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::device::Engine;
 use crate::gpu::Card;
 use crate::{Device, Tensor};
 
-/// One bank's values and their gradient.
+/// One buffer's values and their gradient.
 pub struct ParamBuffer<'a> {
     pub values: &'a mut Tensor,
     pub gradient: &'a Tensor,

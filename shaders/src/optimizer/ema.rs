@@ -1,4 +1,4 @@
-//! The exponential moving average of the trained values.
+//! The exponential moving average (EMA) of the trained values.
 
 use cubecl::prelude::*;
 

@@ -8,7 +8,7 @@ use super::table::Slot;
 use super::{Algorithm, Prodigy, Shape, Step, ema};
 use crate::{DType, Device, DeviceError, Tensor};
 
-/// For each of a bank's lists, the stored list that it is part of.
+/// For each of a buffer's lists, the stored list that it is part of.
 const STORED_IN: [usize; 5] = [0, 1, EXTRA, EXTRA, 3];
 const EXTRA: usize = 2;
 
@@ -23,13 +23,13 @@ pub struct OptimizerSpec {
 }
 
 /// On the host the state is stored as four lists: the first moments, the second, Prodigy's extra
-/// list, and the moving average. Here each bank of values has its part of them.
+/// list, and the moving average. Here each buffer of values has its part of them.
 pub struct State {
     device: Device,
     algorithm: Algorithm,
     ema_decay: Option<f32>,
     buffers: Vec<BufferState>,
-    /// For each bank, where its lists lie in the stored ones.
+    /// For each buffer, where its lists lie in the stored ones.
     places: Vec<[Range<usize>; 5]>,
     /// Prodigy's, which stays on the host.
     estimate: Option<Estimate>,
@@ -37,10 +37,10 @@ pub struct State {
 
 impl State {
     /// Sends the `stored` lists, or for a rehearsal zeros. `buffers` are the parts of the flat list
-    /// that the banks have.
+    /// that the buffers have.
     ///
     /// # Panics
-    /// If the banks do not divide the flat list, in order, into runs of whole tensors.
+    /// If the buffers do not divide the flat list, in order, into runs of whole tensors.
     pub fn upload(
         device: &Device,
         spec: &OptimizerSpec,
@@ -63,12 +63,15 @@ impl State {
             estimate,
         };
 
-        let (mut shapes, mut start, mut moments) = (shapes.iter().copied(), 0, [0; 2]);
+        let mut shapes = shapes.iter().copied();
+        let mut start = 0;
+        let mut moments = [0; 2];
         for range in buffers {
             assert_eq!(range.start, start, "each bank follows the one before");
             let (slots, lens) = lay_out(algorithm, &mut shapes, range.len());
             let [first, second] = [0, 1].map(|which| moments[which]..moments[which] + lens[which]);
-            (start, moments) = (range.end, [first.end, second.end]);
+            start = range.end;
+            moments = [first.end, second.end];
             let [sums, origins] = match algorithm {
                 Algorithm::Prodigy(_) => Prodigy::extra_ranges(range.clone(), count),
                 _ => [0..0, 0..0],
@@ -84,9 +87,9 @@ impl State {
         state
     }
 
-    /// Takes the step with this `number` down `grad_scale` times the gradient. `rates` has the rate of
-    /// each part of the flat list, and Prodigy takes the first for all. Only Prodigy waits for the
-    /// device, and so can fail.
+    /// Takes the step with this `number` down `grad_scale` times the gradient. `rates` has the rate
+    /// of each part of the flat list, and Prodigy takes the first for all. Only Prodigy waits for
+    /// the device, and so can fail.
     pub fn step(
         &mut self,
         weights: &mut [ParamBuffer],
@@ -132,14 +135,16 @@ impl State {
     }
 }
 
-/// Takes the tensors of a bank of `count` values. Returns their slots, and the lengths of the bank's
-/// two lists of moments.
+/// Takes the tensors of a buffer of `count` values. Returns their slots, and the lengths of the
+/// buffer's two lists of moments.
 fn lay_out(
     algorithm: Algorithm,
     shapes: &mut impl Iterator<Item = Shape>,
     count: usize,
 ) -> (Vec<Slot>, [usize; 2]) {
-    let (mut slots, mut start, mut moments) = (Vec::new(), 0, [0; 2]);
+    let mut slots = Vec::new();
+    let mut start = 0;
+    let mut moments = [0; 2];
     while start < count
         && let Some(shape) = shapes.next()
     {

@@ -1,4 +1,4 @@
-//! A table of a bank's tensors on the device, by which one launch serves them all.
+//! A table of a buffer's tensors on the device, by which one launch serves them all.
 //!
 //! Each tensor has a run of cubes, and a cube finds its tensor by bisection.
 
@@ -13,7 +13,7 @@ use crate::{DType, Device, Tensor};
 /// The 32-bit words in one row of a table.
 const WORDS: usize = 7;
 
-/// A tensor's place in its bank's lists.
+/// A tensor's place in its buffer's lists.
 #[derive(Clone, Copy)]
 pub struct Slot {
     pub shape: Shape,
@@ -38,7 +38,7 @@ pub struct Cubes {
 /// One row of a table.
 #[derive(CubeType)]
 pub struct Entry {
-    /// The tensor's number in its bank.
+    /// The tensor's number in its buffer.
     pub tensor: usize,
     pub first_cube: usize,
     pub cubes: usize,
@@ -54,9 +54,11 @@ pub struct Entry {
 impl Table {
     /// `cubes` says how many cubes a tensor is to have, which must be at least one.
     pub fn new(device: &Device, slots: &[Slot], cubes: impl Fn(Shape) -> usize) -> Self {
-        let (mut rows, mut first_cubes) = (Vec::<[u32; WORDS]>::new(), vec![0]);
+        let mut rows = Vec::<[u32; WORDS]>::new();
+        let mut first_cubes = vec![0];
         for &Slot { shape, start, moments: [_, moments] } in slots {
-            let (first, count) = (first_cubes[rows.len()], cubes(shape));
+            let first = first_cubes[rows.len()];
+            let count = cubes(shape);
             let row = [first, count, start, moments, shape.groups, shape.rows, shape.columns];
             rows.push(row.map(|word| word as u32));
             first_cubes.push(first + count);

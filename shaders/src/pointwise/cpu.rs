@@ -3,20 +3,10 @@
 use super::{Activation, TANH_CUBIC, TANH_LINEAR};
 use crate::Tensor;
 use crate::cpu::math::{gelu_derivative, normal_cdf, sigmoid, silu_derivative};
-use crate::cpu::{each_row, zip_map};
+use crate::cpu::{broadcast_map, each_row, zip_map};
 
 pub fn combine(a: f32, x: &Tensor, b: f32, y: &Tensor, out: &mut [f32]) {
-    let (width, rows_per_y) = (x.width(), x.count() / y.count());
-    let (x, y) = (x.values(), y.values());
-    each_row(
-        out,
-        width,
-        #[inline(always)]
-        |row, out| {
-            let inputs = x[row * width..].iter().zip(&y[row / rows_per_y * width..]);
-            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = a * x + b * y);
-        },
-    );
+    broadcast_map(out, x, y, |x, y| a * x + b * y);
 }
 
 pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
@@ -45,7 +35,8 @@ pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: 
 }
 
 pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
-    let (half, x) = (x.width() / 2, x.values());
+    let half = x.width() / 2;
+    let x = x.values();
     let halves = |row: usize| x[2 * row * half..][..2 * half].split_at(half);
     match grad.map(Tensor::values) {
         None => each_row(
@@ -64,8 +55,8 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
             2 * half,
             #[inline(always)]
             |row, out| {
-                let ((values, gates), (of_values, of_gates)) =
-                    (halves(row), out.split_at_mut(half));
+                let (values, gates) = halves(row);
+                let (of_values, of_gates) = out.split_at_mut(half);
                 let inputs = values.iter().zip(gates).zip(&grad[row * half..]);
                 for ((of_value, of_gate), ((value, gate), grad)) in
                     of_values.iter_mut().zip(of_gates).zip(inputs)
@@ -79,7 +70,8 @@ pub fn geglu(x: &Tensor, grad: Option<&Tensor>, out: &mut [f32]) {
 }
 
 pub fn loss_gradient(x: &Tensor, targets: &Tensor, out: &mut [f32]) {
-    let (x, targets) = (x.values(), targets.values());
+    let x = x.values();
+    let targets = targets.values();
     for ((out, x), [target, weight, stiffness]) in
         out.iter_mut().zip(&*x).zip(targets.as_chunks().0)
     {

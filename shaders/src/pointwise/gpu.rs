@@ -50,7 +50,8 @@ fn combine_vector<X: Float, Y: Float, O: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < count {
-        let (x, y) = (to_f32::<X, N>(x[i]), to_f32::<Y, N>(y[rows.partner(i)]));
+        let x = to_f32::<X, N>(x[i]);
+        let y = to_f32::<Y, N>(y[rows.partner(i)]);
         out[i] = Vector::cast_from(x * Vector::cast_from(a) + y * Vector::cast_from(b));
     }
 }
@@ -84,7 +85,8 @@ fn geglu_vector<T: Float, N: Size>(
     let i = ABSOLUTE_POS;
     if i < x.len() / 2 {
         let at = i + i / half * half;
-        let (value, gate) = (to_f32::<T, N>(x[at]), to_f32::<T, N>(x[at + half]));
+        let value = to_f32::<T, N>(x[at]);
+        let gate = to_f32::<T, N>(x[at + half]);
         let gelu = gate * gates::<N>(gate, Activation::Gelu, false);
         if backward {
             let grad = to_f32::<T, N>(grad[i]);
@@ -112,7 +114,8 @@ pub fn to_f32<T: Float, N: Size>(values: Vector<T, N>) -> Vector<f32, N> {
     Vector::cast_from(values)
 }
 
-/// What an activation multiplies each value by, or with `derivative` the activation's slope there.
+/// What an activation multiplies each value by, or with `derivative` the activation's derivative
+/// there.
 #[cube]
 pub fn gates<N: Size>(
     values: Vector<f32, N>,
@@ -212,6 +215,7 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes
 }
 
 pub fn loss_gradient(card: &Card, x: &Tensor, targets: &Tensor, out: &Tensor) {
-    let ((count, dim), dtype) = (elementwise_grid(x.count()), x.dtype().elem());
+    let (count, dim) = elementwise_grid(x.count());
+    let dtype = x.dtype().elem();
     loss_element::launch(card.launch(), count, dim, x.arg(), targets.arg(), out.arg(), dtype);
 }

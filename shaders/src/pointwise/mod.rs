@@ -82,7 +82,9 @@ pub fn convert(scale: f32, x: &Tensor, dtype: DType) -> Tensor {
 pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
     assert!(grad.is_none_or(|grad| grad.shape() == x.shape() && grad.dtype() == x.dtype()));
     let mut out = x.empty_like();
-    let (dtype, lanes, backward) = (x.dtype(), lanes([x.count()]), grad.is_some());
+    let dtype = x.dtype();
+    let lanes = lanes([x.count()]);
+    let backward = grad.is_some();
     x.device().note(Variant::Activate { activation, dtype, lanes, backward });
     match x.device().run("activations", 0, 2 * x.byte_size()).engine {
         Engine::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),

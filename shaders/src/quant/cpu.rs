@@ -57,7 +57,8 @@ pub fn decode(format: Format, bytes: &[u8], scale: f32, values: &mut [f32]) {
         Format::Q6K => blocks(bytes, values, |b: &[u8; 210], v: &mut [f32; 256]| {
             let d = half(b, 208);
             *v = std::array::from_fn(|i| {
-                let (side, at) = (i / 128, i % 128);
+                let side = i / 128;
+                let at = i % 128;
                 let low = b[64 * side + at % 64] >> (at / 64 * 4) & 15;
                 let high = b[128 + 32 * side + at % 32] >> (at / 32 * 2) & 3;
                 d * f32::from(b[192 + i / 16] as i8) * (f32::from(low | high << 4) - 32.0)
@@ -122,13 +123,16 @@ fn blocks<const BYTES: usize, const VALUES: usize>(
 
 /// Q4_K and Q5_K: eight groups, each with a 6-bit scale and a 6-bit minimum.
 fn with_minima(block: &[u8], fifth_bits: &[u8], nibbles: &[u8], values: &mut [f32; 256]) {
-    let (d, dmin, b) = (half(block, 0), half(block, 2), &block[4..16]);
+    let d = half(block, 0);
+    let dmin = half(block, 2);
+    let b = &block[4..16];
     for (g, values) in values.chunks_mut(32).enumerate() {
         let (scale, least) = match g {
             ..4 => (b[g] & 63, b[g + 4] & 63),
             _ => (b[g + 4] & 15 | b[g - 4] >> 6 << 4, b[g + 4] >> 4 | b[g] >> 6 << 4),
         };
-        let (scale, least) = (d * f32::from(scale), dmin * f32::from(least));
+        let scale = d * f32::from(scale);
+        let least = dmin * f32::from(least);
         for ((value, low), high) in values.iter_mut().zip(&nibbles[g / 2 * 32..]).zip(fifth_bits) {
             *value = scale * f32::from(low >> (g % 2 * 4) & 15 | (high >> g & 1) << 4) - least;
         }

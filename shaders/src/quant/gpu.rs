@@ -17,7 +17,8 @@ fn dequantize_value<T: Float>(
 ) {
     if ABSOLUTE_POS < out.len() {
         let (count, size) = comptime!(format.block());
-        let (block, i) = ((first + ABSOLUTE_POS) / count * size, (first + ABSOLUTE_POS) % count);
+        let block = (first + ABSOLUTE_POS) / count * size;
+        let i = (first + ABSOLUTE_POS) % count;
         out[ABSOLUTE_POS] = T::cast_from(scale * decode(words, block, i, format));
     }
 }
@@ -40,7 +41,8 @@ fn decode(words: &[u32], at: usize, i: usize, #[comptime] format: Format) -> f32
     } else if comptime!(format == Format::Q4_0) {
         half(words, at) * (f32::cast_from(bits(words, at + 2 + i % 16, i / 16 * 4, 15u32)) - 8.0)
     } else if comptime!(format == Format::Q6K) {
-        let (side, place) = (i / 128, i % 128);
+        let side = i / 128;
+        let place = i % 128;
         let low = bits(words, at + 64 * side + place % 64, place / 64 * 4, 15u32);
         let high = bits(words, at + 128 + 32 * side + place % 32, place / 32 * 2, 3u32);
         half(words, at + 208)
@@ -61,7 +63,8 @@ fn decode(words: &[u32], at: usize, i: usize, #[comptime] format: Format) -> f32
 
 #[cube]
 fn with_minima(words: &[u32], at: usize, i: usize, #[comptime] five_bits: bool) -> f32 {
-    let (group, place) = (i / 32, i % 32);
+    let group = i / 32;
+    let place = i % 32;
     let pair = at + 4 + group % 4;
     let mut scale = bits(words, pair, 0, 63u32);
     let mut least = bits(words, pair + 4, 0, 63u32);
@@ -96,7 +99,8 @@ fn half(words: &[u32], at: usize) -> f32 {
 
 #[cube]
 fn from_half(half: u32) -> f32 {
-    let (exponent, fraction) = ((half >> 10) & 31, half & 1023);
+    let exponent = (half >> 10) & 31;
+    let fraction = half & 1023;
     let widened = select(exponent == 31, 255u32, exponent + 112);
     let normal = f32::reinterpret(widened << 23 | fraction << 13);
     let size = select(exponent == 0, f32::cast_from(fraction) / 16_777_216.0, normal);
@@ -111,7 +115,8 @@ pub fn dequantize(
     first: usize,
     out: &Tensor,
 ) {
-    let ((count, dim), dtype) = (elementwise_grid(out.count()), out.dtype().elem());
+    let (count, dim) = elementwise_grid(out.count());
+    let dtype = out.dtype().elem();
     dequantize_value::launch(
         card.launch(),
         count,

@@ -1,4 +1,4 @@
-//! Frozen weights in fewer bits. They stay packed on the host and on the device, and are unpacked
+//! Quantized frozen weights. They stay packed on the host and on the device, and are dequantized
 //! just before each use. A GPU reads them as words, so it needs no narrow type of its own.
 
 mod cpu;

@@ -2,25 +2,18 @@
 
 use super::SHARE;
 use crate::Tensor;
-use crate::cpu::{each_row, zip_map};
+use crate::cpu::{broadcast_map, each_row, zip_map};
 
 pub fn multiply(x: &Tensor, y: &Tensor, out: &mut [f32]) {
-    let (width, run) = (x.width(), x.rows() / y.rows());
-    let (x, y) = (x.values(), y.values());
-    each_row(
-        out,
-        width,
-        #[inline(always)]
-        |row, out| {
-            let inputs = x[row * width..].iter().zip(&y[row / run * width..]);
-            out.iter_mut().zip(inputs).for_each(|(out, (x, y))| *out = x * y);
-        },
-    );
+    broadcast_map(out, x, y, |x, y| x * y);
 }
 
 pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize, out: &mut [f32]) {
-    let (width, run) = (x.width(), x.rows() / groups);
-    let (parts, x, y) = (run.div_ceil(SHARE), x.values(), y.map(Tensor::values));
+    let width = x.width();
+    let run = x.rows() / groups;
+    let parts = run.div_ceil(SHARE);
+    let x = x.values();
+    let y = y.map(Tensor::values);
     each_row(
         out,
         width,
@@ -45,8 +38,10 @@ pub fn rsqrt(x: &Tensor, out: &mut [f32]) {
 }
 
 pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, sign: f32, out: &mut [f32]) {
-    let ([tokens, head_size], heads) = (cos_sin.dims(), x.width() / cos_sin.width());
-    let (x, cos_sin) = (x.values(), cos_sin.values());
+    let [tokens, head_size] = cos_sin.dims();
+    let heads = x.width() / cos_sin.width();
+    let x = x.values();
+    let cos_sin = cos_sin.values();
     each_row(
         out,
         head_size,

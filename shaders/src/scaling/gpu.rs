@@ -33,7 +33,8 @@ fn sum_share<X: Float, Y: Float>(
     #[define(X, Y)] _types: [ElemType; 2],
 ) {
     if ABSOLUTE_POS < out.len() {
-        let (part, parts) = (ABSOLUTE_POS / width, run.div_ceil(SHARE));
+        let part = ABSOLUTE_POS / width;
+        let parts = run.div_ceil(SHARE);
         let first = part % parts * SHARE;
         let mut sum = 0.0f32;
         for row in first..min(run, first + SHARE) {
@@ -72,8 +73,10 @@ fn rope_vector<T: Float, N: Size>(
         let lanes = values.vector_size();
         #[unroll]
         for pair in 0..comptime!(lanes / 2) {
-            let (cos, sin) = (cos_sin.extract(2 * pair), sign * cos_sin.extract(2 * pair + 1));
-            let (a, b) = (values.extract(2 * pair), values.extract(2 * pair + 1));
+            let cos = cos_sin.extract(2 * pair);
+            let sin = sign * cos_sin.extract(2 * pair + 1);
+            let a = values.extract(2 * pair);
+            let b = values.extract(2 * pair + 1);
             values.insert(2 * pair, a * cos - b * sin);
             values.insert(2 * pair + 1, b * cos + a * sin);
         }
@@ -98,8 +101,11 @@ pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor, lanes: usize)
 }
 
 pub fn sum_rows(card: &Card, x: &Tensor, y: Option<&Tensor>, groups: usize, out: &Tensor) {
-    let ((count, dim), weighted, y) = (elementwise_grid(out.count()), y.is_some(), y.unwrap_or(x));
-    let (run, types) = (x.rows() / groups, [x, y].map(Tensor::dtype).map(DType::elem));
+    let (count, dim) = elementwise_grid(out.count());
+    let weighted = y.is_some();
+    let y = y.unwrap_or(x);
+    let run = x.rows() / groups;
+    let types = [x, y].map(Tensor::dtype).map(DType::elem);
     sum_share::launch(
         card.launch(),
         count,

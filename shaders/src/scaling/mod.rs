@@ -1,5 +1,5 @@
-//! Products of elements, and the sums that are their gradients: gates, rotary
-//! positions and DoRA's magnitudes.
+//! Products of elements, and the sums that are their gradients: gates, RoPE (rotary position
+//! embeddings) and DoRA's magnitudes.
 
 mod cpu;
 mod gpu;
@@ -52,12 +52,14 @@ pub fn rsqrt(x: &Tensor) -> Tensor {
     out
 }
 
-/// Turns each pair of neighbouring channels of `x`, [B, T, H × D], by its token's angle.
-/// `cos_sin`, [T, D] in f32, has each pair's cosine and sine. Turning `back` is the gradient.
+/// Rotates each pair of neighbouring channels of `x`, [B, T, H × D], by its token's angle.
+/// `cos_sin`, [T, D] in f32, has each pair's cosine and sine. Rotating `back` is the gradient.
 pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, back: bool) -> Tensor {
-    let ([_, tokens, width], [places, head_size]) = (x.dims(), cos_sin.dims());
+    let [_, tokens, width] = x.dims();
+    let [places, head_size] = cos_sin.dims();
     assert!(tokens == places && width.is_multiple_of(head_size) && cos_sin.dtype() == DType::F32);
-    let (mut out, sign) = (x.empty_like(), if back { -1.0 } else { 1.0 });
+    let mut out = x.empty_like();
+    let sign = if back { -1.0 } else { 1.0 };
     let lanes = lanes([head_size]).max(2);
     x.device().note(Variant::Rotate { dtype: x.dtype(), lanes });
     match x.device().run("rotary positions", 0, 2 * x.byte_size()).engine {

@@ -2,6 +2,9 @@
 //!
 //! One launch has the queries' gradient and another those of the keys and values, so no two cubes
 //! add to one element and a run repeats exactly.
+//!
+//! A cube owns some of the outer tokens, and loops over all the inner ones. The outer tokens are the
+//! queries, except in the launches that sum the gradients of keys and values.
 
 mod flash;
 mod problem;
@@ -71,7 +74,8 @@ impl Gradient<'_> {
     /// The tokens that a side's cubes own and their second tensor, the same for those that they
     /// walk over, and the two results.
     fn buffers(&self, attention: &Attention, side: Side) -> [BufferArg; 6] {
-        let (Attention { q, k, v, .. }, [dq, dk, dv]) = (attention, self.results);
+        let Attention { q, k, v, .. } = attention;
+        let [dq, dk, dv] = self.results;
         let (inputs, outer_grad) = match side {
             Side::Queries => ([q, self.grad, k, v], dq),
             _ => ([k, v, q, self.grad], dk),
@@ -108,15 +112,16 @@ impl<'a> Launcher<'a> {
         let speeds = self.card.speeds();
         // Without matrix units, attention is taken to reach half of matmul's speed.
         let speed = self.kernel.path().map_or(speeds.portable / 2.0, |_| speeds.attention);
-        let (cubes, flops) =
-            (batch * heads * outer.div_ceil(tokens), 6 * tokens * inner * head_size);
+        let cubes = batch * heads * outer.div_ceil(tokens);
+        let flops = 6 * tokens * inner * head_size;
         self.card.launches(cubes * across, flops, speed).map(|(client, cubes)| {
             (client, CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start))
         })
     }
 
     fn problem(&self, first_cube: usize) -> ProblemLaunch {
-        let (Attention { q, causal, bias, .. }, sizes) = (self.attention, self.sizes);
+        let Attention { q, causal, bias, .. } = self.attention;
+        let sizes = self.sizes;
         let [picture, head, query, key] = self.attention.bias_strides();
         let is_wrong = self.card.is_attention_wrong(q.dtype(), self.kernel.path());
         ProblemLaunch::new(
@@ -159,7 +164,7 @@ pub fn backward(card: &Card, attention: &Attention, gradient: &Gradient) {
     }
 }
 
-/// The launches of a tuned backward pass. The queries' go first, as they leave the summaries.
+/// The launches of a tuned backward pass. The queries' go first, as they leave the rows' statistics.
 fn sides(is_wide: bool) -> &'static [Side] {
     if is_wide {
         &[Side::Queries, Side::Keys, Side::Values]

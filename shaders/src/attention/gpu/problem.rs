@@ -73,7 +73,8 @@ pub fn locate(
     } else {
         (problem.keys, problem.queries)
     };
-    let (cube, down) = (problem.first_cube + CUBE_POS_X as usize, outer.div_ceil(tokens));
+    let cube = problem.first_cube + CUBE_POS_X as usize;
+    let down = outer.div_ceil(tokens);
     Place {
         head: cube / down,
         first_token: cube % down * tokens,
@@ -83,7 +84,7 @@ pub fn locate(
     }
 }
 
-/// Whether any score with the other tokens before `end` may be biased or masked.
+/// Whether any score with the inner tokens before `end` may be biased or masked.
 #[cube]
 pub fn needs_masking(problem: &Problem, place: &Place, end: usize) -> bool {
     end > place.inner.rows || comptime!(problem.causal || problem.biased)

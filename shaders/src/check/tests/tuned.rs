@@ -24,7 +24,8 @@ fn cards_with_units() -> Vec<(Card, DType)> {
 /// Those cards with the tuned paths on, and whether each is emulated.
 fn tuned_devices() -> impl Iterator<Item = (Device, DType, bool)> {
     cards_with_units().into_iter().map(|(card, dtype)| {
-        let (is_emulated, device) = (card.is_emulated(), open(card, MEMORY + 256));
+        let is_emulated = card.is_emulated();
+        let device = open(card, MEMORY + 256);
         for path in [FastPath::Narrow, FastPath::TunedMatmul, FastPath::TunedAttention] {
             assert_eq!(verify_path(&device, path, dtype, dtype, &|| ()), None);
         }
@@ -35,7 +36,8 @@ fn tuned_devices() -> impl Iterator<Item = (Device, DType, bool)> {
 #[test]
 fn every_path_passes_and_is_then_used() {
     for (card, dtype) in cards_with_units() {
-        let (device, needs) = (open(card, MEMORY + 256), needs(dtype, &FastPath::ALL));
+        let device = open(card, MEMORY + 256);
+        let needs = needs(dtype, &FastPath::ALL);
         assert_eq!(verify_arena(&device), Ok(()));
         for path in needs.offered(&device) {
             assert_eq!(verify_path(&device, path, dtype, dtype, &|| ()), None);
@@ -48,12 +50,7 @@ fn every_path_passes_and_is_then_used() {
 
 #[test]
 fn matmuls_match_on_ragged_sizes() {
-    let shapes = (
-        prop::sample::select(vec![1, 3]),
-        1..=2usize,
-        [0..2usize, 0..2usize],
-        [6..14usize, 6..14usize],
-    );
+    let shapes = convolutions(6..14);
     let cases = ([33..200usize, 5..70usize, 5..25usize], [5..12usize, 5..12usize], shapes);
     for (device, dtype, is_emulated) in tuned_devices() {
         let config = ProptestConfig {
@@ -66,13 +63,7 @@ fn matmuls_match_on_ragged_sizes() {
         let trial = Trial::new(&device, dtype, 1);
         let result =
             TestRunner::new(config).run(&cases, |([rows, inputs, outputs], channels, shape)| {
-                let (size, stride, padding, input) = shape;
-                let (padding, output) = (
-                    padding.map(|padded| padded * (size / 2)),
-                    input.map(|side| side.div_ceil(stride)),
-                );
                 trial.linear([rows, 8 * inputs, 8 * outputs], dtype)?;
-                let shape = Convolution { size, stride, padding, input, output };
                 Ok(trial.convolution(4, channels.map(|lines| 8 * lines), shape, dtype)?)
             });
         result.unwrap_or_else(|error| panic!("{dtype} on {}: {error}", name(&device)));
@@ -90,7 +81,8 @@ fn the_models_shapes_take_the_tuned_kernels_and_each_variant_passes() {
         });
         let mut variants = heavy::variants(&Vec::from_iter(tuned), dtype);
         // Software Vulkan treats this head as AMD's cards do.
-        let (head_size, backward) = (80, true);
+        let head_size = 80;
+        let backward = true;
         variants.insert(Variant::Attention {
             dtype,
             head_size,
@@ -131,7 +123,8 @@ fn attention_matches_on_ragged_sizes() {
 /// Scores grow or shrink from tile to tile, and a bias hides all keys from the first query.
 #[test]
 fn attention_follows_growing_scores_and_gives_zeros_where_it_sees_nothing() {
-    let (tokens, width) = (200, 64);
+    let tokens = 200;
+    let width = 64;
     for (device, dtype, _) in tuned_devices() {
         let [ours, plain] = [&device, device.host()].map(|device| {
             let tensor = |value: &dyn Fn(f32, usize) -> f32| {
@@ -139,7 +132,8 @@ fn attention_follows_growing_scores_and_gives_zeros_where_it_sees_nothing() {
                     Vec::from_iter((0..tokens * width).map(|i| value((i / width) as f32, i)));
                 Tensor::from_values(device, &[1, tokens, width], dtype, &values)
             };
-            let (q, k) = (tensor(&|token, _| token.cos()), tensor(&|token, _| token / 24.0));
+            let q = tensor(&|token, _| token.cos());
+            let k = tensor(&|token, _| token / 24.0);
             let hidden = [&[f32::NEG_INFINITY], &vec![0.0; tokens - 1][..]].concat();
             let bias = Some(Tensor::from_values(device, &[1, 1, tokens, 1], DType::F32, &hidden));
             let v = tensor(&|_, i| (i as f32).sin());
@@ -207,7 +201,8 @@ fn a_path_that_fails_the_self_check_is_not_used() {
 #[test]
 fn tuning_checks_real_sizes_and_leaves_each_path_on_unless_it_is_slower() {
     for (device, dtype, _) in tuned_devices().take(1) {
-        let (card, kept) = (device.card().unwrap(), [FastPath::TunedAttention]);
+        let card = device.card().unwrap();
+        let kept = [FastPath::TunedAttention];
         let (tuning, rejected) = tune(&device, dtype, &kept, &|| ()).unwrap();
         assert_eq!((rejected, card.speeds()), (vec![], tuning.speeds));
         assert_eq!(card.uses(FastPath::TunedMatmul), tuning.slower.is_empty());

@@ -35,7 +35,8 @@ unsafe impl Send for Slot {}
 impl CopyStream {
     pub(super) fn open(context: Arc<CudaContext>) -> Result<Self, DriverError> {
         let slot = |_| {
-            let (done, mut memory) = (context.new_event(None)?, std::ptr::null_mut());
+            let done = context.new_event(None)?;
+            let mut memory = std::ptr::null_mut();
             // SAFETY: making the event has made the context this thread's.
             unsafe { sys::cuMemAllocHost_v2(&raw mut memory, SLOT_BYTES) }.result()?;
             Ok(Slot { memory: memory.cast(), done })

@@ -1,4 +1,4 @@
-//! NVIDIA's cuBLASLt, for large products, where it is installed.
+//! NVIDIA's cuBLASLt, for large matmuls, where it is installed.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -64,7 +64,8 @@ impl Cublas {
     ) -> Result<(), DeviceError> {
         let Gemm { factors: [a, b], transposed, addend, out } = gemm;
         let layouts = [Layout::of(&a)?, Layout::of(&b)?, Layout::of(&out)?];
-        let (alpha, beta) = (1.0f32, f32::from(addend.is_some()));
+        let alpha = 1.0f32;
+        let beta = f32::from(addend.is_some());
         let addend = addend.unwrap_or_else(|| out.memory.clone());
         let [a, b, addend, out] = [a.memory, b.memory, addend, out.memory]
             .map(|memory| access.address(memory.binding()).map(|address| address as *mut c_void));

@@ -61,10 +61,11 @@ impl Cuda {
         self.copy_stream.get_or_init(|| CopyStream::open(self.context()?).ok()).as_ref()
     }
 
-    /// Queues a product among the launches, so that a graph which is being recorded holds it too.
+    /// Queues a matmul among the launches, so that a graph which is being recorded holds it too.
     pub fn multiply(&self, gemm: Gemm) {
         let library = self.cublas().expect("only a card that has the library uses it").clone();
-        let (stream, failure) = (self.stream, self.failure.clone());
+        let stream = self.stream;
+        let failure = self.failure.clone();
         self.server.submit(move |server| {
             keep_failure(&failure, library.multiply(&mut ServerAccess { server, stream }, gemm))
         });

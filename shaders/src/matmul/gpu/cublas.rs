@@ -1,4 +1,4 @@
-//! Hands a large product to cuBLASLt.
+//! Hands a large matmul to cuBLASLt.
 
 use super::{Job, Launch};
 use crate::gpu::cuda::cublas::{Gemm, Operand};

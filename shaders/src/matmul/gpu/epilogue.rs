@@ -1,4 +1,4 @@
-//! What becomes of a finished sum.
+//! The epilogue, which scales a finished sum, adds to it and stores it, and the reduction of split-K.
 
 use cubecl::prelude::*;
 
@@ -104,13 +104,10 @@ impl<'a> Launch<'a> {
 
     /// Ends a job whose sum was split.
     pub(super) fn finish_split_k(&self, job: &Job) {
-        let (Some(partial), Matmul { b, bias, addend, .. }) = (self.partial, job.matmul) else {
-            return;
-        };
-        let ((count, dim), optional) =
-            (elementwise_grid(job.matmul.cells()), |tensor: Option<&Tensor>| {
-                partial.arg_of(tensor)
-            });
+        let Some(partial) = self.partial else { return };
+        let Matmul { b, bias, addend, .. } = job.matmul;
+        let (count, dim) = elementwise_grid(job.matmul.cells());
+        let optional = |tensor: Option<&Tensor>| partial.arg_of(tensor);
         reduce_splits::launch(
             self.card.launch(),
             count,

@@ -10,12 +10,12 @@ use super::epilogue::{Epilogue, write_quad};
 use super::window::{Taps, tap_offset, tap_origin, taps};
 use super::{Job, Launch, corner};
 use crate::gpu::span::{Span, pick, table};
-use crate::gpu::stage::Order;
+use crate::gpu::stage::{Order, View};
 use crate::gpu::tile::Quad;
 use crate::matmul::{Matmul, Matrix};
 use crate::{DType, Tensor};
 
-/// The most products in one launch.
+/// The most matmuls in one launch.
 pub const MAX_PARTS: usize = 3;
 /// The values in a line.
 pub const LINE: usize = 8;
@@ -52,14 +52,14 @@ pub struct Problem {
     first_cube: usize,
 }
 
-/// The factors of the adapters' products, in f32. Their depth is 0 if there are none.
+/// The factors of the adapters' matmuls, in f32. Their depth is 0 if there are none.
 #[derive(CubeType, CubeLaunch)]
 pub struct Lora {
-    pub a: Sequence<usize>,
-    pub b: Sequence<usize>,
-    pub depth: usize,
+    a: Sequence<usize>,
+    b: Sequence<usize>,
+    depth: usize,
     /// From one of the right factor's rows to the next, and from one depth to the next.
-    pub pitch: usize,
+    pitch: usize,
     pub step: usize,
 }
 
@@ -71,7 +71,7 @@ pub struct Place {
     pub first_column: usize,
     first_step: usize,
     pub steps: usize,
-    /// The depth of the adapters' products that falls to this cube: all of it, or none.
+    /// The depth of the adapters' matmuls that falls to this cube: all of it, or none.
     pub lora_depth: usize,
     /// Where its bias and its result start, in fours.
     bias: usize,
@@ -81,14 +81,17 @@ pub struct Place {
 #[cube]
 impl Place {
     pub fn new(problem: &Problem, #[comptime] variant: Variant) -> Self {
-        let (height, width) = comptime!((variant.rows, variant.columns));
-        let (down, across) = (problem.rows.div_ceil(height), problem.columns.div_ceil(width));
+        let height = comptime!(variant.rows);
+        let width = comptime!(variant.columns);
+        let down = problem.rows.div_ceil(height);
+        let across = problem.columns.div_ceil(width);
         let cube = problem.first_cube + CUBE_POS_X as usize;
         let part = cube / (down * across);
         let (row, column) = corner(cube % (down * across), down, across);
         let segments = problem.terms * problem.taps.size * problem.taps.size;
         let steps = segments * problem.depth.div_ceil(comptime!(variant.depth));
-        let (split, splits) = (CUBE_POS_Y as usize, CUBE_COUNT_Y as usize);
+        let split = CUBE_POS_Y as usize;
+        let splits = CUBE_COUNT_Y as usize;
         let first_step = steps * split / splits;
         Place {
             part,
@@ -100,6 +103,21 @@ impl Place {
             bias: pick::<usize>(&problem.bias, part),
             out: pick::<usize>(&problem.out, part) + split * problem.rows * (problem.columns / 4),
         }
+    }
+
+    /// The two factors of one term's LoRA: its hidden values, and its up matrix.
+    pub fn lora_views(&self, problem: &Problem, term: usize) -> (View, View) {
+        let lora = &problem.lora;
+        let depth = self.lora_depth;
+        let hidden =
+            View { offset: pick::<usize>(&lora.a, term), rows: problem.rows, depth, pitch: depth };
+        let up = View {
+            offset: pick::<usize>(&lora.b, term),
+            rows: problem.columns,
+            depth,
+            pitch: lora.pitch,
+        };
+        (hidden, up)
     }
 
     /// Ends the four sums at a row and a column of the tile.
@@ -114,7 +132,8 @@ impl Place {
         out: &mut [Quad<O>],
         problem: &Problem,
     ) {
-        let (row, column) = (self.first_row + row, self.first_column + column);
+        let row = self.first_row + row;
+        let column = self.first_column + column;
         if row < problem.rows && column < problem.columns {
             let cell = self.out + row * (problem.columns / 4) + column / 4;
             write_quad::<O>(
@@ -257,7 +276,8 @@ impl Lines {
         place: &Place,
         cursor: &Cursor,
     ) -> (usize, bool) {
-        let (share, pitch) = (comptime!(self.share), problem.depth / LINE);
+        let share = comptime!(self.share);
+        let pitch = problem.depth / LINE;
         let segment = if comptime!(share.gathers()) {
             problem.a[0usize] as i32
                 + tap_offset(&problem.taps, cursor.down, cursor.across) * pitch as i32
@@ -301,7 +321,8 @@ pub fn launch(
     [rows, columns, depth, units]: [usize; 4],
     kernel: impl Fn(Arguments),
 ) -> Option<()> {
-    let (card, Matmul { a, b, window, lora, .. }) = (launch.card, jobs[0].matmul);
+    let card = launch.card;
+    let Matmul { a, b, window, lora, .. } = jobs[0].matmul;
     (jobs.len() == 1 || window.is_none() && launch.splits == 1).then_some(())?;
     let terms = if summed { jobs.len() } else { 1 };
     let targets: Vec<_> = jobs[..jobs.len() / terms].iter().map(|job| launch.target(job)).collect();

@@ -23,7 +23,7 @@ use crate::gpu::stage::Order;
 /// both factors in the card's cache.
 const BAND: usize = 8;
 
-/// A product, and where its result goes.
+/// A matmul, and where its result goes.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub matmul: Matmul<'a>,
@@ -79,7 +79,8 @@ impl Matrix<'_> {
 /// The row and the column of a cube's tile, among `down` by `across` tiles.
 #[cube]
 fn corner(cube: usize, down: usize, across: usize) -> (usize, usize) {
-    let (top, within) = (cube / (BAND * across) * BAND, cube % (BAND * across));
+    let top = cube / (BAND * across) * BAND;
+    let within = cube % (BAND * across);
     let band = min(BAND, down - top);
     (top + within % band, within / band)
 }

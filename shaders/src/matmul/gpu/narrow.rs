@@ -1,7 +1,7 @@
-//! The adapters' products, in which one factor has a few rows in f32 and the other is read once.
+//! The adapters' matmuls, in which one factor has a few rows in f32 and the other is read once.
 //!
 //! Nothing is staged. A cube owns 16 × 16 sums, and a unit 4 × 4 of them over a sixteenth of the
-//! depth, so that even a small result keeps many units reading. One launch takes several products.
+//! depth, so that even a small result keeps many units reading. One launch takes several matmuls.
 
 use cubecl::prelude::*;
 
@@ -19,7 +19,7 @@ pub const MAX_PARTS: usize = 6;
 /// The units that share each sum.
 const SLICES: usize = 16;
 
-/// A value for each product. Cubes go along Y through the products, and along Z through the splits.
+/// A value for each matmul. Cubes go along Y through the matmuls, and along Z through the splits.
 #[derive(CubeType, CubeLaunch)]
 struct Parts {
     long: Sequence<usize>,
@@ -29,10 +29,10 @@ struct Parts {
     depth: Sequence<usize>,
     out: Sequence<usize>,
     scale: Sequence<f32>,
-    /// A bit for each product whose result has a row for each of the short factor's.
+    /// A bit for each matmul whose result has a row for each of the short factor's.
     swapped: u32,
     adds: u32,
-    /// The room that each split of each product has among the partial sums.
+    /// The room that each split of each matmul has among the partial sums.
     room: usize,
     splits: usize,
     first_cube: usize,
@@ -40,7 +40,7 @@ struct Parts {
 
 /// Where the sums are split, it leaves their parts in `out` for [`reduce_narrow_splits`].
 ///
-/// The swapped products have buffers of their own. One of an adapter's gradients comes from tensors
+/// The swapped matmuls have buffers of their own. One of an adapter's gradients comes from tensors
 /// of the forward pass and the other from new ones, and a large arena keeps those far apart.
 #[cube(launch_unchecked)]
 fn matmul_narrow<L: Float, NL: Size, NS: Size, O: Float>(
@@ -60,7 +60,8 @@ fn matmul_narrow<L: Float, NL: Size, NS: Size, O: Float>(
         share::<L, NL, NS>(swapped_long, swapped_short, &mut shares, parts, transposed);
     }
     sync_cube();
-    let (row, column) = (UNIT_POS as usize / SIDE, UNIT_POS as usize % SIDE);
+    let row = UNIT_POS as usize / SIDE;
+    let column = UNIT_POS as usize % SIDE;
     let start = (row % 4 * 4 + column % 4) * UNITS + row / 4 * 4 + column / 4;
     let mut sum = 0.0f32;
     #[unroll]
@@ -79,7 +80,8 @@ fn share<L: Float, NL: Size, NS: Size>(
     parts: &Parts,
     #[comptime] transposed: [bool; 2],
 ) {
-    let (part, unit) = (CUBE_POS_Y as usize, UNIT_POS as usize);
+    let part = CUBE_POS_Y as usize;
+    let unit = UNIT_POS as usize;
     let depth = pick::<usize>(&parts.depth, part);
     let long_view = view(&parts.long, &parts.long_rows, part, depth, comptime!(transposed[0]));
     let short_view = view(&parts.short, &parts.short_rows, part, depth, comptime!(transposed[1]));
@@ -90,7 +92,8 @@ fn share<L: Float, NL: Size, NS: Size>(
     } else {
         (unit / 64, unit % 4, unit / 4 % SLICES)
     };
-    let (step, split) = (4 * SLICES, CUBE_POS_Z as usize);
+    let step = 4 * SLICES;
+    let split = CUBE_POS_Z as usize;
     let steps = select(first_long < long_view.rows, depth.div_ceil(step), 0);
 
     let mut sums = Array::<f32>::new(16usize);
@@ -181,8 +184,8 @@ fn read<T: Float, N: Size>(
     let mut values = Array::<f32>::new(16usize);
     #[unroll]
     for next in 0..4usize {
-        let (start, limit) =
-            (view.offset + (line + next) * view.pitch, select(line + next < lines, length, 0));
+        let start = view.offset + (line + next) * view.pitch;
+        let limit = select(line + next < lines, length, 0);
         let quad = Quad::<f32>::cast_from(read_quad::<T, N>(source, start, place, limit));
         #[unroll]
         for lane in 0..4usize {
@@ -193,14 +196,15 @@ fn read<T: Float, N: Size>(
     values
 }
 
-/// This unit's place in its product's result, and whether it has one.
+/// This unit's place in its matmul's result, and whether it has one.
 #[cube]
 fn result_cell(parts: &Parts) -> (usize, bool) {
-    let (part, (first_long, first_short)) = (CUBE_POS_Y as usize, corner(parts));
-    let (long, short) =
-        (first_long + UNIT_POS as usize / SIDE, first_short + UNIT_POS as usize % SIDE);
-    let (longs, shorts) =
-        (pick::<usize>(&parts.long_rows, part), pick::<usize>(&parts.short_rows, part));
+    let part = CUBE_POS_Y as usize;
+    let (first_long, first_short) = corner(parts);
+    let long = first_long + UNIT_POS as usize / SIDE;
+    let short = first_short + UNIT_POS as usize % SIDE;
+    let longs = pick::<usize>(&parts.long_rows, part);
+    let shorts = pick::<usize>(&parts.short_rows, part);
     let is_swapped = (parts.swapped >> CUBE_POS_Y) & 1 != 0;
     (
         select(is_swapped, short * longs + long, long * shorts + short),
@@ -210,7 +214,8 @@ fn result_cell(parts: &Parts) -> (usize, bool) {
 
 #[cube]
 fn write<O: Float>(sum: f32, out: &mut [O], parts: &Parts, is_partial: bool) {
-    let (part, (cell, is_inside)) = (CUBE_POS_Y as usize, result_cell(parts));
+    let part = CUBE_POS_Y as usize;
+    let (cell, is_inside) = result_cell(parts);
     if is_inside && is_partial {
         out[(part * parts.splits + CUBE_POS_Z as usize) * parts.room + cell] = O::cast_from(sum);
     } else if is_inside {
@@ -225,15 +230,17 @@ fn write<O: Float>(sum: f32, out: &mut [O], parts: &Parts, is_partial: bool) {
 
 /// `None` if the jobs cannot share a launch.
 pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
-    let (card, variant) = (launch.card, Form::of(&jobs[0]).narrow()?);
+    let card = launch.card;
+    let variant = Form::of(&jobs[0]).narrow()?;
     let sides = |job: &Job<'_>| Form::of(job).is_swapped();
     let factors = |side: bool| -> Vec<Matrix> {
         jobs.iter()
             .map(|job| if sides(job) == side { job.matmul.a } else { job.matmul.b })
             .collect()
     };
-    let (longs, shorts) = (factors(false), factors(true));
-    // The buffers of one factor: for the plain products, and for the swapped ones.
+    let longs = factors(false);
+    let shorts = factors(true);
+    // The buffers of one factor: for the plain matmuls, and for the swapped ones.
     let spans = |all: &[Matrix]| {
         let of = |side: bool| {
             let is_absent = jobs.iter().all(|job| sides(job) != side);
@@ -242,7 +249,8 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
         };
         Some([of(false)?, of(true)?])
     };
-    let (long, short) = (spans(&longs)?, spans(&shorts)?);
+    let long = spans(&longs)?;
+    let short = spans(&shorts)?;
     let out = Span::of(jobs.iter().map(|job| job.out))?;
     let places = |all: &[Matrix], spans: &[Span; 2]| {
         let place = |(matrix, job): (&Matrix, &Job)| {
@@ -295,7 +303,8 @@ pub(super) fn multiply(launch: &Launch, jobs: &[Job]) -> Option<()> {
             );
         }
         if let Some(partial) = launch.partial {
-            let (parts, dtype) = (parts(cubes.start), variant.out.elem());
+            let parts = parts(cubes.start);
+            let dtype = variant.out.elem();
             reduce_narrow_splits::launch(
                 card.launch(),
                 count(1),

@@ -11,7 +11,6 @@ use crate::gpu::mma::{
     self, LANES, Layout, Line, Pair, Sums, block, bytes, commit, copy_line, lane, pair_at,
     wait_for_copies,
 };
-use crate::gpu::span::pick;
 use crate::gpu::stage::View;
 use crate::gpu::tile::Quad;
 
@@ -40,16 +39,20 @@ fn matmul_pipelined<T: Float, O: Float>(
     #[comptime] variant: Variant,
     #[define(T, O)] _types: [ElemType; 2],
 ) {
-    let (left, right) = comptime!((variant.share(true), variant.share(false)));
+    let left = comptime!(variant.share(true));
+    let right = comptime!(variant.share(false));
     // A stage has the left factor's lines, and then the right one's.
     let middle = comptime!(variant.rows * variant.depth / LINE);
     let size = comptime!(middle + variant.columns * variant.depth / LINE);
-    let (down, across) = comptime!((variant.rows / 32, variant.columns / 32));
+    let down = comptime!(variant.rows / 32);
+    let across = comptime!(variant.columns / 32);
     let plane = UNIT_POS as usize / LANES;
-    let (row, column) = (plane / 2 * (16 * down), plane % 2 * (16 * across));
+    let row = plane / 2 * (16 * down);
+    let column = plane % 2 * (16 * across);
 
     let place = Place::new(problem, variant);
-    let (lefts, rights) = (Lines::new(problem, &place, left), Lines::new(problem, &place, right));
+    let lefts = Lines::new(problem, &place, left);
+    let rights = Lines::new(problem, &place, right);
     let mut cursor = Cursor::new(problem, &place, variant);
     let stage = mma::stage::<T>(comptime!(STAGES * size));
     let mut sums = Sums::new(comptime!(down * across));
@@ -111,21 +114,13 @@ fn matmul_pipelined<T: Float, O: Float>(
     wait_for_copies(0usize);
 
     for term in place.part..place.part + problem.terms {
-        let (lora, depth) = (&problem.lora, place.lora_depth);
-        let hidden =
-            View { offset: pick::<usize>(&lora.a, term), rows: problem.rows, depth, pitch: depth };
-        let up = View {
-            offset: pick::<usize>(&lora.b, term),
-            rows: problem.columns,
-            depth,
-            pitch: lora.pitch,
-        };
-        for first in range_stepped(0, depth, 16usize) {
+        let (hidden, up) = place.lora_views(problem, term);
+        for first in range_stepped(0, place.lora_depth, 16usize) {
             let mut others = Sequence::<Array<Pair<T>>>::new();
             #[unroll]
             for j in 0..across {
                 let column = place.first_column + column + 16 * j;
-                others.push(gather::<T>(lora_b, up, lora.step, column, first, false));
+                others.push(gather::<T>(lora_b, up, problem.lora.step, column, first, false));
             }
             #[unroll]
             for i in 0..down {
@@ -139,17 +134,20 @@ fn matmul_pipelined<T: Float, O: Float>(
         }
     }
 
-    // Neighbouring lanes swap pairs, so that each has four sums in a row and whole sectors are written.
+    // Neighbouring lanes swap pairs, so that each has four sums in a row and whole sectors are
+    // written.
     let is_odd = lane() % 2 == 1;
     #[unroll]
     for index in 0..comptime!(down * across) {
         #[unroll]
         for lower in 0..2usize {
-            let (first, second) = (sums.get(index, lower), sums.get(index, lower + 2));
+            let first = sums.get(index, lower);
+            let second = sums.get(index, lower + 2);
             let mut quad = Quad::<f32>::zeroed();
             #[unroll]
             for side in 0..2usize {
-                let (first, second) = (first.extract(side), second.extract(side));
+                let first = first.extract(side);
+                let second = second.extract(side);
                 let taken = plane_shuffle_xor(select(is_odd, first, second), 1u32);
                 quad.insert(side, select(is_odd, taken, first));
                 quad.insert(side + 2, select(is_odd, second, taken));

@@ -1,4 +1,4 @@
-//! The kernel that takes any product: at any size, in any types, with or without matrix units.
+//! The kernel that takes any matmul: at any size, in any types, with or without matrix units.
 
 use cubecl::prelude::*;
 
@@ -18,7 +18,7 @@ struct Variant {
     tile: Tile,
 }
 
-/// The factors of the tail, whose depth is 0 if there is none.
+/// The factors of the LoRA, whose depth is 0 if there is none.
 #[derive(CubeType, CubeLaunch)]
 struct Lora {
     a: View,
@@ -46,17 +46,23 @@ fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
     #[define(A, B, S, O)] _types: [ElemType; 4],
 ) {
     let tile = comptime!(variant.tile);
-    let (height, width, deep) = comptime!((tile.rows, tile.columns, tile.depth));
-    let (down, across) = (a_view.rows.div_ceil(height), b_view.rows.div_ceil(width));
+    let height = comptime!(tile.rows);
+    let width = comptime!(tile.columns);
+    let deep = comptime!(tile.depth);
+    let down = a_view.rows.div_ceil(height);
+    let across = b_view.rows.div_ceil(width);
     let (tile_row, tile_column) = corner(first_cube + CUBE_POS_X as usize, down, across);
-    let (first_row, first_column) = (tile_row * height, tile_column * width);
+    let first_row = tile_row * height;
+    let first_column = tile_column * width;
 
     // Cubes along Y share the summed axis between them.
     let pieces = a_view.depth.div_ceil(deep);
     let main = taps.size * taps.size * pieces;
     let steps = main + lora.a.depth.div_ceil(deep);
-    let (split, splits) = (CUBE_POS_Y as usize, CUBE_COUNT_Y as usize);
-    let (first, end) = (steps * split / splits, steps * (split + 1) / splits);
+    let split = CUBE_POS_Y as usize;
+    let splits = CUBE_COUNT_Y as usize;
+    let first = steps * split / splits;
+    let end = steps * (split + 1) / splits;
 
     let mut stage = Stage::<S>::new(tile, comptime!(tile.drain_len()));
     let mut sum = Sum::new(tile);
@@ -67,7 +73,8 @@ fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
     for step in first..end + 1 {
         if step < min(end, main) {
             if comptime!(variant.windowed) {
-                let (tap, depth) = (step / pieces, step % pieces * deep);
+                let tap = step / pieces;
+                let depth = step % pieces * deep;
                 corners.fetch::<A, NA>(&mut left, a, a_view, taps, tap, depth);
                 let offset = b_view.offset + tap * b_view.rows * b_view.depth;
                 let view =
@@ -85,7 +92,8 @@ fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
             left.store::<S>(&mut stage.a);
             right.store::<S>(&mut stage.b);
         } else if step < end {
-            let (depth, apart) = ((step - main) * deep, lora.b_step);
+            let depth = (step - main) * deep;
+            let apart = lora.b_step;
             stage::strided::<S>(
                 lora_a,
                 lora.a,
@@ -115,7 +123,8 @@ fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
     for i in 0..rows {
         #[unroll]
         for j in 0..columns {
-            let (row, column) = (first_row + cell_row(i), first_column + cell_column(j));
+            let row = first_row + cell_row(i);
+            let column = first_column + cell_column(j);
             if row < a_view.rows && column < b_view.rows {
                 let cell = offset + (split * a_view.rows + row) * b_view.rows + column;
                 write::<O>(sum.cells[i * columns + j], bias, addend, out, cell, column, epilogue);
@@ -125,7 +134,8 @@ fn matmul_tiled<A: Float, NA: Size, B: Float, NB: Size, S: Float, O: Float>(
 }
 
 pub fn multiply(launch: &Launch, job: &Job, tile: Tile) {
-    let (card, Matmul { a, b, window, lora, .. }) = (launch.card, job.matmul);
+    let card = launch.card;
+    let Matmul { a, b, window, lora, .. } = job.matmul;
     let dtype = a.tensor.dtype();
     let optional = |tensor: Option<&Tensor>| b.tensor.arg_of(tensor);
     let lanes = |matrix: Matrix| stage::lanes([matrix.offset, matrix.pitch()]);

@@ -9,9 +9,10 @@ use cubecl::prelude::*;
 
 use super::lines::{self, Arguments, Cursor, Lines, Place, Problem, Share, Variant, slot};
 use super::{Job, Launch};
-use crate::gpu::span::pick;
-use crate::gpu::stage::{self, Order, View, Words, quad_of};
-use crate::gpu::tile::{Quad, Tile, UNITS, Units, loop_count, plane_corner, plane_width};
+use crate::gpu::stage::{self, Order, Words, quad_of};
+use crate::gpu::tile::{
+    Quad, Tile, UNITS, Units, accumulators, loop_count, plane_corner, plane_width,
+};
 
 /// The smallest tile is twice as deep, so that its steps too outlast their two barriers.
 pub fn tile([rows, columns]: [usize; 2], units: Units) -> Option<Tile> {
@@ -50,9 +51,12 @@ fn matmul_wide<T: Float, O: Float>(
     #[comptime] tile: Tile,
     #[define(T, O)] _types: [ElemType; 2],
 ) {
-    let (left, right) = comptime!((variant.share(true), variant.share(false)));
-    let (height, breadth, lanes) = comptime!((tile.rows, tile.columns, width(tile)));
-    let (m, n, k) = comptime!(tile.shape());
+    let left = comptime!(variant.share(true));
+    let right = comptime!(variant.share(false));
+    let height = comptime!(tile.rows);
+    let breadth = comptime!(tile.columns);
+    let lanes = comptime!(width(tile));
+    let n = comptime!(tile.shape().1);
     let (down, across) = comptime!(tile.fragments());
     let (span_rows, span_columns) = comptime!(tile.span());
     let plane = UNIT_POS as usize / lanes;
@@ -61,24 +65,14 @@ fn matmul_wide<T: Float, O: Float>(
     let works = plane_width(comptime!(tile.units.unwrap())) == lanes && row < span_rows;
 
     let place = Place::new(problem, variant);
-    let (lefts, rights) = (Lines::new(problem, &place, left), Lines::new(problem, &place, right));
+    let lefts = Lines::new(problem, &place, left);
+    let rights = Lines::new(problem, &place, right);
     let mut cursor = Cursor::new(problem, &place, variant);
     let mut stage_a =
         Shared::<[Quad<T>]>::new_aligned_slice(comptime!(height * tile.pitch()), 32usize);
     let mut stage_b =
         Shared::<[Quad<T>]>::new_aligned_slice(comptime!(breadth * tile.pitch()), 32usize);
-    let mut sums = Sequence::<Matrix<f32>>::new();
-    #[unroll]
-    for _ in 0..comptime!(down * across) {
-        sums.push(Matrix::<f32>::from_value(
-            MatrixIdent::Accumulator,
-            m,
-            n,
-            k,
-            MatrixLayout::Undefined,
-            0.0,
-        ));
-    }
+    let sums = accumulators(comptime!(down * across), comptime!(tile.shape()));
 
     let mut next_a = Array::<Words>::new(comptime!(left.rounds()));
     let mut next_b = Array::<Words>::new(comptime!(right.rounds()));
@@ -106,16 +100,8 @@ fn matmul_wide<T: Float, O: Float>(
     }
 
     for term in place.part..place.part + problem.terms {
-        let (lora, depth) = (&problem.lora, place.lora_depth);
-        let hidden =
-            View { offset: pick::<usize>(&lora.a, term), rows: problem.rows, depth, pitch: depth };
-        let up = View {
-            offset: pick::<usize>(&lora.b, term),
-            rows: problem.columns,
-            depth,
-            pitch: lora.pitch,
-        };
-        for first in range_stepped(0, depth, comptime!(tile.depth)) {
+        let (hidden, up) = place.lora_views(problem, term);
+        for first in range_stepped(0, place.lora_depth, comptime!(tile.depth)) {
             stage::strided::<T>(
                 lora_a,
                 hidden,
@@ -129,7 +115,7 @@ fn matmul_wide<T: Float, O: Float>(
             stage::strided::<T>(
                 lora_b,
                 up,
-                lora.step,
+                problem.lora.step,
                 place.first_column,
                 first,
                 &mut stage_b,
@@ -158,7 +144,8 @@ fn matmul_wide<T: Float, O: Float>(
     if works {
         #[unroll]
         for index in 0..comptime!(down * across) {
-            let (start, end) = (plane * quads, (plane + 1) * quads);
+            let start = plane * quads;
+            let end = (plane + 1) * quads;
             cmma::store(
                 &mut drain[start..end],
                 &sums[index],
@@ -276,7 +263,8 @@ fn fragment<T: Float>(
     } else {
         (MatrixIdent::B, tile.columns)
     });
-    let (pitch, is_along) = comptime!((pitch(side, order, tile), order == Order::KMajor));
+    let pitch = comptime!(pitch(side, order, tile));
+    let is_along = comptime!(order == Order::KMajor);
     let layout = comptime!(if is_along == is_left {
         MatrixLayout::RowMajor
     } else {

@@ -24,7 +24,8 @@ pub struct Taps {
 pub fn taps(window: Option<Window>) -> TapsLaunch {
     match window {
         Some(Window { size, source, result, stride, direction, start, shift }) => {
-            let ([top, left], [height, width]) = (start, result);
+            let [top, left] = start;
+            let [height, width] = result;
             TapsLaunch::new(
                 size, source[0], source[1], height, width, stride, direction, top, left, shift,
             )
@@ -56,7 +57,8 @@ fn reach(taps: &Taps, first_line: usize, y: i32, x: i32, tap: usize) -> (usize, 
     let y = y + (tap / taps.size) as i32 * taps.direction;
     let x = x + (tap % taps.size) as i32 * taps.direction;
     let whole = y >= 0 && x >= 0 && ((y | x) & taps.shift) == 0;
-    let (y, x) = ((y >> taps.shift) as usize, (x >> taps.shift) as usize);
+    let y = (y >> taps.shift) as usize;
+    let x = (x >> taps.shift) as usize;
     let inside = whole && y < taps.source_height && x < taps.source_width;
     ((first_line + y) * taps.source_width + x, inside)
 }

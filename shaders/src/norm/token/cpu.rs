@@ -6,7 +6,9 @@ use crate::cpu::each_row;
 use crate::cpu::math::fold;
 
 pub fn apply(norm: &TokenNorm, x: &Tensor, out: &mut [f32]) {
-    let (width, run, x) = (x.width(), norm.sharing(x).0, x.values());
+    let width = x.width();
+    let run = norm.sharing(x).0;
+    let x = x.values();
     let [weight, bias] =
         [&norm.weight, &norm.bias].map(|tensor| tensor.as_ref().map(Tensor::values));
     each_row(
@@ -34,14 +36,18 @@ pub fn backward(
     addend: Option<&Tensor>,
     out: &mut [f32],
 ) {
-    let (width, run, x, grad) = (x.width(), norm.sharing(x).0, x.values(), grad.values());
+    let width = x.width();
+    let run = norm.sharing(x).0;
+    let x = x.values();
+    let grad = grad.values();
     let [weight, addend] = [norm.weight.as_ref(), addend].map(|tensor| tensor.map(Tensor::values));
     each_row(
         out,
         width,
         #[inline(always)]
         |row, out| {
-            let (x, grad) = (&x[row * width..][..width], &grad[row * width..][..width]);
+            let x = &x[row * width..][..width];
+            let grad = &grad[row * width..][..width];
             let (mean, scale) = statistics(norm, x, out);
             let weight = weight.as_ref().map(|weight| &weight[row / run * width..][..width]);
             normal_grad(norm, grad, weight, out);

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::TokenNorm;
 use crate::gpu::reduce::{UNITS, cube_sum};
 use crate::gpu::stage::{lanes, read_quad, write_quad};
-use crate::gpu::tile::Quad;
+use crate::gpu::tile::{Quad, splat};
 use crate::gpu::{Card, grid};
 use crate::{DType, Tensor};
 
@@ -37,8 +37,7 @@ fn token_norm_forward<X: Float, W: Float, O: Float, N: Size>(
     let (mean, scale) = statistics::<X, N>(x, start, end, options);
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
         let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
-            + splat(options.offset);
+        let gain = gain::<W, N>(weight, weight_start, place, options);
         let value = normal * gain + to_f32::<W, N>(bias, weight_start, place, options.added_width);
         write_quad::<O, N>(out, start, place, end, value);
     }
@@ -60,19 +59,17 @@ fn token_norm_backward<X: Float, W: Float, G: Float, N: Size>(
     let mut grad_dot = 0.0f32;
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
         let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
-            + splat(options.offset);
+        let gain = gain::<W, N>(weight, weight_start, place, options);
         let normal_grad = to_f32::<G, N>(grad, start, place, end) * gain;
         grad_mean += sum(normal_grad, place, end);
         grad_dot += sum(normal_grad * normal, place, end);
     }
     let count = f32::cast_from(options.width);
-    let (grad_mean, grad_dot) =
-        (options.centred * cube_sum(grad_mean) / count, cube_sum(grad_dot) / count);
+    let grad_mean = options.centred * cube_sum(grad_mean) / count;
+    let grad_dot = cube_sum(grad_dot) / count;
     for place in range_stepped(4 * UNIT_POS as usize, end, 4 * UNITS) {
         let normal = (to_f32::<X, N>(x, start, place, end) - splat(mean)) * splat(scale);
-        let gain = to_f32::<W, N>(weight, weight_start, place, options.weight_width)
-            + splat(options.offset);
+        let gain = gain::<W, N>(weight, weight_start, place, options);
         let normal_grad = to_f32::<G, N>(grad, start, place, end) * gain;
         let value = splat(scale) * (normal_grad - splat(grad_mean) - splat(grad_dot) * normal)
             + to_f32::<X, N>(addend, start, place, options.added_width);
@@ -109,6 +106,17 @@ fn statistics<X: Float, N: Size>(
     (mean, 1.0 / (cube_sum(squares) / count + options.epsilon).sqrt())
 }
 
+/// What the normalized quad at `place` is multiplied by.
+#[cube]
+fn gain<W: Float, N: Size>(
+    weight: &[Vector<W, N>],
+    start: usize,
+    place: usize,
+    options: &Options,
+) -> Quad<f32> {
+    to_f32::<W, N>(weight, start, place, options.weight_width) + splat(options.offset)
+}
+
 #[cube]
 fn to_f32<T: Float, N: Size>(
     all: &[Vector<T, N>],
@@ -117,11 +125,6 @@ fn to_f32<T: Float, N: Size>(
     end: usize,
 ) -> Quad<f32> {
     Vector::cast_from(read_quad::<T, N>(all, start, place, end))
-}
-
-#[cube]
-fn splat(value: f32) -> Quad<f32> {
-    Vector::cast_from(value)
 }
 
 /// The sum of those lanes of the quad at `place` that lie before `end`.

@@ -50,7 +50,8 @@ impl TokenNorm {
     }
 
     fn note(&self, x: &Tensor, result: DType, backward: bool) {
-        let (types, lanes) = ([x.dtype(), self.sharing(x).1, result], lanes([x.width()]));
+        let types = [x.dtype(), self.sharing(x).1, result];
+        let lanes = lanes([x.width()]);
         x.device().note(Variant::TokenNorm { types, lanes, backward });
     }
 

@@ -19,7 +19,7 @@ const SHORT: usize = 128;
 /// The values of a tensor that one cube measures and updates.
 const PIECE: usize = 2048;
 
-/// What the kernels need beside a bank's lists.
+/// What the kernels need beside a buffer's lists.
 pub struct Tables {
     lines: Table,
     pieces: Table,
@@ -143,7 +143,8 @@ fn cubes_for(lines: usize, length: usize) -> usize {
     select(length > SHORT, lines, lines.div_ceil(UNITS))
 }
 
-/// Brings the second moments up to date. A tensor's first cubes take its rows, and the rest its columns.
+/// Brings the second moments up to date. A tensor's first cubes take its rows, and the rest its
+/// columns.
 #[cube(launch)]
 fn average_lines(
     second: &mut [f32],
@@ -154,7 +155,8 @@ fn average_lines(
 ) {
     if CUBE_POS < cubes.count {
         let entry = find(table, cubes.first + CUBE_POS);
-        let (all_rows, all_columns) = (entry.groups * entry.rows, entry.groups * entry.columns);
+        let all_rows = entry.groups * entry.rows;
+        let all_columns = entry.groups * entry.columns;
         let row_cubes = cubes_for(all_rows, entry.columns);
         let in_tensor = cubes.first + CUBE_POS - entry.first_cube;
         let is_row = in_tensor < row_cubes;
@@ -163,12 +165,14 @@ fn average_lines(
         let length = select(is_row, entry.columns, entry.rows);
         let stride = select(is_row, entry.groups, all_columns);
 
-        let (is_long, unit) = (length > SHORT, UNIT_POS as usize);
+        let is_long = length > SHORT;
+        let unit = UNIT_POS as usize;
         let line = select(is_long, cube, cube * UNITS + unit);
         let start = entry.start + line / stride * stride * length + line % stride;
         let mut of_unit = 0.0f32;
         if line < lines {
-            let (first, leap) = (select(is_long, unit, 0usize), select(is_long, UNITS, 1usize));
+            let first = select(is_long, unit, 0usize);
+            let leap = select(is_long, UNITS, 1usize);
             for i in range_stepped(first, length, leap) {
                 let grad = gradient[start + i * stride] * options.grad_scale;
                 of_unit += grad * grad + options.epsilon;
@@ -223,7 +227,8 @@ fn measure_update(
             of_update += change * change;
             of_values += values[at] * values[at];
         }
-        let (of_update, of_values) = (cube_sum(of_update), cube_sum(of_values));
+        let of_update = cube_sum(of_update);
+        let of_values = cube_sum(of_values);
         if UNIT_POS == 0 {
             sums[2 * cube] = of_update;
             sums[2 * cube + 1] = of_values;

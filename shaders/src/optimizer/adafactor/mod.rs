@@ -110,7 +110,8 @@ fn root_mean_square(values: &[f32]) -> f32 {
 
 /// In lanes, as one running sum would keep the processor waiting.
 fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f64 {
-    let ((runs, rest), mut lanes) = (values.as_chunks::<16>(), [0.0; 16]);
+    let (runs, rest) = values.as_chunks::<16>();
+    let mut lanes = [0.0; 16];
     for run in runs.iter().map(|run| &run[..]).chain([rest]) {
         lanes.iter_mut().zip(run).for_each(|(lane, value)| *lane += f64::from(term(*value)));
     }

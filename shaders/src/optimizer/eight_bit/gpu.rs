@@ -21,7 +21,7 @@ const UNSIGNED: usize = 2 * LEVELS;
 /// The scale of a block of zeros.
 const MIN_SCALE: f32 = f32::MIN_POSITIVE;
 
-/// What the kernel needs beside a bank's lists.
+/// What the kernel needs beside a buffer's lists.
 pub struct Tables {
     blocks: Table,
     codes: Tensor,

@@ -19,7 +19,8 @@ pub fn update_moments(
         (first.par_chunks_mut(PART), second.par_chunks_mut(PART), sums.par_chunks_mut(PART))
             .into_par_iter();
     let measure = |(part, (first, second, sums)): (usize, (Part, Part, Part))| {
-        let (mut progress, mut length) = (0.0, 0.0);
+        let mut progress = 0.0;
+        let mut length = 0.0;
         for (in_part, place) in (0..sums.len()).zip(part * PART..) {
             let grad = gradient[place] * grad_scale + weight_decay * values[place];
             first[in_part] = betas[0] * first[in_part] + weights[0] * grad;

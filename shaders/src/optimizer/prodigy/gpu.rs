@@ -45,7 +45,8 @@ fn prodigy_moments(
         progress += grad * (origins[i] - values[i]);
         length += sum.abs();
     }
-    let (progress, length) = (cube_sum(progress), cube_sum(length));
+    let progress = cube_sum(progress);
+    let length = cube_sum(length);
     if UNIT_POS == 0 {
         parts[CUBE_POS] += progress;
         parts[PARTIAL_SUMS + CUBE_POS] += length;

@@ -114,7 +114,7 @@ impl Prodigy {
         cpu::descend(descent, values, [first, second]);
     }
 
-    /// The same for banks on `device`. It waits once, to read the first pass's partial sums.
+    /// The same for buffers on `device`. It waits once, to read the first pass's partial sums.
     pub(super) fn apply(
         self,
         device: &Device,
@@ -157,7 +157,8 @@ impl Prodigy {
     }
 
     fn moment_update(self, estimate: Estimate, step: Step) -> MomentUpdate {
-        let (d, [beta1, beta2]) = (estimate.d, self.betas);
+        let d = estimate.d;
+        let [beta1, beta2] = self.betas;
         let size = if self.safeguard_warmup { d } else { self.step_size(estimate, step) };
         let weights = [
             d * f64::from(1.0 - beta1),
@@ -179,7 +180,8 @@ impl Prodigy {
             return Descent { size: 0.0, epsilon: 1.0, weight_decay: 0.0 };
         }
         let Estimate { d, d_max, numerator, steps } = *estimate;
-        let (size, d0) = (self.step_size(*estimate, step), f64::from(self.d0));
+        let size = self.step_size(*estimate, step);
+        let d0 = f64::from(self.d0);
         let numerator = f64::from(self.beta3()) * numerator + d / d0 * size * progress;
         let latest = f64::from(self.d_coef) * numerator / length;
         let d_max = d_max.max(latest);
@@ -194,7 +196,8 @@ impl Prodigy {
     }
 }
 
-/// Adds the bank's progress and length to `parts`, [2, [`PARTIAL_SUMS`]], where only each row's total counts.
+/// Adds the buffer's progress and length to `parts`, [2, [`PARTIAL_SUMS`]], where only each row's
+/// total counts.
 fn update_moments(
     moment_update: MomentUpdate,
     buffer: &mut BufferState,

@@ -14,7 +14,7 @@ use crate::gpu::mma::{self, Line, Pair, Sums, bytes, exp2, lane, pair_at, wait_f
 /// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
 /// their values. Or it is the other way round, and its scores are transposed.
 ///
-/// A query's summary is its log sum to the base 2, and the dot product of its result and that
+/// A query's statistics are its logsumexp to the base 2, and the dot product of its result and that
 /// result's gradient. The queries' launch writes them, and the others read them.
 #[cube(launch_unchecked)]
 pub fn attention_backward_flash<T: Float>(
@@ -33,8 +33,10 @@ pub fn attention_backward_flash<T: Float>(
     #[comptime] shape: Shape,
     #[define(T)] _type: ElemType,
 ) {
-    let (owns_queries, rows) = comptime!((side == Side::Queries, 2 * shape.down));
-    let (across, size) = comptime!((shape.across, shape.tile_lines()));
+    let owns_queries = comptime!(side == Side::Queries);
+    let rows = comptime!(2 * shape.down);
+    let across = comptime!(shape.across);
+    let size = comptime!(shape.tile_lines());
     let place = locate(problem, owns_queries, comptime!(shape.tokens()));
     let stage = mma::stage::<T>(comptime!(4 * size));
     fetch::<T>(inner, inner_second, place.inner, 0usize, stage, shape);
@@ -122,7 +124,7 @@ pub fn attention_backward_flash<T: Float>(
     }
 }
 
-/// Writes and returns the summary of the query in one of this lane's rows.
+/// Writes and returns the statistics of the query in one of this lane's rows.
 #[cube]
 fn compute_row_stats<T: Float>(
     results: &Sequence<Array<Pair<T>>>,
@@ -136,11 +138,12 @@ fn compute_row_stats<T: Float>(
     let mut products = Pair::<f32>::zeroed();
     #[unroll]
     for line in 0..comptime!(shape.head_size / 8) {
-        let (block, quarter) =
-            comptime!((row / 2 * shape.pieces() + line / 2, line % 2 * 2 + row % 2));
+        let block = comptime!(row / 2 * shape.pieces() + line / 2);
+        let quarter = comptime!(line % 2 * 2 + row % 2);
         products += to_f32::<T>(&results[block], quarter) * to_f32::<T>(&grads[block], quarter);
     }
-    let (query, queries) = (outer_token(place, row, shape), place.outer.rows);
+    let query = outer_token(place, row, shape);
+    let queries = place.outer.rows;
     let at = place.head * queries + min(query, queries - 1);
     let mut stats = Pair::<f32>::zeroed();
     stats.insert(0usize, logsumexp[at] * LOG2_E);

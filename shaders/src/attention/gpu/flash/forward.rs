@@ -23,9 +23,11 @@ pub fn attention_forward_flash<T: Float>(
     #[comptime] shape: Shape,
     #[define(T)] _type: ElemType,
 ) {
-    let (rows, across, pieces) = comptime!((2 * shape.down, shape.across, shape.pieces()));
-    let (place, size) =
-        (locate(problem, true, comptime!(shape.tokens())), comptime!(shape.tile_lines()));
+    let rows = comptime!(2 * shape.down);
+    let across = comptime!(shape.across);
+    let pieces = comptime!(shape.pieces());
+    let place = locate(problem, true, comptime!(shape.tokens()));
+    let size = comptime!(shape.tile_lines());
     let stage = mma::stage::<T>(comptime!(4 * size));
     fetch::<T>(k, v, place.inner, 0usize, stage, shape);
     let queries = load_outer::<T>(q, &place, shape);

@@ -1,6 +1,6 @@
 //! FlashAttention-2 (Dao, 2023) on `mma.sync`, for CUDA from Ampere on.
 //!
-//! A plane keeps its own tokens, their scores and its result in registers. The other tokens come
+//! A plane keeps its outer tokens, their scores and its result in registers. The inner tokens come
 //! into shared memory a tile ahead, so a tile has one barrier.
 
 mod backward;
@@ -17,7 +17,7 @@ use crate::Tensor;
 use crate::gpu::Card;
 use crate::gpu::mma::LANES;
 
-/// The other tokens that are staged at a time.
+/// The inner tokens that are staged at a time.
 const TILE: usize = 64;
 
 /// How one kernel divides its work, which the 255 registers of a unit decide.
@@ -27,7 +27,7 @@ pub struct Shape {
     planes: usize,
     /// The blocks of 16 tokens that a plane owns.
     down: usize,
-    /// The blocks of 16 other tokens whose scores it holds at a time.
+    /// The blocks of 16 inner tokens whose scores it holds at a time.
     across: usize,
 }
 
@@ -79,7 +79,8 @@ pub fn fits(card: &Card, head_size: usize) -> bool {
 }
 
 pub(super) fn forward(launcher: &Launcher, out: &Tensor, logsumexp: &Tensor) {
-    let (attention, shape) = (launcher.attention, Shape::forward(launcher.sizes.head_size));
+    let attention = launcher.attention;
+    let shape = Shape::forward(launcher.sizes.head_size);
     for (client, count, problem) in launcher.launches(true, shape.tokens(), 1) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {

@@ -25,7 +25,8 @@ pub fn load_outer<T: Float>(
     place: &Place,
     #[comptime] shape: Shape,
 ) -> Sequence<Array<Pair<T>>> {
-    let (view, pieces) = (place.outer, comptime!(shape.pieces()));
+    let view = place.outer;
+    let pieces = comptime!(shape.pieces());
     let mut blocks = Sequence::new();
     #[unroll]
     for index in 0..comptime!(shape.down * pieces) {
@@ -58,8 +59,10 @@ pub fn fetch<T: Float>(
     #[comptime] shape: Shape,
 ) {
     // Four neighbouring units take 64 bytes of one token.
-    let (row, line) = (UNIT_POS as usize / 4, UNIT_POS as usize % 4);
-    let (rows, lines) = comptime!((shape.planes * LANES / 4, 2 * shape.pieces()));
+    let row = UNIT_POS as usize / 4;
+    let line = UNIT_POS as usize % 4;
+    let rows = comptime!(shape.planes * LANES / 4);
+    let lines = comptime!(2 * shape.pieces());
     let to = base + bytes(row * comptime!(shape.pitch()) + line);
     #[unroll]
     for round in 0..comptime!(TILE / rows) {
@@ -96,7 +99,9 @@ pub fn dot<T: Float>(
     base: u32,
     #[comptime] shape: Shape,
 ) -> Sums {
-    let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
+    let down = comptime!(shape.down);
+    let across = comptime!(shape.across);
+    let pieces = comptime!(shape.pieces());
     let mut dots = Sums::new(comptime!(down * across));
     #[unroll]
     for piece in 0..pieces {
@@ -126,7 +131,9 @@ pub fn add_weighted<T: Float>(
     base: u32,
     #[comptime] shape: Shape,
 ) {
-    let (down, across, pieces) = comptime!((shape.down, shape.across, shape.pieces()));
+    let down = comptime!(shape.down);
+    let across = comptime!(shape.across);
+    let pieces = comptime!(shape.pieces());
     #[unroll]
     for j in 0..across {
         let mut factors = Sequence::<Array<Pair<T>>>::new();
@@ -151,7 +158,7 @@ pub fn add_weighted<T: Float>(
     }
 }
 
-/// Biases and masks the dot products with the other tokens from `first` on. They stay unscaled.
+/// Biases and masks the dot products with the inner tokens from `first` on. They stay unscaled.
 #[cube]
 pub fn bias_and_mask_all(
     dots: &mut Sums,
@@ -162,7 +169,8 @@ pub fn bias_and_mask_all(
     #[comptime] owns_queries: bool,
     #[comptime] shape: Shape,
 ) {
-    let (across, inverse) = (comptime!(shape.across), 1.0 / problem.scale);
+    let across = comptime!(shape.across);
+    let inverse = 1.0 / problem.scale;
     #[unroll]
     for index in 0..comptime!(shape.down * across) {
         #[unroll]
@@ -181,7 +189,7 @@ pub fn bias_and_mask_all(
                         bias_and_mask(dot, bias, problem, place.head, query, key) * inverse,
                     );
                 } else {
-                    // The results of the cube's own tokens past the end are dropped anyway.
+                    // The results of the cube's outer tokens past the end are dropped anyway.
                     let mut is_seen = inner < place.inner.rows;
                     if comptime!(problem.causal) {
                         is_seen = is_seen && key <= query;
@@ -211,7 +219,8 @@ pub fn write_row<T: Float>(
     place: &Place,
     #[comptime] shape: Shape,
 ) {
-    let (view, token) = (place.outer, outer_token(place, row, shape));
+    let view = place.outer;
+    let token = outer_token(place, row, shape);
     if token < view.rows {
         let start = (view.offset + token * view.pitch) / 2 + lane() % 4;
         #[unroll]

@@ -12,8 +12,8 @@ use crate::gpu::tile::{Quad, plane_width};
 /// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
 /// their values. Or it is the other way round, and its scores are transposed.
 ///
-/// A query's summary is its log sum, and the dot product of its result and that result's gradient.
-/// The queries' launch writes them, and the others read them.
+/// A query's statistics are its logsumexp, and the dot product of its result and that result's
+/// gradient. The queries' launch writes them, and the others read them.
 #[cube(launch_unchecked)]
 pub fn attention_backward_rows<T: Float>(
     outer: &[Words],
@@ -35,7 +35,8 @@ pub fn attention_backward_rows<T: Float>(
     if plane_width(comptime!(rows.units)) != comptime!(rows.units.width) {
         terminate!();
     }
-    let (owns_queries, quads) = comptime!((side == Side::Queries, rows.quads()));
+    let owns_queries = comptime!(side == Side::Queries);
+    let quads = comptime!(rows.quads());
     let place = locate(problem, owns_queries, comptime!(rows.tokens()));
     let mut stage = Stage::<T>::new(rows);
     let mut outer_stats = Pair::<f32>::zeroed();
@@ -53,7 +54,8 @@ pub fn attention_backward_rows<T: Float>(
     if comptime!(rows.parks) {
         stage.park(outer_second, &place);
     }
-    let (outer_sums, value_sums) = (result(rows), result(rows));
+    let outer_sums = result(rows);
+    let value_sums = result(rows);
 
     for first in range_stepped(0, place.inner.rows, TILE) {
         stage.load(inner, inner_second, place.inner, first, first, 0usize);
@@ -99,7 +101,7 @@ pub fn attention_backward_rows<T: Float>(
     }
 }
 
-/// Writes and returns the summary of this lane's query.
+/// Writes and returns the statistics of this lane's query.
 #[cube]
 fn compute_row_stats<T: Float>(
     results: &[Words],
@@ -110,7 +112,8 @@ fn compute_row_stats<T: Float>(
     query: usize,
     #[comptime] rows: Rows,
 ) -> Pair<f32> {
-    let (view, sharers) = (place.outer, comptime!(rows.sharers()));
+    let view = place.outer;
+    let sharers = comptime!(rows.sharers());
     let mut products = Quad::<f32>::zeroed();
     for line in range_stepped(UNIT_POS as usize % sharers, comptime!(rows.head_size / 8), sharers) {
         let result = read_line(results, view, query, line, true);

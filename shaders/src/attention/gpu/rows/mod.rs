@@ -18,7 +18,7 @@ use crate::gpu::Card;
 use crate::gpu::tile::Units;
 
 const PLANES: usize = 4;
-/// The other tokens that are staged at a time.
+/// The inner tokens that are staged at a time.
 const TILE: usize = 32;
 /// Quads from one row of a plane's scores to the next, and the same for its weights. The spare 16
 /// bytes spread rows over the banks.
@@ -30,7 +30,7 @@ pub struct Rows {
     units: Units,
     head_size: usize,
     rolled: bool,
-    /// Whether the second of a cube's own tensors stays in shared memory, and not in fragments.
+    /// Whether the second of a cube's outer tensors stays in shared memory, and not in fragments.
     parks: bool,
     is_emulated: bool,
     is_cuda: bool,
@@ -39,7 +39,8 @@ pub struct Rows {
 impl Rows {
     /// `None` if the card's planes or its shared memory do not suit.
     pub fn choose(card: &Card, units: Units, head_size: usize) -> Option<Self> {
-        let (is_emulated, is_cuda) = (card.is_emulated(), card.cuda().is_some());
+        let is_emulated = card.is_emulated();
+        let is_cuda = card.cuda().is_some();
         // The cards whose planes vary are AMD's and Intel's, where a wide head's fragments would
         // spill. Software Vulkan goes their way, so that it is tested.
         let is_tight = head_size > 64 && (units.varies || is_emulated);
@@ -105,7 +106,8 @@ impl Rows {
 }
 
 pub(super) fn forward(launcher: &Launcher, rows: Rows, out: &Tensor, logsumexp: &Tensor) {
-    let (attention, rows) = (launcher.attention, Rows { parks: false, ..rows });
+    let attention = launcher.attention;
+    let rows = Rows { parks: false, ..rows };
     for (client, count, problem) in launcher.launches(true, rows.tokens(), 1) {
         // SAFETY: the kernel checks tokens and channels against sizes taken from these tensors.
         unsafe {

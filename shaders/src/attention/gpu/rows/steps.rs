@@ -9,7 +9,7 @@ use super::{PLANES, Rows, SCORES_PITCH, TILE, WEIGHTS_PITCH};
 use crate::attention::gpu::problem::{Place, Problem, bias_and_mask, needs_masking};
 use crate::gpu::mma::exp2;
 use crate::gpu::stage::{View, Words, quad_of};
-use crate::gpu::tile::{Quad, loop_count};
+use crate::gpu::tile::{Quad, accumulators, loop_count, splat};
 
 /// A cube's shared memory, and this lane's place in it.
 #[derive(CubeType)]
@@ -30,8 +30,9 @@ pub struct Stage<T: Float> {
 #[cube]
 impl<T: Float> Stage<T> {
     pub fn new(#[comptime] rows: Rows) -> Self {
-        let (unit, sharers, count) =
-            (UNIT_POS as usize, comptime!(rows.sharers()), comptime!(rows.tokens()));
+        let unit = UNIT_POS as usize;
+        let sharers = comptime!(rows.sharers());
+        let count = comptime!(rows.tokens());
         Stage::<T> {
             tokens: Shared::new_aligned_slice(comptime!(rows.staged() * rows.pitch()), 32usize),
             scores: Shared::new_aligned_slice(comptime!(count * SCORES_PITCH), 32usize),
@@ -55,13 +56,15 @@ impl<T: Float> Stage<T> {
         #[comptime] slot: usize,
     ) {
         let rows = comptime!(self.rows);
-        let (lines, units) = comptime!((rows.channels() / 8, PLANES * rows.units.width));
+        let lines = comptime!(rows.channels() / 8);
+        let units = comptime!(PLANES * rows.units.width);
         let rounds = comptime!((TILE * lines).div_ceil(units));
         let mut fetched = Array::<Words>::new(comptime!(2 * rounds));
         #[unroll]
         for round in 0..rounds {
             let index = round * units + UNIT_POS as usize;
-            let (row, line) = (index / lines, index % lines);
+            let row = index / lines;
+            let line = index % lines;
             let is_there = row < TILE && line < comptime!(rows.head_size / 8);
             fetched[2 * round] = read_line(source, view, first + row, line, is_there);
             fetched[2 * round + 1] = read_line(second, view, first_of_second + row, line, is_there);
@@ -83,7 +86,7 @@ impl<T: Float> Stage<T> {
         sync_cube();
     }
 
-    /// The plane's own tokens as left factors, row by row. Every unit must call this.
+    /// The plane's outer tokens as left factors, row by row. Every unit must call this.
     pub fn load_outer(&mut self, source: &[Words], place: &Place) -> Sequence<Matrix<Quad<T>>> {
         self.load(source, source, place.outer, place.first_token, place.first_token + TILE, 0usize);
         let rows = comptime!(self.rows);
@@ -96,31 +99,35 @@ impl<T: Float> Stage<T> {
         fragments
     }
 
-    /// Leaves the cube's own tokens in shared memory, for [`Self::dot`] to take as the second
+    /// Leaves the cube's outer tokens in shared memory, for [`Self::dot`] to take as the second
     /// tensor's. Every unit must call this.
     pub fn park(&mut self, source: &[Words], place: &Place) {
         self.load(source, source, place.outer, place.first_token, place.first_token + TILE, 2usize);
     }
 
-    /// A fragment of the plane's own tokens, which are staged from `slot` on.
+    /// A fragment of the plane's outer tokens, which are staged from `slot` on.
     fn left(&self, #[comptime] slot: usize, i: usize, piece: usize) -> Matrix<Quad<T>> {
-        let (rows, units) = comptime!((self.rows, self.rows.units));
+        let rows = comptime!(self.rows);
+        let units = comptime!(self.rows.units);
         let pitch = comptime!(rows.pitch());
         let row = slot * TILE + self.first_row + i * comptime!(units.m);
         let start = row * pitch + piece * comptime!(units.k / 4);
         factor::<T>(&self.tokens, start, pitch, MatrixIdent::A, MatrixLayout::RowMajor, rows)
     }
 
-    /// This lane's dot products of its own token with those of the first or the second tensor.
+    /// This lane's dot products of its outer token with those of the first or the second tensor.
     pub fn dot(
         &mut self,
         outer: &Sequence<Matrix<Quad<T>>>,
         #[comptime] which: usize,
     ) -> Array<Quad<f32>> {
-        let (rows, units) = comptime!((self.rows, self.rows.units));
-        let (pieces, pitch) = comptime!((rows.channels() / units.k, rows.pitch()));
+        let rows = comptime!(self.rows);
+        let units = comptime!(self.rows.units);
+        let pieces = comptime!(rows.channels() / units.k);
+        let pitch = comptime!(rows.pitch());
         for j in 0..loop_count(comptime!(TILE / units.n), comptime!(rows.rolled)) {
-            let (dots, column) = (zeros(comptime!(rows.down()), rows), j * comptime!(units.n));
+            let dots = zeros(comptime!(rows.down()), rows);
+            let column = j * comptime!(units.n);
             #[unroll]
             for piece in 0..pieces {
                 let start = (which * TILE + column) * pitch + piece * comptime!(units.k / 4);
@@ -156,8 +163,10 @@ impl<T: Float> Stage<T> {
         weights: &Array<Quad<f32>>,
         #[comptime] which: usize,
     ) {
-        let (rows, units) = comptime!((self.rows, self.rows.units));
-        let (across, pitch) = comptime!((rows.channels() / units.n, rows.pitch()));
+        let rows = comptime!(self.rows);
+        let units = comptime!(self.rows.units);
+        let across = comptime!(rows.channels() / units.n);
+        let pitch = comptime!(rows.pitch());
         #[unroll]
         for quad in 0..comptime!(rows.quads()) {
             self.weights[self.row * WEIGHTS_PITCH + self.quad + quad] =
@@ -202,8 +211,10 @@ impl<T: Float> Stage<T> {
 
     /// Multiplies each row of `result` by its lanes' `factor`.
     pub fn rescale(&mut self, result: &mut Sequence<Matrix<f32>>, factor: f32) {
-        let (rows, units) = comptime!((self.rows, self.rows.units));
-        let (across, each) = comptime!((rows.channels() / units.n, TILE / units.n));
+        let rows = comptime!(self.rows);
+        let units = comptime!(self.rows.units);
+        let across = comptime!(rows.channels() / units.n);
+        let each = comptime!(TILE / units.n);
         #[unroll]
         for chunk in 0..comptime!(across.div_ceil(each)) {
             let values = self.drain(&*result, chunk);
@@ -238,7 +249,9 @@ impl<T: Float> Stage<T> {
         factor: f32,
         place: &Place,
     ) {
-        let (rows, view, token) = (comptime!(self.rows), place.outer, place.first_token + self.row);
+        let rows = comptime!(self.rows);
+        let view = place.outer;
+        let token = place.first_token + self.row;
         #[unroll]
         for chunk in 0..comptime!(rows.head_size.div_ceil(TILE)) {
             let values = self.drain(result, chunk);
@@ -253,7 +266,7 @@ impl<T: Float> Stage<T> {
         }
     }
 
-    /// This lane's dot products with the other tokens from `first` on, made scores.
+    /// This lane's dot products with the inner tokens from `first` on, made scores.
     pub fn score(
         &self,
         dots: &mut Array<Quad<f32>>,
@@ -270,8 +283,8 @@ impl<T: Float> Stage<T> {
                 let mut scores = dots[quad];
                 #[unroll]
                 for lane in 0..4usize {
-                    let (outer, inner) =
-                        (place.first_token + self.row, first + 4 * (self.quad + quad) + lane);
+                    let outer = place.first_token + self.row;
+                    let inner = first + 4 * (self.quad + quad) + lane;
                     let (query, key) = if owns_queries { (outer, inner) } else { (inner, outer) };
                     scores.insert(
                         lane,
@@ -294,8 +307,10 @@ impl<T: Float> Stage<T> {
         result: &Sequence<Matrix<f32>>,
         #[comptime] chunk: usize,
     ) -> Array<Quad<f32>> {
-        let (rows, units) = comptime!((self.rows, self.rows.units));
-        let (across, each) = comptime!((rows.channels() / units.n, TILE / units.n));
+        let rows = comptime!(self.rows);
+        let units = comptime!(self.rows.units);
+        let across = comptime!(rows.channels() / units.n);
+        let each = comptime!(TILE / units.n);
         #[unroll]
         for j in 0..comptime!(each.min(across - chunk * each)) {
             #[unroll]
@@ -312,7 +327,8 @@ impl<T: Float> Stage<T> {
     }
 
     fn put(&mut self, fragment: &Matrix<f32>, i: usize, column: usize) {
-        let (start, end) = (self.corner(i, column), self.scores.len());
+        let start = self.corner(i, column);
+        let end = self.scores.len();
         let stride = comptime!(4 * SCORES_PITCH as u32);
         cmma::store(&mut self.scores[start..end], fragment, stride, MatrixLayout::RowMajor);
     }
@@ -349,38 +365,22 @@ fn factor<T: Float>(
     #[comptime] layout: MatrixLayout,
     #[comptime] rows: Rows,
 ) -> Matrix<Quad<T>> {
-    let (m, n, k) = comptime!((rows.units.m, rows.units.n, rows.units.k));
+    let m = comptime!(rows.units.m);
+    let n = comptime!(rows.units.n);
+    let k = comptime!(rows.units.k);
     let stride = comptime!(4 * pitch as u32);
     Matrix::<Quad<T>>::from_slice(ident, m, n, k, layout, &stage[start..stage.len()], stride)
 }
 
 #[cube]
 fn zeros(#[comptime] count: usize, #[comptime] rows: Rows) -> Sequence<Matrix<f32>> {
-    let (m, n, k) = comptime!((rows.units.m, rows.units.n, rows.units.k));
-    let mut fragments = Sequence::new();
-    #[unroll]
-    for _ in 0..count {
-        fragments.push(Matrix::<f32>::from_value(
-            MatrixIdent::Accumulator,
-            m,
-            n,
-            k,
-            MatrixLayout::Undefined,
-            0.0,
-        ));
-    }
-    fragments
+    accumulators(count, comptime!((rows.units.m, rows.units.n, rows.units.k)))
 }
 
 /// Sums for a plane's rows and all their channels.
 #[cube]
 pub fn result(#[comptime] rows: Rows) -> Sequence<Matrix<f32>> {
     zeros(comptime!(rows.down() * rows.channels() / rows.units.n), rows)
-}
-
-#[cube]
-fn splat(value: f32) -> Quad<f32> {
-    Vector::cast_from(value)
 }
 
 /// CUDA's own `exp` is the precise one, at several times the instructions.

@@ -7,7 +7,7 @@ use super::{CELLS, TOKENS, Tiles};
 use crate::attention::gpu::problem::{Problem, bias_and_mask, head_view};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
 
-/// Pairs each query's log sum with the dot product of its result and that result's gradient.
+/// Pairs each query's logsumexp with the dot product of its result and that result's gradient.
 /// A copy of the bias goes before them, as WebGPU has no ninth buffer for it in the next kernel.
 #[cube(launch)]
 pub fn compute_row_stats<T: Float>(

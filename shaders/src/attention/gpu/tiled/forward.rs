@@ -49,7 +49,8 @@ pub fn attention_forward_tiled<T: Float, N: Size, S: Float>(
             let mut row_max = row_maxes[i];
             #[unroll]
             for j in 0..CELLS {
-                let (query, key) = (place.first_token + cell_row(i), first_key + cell_column(j));
+                let query = place.first_token + cell_row(i);
+                let key = first_key + cell_column(j);
                 let score = bias_and_mask(
                     scores.cells[i * CELLS + j],
                     bias,

@@ -1,5 +1,6 @@
 //! The kernels that take any head, with or without matrix units. A cube owns 64 tokens of one head
-//! and walks over the others 64 at a time. A head wider than one tile is shared between cubes, which each compute the scores.
+//! and walks over the inner tokens 64 at a time. A head wider than one tile is shared between cubes,
+//! which each compute the scores.
 
 mod backward;
 mod forward;

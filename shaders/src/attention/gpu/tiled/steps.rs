@@ -13,7 +13,8 @@ use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, loop
 pub fn locate(problem: &Problem, outer: usize, inner: usize, #[comptime] tiles: Tiles) -> Place {
     let cube = problem.first_cube + CUBE_POS_X as usize;
     let channels = comptime!(tiles.result.columns);
-    let (across, down) = (problem.head_size.div_ceil(channels), outer.div_ceil(TOKENS));
+    let across = problem.head_size.div_ceil(channels);
+    let down = outer.div_ceil(TOKENS);
     let head = cube / across / down;
     Place {
         head,
@@ -58,7 +59,8 @@ impl<T: Float> Dot<T> {
         first: usize,
         stage: &mut Stage<S>,
     ) -> Sum {
-        let (tile, deep) = comptime!((self.tile, self.tile.depth));
+        let tile = comptime!(self.tile);
+        let deep = comptime!(self.tile.depth);
         let mut sum = Sum::new(tile);
         for depth in range_stepped(0, place.outer.depth, deep) {
             self.outer.store::<S>(&mut stage.a);
@@ -76,7 +78,7 @@ impl<T: Float> Dot<T> {
     }
 }
 
-/// Adds weights times each 64 of the other tokens in turn to a result.
+/// Adds weights times each 64 of the inner tokens in turn to a result.
 ///
 /// A unit's four weights in a row belong to tokens 16 apart. It stages them as one quad, and the
 /// tokens are staged interleaved to match, which a sum does not mind.
@@ -105,7 +107,8 @@ impl<T: Float> WeightedSum<T> {
         first: usize,
         stage: &mut Stage<S>,
     ) {
-        let (quads, pitch) = comptime!((self.tile.quads(), self.tile.pitch()));
+        let quads = comptime!(self.tile.quads());
+        let pitch = comptime!(self.tile.pitch());
         for piece in 0..loop_count(comptime!(SIDE / quads), comptime!(self.tile.rolled)) {
             if cell_column(0) / quads == piece {
                 #[unroll]
@@ -149,8 +152,8 @@ pub fn write_row<T: Float>(
     let view = place.outer;
     #[unroll]
     for j in 0..columns {
-        let (token, channel) =
-            (place.first_token + cell_row(i), place.first_channel + cell_column(j));
+        let token = place.first_token + cell_row(i);
+        let channel = place.first_channel + cell_column(j);
         if token < view.rows && channel < view.depth {
             out[view.offset + token * view.pitch + channel] =
                 T::cast_from(result.cells[i * columns + j] * factor);
