@@ -22,7 +22,10 @@ from lycoris.modules.locon import LoConModule
 from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
-CAPTION, SIDE, TIMESTEP, LIMIT = "a photo of sks", 64, 400, 3e-4
+CAPTION = "a photo of sks"
+SIDE = 64
+TIMESTEP = 400
+LIMIT = 3e-4
 
 
 def lorakiln(*words: object) -> None:
@@ -70,14 +73,16 @@ def merge_with_lycoris(pipe: Any, path: Path) -> int:
     for layer_path, layer in denoiser.named_modules():
         name = f"lora_{prefix}_{layer_path.replace('.', '_')}"
         if f"{name}.alpha" in lora:
-            own = {
+            tensors = {
                 key: lora.pop(f"{name}.{key}") for key in ["lora_down.weight", "lora_up.weight", "dora_scale", "alpha"]
             }
-            rank = len(own["lora_down.weight"])
-            module = LoConModule(name, layer, 1.0, rank, own["alpha"].item(), weight_decompose=True, wd_on_out=False)
-            module.lora_down.weight.data.copy_(own["lora_down.weight"])
-            module.lora_up.weight.data.copy_(own["lora_up.weight"])
-            module.dora_scale.data.copy_(own["dora_scale"])
+            rank = len(tensors["lora_down.weight"])
+            module = LoConModule(
+                name, layer, 1.0, rank, tensors["alpha"].item(), weight_decompose=True, wd_on_out=False
+            )
+            module.lora_down.weight.data.copy_(tensors["lora_down.weight"])
+            module.lora_up.weight.data.copy_(tensors["lora_up.weight"])
+            module.dora_scale.data.copy_(tensors["dora_scale"])
             layer.weight.data = module.get_merged_weight()[0].detach()
     return len(lora)
 
@@ -87,7 +92,8 @@ def main() -> None:
     arguments.add_argument("model", type=Path)
     arguments.add_argument("pictures", type=Path)
     args = arguments.parse_args()
-    is_flux, is_xl = (args.model / "transformer").is_dir(), "XL" in (args.model / "model_index.json").read_text()
+    is_flux = (args.model / "transformer").is_dir()
+    is_xl = "XL" in (args.model / "model_index.json").read_text()
     conv = [] if is_flux else ["--conv-rank", "2"]
     kinds = {"kohya": ["--text-lora", *conv], "diffusers": ["--text-lora", "--naming", "diffusers", *conv]}
     # SDXL's modules have the original names, which this script does not map.

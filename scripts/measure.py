@@ -63,10 +63,10 @@ def budget() -> None:
 
 def resident_mib(pid: int) -> float:
     """The resident memory of a process and all its descendants."""
-    own = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    kibibytes = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     children = [int(child) for children in lists for child in children.read_text().split()]
-    return sum(map(int, own)) / 1024 + sum(map(resident_mib, children))
+    return sum(map(int, kibibytes)) / 1024 + sum(map(resident_mib, children))
 
 
 def flat() -> None:

@@ -33,10 +33,13 @@ def build(target: str | None) -> Path:
 def dependencies(metadata: dict[str, Any]) -> list[dict[str, Any]]:
     """The packages of others that the program is made of."""
     nodes = {node["id"]: node for node in metadata["resolve"]["nodes"]}
-    found, waiting = set(), [metadata["resolve"]["root"]]
+    found = set()
+    waiting = [metadata["resolve"]["root"]]
     while waiting:
-        found.add(own := waiting.pop())
-        linked = (dep["pkg"] for dep in nodes[own]["deps"] if any(kind["kind"] is None for kind in dep["dep_kinds"]))
+        found.add(package_id := waiting.pop())
+        linked = (
+            dep["pkg"] for dep in nodes[package_id]["deps"] if any(kind["kind"] is None for kind in dep["dep_kinds"])
+        )
         waiting += [name for name in linked if name not in found]
     return [package for package in metadata["packages"] if package["id"] in found and package["source"]]
 
@@ -46,7 +49,8 @@ def licences(packages: list[dict[str, Any]]) -> str:
     lines: list[str] = []
     texts: dict[str, list[str]] = {}
     for package in packages:
-        name, folder = f"{package['name']} {package['version']}", Path(package["manifest_path"]).parent
+        name = f"{package['name']} {package['version']}"
+        folder = Path(package["manifest_path"]).parent
         files = [path for path in folder.rglob("*") if path.name.lower().startswith(LICENCE_FILES) and path.is_file()]
         files = [path for path in sorted(files) if path.suffix != ".rs"]
         if not package["license"] and not files:

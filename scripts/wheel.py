@@ -51,7 +51,8 @@ def metadata(version: str, licences: list[Path]) -> str:
 
 def lay_out(folder: Path, program: Path, version: str, licences: list[Path]) -> None:
     """All of a wheel but its tag and its list of files."""
-    scripts, info = folder / f"lorakiln-{version}.data/scripts", folder / f"lorakiln-{version}.dist-info"
+    scripts = folder / f"lorakiln-{version}.data/scripts"
+    info = folder / f"lorakiln-{version}.dist-info"
     scripts.mkdir(parents=True)
     command = scripts / ("lorakiln.exe" if program.suffix == ".exe" else "lorakiln")
     shutil.copyfile(program, command)

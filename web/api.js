@@ -69,7 +69,8 @@ export function problemOf(error) {
  * @param {() => Promise<void>} work
  */
 export function inTurn(work) {
-  let [busy, again] = [false, false];
+  let busy = false;
+  let again = false;
   return async () => {
     again = true;
     if (busy) return;

@@ -16,10 +16,10 @@ export function chart({ curve, held_out, steps, step }) {
   /** @type {(step: number, loss: number) => string} */
   const at = (step, loss) => `${((100 * step) / last).toFixed(2)},${(100 - (100 * loss) / top).toFixed(2)}`;
   const band = [
-    ...curve.map((own) => at(own.step, own.most)),
-    ...curve.map((own) => at(own.step, own.least)).reverse(),
+    ...curve.map((point) => at(point.step, point.most)),
+    ...curve.map((point) => at(point.step, point.least)).reverse(),
   ];
-  const held = held_out.map((own) => at(own.step, own.loss));
+  const held = held_out.map((point) => at(point.step, point.loss));
 
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img" });
   svg.setAttribute(
@@ -29,22 +29,26 @@ export function chart({ curve, held_out, steps, step }) {
   svg.append(
     shape("path", { class: "rule", d: "M0,0H100M0,50H100" }),
     shape("polygon", { class: "range", points: band.join(" ") }),
-    shape("polyline", { class: "training", points: curve.map((own, i) => at(own.step, means[i])).join(" ") }),
+    shape("polyline", {
+      class: "training",
+      points: curve.map((point, i) => at(point.step, means[i])).join(" "),
+    }),
     shape("polyline", { class: "held-out", points: held.join(" ") }),
     shape("path", {
       class: "held-out dots",
-      d: held.length > 50 ? "" : held.map((own) => `M${own}h0`).join(""),
+      d: held.length > 50 ? "" : held.map((position) => `M${position}h0`).join(""),
     }),
   );
 
-  const [training, heldOut] = [h("span", { class: "key training" }), h("span", { class: "key held-out" })];
+  const training = h("span", { class: "key training" });
+  const heldOut = h("span", { class: "key held-out" });
   /** @param {number} wanted */
   const readOut = (wanted) => {
     const place = Math.max(
       0,
-      curve.findLastIndex((own) => own.step <= wanted),
+      curve.findLastIndex((point) => point.step <= wanted),
     );
-    const measured = held_out.findLast((own) => own.step <= wanted);
+    const measured = held_out.findLast((point) => point.step <= wanted);
     training.textContent = `Training ${digits(means[place])} at step ${number(curve[place].step)}`;
     heldOut.textContent = measured
       ? `Held out ${digits(measured.loss)} at step ${number(measured.step)}`
@@ -74,7 +78,7 @@ function smoothed(curve) {
   const span = Math.ceil(Math.max(LEAST_SPAN / curve[0].step, curve.length / 30));
   return curve.map((_, place) => {
     const near = curve.slice(Math.max(0, place + 1 - span), place + 1);
-    return near.reduce((sum, own) => sum + own.mean, 0) / near.length;
+    return near.reduce((sum, point) => sum + point.mean, 0) / near.length;
   });
 }
 
@@ -84,7 +88,7 @@ function smoothed(curve) {
  */
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
-  return unit * ([1, 1.2, 1.6, 2, 3, 4, 5, 6, 8].find((own) => own * unit >= value) ?? 10);
+  return unit * ([1, 1.2, 1.6, 2, 3, 4, 5, 6, 8].find((multiple) => multiple * unit >= value) ?? 10);
 }
 
 /** @param {number} loss */

@@ -37,7 +37,8 @@ export class Gallery {
   /** @param {Form} form */
   show(form) {
     if (JSON.stringify(form) === JSON.stringify(this.form)) return;
-    [this.form, this.isStale] = [form, true];
+    this.form = form;
+    this.isStale = true;
     this.load();
   }
 
@@ -48,7 +49,9 @@ export class Gallery {
 
   async fetch() {
     if (this.signal.aborted) return;
-    const [form, gallery, problems] = [this.form, part("gallery"), part("gallery-problem")];
+    const form = this.form;
+    const gallery = part("gallery");
+    const problems = part("gallery-problem");
     part("pictures").hidden = !form.data;
     if (!form.data) return;
     if (this.pictures.length === 0) say(part("gallery-summary"), "Reading the folder…");
@@ -104,11 +107,12 @@ export class Gallery {
   }
 
   choose() {
-    const [kind, text] = [this.filter.value, this.search.value.trim().toLowerCase()];
+    const kind = this.filter.value;
+    const text = this.search.value.trim().toLowerCase();
     this.chosen = this.pictures
-      .filter((own) => !kind || kindsOf(own).includes(kind))
-      .filter((own) => !text || `${own.file}\n${own.caption}`.toLowerCase().includes(text))
-      .map((own) => own.path);
+      .filter((picture) => !kind || kindsOf(picture).includes(kind))
+      .filter((picture) => !text || `${picture.file}\n${picture.caption}`.toLowerCase().includes(text))
+      .map((picture) => picture.path);
     this.page = 0;
     this.turn(0);
   }
@@ -128,7 +132,7 @@ export class Gallery {
       tile.show(picture);
       this.tiles.set(picture.path, tile);
     }
-    render(part("tiles"), [...this.tiles.keys()], () => [...this.tiles.values()].map((own) => own.element));
+    render(part("tiles"), [...this.tiles.keys()], () => [...this.tiles.values()].map((tile) => tile.element));
     const range = `${number(first + 1)}–${number(first + wanted.size)} of ${number(this.chosen.length)}`;
     say(part("page-range"), wanted.size > 0 ? range : "None match");
     part("page-back").hidden = part("page-on").hidden = pages === 1;

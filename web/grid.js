@@ -24,8 +24,8 @@ export function showGrid(run) {
     );
     // The grid is one stop for Tab, and the arrow keys move within it.
     let hasStop = false;
-    const rows = pictures.map((own, row) => {
-      const cells = own.map((picture, column) => {
+    const rows = pictures.map((ofPrompt, row) => {
+      const cells = ofPrompt.map((picture, column) => {
         if (!picture) return h("td", {}, h("div", { class: "blank" }));
         const image = h("img", {
           loading: "lazy",

@@ -62,16 +62,21 @@ function stages(all, isCpu) {
     return block;
   });
   const keys = Object.entries(homes).map(([home, words]) => {
-    const own = all.filter(({ weights }) => weights === home);
-    const size = bytes(own.reduce((sum, stage) => sum + stage.weight_bytes, 0));
+    const there = all.filter(({ weights }) => weights === home);
+    const size = bytes(there.reduce((sum, stage) => sum + stage.weight_bytes, 0));
     return (
-      own.length > 0 &&
-      h("span", { class: `key ${home}` }, `${words}: ${count(own.length, "stage")}, ${size}`)
+      there.length > 0 &&
+      h("span", { class: `key ${home}` }, `${words}: ${count(there.length, "stage")}, ${size}`)
     );
   });
   const head = ["Stage", "Size", "Weights", "Activations"].map((title) => h("th", { scope: "col" }, title));
-  const rows = all.map((own) => {
-    const cells = [own.name, bytes(own.weight_bytes), homes[own.weights], ACTIVATIONS[own.activations]];
+  const rows = all.map((stage) => {
+    const cells = [
+      stage.name,
+      bytes(stage.weight_bytes),
+      homes[stage.weights],
+      ACTIVATIONS[stage.activations],
+    ];
     return h("tr", {}, ...cells.map((cell) => h("td", {}, cell)));
   });
   const table = h("table", { class: "stages" }, h("tr", {}, ...head), ...rows);

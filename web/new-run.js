@@ -114,7 +114,8 @@ class NewRun {
 
   async showForecast() {
     if (this.signal.aborted) return;
-    const [form, panel] = [this.settings.read(), part("forecast")];
+    const form = this.settings.read();
+    const panel = part("forecast");
     panel.setAttribute("aria-busy", "true");
     /** @type {Preview} */
     const { command, config, forecast, error, notices } = await send("plan", form).catch((error) => {
@@ -127,7 +128,9 @@ class NewRun {
       ? "The model will be fetched from Hugging Face when the run starts, and the forecast comes then."
       : "Choose a model and pictures to see what memory the run will take.";
     // The gallery tells of the pictures.
-    const remarks = notices.filter((own) => !/^(leaving out|only the first|\d+ )/.test(own)).map(sentence);
+    const remarks = notices
+      .filter((notice) => !/^(leaving out|only the first|\d+ )/.test(notice))
+      .map(sentence);
     const problem = isWhole || !command ? error : null;
     showProblem(part("forecast-problem"), problem);
     render(panel, [forecast, remarks, hint, !problem], () => [

@@ -13,7 +13,8 @@ const KINDS = { folder: "Folder", diffusers: "Model", weights: "Weights" };
  * @returns {Promise<string | null>} `null` if nothing is chosen.
  */
 export async function pick(wants, start) {
-  const [dialog, list] = [find("picker", HTMLDialogElement), part("picker-list")];
+  const dialog = find("picker", HTMLDialogElement);
+  const list = part("picker-list");
   const use = find("picker-use", HTMLButtonElement);
 
   /** @param {Entry} entry */

@@ -15,7 +15,8 @@ import { bytes, count, duration, number, STATES, sentence } from "./words.js";
  */
 export function showRun(id, signal) {
   mount("run-view");
-  const [problems, body] = [part("action-problem"), part("run")];
+  const problems = part("action-problem");
+  const body = part("run");
   const refresh = poll(async () => {
     try {
       /** @type {Run} */

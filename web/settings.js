@@ -23,12 +23,12 @@ export class Settings {
   controls() {
     return [...this.form.querySelectorAll("input"), ...this.form.querySelectorAll("select, textarea")]
       .filter(
-        (own) =>
-          own instanceof HTMLInputElement ||
-          own instanceof HTMLSelectElement ||
-          own instanceof HTMLTextAreaElement,
+        (control) =>
+          control instanceof HTMLInputElement ||
+          control instanceof HTMLSelectElement ||
+          control instanceof HTMLTextAreaElement,
       )
-      .filter((own) => own.name && own.type !== "radio");
+      .filter((control) => control.name && control.type !== "radio");
   }
 
   /**
@@ -60,7 +60,7 @@ export class Settings {
     const { "out-name": name, "out-folder": folder, ...form } = this.typed();
     const dataName = String(form.data)
       .split(/[\\/]/)
-      .findLast((own) => /[^.]/.test(own));
+      .findLast((segment) => /[^.]/.test(segment));
     this.name.placeholder = dataName ?? "my-lora";
     const file = String(name || this.name.placeholder);
     form.out = this.join(
@@ -70,7 +70,8 @@ export class Settings {
     const prompts = form["sample-prompt"];
     if (Array.isArray(prompts) && prompts.length > 0) {
       form["sample-every"] = form["save-every"];
-      if (!form.trigger) form["sample-prompt"] = prompts.map((own) => own.replace(/\[trigger\],? ?/g, ""));
+      if (!form.trigger)
+        form["sample-prompt"] = prompts.map((prompt) => prompt.replace(/\[trigger\],? ?/g, ""));
     }
     return form;
   }
@@ -85,7 +86,10 @@ export class Settings {
     const all = out ? { ...form, "out-folder": out[1], "out-name": out[2] } : form;
     for (const control of this.controls().filter(({ name }) => name in all)) {
       const value = all[control.name];
-      if (control instanceof HTMLSelectElement && ![...control.options].some((own) => own.value === value)) {
+      if (
+        control instanceof HTMLSelectElement &&
+        ![...control.options].some((option) => option.value === value)
+      ) {
         control.append(h("option", {}, String(value)));
       }
       if (control instanceof HTMLInputElement && control.type === "checkbox")
@@ -98,7 +102,7 @@ export class Settings {
   offer(devices) {
     const select = find("device", HTMLSelectElement);
     for (const { device, name, problem } of devices) {
-      const known = [...select.options].find((own) => own.value === device);
+      const known = [...select.options].find((listed) => listed.value === device);
       const option = known ?? select.appendChild(h("option", { value: device }));
       option.text = `${device}: ${name}`;
       option.disabled = problem !== null;

@@ -12,27 +12,29 @@ import { stepName } from "./words.js";
  * @param {() => void} refresh
  */
 export function listenForTrials(id, refresh) {
-  const [save, problems] = [find("trial-save", HTMLSelectElement), part("trial-problem")];
+  const save = find("trial-save", HTMLSelectElement);
+  const problems = part("trial-problem");
   save.addEventListener("change", () => save.setAttribute("data-chosen", save.value));
   part("trial").addEventListener("submit", async (event) => {
     event.preventDefault();
-    const [prompt, strength, seed] = ["prompt", "strength", "seed"].map((own) =>
-      find(`trial-${own}`, HTMLInputElement),
+    const [prompt, strength, seed] = ["prompt", "strength", "seed"].map((field) =>
+      find(`trial-${field}`, HTMLInputElement),
     );
-    const wish = {
+    const request = {
       prompt: prompt.value || prompt.placeholder,
       save: save.value || null,
       strength: strength.value ? strength.valueAsNumber : null,
       seed: seed.value ? seed.valueAsNumber : null,
     };
-    showProblem(problems, await send(`runs/${id}/trials`, wish).then(() => null, problemOf));
+    showProblem(problems, await send(`runs/${id}/trials`, request).then(() => null, problemOf));
     refresh();
   });
 }
 
 /** @param {Run} run */
 export function showTrials(run) {
-  const [select, saves] = [find("trial-save", HTMLSelectElement), run.columns.filter(({ save }) => save)];
+  const select = find("trial-save", HTMLSelectElement);
+  const saves = run.columns.filter(({ save }) => save);
   render(
     select,
     saves.map(({ save }) => save),
@@ -55,7 +57,8 @@ export function showTrials(run) {
       return trial.drawing || trial.error ? null : { source, title: title(run, trial), prompt: trial.prompt };
     });
     return run.trials.map((trial, place) => {
-      const [picture, column] = [pictures[place], saves.find(({ save }) => save === trial.save)];
+      const picture = pictures[place];
+      const column = saves.find(({ save }) => save === trial.save);
       const image = picture && h("img", { alt: `${picture.title}: ${trial.prompt}`, src: picture.source });
       const problem = h("div");
       showProblem(problem, trial.error);

@@ -27,7 +27,8 @@ export function beyond(cells, row, column, [down, across]) {
  * @param {number} column
  */
 export function enlarge(pictures, row, column) {
-  const [dialog, image] = [find("viewer", HTMLDialogElement), find("viewer-picture", HTMLImageElement)];
+  const dialog = find("viewer", HTMLDialogElement);
+  const image = find("viewer-picture", HTMLImageElement);
   let place = [row, column];
   const show = () => {
     const picture = pictures[place[0]][place[1]];

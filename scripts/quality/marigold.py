@@ -46,7 +46,8 @@ def main(work: Path) -> None:
 
     constant = np.mean([best_constant(path) for path in (work / "unseen/depth").iterdir()])
     print(f"the best constant: AbsRel {constant:.3f}")
-    unseen, errors = ["--data", work / "unseen/pictures", "--truth", work / "unseen/depth"], []
+    unseen = ["--data", work / "unseen/pictures", "--truth", work / "unseen/depth"]
+    errors = []
     models: dict[str, list[object]] = {
         "full": [work / "full"],
         "full, ensemble of 5": [work / "full", "--ensemble", 5],
@@ -57,7 +58,8 @@ def main(work: Path) -> None:
         print(f"{name}: AbsRel {mean['abs_rel']:.3f}, δ1 {mean['delta1']:.3f}")
         errors.append(mean["abs_rel"])
 
-    picture, noise = work / "unseen/pictures/0000.png", torch.randn(1, 4, 16, 16)
+    picture = work / "unseen/pictures/0000.png"
+    noise = torch.randn(1, 4, 16, 16)
     save_file({"noise": noise}, work / "noise")
     lorakiln("depth", "--model", work / "full", "--data", picture, "--noise", work / "noise", "--out", work / "one")
     pipe = diffusers.MarigoldDepthPipeline.from_pretrained(work / "full", dtype=torch.float32)

@@ -28,16 +28,18 @@ def prompt(shape: str, colour: str, background: str) -> str:
 
 def draw(model: Path) -> np.ndarray:
     pipe = diffusers.DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
-    chance = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     return np.array(
-        pipe([prompt(*own) for own in ASKED], num_inference_steps=20, guidance_scale=2, generator=chance).images
+        pipe(
+            [prompt(*subject) for subject in ASKED], num_inference_steps=20, guidance_scale=2, generator=generator
+        ).images
     )
 
 
 def main(work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     usual = ["train", "--full", "--model", DOODLE / "model", "--data", DOODLE / "subject", "--lr", 2e-4, "--batch", 4]
-    prior = [word for own in CLASS for word in ("--class-prompt", prompt(*own))]
+    prior = [word for subject in CLASS for word in ("--class-prompt", prompt(*subject))]
     lorakiln(*usual, "--steps", 300, "--out", work / "without")
     # Half of these steps' pictures are the class's, so the face is seen as often.
     lorakiln(*usual, "--steps", 600, "--out", work / "with", *prior, "--class-pictures", 60)
@@ -46,7 +48,7 @@ def main(work: Path) -> None:
     Image.fromarray(np.vstack([np.hstack(list(row)) for row in rows])).save(work / "shapes.png")
     wanted = np.array([COLOURS[colour] for _, colour, _ in ASKED])[:, None, None]
     base, *others = (np.linalg.norm(row - wanted, axis=-1) < 70 for row in rows)
-    without, kept = (np.mean((own & base).sum((1, 2)) / (own | base).sum((1, 2)).clip(1)) for own in others)
+    without, kept = (np.mean((mask & base).sum((1, 2)) / (mask | base).sum((1, 2)).clip(1)) for mask in others)
     print(f"overlap with the base model's shapes: {without:.2f} without prior preservation, {kept:.2f} with it")
     sys.exit(not kept > without + 0.05)
 

@@ -30,7 +30,9 @@ class Trap:
 
 
 def write_gguf() -> Tensors:
-    random, writer, expected = numpy.random.default_rng(0), gguf.GGUFWriter(OUT / "packed.gguf", "flux"), {}
+    random = numpy.random.default_rng(0)
+    writer = gguf.GGUFWriter(OUT / "packed.gguf", "flux")
+    expected = {}
     writer.add_array("tokenizer.ggml.tokens", ["a", "b"])
     writer.add_float32("a.float", 0.5)
     writer.add_array("comfy.gguf.orig_shape.Q8_0", [16, 8, 2, 2])
@@ -88,7 +90,8 @@ def write_pickle() -> Tensors:
 
 def round_trips() -> Tensors:
     """Some values, and what is left of them in each format that lorakiln packs."""
-    values, q8 = torch.randn(4, 128), gguf.GGMLQuantizationType.Q8_0
+    values = torch.randn(4, 128)
+    q8 = gguf.GGMLQuantizationType.Q8_0
     return {
         "values": values,
         "through-int8": torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), q8), q8)),

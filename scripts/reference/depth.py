@@ -11,14 +11,18 @@ from doodle import ROOT
 from PIL import Image
 from safetensors.torch import save_file
 
-WIDTH, HEIGHT, LEAST, MOST = 52, 37, 0.1, 3.0
+WIDTH = 52
+HEIGHT = 37
+LEAST = 0.1
+MOST = 3.0
 
 
 def scores(prediction: np.ndarray) -> list[float]:
     """AbsRel and δ1 against the test's slope."""
     truth = np.arange(HEIGHT)[:, None] * (50 + np.arange(WIDTH)) / 1000
     valid = (truth > LEAST) & (truth < MOST)
-    prediction, truth = prediction[valid], truth[valid]
+    prediction = prediction[valid]
+    truth = truth[valid]
     fitted = np.polyval(np.polyfit(prediction, truth, 1), prediction).clip(LEAST, MOST)
     return [np.mean(abs(fitted - truth) / truth), np.mean(np.maximum(fitted / truth, truth / fitted) < 1.25)]
 

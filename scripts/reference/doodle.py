@@ -17,7 +17,8 @@ from safetensors.torch import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 CAPTIONS = ["a red star on a blue background", "Zoë's  café, (3pm)"]
-RANK, ALPHA = 1, 0.5
+RANK = 1
+ALPHA = 0.5
 Tensors = dict[str, torch.Tensor]
 
 

@@ -17,7 +17,8 @@ def main() -> None:
     pipe.vae.requires_grad_(False)
     weights = [weight for part in (pipe.unet, pipe.text_encoder) for _, weight in sorted(part.named_parameters())]
     first = [weight.detach().clone() for weight in weights]
-    optimizer, losses = torch.optim.AdamW(weights, 1e-4), []
+    optimizer = torch.optim.AdamW(weights, 1e-4)
+    losses = []
     for _ in range(10):
         optimizer.zero_grad()
         loss = step(pipe, batch)["loss"]

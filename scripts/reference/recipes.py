@@ -23,7 +23,8 @@ from torch.nn import functional
 
 STEPS = 20
 SHAPES = [(8, 520), (40, 8), (2, 3, 3, 3), (5, 2, 1, 1)]
-CELLS, CHANNELS = (12, 20), 4
+CELLS = (12, 20)
+CHANNELS = 4
 Options = dict[str, Any]
 
 
@@ -34,26 +35,27 @@ def wave(purpose: str, step: int, count: int) -> Tensor:
 
 def flat(tensors: list[Tensor]) -> Tensor:
     """In lorakiln's order, where a kernel's taps are outermost."""
-    return torch.cat([(own.permute(2, 3, 0, 1) if own.dim() == 4 else own).flatten() for own in tensors])
+    return torch.cat([(tensor.permute(2, 3, 0, 1) if tensor.dim() == 4 else tensor).flatten() for tensor in tensors])
 
 
 def shaped(values: Tensor) -> list[Tensor]:
     parts = zip(values.split([math.prod(shape) for shape in SHAPES]), SHAPES, strict=True)
     return [
-        (own.view(*shape[2:], *shape[:2]).permute(2, 3, 0, 1) if len(shape) == 4 else own.view(shape)).contiguous()
-        for own, shape in parts
+        (part.view(*shape[2:], *shape[:2]).permute(2, 3, 0, 1) if len(shape) == 4 else part.view(shape)).contiguous()
+        for part, shape in parts
     ]
 
 
 def optimize(make: Callable[[list[Tensor]], Any], rate: float, options: Options) -> Options:
     count = sum(map(math.prod, SHAPES))
     start = 0.1 * wave("values", 0, count)
-    weights = [own.clone().requires_grad_() for own in shaped(start)]
-    optimizer, average = make(weights), start.clone()
+    weights = [tensor.clone().requires_grad_() for tensor in shaped(start)]
+    optimizer = make(weights)
+    average = start.clone()
     for step in range(1, STEPS + 1):
         gradient = 0.05 * (flat(weights).detach() - wave("target", 0, count)) + 0.02 * wave("gradient", step, count)
-        for weight, own in zip(weights, shaped(gradient), strict=True):
-            weight.grad = own
+        for weight, grad in zip(weights, shaped(gradient), strict=True):
+            weight.grad = grad
         if largest := options.get("largest_norm", 1.0):
             torch.nn.utils.clip_grad_norm_(weights, largest)
         optimizer.step()
@@ -63,14 +65,15 @@ def optimize(make: Callable[[list[Tensor]], Any], rate: float, options: Options)
 
 
 def optimizers() -> list[Options]:
-    adamw, adafactor, prodigy = torch.optim.AdamW, transformers.Adafactor, prodigyopt.Prodigy
+    adamw = torch.optim.AdamW
+    adafactor = transformers.Adafactor
+    prodigy = prodigyopt.Prodigy
     tuned = {"beta1": 0.8, "beta2": 0.95, "weight_decay": 0.3}
     theirs = {"betas": (0.8, 0.95), "weight_decay": 0.3}
-    fixed, relative = (
-        {"relative_step": False, "scale_parameter": False},
-        {"relative_step": True, "scale_parameter": True},
-    )
-    warming, clipped = relative | {"warmup_init": True}, fixed | {"clip_threshold": 0.5, "decay_rate": -0.6}
+    fixed = {"relative_step": False, "scale_parameter": False}
+    relative = {"relative_step": True, "scale_parameter": True}
+    warming = relative | {"warmup_init": True}
+    clipped = fixed | {"clip_threshold": 0.5, "decay_rate": -0.6}
     careful = {"use_bias_correction": True, "safeguard_warmup": True, "d_coef": 2.0, "d0": 1e-4}
     slow = {"decouple": False, "growth_rate": 1.5, "beta3": 0.9, "d0": 1e-4}
     cases: list[tuple[Callable[[list[Tensor]], Any], float, Options]] = [
@@ -105,7 +108,8 @@ def schedules() -> list[Options]:
         ("polynomial", {"shape": "polynomial", "power": 2.0}, {"power": 2.0}),
     ]
     for name, options, theirs in cases:
-        optimizer, shares = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1e-5), []
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1e-5)
+        shares = []
         schedule = transformers.get_scheduler(name, optimizer, 4, STEPS, theirs)
         for _ in range(STEPS):
             shares.append(schedule.get_last_lr()[0] / 1e-5)
@@ -145,7 +149,9 @@ def noise_for(latents: Tensor, step: int, timestep: int, options: Options) -> Te
 
 
 def element_loss(error: Tensor, timestep: int, signal: float, strength: float, options: Options) -> Tensor:
-    kind, knee, scale = options.get("kind", "l2"), options.get("knee", 0.1), options.get("knee_scale", 1.0)
+    kind = options.get("kind", "l2")
+    knee = options.get("knee", 0.1)
+    scale = options.get("knee_scale", 1.0)
     if kind in ("l1", "l2"):
         return error.abs() if kind == "l1" else error.square()
     knee = {
@@ -157,7 +163,8 @@ def element_loss(error: Tensor, timestep: int, signal: float, strength: float, o
 
 
 def timestep_weight(signal: float, strength: float, objective: str, options: Options) -> float:
-    snr, weight = (signal / strength) ** 2, options.get("prior_weight", 1.0)
+    snr = (signal / strength) ** 2
+    weight = options.get("prior_weight", 1.0)
     if gamma := options.get("min_snr"):
         weight *= min(snr, gamma) / (snr + 1 if objective == "v" else snr)
     snr = min(snr, 1000)
@@ -173,12 +180,16 @@ def learn(objective: str, options: Options, masked: bool = False) -> Options:
     """Trains a gain and a bias for each channel."""
     left = torch.cumprod(1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000, dtype=torch.float64) ** 2, 0)
     weights = torch.zeros(2, CHANNELS, 1, 1, requires_grad=True)
-    optimizer, losses = torch.optim.SGD([weights], 0.002), []
+    optimizer = torch.optim.SGD([weights], 0.002)
+    losses = []
     for step in range(1, STEPS + 1):
-        timestep, latents = 20 + step * 379 % 980, picture("latents", step) + 0.3
-        signal, strength = float(left[timestep].sqrt()), float((1 - left[timestep]).sqrt())
+        timestep = 20 + step * 379 % 980
+        latents = picture("latents", step) + 0.3
+        signal = float(left[timestep].sqrt())
+        strength = float((1 - left[timestep]).sqrt())
         if objective == "flow":
-            signal, strength = 1 - timestep / 1000, timestep / 1000
+            signal = 1 - timestep / 1000
+            strength = timestep / 1000
         noise = noise_for(latents, step, timestep, options)
         extra = options.get("input_noise", 0) * (
             uniform("input share", step) if options.get("random_input_noise") else 1
@@ -217,10 +228,10 @@ def losses() -> list[Options]:
     ]
     weighted: list[Options] = [{"min_snr": 2.0}, {"debiased": True}]
     flow: list[Options] = [{"weighting": "sigma-sqrt"}, {"weighting": "cosmap", "input_noise": 0.2}]
-    cases = [("epsilon", own) for own in stable + weighted] + [
-        ("v", own) for own in [*weighted, {"v_like_noise": True}, {"annealed_noise": 0.9}]
+    cases = [("epsilon", options) for options in stable + weighted] + [
+        ("v", options) for options in [*weighted, {"v_like_noise": True}, {"annealed_noise": 0.9}]
     ]
-    results = [learn(*case) for case in cases + [("flow", own) for own in flow]]
+    results = [learn(*case) for case in cases + [("flow", options) for options in flow]]
     return [*results, learn("epsilon", {"prior_weight": 0.4, "min_snr": 5.0, "kind": "huber"}, masked=True)]
 
 

@@ -45,7 +45,8 @@ def speed(name: str, row: Row) -> dict[str, Any] | None:
     """Returns what `bench` said if the target was missed."""
     ours = objects(BINARY, "bench", *row.bench.split(), *row.flags.split(), "--device", row.device, "--json")[-1]
     theirs = row.counted(peer(f"{row.peer} --device {'cpu' if row.device == 'cpu' else 'cuda'}"))
-    seconds, memory = ours["seconds_per_step"], ours["peak_vram_bytes"] or ours["peak_tensor_bytes"]
+    seconds = ours["seconds_per_step"]
+    memory = ours["peak_vram_bytes"] or ours["peak_tensor_bytes"]
     if not theirs:
         print(f"| {name} | {seconds:.3f} s, {memory / GIB:.2f} GiB | out of memory | unmeasured | {row.target} |")
         return None
@@ -65,7 +66,8 @@ def portable(peak: float) -> None:
 def start_up(device: str) -> None:
     script = str(Path(__file__).with_name("start_up.py"))
     found = objects(sys.executable, script, BINARY, "--device", device, "--peer-device", device)[-1]
-    ours, theirs = found["lorakiln"], found["pytorch"]
+    ours = found["lorakiln"]
+    theirs = found["pytorch"]
     cell = f"{theirs:.2f} s, {found['after_imports']:.2f} s of them after its imports"
     show(f"start-up, {device}", f"{ours:.2f} s", cell, theirs / ours, START_UP_TARGET)
 
@@ -76,7 +78,7 @@ def main() -> None:
     parser.add_argument("--peak", type=float, help="the card's f32 peak in TFLOP/s, for the portable row")
     args = parser.parse_args()
     listed = objects(BINARY, "devices", "--json")
-    real = {own["device"] for own in listed if own["kind"] != "software" and not own["problem"]}
+    real = {entry["device"] for entry in listed if entry["kind"] != "software" and not entry["problem"]}
     missed = {}
 
     def runs(name: str, target: float, possible: bool) -> bool:

@@ -65,7 +65,8 @@ def step(family: str, pixels: int, batch: int, small: bool, device: str, dtype: 
     torch.set_default_dtype(dtype)
     try:
         with torch.device(device):
-            model, given = denoiser(family, small).train().requires_grad_(False), inputs(family, pixels, batch)
+            model = denoiser(family, small).train().requires_grad_(False)
+            given = inputs(family, pixels, batch)
     except torch.OutOfMemoryError:
         return {}
     torch.set_default_dtype(torch.float32)
@@ -73,7 +74,8 @@ def step(family: str, pixels: int, batch: int, small: bool, device: str, dtype: 
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in adapters:
         weight.data = weight.data.float()
-    optimizer, gpu = torch.optim.AdamW(adapters, lr=1e-4, fused=True), device == "cuda"
+    optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
+    gpu = device == "cuda"
 
     def once() -> float:
         with torch.autocast(device, dtype=torch.bfloat16, enabled=gpu):
@@ -121,7 +123,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--small", action="store_true", help="a narrow model, for a rehearsal")
     args = parser.parse_args()
-    first, where = args.words[0], (args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
+    first = args.words[0]
+    where = (args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
     commands: dict[str, Callable[[], dict[str, Any]]] = {
         "step": lambda: step(first, int(args.words[1]), args.batch, args.small, *where),
         "attention": lambda: attention(int(first), *where),

@@ -8,11 +8,11 @@ import torch
 
 
 def card() -> dict[str, Any]:
-    own = torch.cuda.get_device_properties(0)
-    lanes = 64 if own.major == 7 or (own.major, own.minor) in ((6, 0), (8, 0)) else 128
+    properties = torch.cuda.get_device_properties(0)
+    lanes = 64 if properties.major == 7 or (properties.major, properties.minor) in ((6, 0), (8, 0)) else 128
     # Older versions of PyTorch do not tell the clock, which is in kHz.
-    peak = 2 * lanes * own.multi_processor_count * getattr(own, "clock_rate", 0) * 1e3
-    return {"card": own.name, "capability": [own.major, own.minor], "f32_peak": peak or None}
+    peak = 2 * lanes * properties.multi_processor_count * getattr(properties, "clock_rate", 0) * 1e3
+    return {"card": properties.name, "capability": [properties.major, properties.minor], "f32_peak": peak or None}
 
 
 if __name__ == "__main__":

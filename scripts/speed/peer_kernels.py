@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-CALLS, ROUNDS = 10, 7
+CALLS = 10
+ROUNDS = 7
 # About 10 ms, in which the host queues a round's calls.
 HEAD_START_CYCLES = 20_000_000
 # What does the work, and one call of it.
@@ -37,8 +38,8 @@ def matmul(shape: list[int], backward: bool, **where: Any) -> Work:
 def convolution(shape: list[int], backward: bool, **where: Any) -> Work:
     batch, height, width, inputs, outputs = shape
     x, grad, weight = (
-        torch.randn(own, **where).contiguous(memory_format=torch.channels_last)
-        for own in [(batch, inputs, height, width), (batch, outputs, height, width), (outputs, inputs, 3, 3)]
+        torch.randn(dims, **where).contiguous(memory_format=torch.channels_last)
+        for dims in [(batch, inputs, height, width), (batch, outputs, height, width), (outputs, inputs, 3, 3)]
     )
     weight /= (9 * inputs) ** 0.5
     if not backward:
@@ -51,18 +52,20 @@ def attention(shape: list[int], backward: bool, **where: Any) -> Work:
     batch, heads, tokens, size = shape
     q, k, v, grad = (torch.randn(batch, tokens, heads, size, **where).transpose(1, 2) for _ in range(4))
     # With gradients on, it keeps what the backward pass needs, as lorakiln does.
-    inputs = [own.requires_grad_() for own in (q, k, v)]
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
 
     def attend(backend: SDPBackend) -> torch.Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(*inputs)
 
-    name, backend = "FlashAttention-2", SDPBackend.FLASH_ATTENTION
+    name = "FlashAttention-2"
+    backend = SDPBackend.FLASH_ATTENTION
     try:
         out = attend(backend)
     except RuntimeError:
         # Cards before Ampere, f32, and heads above 256.
-        name, backend = "memory-efficient attention", SDPBackend.EFFICIENT_ATTENTION
+        name = "memory-efficient attention"
+        backend = SDPBackend.EFFICIENT_ATTENTION
         out = attend(backend)
     if backward:
         return name, lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)
@@ -89,7 +92,8 @@ def one_round(call: Callable[[], object], device: str) -> float:
         began = time.perf_counter()
         call()
         return time.perf_counter() - began
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
     for _ in range(CALLS):
@@ -105,9 +109,12 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     # lorakiln's f32 never uses TF32, which PyTorch's convolutions would.
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
     lines = map(json.loads, args.lines.read_text().splitlines())
-    for kernel, shape, precision in dict.fromkeys((own["kernel"], (*own["shape"],), own["precision"]) for own in lines):
+    for kernel, shape, precision in dict.fromkeys(
+        (line["kernel"], (*line["shape"],), line["precision"]) for line in lines
+    ):
         result: dict[str, Any] = {"kernel": kernel, "shape": shape, "precision": precision}
         try:
             if not (work := prepare(kernel, list(shape), precision, args.device)):

@@ -20,7 +20,8 @@ from safetensors.torch import save_file
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
 ROOT = Path(__file__).resolve().parents[2]
-DOODLE, FAMILIES = ROOT / "examples/doodle/model", ROOT / "tests/fixtures/families"
+DOODLE = ROOT / "examples/doodle/model"
+FAMILIES = ROOT / "tests/fixtures/families"
 RANK = 16
 
 # In all else, diffusers' defaults are the sizes of SD 1.5 and of FLUX.

@@ -30,7 +30,7 @@ class Row:
         """Of the settings that peer.py could fit in the card, the one to compare with."""
         if self.checkpointing:
             return settings.get("checkpointing")
-        return min(settings.values(), key=lambda own: own["seconds"], default=None)
+        return min(settings.values(), key=lambda timing: timing["seconds"], default=None)
 
 
 ROWS = [

@@ -17,7 +17,8 @@ HERE = Path(__file__).resolve().parent
 
 def until_first_step(words: list[str]) -> float:
     """The seconds from the command to the start of its first step."""
-    start, found = time.perf_counter(), None
+    start = time.perf_counter()
+    found = None
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         for event in map(json.loads, process.stdout or ()):
             if event["event"] == "step":
@@ -37,7 +38,8 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a narrow model and a small picture, for a rehearsal")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        model, data = f"{scratch}/model", Path(scratch, "pictures")
+        model = f"{scratch}/model"
+        data = Path(scratch, "pictures")
         script("random_models.py", "sd15", model, "--device", args.peer_device, *["--small"] * args.small)
         data.mkdir()
         shutil.copy(HERE.parents[1] / "examples/doodle/subject/00.png", data)

@@ -30,9 +30,11 @@ def examine(trial: Trial, label: str, backend: str, precision: str) -> Json:
 
 def run(trial: Trial) -> None:
     jobs = [
-        partial(trial.measure, f"doctor, {backend}, {own}", label, partial(examine, trial, label, backend, own))
+        partial(
+            trial.measure, f"doctor, {backend}, {precision}", label, partial(examine, trial, label, backend, precision)
+        )
         for label in trial.programs
-        for own in precisions(trial)
+        for precision in precisions(trial)
         for backend in trial.backends
     ]
     trial.side_by_side(jobs, 2 << 30)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 
 def unpack(bundle: zipfile.ZipFile, work: Path) -> Path:
-    pieces = [own for own in bundle.infolist() if own.filename.endswith(".tar.xz")]
-    root = work / hashlib.sha256(str([(own.filename, own.CRC) for own in pieces]).encode()).hexdigest()[:12]
+    pieces = [member for member in bundle.infolist() if member.filename.endswith(".tar.xz")]
+    root = work / hashlib.sha256(str([(member.filename, member.CRC) for member in pieces]).encode()).hexdigest()[:12]
     if not root.exists():
         work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=work) as scratch:

@@ -17,7 +17,8 @@ MANIFESTS = {
 
 def completed_toolkits() -> list[dict[str, str]]:
     """For each of PyTorch's NVRTCs, an environment that names it with its own headers and the missing ones."""
-    spec, found = importlib.util.find_spec("nvidia"), []
+    spec = importlib.util.find_spec("nvidia")
+    found = []
     for packages in map(Path, spec and spec.submodule_search_locations or ()):
         for major, folders in [(13, ["cu13"]), (12, ["cuda_nvrtc", "cuda_runtime", "cublas"])]:
             if not (packages / folders[0] / f"lib/libnvrtc.so.{major}").exists():
@@ -36,19 +37,21 @@ def completed_toolkits() -> list[dict[str, str]]:
 
 def vulkan_loaders() -> list[dict[str, str]]:
     path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(ROOT / "vulkan")]))
-    loaders, manifests = {"LD_LIBRARY_PATH": path}, {name: str(own) for name, own in MANIFESTS.items() if own.exists()}
+    loaders = {"LD_LIBRARY_PATH": path}
+    manifests = {name: str(file) for name, file in MANIFESTS.items() if file.exists()}
     return [loaders, loaders | manifests] if manifests else [loaders]
 
 
 def usable(trial: Trial, listed: list[Json], backend: str) -> list[Json]:
     """The best card is listed first."""
-    named = [own for own in listed if own["device"].split(":")[0] == backend and not own["problem"]]
-    return [own for own in named if trial.rehearse or backend == "cpu" or own["kind"] != "software"]
+    named = [entry for entry in listed if entry["device"].split(":")[0] == backend and not entry["problem"]]
+    return [entry for entry in named if trial.rehearse or backend == "cpu" or entry["kind"] != "software"]
 
 
 def list_devices(trial: Trial) -> list[Json]:
     """With the first remedy that works for each backend that is missing."""
-    machine, label = trial.machine, trial.programs[0]
+    machine = trial.machine
+    label = trial.programs[0]
     listed = trial.lorakiln(label, "devices")
     for backend, remedies in [("cuda", completed_toolkits), ("vulkan", vulkan_loaders)]:
         if backend not in trial.backends or usable(trial, listed, backend):
@@ -72,23 +75,26 @@ def describe_torch(trial: Trial) -> Json:
 def find(trial: Trial) -> None:
     machine = trial.machine
     bundled = sorted((ROOT / "python").iterdir())
-    machine.python_path = [str(own) for own in bundled if not importlib.util.find_spec(own.name)]
-    listed = [own for own in list_devices(trial) if "device" in own]
+    machine.python_path = [str(package) for package in bundled if not importlib.util.find_spec(package.name)]
+    listed = [entry for entry in list_devices(trial) if "device" in entry]
     chosen: list[Json] = []
     for backend in trial.backends:
         # Both backends should be of one card.
-        found = sorted(usable(trial, listed, backend), key=lambda own: all(own["card"] != c["card"] for c in chosen))
+        found = sorted(
+            usable(trial, listed, backend), key=lambda entry: all(entry["card"] != c["card"] for c in chosen)
+        )
         chosen += found[:1]
-        problems = [own["problem"] for own in listed if own["device"].startswith(backend) and own["problem"]]
+        problems = [entry["problem"] for entry in listed if entry["device"].startswith(backend) and entry["problem"]]
         if found:
             machine.devices[backend] = found[0]["device"]
         elif problems:
             machine.absent[backend] = problems[0]
     if chosen:
-        machine.card, machine.free_bytes = chosen[0]["name"], chosen[0]["free_bytes"] or 0
+        machine.card = chosen[0]["name"]
+        machine.free_bytes = chosen[0]["free_bytes"] or 0
     torch = describe_torch(trial)
     machine.torch_device = "cuda" if "capability" in torch else "cpu"
-    supplied = [*machine.environment, *(Path(own).name for own in machine.python_path)]
+    supplied = [*machine.environment, *(Path(package).name for package in machine.python_path)]
     found_here = {"devices": listed, "torch": torch, "supplied": supplied}
-    note = ", ".join(f"{own['device']} is {own['name']}" for own in chosen) or "no card was found; see log.txt"
+    note = ", ".join(f"{entry['device']} is {entry['name']}" for entry in chosen) or "no card was found; see log.txt"
     trial.record("machine", trial.programs[0], "ok" if chosen else "failed", note, found_here, 0)

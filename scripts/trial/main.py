@@ -47,9 +47,9 @@ def arguments() -> argparse.Namespace:
     add("--results", type=Path, action="append", default=[], help="another results.jsonl to report on too")
     add("--rehearse", action="store_true", help="tiny sizes, software devices, and PyTorch on the CPU")
     args = parser.parse_args()
-    if unknown := [own for own in args.parts if own not in NAMES]:
+    if unknown := [part for part in args.parts if part not in NAMES]:
         parser.error(f"`{unknown[0]}` is not a part; they are {', '.join(NAMES)}")
-    if absent := [own for own in args.results if not own.is_file()]:
+    if absent := [file for file in args.results if not file.is_file()]:
         parser.error(f"`{absent[0]}` is not a file")
     return args
 
@@ -78,13 +78,15 @@ def main() -> None:
     args = arguments()
     # So that the commands under way are stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    names = [own for own in args.parts or NAMES if own != "report"]
+    names = [part for part in args.parts or NAMES if part != "report"]
     try:
         failures = run_parts(args, names) if names else 0
     except KeyboardInterrupt:
         sys.exit(130)
     if "report" in (args.parts or NAMES):
-        text = report.text([own for file in [*args.results, args.out / "results.jsonl"] for own in read_records(file)])
+        text = report.text(
+            [record for file in [*args.results, args.out / "results.jsonl"] for record in read_records(file)]
+        )
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / "report.md").write_text(text, "utf-8")
         print(f"\n{text}", end="")

@@ -24,7 +24,7 @@ from . import supplies
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lorakiln-dev/trial"
-OWN = ("scripts/trial", "scripts/speed", "tests/fixtures/families", "tests/fixtures/replay")
+SOURCES = ("scripts/trial", "scripts/speed", "tests/fixtures/families", "tests/fixtures/replay")
 DOODLE = ("examples/doodle/model", "examples/doodle/subject")
 MOST_BYTES = 45 << 20
 Fill = Callable[[Path], None]
@@ -33,7 +33,8 @@ Fill = Callable[[Path], None]
 def compress(fill: Fill, piece: Path, preset: int = 6) -> Path:
     """The window reaches from one program back to the other, so that what they share is stored once."""
     with tempfile.TemporaryDirectory(dir=piece.parent) as scratch:
-        root, draft = Path(scratch, "root"), Path(scratch, "draft")
+        root = Path(scratch, "root")
+        draft = Path(scratch, "draft")
         root.mkdir()
         fill(root)
         window = min(sum(path.stat().st_size for path in root.rglob("*")) + (1 << 20), 192 << 20)
@@ -100,7 +101,11 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:
         draft = Path(scratch, "bundle")
-        pieces = [compress(partial(copy, OWN), Path(scratch, "own.tar.xz")), *fetched(), programs_and_doodle(programs)]
+        pieces = [
+            compress(partial(copy, SOURCES), Path(scratch, "own.tar.xz")),
+            *fetched(),
+            programs_and_doodle(programs),
+        ]
         with zipfile.ZipFile(draft, "w") as bundle:
             bundle.write(Path(__file__).with_name("launcher.py"), "__main__.py")
             for piece in pieces:

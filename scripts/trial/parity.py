@@ -12,7 +12,8 @@ from typing import Any
 from .doctor import precisions
 from .runner import ROOT, Failed, Json, Once, Trial, Unmeasured
 
-DOODLE, FIXTURES = ROOT / "examples/doodle/model", ROOT / "tests/fixtures"
+DOODLE = ROOT / "examples/doodle/model"
+FIXTURES = ROOT / "tests/fixtures"
 # The limits on the relative error of the forward results, and of any one gradient.
 LIMITS = {"f32": (3e-4, 2e-3), "f16": (2e-2, 6e-2), "bf16": (1.2e-1, 4e-1)}
 # As the tests run the steps that scripts/reference/families.py stored.
@@ -48,7 +49,7 @@ def read(file: Path) -> dict[str, Any]:
 
     data = bytearray(file.read_bytes())
     start = 8 + int.from_bytes(data[:8], "little")
-    places = {key: own["data_offsets"] for key, own in json.loads(data[8:start]).items() if key != "__metadata__"}
+    places = {key: entry["data_offsets"] for key, entry in json.loads(data[8:start]).items() if key != "__metadata__"}
     return {
         key: torch.frombuffer(data, dtype=torch.float32, offset=start + begin, count=(end - begin) // 4)
         for key, (begin, end) in places.items()
@@ -85,7 +86,7 @@ def replay(trial: Trial, step: Step, label: str, backend: str, precision: str) -
                 raise Unmeasured(f"{device} has no {precision}") from failure
             raise
         result = compare(read(out), read(step.expected), step.limits[precision])
-    return result | {"notices": [own["message"] for own in events if own["event"] == "notice"]}
+    return result | {"notices": [event["message"] for event in events if event["event"] == "notice"]}
 
 
 def step_files(folder: Path) -> tuple[Path, Path, Path]:
@@ -107,7 +108,7 @@ def run_stored(trial: Trial) -> None:
     """Against diffusers' stored results. A lane keeps to one backend and precision, whose kernels it compiles."""
 
     def lane(steps: list[Step], label: str, backend: str, precision: str) -> None:
-        for step in (own for own in steps if precision in own.limits):
+        for step in (candidate for candidate in steps if precision in candidate.limits):
             name = f"{step.name} against diffusers, {backend}, {precision}"
             trial.measure(name, label, partial(replay, trial, step, label, backend, precision))
 
@@ -129,7 +130,8 @@ def write_model(trial: Trial, family: str, model: Path, *flags: object) -> None:
 
 def wide_step(trial: Trial, family: str, folder: Path) -> Step:
     """The reference is the CPU's step in f32, which the tests hold to diffusers'."""
-    model, flags = folder / family, "--max-tokens 16" if trial.rehearse and family == "flux" else ""
+    model = folder / family
+    flags = "--max-tokens 16" if trial.rehearse and family == "flux" else ""
     # At 64 px SD 1.5's middle block has one query, whose faint gradient f16 cannot resolve.
     small = 128 if family == "sd15" else 64
     write_model(trial, family, model, "--replay", small if trial.rehearse else 512)

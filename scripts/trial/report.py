@@ -13,13 +13,16 @@ CHECKS = ("doctor", "parity", "parity-wide", "demo", "sdxl")
 
 def kernel_target(line: Json, is_hopper: bool) -> float | None:
     """The least ratio to PyTorch's speed on CUDA, or for streaming to the link's pinned speed."""
-    kernel, is_cuda = line["kernel"], line["device"].startswith("cuda")
+    kernel = line["kernel"]
+    is_cuda = line["device"].startswith("cuda")
     if kernel == "streaming":
         return 0.8
     if kernel.startswith(("matmul", "convolution")):
-        on_cuda, on_vulkan = 0.5 if is_hopper and "cublas" not in line["path"].lower() else 0.8, 0.6
+        on_cuda = 0.5 if is_hopper and "cublas" not in line["path"].lower() else 0.8
+        on_vulkan = 0.6
     elif kernel.startswith("attention"):
-        on_cuda, on_vulkan = 0.7 if kernel == "attention" else 0.55, 0.4
+        on_cuda = 0.7 if kernel == "attention" else 0.55
+        on_vulkan = 0.4
     else:
         return None
     return on_cuda if is_cuda else on_vulkan / (2 if is_hopper else 1)
@@ -40,9 +43,9 @@ def rate(work: Json, seconds: float) -> str:
 def step_profile(timing: Json) -> list[str]:
     counts = f"{timing['launches']} launches, {timing['waits']} waits, {timing['moved_bytes'] / GIB:.2f} GiB moved"
     shares = [
-        [own["name"], str(own["calls"]), f"{1000 * own['seconds']:.2f}", rate(own, own["seconds"])]
-        for own in timing["breakdown"]
-        if own["seconds"]
+        [share["name"], str(share["calls"]), f"{1000 * share['seconds']:.2f}", rate(share, share["seconds"])]
+        for share in timing["breakdown"]
+        if share["seconds"]
     ]
     idle = f"{1000 * timing['idle_seconds']:.1f} ms outside kernels"
     return [f"{counts}, {idle}.", "", *table(["Part", "Calls", "ms", "Rate"], shares)]
@@ -77,7 +80,7 @@ class Report:
 
     def lines(self, name: str, program: str) -> list[Json]:
         """Also those that came before a failure."""
-        return [own for own in self.records.get((name, program), {}).get("data") or () if "seconds" in own]
+        return [line for line in self.records.get((name, program), {}).get("data") or () if "seconds" in line]
 
     def judge(self, name: str, ratio: float | None, target: float | None, profile: list[str]) -> list[str]:
         """The last two cells of a row."""
@@ -98,19 +101,28 @@ class Report:
                 return f"Passed. {record['data']['summary']}" if record else ""
             return f"**Failed**: {record['note']}" if record["status"] == "failed" else f"Unmeasured: {record['note']}"
 
-        found = [(CHECKS.index(own["part"]), own["name"]) for own in self.records.values() if own["part"] in CHECKS]
+        found = [
+            (CHECKS.index(record["part"]), record["name"])
+            for record in self.records.values()
+            if record["part"] in CHECKS
+        ]
         names = [name for _, name in sorted(set(found))]
-        rows = [[name, *(cell(self.records.get((name, own))) for own in ("current", "baseline"))] for name in names]
+        rows = [
+            [name, *(cell(self.records.get((name, program))) for program in ("current", "baseline"))] for name in names
+        ]
         return table(["Check", "This build", "Baseline"], rows) if rows else ["No check has run.", ""]
 
     def kernels(self) -> list[str]:
-        rows, is_hopper = [], self.torch().get("capability", [0])[0] == 9
+        rows = []
+        is_hopper = self.torch().get("capability", [0])[0] == 9
         for backend in ("cuda", "vulkan", "cpu"):
-            lines, peers = (self.lines(f"kernels, {backend}", own) for own in ("current", PYTORCH))
+            lines, peers = (self.lines(f"kernels, {backend}", program) for program in ("current", PYTORCH))
             if not lines and backend != "cpu":
                 rows.append([f"All, {backend}", "", "", "", *self.judge("", None, 0, [])[:1], ""])
             for line in lines:
-                same = [own for own in peers if all(own[key] == line[key] for key in ("kernel", "shape", "precision"))]
+                same = [
+                    peer for peer in peers if all(peer[key] == line[key] for key in ("kernel", "shape", "precision"))
+                ]
                 name = f"{line['kernel']} {'×'.join(map(str, line['shape']))}, {backend}, {line['precision']}"
                 ratio = same[0]["seconds"] / line["seconds"] if same else None
                 profile = kernel_profile(line, same[0]) if same else []
@@ -124,26 +136,29 @@ class Report:
         def cell(seconds: float | None, memory: float = 0) -> str:
             return "" if seconds is None else f"{seconds:.4f} s" + (f", {memory / GIB:.2f} GiB" if memory else "")
 
-        def own_cells(name: str) -> list[str]:
-            timings = (self.data(name, own) for own in ("current", "baseline"))
-            return [cell(own.get("seconds_per_step"), own.get("peak_vram_bytes", 0)) for own in timings]
+        def lorakiln_cells(name: str) -> list[str]:
+            timings = (self.data(name, program) for program in ("current", "baseline"))
+            return [cell(timing.get("seconds_per_step"), timing.get("peak_vram_bytes", 0)) for timing in timings]
 
         rows = []
         for row in (row for row in ROWS if row.device != "cpu"):
-            ours, theirs = self.data(row.name), row.counted(self.data(row.peer, PYTORCH))
+            ours = self.data(row.name)
+            theirs = row.counted(self.data(row.peer, PYTORCH))
             ratio = theirs["seconds"] / ours["seconds_per_step"] if ours and theirs else None
             ran = self.records.get((row.peer, PYTORCH), {}).get("status") == "ok"
             peer = cell(theirs["seconds"], theirs["bytes"]) if theirs else "Out of memory" if ran else ""
             verdict = self.judge(row.name, ratio, row.target, step_profile(ours) if ours else [])
-            rows.append([row.name, *own_cells(row.name), peer, *verdict])
+            rows.append([row.name, *lorakiln_cells(row.name), peer, *verdict])
 
-        ours, peak = self.data(PORTABLE_NAME), self.torch().get("f32_peak")
+        ours = self.data(PORTABLE_NAME)
+        peak = self.torch().get("f32_peak")
         ratio = ours["flops"] / ours["seconds_per_step"] / peak if ours and peak else None
         verdict = self.judge(PORTABLE_NAME, ratio, PORTABLE_TARGET, step_profile(ours) if ours else [])
         against = f"An f32 peak of {peak / 1e12:.1f} TFLOP/s" if peak else ""
-        rows.append([PORTABLE_NAME, *own_cells(PORTABLE_NAME), against, *verdict])
+        rows.append([PORTABLE_NAME, *lorakiln_cells(PORTABLE_NAME), against, *verdict])
 
-        ours, before = self.data(START_UP_NAME), self.data(START_UP_NAME, "baseline")
+        ours = self.data(START_UP_NAME)
+        before = self.data(START_UP_NAME, "baseline")
         ratio = ours["pytorch"] / ours["lorakiln"] if ours else None
         profile = [f"PyTorch spends {ours['after_imports']:.2f} s after its imports.", ""] if ours else []
         times = map(cell, [ours.get("lorakiln"), before.get("lorakiln"), ours.get("pytorch")])
@@ -152,15 +167,21 @@ class Report:
 
     def text(self, card: str) -> str:
         tables = ["### Checks", "", *self.checks(), "### Kernels", "", *self.kernels(), "### Steps", "", *self.steps()]
-        timings = [own for own in self.records.values() if own["part"] not in CHECKS and own["status"] != "ok"]
-        causes = [f"- {own['name']} ({own['program']}), {own['status']}: {own['note']}" for own in timings]
+        timings = [
+            record for record in self.records.values() if record["part"] not in CHECKS and record["status"] != "ok"
+        ]
+        causes = [
+            f"- {record['name']} ({record['program']}), {record['status']}: {record['note']}" for record in timings
+        ]
         checks = [
-            own["status"] for own in self.records.values() if own["part"] in CHECKS and own["program"] == "current"
+            record["status"]
+            for record in self.records.values()
+            if record["part"] in CHECKS and record["program"] == "current"
         ]
         totals = (
             f"Checks: {checks.count('ok')} passed, {checks.count('failed')} failed, "
             f"{checks.count('unmeasured')} unmeasured. "
-            f"Targets: {', '.join(f'{self.verdicts.count(own)} {own}' for own in ('met', 'missed', 'unmeasured'))}."
+            f"Targets: {', '.join(f'{self.verdicts.count(verdict)} {verdict}' for verdict in ('met', 'missed', 'unmeasured'))}."
         )
         lines = [f"## {card}, with PyTorch {self.torch().get('version', 'absent')}", ""]
         # The tables are last, as the end of a long output is what is seen.

@@ -57,7 +57,8 @@ class Once:
     """Work that is done when it is first needed, if it ever is. Each caller gets its result or its failure."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        self.work, self.lock = work, threading.Lock()
+        self.work = work
+        self.lock = threading.Lock()
         self.outcome: Future[Any] = Future()
 
     def __call__(self) -> Any:
@@ -81,16 +82,25 @@ def read_records(file: Path) -> list[Json]:
 
 class Trial:
     def __init__(self, out: Path, programs: list[str], backends: list[str], rehearse: bool) -> None:
-        self.out, self.programs, self.backends, self.rehearse = out, programs, backends, rehearse
-        self.machine, self.part, self.deadline, self.patience = Machine(), "", 0.0, 0.0
-        self.builds = {own: hashlib.sha256(self.program(own).read_bytes()).hexdigest()[:12] for own in programs}
-        self.records, self.lock = read_records(out / "results.jsonl"), threading.Lock()
+        self.out = out
+        self.programs = programs
+        self.backends = backends
+        self.rehearse = rehearse
+        self.machine = Machine()
+        self.part = ""
+        self.deadline = 0.0
+        self.patience = 0.0
+        self.builds = {label: hashlib.sha256(self.program(label).read_bytes()).hexdigest()[:12] for label in programs}
+        self.records = read_records(out / "results.jsonl")
+        self.lock = threading.Lock()
         self.failures = 0
         out.mkdir(parents=True, exist_ok=True)
 
     def begin(self, part: str, seconds: float) -> None:
         """One command may take half of a part's time, so that a hang does not cost all of it."""
-        self.part, self.deadline, self.patience = part, time.monotonic() + seconds, seconds / 2
+        self.part = part
+        self.deadline = time.monotonic() + seconds
+        self.patience = seconds / 2
 
     def program(self, label: str) -> Path:
         return ROOT / "programs" / label / "lorakiln"
@@ -112,7 +122,8 @@ class Trial:
 
     def run(self, words: Sequence[object], environment: dict[str, str], patient: bool = False) -> list[Json]:
         """The JSON objects that the command prints."""
-        line, began = [str(word) for word in words], time.monotonic()
+        line = [str(word) for word in words]
+        began = time.monotonic()
         if began >= self.deadline:
             raise Unmeasured("the part's time ran out before it")
         self.append("log.txt", f"$ {' '.join(line)}")
@@ -123,7 +134,7 @@ class Trial:
                     line, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=variables, process_group=0
                 )
             status = self.wait(process, float("inf") if patient else began + self.patience)
-            objects = [own for own in read_records(folder / "out") if isinstance(own, dict)]
+            objects = [record for record in read_records(folder / "out") if isinstance(record, dict)]
             said = (folder / "err").read_text("utf-8", "replace").strip()
         seconds = time.monotonic() - began
         self.append("log.txt", f"# status {status} after {seconds:.1f} s: {' '.join(line[1:])}\n{said[-6000:]}\n")
@@ -170,13 +181,19 @@ class Trial:
         """Whatever goes wrong in `work` ends only this measurement."""
         if record := self.earlier(name, label):
             return record["data"]
-        began, status, note = time.monotonic(), "ok", ""
+        began = time.monotonic()
+        status = "ok"
+        note = ""
         try:
             data = work()
         except Failed as failure:
-            status, note, data = failure.status, str(failure), failure.data
+            status = failure.status
+            note = str(failure)
+            data = failure.data
         except Exception as error:
-            status, note, data = "failed", f"the trial itself failed: {error!r}", None
+            status = "failed"
+            note = f"the trial itself failed: {error!r}"
+            data = None
             self.append("log.txt", traceback.format_exc())
         self.record(name, label, status, note, data, time.monotonic() - began)
         return data

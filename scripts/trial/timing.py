@@ -10,7 +10,8 @@ from rows import ROWS, Row
 from .runner import PYTORCH, Failed, Json, Trial, Unmeasured
 
 PORTABLE = Row("sdxl 1024", "vulkan", 0)
-PORTABLE_NAME, START_UP_NAME = "sdxl 1024 without matrix units, vulkan", "start-up, cuda"
+PORTABLE_NAME = "sdxl 1024 without matrix units, vulkan"
+START_UP_NAME = "start-up, cuda"
 
 
 def torch_device(trial: Trial) -> str:
@@ -19,7 +20,7 @@ def torch_device(trial: Trial) -> str:
     return trial.machine.torch_device
 
 
-def own_kernels(trial: Trial, backend: str) -> list[Json]:
+def time_kernels(trial: Trial, backend: str) -> list[Json]:
     # A baseline may not have this flag, so only the current build is asked.
     flags = ["--device", trial.device(backend), "--precision", "f16", *["--small"] * trial.rehearse]
     return trial.lorakiln("current", "bench", "--kernels", *flags)
@@ -27,21 +28,21 @@ def own_kernels(trial: Trial, backend: str) -> list[Json]:
 
 def peer_kernels(trial: Trial, lines: list[Json]) -> list[Json]:
     with trial.scratch() as folder:
-        (folder / "lines").write_text("".join(json.dumps(own) + "\n" for own in lines))
+        (folder / "lines").write_text("".join(json.dumps(line) + "\n" for line in lines))
         timed = trial.python("speed/peer_kernels.py", folder / "lines", "--device", torch_device(trial))
-    if wrong := [own for own in timed if "error" in own]:
+    if wrong := [line for line in timed if "error" in line]:
         raise Failed(f"{wrong[0]['kernel']} {wrong[0]['shape']}: {wrong[0]['error']}", timed)
     return timed
 
 
 def run_kernels(trial: Trial) -> None:
     for backend in trial.backends:
-        found = trial.measure(f"kernels, {backend}", "current", partial(own_kernels, trial, backend))
-        if lines := [own for own in found or () if "kernel" in own]:
+        found = trial.measure(f"kernels, {backend}", "current", partial(time_kernels, trial, backend))
+        if lines := [line for line in found or () if "kernel" in line]:
             trial.measure(f"kernels, {backend}", PYTORCH, partial(peer_kernels, trial, lines))
 
 
-def own_step(trial: Trial, label: str, row: Row, variables: Json | None = None) -> Json:
+def time_step(trial: Trial, label: str, row: Row, variables: Json | None = None) -> Json:
     words = [*row.bench.split(), *row.flags.split()]
     if trial.rehearse:
         # `bench` has no narrow models. Its attention takes the same flags, and gives the same fields.
@@ -61,12 +62,12 @@ def run_rows(trial: Trial, wanted: Callable[[Row], bool], portable: bool = False
     rows = [row for row in ROWS if row.device in trial.backends and wanted(row)]
     for label in trial.programs:
         for row in rows:
-            trial.measure(row.name, label, partial(own_step, trial, label, row))
+            trial.measure(row.name, label, partial(time_step, trial, label, row))
             if label == trial.programs[0] and row.device in trial.machine.devices:
                 trial.measure(row.peer, PYTORCH, partial(peer_step, trial, row))
         if portable and PORTABLE.device in trial.backends:
             without_units = {"LORAKILN_MATRIX_UNITS": "off"}
-            trial.measure(PORTABLE_NAME, label, partial(own_step, trial, label, PORTABLE, without_units))
+            trial.measure(PORTABLE_NAME, label, partial(time_step, trial, label, PORTABLE, without_units))
 
 
 def run_cuda_steps(trial: Trial) -> None:

@@ -21,20 +21,22 @@ DRIVER_BYTES = GIB
 
 def follow(events: list[Json], device: str) -> Json:
     """A run passes only if it ended where it began, with every loss finite and no step taken twice."""
-    steps, plans, notices = ([own for own in events if own["event"] == kind] for kind in ("step", "plan", "notice"))
-    [done] = [own for own in events if own["event"] == "done"]
+    steps, plans, notices = (
+        [event for event in events if event["event"] == kind] for kind in ("step", "plan", "notice")
+    )
+    [done] = [event for event in events if event["event"] == "done"]
     found = {
-        "losses": [own["loss"] for own in steps],
-        "seconds_per_step": statistics.median(own["seconds"] for own in steps),
+        "losses": [event["loss"] for event in steps],
+        "seconds_per_step": statistics.median(event["seconds"] for event in steps),
         "peak_vram_bytes": done["peak_vram_bytes"],
         "planned_vram_bytes": plans[-1]["vram_bytes"],
         "plan": plans[-1]["description"],
-        "notices": [own["message"] for own in notices],
+        "notices": [event["message"] for event in notices],
     }
     if done["device"] != device:
         raise Failed(f"it ended on {done['device']}", found)
     # The supervisor hides a failed worker from everything but the notices.
-    if failures := [own for own in found["notices"] if ", from step " in own]:
+    if failures := [notice for notice in found["notices"] if ", from step " in notice]:
         raise Failed(f"it had to recover: {failures[0]}", found)
     if len(steps) != done["steps"] or not all(loss is not None and math.isfinite(loss) for loss in found["losses"]):
         raise Failed("a step is missing, or its loss is not finite", found)
@@ -47,7 +49,8 @@ def demo(trial: Trial, label: str, backend: str) -> Json:
         found = follow(trial.lorakiln(label, "demo", "--out", folder, "--device", device, patient=True), device)
         if label == "current":
             shutil.copy(folder / "before-after.png", trial.out / f"demo-{backend}.png")
-    first, last = statistics.mean(found["losses"][:20]), statistics.mean(found["losses"][-50:])
+    first = statistics.mean(found["losses"][:20])
+    last = statistics.mean(found["losses"][-50:])
     summary = f"The loss goes from {first:.4f} to {last:.4f}, at {1000 * found['seconds_per_step']:.1f} ms a step"
     if last > 0.8 * first:
         raise Failed(f"it does not learn. {summary}", found)
@@ -58,7 +61,8 @@ def run_demo(trial: Trial) -> None:
     """Its 300 steps are too many for an emulated card, so a rehearsal has them on the CPU."""
     backends = trial.backends
     if trial.rehearse:
-        backends, trial.machine.devices["cpu"] = ["cpu"], "cpu"
+        backends = ["cpu"]
+        trial.machine.devices["cpu"] = "cpu"
     jobs = [
         partial(trial.measure, f"demo, {backend}", label, partial(demo, trial, label, backend))
         for label in trial.programs
@@ -84,11 +88,12 @@ def watching_memory(device: str) -> Iterator[list[int]]:
             finally:
                 watcher.terminate()
         lines.seek(0)
-        used += [int(own) << 20 for own in [before, *lines] if own.strip().isdigit()]
+        used += [int(line) << 20 for line in [before, *lines] if line.strip().isdigit()]
 
 
 def sdxl(trial: Trial, model: Callable[[], Path], label: str, backend: str) -> Json:
-    device, (pixels, steps) = trial.device(backend), (32, 2) if trial.rehearse else (1024, 12)
+    device = trial.device(backend)
+    pixels, steps = (32, 2) if trial.rehearse else (1024, 12)
     flags = f"--resolution {pixels} --steps {steps} --vram {BUDGET // GIB}GiB --device {device} --fallback stop"
     # One picture after the last step, so that drawing and decoding must fit too.
     prompts = ["--set", "samples.skip_first=true", "--set", "samples.prompts=[{prompt='a sks', steps=2}]"]
@@ -98,7 +103,8 @@ def sdxl(trial: Trial, model: Callable[[], Path], label: str, backend: str) -> J
         found = follow(trial.lorakiln(label, "train", *inputs, *out, *flags.split(), *prompts), device)
         if not list(folder.glob("lora-samples/*.png")):
             raise Failed("it drew no sample picture", found)
-    peak, outside = found["peak_vram_bytes"], max(used) - used[0] if len(used) > 1 else None
+    peak = found["peak_vram_bytes"]
+    outside = max(used) - used[0] if len(used) > 1 else None
     summary = f"{found['seconds_per_step']:.3f} s a step, {found['planned_vram_bytes'] / GIB:.2f} GiB planned"
     summary += f", and with the driver's a peak of {peak / GIB:.2f} GiB"
     summary += "" if outside is None else f", or {outside / GIB:.2f} GiB by nvidia-smi"
