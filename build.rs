@@ -3,7 +3,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rerun-if-changed=web");
-    let is = |name: &str, value: &str| std::env::var(name).is_ok_and(|own| own == value);
+    let is = |name: &str, value: &str| std::env::var(name).is_ok_and(|actual| actual == value);
     // CubeCL's compiler finds its parts in sections that nothing refers to. MinGW's linker would
     // drop them, and then no kernel compiles for any GPU.
     if is("CARGO_CFG_TARGET_OS", "windows") && is("CARGO_CFG_TARGET_ENV", "gnu") {

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{DeviceName, Precision};
-use crate::memory::{Activations, Home};
+use crate::hardware::{DeviceName, Precision};
 
 /// News of a run. With `--json` each is one line, with its name under the key `event`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,7 +55,7 @@ pub enum Event {
     #[non_exhaustive]
     Saved {
         /// Where.
-        #[serde(with = "crate::config::any_path")]
+        #[serde(with = "crate::files::any_path")]
         path: PathBuf,
     },
     /// The run is over, and its LoRA is sound and saved.
@@ -134,8 +133,9 @@ pub struct Forecast {
 pub(crate) struct PlacedStage {
     pub name: String,
     pub weight_bytes: u64,
-    pub weights: Home,
-    pub activations: Activations,
+    /// Where its weights wait, and what it keeps for the backward pass, as the plan spells them.
+    pub weights: String,
+    pub activations: String,
 }
 
 /// How a run ended.

@@ -1,4 +1,4 @@
-//! Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU. Memory changes how
+//! Trains LoRAs for diffusion models on any vendor's GPU, or on the CPU. Memory changes how
 //! fast a run is, never whether it finishes or what it learns.
 //!
 //! [`plan()`] says where a run would go, [`train()`] runs it, and [`sample()`] draws with its LoRA.
@@ -7,12 +7,13 @@
 //! ```
 //! use std::ops::ControlFlow;
 //!
-//! use lorakiln::{DeviceName, Event, SampleConfig, TrainConfig};
+//! use lorakiln::{DeviceName, Event, LossKind, SampleConfig, TrainConfig};
 //!
 //! # let folder = tempfile::tempdir().unwrap();
 //! # let (lora, png) = (folder.path().join("me.safetensors"), folder.path().join("me.png"));
 //! let mut run = TrainConfig::new("examples/doodle/model", "examples/doodle/subject", &lora);
 //! run.steps = Some(4);
+//! run.loss.kind = LossKind::Huber;
 //! run.hardware.device = Some(DeviceName::CPU);
 //! println!("{} bytes of memory", lorakiln::plan(&run, |_| ())?.ram_bytes);
 //!
@@ -25,7 +26,8 @@
 //! assert_eq!(outcome.steps, 4);
 //!
 //! let mut picture = SampleConfig::new(&run.model, "a sks", &png);
-//! (picture.lora, picture.hardware) = (Some(lora), run.hardware);
+//! picture.lora = Some(lora);
+//! picture.hardware = run.hardware;
 //! lorakiln::sample(&picture, |_| ())?;
 //! assert!(png.exists());
 //! # Ok::<(), lorakiln::Error>(())
@@ -33,40 +35,61 @@
 
 #![warn(missing_docs)]
 
+mod adapters;
+mod autograd;
+mod cancel;
+mod checkpoint;
 mod cli;
 mod commands;
 mod config;
+mod containers;
 mod data;
 mod device;
+mod diffusion;
 mod error;
 mod event;
+mod executor;
+mod families;
 mod files;
-mod helper;
-mod layers;
-mod memory;
+mod hardware;
+mod host_buffer;
+mod job;
 mod models;
+mod nn;
 mod pipeline;
+mod planner;
 mod random;
+mod run;
 mod sample;
 mod serve;
+mod session;
+mod size;
+mod subprocess;
 mod system;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
+mod text_encoders;
 mod train;
-mod weights;
 
 use std::cell::RefCell;
 use std::ops::ControlFlow;
 
-#[doc(hidden)]
-pub use cli::run_command_line;
+pub use cancel::CancelToken;
+pub use commands::helpers::enable_worker_process;
 pub use config::{
-    AdapterOptions, DeviceName, Fallback, FlowOptions, Hardware, ModelOptions, Naming, Precision,
-    Prediction, Quantize, SampleConfig, Sampler, Timesteps, TrainConfig,
+    AdapterOptions, Fallback, FlowOptions, HeldOut, HuberSchedule, LossKind, LossOptions,
+    LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures, Prediction, Prior,
+    Quantize, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving, ScheduleOptions,
+    Subfolders, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};
-pub use helper::enable_worker_process;
+pub use hardware::{DeviceName, Hardware, Precision};
+
+#[doc(hidden)]
+pub use cli::run_command_line;
 
 /// Trains a LoRA, or resumes the run that `config` describes.
 ///
@@ -76,11 +99,7 @@ pub fn train(
     config: &TrainConfig,
     mut observe: impl FnMut(&Event) -> ControlFlow<()>,
 ) -> Result<Outcome> {
-    train::supervise(
-        config,
-        &mut |event| event.map_or(ControlFlow::Continue(()), &mut observe),
-        None,
-    )
+    run::supervise(config, &mut |event| event.map_or(ControlFlow::Continue(()), &mut observe), None)
 }
 
 /// Says where [`train()`] would run and in how much memory, reading only headers.
@@ -91,8 +110,28 @@ pub fn plan(config: &TrainConfig, observe: impl FnMut(&Event)) -> Result<Forecas
     commands::plan::forecast(config, &|event| observe.borrow_mut()(&event))
 }
 
+/// The same as [`plan()`], until `cancel` is cancelled. It then ends with
+/// [`ErrorKind::Interrupted`]. A download that it had begun goes on next time.
+pub fn plan_cancellable(
+    config: &TrainConfig,
+    cancel: &CancelToken,
+    observe: impl FnMut(&Event),
+) -> Result<Forecast> {
+    cancel.watch(|| plan(config, observe))
+}
+
 /// Draws one picture and writes it as a PNG file.
 pub fn sample(config: &SampleConfig, observe: impl FnMut(&Event)) -> Result {
     let observe = RefCell::new(observe);
     commands::sample::run(config, &|event| observe.borrow_mut()(&event))
+}
+
+/// The same as [`sample()`], until `cancel` is cancelled. It then ends with
+/// [`ErrorKind::Interrupted`], within one stage of the model, and writes no file.
+pub fn sample_cancellable(
+    config: &SampleConfig,
+    cancel: &CancelToken,
+    observe: impl FnMut(&Event),
+) -> Result {
+    cancel.watch(|| sample(config, observe))
 }

@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
@@ -10,10 +10,11 @@ use lorakiln_shaders::DType;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::device::{self, Adapter};
-use crate::layers::{Part, Weight};
-use crate::models::{Architecture, Family, Models};
-use crate::weights::{Entry, View, names, serialize};
+use crate::autograd::{Part, Weight};
+use crate::containers::{LazyTensor, Safetensors, View};
+use crate::device::{self, Gpu};
+use crate::families::stable_diffusion::presets::SD1;
+use crate::families::{Architecture, Models, Scale};
 use crate::{files, random};
 
 pub fn seeded(cases: u32) -> Config {
@@ -28,7 +29,7 @@ pub fn seeded(cases: u32) -> Config {
 
 /// About the least that a single file of SD1 can describe.
 pub fn tiny() -> Architecture {
-    Architecture::tiny(Family::Sd1)
+    SD1.architecture(Scale::Tiny)
 }
 
 /// Writes [`tiny`] with random weights as a single file, after `change` has seen its entries.
@@ -43,15 +44,15 @@ pub fn write_single(
 ) {
     let models = Models::new(architecture);
     let entry = |weight: &Weight| {
-        let (prefix, is_renamed) = match (weight.part, architecture.family) {
+        let (prefix, is_renamed) = match (weight.part, architecture.preset.name) {
             (Part::Denoiser, _) => ("model.diffusion_model.", true),
             (Part::Vae, _) => ("first_stage_model.", true),
-            (Part::T5, _) => ("text_encoders.t5xxl.transformer.", true),
-            (Part::Clip(1), _) => ("conditioner.embedders.1.model.", true),
-            (_, Family::Sdxl) => ("conditioner.embedders.0.transformer.", false),
+            (Part::Text(1), "FLUX.1") => ("text_encoders.t5xxl.transformer.", true),
+            (Part::Text(1), _) => ("conditioner.embedders.1.model.", true),
+            (_, "SDXL") => ("conditioner.embedders.0.transformer.", false),
             _ => ("cond_stage_model.transformer.", false),
         };
-        let (key, view) = names::spellings(architecture, weight).swap_remove(is_renamed.into());
+        let (key, view) = architecture.spellings(weight).swap_remove(is_renamed.into());
         let mut shape = weight.form.file_shape();
         if let View::Rows { total, .. } = view {
             shape[0] = total;
@@ -71,17 +72,14 @@ pub fn write_single(
         let spread = (3.0 / shape.iter().skip(1).product::<usize>() as f32).sqrt();
         let values =
             random::uniform(&mut random::generator(0, &key, &[]), shape.iter().product(), spread);
-        Entry::new(key, DType::F16, &shape, &values)
+        LazyTensor::floats(&key, DType::F16, &shape, move || values.clone())
     };
-    files::write(
-        path,
-        &serialize(&listing.into_iter().map(entry).collect::<Vec<_>>(), HashMap::new()),
-    )
-    .unwrap();
+    let file = Safetensors::new(listing.into_iter().map(entry).collect(), &BTreeMap::new());
+    files::write(path, &file.to_bytes()).unwrap();
 }
 
 /// The first WGSL adapter, software or not. Its absence is announced, or fails the test.
-pub fn gpu() -> Option<Adapter> {
+pub fn gpu() -> Option<Gpu> {
     let found = device::candidates(Some("webgpu".parse().unwrap()))
         .ok()
         .and_then(|(mut gpus, _)| gpus.pop());

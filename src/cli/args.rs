@@ -1,15 +1,18 @@
 //! The commands, and the flags that all of them take.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::depth::Depth;
 use super::flags::{Model, Picture, over};
 use super::run::{Folder, Run};
 use super::serve::Serve;
-use crate::config::{DeviceName, Hardware, Precision, Quantize};
+use crate::config::Quantize;
+use crate::families::{self, Preset};
+use crate::hardware::{DeviceName, Hardware, Precision};
 
 /// Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU.
 #[derive(Parser)]
@@ -129,14 +132,27 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy)]
 pub enum Benchmark {
-    Sd15,
-    Sd21,
-    Sdxl,
-    #[value(alias = "flux-dev")]
-    Flux,
+    /// A training step of a published model.
+    Step(&'static Preset),
     Attention,
+}
+
+impl ValueEnum for Benchmark {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Benchmark>> = LazyLock::new(|| {
+            families::presets().map(Benchmark::Step).chain([Benchmark::Attention]).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(match self {
+            Self::Step(Preset { ids, .. }) => PossibleValue::new(ids[0]).aliases(&ids[1..]),
+            Self::Attention => PossibleValue::new("attention"),
+        })
+    }
 }
 
 impl Command {

@@ -6,9 +6,10 @@ use clap::Args;
 
 use super::flags::{Model, over};
 use super::terminal::Terminal;
-use crate::commands::depth::{self, Row};
-use crate::config::{Hardware, TrainConfig};
+use crate::commands::{DepthRow, depth};
+use crate::config::TrainConfig;
 use crate::error::Result;
+use crate::hardware::Hardware;
 
 #[derive(Args)]
 pub struct Depth {
@@ -69,7 +70,7 @@ impl Depth {
     }
 }
 
-fn describe(Row { file, score }: &Row) -> String {
+fn describe(DepthRow { file, score }: &DepthRow) -> String {
     let score = score
         .map_or("done".into(), |own| format!("AbsRel {:.4}, δ1 {:.4}", own.abs_rel, own.delta1));
     format!("{}: {score}", file.as_deref().unwrap_or("Mean"))

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::word;
-use crate::config::{Hardware, ModelOptions, Prediction, Quantize, SampleConfig, Sampler};
+use crate::config::{ModelOptions, Prediction, Quantize, SampleConfig, Sampler};
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::hardware::Hardware;
 
 #[derive(Args)]
 pub struct Model {

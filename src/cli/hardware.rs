@@ -1,8 +1,7 @@
 //! What `devices` and `doctor` found, in words.
 
-use crate::commands::devices::Listing;
-use crate::commands::doctor::{Check, Report};
-use crate::config::size::describe;
+use crate::commands::{Check, Listing, Report};
+use crate::size::describe;
 
 /// Each card once, with its backends below it.
 pub fn cards(listings: &[Listing]) -> String {

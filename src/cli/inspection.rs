@@ -6,7 +6,7 @@ use std::path::Path;
 
 use indicatif::HumanCount;
 
-use crate::weights::inspect::Inspection;
+use crate::commands::Inspection;
 
 pub fn describe(path: &Path, found: &Inspection) -> String {
     let networks: Vec<_> = found.networks.iter().copied().collect();

@@ -27,19 +27,20 @@ pub struct Kind {
     class_data: Option<PathBuf>,
     /// The weight of their loss, and of that of --reg-data [default: 1]
     #[arg(long, value_name = "X")]
-    prior_weight: Option<f32>,
+    prior_loss_weight: Option<f32>,
 }
 
 impl Kind {
     pub fn apply(self, config: &mut TrainConfig) {
-        let had_usual_rate = config.learning_rate == config.usual_rate();
+        let had_default_rate = config.learning_rate == config.default_learning_rate();
         if self.full {
             // Other trainers' configs have a rank and an alpha even where they name none.
-            (config.full, config.rank, config.alpha) =
-                (true, TrainConfig::new("", "", "").rank, None);
+            config.full = true;
+            config.rank = TrainConfig::new("", "", "").rank;
+            config.alpha = None;
         }
-        if had_usual_rate {
-            config.learning_rate = config.usual_rate();
+        if had_default_rate {
+            config.learning_rate = config.default_learning_rate();
         }
         config.optimizer.bf16_weights |= self.bf16_weights;
         over(
@@ -48,6 +49,6 @@ impl Kind {
         );
         over(&mut config.prior.pictures, self.class_pictures);
         over(&mut config.prior.folder, self.class_data);
-        over(&mut config.loss.prior_weight, self.prior_weight);
+        over(&mut config.loss.prior_loss_weight, self.prior_loss_weight);
     }
 }

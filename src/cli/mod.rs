@@ -21,21 +21,22 @@ use indicatif::HumanDuration;
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
-use crate::commands::replay::Replay;
-use crate::commands::{bench, data, demo, devices, doctor, kernels, plan, replay, sample};
+use crate::commands::{
+    Replay, bench, data, demo, devices, doctor, inspect, kernels, plan, replay, sample,
+};
+use crate::config::TrainConfig;
 use crate::config::foreign::Flags;
-use crate::config::size::describe;
-use crate::config::{Hardware, TrainConfig};
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::Event;
-use crate::models::Family;
-use crate::weights::inspect::inspect;
+use crate::hardware::Hardware;
+use crate::size::describe;
 use crate::{device, system};
 
 /// Runs the `lorakiln` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
     let mut words: Vec<_> = std::env::args_os().collect();
-    let (flags, arguments) = (Flags::extract(&mut words), Arguments::parse_from(words));
+    let flags = Flags::extract(&mut words);
+    let arguments = Arguments::parse_from(words);
     let arguments = match arguments.command {
         Command::Train(_) | Command::Plan { .. } | Command::Data { .. } => arguments,
         // No other command takes kohya's flags, and clap says so.
@@ -70,8 +71,8 @@ pub fn run_command_line() -> ExitCode {
 }
 
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
-    let (hardware, report) =
-        (arguments.hardware.over(Hardware::default()), &|event| terminal.show(&event));
+    let hardware = arguments.hardware.over(Hardware::default());
+    let report = &|event| terminal.show(&event);
     let placed = |config: TrainConfig| TrainConfig {
         hardware: arguments.hardware.over(config.hardware),
         ..config
@@ -84,9 +85,8 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         }
         Command::Train(run) => _ = train(&placed(run.config(flags, report)?), terminal)?,
         Command::Data { source, export, folder } => {
-            let (config, show) = (placed(folder.config(source, flags, report)?), |row| {
-                terminal.result(&row, &describe_row(&row))
-            });
+            let config = placed(folder.config(source, flags, report)?);
+            let show = |row| terminal.result(&row, &describe_row(&row));
             terminal.remark(&data::run(&config, export.as_deref(), &show, report)?);
         }
         Command::Plan { run, measure } => {
@@ -101,11 +101,9 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                     .map(|forecast| report(Event::Plan(forecast)));
             }
             let measured = plan::measure(&config, report)?;
-            let (peak, step, whole) = (
-                describe(measured.peak_vram_bytes),
-                measured.seconds_per_step,
-                Duration::from_secs_f64(measured.seconds),
-            );
+            let peak = describe(measured.peak_vram_bytes);
+            let step = measured.seconds_per_step;
+            let whole = Duration::from_secs_f64(measured.seconds);
             let hours = measured.seconds / 3600.0;
             terminal.result(&measured, &format!("Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours for the run (about {}).", HumanDuration(whole)));
         }
@@ -127,12 +125,10 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             }
         }
         Command::Bench { family: Some(family), size: Some(size), batch, quantize, .. } => {
-            let step = |family| bench::step(family, size, batch, quantize, &hardware, report);
             let timing = match family {
-                Benchmark::Sd15 => step(Family::Sd1),
-                Benchmark::Sd21 => step(Family::Sd2),
-                Benchmark::Sdxl => step(Family::Sdxl),
-                Benchmark::Flux => step(Family::Flux),
+                Benchmark::Step(preset) => {
+                    bench::step(preset, size, batch, quantize, &hardware, report)
+                }
                 Benchmark::Attention if quantize.is_some() => Err(Error::input(
                     "attention has no weights to quantize",
                     "leave --quantize out",

@@ -8,9 +8,10 @@ use clap::Args;
 use super::args::word;
 use super::flags::{Model, over};
 use super::kind::Kind;
-use crate::config::foreign::{self, Flags};
+use crate::config::foreign::Flags;
 use crate::config::{
-    Fallback, Naming, OptimizerKind, Pictures, Shape, Sources, Timesteps, TrainConfig, own,
+    Fallback, LrSchedule, Naming, OptimizerKind, Pictures, Sources, Timesteps, TrainConfig,
+    foreign, native,
 };
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -56,7 +57,7 @@ pub struct Run {
     #[command(flatten)]
     reports: Reports,
     #[command(flatten)]
-    recipe: Recipe,
+    recipe: OptimizerSpec,
     #[command(flatten)]
     kind: Kind,
     #[command(flatten)]
@@ -133,14 +134,14 @@ struct Reports {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Recipe")]
-struct Recipe {
+#[command(next_help_heading = "OptimizerSpec")]
+struct OptimizerSpec {
     /// [default: adamw]
     #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]
     optimizer: Option<OptimizerKind>,
     /// How the rate falls [default: a cosine]
-    #[arg(long, value_parser = word::<Shape>(&["constant", "linear", "cosine", "restarts", "polynomial", "exponential"]))]
-    schedule: Option<Shape>,
+    #[arg(long, value_parser = word::<LrSchedule>(&["constant", "linear", "cosine", "restarts", "polynomial", "exponential"]))]
+    schedule: Option<LrSchedule>,
     /// The steps over which it rises first, or below 1 their share
     #[arg(long, value_name = "N")]
     warm_up: Option<f32>,
@@ -207,8 +208,8 @@ struct Flow {
 impl Run {
     pub fn config(self, flags: Flags, report: &dyn Fn(Event)) -> Result<TrainConfig> {
         let is_dataset = |path: &PathBuf| path.is_file() && crate::files::extension(path) == "toml";
-        let (datasets, has_config) =
-            (self.data.clone().filter(is_dataset), self.config.is_some() || !flags.is_empty());
+        let datasets = self.data.clone().filter(is_dataset);
+        let has_config = self.config.is_some() || !flags.is_empty();
         let ignore = if has_config || datasets.is_none() { &self.folder.ignore[..] } else { &[] };
         let mut config = Sources { file: self.config.as_deref(), flags, ignore }.read(report)?;
         match (datasets, self.data) {
@@ -224,11 +225,12 @@ impl Run {
         self.model.apply(&mut config.model, &mut config.model_options, report);
         over(&mut config.out, self.out);
         if self.steps.or(self.epochs).is_some() {
-            (config.steps, config.epochs) = (self.steps, self.epochs);
+            config.steps = self.steps;
+            config.epochs = self.epochs;
         }
         if config
             .schedule
-            .warm_up
+            .warmup
             .take_if(|rise| self.steps.is_some_and(|steps| *rise >= steps as f32))
             .is_some()
         {
@@ -272,11 +274,11 @@ impl Folder {
         self.reg_data.map(|folder| move_pictures(&mut config, folder, true)).transpose()?;
         over(&mut config.caption, self.caption);
         over(&mut config.trigger, self.trigger);
-        over(&mut config.held_out.share, self.held_out);
+        over(&mut config.held_out.fraction, self.held_out);
         let mut is_limited = false;
         for own in config.folders.iter_mut().chain([&mut config.pictures]) {
-            (own.flip, own.shuffle_tags) =
-                (own.flip || self.flip, own.shuffle_tags || self.shuffle_tags);
+            own.flip = own.flip || self.flip;
+            own.shuffle_tags = own.shuffle_tags || self.shuffle_tags;
             over(&mut own.keep_tags, self.keep_tags);
             over(&mut own.caption_dropout, self.caption_dropout);
             over(&mut own.masks, self.masks.clone().filter(|_| !own.regularization));
@@ -284,11 +286,13 @@ impl Folder {
             let Some((width, height)) = self.resolution else { continue };
             (config.resolution, own.resolution) =
                 if width == height { (Some(width), None) } else { (None, Some([width, height])) };
-            if own.least_side.is_some_and(|least| least > width.min(height))
-                || own.most_side.is_some_and(|most| most < width.max(height))
+            if own.min_bucket_side.is_some_and(|least| least > width.min(height))
+                || own.max_bucket_side.is_some_and(|most| most < width.max(height))
             {
-                (own.least_side, own.most_side, own.side_step, is_limited) =
-                    (None, None, None, is_limited || own.buckets);
+                own.min_bucket_side = None;
+                own.max_bucket_side = None;
+                own.bucket_step = None;
+                is_limited = is_limited || own.buckets;
             }
         }
         if is_limited {
@@ -300,7 +304,7 @@ impl Folder {
             // A folder that was listed at several resolutions now has one.
             config.folders.dedup();
         }
-        self.set.iter().try_fold(config, |config, setting| own::set(config, setting))
+        self.set.iter().try_fold(config, |config, setting| native::set(config, setting))
     }
 }
 
@@ -314,36 +318,37 @@ impl Reports {
         if !self.sample_prompt.is_empty() || self.sample_prompts.is_some() {
             let listed =
                 self.sample_prompts.map(|file| foreign::prompt_file(&file, report)).transpose()?;
-            (config.sample_prompts, config.samples.prompts) =
-                (self.sample_prompt, listed.unwrap_or_default());
+            config.sample_prompts = self.sample_prompt;
+            config.samples.prompts = listed.unwrap_or_default();
         }
         Ok(())
     }
 }
 
-impl Recipe {
+impl OptimizerSpec {
     fn apply(self, config: &mut TrainConfig) {
         if let Some(kind) = self.optimizer.filter(|kind| *kind != config.optimizer.kind) {
-            let earlier = config.usual_rate();
+            let earlier = config.default_learning_rate();
             config.optimizer = config.optimizer.changed_to(kind);
-            if config.usual_rate() != earlier {
-                config.learning_rate = config.usual_rate();
+            if config.default_learning_rate() != earlier {
+                config.learning_rate = config.default_learning_rate();
                 config.adapter.text |= config.adapter.text_learning_rate.take().is_some();
                 config.adapter.second_text_learning_rate = None;
             }
         }
         over(&mut config.schedule.shape, self.schedule);
-        over(&mut config.schedule.warm_up, self.warm_up);
+        over(&mut config.schedule.warmup, self.warm_up);
         over(&mut config.loss.min_snr, self.min_snr);
         over(&mut config.loss.noise_offset, self.noise_offset);
-        over(&mut config.optimizer.average, self.ema);
+        over(&mut config.optimizer.ema_decay, self.ema);
     }
 }
 
 impl Adapter {
     fn apply(self, config: &mut TrainConfig) {
         let own = &mut config.adapter;
-        (own.text, own.dora) = (own.text || self.text_lora, own.dora || self.dora);
+        own.text = own.text || self.text_lora;
+        own.dora = own.dora || self.dora;
         over(&mut own.text_learning_rate, self.text_lr);
         over(&mut own.conv_rank, self.conv_rank);
         over(&mut own.conv_alpha, self.conv_alpha);

@@ -10,13 +10,16 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser};
 use serde_json::json;
 
-use super::args::{self, Arguments};
+use super::args;
+use super::args::Arguments;
 use super::terminal::Terminal;
 use super::training::{INTERRUPTED, defer_stop};
+use crate::config::TrainConfig;
 use crate::config::foreign::Flags;
-use crate::config::{Hardware, TrainConfig};
 use crate::error::{Error, Result};
-use crate::serve::{self, Options};
+use crate::hardware::Hardware;
+use crate::serve;
+use crate::serve::Options;
 
 #[derive(Args)]
 pub struct Serve {
@@ -52,7 +55,8 @@ impl Serve {
             parse,
         })?;
         let wants_stop = defer_stop();
-        let (url, folders) = (server.url(), server.folders());
+        let url = server.url();
+        let folders = server.folders();
         let named: Vec<_> = folders.iter().map(|own| format!("`{}`", own.display())).collect();
         terminal.result(&json!({"event": "serving", "url": url}), &format!("The page is at {url}"));
         terminal.remark(&format!(

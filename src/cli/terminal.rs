@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use crate::config::size::describe;
 use crate::error::Error;
 use crate::event::{Event, Forecast, Unit};
+use crate::size::describe;
 
 /// Where stderr is not a terminal, progress is a plain line this often.
 const LINE_EVERY: Duration = Duration::from_secs(10);

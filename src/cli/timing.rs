@@ -1,8 +1,8 @@
 //! What `bench` measured, as a table.
 
-use crate::commands::bench::{Share, Timing};
-use crate::commands::kernels::Rate;
-use crate::config::{size, word};
+use crate::commands::{Rate, Share, Timing};
+use crate::config::word;
+use crate::size;
 
 pub fn describe(timing: &Timing) -> String {
     let Timing { device, seconds_per_step: step, launches, waits, .. } = *timing;
@@ -12,7 +12,8 @@ pub fn describe(timing: &Timing) -> String {
         let rate = |count: f64| {
             if count > 0.0 { format!("{:.1}", count / seconds / 1e9) } else { String::new() }
         };
-        let (share, [flops, bytes]) = (100.0 * seconds / step, [flops, bytes].map(rate));
+        let share = 100.0 * seconds / step;
+        let [flops, bytes] = [flops, bytes].map(rate);
         format!("{name:24}{calls:7}{seconds:10.4}{share:6.1}%{flops:>11}{bytes:>9}")
     };
     let head = [

@@ -8,7 +8,7 @@ use super::terminal::Terminal;
 use crate::config::TrainConfig;
 use crate::error::Result;
 use crate::event::{Event, Outcome};
-use crate::serve::Recorder;
+use crate::run::journal::Recorder;
 
 pub const INTERRUPTED: u8 = 130;
 
@@ -44,7 +44,7 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
             ControlFlow::Continue(())
         }
     };
-    let outcome = crate::train::supervise(config, &mut observe, None);
+    let outcome = crate::run::supervise(config, &mut observe, None);
     // On stdout, `done` stays the last event.
     match recorder.end(outcome.as_ref().err()) {
         Ok(Some(report)) => terminal.remark(&format!("The report is {}", report.display())),

@@ -6,20 +6,20 @@ use lorakiln_shaders::attention::Attention;
 use lorakiln_shaders::{DType, Device, DeviceError, Tensor, Totals, layout};
 use serde::Serialize;
 
-use crate::config::{DeviceName, Hardware, Quantize, TrainConfig, check_range, check_side};
-use crate::data::Size;
+use crate::adapters::Adapters;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Quantize, TrainConfig, check_range, check_side};
+use crate::diffusion::Example;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
-use crate::layers::Adapters;
-use crate::models::{Architecture, Family};
-use crate::pipeline::passes::Example;
-use crate::pipeline::{Placement, Question, Request, Session, Target, Task, Text, Workload};
+use crate::families::{Architecture, FAMILIES, Preset, Scale};
+use crate::hardware::{DeviceName, Hardware};
+use crate::models::{DenoiserInput, Size};
+use crate::planner::{Target, Task, Workload};
 use crate::random;
-use crate::train::gradient::{LossScale, example};
-use crate::train::learner::Learner;
-use crate::train::optimizer::{Optimizer, first_values, recipe, tensor_shapes};
-use crate::train::targets;
-use crate::weights::Checkpoint;
+use crate::session::{Placement, Request, Session};
+use crate::train::optimizer::{self, Optimizer, tensor_shapes};
+use crate::train::{AdapterTrainer, LossScale, targets};
 
 #[derive(Debug, Serialize)]
 pub struct Timing {
@@ -54,23 +54,24 @@ pub struct Share {
 
 /// Times the step of a rank 16 LoRA on a published model, with its encodings cached.
 pub fn step(
-    family: Family,
+    preset: &'static Preset,
     pixels: usize,
     batch: usize,
     quantize: Option<Quantize>,
     hardware: &Hardware,
     report: &dyn Fn(Event),
 ) -> Result<Timing> {
-    let checkpoint = Checkpoint::made_up(Architecture::published(family));
-    let (architecture, size) = (&checkpoint.architecture, [pixels; 2]);
-    check_side("the size", pixels, architecture.granule())?;
+    let checkpoint = Checkpoint::made_up(preset.architecture(Scale::Published));
+    let architecture = &checkpoint.architecture;
+    let size = [pixels; 2];
+    check_side("the size", pixels, architecture.side_multiple())?;
     check_range("--batch", batch, 1..=4096)?;
     let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
     let workload = Workload {
         batch,
         quantize,
         held: 16 * adapters.len() as u64,
-        device_optimizer: Some(recipe(&Default::default(), &adapters)),
+        device_optimizer: Some(optimizer::spec(&Default::default(), &adapters)),
         ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[size])
     };
     let announce = |request: &Request, placement: &Placement| {
@@ -85,37 +86,37 @@ pub fn step(
     let examples: Vec<_> =
         (0..batch).map(|place| made_up_example(architecture, size, place)).collect();
     let options = Default::default();
-    let (passes, mut optimizer, mut scale) = (
-        session.load(Task::Train, &|| ()),
-        Optimizer::new(first_values(&adapters, 0), &options, &tensor_shapes(&adapters)),
-        LossScale::default(),
+    let pipeline = session.load(Task::Train, &|| ());
+    let mut optimizer = Optimizer::new(
+        adapters.first_values(0, &|weight| checkpoint.column_norms(weight)),
+        &options,
+        &tensor_shapes(&adapters),
     );
-    let mut learner = Learner::new(&passes, &adapters, &options, &optimizer);
+    let mut scale = LossScale::default();
+    let mut trainer = AdapterTrainer::new(&pipeline, &adapters, &options, &optimizer);
     let rates = [(0..adapters.len(), 1e-4)];
-    time(&session, || learner.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
+    time(&session, || trainer.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
 }
 
 /// Random latents, noise and text, which differ with `place`.
 pub fn made_up_example(architecture: &Architecture, size: Size, place: usize) -> Example {
     let normal =
-        |purpose, count| random::normal(&mut random::generator(0, purpose, &[place]), count);
-    let (config, latents) = (&architecture.text, architecture.latents(size));
-    let text = Text {
-        tokens: config.pad([0, 1], &vec![2 + place; 1 + place % 5], &[2, 3]),
-        context: normal("context", config.context().iter().product()),
-        pooled: normal("pooled", config.pooled()),
+        |purpose: &str, count| random::normal(&mut random::generator(0, purpose, &[place]), count);
+    let latents = architecture.latents(size);
+    let text = architecture.made_up_text(&vec![2 + place; 1 + place % 5], normal);
+    let input = DenoiserInput {
+        timestep: (500 + 30 * place % 500) as f32,
+        ..DenoiserInput::new(size, text)
     };
-    let question =
-        Question { timestep: (500 + 30 * place % 500) as f32, ..Question::new(size, text) };
-    example(
+    Example::noised(
         &architecture.schedule,
-        question,
+        input,
         &normal("latents", latents),
         &normal("noise", latents),
     )
 }
 
-/// Times the self-attention of Stable Diffusion 1.5's finest level, 8 heads of 40, forward and backward.
+/// Times the self-attention of a UNet's finest level, 8 heads of 40, forward and backward.
 pub fn attention(
     tokens: usize,
     batch: usize,
@@ -145,7 +146,7 @@ pub(super) struct StandIn(Checkpoint, Adapters);
 
 impl StandIn {
     pub fn new() -> Result<Self> {
-        let checkpoint = Checkpoint::made_up(Architecture::tiny(Family::Sd1));
+        let checkpoint = Checkpoint::made_up(FAMILIES[0].presets[0].architecture(Scale::Tiny));
         let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
         Ok(Self(checkpoint, adapters))
     }
@@ -178,7 +179,7 @@ fn inputs(device: &Device, shape: [usize; 3], dtype: DType) -> [Tensor; 4] {
         random::normal(&mut random::generator(0, "attention", &[which]), shape.iter().product())
     };
     [0, 1, 2, 3].map(|which| {
-        Tensor::from_bytes(device, &shape, dtype, |bytes| dtype.narrow(&values(which), bytes))
+        Tensor::from_bytes(device, &shape, dtype, |bytes| dtype.encode(&values(which), bytes))
     })
 }
 
@@ -191,19 +192,20 @@ fn attend(inputs: &[Tensor; 4]) -> Result<(), DeviceError> {
 
 /// As for PyTorch: of 11 runs on a GPU the last 8 count, and of 3 on the CPU the last 2.
 fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
-    let (Placement { target, device, .. }, report) = (&session.placement, session.request.report);
-    let (warm_up, runs) = if session.placement.is_slow() { (1, 3) } else { (3, 11) };
+    let Placement { target, device, .. } = &session.placement;
+    let report = session.request.report;
+    let (warmup, runs) = if session.placement.is_slow() { (1, 3) } else { (3, 11) };
     let mut times = Vec::new();
     for index in 0..runs {
         report(Event::progress("timing", index, runs + 1));
         device.take_work();
         let start = Instant::now();
         run()?;
-        times.extend((index >= warm_up).then(|| start.elapsed().as_secs_f64()));
+        times.extend((index >= warmup).then(|| start.elapsed().as_secs_f64()));
     }
     times.sort_by(f64::total_cmp);
-    let (seconds_per_step, work) =
-        (times[times.len() / 2 - 1].midpoint(times[times.len() / 2]), device.take_work());
+    let seconds_per_step = times[times.len() / 2 - 1].midpoint(times[times.len() / 2]);
+    let work = device.take_work();
 
     report(Event::progress("timing", runs, runs + 1));
     let (result, profile) = device.profile(run);
@@ -225,8 +227,8 @@ fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
         peak_tensor_bytes: device.peak(),
         flops: work.flops,
         launches: work.launches,
-        waits: work.waits,
-        moved_bytes: (work.moved + work.moved_aside) as u64,
+        waits: work.syncs,
+        moved_bytes: (work.bytes_copied + work.bytes_copied_async) as u64,
         breakdown,
         idle_seconds: (seconds_per_step - busy).max(0.0),
     })

@@ -11,7 +11,7 @@ use crate::data::{Dataset, Item, Listing, Reader, caption, picture};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
-/// Without a model, pictures are cut as for SD 1.5.
+/// Without a model, pictures are cut as for one of 512 px.
 const RESOLUTION: usize = 512;
 const GRANULE: usize = 8;
 
@@ -44,8 +44,9 @@ pub fn run(
     report: &dyn Fn(Event),
 ) -> Result<String> {
     config.check_settings()?;
-    let (listings, folders, resolution) =
-        (Listing::all(config)?, config.all_pictures(), config.resolution.unwrap_or(RESOLUTION));
+    let listings = Listing::all(config)?;
+    let folders = config.all_pictures();
+    let resolution = config.resolution.unwrap_or(RESOLUTION);
     check_side("--resolution", resolution, GRANULE)?;
     export.iter().try_for_each(|export| {
         folders.iter().try_for_each(|own| check_apart(export, &own.folder))
@@ -62,10 +63,8 @@ pub fn run(
 
     let mut exported = HashSet::new();
     for (place, item) in dataset.all().enumerate() {
-        let (options, [bucket, size]) = (
-            &folders[item.folder],
-            [item.bucket, item.size].map(|[height, width]| [width, height]),
-        );
+        let options = &folders[item.folder];
+        let [bucket, size] = [item.bucket, item.size].map(|[height, width]| [width, height]);
         show(Row::Used {
             file: name(&item.path),
             caption: caption::dressed(&item.caption, options, "", None),
@@ -91,8 +90,8 @@ pub fn run(
 
 fn check_apart(export: &Path, folder: &Path) -> Result {
     let whole = std::path::absolute(export).unwrap_or_default();
-    let (existing, folder) =
-        (whole.ancestors().find_map(|own| own.canonicalize().ok()), folder.canonicalize());
+    let existing = whole.ancestors().find_map(|own| own.canonicalize().ok());
+    let folder = folder.canonicalize();
     if existing.zip(folder.ok()).is_some_and(|(export, folder)| export.starts_with(folder)) {
         return Err(Error::file(
             export,
@@ -151,8 +150,9 @@ fn summary(dataset: &Dataset) -> String {
         .iter()
         .map(|([width, height], count)| format!("{width}x{height} has {count}"))
         .collect();
-    let (pictures, held, epoch) =
-        (dataset.items.len(), dataset.held_out.len(), dataset.epoch_len());
+    let pictures = dataset.items.len();
+    let held = dataset.held_out.len();
+    let epoch = dataset.epoch_len();
     format!(
         "Pictures: {pictures}, and {held} held out. An epoch has {epoch}, with repeats.\nBuckets: {}.",
         buckets.join(", ")

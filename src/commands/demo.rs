@@ -6,11 +6,12 @@ use std::path::Path;
 use image::{RgbImage, imageops};
 use include_dir::{Dir, DirEntry, include_dir};
 
-use crate::config::{DeviceName, Hardware, SampleConfig, TrainConfig};
+use crate::config::{SampleConfig, TrainConfig};
 use crate::data::picture;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
+use crate::hardware::{DeviceName, Hardware};
 
 static MODEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/model");
 static SUBJECT: Dir = include_dir!("$CARGO_MANIFEST_DIR/examples/doodle/subject");
@@ -33,7 +34,10 @@ pub fn prepare(folder: &Path, hardware: &Hardware) -> Result<TrainConfig> {
     unpack(&MODEL, &config.model, &|_| false)?;
     // A caption may have been edited.
     unpack(&SUBJECT, &config.data, &|path| files::extension(path) == "txt" && path.exists())?;
-    (config.steps, config.batch, config.rank, config.learning_rate) = (Some(300), 4, 8, 2e-3);
+    config.steps = Some(300);
+    config.batch = 4;
+    config.rank = 8;
+    config.learning_rate = 2e-3;
     Ok(TrainConfig { hardware: hardware.clone(), ..config })
 }
 

@@ -9,15 +9,17 @@ use image::{ImageBuffer, Luma};
 use serde::Serialize;
 
 use super::sample::read_noise;
+use crate::checkpoint::{Checkpoint, Tokenizer, lora};
 use crate::config::{LONGEST_SIDE, Subfolders, TrainConfig, check_range};
 use crate::data::{Item, Listing, Mask, Reader, picture};
+use crate::diffusion::{Schedule, consistency};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
+use crate::families::FIRST_LAYER;
 use crate::files;
-use crate::models::Schedule;
-use crate::pipeline::{Request, Session, Task, Workload};
-use crate::sample::depth::{self, Prediction, Predictor, Score};
-use crate::weights::{Checkpoint, Tokenizer, lora};
+use crate::planner::{Task, Workload};
+use crate::sample::depth::{self, DepthImage, Predictor, Score};
+use crate::session::{Request, Session};
 
 /// Pictures for each loading of the models.
 const GROUP: usize = 16;
@@ -36,28 +38,30 @@ pub struct Depth {
 /// One picture's result, or with no file the mean of all.
 #[derive(Serialize)]
 #[serde(tag = "event", rename = "depth")]
-pub struct Row {
+pub struct DepthRow {
     pub file: Option<String>,
     #[serde(flatten)]
     pub score: Option<Score>,
 }
 
-pub fn run(depth: &Depth, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result {
+pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Result {
     let Depth { config, ensemble, .. } = depth;
     check_range("--ensemble", *ensemble, 1..=100)?;
     let items = list(config, report)?;
     let names = names(&items, &config.data)?;
     let (checkpoint, loaded) = open(depth, report)?;
-    let (architecture, mut habits) = (&checkpoint.architecture, checkpoint.depth_habits());
-    (habits.steps, habits.side) =
-        (depth.steps.unwrap_or(habits.steps), depth.side.unwrap_or(habits.side));
+    let architecture = &checkpoint.architecture;
+    let mut defaults = checkpoint.depth_defaults();
+    defaults.steps = depth.steps.unwrap_or(defaults.steps);
+    defaults.side = depth.side.unwrap_or(defaults.side);
     check_range(
         "--steps",
-        habits.steps,
-        1..=if habits.is_distilled { depth::DISTILLED_STEPS } else { Schedule::STEPS },
+        defaults.steps,
+        1..=if defaults.is_distilled { consistency::DISTILLED_STEPS } else { Schedule::STEPS },
     )?;
-    check_range("--resolution", habits.side, 0..=LONGEST_SIDE)?;
-    let (side, steps) = (habits.side, habits.steps);
+    check_range("--resolution", defaults.side, 0..=LONGEST_SIDE)?;
+    let side = defaults.side;
+    let steps = defaults.steps;
     if let Some(item) =
         items.iter().find(|item| side == 0 && item.size.iter().any(|own| *own > LONGEST_SIDE))
     {
@@ -68,9 +72,9 @@ pub fn run(depth: &Depth, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result 
         ));
     }
     let padded =
-        |item: &Item| depth::padded(depth::scaled(item.size, side), architecture.granule());
-    let (sizes, mut noise) =
-        (Vec::from_iter(items.iter().map(padded).collect::<BTreeSet<_>>()), None);
+        |item: &Item| depth::padded(depth::scaled(item.size, side), architecture.side_multiple());
+    let sizes = Vec::from_iter(items.iter().map(padded).collect::<BTreeSet<_>>());
+    let mut noise = None;
     for (path, size) in
         depth.noise.iter().flat_map(|path| sizes.iter().map(move |size| (path, size)))
     {
@@ -82,28 +86,29 @@ pub fn run(depth: &Depth, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result 
         items.iter().map(|item| area(item).iter().product()).max().unwrap_or(0usize)
     };
     let pictures = most(&padded) * (8 * GROUP + 8 * ensemble) + 24 * most(&|item| item.size);
-    let tasks = [Task::ReadText, Task::Encode, Task::Denoise, Task::Decode];
+    let tasks = [Task::EncodeText, Task::EncodeImage, Task::Denoise, Task::Decode];
     let workload = Workload {
         held: (4 * loaded.values.len() + pictures) as u64,
         ..Workload::new(&checkpoint, &loaded.adapters, &tasks, &sizes)
     };
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
-    let tokens = Tokenizer::of(&checkpoint, report)?.encode(&architecture.text, "");
+    let tokens = Tokenizer::of(&checkpoint, report)?.encode(architecture, "");
     let text = session
-        .load(Task::ReadText, &|| ())
-        .read_text(Some(loaded.lora()), tokens)
+        .load(Task::EncodeText, &|| ())
+        .encode_text(Some(loaded.lora()), tokens)
         .map_err(from_device)?;
     let predictor = Predictor {
         session: &session,
         lora: loaded.lora(),
         text,
-        habits,
+        defaults,
         ensemble: *ensemble,
         seed: config.seed,
         noise,
     };
 
-    let (done, mut scores) = (Cell::new(0), Vec::new());
+    let done = Cell::new(0);
+    let mut scores = Vec::new();
     let tick = || {
         report(Event::progress(
             "predicting depth",
@@ -125,12 +130,12 @@ pub fn run(depth: &Depth, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result 
                 _ => None,
             };
             scores.extend(score);
-            show(Row { file: Some(item.path.display().to_string()), score });
+            show(DepthRow { file: Some(item.path.display().to_string()), score });
         }
     }
     report(Event::Saved { path: config.out.clone() });
     if !scores.is_empty() {
-        show(Row { file: None, score: Some(Score::mean(&scores)) });
+        show(DepthRow { file: None, score: Some(Score::mean(&scores)) });
     }
     Ok(())
 }
@@ -144,8 +149,7 @@ fn open(
     checkpoint.turn_to_depth()?;
     let loaded =
         lora.as_ref().map(|path| lora::read(path, &checkpoint)).transpose()?.unwrap_or_default();
-    if is_depth
-        || loaded.adapters.modules.iter().any(|module| module.layers[0].name == "conv_in.weight")
+    if is_depth || loaded.adapters.modules.iter().any(|module| module.layers[0].name == FIRST_LAYER)
     {
         return Ok((checkpoint, loaded));
     }
@@ -217,7 +221,7 @@ fn names(items: &[Item], data: &Path) -> Result<Vec<PathBuf>> {
     items.iter().map(name).collect()
 }
 
-fn write(prediction: &Prediction, out: &Path, name: &Path) -> Result {
+fn write(prediction: &DepthImage, out: &Path, name: &Path) -> Result {
     let [grey, coloured] = ["depth_bw", "depth_colored"].map(|kind| out.join(kind).join(name));
     for folder in [&grey, &coloured].map(|path| files::folder(path)) {
         fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;

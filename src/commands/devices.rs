@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
-use crate::config::DeviceName;
-use crate::device::{self, Adapter, Kind};
+use crate::device;
+use crate::device::{Gpu, Kind};
 use crate::event::Event;
+use crate::hardware::DeviceName;
 
 /// One way to reach a card, or the CPU.
 #[derive(Debug, Serialize)]
@@ -42,7 +43,7 @@ pub fn list(report: &dyn Fn(Event)) -> Vec<Listing> {
         problem: None,
         advice: None,
     };
-    let listing = |card, gpu: Adapter| Listing {
+    let listing = |card, gpu: Gpu| Listing {
         device: gpu.name,
         card,
         kind: match gpu.kind {

@@ -6,22 +6,24 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use lorakiln_shaders::check::{self, Needs};
-use lorakiln_shaders::packed::Format;
-use lorakiln_shaders::{DType, Device, Path, Variant};
+use lorakiln_shaders::quant::Format;
+use lorakiln_shaders::{DType, Device, FastPath, Variant};
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, System};
 
 use super::devices::{self, Listing};
-use crate::config::{DeviceName, Hardware, Precision, TrainConfig};
-use crate::device::{self, Adapter, Checker, Demands, Records};
+use crate::autograd::Types;
+use crate::checkpoint::Checkpoint;
+use crate::config::TrainConfig;
+use crate::device::{self, Checker, Demands, Gpu, Records};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
-use crate::helper::Role;
-use crate::memory::Types;
-use crate::models::{Architecture, Family};
-use crate::pipeline::{Room, Target, Task, Workload, whole_step};
+use crate::families::{self, FAMILIES, Family, Scale};
+use crate::hardware::{DeviceName, Hardware, Precision};
+use crate::planner::{MemorySize, Target, Task, Workload};
+use crate::session::whole_step;
+use crate::subprocess::Helper;
 use crate::train::targets;
-use crate::weights::Checkpoint;
 
 /// One kernel's compiling is the longest silence.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -76,9 +78,10 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     let cpu = hardware.device.is_none_or(|name| name == DeviceName::CPU).then_some(DeviceName::CPU);
     let mut checks = Vec::new();
     for device in gpus.chain(cpu) {
-        let (subject, mut precision, mut count) =
-            (serde_json::json!([device, hardware.precision]).to_string(), None, 0);
-        let ending = Role::Examiner.ask(&subject, PATIENCE, |answer| match answer {
+        let subject = serde_json::json!([device, hardware.precision]).to_string();
+        let mut precision = None;
+        let mut count = 0;
+        let ending = Helper::Examiner.ask(&subject, PATIENCE, |answer| match answer {
             Answer::Tick(own) => {
                 count += 1;
                 report(Event::progress(&format!("checking {device} in {own}"), count, 0));
@@ -106,7 +109,11 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     Ok(Report {
         version: env!("CARGO_PKG_VERSION"),
         system: System::long_os_version().unwrap_or(env::consts::OS.into()),
-        processor: format!("{brand} ({}, {})", env::consts::ARCH, lorakiln_shaders::vectors()),
+        processor: format!(
+            "{brand} ({}, {})",
+            env::consts::ARCH,
+            lorakiln_shaders::describe_simd()
+        ),
         ram_bytes: system.total_memory(),
         cuda_toolkit: device::given_toolkit(),
         failures: failures.into_inner(),
@@ -122,7 +129,7 @@ pub fn serve(subject: &str, answer: &dyn Fn(Answer)) {
     };
     let examine_all = || {
         let gpu = device::candidates(Some(name))?.0.pop();
-        let has = gpu.as_ref().map(Adapter::open).transpose()?;
+        let has = gpu.as_ref().map(Gpu::open).transpose()?;
         let has = has.map_or(DType::ALL.into(), |card| card.dtypes().to_vec());
         let wanted = precision.dtype().map_or(has.clone(), |dtype| vec![dtype]);
         for dtype in wanted {
@@ -139,24 +146,25 @@ pub fn serve(subject: &str, answer: &dyn Fn(Answer)) {
 /// Each precision starts afresh, so that one's fault does not hide another's.
 fn examine(
     name: DeviceName,
-    gpu: Option<&Adapter>,
+    gpu: Option<&Gpu>,
     dtype: DType,
     has: &[DType],
     answer: &dyn Fn(Answer),
 ) -> Result<Check> {
-    let (start, tick) = (Instant::now(), || answer(Answer::Tick(dtype.to_string())));
+    let start = Instant::now();
+    let tick = || answer(Answer::Tick(dtype.to_string()));
     tick();
-    let device = gpu.map(Adapter::open).transpose()?.map_or_else(Device::cpu, Device::gpu);
+    let device = gpu.map(Gpu::open).transpose()?.map_or_else(Device::cpu, Device::gpu);
     let target = match gpu {
         Some(gpu) => Target::gpu(gpu, device.card(), Precision::Auto)?,
         None => Target::cpu(Precision::Auto),
     };
     let target = Target { dtype, largest_buffer: 1 << 31, ..target };
-    let free = gpu.and_then(Adapter::memory).map_or(0, |memory| memory.free);
+    let free = gpu.and_then(Gpu::memory).map_or(0, |memory| memory.free);
     device
         .reserve(if free > 2 * ARENA { ARENA } else { check::MEMORY + 256 })
         .map_err(from_device)?;
-    let paths = Path::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
+    let paths = FastPath::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
     // As a run in f32 has them from most files.
     let weights = if dtype == DType::F32 && has.contains(&DType::F16) { DType::F16 } else { dtype };
     let needs = vec![Needs { dtype, weights, formats: Format::ALL.into(), paths: paths.collect() }];
@@ -165,18 +173,19 @@ fn examine(
         native: DType::ALL.map(|own| has.contains(&own)),
         quantize: None,
     };
-    let steps = [(Family::Sdxl, false), (Family::Sdxl, true), (Family::Flux, false)].map(
-        |(family, is_full)| {
-            let device = &device;
-            let step = move || {
-                tick();
-                whole_step(family, is_full, device, types)
-            };
-            (String::new(), Box::new(step) as _)
-        },
-    );
+    // A LoRA's step in each family, and a full fine-tune's in one.
+    let richest = |family: &&Family| family.presets[family.presets.len() - 1];
+    let loras = FAMILIES.iter().map(|family| (richest(family), false));
+    let steps = loras.chain([(richest(&FAMILIES[0]), true)]).map(|(preset, is_full)| {
+        let device = &device;
+        let step = move || {
+            tick();
+            whole_step(preset, is_full, device, types)
+        };
+        (String::new(), Box::new(step) as _)
+    });
     let demands =
-        Demands { dtype, needs, steps: steps.into(), variants: published_variants(&target)? };
+        Demands { dtype, needs, steps: steps.collect(), variants: published_variants(&target)? };
     let rejected = RefCell::new(Vec::new());
     let checker = Checker::new(gpu, &device, Records::Ignored, &tick);
     let result = checker.check(demands, &|path| rejected.borrow_mut().push(path.to_string()));
@@ -195,15 +204,17 @@ fn examine(
 fn published_variants(target: &Target) -> Result<BTreeSet<Variant>> {
     let tasks: &[Task] = match target.dtype {
         _ if target.is_cpu() => return Ok(BTreeSet::new()),
-        DType::F32 => &[Task::ReadText, Task::Encode, Task::Train, Task::Decode],
+        DType::F32 => &[Task::EncodeText, Task::EncodeImage, Task::Train, Task::Decode],
         _ => &[Task::Train],
     };
     let mut variants = BTreeSet::new();
-    for (family, side) in [(Family::Sd1, 512), (Family::Sdxl, 1024), (Family::Flux, 1024)] {
-        let checkpoint = Checkpoint::made_up(Architecture::published(family));
+    for preset in families::presets().filter(|preset| preset.is_examined) {
+        let checkpoint = Checkpoint::made_up(preset.architecture(Scale::Published));
+        let side = checkpoint.architecture.resolution;
         let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
         let workload = Workload::new(&checkpoint, &adapters, tasks, &[[side; 2]]);
-        let phases = workload.plan(target, Room::ENDLESS).expect("endless memory holds any model");
+        let phases =
+            workload.plan(target, MemorySize::ENDLESS).expect("endless memory holds any model");
         variants.extend(workload.variants(target, &phases));
     }
     Ok(variants)

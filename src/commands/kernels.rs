@@ -3,20 +3,20 @@
 use std::time::Instant;
 
 use lorakiln_shaders::attention::Attention;
+use lorakiln_shaders::matmul::{Convolution, Matmul, Matrix};
 use lorakiln_shaders::norm::token::TokenNorm;
 use lorakiln_shaders::norm::{GroupNorm, Moments};
-use lorakiln_shaders::product::{Convolution, Matrix, Product};
-use lorakiln_shaders::{DType, Device, Path, Stream, Tensor, check, pointwise};
+use lorakiln_shaders::{DType, Device, FastPath, Stream, Tensor, check, pointwise};
 use serde::Serialize;
 
 use super::bench::StandIn;
-use crate::config::{DeviceName, Hardware, Precision};
 use crate::error::{Result, from_device};
 use crate::event::Event;
-use crate::pipeline::Target;
+use crate::hardware::{DeviceName, Hardware, Precision};
+use crate::planner::Target;
 use crate::random;
 
-/// The shapes are those of SD 1.5 at 512 px, and of SDXL and FLUX at 1024 px.
+/// The shapes are those of the published models at their own resolutions.
 const CASES: &[(Kernel, &[usize])] = {
     use Kernel::*;
     &[
@@ -39,7 +39,7 @@ const CASES: &[(Kernel, &[usize])] = {
         (AttentionGradient, &[1, 10, 4096, 64]),
         (AttentionGradient, &[1, 20, 1024, 64]),
         (AttentionGradient, &[1, 24, 4608, 128]),
-        (Adapter, &[4608, 3072, 16]),
+        (Gpu, &[4608, 3072, 16]),
         (GroupNorm, &[1, 128, 128, 320]),
         (LayerNorm, &[4608, 3072]),
         (Geglu, &[4096, 5120]),
@@ -58,7 +58,7 @@ pub enum Kernel {
     /// Rows, depth and columns.
     Matmul,
     MatmulInputGradient,
-    Adapter,
+    Gpu,
     /// Batch, height, width, inputs and outputs, for a 3 × 3 kernel.
     Convolution,
     ConvolutionInputGradient,
@@ -98,10 +98,12 @@ pub fn run(
 ) -> Result {
     let mut cases = Vec::new();
     let choose = |target: &Target, room: u64| {
-        let (mut most, is_cpu, dtype) = (0, target.is_cpu(), target.dtype);
+        let mut most = 0;
+        let is_cpu = target.is_cpu();
+        let dtype = target.dtype;
         for &(kernel, shape) in CASES.iter().filter(|(kernel, _)| !(is_cpu && kernel.is_copy())) {
-            let (shape, device) =
-                (if small { kernel.shrink(shape) } else { shape.into() }, target.dry());
+            let shape = if small { kernel.shrink(shape) } else { shape.into() };
+            let device = target.dry();
             kernel.prepare(&device, &shape, dtype)();
             if device.status().is_ok() && device.peak() <= room {
                 most = most.max(device.peak());
@@ -117,7 +119,8 @@ pub fn run(
     };
     let stand_in = StandIn::new()?;
     let session = stand_in.open(hardware, report, choose)?;
-    let (device, target) = (&session.placement.device, &session.placement.target);
+    let device = &session.placement.device;
+    let target = &session.placement.target;
     for (index, (kernel, shape)) in cases.iter().enumerate() {
         report(Event::progress("timing", index, cases.len()));
         let call = kernel.prepare(device, shape, target.dtype);
@@ -126,16 +129,20 @@ pub fn run(
         let work = device.take_work();
         let mut paths = variants.into_iter().filter_map(|own| check::path_of(own, device.card()?));
         let path = match (paths.next_back(), device.card()) {
-            (_, Some(card)) if *kernel == Kernel::Streaming && card.uses(Path::Overlap) => {
-                Path::Overlap.to_string()
+            (_, Some(card)) if *kernel == Kernel::Streaming && card.uses(FastPath::Overlap) => {
+                FastPath::Overlap.to_string()
             }
             (path, _) => path
                 .filter(|_| !kernel.is_copy())
                 .map_or("portable".into(), |path| path.to_string()),
         };
-        let (flops, bytes) =
-            if kernel.is_copy() { (0.0, shape[0] as f64) } else { (work.flops, work.touched) };
-        let (seconds, precision) = (median(device, &call)?, target.precision());
+        let (flops, bytes) = if kernel.is_copy() {
+            (0.0, shape[0] as f64)
+        } else {
+            (work.flops, work.bytes_accessed)
+        };
+        let seconds = median(device, &call)?;
+        let precision = target.precision();
         show(Rate {
             kernel: *kernel,
             shape: shape.clone(),
@@ -189,24 +196,25 @@ impl Kernel {
     fn prepare(self, device: &Device, shape: &[usize], dtype: DType) -> Box<dyn Fn()> {
         let new = |shape: &[usize]| made_up(device, shape, dtype);
         match (self, shape) {
-            (Self::Matmul | Self::MatmulInputGradient | Self::Adapter, &[rows, depth, columns]) => {
+            (Self::Matmul | Self::MatmulInputGradient | Self::Gpu, &[rows, depth, columns]) => {
                 let (weights, result) =
-                    if self == Self::Adapter { (DType::F32, DType::F32) } else { (dtype, dtype) };
-                let (x, weight) =
-                    (new(&[rows, depth]), made_up(device, &[depth * columns], weights));
+                    if self == Self::Gpu { (DType::F32, DType::F32) } else { (dtype, dtype) };
+                let x = new(&[rows, depth]);
+                let weight = made_up(device, &[depth * columns], weights);
                 Box::new(move || {
                     let weight = match self {
                         Self::MatmulInputGradient => Matrix::within(&weight, 0, depth, columns),
                         _ => Matrix::within(&weight, 0, columns, depth).t(),
                     };
-                    Product::new(Matrix::of(&x), weight).compute(&[rows, columns], result);
+                    Matmul::new(Matrix::of(&x), weight).compute(&[rows, columns], result);
                 })
             }
             (
                 Self::Convolution | Self::ConvolutionInputGradient,
                 &[batch, height, width, inputs, outputs],
             ) => {
-                let (sides, weight) = ([height, width], new(&[9, outputs, inputs]));
+                let sides = [height, width];
+                let weight = new(&[9, outputs, inputs]);
                 let window = Convolution {
                     size: 3,
                     stride: 1,
@@ -219,8 +227,8 @@ impl Kernel {
                 let x = new(&[batch, height, width, from]);
                 Box::new(move || {
                     let product = match self {
-                        Self::Convolution => Product::convolution(&x, &weight, window),
-                        _ => Product::input_gradient(&x, &weight, window),
+                        Self::Convolution => Matmul::convolution(&x, &weight, window),
+                        _ => Matmul::input_gradient(&x, &weight, window),
                     };
                     product.compute(&x.shape_with_width(to), dtype);
                 })
@@ -234,14 +242,15 @@ impl Kernel {
                 }
             }
             (Self::GroupNorm, _) => {
-                let (x, [weight, bias]) =
-                    (new(shape), [(); 2].map(|()| made_up(device, &shape[3..], DType::F32)));
+                let x = new(shape);
+                let [weight, bias] = [(); 2].map(|()| made_up(device, &shape[3..], DType::F32));
                 let norm = GroupNorm { groups: 32, epsilon: 1e-5, weight, bias, silu: true };
                 Box::new(move || drop(norm.apply(&x, &Moments::of(&x, 32))))
             }
             (Self::LayerNorm, _) => {
-                let (x, [weight, bias]) =
-                    (new(shape), [(); 2].map(|()| Some(made_up(device, &shape[1..], DType::F32))));
+                let x = new(shape);
+                let [weight, bias] =
+                    [(); 2].map(|()| Some(made_up(device, &shape[1..], DType::F32)));
                 let norm = TokenNorm { epsilon: 1e-5, centred: true, weight, bias, offset: 0.0 };
                 Box::new(move || drop(norm.apply(&x, dtype)))
             }
@@ -266,7 +275,7 @@ impl Kernel {
                     device.join_streams();
                     let mut ahead = Tensor::empty(&device, &[1, count], dtype);
                     pointwise::add(&slot, &slot);
-                    ahead.fill_from(&values, Stream::Aside);
+                    ahead.fill_from(&values, Stream::Async);
                     slot = ahead;
                 }
                 device.join_streams();
@@ -280,7 +289,7 @@ fn made_up(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
     Tensor::from_bytes(device, shape, dtype, |bytes| {
         let pattern = random::uniform(&mut random::generator(0, "kernels", shape), 10_007, 0.1);
         for piece in bytes.chunks_mut(pattern.len() * dtype.size()) {
-            dtype.narrow(&pattern[..piece.len() / dtype.size()], piece);
+            dtype.encode(&pattern[..piece.len() / dtype.size()], piece);
         }
     })
 }

@@ -6,7 +6,17 @@ pub mod demo;
 pub mod depth;
 pub mod devices;
 pub mod doctor;
+pub mod helpers;
+pub mod inspect;
 pub mod kernels;
 pub mod plan;
 pub mod replay;
 pub mod sample;
+
+pub use self::bench::{Share, Timing};
+pub use self::depth::DepthRow;
+pub use self::devices::Listing;
+pub use self::doctor::{Check, Report};
+pub use self::inspect::{Inspection, inspect};
+pub use self::kernels::Rate;
+pub use self::replay::Replay;

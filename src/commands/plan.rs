@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use crate::cancel;
 use crate::config::TrainConfig;
 use crate::error::{Result, from_device};
 use crate::event::{Event, Forecast};
-use crate::pipeline::{Request, Session, Spill, Task};
-use crate::train::Job;
+use crate::job::{Job, duration, forecast, full, workload};
+use crate::planner::{Spill, Task};
+use crate::session::{Request, Session};
 
 /// What a rehearsal found.
 #[derive(Debug, Serialize)]
@@ -22,41 +24,43 @@ pub struct Measured {
 
 pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Forecast> {
     let job = Job::open(config, report)?;
-    let request = Request { imagine: true, ..job.request(report) };
+    let request = Request { imagine: true, ..workload::request(&job, report) };
+    cancel::check()?;
     let placement = request.place()?;
-    let mut forecast = job.forecast(&request, &placement);
+    cancel::check()?;
+    let mut forecast = forecast::of(&job, &request, &placement);
     if forecast.seconds.is_none() && (placement.adapter.is_some() || placement.target.is_cpu()) {
         let line = "The run's time can be forecast once `lorakiln doctor` or a first run has measured this device.";
         forecast.description.push(line.into());
     }
-    Ok(forecast)
+    cancel::check().map(|()| forecast)
 }
 
 /// Reports the plan, then runs each phase at its largest size, on zeros.
 pub fn measure(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Measured> {
     let job = Job::open(config, report)?;
-    let request = job.request(report);
+    let request = workload::request(&job, report);
     let placement = request.place()?;
-    report(Event::Plan(job.forecast(&request, &placement)));
+    report(Event::Plan(forecast::of(&job, &request, &placement)));
     rehearse(&job, &Session::for_rehearsal(request, placement)?)
 }
 
 pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
-    let (config, phases) = (&job.config, &session.placement.phases);
+    let config = &job.config;
+    let phases = &session.placement.phases;
     let mut measured = Measured { peak_vram_bytes: 0, seconds_per_step: 0.0, seconds: 0.0 };
     for (index, phase) in phases.iter().enumerate() {
         (session.request.report)(Event::progress("rehearsing", index, phases.len()));
-        let (start, pictures) = (Instant::now(), phase.plan.micro_batch);
-        let passes = session.load(phase.task, &|| ());
-        let (loading, len) = (
-            start.elapsed().as_secs_f64(),
-            if phase.task == Task::Train { job.adapters.len() } else { 0 },
-        );
-        let mut gradient = job.list(len, phase.spill >= Spill::Gradient)?;
+        let start = Instant::now();
+        let pictures = phase.plan.micro_batch;
+        let pipeline = session.load(phase.task, &|| ());
+        let loading = start.elapsed().as_secs_f64();
+        let len = if phase.task == Task::Train { job.adapters.len() } else { 0 };
+        let mut gradient = full::list(&job, len, phase.spill >= Spill::Gradient)?;
         let mut once = || {
             let workload = &session.request.workload;
             workload
-                .rehearse(phase.task, &passes, phase.largest, pictures, &mut gradient)
+                .rehearse(phase.task, &pipeline, phase.largest, pictures, &mut gradient)
                 .map_err(from_device)
         };
         // A GPU's first pass also compiles its kernels.
@@ -66,11 +70,12 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         if phase.task == Task::Train {
             // A full fine-tune's weights change, so each step loads them again.
             each = seconds * (config.batch / pictures) as f64
-                + job.host_seconds(&session.request.workload, phase)
+                + duration::host_seconds(&job, &session.request.workload, phase)
                 + if config.full { loading } else { 0.0 };
             measured.seconds_per_step = each;
         }
-        measured.seconds += (first - seconds).max(0.0) + each * job.times(phase.task) as f64;
+        measured.seconds +=
+            (first - seconds).max(0.0) + each * duration::times(&job, phase.task) as f64;
         measured.peak_vram_bytes = measured.peak_vram_bytes.max(session.vram_held());
     }
     Ok(measured)

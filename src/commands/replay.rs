@@ -5,17 +5,21 @@ use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
 
-use crate::config::{Hardware, ModelOptions};
-use crate::data::Size;
+use crate::adapters::transpose;
+use crate::autograd::Part;
+use crate::checkpoint::{Checkpoint, Tokenizer, lora, save};
+use crate::config::ModelOptions;
+use crate::containers::{LazyTensor, Safetensors, TensorFile};
+use crate::diffusion::Example;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
+use crate::families::Architecture;
 use crate::files;
-use crate::layers::Part;
-use crate::models::Architecture;
-use crate::pipeline::{Placement, Question, Request, Session, Task, Workload};
-use crate::train::gradient::{Gradient, LossScale, example};
-use crate::weights::lora::{self, transpose};
-use crate::weights::{Checkpoint, Lazy, TensorFile, Tokenizer, save, stream};
+use crate::hardware::Hardware;
+use crate::models::{DenoiserInput, Size};
+use crate::planner::{Task, Workload};
+use crate::session::{Placement, Request, Session};
+use crate::train::{Gradient, LossScale};
 
 pub struct Replay {
     pub model: PathBuf,
@@ -37,15 +41,17 @@ struct Batch {
 }
 
 pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
-    let inputs: Vec<_> = replay
-        .model_options
-        .files()
+    let model_files = replay.model_options.files();
+    let inputs: Vec<_> = model_files
+        .iter()
+        .map(PathBuf::as_path)
         .chain([&replay.model, &replay.batch].map(PathBuf::as_path))
         .chain(replay.lora.as_deref())
         .collect();
     files::check_writable(&replay.out, &inputs)?;
     let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
-    let (architecture, tokenizer) = (&checkpoint.architecture, Tokenizer::of(&checkpoint, report)?);
+    let architecture = &checkpoint.architecture;
+    let tokenizer = Tokenizer::of(&checkpoint, report)?;
     let Batch { size, pixels, noise, timesteps, captions } =
         Batch::read(&replay.batch, architecture)?;
     checkpoint.refuse_depth()?;
@@ -53,22 +59,23 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     match &replay.lora {
         Some(path) => {
             loaded = lora::read(path, &checkpoint)?;
-            loaded.check_trainable(path)?;
+            loaded.check_trainable(path, &checkpoint.architecture)?;
         }
-        None => loaded.adapters = checkpoint.models.tuned(|part| part == Part::Denoiser, false),
+        None => loaded.adapters = checkpoint.models.full(|part| part == Part::Denoiser, false),
     }
-    tokenizer.report_cuts(&architecture.text, captions.iter().map(String::as_str), report);
+    tokenizer.report_cuts(architecture, captions.iter().map(String::as_str), report);
 
-    let (count, channels) = (captions.len(), architecture.vae.channels);
+    let count = captions.len();
+    let channels = architecture.vae.channels;
     let workload = Workload {
         batch: count,
         held: (4 * loaded.adapters.len()
-            + 12 * (loaded.values.len() + loaded.adapters.tuned.largest())
+            + 12 * (loaded.values.len() + loaded.adapters.full.largest())
             + 16 * count * size[0] * size[1]) as u64,
         ..Workload::new(
             &checkpoint,
             &loaded.adapters,
-            &[Task::ReadText, Task::Encode, Task::Train],
+            &[Task::EncodeText, Task::EncodeImage, Task::Train],
             &[size],
         )
     };
@@ -77,25 +84,25 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     };
     let session = Session::open(Request::new(workload, &replay.hardware, report), announce)?;
 
-    let passes = session.load(Task::ReadText, &|| ());
+    let pipeline = session.load(Task::EncodeText, &|| ());
     let texts = captions.iter().map(|caption| {
-        passes.read_text(Some(loaded.lora()), tokenizer.encode(&architecture.text, caption))
+        pipeline.encode_text(Some(loaded.lora()), tokenizer.encode(architecture, caption))
     });
     let texts = texts.collect::<Result<Vec<_>, _>>().map_err(from_device)?;
-    drop(passes);
-    let passes = session.load(Task::Encode, &|| ());
+    drop(pipeline);
+    let pipeline = session.load(Task::EncodeImage, &|| ());
     let means = |moments: Vec<f32>| {
         moments.chunks(2 * channels).flat_map(|cell| &cell[..channels]).copied().collect()
     };
-    let latents = pixels.iter().map(|pixels| passes.encode(size, pixels).map(means));
+    let latents = pixels.iter().map(|pixels| pipeline.encode(size, pixels).map(means));
     let latents = latents.collect::<Result<Vec<Vec<f32>>, _>>().map_err(from_device)?;
-    drop(passes);
+    drop(pipeline);
     let parts = latents.iter().zip(noise).zip(timesteps).zip(texts);
     let examples: Vec<_> = parts
         .map(|(((latents, noise), timestep), text)| {
-            example(
+            Example::noised(
                 &architecture.schedule,
-                Question { timestep, ..Question::new(size, text) },
+                DenoiserInput { timestep, ..DenoiserInput::new(size, text) },
                 latents,
                 &noise,
             )
@@ -118,35 +125,36 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     };
     let mut entries = vec![
         pictures("latents", &latents),
-        pictures("prediction", &gradient.answers),
+        pictures("prediction", &gradient.predictions),
         entry("loss", &[], vec![gradient.loss]),
     ];
-    if architecture.text.t5.is_some() {
+    // States that no step computes are compared too.
+    if !architecture.networks.context_encoder().is_trainable() {
         let states: Vec<f32> =
-            examples.iter().flat_map(|example| &example.question.text.context).copied().collect();
-        let [tokens, width] = architecture.text.context();
+            examples.iter().flat_map(|example| &example.input.text.context).copied().collect();
+        let [tokens, width] = architecture.networks.context();
         entries.push(entry("text", &[count, tokens, width], states));
     }
     let gradients = loaded.as_in_file(&slopes);
     entries.extend(
         gradients.map(|(key, shape, values)| entry(&format!("{key}.grad"), &shape, values)),
     );
-    for (weight, range) in &loaded.adapters.tuned.weights {
+    for (weight, range) in &loaded.adapters.full.weights {
         let values = || save::in_file_order(weight.form, &slopes[range.clone()]);
-        entries.push(Lazy::floats(
+        entries.push(LazyTensor::floats(
             &format!("{}.grad", weight.name),
             DType::F32,
             &weight.form.file_shape(),
             values,
         ));
     }
-    files::write_with(&replay.out, |file| stream(file, &entries, &BTreeMap::new()))?;
+    files::write_with(&replay.out, |file| Safetensors::new(entries, &BTreeMap::new()).write(file))?;
     report(Event::Saved { path: replay.out.clone() });
     Ok(())
 }
 
-fn entry<'a>(key: &str, shape: &[usize], values: Vec<f32>) -> Lazy<'a> {
-    Lazy::floats(key, DType::F32, shape, move || values.clone())
+fn entry<'a>(key: &str, shape: &[usize], values: Vec<f32>) -> LazyTensor<'a> {
+    LazyTensor::floats(key, DType::F32, shape, move || values.clone())
 }
 
 impl Batch {
@@ -154,16 +162,18 @@ impl Batch {
         let file = TensorFile::open(path)?;
         let wrong =
             |cause: &str| Error::file(path, cause, "see the batch's format in docs/formats.md");
-        let (pixels, noise, timesteps) =
-            (file.get("pixels")?, file.get("noise")?, file.get("timesteps")?.values());
-        let (factor, channels) = (architecture.vae.factor(), architecture.vae.channels);
+        let pixels = file.get("pixels")?;
+        let noise = file.get("noise")?;
+        let timesteps = file.get("timesteps")?.values();
+        let factor = architecture.vae.factor();
+        let channels = architecture.vae.channels;
         let &[count @ (1..), 3, height @ (1..), width @ (1..)] = &pixels.shape[..] else {
             return Err(wrong("does not hold `pixels` as [N, 3, H, W]"));
         };
-        let granule = architecture.granule();
-        if !(height.is_multiple_of(granule) && width.is_multiple_of(granule)) {
+        let side_multiple = architecture.side_multiple();
+        if !(height.is_multiple_of(side_multiple) && width.is_multiple_of(side_multiple)) {
             return Err(wrong(&format!(
-                "holds `pixels` whose sides are not multiples of {granule}"
+                "holds `pixels` whose sides are not multiples of {side_multiple}"
             )));
         }
         if noise.shape != [count, channels, height / factor, width / factor] {

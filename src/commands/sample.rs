@@ -1,30 +1,36 @@
 //! One picture from a prompt.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use image::RgbImage;
 
-use crate::config::{SampleConfig, Sampler, check_range, check_side, word};
-use crate::data::{Size, picture};
+use crate::adapters::{Trainable, transpose};
+use crate::checkpoint::{Checkpoint, Tokenizer, lora};
+use crate::config::{SampleConfig, check_range, check_side, word};
+use crate::containers::TensorFile;
+use crate::data::picture;
+use crate::diffusion::Schedule;
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::files;
-use crate::memory::Lora;
-use crate::models::{Architecture, Family, Schedule};
-use crate::pipeline::{Request, Session, Task, Workload};
+use crate::families::{Architecture, Guidance, Preset};
+use crate::models::Size;
+use crate::planner::{Task, Workload};
 use crate::sample::{self, Drawing};
-use crate::weights::{Checkpoint, TensorFile, Tokenizer, lora};
+use crate::session::{Request, Session};
+use crate::{cancel, files};
 
 pub fn run(config: &SampleConfig, report: &dyn Fn(Event)) -> Result {
     let inputs = [Some(&*config.model), config.lora.as_deref(), config.noise.as_deref()]
         .into_iter()
         .flatten();
-    let inputs: Vec<_> = inputs.chain(config.model_options.files()).collect();
+    let model_files = config.model_options.files();
+    let inputs: Vec<_> = inputs.chain(model_files.iter().map(PathBuf::as_path)).collect();
     files::check_writable(&config.out, &inputs)?;
     if !config.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
         return Err(Error::file(&config.out, "is not the name of a PNG file", "end it in .png"));
     }
     let pictures = draw(config, &[&config.prompt], report)?;
+    cancel::check()?;
     picture::write_png(&config.out, &pictures[0])?;
     report(Event::Saved { path: config.out.clone() });
     Ok(())
@@ -44,18 +50,19 @@ pub fn draw(
     }
     let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
     checkpoint.refuse_depth()?;
-    let tokenizer = Tokenizer::of(&checkpoint, report)?;
     let texts = || prompts.iter().copied().chain(config.negative_prompt.as_deref());
-    if config.model_options.max_tokens.is_none() && checkpoint.architecture.text.t5.is_none() {
-        let longest = texts().map(|text| tokenizer.count(text)).max().unwrap_or(0);
-        checkpoint.set_runs(longest.div_ceil(checkpoint.architecture.text.capacity()).clamp(1, 3));
+    let tokenizer = Tokenizer::of(&checkpoint, report)?;
+    if config.model_options.max_tokens.is_none() {
+        let longest =
+            texts().map(|text| tokenizer.count(&checkpoint.architecture, text)).max().unwrap_or(0);
+        checkpoint.fit_prompt(longest);
     }
     let architecture = &checkpoint.architecture;
-    tokenizer.report_cuts(&architecture.text, texts(), report);
+    tokenizer.report_cuts(architecture, texts(), report);
     check_steering(config, architecture, report)?;
     let size = config.size.map_or([architecture.resolution; 2], |(width, height)| [height, width]);
     size.iter()
-        .try_for_each(|side| check_side("a side of --size", *side, architecture.granule()))?;
+        .try_for_each(|side| check_side("a side of --size", *side, architecture.side_multiple()))?;
     let noise =
         config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
     let loaded = config
@@ -66,11 +73,12 @@ pub fn draw(
         .unwrap_or_default();
     let adapters = loaded.adapters.at_strength(config.strength);
 
-    let tasks = [Task::ReadText, Task::Denoise, Task::Decode];
+    let tasks = [Task::EncodeText, Task::Denoise, Task::Decode];
     let workload = Workload {
         held: 4 * adapters.len() as u64,
         ..Workload::new(&checkpoint, &adapters, &tasks, &[size])
     };
+    cancel::check()?;
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
     let drawing = |(index, prompt): (u64, &&str)| Drawing {
         negative: config.negative_prompt.clone(),
@@ -81,12 +89,16 @@ pub fn draw(
         ..Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
     };
     let drawings: Vec<_> = (0..).zip(prompts).map(drawing).collect();
+    // A pass on the CPU may take minutes. A device that has failed skips the rest of one.
+    let device = &session.placement.device;
+    let tick =
+        || cancel::check().unwrap_or_else(|_| device.refuse_allocation(device.allocations()));
     sample::draw(
         &session,
         &tokenizer,
-        Lora { adapters: &adapters, values: &loaded.values },
+        Trainable { adapters: &adapters, values: &loaded.values },
         &drawings,
-        &|| (),
+        &tick,
     )
 }
 
@@ -96,29 +108,28 @@ fn check_steering(
     architecture: &Architecture,
     report: &dyn Fn(Event),
 ) -> Result {
-    let is_flux = architecture.family == Family::Flux;
-    if let Some(sampler) = config.sampler.filter(|sampler| is_flux && *sampler != Sampler::Euler) {
-        return Err(Error::input(
-            format!("--sampler {} is not for FLUX.1", word(sampler)),
-            "use euler",
-        ));
+    let Preset { name, family, .. } = architecture.preset;
+    if let Some(sampler) = config.sampler.filter(|sampler| !family.samplers.contains(sampler)) {
+        let remedy = format!("use {}", word(family.samplers[0]));
+        return Err(Error::input(format!("--sampler {} is not for {name}", word(sampler)), remedy));
     }
+    let is_classifier_free = architecture.is_classifier_free();
     let remarks = [
         (
             architecture.schedule.guessed,
             format!("the objective is {}", architecture.schedule.describe()),
         ),
         (
-            is_flux && config.negative_prompt.is_some(),
-            "--negative has no effect on FLUX.1, which is asked only once for each step".into(),
+            !is_classifier_free && config.negative_prompt.is_some(),
+            format!("--negative has no effect on {name}, which is asked only once for each step"),
         ),
         (
-            !is_flux && config.negative_prompt.is_some() && config.guidance == Some(1.0),
+            is_classifier_free && config.negative_prompt.is_some() && config.guidance == Some(1.0),
             "--negative has no effect at a guidance of 1".into(),
         ),
         (
-            architecture.is_schnell() && config.guidance.is_some(),
-            "--guidance has no effect on FLUX.1 schnell".into(),
+            architecture.networks.guidance() == Guidance::Ignored && config.guidance.is_some(),
+            format!("--guidance has no effect on {}", architecture.name()),
         ),
     ];
     remarks
@@ -135,8 +146,8 @@ pub fn read_noise(
     size: Size,
     count: usize,
 ) -> Result<Vec<f32>> {
-    let (noise, [height, width]) =
-        (TensorFile::open(path)?.get("noise")?, architecture.cells(size));
+    let noise = TensorFile::open(path)?.get("noise")?;
+    let [height, width] = architecture.cells(size);
     let shape = [count, architecture.vae.channels, height, width];
     if noise.shape != shape {
         let cause =
@@ -146,6 +157,6 @@ pub fn read_noise(
     Ok(noise
         .values()
         .chunks(architecture.latents(size))
-        .flat_map(|own| lora::transpose(own, height * width))
+        .flat_map(|own| transpose(own, height * width))
         .collect())
 }

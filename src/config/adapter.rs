@@ -1,10 +1,11 @@
 //! The settings that shape a LoRA, beyond its rank and alpha.
 
+use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{any_path, check_positive, check_range};
+use super::{check_positive, check_range};
 use crate::error::{Error, Result};
 
 /// The default is a plain LoRA of the denoiser's transformers, in kohya's naming.
@@ -27,19 +28,21 @@ pub struct AdapterOptions {
     /// The denoiser's layers whose names contain one of these are not.
     pub skip_layers: Vec<String>,
     /// A LoRA to go on from. It decides the layers, their ranks and their alphas.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub from: Option<PathBuf>,
     /// How the file names its tensors.
+    #[serde(serialize_with = "marks::not_learned")]
     pub naming: Naming,
     /// Whether the denoiser is left alone.
-    pub(crate) text_only: bool,
-    /// For SDXL's second CLIP. `None` is the first one's.
-    pub(crate) second_text_learning_rate: Option<f32>,
-    /// The chance that one of a module's hidden values is dropped, that one of its ranks is for a
-    /// picture, and that all of it is.
-    pub(crate) dropout: f32,
-    pub(crate) rank_dropout: f32,
-    pub(crate) module_dropout: f32,
+    pub text_only: bool,
+    /// The peak rate of a second text encoder. `None` is the first one's.
+    pub second_text_learning_rate: Option<f32>,
+    /// The chance that one of a module's hidden values is dropped.
+    pub dropout: f32,
+    /// The chance that one of a module's ranks is dropped for a picture.
+    pub rank_dropout: f32,
+    /// The chance that a whole module is dropped for a picture.
+    pub module_dropout: f32,
 }
 
 /// How a LoRA file names its tensors.

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde_json::Map;
 
-use super::foreign::{self, Flags};
-use super::{TrainConfig, document, own};
+use super::foreign::Flags;
+use super::train::TrainConfig;
+use super::{document, foreign, native};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -43,7 +44,7 @@ impl Sources<'_> {
         };
         let is_toolkit =
             table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
-        let is_own = !is_toolkit && !foreign::is_gui(&table) && own::recognizes(&table)
+        let is_own = !is_toolkit && !foreign::is_gui(&table) && native::recognizes(&table)
             || path.is_none() && flags.is_empty();
         let config = if (is_own || is_toolkit) && !flags.is_empty() {
             Err(Error::input(
@@ -53,7 +54,7 @@ impl Sources<'_> {
         } else if is_own && !ignore.is_empty() {
             Err(Error::input("--ignore is for another trainer's settings", "leave it out"))
         } else if is_own {
-            own::read(table)
+            native::read(table)
         } else if is_toolkit {
             foreign::toolkit(table, ignore, report)
         } else {
@@ -71,6 +72,24 @@ impl Sources<'_> {
 }
 
 impl TrainConfig {
+    /// Applies one `KEY=VALUE`, as `--set` does. A key under `pictures` holds for every folder.
+    ///
+    /// ```
+    /// let mut run = lorakiln::TrainConfig::new("model", "pictures", "me.safetensors");
+    /// run.set("loss.min_snr=5")?;
+    /// assert_eq!(run.loss.min_snr, Some(5.0));
+    /// # Ok::<(), lorakiln::Error>(())
+    /// ```
+    pub fn set(&mut self, setting: &str) -> Result {
+        *self = native::set(self.clone(), setting)?;
+        Ok(())
+    }
+
+    /// Every setting that has a value, as a config file that [`Self::open`] reads.
+    pub fn to_toml(&self) -> String {
+        native::print(self)
+    }
+
     /// Reads a config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit.
     ///
     /// `observe` is told of each foreign setting that is needless here. One that would change the

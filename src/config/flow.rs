@@ -1,4 +1,4 @@
-//! The settings that say how FLUX's timesteps are drawn.
+//! The settings that say how a flow's timesteps are drawn.
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub enum Timesteps {
     Discrete,
     /// The level's number, counted from pure noise, by the sigmoid of a normal draw.
     LogitNormal,
-    /// The level's number by Stable Diffusion 3's heavy-tailed mode sampling.
+    /// The level's number by the heavy-tailed mode sampling of Esser et al., 2024.
     Mode,
 }
 

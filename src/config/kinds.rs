@@ -1,22 +1,28 @@
 //! The settings of the kinds of run beyond a plain LoRA: full fine-tunes, DreamBooth and depth.
 
+use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Naming, Pictures, TrainConfig, any_path, check_range};
+use super::adapter::Naming;
+use super::check_range;
+use super::pictures::Pictures;
+use super::train::TrainConfig;
 use crate::error::{Error, Result};
 use crate::files;
 
 /// Pictures that the base model draws, and that the run trains on so as to keep them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Prior {
     /// They take turns. Without any, nothing is drawn.
     pub class_prompts: Vec<String>,
+    /// How many are drawn.
     pub pictures: usize,
     /// Where they are kept. `None` is beside the result.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub folder: Option<PathBuf>,
 }
 
@@ -42,8 +48,10 @@ impl TrainConfig {
 
     /// Refuses what the kind of run has no use for.
     pub(super) fn check_kind(&self) -> Result {
-        let (Self { adapter, prior, samples, .. }, usual) = (self, Self::new("", "", ""));
-        let (folders, has_class) = (self.all_pictures(), !prior.class_prompts.is_empty());
+        let Self { adapter, prior, samples, .. } = self;
+        let usual = Self::new("", "", "");
+        let folders = self.all_pictures();
+        let has_class = !prior.class_prompts.is_empty();
         let any = |holds: fn(&Pictures) -> bool| folders.iter().any(holds);
         check_range(
             "--class-pictures",
@@ -75,7 +83,7 @@ impl TrainConfig {
         refuse(
             self.optimizer.bf16_weights,
             "bf16 weights",
-            &[("--ema", self.optimizer.average.is_some())],
+            &[("--ema", self.optimizer.ema_decay.is_some())],
         )?;
         refuse(
             !has_class,

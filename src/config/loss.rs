@@ -5,66 +5,100 @@ use serde::{Deserialize, Serialize};
 use super::{check_positive, check_range};
 use crate::error::{Error, Result};
 
-/// The default is the plain mean squared error.
+/// The noise that pictures get, and how errors count. The default is the plain mean squared error.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct LossOptions {
+    /// What an error costs.
     pub kind: LossKind,
-    /// Where Huber's loss turns from a square into a line, and how that follows the timestep.
-    pub knee: f32,
-    pub knee_scale: f32,
-    pub knee_schedule: KneeSchedule,
-    /// For regularization pictures.
-    pub prior_weight: f32,
+    /// The error at which Huber's loss turns from a square into a line.
+    #[serde(alias = "knee")]
+    pub huber_c: f32,
+    /// What `huber_c` is multiplied by, unless it follows the SNR.
+    #[serde(alias = "knee_scale")]
+    pub huber_scale: f32,
+    /// How `huber_c` follows the timestep.
+    #[serde(alias = "knee_schedule")]
+    pub huber_schedule: HuberSchedule,
+    /// The weight of regularization pictures' loss.
+    #[serde(alias = "prior_weight")]
+    pub prior_loss_weight: f32,
     /// Noise that is in the input and not in the target.
-    pub input_noise: f32,
-    /// Whether each picture gets a random share of it.
-    pub random_input_noise: bool,
+    #[serde(alias = "input_noise")]
+    pub input_perturbation: f32,
+    /// Whether each picture gets a random share of that noise.
+    #[serde(alias = "random_input_noise")]
+    pub random_input_perturbation: bool,
 
-    // For Stable Diffusion.
+    /// Min-SNR weighting's gamma. Not for flow matching.
     pub min_snr: Option<f32>,
+    /// Whether the loss is weighted by debiased estimation. Not for flow matching.
     pub debiased: bool,
     /// Weights v-prediction's loss as the noise's would be.
-    pub v_like_noise: bool,
+    #[serde(alias = "v_like_noise")]
+    pub scale_v_pred_loss: bool,
+    /// The strength of noise that shifts each channel as a whole. Not for flow matching.
     pub noise_offset: f32,
-    pub random_offset: bool,
+    /// Whether each picture gets a random share of that offset.
+    #[serde(alias = "random_offset")]
+    pub random_noise_offset: bool,
     /// Adds to the offset this much of each channel's mean.
-    pub adaptive_offset: f32,
-    pub multires_levels: usize,
+    #[serde(alias = "adaptive_offset")]
+    pub adaptive_noise_scale: f32,
+    /// How many coarser levels of noise are added. Not for flow matching.
+    #[serde(alias = "multires_levels")]
+    pub multires_iterations: usize,
+    /// What each level's strength is multiplied by, against the level before.
     pub multires_discount: f32,
     /// The discount at the last timestep, of noise whose coarse levels fade with the timestep.
     /// `None` is 0.9 for depth.
     pub annealed_noise: Option<f32>,
-    /// From the first up to, and without, the second.
+    /// The timesteps that are trained: from the first up to, and without, the second.
     pub timesteps: [usize; 2],
 
-    // For FLUX.
+    /// How the loss is weighted by the share of noise, for flow matching.
     pub weighting: Option<Weighting>,
-    /// What FLUX dev is told while it trains.
+    /// What a model that is told its guidance is told while it trains.
     pub guidance: f32,
 }
 
+/// What an error costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum LossKind {
+    /// Its square.
     L2,
+    /// Its size.
     L1,
+    /// The pseudo-Huber loss: a square near 0, and a line beyond `huber_c`.
     Huber,
+    /// The same, divided by `huber_c`.
     SmoothL1,
 }
 
+/// How `huber_c` follows the timestep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum KneeSchedule {
+#[non_exhaustive]
+pub enum HuberSchedule {
+    /// It does not.
     Constant,
+    /// It falls from 1 at the first timestep to its value at the last.
     Exponential,
+    /// It falls from 1 to its value as the signal-to-noise ratio does.
     Snr,
 }
 
+/// Weights of the loss by the share of noise, σ, from Esser et al., 2024.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Weighting {
+    /// 1 ÷ σ²
     SigmaSqrt,
+    /// Most in the middle, as a cosine schedule would visit it.
     Cosmap,
 }
 
@@ -72,19 +106,19 @@ impl Default for LossOptions {
     fn default() -> Self {
         Self {
             kind: LossKind::L2,
-            knee: 0.1,
-            knee_scale: 1.0,
-            knee_schedule: KneeSchedule::Snr,
-            prior_weight: 1.0,
-            input_noise: 0.0,
-            random_input_noise: false,
+            huber_c: 0.1,
+            huber_scale: 1.0,
+            huber_schedule: HuberSchedule::Snr,
+            prior_loss_weight: 1.0,
+            input_perturbation: 0.0,
+            random_input_perturbation: false,
             min_snr: None,
             debiased: false,
-            v_like_noise: false,
+            scale_v_pred_loss: false,
             noise_offset: 0.0,
-            random_offset: false,
-            adaptive_offset: 0.0,
-            multires_levels: 0,
+            random_noise_offset: false,
+            adaptive_noise_scale: 0.0,
+            multires_iterations: 0,
             multires_discount: 0.3,
             annealed_noise: None,
             timesteps: [0, 1000],
@@ -96,51 +130,58 @@ impl Default for LossOptions {
 
 impl LossOptions {
     /// As Marigold does, unless other noise was asked for.
-    pub fn anneal_by_default(&mut self) {
-        self.annealed_noise = self.annealed_noise.or((self.multires_levels == 0).then_some(0.9));
+    pub(crate) fn anneal_by_default(&mut self) {
+        self.annealed_noise =
+            self.annealed_noise.or((self.multires_iterations == 0).then_some(0.9));
     }
 
     pub(super) fn check(&self) -> Result {
         check_range("`loss.annealed_noise`", self.annealed_noise.unwrap_or(0.0), 0.0..=1.0)?;
-        if self.annealed_noise.is_some_and(|own| own > 0.0) && self.multires_levels > 0 {
+        if self.annealed_noise.is_some_and(|own| own > 0.0) && self.multires_iterations > 0 {
             return Err(Error::input(
-                "`loss.annealed_noise` and `loss.multires_levels` are two kinds of noise",
+                "`loss.annealed_noise` and `loss.multires_iterations` are two kinds of noise",
                 "leave one of them out",
             ));
         }
-        check_range("Huber's knee", self.knee, 1e-6..=1e3)?;
-        check_range("the scale of Huber's knee", self.knee_scale, 1e-3..=1e3)?;
-        check_range("the prior's weight", self.prior_weight, 0.0..=1e3)?;
-        check_range("the input's noise", self.input_noise, 0.0..=10.0)?;
+        check_range("`loss.huber_c`", self.huber_c, 1e-6..=1e3)?;
+        check_range("`loss.huber_scale`", self.huber_scale, 1e-3..=1e3)?;
+        check_range("`loss.prior_loss_weight`", self.prior_loss_weight, 0.0..=1e3)?;
+        check_range("`loss.input_perturbation`", self.input_perturbation, 0.0..=10.0)?;
         check_positive("--min-snr", self.min_snr.unwrap_or(1.0))?;
         check_range("--noise-offset", self.noise_offset, 0.0..=10.0)?;
-        check_range("the adaptive offset", self.adaptive_offset, -10.0..=10.0)?;
-        check_range("the levels of multi-resolution noise", self.multires_levels, 0..=100)?;
+        check_range("`loss.adaptive_noise_scale`", self.adaptive_noise_scale, -10.0..=10.0)?;
+        check_range("`loss.multires_iterations`", self.multires_iterations, 0..=100)?;
         check_range("the discount of multi-resolution noise", self.multires_discount, 0.0..=1.0)?;
         check_range("the last timestep", self.timesteps[1], 1..=1000)?;
         check_range("the first timestep", self.timesteps[0], 0..=self.timesteps[1] - 1)?;
         check_range("the training guidance", self.guidance, 0.0..=100.0)
     }
 
-    /// Refuses what would have no effect on FLUX, or on Stable Diffusion with its objective.
-    pub fn check_for(&self, name: &str, is_flux: bool, is_velocity: bool) -> Result {
-        let has_knee = matches!(self.kind, LossKind::Huber | LossKind::SmoothL1);
+    /// Refuses what would have no effect on the model called `name`.
+    pub(crate) fn check_for(
+        &self,
+        name: &str,
+        is_flow: bool,
+        is_velocity: bool,
+        is_classifier_free: bool,
+    ) -> Result {
+        let has_huber_c = matches!(self.kind, LossKind::Huber | LossKind::SmoothL1);
         let misplaced = [
-            ("min_snr", self.min_snr.is_some() && is_flux),
-            ("debiased", self.debiased && is_flux),
-            ("v_like_noise", self.v_like_noise && !is_velocity),
-            ("noise_offset", self.noise_offset > 0.0 && is_flux),
-            ("multires_levels", self.multires_levels > 0 && is_flux),
-            ("annealed_noise", self.annealed_noise.is_some() && is_flux),
-            ("timesteps", self.timesteps != [0, 1000] && is_flux),
-            ("knee_schedule", has_knee && self.knee_schedule == KneeSchedule::Snr && is_flux),
-            ("weighting", self.weighting.is_some() && !is_flux),
-            ("guidance", self.guidance != 1.0 && !is_flux),
+            ("min_snr", self.min_snr.is_some() && is_flow),
+            ("debiased", self.debiased && is_flow),
+            ("scale_v_pred_loss", self.scale_v_pred_loss && !is_velocity),
+            ("noise_offset", self.noise_offset > 0.0 && is_flow),
+            ("multires_iterations", self.multires_iterations > 0 && is_flow),
+            ("annealed_noise", self.annealed_noise.is_some() && is_flow),
+            ("timesteps", self.timesteps != [0, 1000] && is_flow),
+            ("huber_schedule", has_huber_c && self.huber_schedule == HuberSchedule::Snr && is_flow),
+            ("weighting", self.weighting.is_some() && !is_flow),
+            ("guidance", self.guidance != 1.0 && is_classifier_free),
         ];
         match misplaced.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
-            Some(("knee_schedule", _)) => Err(Error::input(
-                format!("{name} has no SNR for Huber's knee to follow"),
-                "add --set loss.knee_schedule=exponential",
+            Some(("huber_schedule", _)) => Err(Error::input(
+                format!("{name} has no SNR for `huber_c` to follow"),
+                "add --set loss.huber_schedule=exponential",
             )),
             Some((key, _)) => Err(Error::input(
                 format!("`loss.{key}` is not for this {name} model"),

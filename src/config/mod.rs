@@ -1,39 +1,37 @@
 //! The settings of every command, typed. `docs/training.md` gives the reasons for the defaults.
 
 mod adapter;
-pub(crate) mod any_path;
+pub mod aliases;
 mod document;
-mod file;
+pub mod file;
 mod flow;
-pub(crate) mod foreign;
-mod hardware;
+pub mod foreign;
 mod kinds;
 mod loss;
+mod marks;
 mod model;
+pub mod native;
 mod optimizer;
-pub(crate) mod own;
 mod pictures;
 mod reports;
 mod sample;
-pub(crate) mod size;
-pub(crate) mod spelling;
+pub mod spelling;
 #[cfg(test)]
 mod tests;
 mod train;
+pub mod walk;
 
-pub use adapter::{AdapterOptions, Naming};
-pub use file::Sources;
-pub use flow::{FlowOptions, Timesteps};
-pub use hardware::{Backend, DeviceName, Hardware, Precision};
-pub use kinds::Prior;
-pub use loss::{KneeSchedule, LossKind, LossOptions, Weighting};
-pub use model::{ModelOptions, Prediction, Quantize};
-pub use optimizer::{OptimizerKind, OptimizerOptions, ScheduleOptions, Shape};
-pub use pictures::{Pictures, Subfolders};
-pub use reports::{HeldOut, Prompt, Samples, Saving, Stored};
-pub use sample::{SampleConfig, Sampler};
-pub use train::{Fallback, TrainConfig};
-
+pub use self::adapter::{AdapterOptions, Naming};
+pub use self::file::Sources;
+pub use self::flow::{FlowOptions, Timesteps};
+pub use self::kinds::Prior;
+pub use self::loss::{HuberSchedule, LossKind, LossOptions, Weighting};
+pub use self::model::{ModelOptions, Prediction, Quantize};
+pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleOptions};
+pub use self::pictures::{Pictures, Subfolders};
+pub use self::reports::{HeldOut, SamplePrompt, Samples, SavePrecision, Saving};
+pub use self::sample::{SampleConfig, Sampler};
+pub use self::train::{Fallback, TrainConfig};
 use crate::error::{Error, Result};
 
 /// The longest side of a picture that is trained on or drawn.

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use lorakiln_shaders::packed::Format;
+use lorakiln_shaders::quant::Format;
 use serde::{Deserialize, Serialize};
 
-use super::any_path;
+use super::{marks, walk};
 
 /// What a model's own files do not say, or what is to replace it. The default leaves all to them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -13,32 +13,32 @@ use super::any_path;
 #[non_exhaustive]
 pub struct ModelOptions {
     /// A VAE in place of the model's own: a file, a folder or a Hugging Face id.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub vae: Option<PathBuf>,
-    /// FLUX's CLIP text encoder.
-    #[serde(with = "any_path::optional")]
+    /// A CLIP text encoder, for a model that takes one beside it.
+    #[serde(with = "marks::optional_path")]
     pub clip_l: Option<PathBuf>,
-    /// FLUX's T5 text encoder.
-    #[serde(with = "any_path::optional")]
+    /// A T5 text encoder, for a model that takes one beside it.
+    #[serde(with = "marks::optional_path")]
     pub t5: Option<PathBuf>,
     /// T5's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub t5_tokenizer: Option<PathBuf>,
-    /// What a Stable Diffusion model predicts.
+    /// What the denoiser predicts, unless it is a flow.
     pub prediction: Option<Prediction>,
     /// Whether its last timestep is pure noise.
     pub zero_snr: Option<bool>,
-    /// Which of CLIP's layers SD1 and SD2 take, counted from the end and from 1.
+    /// Which of CLIP's layers is read, counted from the end and from 1, where that is a choice.
     pub clip_skip: Option<usize>,
-    /// The tokens of a text that count: 75, 150 or 225, or for FLUX up to 512.
+    /// The tokens of a text that count: 75, 150 or 225 for CLIP, or up to 512 for T5.
     pub max_tokens: Option<usize>,
-    /// Whether T5 and FLUX are kept from attending to padding.
+    /// Whether T5 and the denoiser are kept from attending to padding.
     pub t5_mask: bool,
     /// Packs the denoiser's transformers while loading. It changes the result a little.
     pub quantize: Option<Quantize>,
 }
 
-/// What a Stable Diffusion model predicts.
+/// What a denoiser that is not a flow predicts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -67,10 +67,25 @@ impl Quantize {
 }
 
 impl ModelOptions {
+    /// The networks that are given beside the model, each with its flag.
+    pub(crate) fn networks(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let given = [("--vae", &self.vae), ("--clip-l", &self.clip_l), ("--t5", &self.t5)];
+        given.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
+    }
+
+    /// The flags that are set, of those that only some families take.
+    pub(crate) fn particular_flags(&self) -> impl Iterator<Item = &'static str> {
+        let flags = [
+            ("--prediction", self.prediction.is_some()),
+            ("--zero-snr", self.zero_snr == Some(true)),
+            ("--t5-mask", self.t5_mask),
+            ("--t5-tokenizer", self.t5_tokenizer.is_some()),
+        ];
+        flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag))
+    }
+
     /// The files that these name.
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
-        [&self.vae, &self.clip_l, &self.t5, &self.t5_tokenizer]
-            .into_iter()
-            .filter_map(Option::as_deref)
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        walk::paths(self)
     }
 }

@@ -1,19 +1,25 @@
 //! The settings of one folder of pictures.
 
+use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST_SIDE, any_path, check_range};
+use super::{LONGEST_SIDE, check_range};
 use crate::error::Result;
 
+/// A folder of pictures, and how they are cut and captioned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Pictures {
-    #[serde(with = "any_path")]
+    /// The folder. For [`TrainConfig::pictures`](super::TrainConfig::pictures) it stays empty, as
+    /// `data` names it.
+    #[serde(with = "marks::path")]
     pub folder: PathBuf,
+    /// What the names of its subfolders mean.
     pub subfolders: Subfolders,
-    /// On top of what a subfolder's name says.
+    /// How often each picture is seen in an epoch, on top of what a subfolder's name says.
     pub repeats: usize,
     /// Whether these show the subject's class, so that the model keeps it.
     pub regularization: bool,
@@ -22,20 +28,28 @@ pub struct Pictures {
     pub resolution: Option<[usize; 2]>,
     /// Without buckets, every picture is cropped to the resolution.
     pub buckets: bool,
-    pub least_side: Option<usize>,
-    pub most_side: Option<usize>,
-    pub side_step: Option<usize>,
+    /// The shortest side of a bucket.
+    #[serde(alias = "least_side")]
+    pub min_bucket_side: Option<usize>,
+    /// The longest side of a bucket.
+    #[serde(alias = "most_side")]
+    pub max_bucket_side: Option<usize>,
+    /// What the sides of buckets are multiples of.
+    #[serde(alias = "side_step")]
+    pub bucket_step: Option<usize>,
     /// Without it, a bucket is cut to suit each picture, and small pictures stay small.
     pub upscale: bool,
+    /// Whether a picture is mirrored at half of its turns.
     pub flip: bool,
+    /// Whether a picture is cropped anywhere, and not in its middle.
     pub random_crop: bool,
     /// A folder of pictures with the same names, whose red channel weights the loss.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub masks: Option<PathBuf>,
     /// Whether a picture's own transparency does.
     pub alpha_mask: bool,
     /// A folder of 16-bit depth maps with the same names, or a list of pairs. The run learns depth.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub depth: Option<PathBuf>,
     /// The value of a metre in them.
     pub depth_unit: f32,
@@ -44,29 +58,39 @@ pub struct Pictures {
 
     /// For pictures that have none, before the run's own.
     pub caption: Option<String>,
+    /// The extension of caption files. `None` takes the usual ones.
     pub caption_extension: Option<String>,
     /// A file of kohya's that lists the pictures and their captions.
-    #[serde(with = "any_path::optional")]
+    #[serde(with = "marks::optional_path")]
     pub metadata: Option<PathBuf>,
+    /// What is put before each caption.
     pub prefix: Option<String>,
+    /// What is put after each caption.
     pub suffix: Option<String>,
+    /// The chance that a caption is empty.
     pub caption_dropout: f32,
     /// Every caption is empty in each epoch whose number this divides.
     pub caption_dropout_epochs: Option<usize>,
+    /// Whether a caption's tags are shuffled at each turn.
     pub shuffle_tags: bool,
+    /// The chance that each tag is left out.
     pub tag_dropout: f32,
     /// So many tags at the start are neither shuffled nor dropped.
     pub keep_tags: usize,
     /// Nor are those before the first of these marks, or after the second.
-    pub keep_mark: Option<String>,
+    #[serde(alias = "keep_mark")]
+    pub keep_tags_separator: Option<String>,
+    /// What lies between tags.
     pub separator: String,
     /// It holds tags together, and then becomes the separator.
-    pub inner_separator: Option<String>,
+    #[serde(alias = "inner_separator")]
+    pub secondary_separator: Option<String>,
 }
 
 /// What a folder's subfolders mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Subfolders {
     /// A name such as `10_sks dog` gives repeats and a caption, unless the number may be a year.
     Auto,
@@ -87,9 +111,9 @@ impl Default for Pictures {
             regularization: false,
             resolution: None,
             buckets: true,
-            least_side: None,
-            most_side: None,
-            side_step: None,
+            min_bucket_side: None,
+            max_bucket_side: None,
+            bucket_step: None,
             upscale: true,
             flip: false,
             random_crop: false,
@@ -108,32 +132,32 @@ impl Default for Pictures {
             shuffle_tags: false,
             tag_dropout: 0.0,
             keep_tags: 0,
-            keep_mark: None,
+            keep_tags_separator: None,
             separator: ",".into(),
-            inner_separator: None,
+            secondary_separator: None,
         }
     }
 }
 
 impl Pictures {
     /// Whether a caption takes more forms than are worth caching.
-    pub fn mixes_tags(&self) -> bool {
+    pub(crate) fn mixes_tags(&self) -> bool {
         self.shuffle_tags || self.tag_dropout > 0.0
     }
 
-    pub fn drops_captions(&self) -> bool {
+    pub(crate) fn drops_captions(&self) -> bool {
         self.caption_dropout > 0.0 || self.caption_dropout_epochs.is_some()
     }
 
-    pub fn check(&self) -> Result {
+    pub(crate) fn check(&self) -> Result {
         check_range("a folder's repeats", self.repeats, 1..=100_000)?;
         for side in self.resolution.into_iter().flatten() {
             check_range("a side of a folder's resolution", side, 16..=LONGEST_SIDE)?;
         }
-        let most = self.most_side.unwrap_or(1 << 16);
+        let most = self.max_bucket_side.unwrap_or(1 << 16);
         check_range("the buckets' longest side", most, 16..=1 << 16)?;
-        check_range("the buckets' least side", self.least_side.unwrap_or(1), 1..=most)?;
-        check_range("the buckets' step", self.side_step.unwrap_or(1), 1..=512)?;
+        check_range("the buckets' least side", self.min_bucket_side.unwrap_or(1), 1..=most)?;
+        check_range("the buckets' step", self.bucket_step.unwrap_or(1), 1..=512)?;
         check_range("the value of a metre of depth", self.depth_unit, 1e-3..=1e6)?;
         check_range("the greatest valid depth", self.depth_range[1], 1e-6..=1e9)?;
         check_range("the least valid depth", self.depth_range[0], 0.0..=self.depth_range[1])?;

@@ -1,30 +1,38 @@
 //! The settings of what a run writes and measures as it goes.
 
+use super::marks;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST_SIDE, Sampler, any_path, check_range};
+use super::sample::Sampler;
+use super::{LONGEST_SIDE, check_range};
 use crate::error::Result;
 
+/// What is saved, and how.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Saving {
     /// `None` is f16 for a LoRA, and for a whole model what its files have.
-    pub precision: Option<Stored>,
+    pub precision: Option<SavePrecision>,
+    /// Also do it after every so many epochs.
     pub every_epochs: Option<usize>,
-    /// How many of the latest saves by steps stay, and of those by epochs. `None` is all.
+    /// How many of the latest saves by steps stay. `None` is all.
     pub keep: Option<usize>,
+    /// The same for the saves by epochs.
     pub keep_epochs: Option<usize>,
     /// Whether the LoRA's folder is made if it is missing.
     pub create_folder: bool,
     /// Whether the LoRA says nothing of its pictures, captions and recipe.
-    pub bare: bool,
-    /// A folder for TensorBoard's logs, and the start of the run's name in it.
-    #[serde(with = "any_path::optional")]
+    #[serde(alias = "bare")]
+    pub minimal_metadata: bool,
+    /// A folder for TensorBoard's logs.
+    #[serde(with = "marks::optional_path")]
     pub log: Option<PathBuf>,
+    /// The start of the run's name in that folder.
     pub log_prefix: Option<String>,
     /// More for the LoRA to say of itself.
     pub metadata: BTreeMap<String, String>,
@@ -33,62 +41,86 @@ pub struct Saving {
 /// The type of the saved weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stored {
+#[non_exhaustive]
+pub enum SavePrecision {
+    /// Half precision.
     #[default]
     F16,
+    /// Brain floating point.
     Bf16,
+    /// Single precision.
     F32,
 }
 
+/// The sample pictures of a run, beyond its plain prompts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Samples {
+    /// Also do it after every so many epochs.
     pub every_epochs: Option<usize>,
+    /// Whether none are drawn before the first step.
     pub skip_first: bool,
     /// They follow the run's plain prompts.
-    pub prompts: Vec<Prompt>,
+    pub prompts: Vec<SamplePrompt>,
 }
 
 /// One sample picture. What is `None` is as suits the model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Prompt {
+#[non_exhaustive]
+pub struct SamplePrompt {
+    /// What to draw. `[trigger]` stands for the run's trigger word.
     pub prompt: String,
+    /// What to steer away from.
     pub negative: Option<String>,
+    /// In pixels.
     pub width: Option<usize>,
+    /// In pixels.
     pub height: Option<usize>,
+    /// Decides the starting noise. `None` counts up from the seed of the run.
     pub seed: Option<u64>,
+    /// Denoising steps.
     pub steps: Option<usize>,
+    /// How hard the picture is pushed towards the prompt.
     pub guidance: Option<f32>,
+    /// The way from noise to the picture.
     pub sampler: Option<Sampler>,
+    /// What the LoRA's change is multiplied by.
     pub strength: Option<f32>,
 }
 
 /// Pictures that are not trained on, and whose loss is measured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct HeldOut {
-    pub share: f32,
+    /// Their share of all the pictures.
+    #[serde(alias = "share")]
+    pub fraction: f32,
     /// Decides which they are. `None` is the run's.
     pub seed: Option<u64>,
-    /// With neither, it is measured ten times in the run.
+    /// The steps between measurements. With neither this nor `every_epochs`, there are ten.
+    #[serde(serialize_with = "marks::not_learned")]
     pub every: Option<usize>,
+    /// Also do it after every so many epochs.
+    #[serde(serialize_with = "marks::not_learned")]
     pub every_epochs: Option<usize>,
 }
 
 impl Saving {
-    pub fn lora_precision(&self) -> Stored {
+    pub(crate) fn lora_precision(&self) -> SavePrecision {
         self.precision.unwrap_or_default()
     }
 }
 
-impl Stored {
-    pub fn dtype(self) -> DType {
+impl SavePrecision {
+    pub(crate) fn dtype(self) -> DType {
         [DType::F16, DType::BF16, DType::F32][self as usize]
     }
 }
 
-impl Prompt {
+impl SamplePrompt {
     pub(super) fn check(&self) -> Result {
         for side in self.width.into_iter().chain(self.height) {
             check_range("a side of a sample picture", side, 16..=LONGEST_SIDE)?;

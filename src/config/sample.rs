@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Hardware, ModelOptions};
+use super::model::ModelOptions;
+use crate::hardware::Hardware;
 
 /// A picture to draw. Start from [`SampleConfig::new`] and change what you need.
 #[derive(Clone, Debug)]
@@ -28,7 +29,7 @@ pub struct SampleConfig {
     pub size: Option<(usize, usize)>,
     /// Denoising steps.
     pub steps: usize,
-    /// `None` is DDIM, or for FLUX Euler.
+    /// `None` is DDIM, or for a flow Euler.
     pub sampler: Option<Sampler>,
     /// How hard the picture is pushed towards the prompt. `None` suits the model.
     pub guidance: Option<f32>,
@@ -66,7 +67,9 @@ impl SampleConfig {
         prompt: impl Into<String>,
         out: impl Into<PathBuf>,
     ) -> Self {
-        let (model, prompt, out) = (model.into(), prompt.into(), out.into());
+        let model = model.into();
+        let prompt = prompt.into();
+        let out = out.into();
         Self {
             model,
             lora: None,

@@ -24,7 +24,8 @@ fn fixture(name: &str) -> String {
 
 /// The config in a file of this name, after kohya's flags and any `--ignore`, and the notices.
 fn read(name: &str, bytes: impl AsRef<[u8]>, flags: &str) -> Result<(TrainConfig, String)> {
-    let (folder, notices) = (tempfile::tempdir().unwrap(), RefCell::new(String::new()));
+    let folder = tempfile::tempdir().unwrap();
+    let notices = RefCell::new(String::new());
     fs::write(folder.path().join(name), bytes).unwrap();
     let (flags, ignore) = flags.split_once("--ignore ").unwrap_or((flags, ""));
     let flags = Flags::extract(&mut flags.split_whitespace().map(Into::into).collect());
@@ -119,7 +120,7 @@ fn ai_toolkits_yaml_is_honoured_with_its_own_defaults() {
         &config,
         json!({
             "batch": 2, "steps": 50, "save_every": 1, "saving.keep": 1, "learning_rate": 1.0, "trigger": "zwx",
-            "adapter.text_learning_rate": 1.0, "optimizer.epsilon": 1e-6, "optimizer.average": 0.5, "optimizer.prodigy.d0": 0.001,
+            "adapter.text_learning_rate": 1.0, "optimizer.epsilon": 1e-6, "optimizer.ema_decay": 0.5, "optimizer.prodigy.d0": 0.001,
             "schedule.shape": "constant", "folders.1.resolution": [768, 768], "folders.1.upscale": false,
             "saving.metadata": { "name": "face" }, "samples.prompts.0.seed": 7, "samples.prompts.1.seed": 8,
             "samples.prompts.1.strength": 0.5, "samples.prompts.1.width": 48, "samples.prompts.1.steps": 2,
@@ -206,7 +207,7 @@ fn prodigy_has_its_own_usual_rate_however_it_is_chosen() {
     let rate = |text: &str| read("a.toml", text, "").unwrap().0.learning_rate;
     assert_eq!(rate("[optimizer]\nkind = 'prodigy'"), 1.0);
     assert_eq!(rate("learning_rate = 0.5\n[optimizer]\nkind = 'prodigy'"), 0.5);
-    let set = own::set(TrainConfig::new("", "", ""), "optimizer.kind=prodigy").unwrap();
+    let set = native::set(TrainConfig::new("", "", ""), "optimizer.kind=prodigy").unwrap();
     assert_eq!(set.learning_rate, 1.0);
 }
 
@@ -218,11 +219,11 @@ fn our_own_toml_prints_every_config_so_that_it_reads_back_the_same() {
             accumulated: None,
             ..read(name, fixture(name), "").unwrap().0
         };
-        let (again, notices) = read("a.toml", own::print(&config), "").unwrap();
+        let (again, notices) = read("a.toml", native::print(&config), "").unwrap();
         assert_eq!((json!(again), notices), (json!(config), String::new()), "{name}");
     }
     let text = "rank = '8'\ntrigger = ''\n[pictures]\nflip = 'True'\n[[folders]]\nfolder = 'b'\nrepeats = 3";
-    let config = own::set(read("a.toml", text, "").unwrap().0, "pictures.keep_tags=2").unwrap();
+    let config = native::set(read("a.toml", text, "").unwrap().0, "pictures.keep_tags=2").unwrap();
     has(
         &config,
         json!({ "rank": 8, "trigger": null, "folders.0.flip": true, "folders.0.repeats": 3, "folders.0.keep_tags": 2 }),
@@ -234,7 +235,7 @@ fn a_config_of_format_version_1_still_opens() {
     let (config, _) = read("a.toml", fixture("version-1.toml"), "").unwrap();
     has(
         &config,
-        json!({ "rank": 1, "optimizer.kind": "prodigy", "optimizer.average": 0.5, "pictures.flip": true }),
+        json!({ "rank": 1, "optimizer.kind": "prodigy", "optimizer.ema_decay": 0.5, "pictures.flip": true }),
     );
 }
 
@@ -267,8 +268,91 @@ fn each_example_is_a_run_once_it_has_its_paths() {
     for name in ["sdxl-full", "dreambooth", "marigold", "one-picture"] {
         let path = format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"));
         let mut config = TrainConfig::open(path, |event| panic!("{event:?}")).unwrap();
-        (config.model, config.data) = ("model".into(), "pictures".into());
+        config.model = "model".into();
+        config.data = "pictures".into();
         config.pictures.depth = (name == "marigold").then(|| "maps".into());
         config.check().unwrap();
+    }
+}
+
+#[test]
+fn an_earlier_key_is_its_present_one_in_files_folders_and_assignments() {
+    let read = |text: &str| super::native::read(toml::from_str(text).unwrap());
+    let earlier =
+        "[optimizer]\nlargest_norm = 2\n[loss]\nknee = 0.5\n[[folders]]\nleast_side = 64\n";
+    let present = "[optimizer]\nmax_grad_norm = 2\n[loss]\nhuber_c = 0.5\n[[folders]]\nmin_bucket_side = 64\n";
+    let mut config = read(earlier).unwrap();
+    assert_eq!(config.to_toml(), read(present).unwrap().to_toml());
+    assert_eq!(
+        (config.optimizer.max_grad_norm, config.folders[0].min_bucket_side),
+        (2.0, Some(64))
+    );
+    assert!(super::native::recognizes(&toml::from_str("[loss]\nknee = 0.5").unwrap()));
+
+    config.set("pictures.most_side=128").unwrap();
+    config.set("optimizer={ average = 0.9 }").unwrap();
+    assert_eq!(
+        (config.folders[0].max_bucket_side, config.optimizer.ema_decay),
+        (Some(128), Some(0.9))
+    );
+
+    let twice = read("[loss]\nknee = 0.5\nhuber_c = 0.5").unwrap_err();
+    assert_eq!(
+        twice.to_string(),
+        "`loss.knee` and `loss.huber_c` are one setting, and both are given"
+    );
+}
+
+#[test]
+fn a_config_that_was_printed_with_earlier_keys_is_told_from_an_edited_one() {
+    let config = super::TrainConfig::new("model", "pictures", "out");
+    let earlier =
+        config.to_toml().replace("max_grad_norm", "largest_norm").replace("huber_c", "knee");
+    let earlier = earlier.parse::<toml::Table>().unwrap().to_string();
+    assert!(super::native::is_printed(&config.to_toml(), &config));
+    assert!(super::native::is_printed(&earlier, &config));
+    assert!(!super::native::is_printed(&format!("# mine\n{earlier}"), &config));
+    assert!(!super::native::is_printed(&earlier.replace("rank = 16\n", ""), &config));
+}
+
+/// The server holds a run to its folders by these marks.
+#[test]
+fn every_setting_that_names_a_file_says_so() {
+    let mut config = super::TrainConfig::new("model", "data", "out");
+    config.folders.push(super::Pictures { folder: "folders".into(), ..Default::default() });
+    let keys = [
+        "model_options.vae",
+        "model_options.clip_l",
+        "model_options.t5",
+        "model_options.t5_tokenizer",
+        "adapter.from",
+        "prior.folder",
+        "pictures.masks",
+        "pictures.depth",
+        "pictures.metadata",
+        "saving.log",
+    ];
+    keys.iter().for_each(|key| config.set(&format!("{key}={key}")).unwrap());
+    let paths = super::walk::paths(&config);
+    let named = keys.into_iter().chain(["model", "data", "out", "folders"]);
+    assert!(named.map(std::path::PathBuf::from).all(|path| paths.contains(&path)), "{paths:?}");
+    assert_eq!(paths.iter().filter(|path| path.ends_with("pictures.masks")).count(), 2);
+
+    // No field of a path's type is without a mark.
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/config");
+    for file in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let text = std::fs::read_to_string(&file).unwrap_or_default();
+        let lines: Vec<_> = text.lines().collect();
+        for pair in lines.windows(2).filter(|_| !file.ends_with("sample.rs")) {
+            let is_path_field = pair[1].starts_with("    pub ")
+                && pair[1].ends_with(',')
+                && pair[1].contains("PathBuf");
+            assert!(
+                !is_path_field || pair[0].contains("path\")]"),
+                "{}: {}",
+                file.display(),
+                pair[1]
+            );
+        }
     }
 }

@@ -1,38 +1,46 @@
 //! The settings of a training run.
 
+use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AdapterOptions, FlowOptions, Hardware, HeldOut, LossOptions, ModelOptions, OptimizerKind,
-    OptimizerOptions, Pictures, Prior, Prompt, Samples, Saving, ScheduleOptions, any_path,
-    check_positive, check_range,
-};
+use super::adapter::AdapterOptions;
+use super::flow::FlowOptions;
+use super::kinds::Prior;
+use super::loss::LossOptions;
+use super::model::ModelOptions;
+use super::optimizer::{OptimizerKind, OptimizerOptions, ScheduleOptions};
+use super::pictures::Pictures;
+use super::reports::{HeldOut, SamplePrompt, Samples, Saving};
+use super::{check_positive, check_range};
 use crate::error::{Error, Result};
+use crate::hardware::Hardware;
 
 const LORA_RATE: f32 = 2e-4;
 
 /// A training run. Start from [`TrainConfig::new`], or from a file with [`TrainConfig::open`], and
-/// change what you need. A file has more settings than there are fields here.
+/// change what you need. Each key of a config file is the field of that name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TrainConfig {
     /// A single-file checkpoint, a diffusers folder or a Hugging Face id.
-    #[serde(with = "any_path")]
+    #[serde(with = "marks::path")]
     pub model: PathBuf,
     /// What goes with the model.
     #[serde(default)]
     pub model_options: ModelOptions,
     /// The folder of pictures and captions.
-    #[serde(with = "any_path")]
+    #[serde(with = "marks::path")]
     pub data: PathBuf,
     /// The LoRA to write. The run's state, saves and sample pictures go beside it.
-    #[serde(with = "any_path")]
+    #[serde(with = "marks::output_path")]
     pub out: PathBuf,
     /// Optimizer steps. With neither this nor `epochs`, the number of pictures decides.
+    #[serde(serialize_with = "marks::not_learned")]
     pub steps: Option<usize>,
     /// Passes over the pictures.
+    #[serde(serialize_with = "marks::not_learned")]
     pub epochs: Option<usize>,
     /// Pictures in each optimizer step.
     pub batch: usize,
@@ -45,7 +53,7 @@ pub struct TrainConfig {
     /// The rest of the LoRA's shape.
     #[serde(default)]
     pub adapter: AdapterOptions,
-    /// How FLUX's timesteps are drawn.
+    /// How a flow's timesteps are drawn.
     #[serde(default)]
     pub flow: FlowOptions,
     /// The peak learning rate.
@@ -57,40 +65,58 @@ pub struct TrainConfig {
     /// A word put at the start of each caption that lacks it.
     pub trigger: Option<String>,
     /// Also save the LoRA after every so many steps.
+    #[serde(serialize_with = "marks::not_learned")]
     pub save_every: Option<usize>,
     /// Prompts to draw before the first step and after the last.
+    #[serde(serialize_with = "marks::not_learned")]
     pub sample_prompts: Vec<String>,
     /// Also draw them after every so many steps.
+    #[serde(serialize_with = "marks::not_learned")]
     pub sample_every: Option<usize>,
     /// What to do when no plan fits the GPU.
+    #[serde(serialize_with = "marks::not_learned")]
     pub fallback: Fallback,
     /// Where to run.
+    #[serde(serialize_with = "marks::not_learned")]
     pub hardware: Hardware,
-    /// Whether the model's own weights are trained, and `out` is a checkpoint in its layout.
+    /// Whether the model's own weights are trained, and `out` is a checkpoint in its layout. It
+    /// wants another rate: see [`Self::default_learning_rate`].
     #[serde(default)]
-    pub(crate) full: bool,
+    pub full: bool,
+    /// DreamBooth's class pictures.
     #[serde(default)]
-    pub(crate) prior: Prior,
-    /// For the folder `data`.
+    pub prior: Prior,
+    /// How the folder `data` is read.
     #[serde(default)]
-    pub(crate) pictures: Pictures,
+    pub pictures: Pictures,
+    /// More folders, each with its own settings.
     #[serde(default)]
-    pub(crate) folders: Vec<Pictures>,
+    pub folders: Vec<Pictures>,
+    /// The optimizer.
     #[serde(default)]
-    pub(crate) optimizer: OptimizerOptions,
+    pub optimizer: OptimizerOptions,
+    /// How the learning rate changes.
     #[serde(default)]
-    pub(crate) schedule: ScheduleOptions,
+    pub schedule: ScheduleOptions,
+    /// The noise and the loss.
     #[serde(default)]
-    pub(crate) loss: LossOptions,
+    pub loss: LossOptions,
+    /// What is saved, and how.
+    #[serde(default, serialize_with = "marks::not_learned")]
+    pub saving: Saving,
+    /// More about the sample pictures.
+    #[serde(default, serialize_with = "marks::not_learned")]
+    pub samples: Samples,
+    /// Pictures that are measured, and not trained on.
     #[serde(default)]
-    pub(crate) saving: Saving,
-    #[serde(default)]
-    pub(crate) samples: Samples,
-    #[serde(default)]
-    pub(crate) held_out: HeldOut,
-    /// How many of another trainer's batches make ours.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) accumulated: Option<usize>,
+    pub held_out: HeldOut,
+    /// How many of another trainer's batches make one of ours. It is only told to the user.
+    #[serde(
+        default,
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "marks::not_learned"
+    )]
+    pub accumulated: Option<usize>,
 }
 
 /// What a run does when no plan fits the GPU.
@@ -152,11 +178,14 @@ impl TrainConfig {
 
     /// One batch for `times` batches of `each` pictures.
     pub(crate) fn set_batch(&mut self, each: usize, times: usize) {
-        (self.batch, self.accumulated) = (each.saturating_mul(times), (times > 1).then_some(times));
+        self.batch = each.saturating_mul(times);
+        self.accumulated = (times > 1).then_some(times);
     }
 
-    /// Prodigy's rate is a factor on the step that it finds, and no other's rate suits it.
-    pub(crate) fn usual_rate(&self) -> f32 {
+    /// The learning rate that suits this optimizer and this kind of run. After changing `full` or
+    /// `optimizer.kind`, give it to `learning_rate`, unless you have a rate in mind. Prodigy's rate
+    /// is a factor on the step that it finds, so no other optimizer's suits it.
+    pub fn default_learning_rate(&self) -> f32 {
         match self.optimizer.kind {
             OptimizerKind::Prodigy => 1.0,
             _ if self.full => 1e-5,
@@ -205,10 +234,11 @@ impl TrainConfig {
             check_range(flag, count.unwrap_or(1), 1..=1_000_000_000)
         })?;
         check_range("--batch", self.batch, 1..=4096)?;
+        check_range("`accumulated`", self.accumulated.unwrap_or(1), 1..=self.batch)?;
         check_range("--rank", self.rank, 1..=1024)?;
         check_positive("--alpha", self.alpha())?;
         check_positive("--lr", self.learning_rate)?;
-        check_range("--held-out", held_out.share, 0.0..=0.99)?;
+        check_range("--held-out", held_out.fraction, 0.0..=0.99)?;
         if self.pictures.folder != PathBuf::new() {
             return Err(Error::input(
                 "`pictures.folder` is not used",
@@ -216,7 +246,7 @@ impl TrainConfig {
             ));
         }
         self.folders.iter().chain([&self.pictures]).try_for_each(Pictures::check)?;
-        samples.prompts.iter().try_for_each(Prompt::check)?;
+        samples.prompts.iter().try_for_each(SamplePrompt::check)?;
         self.optimizer.check()?;
         self.schedule.check()?;
         self.loss.check()?;
@@ -242,7 +272,7 @@ impl TrainConfig {
                 "add --save-every",
             ),
             (
-                held_out.every.or(held_out.every_epochs).is_some() && held_out.share == 0.0,
+                held_out.every.or(held_out.every_epochs).is_some() && held_out.fraction == 0.0,
                 "no pictures are held out to be measured",
                 "add --held-out",
             ),

@@ -1,8 +1,8 @@
 //! Aspect-ratio buckets, as kohya's trainer makes them.
 
-use super::Size;
 use crate::config::{LONGEST_SIDE, Pictures, check_side};
 use crate::error::{Error, Result};
+use crate::models::Size;
 
 pub enum Buckets {
     /// Sizes of about one area, the nearest of which a picture is scaled to cover.
@@ -13,26 +13,28 @@ pub enum Buckets {
 
 impl Buckets {
     /// Unless the folder says otherwise, sides lie between 256, or half the resolution if that is
-    /// less, and twice the resolution. `granule` divides every side.
-    pub fn new(options: &Pictures, resolution: usize, granule: usize) -> Result<Self> {
+    /// less, and twice the resolution. `side_multiple` divides every side.
+    pub fn new(options: &Pictures, resolution: usize, side_multiple: usize) -> Result<Self> {
         let [width, height] = options.resolution.unwrap_or([resolution; 2]);
         if !options.buckets {
             [width, height]
                 .iter()
-                .try_for_each(|side| check_side("the resolution", *side, granule))?;
+                .try_for_each(|side| check_side("the resolution", *side, side_multiple))?;
             return Ok(Self::Listed(vec![[height, width]]));
         }
-        let (area, side) = (width * height, (width * height).isqrt().max(2 * granule));
+        let area = width * height;
+        let side = (width * height).isqrt().max(2 * side_multiple);
         // kohya's step of 64, unless that is too coarse for the resolution or does not divide it.
-        let mut steps = [64, 32, 16].into_iter().filter(|step| *step >= granule);
-        let usual =
-            steps.find(|step| side.is_multiple_of(*step) && side >= 8 * step).unwrap_or(granule);
-        let step = options.side_step.unwrap_or(usual).next_multiple_of(granule);
+        let mut steps = [64, 32, 16].into_iter().filter(|step| *step >= side_multiple);
+        let usual = steps
+            .find(|step| side.is_multiple_of(*step) && side >= 8 * step)
+            .unwrap_or(side_multiple);
+        let step = options.bucket_step.unwrap_or(usual).next_multiple_of(side_multiple);
         if !options.upscale {
-            return Ok(Self::Own { area, step, least: (2 * granule).next_multiple_of(step) });
+            return Ok(Self::Own { area, step, least: (2 * side_multiple).next_multiple_of(step) });
         }
-        let least = (options.least_side.unwrap_or((side / 2).min(256)) / step).max(1) * step;
-        let most = options.most_side.unwrap_or(2 * side).next_multiple_of(step);
+        let least = (options.min_bucket_side.unwrap_or((side / 2).min(256)) / step).max(1) * step;
+        let most = options.max_bucket_side.unwrap_or(2 * side).next_multiple_of(step);
         if !(least..=most).contains(&side) {
             let message = format!(
                 "a resolution of {side} is not among the buckets' sides, {least} to {most}"
@@ -85,10 +87,11 @@ pub fn covering(size: Size, bucket: Size) -> Size {
 
 /// Within `area`, with whichever side on a step keeps the ratio better.
 fn shrunk(size: Size, area: usize, step: usize) -> Size {
-    let (ratio, step) = (ratio(size), step as f64);
+    let ratio = ratio(size);
+    let step = step as f64;
     let stepped = |side: f64| (side.round() / step).floor() * step;
-    let (width, height) =
-        (stepped((area as f64 * ratio).sqrt()), stepped((area as f64 / ratio).sqrt()));
+    let width = stepped((area as f64 * ratio).sqrt());
+    let height = stepped((area as f64 / ratio).sqrt());
     let by_width = (width / stepped(width / ratio) - ratio).abs()
         < (stepped(height * ratio) / height - ratio).abs();
     let by_width = by_width || height == 0.0;
@@ -131,7 +134,8 @@ mod tests {
         ] {
             let size = |at: usize| [row[at + 1], row[at]];
             for (upscale, at) in [(true, 4), (false, 8)] {
-                let options = Pictures { most_side: Some(row[3]), upscale, ..Pictures::default() };
+                let options =
+                    Pictures { max_bucket_side: Some(row[3]), upscale, ..Pictures::default() };
                 let fitted = Buckets::new(&options, row[2], 8).unwrap().fit(size(0));
                 assert_eq!(fitted, (size(at), size(at + 2)), "{row:?}");
             }

@@ -1,14 +1,14 @@
 //! Encodings on disk, each named by a hash of all that it was computed from.
 
+use crate::containers::widen;
+use crate::error::{Error, Result};
+use crate::files;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
-
-use crate::error::{Error, Result};
-use crate::files;
 
 /// Raise this when an encoding, or the way that a picture is fitted, changes.
 const VERSION: &str = "encodings-1";
@@ -54,7 +54,7 @@ impl Cache {
     pub fn get(&self, key: Key) -> Option<Vec<f32>> {
         let bytes = fs::read(self.path(key)).ok()?;
         let (values, hash) = bytes.split_last_chunk::<32>()?;
-        (blake3::hash(values) == *hash).then(|| crate::weights::widen(DType::F32, values))
+        (blake3::hash(values) == *hash).then(|| widen(DType::F32, values))
     }
 
     pub fn put(&self, key: Key, values: &[f32]) -> Result {
@@ -82,7 +82,8 @@ impl Passing {
     }
 
     pub fn get(&self, key: Key) -> Option<Vec<f32>> {
-        let (&(start, count), mut file) = (self.places.get(&key)?, &self.file);
+        let &(start, count) = self.places.get(&key)?;
+        let mut file = &self.file;
         let mut values = vec![0.0; count];
         file.seek(SeekFrom::Start(start))
             .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut values)))

@@ -59,7 +59,7 @@ pub fn dressed(
             .collect()
     };
     if options.mixes_tags() {
-        let marked = options.keep_mark.as_ref().and_then(|mark| {
+        let marked = options.keep_tags_separator.as_ref().and_then(|mark| {
             let (first, rest) = text.split_once(mark)?;
             let (free, last) = rest.split_once(mark).unwrap_or((rest, ""));
             Some([first, free, last].map(tags))
@@ -80,7 +80,7 @@ pub fn dressed(
         text = [first, free, last].concat().join(", ");
     }
     options
-        .inner_separator
+        .secondary_separator
         .as_ref()
         .map_or(text.clone(), |inner| text.replace(inner, &options.separator))
 }
@@ -121,13 +121,14 @@ mod tests {
     #[test]
     fn tags_take_every_form_that_the_options_allow_and_no_other() {
         let shuffled = Pictures { shuffle_tags: true, ..Pictures::default() };
-        let (mark, inner) = (Some("|||".into()), Some(";".into()));
+        let mark = Some("|||".into());
+        let inner = Some(";".into());
         for (caption, options, expected) in [
             ("a,b , c", Pictures { keep_tags: 1, ..shuffled.clone() }, &["a, b, c", "a, c, b"][..]),
             ("sks, b, c", shuffled.clone(), &["sks, b, c", "sks, c, b"]),
             (
                 "a ||| b;c, d ||| e",
-                Pictures { keep_mark: mark, inner_separator: inner, ..shuffled },
+                Pictures { keep_tags_separator: mark, secondary_separator: inner, ..shuffled },
                 &["a, b,c, d, e", "a, d, b,c, e"],
             ),
             (

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
+use super::item::Item;
 use super::listing::no_pictures;
-use super::{Item, Reader, Size};
+use super::reader::Reader;
 use crate::config::Pictures;
 use crate::error::{Error, Result};
+use crate::models::Size;
 use crate::random;
 
 /// Each epoch's order is held in memory.
@@ -26,7 +28,8 @@ pub struct Dataset {
 impl Dataset {
     /// Holds pictures out, and gives regularization pictures as many turns as the others have.
     pub fn new(mut items: Vec<Item>, reader: &Reader) -> Result<Self> {
-        let (config, folders) = (reader.config, reader.config.all_pictures());
+        let config = reader.config;
+        let folders = reader.config.all_pictures();
         if items.iter().all(|item| folders[item.folder].regularization) {
             return Err(match folders.iter().find(|own| !own.regularization) {
                 Some(own) => no_pictures(&own.folder),
@@ -37,7 +40,7 @@ impl Dataset {
             });
         }
         let seed = config.held_out.seed.unwrap_or(config.seed);
-        let held_out = hold_out(&mut items, &folders, config.held_out.share, seed)?;
+        let held_out = hold_out(&mut items, &folders, config.held_out.fraction, seed)?;
         balance(&mut items, &folders);
         for item in items.extract_if(.., |item| item.repeats == 0) {
             (reader.skip)(

@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use image::{DynamicImage, ImageFormat, ImageReader};
 use serde::{Deserialize, Serialize};
 
-use super::picture::{self, Flaw};
-use super::{Item, Size, View};
-use crate::config::{Pictures, any_path};
+use super::item::{Augmentation, Item};
+use super::picture;
+use super::picture::Flaw;
+use crate::config::Pictures;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::files::any_path;
+use crate::models::Size;
 
 /// Room for a million pairs.
 const MOST_LIST: u64 = 256 << 20;
@@ -81,7 +84,7 @@ impl DepthMap {
 
     /// The part that goes with a view of the item. Each pixel takes its nearest, as a blend of
     /// depths would be no surface's.
-    pub fn seen(&self, item: &Item, view: View) -> Self {
+    pub fn seen(&self, item: &Item, view: Augmentation) -> Self {
         let [height, width] = item.bucket;
         let nearest = |axis: usize, place: usize| {
             let at =
@@ -165,7 +168,7 @@ mod tests {
     #[test]
     fn a_map_is_scaled_cut_and_mirrored_with_its_picture() {
         let item = Item { scaled: [2, 13], bucket: [1, 3], ..Item::default() };
-        let seen = |flipped| ramp().seen(&item, View { crop: [1, 2], flipped }).metres;
+        let seen = |flipped| ramp().seen(&item, Augmentation { crop: [1, 2], flipped }).metres;
         assert_eq!([false, true].map(seen), [[83.0, 85.0, 87.0], [87.0, 85.0, 83.0]]);
     }
 }

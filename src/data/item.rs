@@ -6,9 +6,10 @@ use image::{GrayImage, Luma, RgbImage, imageops};
 use serde::{Deserialize, Serialize};
 
 use super::depth::{DepthFile, DepthMap};
-use super::{Size, picture};
-use crate::config::any_path;
+use super::picture;
 use crate::error::{Error, Result};
+use crate::files::any_path;
+use crate::models::Size;
 
 /// A run may have hundreds of thousands, so it is kept small.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,7 +42,7 @@ pub enum Mask {
 
 /// One way of seeing a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct View {
+pub struct Augmentation {
     /// The pixels cut from the top and from the left of the scaled picture.
     pub crop: Size,
     pub flipped: bool,
@@ -53,17 +54,17 @@ impl Item {
         [0, 1].map(|axis| self.scaled[axis].saturating_sub(self.bucket[axis]))
     }
 
-    pub fn middle(&self) -> View {
-        View { crop: self.excess().map(|excess| excess / 2), flipped: false }
+    pub fn middle(&self) -> Augmentation {
+        Augmentation { crop: self.excess().map(|excess| excess / 2), flipped: false }
     }
 
     /// The view's cut from the top and from the left, after any flip.
-    pub fn cut(&self, View { crop: [top, left], flipped }: View) -> Size {
+    pub fn cut(&self, Augmentation { crop: [top, left], flipped }: Augmentation) -> Size {
         [top, if flipped { self.excess()[1] - left } else { left }]
     }
 
     /// The picture as the trainer sees it, and its mask, both of its bucket's size.
-    pub fn see(&self, view: View) -> Result<(RgbImage, Option<GrayImage>)> {
+    pub fn see(&self, view: Augmentation) -> Result<(RgbImage, Option<GrayImage>)> {
         let (colours, alpha) = read_again(&self.path, &self.digest)?;
         let mut seen = picture::fit(&colours, self.scaled, self.bucket, view.crop);
         drop(colours);
@@ -87,7 +88,7 @@ impl Item {
     }
 
     /// Its depth map as the trainer sees it, if it has one.
-    pub fn see_depth(&self, view: View) -> Result<Option<DepthMap>> {
+    pub fn see_depth(&self, view: Augmentation) -> Result<Option<DepthMap>> {
         Ok(self.depth()?.map(|map| map.seen(self, view)))
     }
 

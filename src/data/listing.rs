@@ -7,7 +7,8 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::config::{Pictures, TrainConfig};
 use crate::error::{Error, Result};
-use crate::files::{self, extension};
+use crate::files;
+use crate::files::extension;
 
 /// Files that systems and trainers leave among pictures.
 const LITTER: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "toml"];

@@ -39,7 +39,8 @@ impl Metadata {
         let mut add = |name: &str, entry: Entry| {
             let parts = entry.text.or(entry.caption).or(entry.prompt).into_iter().chain(entry.tags);
             let parts: Vec<_> = parts.filter(|part| !part.trim().is_empty()).collect();
-            let (name, caption) = (spelling::path(name), parts.join(&format!("{separator} ")));
+            let name = spelling::path(name);
+            let caption = parts.join(&format!("{separator} "));
             // kohya's may also be relative to the working folder.
             let path = if folder.join(&name).exists() || !name.exists() {
                 folder.join(name)

@@ -8,15 +8,16 @@ mod dataset;
 pub mod depth;
 mod item;
 mod listing;
+mod loader;
 mod metadata;
+mod order;
 pub mod picture;
 mod reader;
 
-pub use cache::{Cache, Key, Passing};
-pub use dataset::Dataset;
-pub use item::{Item, Mask, View};
-pub use listing::Listing;
-pub use reader::Reader;
-
-/// A picture's height and width, in pixels.
-pub type Size = [usize; 2];
+pub use self::cache::{Cache, Key, Passing};
+pub use self::dataset::Dataset;
+pub use self::depth::DepthMap;
+pub use self::item::{Augmentation, Item, Mask};
+pub use self::listing::Listing;
+pub use self::loader::{BatchItem, Loader, SampleGenerator};
+pub use self::reader::Reader;

@@ -1,5 +1,6 @@
 //! Picture files, upright, in sRGB and over white, whatever their extension claims.
 
+use image::codecs::jpeg::JpegEncoder;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Cursor, Seek};
 use std::path::Path;
@@ -12,9 +13,10 @@ use image::{
     ImageError, ImageFormat, ImageReader, Luma, Pixel, PixelWithColorType, RgbImage,
 };
 
-use super::{Size, colour};
+use super::colour;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::models::Size;
 
 /// Above the largest cameras, and low enough that a damaged header cannot exhaust memory.
 const MOST_PIXELS: u64 = 250_000_000;
@@ -182,6 +184,12 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
         rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
     }
     !rest.windows(2).any(|pair| pair == [0xFF, 0xD9])
+}
+
+pub fn jpeg(picture: &RgbImage) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let written = JpegEncoder::new_with_quality(&mut bytes, 90).encode_image(picture);
+    written.map(|()| bytes).expect("a small picture fits a JPEG")
 }
 
 #[cfg(test)]

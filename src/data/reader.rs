@@ -10,10 +10,12 @@ use super::item::{Item, Mask};
 use super::listing::{Companions, Listing, no_pictures};
 use super::metadata::Metadata;
 use super::{caption, picture};
+use crate::cancel;
 use crate::config::{Pictures, Subfolders, TrainConfig};
 use crate::error::Result;
 use crate::event::Event;
 use crate::files::extension;
+use crate::models::Size;
 
 /// In order of precedence.
 const CAPTIONS: [&str; 2] = ["txt", "caption"];
@@ -28,16 +30,16 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Reads captions and the pictures' headers. A bucket's sides are multiples of `granule`.
+    /// Reads captions and the pictures' headers. A bucket's sides are multiples of `side_multiple`.
     pub fn scan(
         &self,
         listings: Vec<Listing>,
         resolution: usize,
-        granule: usize,
+        side_multiple: usize,
     ) -> Result<Vec<Item>> {
         let mut items = Vec::new();
         for (folder, listing) in listings.into_iter().enumerate() {
-            let buckets = Buckets::new(&listing.options, resolution, granule)?;
+            let buckets = Buckets::new(&listing.options, resolution, side_multiple)?;
             self.scan_folder(folder, listing, &buckets, &mut items)?;
         }
         Ok(items)
@@ -52,7 +54,8 @@ impl Reader<'_> {
         go_on: impl Fn() -> Result,
     ) -> Result<Vec<Item>> {
         let most = self.config.hardware.ram.map_or(MOST_PIXELS, |ram| MOST_PIXELS.min(ram / 64));
-        let (total, mut sound) = (items.len(), Vec::new());
+        let total = items.len();
+        let mut sound = Vec::new();
         while sound.len() < total {
             go_on()?;
             let rest = &mut items[sound.len()..];
@@ -80,17 +83,18 @@ impl Reader<'_> {
         buckets: &Buckets,
         items: &mut Vec<Item>,
     ) -> Result {
-        let (Listing { options, mut files, masks, mut pairs }, first) = (listing, items.len());
-        let (mut captions, mut masks) =
-            (Captions::gather(&options, &mut files)?, Companions::new(masks));
-        let sizes: Vec<_> = files.par_iter().map(|path| picture::measure(path)).collect();
-        let (mut bare, mut unmasked) = (Tally::default(), Tally::default());
+        let Listing { options, mut files, masks, mut pairs } = listing;
+        let first = items.len();
+        let mut captions = Captions::gather(&options, &mut files)?;
+        let mut masks = Companions::new(masks);
+        let sizes: Vec<_> = measure_all(&files)?;
+        let mut bare = Tally::default();
+        let mut unmasked = Tally::default();
         items.reserve_exact(files.len());
         for (path, size) in files.into_iter().zip(sizes) {
-            let (written, inner) = (
-                if options.depth.is_some() { None } else { captions.take(&path, self.report)? },
-                path.strip_prefix(&options.folder).unwrap_or(&path),
-            );
+            let written =
+                if options.depth.is_some() { None } else { captions.take(&path, self.report)? };
+            let inner = path.strip_prefix(&options.folder).unwrap_or(&path);
             let found = size.and_then(|size| Ok((size, subfolder(inner, options.subfolders)?)));
             let is_listed = options.metadata.is_none() || written.is_some();
             let found = found.and_then(|found| {
@@ -130,7 +134,8 @@ impl Reader<'_> {
             };
             let mask = mask.map(Box::new);
             unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
-            let ((bucket, scaled), repeats) = (buckets.fit(size), repeats * options.repeats);
+            let (bucket, scaled) = buckets.fit(size);
+            let repeats = repeats * options.repeats;
             items.push(Item {
                 path,
                 caption,
@@ -147,8 +152,8 @@ impl Reader<'_> {
         if all == 0 {
             return Err(no_pictures(&options.folder));
         }
-        let (unused, unmatched) =
-            (Tally::of(captions.files.left_over()), Tally::of(captions.listed.left_over()));
+        let unused = Tally::of(captions.files.left_over());
+        let unmatched = Tally::of(captions.listed.left_over());
         for (tally, what, remedy) in [
             (
                 bare,
@@ -290,4 +295,14 @@ fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture:
             .and_then(|(mask, _)| picture::check_shape(mask.dimensions(), item.size)),
     }
     .map_err(of_mask)
+}
+
+/// Each picture's size, or its flaw. A folder on a slow disk takes long, so this can be cancelled.
+fn measure_all(files: &[PathBuf]) -> Result<Vec<Result<Size, String>>> {
+    let mut sizes = Vec::with_capacity(files.len());
+    for group in files.chunks(1024) {
+        cancel::check()?;
+        sizes.par_extend(group.par_iter().map(|path| picture::measure(path)));
+    }
+    Ok(sizes)
 }

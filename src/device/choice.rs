@@ -1,14 +1,15 @@
 //! Finds the GPUs, and the order in which to try them.
 
+use super::gpu::{Gpu, Kind};
 use super::probe::probe;
-use super::{Adapter, Kind, cuda, graphics};
-use crate::config::{Backend, DeviceName};
+use super::{cuda, graphics};
 use crate::error::{Error, Result};
+use crate::hardware::{Backend, DeviceName};
 
 #[derive(Clone, Default)]
 pub struct Found {
     /// Whether they can be used or not.
-    pub adapters: Vec<Adapter>,
+    pub adapters: Vec<Gpu>,
     /// How drivers failed as they were loaded. Their backends have no adapters.
     pub failures: Vec<String>,
 }
@@ -33,14 +34,14 @@ pub fn discover(only: Option<Backend>) -> Found {
 
 /// The adapters of each physical card, the best kind first. Where a backend does not tell a card's
 /// place on the bus, cards of one model are taken to be in the same order under each.
-pub fn cards(adapters: Vec<Adapter>) -> Vec<Vec<Adapter>> {
-    let mut cards: Vec<Vec<Adapter>> = Vec::new();
+pub fn cards(adapters: Vec<Gpu>) -> Vec<Vec<Gpu>> {
+    let mut cards: Vec<Vec<Gpu>> = Vec::new();
     for adapter in adapters {
-        let is_alike = |other: &Adapter| match (&adapter.bus, &other.bus) {
+        let is_alike = |other: &Gpu| match (&adapter.bus, &other.bus) {
             (Some(own), Some(other)) => own == other,
             _ => adapter.model == other.model,
         };
-        let is_same = |card: &&mut Vec<Adapter>| {
+        let is_same = |card: &&mut Vec<Gpu>| {
             card.iter().any(is_alike)
                 && card.iter().all(|own| own.name.backend != adapter.name.backend)
         };
@@ -54,7 +55,7 @@ pub fn cards(adapters: Vec<Adapter>) -> Vec<Vec<Adapter>> {
 }
 
 /// The GPUs to try for `choice`, best first, and a notice for each that had to be passed over.
-pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Adapter>, Vec<String>)> {
+pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Gpu>, Vec<String>)> {
     select(discover(choice.map(|name| name.backend)), choice)
 }
 
@@ -62,9 +63,9 @@ pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Adapter>, Vec<Strin
 pub fn select(
     Found { adapters: mut found, failures }: Found,
     choice: Option<DeviceName>,
-) -> Result<(Vec<Adapter>, Vec<String>)> {
+) -> Result<(Vec<Gpu>, Vec<String>)> {
     const REMEDY: &str = "run `lorakiln devices` to see what there is, or leave out --device";
-    let unusable = |adapter: &Adapter| {
+    let unusable = |adapter: &Gpu| {
         Some(format!("{} cannot be used: {}", adapter.name, adapter.problem.as_ref()?))
     };
     let Some(name) = choice else {
@@ -99,13 +100,14 @@ mod tests {
     use super::*;
     use crate::error::ErrorKind;
 
-    fn all(adapters: &[Adapter]) -> Found {
+    fn all(adapters: &[Gpu]) -> Found {
         Found { adapters: adapters.into(), failures: vec![] }
     }
 
-    fn adapter(name: &str, kind: Kind, problem: Option<&str>) -> Adapter {
-        let (name, problem) = (name.parse().unwrap(), problem.map(Into::into));
-        Adapter {
+    fn adapter(name: &str, kind: Kind, problem: Option<&str>) -> Gpu {
+        let name = name.parse().unwrap();
+        let problem = problem.map(Into::into);
+        Gpu {
             name,
             model: String::new(),
             bus: None,
@@ -118,7 +120,7 @@ mod tests {
         }
     }
 
-    fn chosen(found: &[Adapter], choice: Option<&str>) -> Result<Vec<String>> {
+    fn chosen(found: &[Gpu], choice: Option<&str>) -> Result<Vec<String>> {
         let (adapters, _) = select(all(found), choice.map(|name| name.parse().unwrap()))?;
         Ok(adapters.iter().map(|adapter| adapter.name.to_string()).collect())
     }
@@ -155,14 +157,13 @@ mod tests {
             ("dx12:1", "A", ""),
             ("dx12:2", "A", ""),
         ];
-        let found = found.map(|(name, model, bus)| Adapter {
+        let found = found.map(|(name, model, bus)| Gpu {
             model: model.into(),
             bus: (!bus.is_empty()).then(|| bus.into()),
             ..adapter(name, if model == "A" { Kind::Discrete } else { Kind::Integrated }, None)
         });
-        let names = |card: Vec<Adapter>| {
-            Vec::from_iter(card.iter().map(|own| own.name.to_string())).join(" ")
-        };
+        let names =
+            |card: Vec<Gpu>| Vec::from_iter(card.iter().map(|own| own.name.to_string())).join(" ");
         assert_eq!(
             Vec::from_iter(cards(found.into()).into_iter().map(names)),
             ["cuda vulkan:1 dx12:1", "cuda:1 vulkan dx12:2", "vulkan:2 dx12"]

@@ -42,9 +42,10 @@ fn vulkan(instance: &wgpu::Instance, adapter: &wgpu::Adapter) -> Option<Memory> 
     // SAFETY: the handles are only queried, and the extension's structure is asked for only where
     // the driver has the extension and Vulkan 1.1.
     unsafe {
-        let (instance, adapter) =
-            (instance.as_hal::<Vulkan>()?.shared_instance(), adapter.as_hal::<Vulkan>()?);
-        let (raw, card) = (instance.raw_instance(), adapter.raw_physical_device());
+        let instance = instance.as_hal::<Vulkan>()?.shared_instance();
+        let adapter = adapter.as_hal::<Vulkan>()?;
+        let raw = instance.raw_instance();
+        let card = adapter.raw_physical_device();
         let properties = raw.get_physical_device_memory_properties(card);
         let is_integrated = raw.get_physical_device_properties(card).device_type
             == vk::PhysicalDeviceType::INTEGRATED_GPU;
@@ -104,10 +105,8 @@ fn metal(adapter: &wgpu::Adapter) -> Option<Memory> {
 
     // SAFETY: the adapter is only queried.
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>()? };
-    let (budget, ours) = (
-        adapter.raw_device().recommendedMaxWorkingSetSize(),
-        adapter.raw_device().currentAllocatedSize(),
-    );
+    let budget = adapter.raw_device().recommendedMaxWorkingSetSize();
+    let ours = adapter.raw_device().currentAllocatedSize();
     Some(Memory::from_budget(budget, ours as u64, budget))
 }
 

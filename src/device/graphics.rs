@@ -1,5 +1,7 @@
 //! GPUs through wgpu: Vulkan, Metal and DX12, and WGSL on any of them.
 
+use super::gpu::{Gpu, Kind};
+use crate::hardware::{Backend, DeviceName};
 use std::env;
 
 use burn::tensor::DeviceKind;
@@ -7,9 +9,6 @@ use burn::tensor::wgpu::{WgpuBackend, wgpu};
 use cubecl::future::block_on;
 use lorakiln_shaders::{DType, open_wgsl};
 use wgpu::{Backends, DeviceType};
-
-use super::adapter::{Adapter, Kind};
-use crate::config::{Backend, DeviceName};
 
 #[derive(Clone)]
 pub struct Handle {
@@ -83,7 +82,7 @@ fn problem(backend: Backend, adapter: &wgpu::Adapter) -> Option<String> {
 }
 
 /// A backend's adapters, numbered from the best kind to the worst.
-pub fn adapters(backend: Backend) -> Vec<Adapter> {
+pub fn adapters(backend: Backend) -> Vec<Gpu> {
     let backends = match native(backend) {
         Backend::Metal => Backends::METAL,
         Backend::Dx12 => Backends::DX12,
@@ -107,9 +106,9 @@ pub fn adapters(backend: Backend) -> Vec<Adapter> {
             DeviceType::Other => (Kind::Integrated, DeviceKind::DefaultDevice),
             DeviceType::Cpu => (Kind::Software, DeviceKind::Cpu),
         };
-        let (limits, has_f16) =
-            (adapter.limits(), adapter.features().contains(wgpu::Features::SHADER_F16));
-        Adapter {
+        let limits = adapter.limits();
+        let has_f16 = adapter.features().contains(wgpu::Features::SHADER_F16);
+        Gpu {
             name: DeviceName { backend, index: 0 },
             driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
             model: info.name,

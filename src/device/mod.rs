@@ -1,9 +1,9 @@
 //! Finding devices, opening them, asking what memory they have free, and checking them.
 
-mod adapter;
 mod choice;
 mod cuda;
 mod free;
+mod gpu;
 mod graphics;
 mod host;
 pub mod probe;
@@ -11,8 +11,8 @@ mod program;
 pub mod speeds;
 mod trust;
 
-pub use adapter::{Adapter, Kind};
-pub use choice::{candidates, cards, discover, select};
-pub use cuda::{given_toolkit, toolkit_environment};
-pub use host::free_ram;
-pub use trust::{Checker, Demands, Records};
+pub use self::choice::{candidates, cards, discover, select};
+pub use self::cuda::{given_toolkit, toolkit_environment};
+pub use self::gpu::{Gpu, Kind};
+pub use self::host::free_ram;
+pub use self::trust::{Checker, Demands, Records};

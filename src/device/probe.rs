@@ -3,10 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::cuda::{self, Driver};
-use super::graphics;
-use crate::config::{Backend, DeviceName};
-use crate::helper::{self, Role};
+use super::cuda::Driver;
+use super::{cuda, graphics};
+use crate::hardware::{Backend, DeviceName};
+use crate::subprocess;
+use crate::subprocess::Helper;
 
 /// Less than a supervisor gives a silent worker.
 const PATIENCE: Duration = Duration::from_secs(18);
@@ -21,17 +22,18 @@ type Finding = Result<Option<Driver>, String>;
 pub fn probe(backend: Backend, is_named: bool) -> Finding {
     static KNOWN: Mutex<Vec<(Backend, Finding)>> = Mutex::new(Vec::new());
     let backend = graphics::native(backend);
-    if !helper::is_enabled() {
+    if !subprocess::is_enabled() {
         return Ok((backend == Backend::Cuda).then(cuda::driver).flatten());
     }
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, finding)) = known.iter().find(|(own, _)| *own == backend) {
         return finding.clone();
     }
-    let (name, mut driver) = (DeviceName { backend, index: 0 }.to_string(), None);
-    let (patience, start) =
-        (if is_named { LONG_PATIENCE } else { PATIENCE }, std::time::Instant::now());
-    let finding = Role::Probe.ask(&name, patience, |own| driver = Some(own)).map(|()| driver);
+    let name = DeviceName { backend, index: 0 }.to_string();
+    let mut driver = None;
+    let patience = if is_named { LONG_PATIENCE } else { PATIENCE };
+    let start = std::time::Instant::now();
+    let finding = Helper::Probe.ask(&name, patience, |own| driver = Some(own)).map(|()| driver);
     let finding = finding.map_err(|how| format!("a driver for {name} {how}"));
     if finding.is_ok() || start.elapsed() >= patience {
         known.push((backend, finding.clone()));

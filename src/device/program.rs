@@ -16,7 +16,7 @@ pub fn identity() -> Option<String> {
 }
 
 /// Has compiled kernels kept on disk, and removes those of old builds.
-pub fn keep_kernels() {
+pub fn cache_kernels() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let (folder, Some(name)) = (files::cache_folder().join("kernels"), identity()) else {
@@ -29,6 +29,6 @@ pub fn keep_kernels() {
             // One that stays only takes a few megabytes.
             fs::remove_file(old.path()).ok();
         }
-        lorakiln_shaders::keep_kernels(&folder, &name);
+        lorakiln_shaders::cache_kernels(&folder, &name);
     });
 }

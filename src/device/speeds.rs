@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use lorakiln_shaders::{DType, Speeds};
 use serde::{Deserialize, Serialize};
 
-use super::Adapter;
+use super::gpu::Gpu;
 use crate::files;
 
 #[derive(Serialize, Deserialize)]
@@ -17,12 +17,12 @@ struct Measurement {
 }
 
 /// Those of a GPU, or else of the CPU.
-pub fn measured(adapter: Option<&Adapter>, dtype: DType) -> Option<Speeds> {
+pub fn measured(adapter: Option<&Gpu>, dtype: DType) -> Option<Speeds> {
     read(&record(adapter, dtype)).map(|known| known.speeds)
 }
 
 /// Keeps a measurement, unless there is one at a larger size.
-pub(super) fn keep(adapter: Option<&Adapter>, dtype: DType, side: usize, speeds: Speeds) {
+pub(super) fn keep(adapter: Option<&Gpu>, dtype: DType, side: usize, speeds: Speeds) {
     let record = record(adapter, dtype);
     if read(&record).is_none_or(|known| known.side <= side) {
         write_record(&record, &Measurement { side, speeds });
@@ -42,7 +42,7 @@ fn read(record: &Path) -> Option<Measurement> {
     serde_json::from_slice(&fs::read(record).ok()?).ok()
 }
 
-fn record(adapter: Option<&Adapter>, dtype: DType) -> PathBuf {
+fn record(adapter: Option<&Gpu>, dtype: DType) -> PathBuf {
     let device = match adapter {
         Some(gpu) => format!("{} {} {}", gpu.name, gpu.model, gpu.driver),
         None => format!("{} threads", rayon::current_num_threads()),

@@ -5,12 +5,12 @@ use std::fs;
 use std::path::PathBuf;
 
 use lorakiln_shaders::check::{self, Fault, Needs, Rejected, Tuning};
-use lorakiln_shaders::{Card, DType, Device, Path, Variant};
+use lorakiln_shaders::{Card, DType, Device, FastPath, Variant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::adapter::wrong_kernels;
-use super::{Adapter, program, speeds};
+use super::gpu::{Gpu, wrong_kernels};
+use super::{program, speeds};
 use crate::files;
 
 /// A whole training step to check, by a name for its model.
@@ -36,7 +36,7 @@ pub enum Records {
 }
 
 pub struct Checker<'a> {
-    adapter: Option<&'a Adapter>,
+    adapter: Option<&'a Gpu>,
     device: &'a Device,
     records: Records,
     /// Called after each kernel.
@@ -45,7 +45,7 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(
-        adapter: Option<&'a Adapter>,
+        adapter: Option<&'a Gpu>,
         device: &'a Device,
         records: Records,
         tick: &'a dyn Fn(),
@@ -59,8 +59,8 @@ impl<'a> Checker<'a> {
     /// Only a clean pass is remembered, so a user whose card fails is told on every run.
     pub fn check(&self, demands: Demands, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
         let device = self.device;
-        device.off_peak(|| {
-            check::prove_arena(device)?;
+        device.excluding_from_peak(|| {
+            check::verify_arena(device)?;
             for needs in &demands.needs {
                 self.check_kernels(needs, reject)?;
             }
@@ -83,24 +83,25 @@ impl<'a> Checker<'a> {
 
     /// Turns on `paths` as [`Self::check`] would, with the least that finds their planes' width and
     /// the card's speed. A card that is only pretending to compute gets them all.
-    pub fn rehearse(&self, dtype: DType, paths: &[Path]) {
+    pub fn rehearse(&self, dtype: DType, paths: &[FastPath]) {
         let Some(card) = self.device.card() else { return };
         let choose = || {
             let is_live = check::computes(self.device);
             for path in paths.iter().copied().filter(|path| card.offers(*path, dtype)) {
                 card.turn_on(path);
-                if is_live && Path::UNITS.contains(&path) {
+                if is_live && FastPath::UNITS.contains(&path) {
                     check::verify_path(self.device, path, dtype, dtype, self.tick);
                 }
             }
             // A fault is for the run itself to find and tell.
             is_live.then(|| self.tune(dtype, &drop));
         };
-        self.device.off_peak(choose);
+        self.device.excluding_from_peak(choose);
     }
 
     fn check_kernels(&self, needs: &Needs, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
-        let (offered, card) = (needs.offered(self.device), self.device.card());
+        let offered = needs.offered(self.device);
+        let card = self.device.card();
         let widths: Vec<Option<usize>> =
             self.once(&format!("{needs:?} {offered:?}"), reject, || {
                 let rejected = check::verify(self.device, needs, self.tick)?;
@@ -113,8 +114,9 @@ impl<'a> Checker<'a> {
     }
 
     fn tune(&self, dtype: DType, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
-        let (paths, side) = (self.paths(), Tuning::largest_side(self.device, dtype));
-        let insists = |path: &Path| self.adapter.is_some_and(|gpu| gpu.insists_on(*path));
+        let paths = self.paths();
+        let side = Tuning::largest_side(self.device, dtype);
+        let insists = |path: &FastPath| self.adapter.is_some_and(|gpu| gpu.insists_on(*path));
         let kept: Vec<_> = paths.iter().copied().filter(insists).collect();
         let measure = || {
             let (tuning, rejected) = check::tune(self.device, dtype, &kept, self.tick)?;
@@ -127,7 +129,7 @@ impl<'a> Checker<'a> {
         self.once(&what, reject, measure).map(|tuning| tuning.apply(self.device))
     }
 
-    fn paths(&self) -> Vec<Path> {
+    fn paths(&self) -> Vec<FastPath> {
         self.device.card().map(Card::paths_in_use).unwrap_or_default()
     }
 
@@ -162,7 +164,8 @@ impl<'a> Checker<'a> {
     }
 
     fn record(&self, what: &str) -> Option<PathBuf> {
-        let (program, switch) = (program::identity()?, wrong_kernels());
+        let program = program::identity()?;
+        let switch = wrong_kernels();
         let card = self.adapter.map(|adapter| (adapter.name, &adapter.model, &adapter.driver));
         let name = blake3::hash(format!("{program} {card:?} {switch:?} {what}").as_bytes());
         Some(files::cache_folder().join("checked").join(name.to_hex()))

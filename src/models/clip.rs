@@ -4,7 +4,8 @@ use lorakiln_shaders::pointwise::Activation;
 
 use super::stage::{Model, Value};
 use super::transformer::Attention;
-use crate::layers::{Form, Linear, Norm, Part, Pass, Scope, Var, Weight};
+use crate::autograd::{Form, Part, Pass, Scope, Var, Weight};
+use crate::nn::{Linear, Norm};
 
 #[derive(Clone, Debug)]
 pub struct ClipConfig {
@@ -39,7 +40,7 @@ impl ClipConfig {
         }
     }
 
-    /// OpenCLIP ViT-H/14, as far as Stable Diffusion 2 uses it.
+    /// OpenCLIP ViT-H/14 without its last layer.
     pub fn huge() -> Self {
         Self {
             width: 1024,
@@ -65,17 +66,29 @@ impl ClipConfig {
         }
     }
 
-    /// The tables of tokens and of positions, for a checkpoint's CLIP number `index`.
+    /// About the least that a file can describe, for tests and the self-check.
+    pub fn tiny(&self, layers: usize) -> Self {
+        Self {
+            width: 8,
+            inner_width: 12,
+            heads: 1,
+            layers,
+            projection: self.projection.min(8),
+            ..*self
+        }
+    }
+
+    /// The tables of tokens and of positions, of the text encoder number `index`.
     pub fn tables(&self, index: usize) -> [Weight; 2] {
         [("token", self.vocabulary), ("position", self.positions)].map(|(kind, rows)| Weight {
-            part: Part::Clip(index),
+            part: Part::Text(index),
             name: format!("text_model.embeddings.{kind}_embedding.weight"),
             form: Form::matrix(rows, self.width),
         })
     }
 
     /// Appends the layers, and returns `words`, the summed embeddings, and then each layer's states.
-    pub(super) fn layers(&self, model: &mut Model, words: Value) -> Vec<Value> {
+    pub fn layers(&self, model: &mut Model, words: Value) -> Vec<Value> {
         let mut states = vec![words];
         for i in 0..self.layers {
             let path = format!("text_model.encoder.layers.{i}");
@@ -84,12 +97,12 @@ impl ClipConfig {
         states
     }
 
-    pub(super) fn final_norm(&self, w: &Scope) -> Norm {
+    pub fn final_norm(&self, w: &Scope) -> Norm {
         Norm::layer(w.at("text_model.final_layer_norm"), self.width, self.epsilon)
     }
 
     /// Appends the summary of each text: its state at the token that `ends` marks.
-    pub(super) fn pool(&self, model: &mut Model, states: Value, ends: Value) -> Value {
+    pub fn pool(&self, model: &mut Model, states: Value, ends: Value) -> Value {
         let build = |w: &Scope| {
             let project = || Linear::unbiased(w.at("text_projection"), self.width, self.projection);
             (self.final_norm(w), (self.projection > 0).then(project))
@@ -126,7 +139,8 @@ impl Layer {
     }
 
     fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
-        let ([norm1, norm2], [fc1, fc2]) = (self.norms, self.mlp);
+        let [norm1, norm2] = self.norms;
+        let [fc1, fc2] = self.mlp;
         let x = self.self_attn.onto(pass, norm1.forward(pass, x.clone()), None, x);
         let inner =
             pass.activate(self.activation, fc1.forward(pass, norm2.forward(pass, x.clone())));

@@ -2,7 +2,8 @@
 
 use lorakiln_shaders::pointwise::Activation::Silu;
 
-use crate::layers::{Linear, Pass, Scope, Var};
+use crate::autograd::{Pass, Scope, Var};
+use crate::nn::Linear;
 
 /// `count` sinusoids of `value`, cosines first.
 pub fn sinusoids(value: f32, count: usize) -> Vec<f32> {
@@ -12,7 +13,7 @@ pub fn sinusoids(value: f32, count: usize) -> Vec<f32> {
 }
 
 /// Two linear layers with a SiLU between.
-pub(super) struct Embedder([Linear; 2]);
+pub struct Embedder([Linear; 2]);
 
 impl Embedder {
     pub fn new(w: Scope, inputs: usize, width: usize) -> Self {

@@ -1,6 +1,7 @@
 //! The residual block that the UNet and the VAE share (He et al., 2016; Ho et al., 2020).
 
-use crate::layers::{Conv, Linear, Norm, Pass, Scope, Var};
+use crate::autograd::{Pass, Scope, Var};
+use crate::nn::{Conv, Linear, Norm};
 
 /// The settings of a network's group norms.
 #[derive(Clone, Copy, Debug)]

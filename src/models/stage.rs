@@ -2,31 +2,35 @@
 
 use std::sync::Arc;
 
-use crate::layers::{Part, Pass, Scope, Var, Weight};
+use crate::autograd::{Part, Pass, Scope, Var, Weight};
 
-/// What a model's input or output is. B counts pictures and R runs of 75 tokens.
+/// What a model's input or output is. B counts pictures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// [1, H, W, 3]
     Pixels,
-    /// [B, h, w, C], or for FLUX [B, patches, 4 C].
+    /// [B, h, w, C], or [B, patches, values of a patch].
     Latents,
-    /// The sinusoids of the timestep, of FLUX's guidance, and of SDXL's six sizes: [B, n].
+    /// The sinusoids of the timestep, [B, n].
     Time,
-    Guidance,
-    Geometry,
-    /// The text's states, [B, tokens, C], and its summary, [B, C].
+    /// The text's states, [B, tokens, C].
     Context,
+    /// The text's summary, [B, C].
     Pooled,
-    /// A text encoder's embeddings: [B × R, tokens, C].
-    Words(Part),
-    /// [B, B × R × 77], with a 1 at each caption's first end token.
-    Ends,
-    /// T5's bias for each head, query and key.
-    Distances,
-    /// FLUX's cosines and sines for each token, and its bias for each key.
-    Turns,
-    Mask,
+    /// A text encoder's embeddings, [texts, tokens, C].
+    Embeddings(Part),
+    /// An input that only one network has. That network says what it holds.
+    Named(Part, &'static str),
+}
+
+impl Role {
+    /// The text encoder whose input this is, if it is one's.
+    pub fn text_encoder(self) -> Option<usize> {
+        match self {
+            Self::Embeddings(Part::Text(index)) | Self::Named(Part::Text(index), _) => Some(index),
+            _ => None,
+        }
+    }
 }
 
 /// The number of a value. A model's inputs come first, then each stage's output in turn.
@@ -48,7 +52,7 @@ pub struct Stage {
 #[derive(Clone)]
 pub struct Model {
     /// Whose weights the next stage declares.
-    pub(super) part: Part,
+    pub part: Part,
     pub inputs: Vec<Role>,
     pub stages: Vec<Stage>,
     /// A model that is trained has one.
@@ -57,13 +61,13 @@ pub struct Model {
 
 impl Model {
     /// An empty model, and its inputs.
-    pub(super) fn new<const N: usize>(part: Part, inputs: [Role; N]) -> (Self, [Value; N]) {
+    pub fn new<const N: usize>(part: Part, inputs: [Role; N]) -> (Self, [Value; N]) {
         let model = Self { part, inputs: inputs.into(), stages: Vec::new(), outputs: Vec::new() };
         (model, std::array::from_fn(|value| value))
     }
 
     /// Appends a stage. `build` declares its layers under `path`, and `forward` runs them.
-    pub(super) fn stage<const N: usize, L: Send + Sync + 'static>(
+    pub fn stage<const N: usize, L: Send + Sync + 'static>(
         &mut self,
         path: &str,
         inputs: [Value; N],
@@ -75,18 +79,19 @@ impl Model {
             Ok(inputs) => forward(&layers, pass, inputs),
             Err(_) => unreachable!("a stage is given the inputs that it named"),
         });
-        let (path, inputs) = (path.into(), inputs.to_vec());
+        let path = path.into();
+        let inputs = inputs.to_vec();
         self.stages.push(Stage { path, number: None, inputs, weights, forward });
         self.inputs.len() + self.stages.len() - 1
     }
 
     /// Makes the last stage's value the output.
-    pub(super) fn giving(self, role: Role) -> Self {
+    pub fn giving(self, role: Role) -> Self {
         Self { outputs: vec![(role, self.inputs.len() + self.stages.len() - 1)], ..self }.pruned()
     }
 
     /// Without the inputs and stages that lead to no output.
-    pub(super) fn pruned(mut self) -> Self {
+    pub fn pruned(mut self) -> Self {
         let first = self.inputs.len();
         let mut needed = vec![false; first + self.stages.len()];
         self.outputs.iter().for_each(|(_, value)| needed[*value] = true);
@@ -103,8 +108,9 @@ impl Model {
     }
 
     /// `first` and then this model, whose inputs of `roles` are `first`'s outputs.
-    pub(super) fn after(mut self, mut first: Self, roles: &[Role]) -> Self {
-        let (own, before) = (self.inputs.clone(), first.inputs.len() + first.stages.len());
+    pub fn after(mut self, mut first: Self, roles: &[Role]) -> Self {
+        let own = self.inputs.clone();
+        let before = first.inputs.len() + first.stages.len();
         first.renumber(|value| own.len() + value);
         self.renumber(|value| match own.get(value) {
             Some(role) => {

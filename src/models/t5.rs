@@ -3,7 +3,8 @@
 use lorakiln_shaders::pointwise::Activation;
 
 use super::stage::{Model, Value};
-use crate::layers::{Form, Linear, Norm, Part, Pass, Scope, Var, Weight};
+use crate::autograd::{Form, Part, Pass, Scope, Var, Weight};
+use crate::nn::{Linear, Norm};
 
 const EPSILON: f32 = 1e-6;
 /// Tokens further apart than this share a bucket.
@@ -43,7 +44,7 @@ impl T5Config {
     }
 
     /// The tables of tokens, and of each head's bias for each bucket.
-    pub fn tables(&self) -> [Weight; 2] {
+    pub fn tables(&self, index: usize) -> [Weight; 2] {
         [
             ("shared.weight", Form::matrix(self.vocabulary, self.width)),
             (
@@ -51,13 +52,15 @@ impl T5Config {
                 Form::matrix(self.buckets, self.heads),
             ),
         ]
-        .map(|(name, form)| Weight { part: Part::T5, name: name.into(), form })
+        .map(|(name, form)| Weight { part: Part::Text(index), name: name.into(), form })
     }
 
     /// Half of the buckets are for each direction. In each, the first half count single tokens
     /// and the rest grow geometrically.
     pub fn bucket(&self, query: usize, key: usize) -> usize {
-        let (side, exact, distance) = (self.buckets / 2, self.buckets / 4, query.abs_diff(key));
+        let side = self.buckets / 2;
+        let exact = self.buckets / 4;
+        let distance = query.abs_diff(key);
         let far = (distance as f32 / exact as f32).ln() / (FARTHEST / exact as f32).ln();
         let own = if distance < exact {
             distance
@@ -68,12 +71,12 @@ impl T5Config {
     }
 
     /// Appends the encoder, from embeddings to its last states.
-    pub(super) fn layers(&self, model: &mut Model, mut x: Value, distances: Value) -> Value {
+    pub fn layers(&self, model: &mut Model, mut x: Value, position_bias: Value) -> Value {
         for i in 0..self.layers {
             let path = |layer: usize| format!("encoder.block.{i}.layer.{layer}");
             x = model.stage(
                 &path(0),
-                [x, distances],
+                [x, position_bias],
                 |w| Attention::new(w, self),
                 Attention::forward,
             );
@@ -109,13 +112,13 @@ impl Attention {
         }
     }
 
-    fn forward(&self, pass: &Pass, [x, distances]: [Var; 2]) -> Var {
+    fn forward(&self, pass: &Pass, [x, position_bias]: [Var; 2]) -> Var {
         let h = self.norm.forward(pass, x.clone());
         let [q, k, v] = Linear::each(self.qkv, pass, h);
         // T5 does not divide its scores by √D.
         let q = pass.scale((self.head_size as f32).sqrt(), q);
         pass.add(
-            self.out.forward(pass, pass.attend([q, k, v], self.heads, false, Some(distances))),
+            self.out.forward(pass, pass.attend([q, k, v], self.heads, false, Some(position_bias))),
             x,
         )
     }

@@ -1,6 +1,7 @@
 //! The attention layer of every model, and the UNet's transformer block (Rombach et al., 2022).
 
-use crate::layers::{Linear, Norm, Pass, Scope, Var};
+use crate::autograd::{Pass, Scope, Var};
+use crate::nn::{Linear, Norm};
 
 pub struct Attention {
     pub qkv: [Linear; 3],
@@ -56,7 +57,8 @@ impl Block {
 
     /// `x` is [B, H, W, C] and `text` [B, T, context].
     pub fn forward(&self, pass: &Pass, [x, text]: [Var; 2]) -> Var {
-        let ([norm1, norm2, norm3], [widen, narrow]) = (self.norms, self.ff);
+        let [norm1, norm2, norm3] = self.norms;
+        let [widen, narrow] = self.ff;
         let x = self.attn1.onto(pass, norm1.forward(pass, x.clone()), None, x);
         let x = self.attn2.onto(pass, norm2.forward(pass, x.clone()), Some(text), x);
         pass.rowwise([x], 8 * self.width, move |pass, [x]| {

@@ -1,5 +1,4 @@
-//! The denoiser of Stable Diffusion 1, 2 and XL (Rombach et al., 2022; Podell et al., 2023), with
-//! diffusers' names.
+//! The UNet of latent diffusion (Rombach et al., 2022; Podell et al., 2023), with diffusers' names.
 
 use lorakiln_shaders::pointwise::Activation::Silu;
 
@@ -7,7 +6,8 @@ use super::embedding::Embedder;
 use super::resnet::{Groups, Head, Resnet};
 use super::stage::{Model, Role, Value};
 use super::transformer::Block;
-use crate::layers::{Conv, Linear, Part, Scope};
+use crate::autograd::{Part, Scope};
+use crate::nn::{Conv, Linear};
 
 #[derive(Clone, Debug)]
 pub struct UnetConfig {
@@ -28,7 +28,7 @@ pub struct UnetConfig {
     pub linear_projections: bool,
     /// Channels of the text.
     pub context: usize,
-    /// SDXL is also given this many channels of pooled text, and sinusoids for each of six sizes.
+    /// It may also be given this many channels of pooled text, and sinusoids for each of six sizes.
     pub pooled: usize,
     pub size_features: usize,
     pub groups: usize,
@@ -36,42 +36,8 @@ pub struct UnetConfig {
 }
 
 impl UnetConfig {
-    pub fn sd1() -> Self {
-        let plain = Self {
-            channels: 4,
-            is_depth: false,
-            widths: vec![320, 640, 1280, 1280],
-            heads: vec![8; 4],
-            down: Vec::new(),
-            middle: 1,
-            up: Vec::new(),
-            linear_projections: false,
-            context: 768,
-            pooled: 0,
-            size_features: 0,
-            groups: 32,
-            epsilon: 1e-5,
-        };
-        plain.with_depths(&[1, 1, 1, 0], 2)
-    }
-
-    pub fn sd2() -> Self {
-        Self { heads: vec![5, 10, 20, 20], linear_projections: true, context: 1024, ..Self::sd1() }
-    }
-
-    pub fn sdxl() -> Self {
-        let (widths, heads) = (vec![320, 640, 1280], vec![5, 10, 20]);
-        Self {
-            widths,
-            heads,
-            middle: 10,
-            context: 2048,
-            pooled: 1280,
-            size_features: 256,
-            ..Self::sd2()
-        }
-        .with_depths(&[0, 2, 10], 2)
-    }
+    /// The sinusoids of six sizes: the height and width of the file, of the crop, and of the picture.
+    pub const SIZES: Role = Role::Named(Part::Denoiser, "sizes");
 
     /// With transformers of one depth in each level.
     pub fn with_depths(self, depths: &[usize], resnets: usize) -> Self {
@@ -98,12 +64,13 @@ impl UnetConfig {
     }
 
     /// From noisy latents, [B, H, W, C], to the prediction.
-    pub(super) fn model(&self) -> Model {
-        use Role::{Context, Geometry, Latents, Pooled, Time};
-        let (mut model, [latents, time, text, pooled, geometry]) =
-            Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Geometry]);
-        let (base, last) = (self.widths[0], self.widths.len() - 1);
-        let time = self.summary(&mut model, [time, pooled, geometry]);
+    pub fn model(&self) -> Model {
+        use Role::{Context, Latents, Pooled, Time};
+        let (mut model, [latents, time, text, pooled, sizes]) =
+            Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Self::SIZES]);
+        let base = self.widths[0];
+        let last = self.widths.len() - 1;
+        let time = self.summary(&mut model, [time, pooled, sizes]);
         let x = model.stage(
             "",
             [latents],
@@ -155,9 +122,10 @@ impl UnetConfig {
         unet.model.giving(Latents)
     }
 
-    /// The timestep, with SDXL's pooled text and sizes, as one vector, through its SiLU.
+    /// The timestep, with any pooled text and sizes, as one vector, through its SiLU.
     fn summary(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
-        let (base, added) = (self.widths[0], self.pooled + 6 * self.size_features);
+        let base = self.widths[0];
+        let added = self.pooled + 6 * self.size_features;
         let of_time = |w: &Scope| Embedder::new(w.at("time_embedding"), base, 4 * base);
         if added == 0 {
             return model.stage("", [inputs[0]], of_time, |of_time, pass, [time]| {
@@ -168,8 +136,8 @@ impl UnetConfig {
             "",
             inputs,
             |w| (of_time(w), Embedder::new(w.at("add_embedding"), added, 4 * base)),
-            |(of_time, of_rest), pass, [time, pooled, geometry]| {
-                let rest = of_rest.forward(pass, pass.join(pooled, geometry));
+            |(of_time, of_rest), pass, [time, pooled, sizes]| {
+                let rest = of_rest.forward(pass, pass.join(pooled, sizes));
                 pass.activate(Silu, pass.add(of_time.forward(pass, time), rest))
             },
         )
@@ -213,8 +181,9 @@ impl Builder<'_> {
         inputs: usize,
         level: usize,
     ) -> impl FnOnce(&Scope) -> Resnet + use<> {
-        let (outputs, time, norms) =
-            (self.config.widths[level], 4 * self.config.widths[0], self.config.norms());
+        let outputs = self.config.widths[level];
+        let time = 4 * self.config.widths[0];
+        let norms = self.config.norms();
         self.width = outputs;
         move |w| Resnet::new(w, inputs, outputs, Some(time), norms)
     }
@@ -223,7 +192,8 @@ impl Builder<'_> {
         if depth == 0 {
             return;
         }
-        let (config, width) = (self.config, self.width);
+        let config = self.config;
+        let width = self.width;
         let projection = if config.linear_projections { Linear::new } else { Linear::pointwise };
         let norms = Groups { epsilon: 1e-6, ..config.norms() };
         let h = self.model.stage(

@@ -3,7 +3,8 @@
 use super::resnet::{Groups, Head, Resnet};
 use super::stage::{Model, Role, Value};
 use super::transformer::Attention;
-use crate::layers::{Conv, Linear, Part, Scope};
+use crate::autograd::{Part, Scope};
+use crate::nn::{Conv, Linear};
 
 #[derive(Clone, Debug)]
 pub struct VaeConfig {
@@ -22,7 +23,8 @@ pub struct VaeConfig {
 }
 
 impl VaeConfig {
-    pub fn sd1() -> Self {
+    /// Latent diffusion's KL-f8 autoencoder.
+    pub fn kl_f8() -> Self {
         Self {
             channels: 4,
             widths: vec![128, 256, 512, 512],
@@ -64,7 +66,8 @@ impl VaeConfig {
                 );
             }
         }
-        let (x, moments) = (self.middle(&mut model, "encoder", x), 2 * self.channels);
+        let x = self.middle(&mut model, "encoder", x);
+        let moments = 2 * self.channels;
         model.stage(
             "",
             [x],
@@ -84,7 +87,8 @@ impl VaeConfig {
     /// From unscaled latents [1, h, w, C] to pixels.
     pub fn decoder(&self) -> Model {
         let (mut model, [latents]) = Model::new(Part::Vae, [Role::Latents]);
-        let (channels, mut width) = (self.channels, self.widest());
+        let channels = self.channels;
+        let mut width = self.widest();
         let x = model.stage(
             "",
             [latents],

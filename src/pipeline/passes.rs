@@ -5,69 +5,26 @@ use std::collections::BTreeMap;
 
 use lorakiln_shaders::{DType, Device, DeviceError, Tensor};
 
-use super::current::Current;
-use super::inputs::{Question, Text};
-use crate::data::Size;
-use crate::layers::{Dropout, Part};
-use crate::memory::{Executor, Lora, Plan, Run, Types};
-use crate::models::{Model, Role, Tokens};
-use crate::weights::Checkpoint;
+use super::weights::LiveWeights;
+use crate::adapters::Trainable;
+use crate::autograd::Types;
+use crate::checkpoint::Checkpoint;
+use crate::diffusion::{Example, loss};
+use crate::executor::{Executor, Plan, Run};
+use crate::models::{DenoiserInput, Model, Role, Size, Text, Tokens};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// A question, what the denoiser should answer, and how an error counts.
-#[derive(Clone)]
-pub struct Example {
-    pub question: Question,
-    pub target: Vec<f32>,
-    /// For each element. Without any, all count once.
-    pub weights: Vec<f32>,
-    /// With s for this, an error e costs 2e² ÷ (√(1 + s e²) + 1): its square at 0, and otherwise
-    /// the pseudo-Huber loss whose knee is at 1 ÷ √s.
-    pub stiffness: f32,
-    pub dropout: Dropout,
-}
-
-impl Example {
-    /// With the plain mean squared error.
-    pub fn new(question: Question, target: Vec<f32>) -> Self {
-        Self { question, target, weights: Vec::new(), stiffness: 0.0, dropout: Dropout::default() }
-    }
-
-    pub fn loss(&self, answer: &[f32]) -> f64 {
-        let cost = |((answer, target), weight): ((&f32, &f32), f32)| {
-            let square = f64::from(answer - target).powi(2);
-            2.0 * f64::from(weight) * square
-                / ((1.0 + f64::from(self.stiffness) * square).sqrt() + 1.0)
-        };
-        answer.iter().zip(&self.target).zip(self.each_weight()).map(cost).sum::<f64>()
-            / answer.len() as f64
-    }
-
-    /// For [`lorakiln_shaders::pointwise::loss_gradient`] of `scale` times the loss, with each list
-    /// of the latents' shape put in `order`.
-    pub fn aims(&self, scale: f32, order: impl Fn(&[f32]) -> Vec<f32>) -> Vec<f32> {
-        let (slope, weights) =
-            (2.0 * scale / self.target.len() as f32, Vec::from_iter(self.each_weight()));
-        let pairs = order(&self.target).into_iter().zip(order(&weights));
-        pairs.flat_map(|(target, weight)| [target, slope * weight, self.stiffness]).collect()
-    }
-
-    fn each_weight(&self) -> impl Iterator<Item = f32> {
-        self.weights.iter().copied().chain(std::iter::repeat(1.0)).take(self.target.len())
-    }
-}
-
 /// A model's passes, on one executor.
-pub struct Passes<'a> {
+pub struct Pipeline<'a> {
     pub executor: Executor<'a>,
     pub checkpoint: &'a Checkpoint,
-    pub(super) weights: Current<'a>,
+    pub weights: LiveWeights<'a>,
 }
 
-impl<'a> Passes<'a> {
-    pub(super) fn load(
-        weights: Current<'a>,
+impl<'a> Pipeline<'a> {
+    pub fn load(
+        weights: LiveWeights<'a>,
         model: &'a Model,
         types: Types,
         plan: &'a Plan,
@@ -79,17 +36,17 @@ impl<'a> Passes<'a> {
     }
 
     /// What the text encoders make of one text.
-    pub fn read_text(&self, lora: Option<Lora>, tokens: Tokens) -> Result<Text> {
-        let mut question = Question::new([0; 2], Text { tokens, ..Text::default() });
-        let outputs = self.infer(&self.executor.start(lora), self.ask(&[&question]))?;
+    pub fn encode_text(&self, lora: Option<Trainable>, tokens: Vec<Tokens>) -> Result<Text> {
+        let mut input = DenoiserInput::new([0; 2], Text { tokens, ..Text::default() });
+        let outputs = self.infer(&self.executor.start(lora), self.tensors(&[&input]))?;
         for ((role, _), values) in self.executor.model.outputs.iter().zip(outputs) {
             *(if *role == Role::Context {
-                &mut question.text.context
+                &mut input.text.context
             } else {
-                &mut question.text.pooled
+                &mut input.text.pooled
             }) = values;
         }
-        Ok(question.text)
+        Ok(input.text)
     }
 
     /// For each latent cell of one picture, its means and then its deviations, as the denoiser
@@ -109,67 +66,71 @@ impl<'a> Passes<'a> {
 
     /// The pixels of one picture of `size`.
     pub fn decode(&self, size: Size, latents: &[f32]) -> Result<Vec<f32>> {
-        let (vae, [height, width]) =
-            (&self.checkpoint.architecture.vae, self.checkpoint.architecture.cells(size));
+        let vae = &self.checkpoint.architecture.vae;
+        let [height, width] = self.checkpoint.architecture.cells(size);
         let unscaled: Vec<f32> =
             latents.iter().map(|value| value / vae.scale + vae.shift).collect();
         self.through_vae(&[1, height, width, vae.channels], &unscaled)
     }
 
     /// The denoiser's answer.
-    pub fn denoise(&self, run: &Run, question: &Question) -> Result<Vec<f32>> {
-        Ok(self.as_cells(question.size, &self.infer(run, self.ask(&[question]))?[0]))
+    pub fn denoise(&self, run: &Run, input: &DenoiserInput) -> Result<Vec<f32>> {
+        Ok(self.as_cells(input.size, &self.infer(run, self.tensors(&[input]))?[0]))
     }
 
     /// Adds to `gradient` that of `scale` times the examples' mean loss, and returns the
     /// denoiser's answers.
     pub fn differentiate(
         &self,
-        lora: Lora,
+        lora: Trainable,
         examples: &[Example],
         scale: f32,
         gradient: &mut [f32],
     ) -> Result<Vec<Vec<f32>>> {
         let mut run = self.executor.start_training(lora, gradient);
-        let answers = self.accumulate(&mut run, examples, scale)?;
-        run.finish().map(|()| answers)
+        let predictions = self.accumulate(&mut run, examples, scale)?;
+        run.finish().map(|()| predictions)
     }
 
     /// The same, with the gradient left in `run`.
-    pub(super) fn accumulate(
+    pub fn accumulate(
         &self,
         run: &mut Run,
         examples: &[Example],
         scale: f32,
     ) -> Result<Vec<Vec<f32>>> {
-        let mut answers = vec![Vec::new(); examples.len()];
+        let mut predictions = vec![Vec::new(); examples.len()];
         for group in micro_batches(examples, self.executor.plan.micro_batch) {
-            let questions: Vec<_> = group.iter().map(|index| &examples[*index].question).collect();
-            let size = questions[0].size;
+            let inputs: Vec<_> = group.iter().map(|index| &examples[*index].input).collect();
+            let size = inputs[0].size;
             let each = self.checkpoint.architecture.latents(size);
-            let aims = self.stacked(&[group.len(), each, 3], DType::F32, group.len(), &|place| {
+            let shape = [group.len(), each, loss::NUMBERS_PER_TARGET];
+            let targets = self.stacked(&shape, DType::F32, group.len(), &|place| {
                 examples[group[place]]
-                    .aims(scale / examples.len() as f32, |list| self.as_given(size, list))
+                    .packed_targets(scale / examples.len() as f32, |list| self.as_given(size, list))
             });
             let dropouts: Vec<_> = group.iter().map(|index| examples[*index].dropout).collect();
-            let out = run.differentiate(self.ask(&questions), aims, &dropouts)?;
-            self.pass_to_tables(run, &questions)?;
-            for (index, answer) in group.into_iter().zip(out.read()?.chunks(each)) {
-                answers[index] = self.as_cells(size, answer);
+            let out =
+                run.differentiate(self.tensors(&inputs), targets, loss::gradient, &dropouts)?;
+            self.pass_to_tables(run, &inputs)?;
+            for (index, prediction) in group.into_iter().zip(out.read()?.chunks(each)) {
+                predictions[index] = self.as_cells(size, prediction);
             }
         }
-        Ok(answers)
+        Ok(predictions)
     }
 
     /// Takes the gradient of any embeddings on to the rows that they were summed from.
-    fn pass_to_tables(&self, run: &mut Run, questions: &[&Question]) -> Result<()> {
-        let text = &self.checkpoint.architecture.text;
-        for (role, gradient) in std::mem::take(&mut run.of_words) {
-            let Role::Words(Part::Clip(index)) = role else { unreachable!("only CLIP is trained") };
-            let ([words, places], values) = (text.clips[index].tables(index), gradient.read()?);
-            let tokens = questions.iter().flat_map(|question| &question.text.tokens.clips[index]);
-            run.add_rows(&words, tokens.copied(), &values);
-            run.add_rows(&places, (0..text.places()).cycle(), &values);
+    fn pass_to_tables(&self, run: &mut Run, inputs: &[&DenoiserInput]) -> Result<()> {
+        let encoders = self.checkpoint.architecture.networks.text_encoders();
+        for (role, gradient) in std::mem::take(&mut run.embedding_gradients) {
+            let index = role.text_encoder().expect("only embeddings are trained among the inputs");
+            let ids: Vec<_> =
+                inputs.iter().flat_map(|input| &input.text.tokens[index].ids).copied().collect();
+            let values = gradient.read()?;
+            for (table, rows) in encoders[index].summed_rows(&ids) {
+                run.add_rows(&table, rows.into_iter(), &values);
+            }
         }
         Ok(())
     }
@@ -197,7 +158,7 @@ impl<'a> Passes<'a> {
 fn micro_batches(examples: &[Example], size: usize) -> Vec<Vec<usize>> {
     let mut by_size = BTreeMap::<Size, Vec<usize>>::new();
     for (index, example) in examples.iter().enumerate() {
-        by_size.entry(example.question.size).or_default().push(index);
+        by_size.entry(example.input.size).or_default().push(index);
     }
     let groups = by_size
         .values()

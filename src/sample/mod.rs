@@ -1,21 +1,21 @@
 //! Drawing pictures.
 
 pub mod depth;
-mod sampler;
 
 use image::RgbImage;
 
-use self::sampler::Route;
-pub use self::sampler::blend;
-use crate::config::{SampleConfig, Sampler};
-use crate::data::{Size, picture};
+use crate::adapters::Trainable;
+use crate::checkpoint::Tokenizer;
+use crate::config::Sampler;
+use crate::data::picture;
+use crate::diffusion::{Trajectory, blend};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
-use crate::memory::Lora;
-use crate::models::{Architecture, Family};
-use crate::pipeline::{Question, Session, Task, Text};
+use crate::families::Architecture;
+use crate::models::{DenoiserInput, Size, Text};
+use crate::planner::Task;
 use crate::random;
-use crate::weights::Tokenizer;
+use crate::session::Session;
 
 /// One picture to draw. What is `None` is as suits the model.
 #[derive(Clone)]
@@ -34,7 +34,7 @@ pub struct Drawing {
 
 impl Drawing {
     pub fn new(architecture: &Architecture, prompt: &str, size: Size, seed: u64) -> Self {
-        let steps = if architecture.is_schnell() { 4 } else { SampleConfig::STEPS };
+        let steps = architecture.networks.sampling_steps();
         Self {
             prompt: prompt.into(),
             negative: None,
@@ -47,10 +47,10 @@ impl Drawing {
         }
     }
 
-    /// How hard to push away from a second answer, if one is needed. FLUX is told its guidance.
+    /// How hard to push away from a second prediction, if one is needed.
     pub fn push(&self, architecture: &Architecture) -> Option<f32> {
         let guidance = self.guidance.unwrap_or(architecture.guidance());
-        (architecture.family != Family::Flux && guidance != 1.0).then_some(guidance)
+        (architecture.is_classifier_free() && guidance != 1.0).then_some(guidance)
     }
 }
 
@@ -58,7 +58,7 @@ impl Drawing {
 pub fn draw(
     session: &Session,
     tokenizer: &Tokenizer,
-    lora: Lora,
+    lora: Trainable,
     drawings: &[Drawing],
     tick: &dyn Fn(),
 ) -> Result<Vec<RgbImage>> {
@@ -70,16 +70,16 @@ pub fn draw(
 pub fn draw_with(
     session: &Session,
     tokenizer: &Tokenizer,
-    lora: Lora,
+    lora: Trainable,
     drawings: &[Drawing],
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<RgbImage>> {
     let texts = read(session, tokenizer, lora, drawings, tick)?;
     let all_latents = denoise(session, lora, drawings, texts, tick, progress)?;
-    let passes = session.load(Task::Decode, tick);
+    let pipeline = session.load(Task::Decode, tick);
     let decode = |(drawing, latents): (&Drawing, Vec<f32>)| {
-        let pixels = passes.decode(drawing.size, &latents).map_err(from_device)?;
+        let pixels = pipeline.decode(drawing.size, &latents).map_err(from_device)?;
         if !pixels.iter().all(|value| value.is_finite()) {
             let remedy = "try --precision f32, or check the model and the LoRA";
             return Err(Error::new(
@@ -97,23 +97,21 @@ pub fn draw_with(
 fn read(
     session: &Session,
     tokenizer: &Tokenizer,
-    lora: Lora,
+    lora: Trainable,
     drawings: &[Drawing],
     tick: &dyn Fn(),
 ) -> Result<Vec<(Text, Option<Text>)>> {
-    let passes = session.load_trained(Task::ReadText, lora.values, tick);
-    let architecture = &passes.checkpoint.architecture;
+    let pipeline = session.load_trained(Task::EncodeText, lora.values, tick);
+    let architecture = &pipeline.checkpoint.architecture;
     let read = |text: &str| {
-        passes
-            .read_text(Some(lora), tokenizer.encode(&architecture.text, text))
-            .map_err(from_device)
+        pipeline.encode_text(Some(lora), tokenizer.encode(architecture, text)).map_err(from_device)
     };
     let both = |drawing: &Drawing| {
         let prompt = read(&drawing.prompt)?;
         let negative = match (&drawing.negative, drawing.push(architecture)) {
             (_, None) => None,
-            // SDXL learned to draw without a prompt from zeros.
-            (None, _) if architecture.family == Family::Sdxl => Some(Text {
+
+            (None, _) if architecture.preset.has_zero_negative => Some(Text {
                 context: vec![0.0; prompt.context.len()],
                 pooled: vec![0.0; prompt.pooled.len()],
                 ..Text::default()
@@ -127,15 +125,17 @@ fn read(
 
 fn denoise(
     session: &Session,
-    lora: Lora,
+    lora: Trainable,
     drawings: &[Drawing],
     texts: Vec<(Text, Option<Text>)>,
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Vec<f32>>> {
-    let passes = session.load_trained(Task::Denoise, lora.values, tick);
-    let (architecture, run) = (&passes.checkpoint.architecture, passes.executor.start(Some(lora)));
-    let (mut done, total) = (0, drawings.iter().map(|drawing| drawing.steps).sum());
+    let pipeline = session.load_trained(Task::Denoise, lora.values, tick);
+    let architecture = &pipeline.checkpoint.architecture;
+    let run = pipeline.executor.start(Some(lora));
+    let mut done = 0;
+    let total = drawings.iter().map(|drawing| drawing.steps).sum();
     let one = |(drawing, (prompt, negative)): (&Drawing, (Text, Option<Text>))| {
         let normal = |purpose, place: &[usize]| {
             random::normal(
@@ -144,12 +144,8 @@ fn denoise(
             )
         };
         let guidance = drawing.guidance.unwrap_or(architecture.guidance());
-        let sampler = drawing.sampler.unwrap_or(if architecture.family == Family::Flux {
-            Sampler::Euler
-        } else {
-            Sampler::Ddim
-        });
-        let route = Route::new(
+        let sampler = drawing.sampler.unwrap_or(architecture.family().samplers[0]);
+        let trajectory = Trajectory::new(
             &architecture.schedule,
             sampler,
             drawing.steps,
@@ -157,23 +153,23 @@ fn denoise(
         );
         let start = drawing.noise.clone().unwrap_or_else(|| normal("picture", &[]));
         let ask = |noisy: Vec<f32>, timestep: f32| {
-            let question = Question {
+            let input = DenoiserInput {
                 noisy,
                 timestep,
                 guidance,
-                ..Question::new(drawing.size, prompt.clone())
+                ..DenoiserInput::new(drawing.size, prompt.clone())
             };
-            let mut answer = passes.denoise(&run, &question)?;
+            let mut prediction = pipeline.denoise(&run, &input)?;
             if let Some(text) = negative.clone() {
-                let (plain, guidance) =
-                    (passes.denoise(&run, &Question { text, ..question })?, f64::from(guidance));
-                answer = blend((guidance, 1.0 - guidance), &answer, &plain);
+                let plain = pipeline.denoise(&run, &DenoiserInput { text, ..input })?;
+                let guidance = f64::from(guidance);
+                prediction = blend((guidance, 1.0 - guidance), &prediction, &plain);
             }
             done += 1;
             progress(done, total);
-            Ok(answer)
+            Ok(prediction)
         };
-        route.follow(&start, |step| normal("ancestral", &[step]), ask).map_err(from_device)
+        trajectory.follow(&start, |step| normal("ancestral", &[step]), ask).map_err(from_device)
     };
     drawings.iter().zip(texts).map(one).collect()
 }

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use oxhttp::model::header::{LOCATION, SET_COOKIE};
 use oxhttp::model::{Method, StatusCode, Uri};
 
-use super::http::{self, Answer, Refusal, Request, Response, header};
+use super::http;
+use super::http::{Answer, Refusal, Request, Response, header};
 use crate::error::{Error, Result};
 
 const SHORTEST_TOKEN: usize = 16;

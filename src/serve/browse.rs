@@ -62,7 +62,8 @@ pub fn list(folders: &Folders, path: Option<String>) -> Answer<Contents> {
         ..Contents::default()
     };
     for file in fs::read_dir(&folder).map_err(|error| Error::reading(&folder, &error))?.flatten() {
-        let (name, path) = (file.file_name().to_string_lossy().into_owned(), file.path());
+        let name = file.file_name().to_string_lossy().into_owned();
+        let path = file.path();
         if PICTURES.contains(&&*extension(&path)) && !path.is_dir() {
             contents.pictures += 1;
         } else if !name.starts_with('.') {

@@ -10,7 +10,8 @@ use super::folders::Folders;
 use super::http::Answer;
 use crate::data::picture;
 use crate::error::{Error, Result};
-use crate::files::{self, extension};
+use crate::files;
+use crate::files::extension;
 
 const MOST_BYTES: u64 = 1 << 20;
 

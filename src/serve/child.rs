@@ -18,16 +18,17 @@ pub fn scratch(ending: &str, bytes: &[u8]) -> Result<NamedTempFile> {
 }
 
 /// Another `lorakiln` command, which is killed when this is dropped.
-pub struct Offspring {
+pub struct ChildCommand {
     pub child: Child,
     /// A file and not a pipe, so that the command can outlive a server that is killed.
     errors: fs::File,
 }
 
-impl Offspring {
+impl ChildCommand {
     pub fn start(folder: &Path, arrange: impl FnOnce(&mut Command)) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let (mut command, errors) = (system::own_program()?, tempfile::tempfile()?);
+            let mut command = system::own_program()?;
+            let errors = tempfile::tempfile()?;
             arrange(command.current_dir(folder).stdin(Stdio::null()).stderr(errors.try_clone()?));
             command.env("LORAKILN_CACHE", std::path::absolute(files::cache_folder())?);
             Ok(Self { child: command.spawn()?, errors })
@@ -74,7 +75,7 @@ impl Offspring {
     }
 }
 
-impl Drop for Offspring {
+impl Drop for ChildCommand {
     fn drop(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).ok();
     }

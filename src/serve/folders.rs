@@ -6,11 +6,11 @@ use oxhttp::model::StatusCode;
 use walkdir::WalkDir;
 
 use super::http::{Answer, Refusal};
-use crate::config::{TrainConfig, spelling};
+use crate::checkpoint::hub;
+use crate::config::{TrainConfig, spelling, walk};
 use crate::data::depth;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::weights::hub;
 
 #[derive(Clone)]
 pub struct Folders(Vec<Folder>);
@@ -81,8 +81,8 @@ impl Folders {
         let is_id = |path: &Path| {
             hub::id(path).is_some() && path.iter().take(1).all(|owner| !folder.join(owner).exists())
         };
-        let parts = config.model_options.files().chain([&*config.model]);
-        parts.filter(|path| !is_id(path)).try_for_each(|path| self.confine_setting(folder, path))
+        let parts = config.model_options.files().into_iter().chain([config.model.clone()]);
+        parts.filter(|path| !is_id(path)).try_for_each(|path| self.confine_setting(folder, &path))
     }
 
     /// Demands the same of all that it reads and writes.
@@ -101,16 +101,18 @@ impl Folders {
                     .try_for_each(|path| self.confine(path).map(drop))?;
             }
         }
-        let pictures = pictures.iter().flat_map(|own| {
-            own.masks.iter().chain(&own.depth).chain(&own.metadata).chain([&own.folder])
-        });
-        let others = [&config.out]
-            .into_iter()
-            .chain(&beside)
-            .chain(&config.adapter.from)
-            .chain(&config.saving.log);
         self.confine_model(config, folder)?;
-        pictures.chain(others).try_for_each(|path| self.confine_setting(folder, path))
+        // Only the model's own may be Hugging Face ids. The class pictures' folder may be implied.
+        let rest = TrainConfig {
+            model: PathBuf::new(),
+            model_options: Default::default(),
+            folders: pictures,
+            ..config.clone()
+        };
+        walk::paths(&rest)
+            .iter()
+            .chain(&beside)
+            .try_for_each(|path| self.confine_setting(folder, path))
     }
 
     fn confine_setting(&self, folder: &Path, path: &Path) -> Answer<()> {

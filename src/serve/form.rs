@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::folders::Folders;
 use super::http::Answer;
+use crate::checkpoint::hub;
 use crate::commands::demo;
-use crate::config::{Hardware, Precision, TrainConfig, spelling, word};
+use crate::config::{TrainConfig, spelling, word};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::weights::hub;
+use crate::hardware::{Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
 const PATHS: [&str; 7] = ["model", "vae", "clip-l", "t5", "t5-tokenizer", "data", "out"];

@@ -10,16 +10,14 @@ mod child;
 mod folders;
 mod form;
 mod http;
-mod journal;
-mod pictures;
+pub mod pictures;
 mod preview;
 mod queue;
-mod report;
 mod routes;
 mod runs;
 mod trials;
 mod usage;
-mod view;
+pub mod view;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -30,11 +28,11 @@ use std::{io, panic, thread};
 use self::access::Access;
 use self::folders::Folders;
 use self::form::Forms;
-pub use self::journal::Recorder;
 use self::runs::Runs;
 use self::trials::Trials;
-use crate::config::{Hardware, TrainConfig};
+use crate::config::TrainConfig;
 use crate::error::{Error, Result};
+use crate::hardware::Hardware;
 
 /// Longer than browsers keep an idle connection, so that it is they who close it.
 const IDLE: Duration = Duration::from_secs(330);
@@ -69,7 +67,8 @@ pub struct Server {
 
 /// Starts to answer requests. Runs wait until [`Server::work`] is called.
 pub fn start(options: Options) -> Result<Server> {
-    let (folders, mut address) = (Folders::new(&options.folders)?, options.address);
+    let folders = Folders::new(&options.folders)?;
+    let mut address = options.address;
     let unusable = |error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::AddrNotAvailable => "give --host an address of this computer's",
@@ -89,7 +88,8 @@ pub fn start(options: Options) -> Result<Server> {
         folders,
     });
     survive_bad_requests();
-    let (answering, searching) = (site.clone(), site.clone());
+    let answering = site.clone();
+    let searching = site.clone();
     oxhttp::Server::new(move |request| routes::answer(&answering, request))
         .bind(address)
         .with_global_timeout(IDLE)

@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use std::path::{MAIN_SEPARATOR, Path};
 use std::time::UNIX_EPOCH;
 
-use image::codecs::jpeg::JpegEncoder;
-use image::{RgbImage, imageops};
+use image::imageops;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::preview::{at_hand, noting};
+use crate::checkpoint::Checkpoint;
 use crate::config::{TrainConfig, check_side};
-use crate::data::{Dataset, Item, Listing, Reader, Size, caption, picture};
+use crate::data::{Dataset, Item, Listing, Reader, caption, picture};
 use crate::error::{Error, Result};
-use crate::weights::Checkpoint;
+use crate::models::Size;
 
-/// Without a model, pictures are cut as for SD 1.5.
+/// Without a model, pictures are cut as for one of 512 px.
 const RESOLUTION: usize = 512;
 const GRANULE: usize = 8;
 const THUMBNAIL_SIDE: usize = 320;
@@ -61,10 +61,10 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     // The forecast says what is wrong with a model.
     let model = at_hand(config)
         .and_then(|own| Checkpoint::open(&own.model, &own.model_options, &|_| ()).ok())
-        .map(|own| (own.architecture.resolution, own.architecture.granule()));
-    let (usual, granule) = model.unwrap_or((RESOLUTION, GRANULE));
+        .map(|own| (own.architecture.resolution, own.architecture.side_multiple()));
+    let (usual, side_multiple) = model.unwrap_or((RESOLUTION, GRANULE));
     let resolution = config.resolution.unwrap_or(usual);
-    check_side("--resolution", resolution, granule)?;
+    check_side("--resolution", resolution, side_multiple)?;
 
     let name = |path: &Path| {
         let inner = path.strip_prefix(&config.data).unwrap_or(path);
@@ -77,7 +77,7 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     let as_written = TrainConfig { trigger: None, caption: None, ..config.clone() };
     let (dataset, mut notices) = noting(|report| {
         let reader = Reader { config: &as_written, report, skip: &skip };
-        Dataset::new(reader.scan(Listing::all(config)?, resolution, granule)?, &reader)
+        Dataset::new(reader.scan(Listing::all(config)?, resolution, side_multiple)?, &reader)
     });
     // Each picture says that for itself.
     notices.retain(|notice| !notice.contains("pictures have no caption"));
@@ -155,11 +155,5 @@ pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
     let [height, width] = item.scaled.map(|side| side as u32);
     let is_large = colours.width() > width && colours.height() > height;
     let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
-    Ok(jpeg(&picture::fit(&colours, item.scaled, item.bucket, item.middle().crop)))
-}
-
-pub fn jpeg(picture: &RgbImage) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let written = JpegEncoder::new_with_quality(&mut bytes, 90).encode_image(picture);
-    written.map(|()| bytes).expect("a small picture fits a JPEG")
+    Ok(picture::jpeg(&picture::fit(&colours, item.scaled, item.bucket, item.middle().crop)))
 }

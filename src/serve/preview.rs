@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use serde::Serialize;
 
 use super::form::Filled;
+use crate::checkpoint::hub;
 use crate::commands::plan;
-use crate::config::{TrainConfig, own};
+use crate::config::{TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::event::{Event, Forecast};
-use crate::weights::hub;
 
 #[derive(Serialize)]
 pub struct Preview {
@@ -24,7 +24,7 @@ pub struct Preview {
 pub fn of(Filled { config, command }: Filled) -> Preview {
     let (forecast, notices) = noting(|report| forecast(&config, report));
     let (forecast, error) = forecast.map_or_else(|error| (None, Some(error)), |own| (own, None));
-    Preview { command, config: own::print(&config), forecast, error, notices }
+    Preview { command, config: native::print(&config), forecast, error, notices }
 }
 
 /// `None` if the model is not here yet.

@@ -4,12 +4,13 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
-use super::Site;
-use super::child::{Offspring, scratch};
-use super::journal::{self, Phase};
-use super::runs::{self, Run, State};
-use crate::config::own;
+use super::child::{ChildCommand, scratch};
+use super::runs::{Run, State};
+use super::{Site, runs};
+use crate::config::native;
 use crate::error::{Error, Result};
+use crate::run::journal;
+use crate::run::journal::Phase;
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -41,8 +42,8 @@ fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(
     });
     let ending = started.and_then(|(config, folder, name)| {
         site.folders.confine_run(&config, &folder)?;
-        let file = scratch(".toml", own::print(&config).as_bytes())?;
-        let mut child = Offspring::start(&folder, |command| {
+        let file = scratch(".toml", native::print(&config).as_bytes())?;
+        let mut child = ChildCommand::start(&folder, |command| {
             command.arg("train").arg(file.path()).stdout(Stdio::null());
         })?;
         remark(&format!("Training {name}."));
@@ -73,7 +74,8 @@ fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(
 /// Sees that the journal tells how the child ended, and says so in words.
 fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
     run.is_ours = false;
-    let (path, name) = (run.history.path.clone(), run.history.name());
+    let path = run.history.path.clone();
+    let name = run.history.name();
     // Someone else may have started the same run in the meantime, and the journal is then theirs.
     if runs::is_locked(&run.history) {
         return Ok(format!("{name} is being trained by another process."));

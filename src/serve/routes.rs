@@ -11,12 +11,13 @@ use oxhttp::model::{Body, HeaderValue, Method, StatusCode};
 use serde_json::json;
 
 use super::form::{Filled, Form};
-use super::http::{self, Answer, Refusal, Request, Response, body, header, query};
-use super::{Site, browse, captions, pictures, preview, report, view};
+use super::http::{Answer, Refusal, Request, Response, body, header, query};
+use super::{Site, browse, captions, http, pictures, preview, view};
 use crate::commands::devices;
-use crate::data::Size;
 use crate::error::Error;
 use crate::files;
+use crate::models::Size;
+use crate::run::journal::report;
 
 static PAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
 
@@ -75,8 +76,10 @@ fn route(site: &Site, request: &mut Request) -> Answer {
             remedy,
         ));
     }
-    let (method, path) = (request.method().to_string(), request.uri().path().to_owned());
-    let (parts, folders): (Vec<_>, _) = (path.split('/').skip(1).collect(), &site.folders);
+    let method = request.method().to_string();
+    let path = request.uri().path().to_owned();
+    let parts: Vec<_> = path.split('/').skip(1).collect();
+    let folders = &site.folders;
     let filled = |request: &mut Request| site.forms.read(&body(request)?, folders);
     Ok(match (&*method, &parts[..]) {
         ("GET", [""]) => page("index.html")?,
@@ -150,9 +153,9 @@ fn route_run(site: &Site, request: &mut Request, id: &str, route: (&str, &[&str]
             )
         }
         ("POST", ["trials"]) => {
-            let wish = body(request)?;
+            let request = body(request)?;
             http::json(
-                &json!({"number": runs.with(id, |run| trials.start(id, run, wish, folders))?}),
+                &json!({"number": runs.with(id, |run| trials.start(id, run, request, folders))?}),
             )
         }
         ("GET", ["trials", number]) => http::with(

@@ -10,11 +10,12 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::folders::Folders;
 use super::http::{Answer, Refusal};
-use super::journal::{self, History, Mark, Order, Phase, index};
 use super::usage;
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files;
+use crate::run::journal;
+use crate::run::journal::{History, Mark, Order, Phase, index};
 
 /// How far below a named folder a journal is searched for. The index knows of any depth.
 const SEARCH_DEPTH: usize = 5;
@@ -220,7 +221,9 @@ impl Runs {
 
     /// Puts a new run at the end of the queue, and gives its id.
     pub fn add(&self, config: &TrainConfig) -> Answer<String> {
-        let (out, path, mut known) = (&config.out, journal::path(&config.out), self.all());
+        let out = &config.out;
+        let path = journal::path(&config.out);
+        let mut known = self.all();
         let earlier = index::id(&path).and_then(|id| Some(known.runs.get(&id)?.state()));
         let is_free = !out.exists()
             && !files::beside(out, ".state").exists()

@@ -1,27 +1,13 @@
 //! A run as the page gets it. Its size does not grow with the run's steps.
 
-use std::collections::BTreeMap;
-
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::journal::History;
 use super::runs::{Known, Run};
-use super::{report, usage};
+use super::usage;
+use crate::run::journal::{columns, report};
 
 const MOST_POINTS: usize = 600;
 const MOST_NOTES: usize = 200;
-
-/// One saved or sampled step.
-#[derive(Default, Serialize)]
-pub struct Column<'a> {
-    pub step: usize,
-    /// The name of its LoRA, or of its whole model, which may be a folder.
-    pub save: Option<&'a str>,
-    is_folder: bool,
-    /// For each prompt, the picture's name and the attempt that drew it.
-    pub samples: Vec<Option<&'a (String, usize)>>,
-}
 
 /// The newest first.
 pub fn list(known: &Known) -> Vec<Value> {
@@ -44,7 +30,8 @@ fn summary(id: &str, run: &Run) -> Value {
 }
 
 pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
-    let (history, config) = (&run.history, run.history.config.as_ref());
+    let history = &run.history;
+    let config = run.history.config.as_ref();
     let earlier_notes = history.notes.len().saturating_sub(MOST_NOTES);
     let held_out =
         history.held_out.iter().rev().step_by(history.held_out.len().div_ceil(MOST_POINTS).max(1));
@@ -68,7 +55,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "earlier_notes": earlier_notes,
         "origin": history.origin(),
         "prompts": history.prompts(),
-        "columns": columns(history),
+        "columns": columns::columns(history),
         "trials": trials,
         "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),
     });
@@ -77,22 +64,4 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         _ => None,
     });
     Value::Object(fields.flatten().collect())
-}
-
-/// In the order of their steps. A save that has been deleted is left out.
-pub fn columns(history: &History) -> Vec<Column<'_>> {
-    let (mut columns, prompts) = (BTreeMap::new(), history.prompts().len());
-    let blank = |step| Column { step, samples: vec![None; prompts], ..Column::default() };
-    for (&(step, number), sample) in
-        history.samples.iter().filter(|((_, own), _)| (1..=prompts).contains(own))
-    {
-        columns.entry(step).or_insert_with(|| blank(step)).samples[number - 1] = Some(sample);
-    }
-    for (name, &(step, _)) in &history.saves {
-        if let Ok(file) = history.path.with_file_name(name).metadata() {
-            let column = columns.entry(step).or_insert_with(|| blank(step));
-            (column.save, column.is_folder) = (Some(name.as_str()), file.is_dir());
-        }
-    }
-    columns.into_values().collect()
 }

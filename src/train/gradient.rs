@@ -1,22 +1,14 @@
-//! The objective, and one batch's sound gradient.
+//! One batch's gradient, with the loss scaled so that f16 neither overflows nor loses it.
 
 use lorakiln_shaders::{DType, DeviceError};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::adapters::Trainable;
+use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result, from_device};
-use crate::memory::{Lora, PIECE, release};
-use crate::models::Schedule;
-use crate::pipeline::Question;
-use crate::pipeline::passes::{Example, Passes};
-use crate::sample::blend;
-
-/// The example of `latents` under `noise`, at the question's timestep.
-pub fn example(schedule: &Schedule, question: Question, latents: &[f32], noise: &[f32]) -> Example {
-    let mix = schedule.mix(question.timestep);
-    let target = blend(schedule.target(mix), latents, noise);
-    Example::new(Question { noisy: blend(mix, latents, noise), ..question }, target)
-}
+use crate::host_buffer::{PIECE, release};
+use crate::pipeline::Pipeline;
 
 /// What the loss is multiplied by in f16, where most gradients would otherwise round to zero.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,24 +40,24 @@ impl LossScale {
 pub struct Gradient {
     pub loss: f32,
     pub norm: f32,
-    pub answers: Vec<Vec<f32>>,
+    pub predictions: Vec<Vec<f32>>,
 }
 
 impl Gradient {
     /// Leaves the gradient in `values`, in the order of the flat list.
     pub fn of(
-        passes: &Passes,
-        lora: Lora,
+        pipeline: &Pipeline,
+        lora: Trainable,
         examples: &[Example],
         scale: &mut LossScale,
         values: &mut [f32],
     ) -> Result<Self> {
-        Self::sound(passes, examples, scale, |factor| {
+        Self::sound(pipeline, examples, scale, |factor| {
             for piece in values.chunks_mut(PIECE) {
                 piece.par_chunks_mut(1 << 16).for_each(|part| part.fill(0.0));
                 release(piece);
             }
-            let answers = passes.differentiate(lora, examples, factor, values)?;
+            let predictions = pipeline.differentiate(lora, examples, factor, values)?;
             let unscale = |part: &mut [f32]| {
                 part.iter_mut().for_each(|value| *value /= factor);
                 part.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>()
@@ -76,30 +68,32 @@ impl Gradient {
                 squares.par_extend(piece.par_chunks_mut(1 << 16).map(unscale));
                 release(piece);
             }
-            Ok((answers, squares.iter().sum::<f64>().sqrt() as f32))
+            Ok((predictions, squares.iter().sum::<f64>().sqrt() as f32))
         })
     }
 
     /// `attempt` takes the loss's scale, and gives the answers and the gradient's norm.
     /// A batch that overflows f16 is done again at half the scale, so that none is ever skipped.
     pub fn sound(
-        passes: &Passes,
+        pipeline: &Pipeline,
         examples: &[Example],
         scale: &mut LossScale,
         mut attempt: impl FnMut(f32) -> Result<(Vec<Vec<f32>>, f32), DeviceError>,
     ) -> Result<Self> {
-        let scaled = passes.executor.types.activations == DType::F16;
+        let scaled = pipeline.executor.types.activations == DType::F16;
         loop {
             let factor = if scaled { scale.factor } else { 1.0 };
-            let (answers, norm) = attempt(factor).map_err(from_device)?;
-            let losses =
-                examples.iter().zip(&answers).map(|(example, answer)| example.loss(answer));
+            let (predictions, norm) = attempt(factor).map_err(from_device)?;
+            let losses = examples
+                .iter()
+                .zip(&predictions)
+                .map(|(example, prediction)| example.loss(prediction));
             let loss = (losses.sum::<f64>() / examples.len() as f64) as f32;
             if loss.is_finite() && norm.is_finite() {
                 if scaled {
                     scale.after_sound_step();
                 }
-                return Ok(Self { loss, norm, answers });
+                return Ok(Self { loss, norm, predictions });
             }
             if !loss.is_finite() || factor <= 1.0 {
                 let what = if loss.is_finite() { "gradient" } else { "loss" };

@@ -1,36 +1,13 @@
-//! Training: a worker that takes the steps, and a supervisor that outlives its failures.
+//! One training step: its gradient, the optimizers, and the learning rate.
 
-mod claim;
-mod draw;
-mod duration;
-mod encodings;
-mod examples;
-mod full;
 pub mod gradient;
-mod job;
-pub mod learner;
-mod link;
-mod log;
-mod metadata;
-mod objective;
+pub mod lr_schedule;
 pub mod optimizer;
-mod order;
-mod outputs;
-mod previews;
-mod prior;
-mod rate;
-mod recovery;
-mod settings;
-mod snapshot;
-mod state;
-mod supervisor;
+mod rates;
+mod step;
 pub mod targets;
-#[cfg(test)]
-mod tests;
-mod timesteps;
-mod tuner;
-mod worker;
 
-pub use job::Job;
-pub use link::serve;
-pub use supervisor::supervise;
+pub use self::gradient::{Gradient, LossScale};
+pub use self::lr_schedule::warmup;
+pub use self::rates::PeakRates;
+pub use self::step::AdapterTrainer;

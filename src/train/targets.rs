@@ -1,10 +1,11 @@
 //! Which layers a new LoRA adapts, and which weights a full fine-tune trains.
 
+use crate::adapters::{self, AdapterSpec, Adapters};
+use crate::autograd::{Form, Part, Weight};
+use crate::checkpoint::{Checkpoint, lora};
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
-use crate::layers::{Adapters, Choice, Form, Part, Weight};
-use crate::models::Family;
-use crate::weights::{Checkpoint, lora};
+use crate::families::depth;
 
 pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
     let is_wanted = |part| {
@@ -14,21 +15,29 @@ pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> 
             config.adapter.trains_text()
         }
     };
-    let adapters = checkpoint.models.tuned(is_wanted, config.optimizer.bf16_weights);
-    checkpoint.check_tunable(&adapters.tuned).map(|()| adapters)
+    let adapters = checkpoint.models.full(is_wanted, config.optimizer.bf16_weights);
+    checkpoint.check_trainable(&adapters.full).map(|()| adapters)
 }
 
 pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
-    let (options, architecture) = (&config.adapter, &checkpoint.architecture);
-    if options.conv_rank.is_some() && architecture.family == Family::Flux {
+    let options = &config.adapter;
+    let architecture = &checkpoint.architecture;
+    if options.conv_rank.is_some() && architecture.family().convolution_marks.is_empty() {
         return Err(Error::input(
-            "--conv-rank is not for FLUX.1, which has no convolutions",
+            format!(
+                "--conv-rank is not for {}, which has no convolutions",
+                architecture.preset.name
+            ),
             "leave it out",
         ));
     }
     let is_candidate = |weight: &Weight| {
         let is_in_resnets = weight.part == Part::Denoiser
-            && [".resnets.", "samplers."].iter().any(|mark| weight.name.contains(mark));
+            && architecture
+                .family()
+                .convolution_marks
+                .iter()
+                .any(|mark| weight.name.contains(mark));
         !matches!(weight.form, Form::Vector(_))
             && (architecture.is_in_blocks(weight) || is_in_resnets && options.conv_rank.is_some())
     };
@@ -56,12 +65,17 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
         ));
     }
 
+    let kind = adapters::asked_for(options);
     let adapters = checkpoint.models.adapters(|weight| {
         let has = |patterns: &[String]| patterns.iter().any(|pattern| is_named(weight, pattern));
         let is_wanted = match weight.part {
-            Part::Clip(_) => options.trains_text() && weight.name.contains(".layers."),
+            Part::Text(_) => {
+                options.trains_text()
+                    && checkpoint.models.is_trainable(weight.part)
+                    && weight.name.contains(".layers.")
+            }
             // As it was widened, it cannot tell the picture from the noisy depth.
-            _ if architecture.is_depth() && &*weight.name == "conv_in.weight" => true,
+            _ if architecture.is_depth() && weight.name == depth::FIRST_LAYER => true,
             _ => {
                 is_candidate(weight)
                     && !options.text_only
@@ -73,9 +87,9 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
             (Form::Kernel { .. }, Some(rank)) => (rank, options.conv_alpha.unwrap_or(rank as f32)),
             _ => (config.rank, config.alpha()),
         };
-        // Layers that the original files fuse share a module, unless each needs its own norms.
-        let name = || lora::paths(architecture, weight)[usize::from(!options.dora)].0.clone();
-        is_wanted.then(|| Choice { name: name(), rank, alpha, dora: options.dora })
+        // Layers that the original files fuse share a module, if the kind allows.
+        let name = || lora::paths(architecture, weight)[usize::from(kind.fuses())].0.clone();
+        is_wanted.then(|| AdapterSpec { name: name(), kind, rank, alpha })
     });
     if adapters.modules.is_empty() {
         return Err(Error::input("--layers and --skip-layers leave no layer to adapt", example()));

@@ -48,7 +48,8 @@ impl Flags {
     }
 
     fn extract_if(words: &mut Vec<OsString>, is_wanted: impl Fn(&str) -> bool) -> Self {
-        let (mut flags, mut all) = (Vec::new(), std::mem::take(words).into_iter().peekable());
+        let mut flags = Vec::new();
+        let mut all = std::mem::take(words).into_iter().peekable();
         while let Some(word) = all.next() {
             let flag = word.to_str().and_then(|word| word.strip_prefix("--")).unwrap_or_default();
             let (name, first) =

@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value};
 
-use super::flags::{self, Flags};
-use super::prompts::{self, Scale};
+use super::flags::Flags;
+use super::prompts::Scale;
 use super::settings::Settings;
-use super::{gui, kohya_data, optimizer};
+use super::{flags, gui, kohya_data, optimizer, prompts};
 use crate::config::*;
 use crate::error::Result;
 use crate::event::Event;
@@ -38,7 +38,8 @@ pub fn read(
     ignore: &[String],
     report: &dyn Fn(Event),
 ) -> Result<TrainConfig> {
-    let (mut settings, is_gui) = (Settings::ignoring(ignore), gui::is_gui(&table));
+    let mut settings = Settings::ignoring(ignore);
+    let is_gui = gui::is_gui(&table);
     let is_datasets_alone =
         flags.is_empty() && table.keys().all(|key| ["general", "datasets"].contains(&&**key));
     let mut prompt_text = None;
@@ -95,7 +96,8 @@ fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     config.model = settings.path("pretrained_model_name_or_path").unwrap_or_default();
     let own = &mut config.model_options;
     own.vae = settings.path(if is_flux { "ae" } else { "vae" });
-    (own.clip_l, own.t5) = (settings.path("clip_l"), settings.path("t5xxl"));
+    own.clip_l = settings.path("clip_l");
+    own.t5 = settings.path("t5xxl");
     own.t5_mask = settings.is_on("apply_t5_attn_mask");
     own.max_tokens =
         settings.count(if is_flux { "t5xxl_max_token_length" } else { "max_token_length" });
@@ -111,7 +113,8 @@ fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
 }
 
 fn length(settings: &mut Settings, config: &mut TrainConfig) {
-    let (steps, each) = (settings.count("max_train_steps"), settings.count("train_batch_size"));
+    let steps = settings.count("max_train_steps");
+    let each = settings.count("train_batch_size");
     config.epochs = settings.count("max_train_epochs");
     config.steps = config.epochs.is_none().then_some(steps.unwrap_or(1600));
     config.seed = settings.whole("seed").unwrap_or(0);
@@ -132,17 +135,16 @@ fn network(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     }
     let is_lycoris = settings.choice("network_module", &modules).unwrap_or(false);
     settings.choice("network_args.algo", &[("lora", ()), ("locon", ())]);
-    let (rank, alpha) = (
-        settings.count("network_dim").unwrap_or(4),
-        settings.number("network_alpha").unwrap_or(1.0),
-    );
+    let rank = settings.count("network_dim").unwrap_or(4);
+    let alpha = settings.number("network_alpha").unwrap_or(1.0);
     // An alpha of 0 stands for the rank.
-    (config.rank, config.alpha) = (rank, (alpha != 0.0).then_some(alpha));
+    config.rank = rank;
+    config.alpha = (alpha != 0.0).then_some(alpha);
 
-    let (usual, text) =
-        (settings.number("learning_rate").unwrap_or(2e-6), settings.numbers("text_encoder_lr"));
-    let (denoiser, first) =
-        (settings.number("unet_lr").unwrap_or(usual), text.first().copied().unwrap_or(usual));
+    let usual = settings.number("learning_rate").unwrap_or(2e-6);
+    let text = settings.numbers("text_encoder_lr");
+    let denoiser = settings.number("unet_lr").unwrap_or(usual);
+    let first = text.first().copied().unwrap_or(usual);
     let own = &mut config.adapter;
     own.text_only = settings.is_on("network_train_text_encoder_only") || denoiser == 0.0;
     own.text_learning_rate =
@@ -220,56 +222,57 @@ fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
         .or(older)
         .unwrap_or(OptimizerKind::AdamW);
     if own.kind == OptimizerKind::Adafactor {
-        (own.adafactor.relative_step, own.adafactor.scale_parameter) = (true, true);
+        own.adafactor.relative_step = true;
+        own.adafactor.scale_parameter = true;
     }
     optimizer::read(settings, "optimizer_args", own);
-    own.largest_norm = settings.number("max_grad_norm").unwrap_or(1.0);
+    own.max_grad_norm = settings.number("max_grad_norm").unwrap_or(1.0);
 
     let shapes = [
-        ("constant", (Shape::Constant, false)),
-        ("adafactor", (Shape::Constant, false)),
-        ("constant_with_warmup", (Shape::Constant, true)),
-        ("linear", (Shape::Linear, true)),
-        ("cosine", (Shape::Cosine, true)),
-        ("cosine_with_restarts", (Shape::Restarts, true)),
-        ("polynomial", (Shape::Polynomial, true)),
+        ("constant", (LrSchedule::Constant, false)),
+        ("adafactor", (LrSchedule::Constant, false)),
+        ("constant_with_warmup", (LrSchedule::Constant, true)),
+        ("linear", (LrSchedule::Linear, true)),
+        ("cosine", (LrSchedule::Cosine, true)),
+        ("cosine_with_restarts", (LrSchedule::Restarts, true)),
+        ("polynomial", (LrSchedule::Polynomial, true)),
     ];
     let (shape, warms_up) = settings.choice("lr_scheduler", &shapes).unwrap_or(shapes[0].1);
     config.schedule = ScheduleOptions {
         shape: Some(shape),
-        warm_up: warms_up.then(|| settings.amount("lr_warmup_steps")).flatten(),
-        cycles: (shape == Shape::Restarts)
+        warmup: warms_up.then(|| settings.amount("lr_warmup_steps")).flatten(),
+        cycles: (shape == LrSchedule::Restarts)
             .then(|| settings.count("lr_scheduler_num_cycles"))
             .flatten(),
         decay_steps: None,
-        final_share: None,
-        power: (shape == Shape::Polynomial)
+        final_lr_ratio: None,
+        power: (shape == LrSchedule::Polynomial)
             .then(|| settings.amount("lr_scheduler_power"))
             .flatten(),
     };
 }
 
 fn loss(settings: &mut Settings, config: &mut TrainConfig) {
-    use {KneeSchedule::*, LossKind::*};
+    use {HuberSchedule::*, LossKind::*};
     let own = &mut config.loss;
     let kinds = [("l2", L2), ("l1", L1), ("huber", Huber), ("smooth_l1", SmoothL1)];
     own.kind = settings.choice("loss_type", &kinds).unwrap_or(L2);
     if matches!(own.kind, Huber | SmoothL1) {
-        own.knee = settings.amount("huber_c").unwrap_or(own.knee);
-        own.knee_scale = settings.amount("huber_scale").unwrap_or(1.0);
+        own.huber_c = settings.amount("huber_c").unwrap_or(own.huber_c);
+        own.huber_scale = settings.amount("huber_scale").unwrap_or(1.0);
         let schedules = [("constant", Constant), ("exponential", Exponential), ("snr", Snr)];
-        own.knee_schedule = settings.choice("huber_schedule", &schedules).unwrap_or(Snr);
+        own.huber_schedule = settings.choice("huber_schedule", &schedules).unwrap_or(Snr);
     }
-    own.prior_weight = settings.number("prior_loss_weight").unwrap_or(1.0);
-    own.input_noise = settings.number("ip_noise_gamma").unwrap_or(0.0);
-    own.random_input_noise = settings.is_on("ip_noise_gamma_random_strength");
+    own.prior_loss_weight = settings.number("prior_loss_weight").unwrap_or(1.0);
+    own.input_perturbation = settings.number("ip_noise_gamma").unwrap_or(0.0);
+    own.random_input_perturbation = settings.is_on("ip_noise_gamma_random_strength");
     own.min_snr = settings.amount("min_snr_gamma");
     own.debiased = settings.is_on("debiased_estimation_loss");
-    own.v_like_noise = settings.is_on("scale_v_pred_loss_like_noise_pred");
+    own.scale_v_pred_loss = settings.is_on("scale_v_pred_loss_like_noise_pred");
     own.noise_offset = settings.number("noise_offset").unwrap_or(0.0);
-    own.random_offset = settings.is_on("noise_offset_random_strength");
-    own.adaptive_offset = settings.number("adaptive_noise_scale").unwrap_or(0.0);
-    own.multires_levels = settings.count("multires_noise_iterations").unwrap_or(0);
+    own.random_noise_offset = settings.is_on("noise_offset_random_strength");
+    own.adaptive_noise_scale = settings.number("adaptive_noise_scale").unwrap_or(0.0);
+    own.multires_iterations = settings.count("multires_noise_iterations").unwrap_or(0);
     own.multires_discount =
         settings.number("multires_noise_discount").unwrap_or(own.multires_discount);
     own.timesteps = [("min_timestep", 0), ("max_timestep", 1000)]
@@ -317,14 +320,19 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
     config.out = settings.path("output_dir").unwrap_or_default().join(name);
     config.save_every = settings.count("save_every_n_steps");
     let own = &mut config.saving;
-    let precisions = [("float", Stored::F32), ("fp16", Stored::F16), ("bf16", Stored::Bf16)];
-    own.precision = settings.choice("save_precision", &precisions).or(Some(Stored::F32));
+    let precisions = [
+        ("float", SavePrecision::F32),
+        ("fp16", SavePrecision::F16),
+        ("bf16", SavePrecision::Bf16),
+    ];
+    own.precision = settings.choice("save_precision", &precisions).or(Some(SavePrecision::F32));
     own.every_epochs = settings.count("save_every_n_epochs");
     // The one counts saves, and the other steps.
     own.keep_epochs = own.every_epochs.and_then(|_| settings.count("save_last_n_epochs"));
     own.keep =
         config.save_every.and_then(|every| Some(settings.count("save_last_n_steps")? / every + 1));
-    (own.create_folder, own.bare) = (true, settings.is_on("no_metadata"));
+    own.create_folder = true;
+    own.minimal_metadata = settings.is_on("no_metadata");
     own.log = settings.path("logging_dir");
     own.log_prefix = own.log.as_ref().and_then(|_| settings.text("log_prefix"));
     let names = [
@@ -344,7 +352,7 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
     {
         own.metadata.extend(settings.text(&theirs).map(|text| (ours, text)));
     }
-    if config.held_out.share > 0.0 {
+    if config.held_out.fraction > 0.0 {
         config.held_out.every = settings.count("validate_every_n_steps");
         let epochs = settings.count("validate_every_n_epochs");
         config.held_out.every_epochs = epochs.or(config.held_out.every.is_none().then_some(1));
@@ -358,13 +366,13 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool, tex
     if !is_due || text.is_none() && !settings.is_set("sample_prompts") {
         return;
     }
-    let usual = Prompt {
+    let usual = SamplePrompt {
         width: Some(512),
         height: Some(512),
         steps: Some(if is_flux { 20 } else { 30 }),
         guidance: Some(if is_flux { 3.5 } else { 7.5 }),
         sampler: (!is_flux).then(|| prompts::sampler(settings, "sample_sampler")).flatten(),
-        ..Prompt::default()
+        ..SamplePrompt::default()
     };
     let scale = if is_flux { Scale::Embedded } else { Scale::Either };
     let prompts = match settings.path("sample_prompts") {

@@ -5,7 +5,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::settings::Settings;
-use crate::config::{Pictures, Subfolders, TrainConfig, document};
+use crate::config::document;
+use crate::config::pictures::{Pictures, Subfolders};
+use crate::config::train::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -38,9 +40,9 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
     let kohyas = Pictures {
         subfolders: Subfolders::Numbered,
         buckets: false,
-        least_side: Some(256),
-        most_side: Some(1024),
-        side_step: Some(64),
+        min_bucket_side: Some(256),
+        max_bucket_side: Some(1024),
+        bucket_step: Some(64),
         ..Pictures::default()
     };
     let is_masked = settings.is_on("masked_loss");
@@ -64,8 +66,8 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
         };
         config.folders.extend(settings.path("reg_data_dir").map(regularization));
         if let Some(metadata) = settings.path("in_json") {
-            (config.pictures.metadata, config.pictures.subfolders) =
-                (Some(metadata), Subfolders::Plain);
+            config.pictures.metadata = Some(metadata);
+            config.pictures.subfolders = Subfolders::Plain;
             config.pictures.repeats = settings.count("dataset_repeats").unwrap_or(1);
         }
     }
@@ -86,7 +88,8 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
 /// The innermost value wins.
 fn datasets(settings: &mut Settings, config: &mut TrainConfig, is_masked: bool) -> Option<usize> {
     let general = pictures(settings, "general.", config.pictures.clone(), is_masked);
-    let (usual, mut batches) = (settings.count("general.batch_size"), Vec::new());
+    let usual = settings.count("general.batch_size");
+    let mut batches = Vec::new();
     held_out(settings, "general.", config);
     config.folders.clear();
     for prefix in settings.entries("datasets") {
@@ -95,10 +98,8 @@ fn datasets(settings: &mut Settings, config: &mut TrainConfig, is_masked: bool) 
         held_out(settings, &prefix, config);
         let first = config.folders.len();
         for prefix in settings.entries(&format!("{prefix}subsets")) {
-            let (key, mut own) = (
-                |name: &str| format!("{prefix}{name}"),
-                pictures(settings, &prefix, dataset.clone(), is_masked),
-            );
+            let key = |name: &str| format!("{prefix}{name}");
+            let mut own = pictures(settings, &prefix, dataset.clone(), is_masked);
             own.regularization = settings.is_on(&key("is_reg"));
             own.metadata = settings.path(&key("metadata_file"));
             own.subfolders =
@@ -150,9 +151,9 @@ fn pictures(settings: &mut Settings, prefix: &str, usual: Pictures, is_masked: b
         resolution,
         repeats: count(settings, "num_repeats").unwrap_or(usual.repeats),
         buckets: settings.truth(&key("enable_bucket")).unwrap_or(usual.buckets),
-        least_side: settings.count(&key("min_bucket_reso")).or(usual.least_side),
-        most_side: settings.count(&key("max_bucket_reso")).or(usual.most_side),
-        side_step: settings.count(&key("bucket_reso_steps")).or(usual.side_step),
+        min_bucket_side: settings.count(&key("min_bucket_reso")).or(usual.min_bucket_side),
+        max_bucket_side: settings.count(&key("max_bucket_reso")).or(usual.max_bucket_side),
+        bucket_step: settings.count(&key("bucket_reso_steps")).or(usual.bucket_step),
         upscale: settings.truth(&key("bucket_no_upscale")).map_or(usual.upscale, |no| !no),
         flip: settings.truth(&key("flip_aug")).unwrap_or(usual.flip),
         random_crop: settings.truth(&key("random_crop")).unwrap_or(usual.random_crop),
@@ -174,16 +175,18 @@ fn pictures(settings: &mut Settings, prefix: &str, usual: Pictures, is_masked: b
         shuffle_tags: settings.truth(&key("shuffle_caption")).unwrap_or(usual.shuffle_tags),
         tag_dropout: settings.number(&key("caption_tag_dropout_rate")).unwrap_or(usual.tag_dropout),
         keep_tags: count(settings, "keep_tokens").unwrap_or(usual.keep_tags),
-        keep_mark: settings.text_over(&key("keep_tokens_separator"), usual.keep_mark),
+        keep_tags_separator: settings
+            .text_over(&key("keep_tokens_separator"), usual.keep_tags_separator),
         separator: settings.text(&key("caption_separator")).unwrap_or(usual.separator),
-        inner_separator: settings.text_over(&key("secondary_separator"), usual.inner_separator),
+        secondary_separator: settings
+            .text_over(&key("secondary_separator"), usual.secondary_separator),
         ..usual
     }
 }
 
 fn held_out(settings: &mut Settings, prefix: &str, config: &mut TrainConfig) {
     let own = &mut config.held_out;
-    own.share = settings.amount(&format!("{prefix}validation_split")).unwrap_or(own.share);
+    own.fraction = settings.amount(&format!("{prefix}validation_split")).unwrap_or(own.fraction);
     own.seed = settings.whole(&format!("{prefix}validation_seed")).or(own.seed);
 }
 

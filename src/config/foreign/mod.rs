@@ -9,9 +9,10 @@ mod prompts;
 mod settings;
 mod toolkit;
 
-pub use flags::Flags;
-pub use gui::is_gui;
 pub use kohya::read as kohya;
 pub use kohya_data::read_alone as kohya_datasets;
 pub use prompts::read_alone as prompt_file;
 pub use toolkit::read as toolkit;
+
+pub use self::flags::Flags;
+pub use self::gui::is_gui;

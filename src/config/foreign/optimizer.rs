@@ -1,7 +1,7 @@
 //! An optimizer and its arguments, under the names that its Python library has.
 
 use super::settings::Settings;
-use crate::config::{OptimizerKind, OptimizerOptions};
+use crate::config::optimizer::{OptimizerKind, OptimizerOptions};
 
 pub const KINDS: [(&str, OptimizerKind); 7] = [
     ("AdamW", OptimizerKind::AdamW),
@@ -28,8 +28,9 @@ pub fn read(settings: &mut Settings, list: &str, options: &mut OptimizerOptions)
     };
     if options.kind == OptimizerKind::Adafactor {
         let own = &mut options.adafactor;
-        if let Some((epsilon, least_scale)) = pair("eps") {
-            (options.epsilon, own.least_scale) = (Some(epsilon), least_scale);
+        if let Some((epsilon, min_parameter_scale)) = pair("eps") {
+            options.epsilon = Some(epsilon);
+            own.min_parameter_scale = min_parameter_scale;
         }
         options.beta1 = settings.number(&key("beta1"));
         own.warmup_init = settings.is_on(&key("warmup_init"));

@@ -5,7 +5,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::settings::Settings;
-use crate::config::{Prompt, Sampler, document};
+use crate::config::document;
+use crate::config::reports::SamplePrompt;
+use crate::config::sample::Sampler;
 use crate::error::Result;
 use crate::event::Event;
 use crate::files;
@@ -31,23 +33,30 @@ pub enum Scale {
 }
 
 /// A file for `--sample-prompts`.
-pub fn read_alone(path: &Path, report: &dyn Fn(Event)) -> Result<Vec<Prompt>> {
+pub fn read_alone(path: &Path, report: &dyn Fn(Event)) -> Result<Vec<SamplePrompt>> {
     let mut settings = Settings::default();
-    let prompts = file(&mut settings, path, &Prompt::default(), Scale::Either);
+    let prompts = file(&mut settings, path, &SamplePrompt::default(), Scale::Either);
     settings.finish(false, report).map(|()| prompts)
 }
 
-pub fn file(settings: &mut Settings, path: &Path, usual: &Prompt, scale: Scale) -> Vec<Prompt> {
+pub fn file(
+    settings: &mut Settings,
+    path: &Path,
+    usual: &SamplePrompt,
+    scale: Scale,
+) -> Vec<SamplePrompt> {
     let read = match files::extension(path).as_str() {
         "toml" | "json" => document::read(path),
         _ => files::read_text(path, 1 << 20).map(Value::from),
     };
-    let (mut usual, mut tree) =
-        (usual.clone(), read.map_err(|error| settings.fail(error)).unwrap_or_default());
+    let mut usual = usual.clone();
+    let mut tree = read.map_err(|error| settings.fail(error)).unwrap_or_default();
     if let Some(table) = tree.get_mut("prompt").and_then(Value::as_object_mut) {
-        let (list, defaults) = (table.remove("subset").unwrap_or_default(), std::mem::take(table));
+        let list = table.remove("subset").unwrap_or_default();
+        let defaults = std::mem::take(table);
         settings.insert("prompt", defaults.into());
-        (usual, tree) = (one(settings, "prompt.", &usual, scale), list);
+        usual = one(settings, "prompt.", &usual, scale);
+        tree = list;
     }
     let prompts = list(settings, "prompts", tree, &usual, scale);
     if prompts.is_empty() {
@@ -61,9 +70,9 @@ pub fn list(
     settings: &mut Settings,
     name: &str,
     all: Value,
-    usual: &Prompt,
+    usual: &SamplePrompt,
     scale: Scale,
-) -> Vec<Prompt> {
+) -> Vec<SamplePrompt> {
     let entries: Vec<Value> = match all {
         Value::Array(list) => list,
         Value::String(text) => {
@@ -93,12 +102,18 @@ pub fn list(
 }
 
 /// The options under `prefix`. A sample never changes what is learned, so none is refused.
-pub fn one(settings: &mut Settings, prefix: &str, usual: &Prompt, scale: Scale) -> Prompt {
-    let (key, usual) = (|name: &str| format!("{prefix}{name}"), usual.clone());
+pub fn one(
+    settings: &mut Settings,
+    prefix: &str,
+    usual: &SamplePrompt,
+    scale: Scale,
+) -> SamplePrompt {
+    let key = |name: &str| format!("{prefix}{name}");
+    let usual = usual.clone();
     let plain = (scale == Scale::Either).then(|| settings.number(&key("scale"))).flatten();
     // A seed of −1 asks for a random one.
     let seed = settings.text(&key("seed")).and_then(|seed| seed.parse().ok());
-    let prompt = Prompt {
+    let prompt = SamplePrompt {
         prompt: settings.text(&key("prompt")).unwrap_or(usual.prompt),
         negative: settings
             .text(&key("negative_prompt"))

@@ -4,9 +4,9 @@ use std::env;
 
 use serde_json::{Map, Value};
 
-use super::optimizer;
-use super::prompts::{self, Scale};
+use super::prompts::Scale;
 use super::settings::{Settings, spell};
+use super::{optimizer, prompts};
 use crate::config::*;
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -38,7 +38,8 @@ pub fn read(
             "give each process a config of its own",
         ));
     };
-    let (mut settings, mut rest) = (Settings::ignoring(ignore), Value::from(table));
+    let mut settings = Settings::ignoring(ignore);
+    let mut rest = Value::from(table);
     [&mut process, &mut rest].into_iter().try_for_each(|tree| substitute(tree, &name))?;
     let lists =
         ["prompts", "samples"].map(|key| process.get_mut("sample")?.as_object_mut()?.remove(key));
@@ -199,8 +200,8 @@ fn training(settings: &mut Settings, config: &mut TrainConfig) -> usize {
     own.epsilon =
         (![OptimizerKind::Adafactor, OptimizerKind::Lion].contains(&own.kind)).then_some(1e-6);
     optimizer::read(settings, "train.optimizer_params", own);
-    own.largest_norm = settings.number("train.max_grad_norm").unwrap_or(1.0);
-    own.average = settings
+    own.max_grad_norm = settings.number("train.max_grad_norm").unwrap_or(1.0);
+    own.ema_decay = settings
         .is_on("train.ema_config.use_ema")
         .then(|| settings.number("train.ema_config.ema_decay").unwrap_or(0.999));
 
@@ -215,13 +216,13 @@ fn training(settings: &mut Settings, config: &mut TrainConfig) -> usize {
         .then(|| suited(settings.number("train.text_encoder_lr").unwrap_or(usual)));
 
     let shapes = [
-        ("constant", (Shape::Constant, false)),
-        ("constant_with_warmup", (Shape::Constant, true)),
-        ("cosine", (Shape::Cosine, false)),
+        ("constant", (LrSchedule::Constant, false)),
+        ("constant_with_warmup", (LrSchedule::Constant, true)),
+        ("cosine", (LrSchedule::Cosine, false)),
     ];
     let (shape, warms_up) = settings.choice("train.lr_scheduler", &shapes).unwrap_or(shapes[0].1);
     config.schedule.shape = Some(shape);
-    config.schedule.warm_up = warms_up
+    config.schedule.warmup = warms_up
         .then(|| settings.number("train.lr_scheduler_params.num_warmup_steps").unwrap_or(1000.0));
     passes
 }
@@ -231,7 +232,7 @@ fn loss(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     own.kind = settings
         .choice("train.loss_type", &[("mse", LossKind::L2), ("mae", LossKind::L1)])
         .unwrap_or(LossKind::L2);
-    own.prior_weight = settings.number("train.reg_weight").unwrap_or(1.0);
+    own.prior_loss_weight = settings.number("train.reg_weight").unwrap_or(1.0);
     let ends = [("train.min_denoising_steps", 0), ("train.max_denoising_steps", 1000)];
     if !is_flux {
         own.min_snr = settings.amount("train.min_snr_gamma");
@@ -257,20 +258,21 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig, name: &str, passes
     config.save_every = settings.count("save.save_every").map(|every| every.div_ceil(passes));
     let own = &mut config.saving;
     let precisions = [
-        ("float16", Stored::F16),
-        ("fp16", Stored::F16),
-        ("bf16", Stored::Bf16),
-        ("bfloat16", Stored::Bf16),
-        ("float32", Stored::F32),
-        ("fp32", Stored::F32),
-        ("float", Stored::F32),
+        ("float16", SavePrecision::F16),
+        ("fp16", SavePrecision::F16),
+        ("bf16", SavePrecision::Bf16),
+        ("bfloat16", SavePrecision::Bf16),
+        ("float32", SavePrecision::F32),
+        ("fp32", SavePrecision::F32),
+        ("float", SavePrecision::F32),
     ];
     own.precision = settings.choice("save.dtype", &precisions);
     own.keep = settings
         .count("save.max_step_saves_to_keep")
         .or(Some(5))
         .filter(|_| config.save_every.is_some());
-    (own.create_folder, own.log) = (true, settings.path("log_dir"));
+    own.create_folder = true;
+    own.log = settings.path("log_dir");
     own.metadata =
         settings.take_under("meta.").into_iter().map(|(key, value)| (key, spell(&value))).collect();
 }
@@ -280,17 +282,17 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, lists: Vec<Value>,
     if settings.is_on("train.disable_sampling") {
         return;
     }
-    let (every, walks) =
-        (settings.count("sample.sample_every").unwrap_or(100), settings.is_on("sample.walk_seed"));
+    let every = settings.count("sample.sample_every").unwrap_or(100);
+    let walks = settings.is_on("sample.walk_seed");
     let sampler = prompts::sampler(settings, "sample.sampler");
-    let theirs = Prompt {
+    let theirs = SamplePrompt {
         width: Some(512),
         height: Some(512),
         seed: Some(0),
         steps: Some(20),
         guidance: Some(7.0),
         sampler,
-        ..Prompt::default()
+        ..SamplePrompt::default()
     };
     let usual = prompts::one(settings, "sample.", &theirs, Scale::Either);
     let entries = lists
@@ -301,7 +303,7 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, lists: Vec<Value>,
         settings,
         "prompts",
         entries.collect(),
-        &Prompt { seed: None, ..usual },
+        &SamplePrompt { seed: None, ..usual },
         Scale::Either,
     );
     for (place, prompt) in (0..).zip(&mut prompts) {

@@ -13,10 +13,10 @@ use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
 use self::toolkit::{Toolkit, Version};
-use super::adapter::{Adapter, Kind};
 use super::free::Memory;
+use super::gpu::{Gpu, Kind};
 use super::probe::probe;
-use crate::config::{Backend, DeviceName};
+use crate::hardware::{Backend, DeviceName};
 
 /// What decides which toolkits can be used.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -86,12 +86,12 @@ pub fn given_toolkit() -> Option<String> {
     env::var(view::GIVEN).ok()
 }
 
-pub fn adapters(driver: Driver) -> Vec<Adapter> {
+pub fn adapters(driver: Driver) -> Vec<Gpu> {
     let count = CudaContext::device_count().unwrap_or(0);
     (0..count as usize).filter_map(|index| adapter(index, driver)).collect()
 }
 
-fn adapter(index: usize, driver: Driver) -> Option<Adapter> {
+fn adapter(index: usize, driver: Driver) -> Option<Gpu> {
     let device = result::device::get(index as i32).ok()?;
     // SAFETY: `device` came from the driver.
     let total = unsafe { result::device::total_mem(device) }.ok()?;
@@ -104,7 +104,7 @@ fn adapter(index: usize, driver: Driver) -> Option<Adapter> {
     .map(|which| attribute(index, which));
     let version = nvml_wrapper::Nvml::init().and_then(|nvml| nvml.sys_driver_version());
     let [major, minor] = driver.version;
-    Some(Adapter {
+    Some(Gpu {
         name: DeviceName { backend: Backend::Cuda, index },
         model: result::device::get_name(device).ok()?,
         bus: (|| Some(format!("{:04x}:{:02x}:{:02x}.0", domain?, bus?, slot?)))(),

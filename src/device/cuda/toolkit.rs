@@ -205,9 +205,10 @@ mod tests {
 
     #[test]
     fn toolkits_are_found_as_installers_conda_and_pip_lay_them_out() {
-        let (whole, split) = (["include"; 2], ["cuda_runtime/include", "cuda_nvcc/include"]);
-        let (target, driver) =
-            ("targets/x86_64-linux/include", Driver { version: [13, 2], capability: [8, 6] });
+        let whole = ["include"; 2];
+        let split = ["cuda_runtime/include", "cuda_nvcc/include"];
+        let target = "targets/x86_64-linux/include";
+        let driver = Driver { version: [13, 2], capability: [8, 6] };
         for (variable, value, root, libraries, headers, version) in [
             ("CUDA_HOME", "", "", "lib64", whole, [12, 4]),
             ("PATH", "bin", "", "lib/x86_64-linux-gnu", whole, [12, 0]),
@@ -242,7 +243,8 @@ mod tests {
             ("HOME", "", ".local/lib/python3.11/site-packages/nvidia/cu13", "lib", whole, [13, 2]),
         ] {
             let folder = tempfile::tempdir().unwrap();
-            let (top, root) = (folder.path(), folder.path().join(root));
+            let top = folder.path();
+            let root = folder.path().join(root);
             install(&root, libraries, headers, version);
             assert_eq!(found(variable, &top.join(value), driver, top), Some(version), "{root:?}");
             fs::remove_file(root.join(headers[1]).join("crt/mma.h")).unwrap();
@@ -253,7 +255,8 @@ mod tests {
     #[test]
     fn the_packages_of_the_programs_own_environment_are_found_though_it_is_not_active() {
         let folder = tempfile::tempdir().unwrap();
-        let (top, split) = (folder.path(), ["cuda_runtime/include", "cuda_nvcc/include"]);
+        let top = folder.path();
+        let split = ["cuda_runtime/include", "cuda_nvcc/include"];
         let found = |program: &str| {
             let mut roots = roots_for(Some(top.join(program)), |_| None);
             roots.retain(|root| root.starts_with(top));

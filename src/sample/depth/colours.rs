@@ -2,7 +2,7 @@
 
 use image::{Rgb, RgbImage};
 
-use super::Prediction;
+use super::DepthImage;
 
 /// Cynthia Brewer's Spectral scheme.
 const SPECTRAL: [u32; 11] = [
@@ -10,7 +10,7 @@ const SPECTRAL: [u32; 11] = [
     0x3288BD, 0x5E4FA2,
 ];
 
-pub fn coloured(depth: &Prediction) -> RgbImage {
+pub fn coloured(depth: &DepthImage) -> RgbImage {
     RgbImage::from_fn(depth.width(), depth.height(), |x, y| {
         let at = 10.0 * depth[(x, y)][0].clamp(0.0, 1.0);
         let [below, above] =

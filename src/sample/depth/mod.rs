@@ -9,29 +9,26 @@ use image::{ImageBuffer, Luma, RgbImage};
 
 pub use self::colours::coloured;
 pub use self::score::Score;
-use super::blend;
-use super::sampler::Route;
+use crate::adapters::Trainable;
+use crate::checkpoint::DepthDefaults;
 use crate::config::Sampler;
-use crate::data::{Size, picture};
+use crate::data::picture;
+use crate::diffusion::{Trajectory, consistency};
 use crate::error::{Error, ErrorKind, Result, from_device};
-use crate::memory::Lora;
-use crate::models::{Objective, Schedule};
-use crate::pipeline::{Question, Session, Task, Text};
+use crate::models::{DenoiserInput, Size, Text};
+use crate::planner::Task;
 use crate::random;
-use crate::weights::DepthHabits;
+use crate::session::Session;
 
 /// From 0, which is nearest, to 1.
-pub type Prediction = ImageBuffer<Luma<f32>, Vec<f32>>;
-
-/// The levels of noise that a latent consistency model was distilled on.
-pub const DISTILLED_STEPS: usize = 50;
+pub type DepthImage = ImageBuffer<Luma<f32>, Vec<f32>>;
 
 pub struct Predictor<'a> {
     pub session: &'a Session<'a>,
-    pub lora: Lora<'a>,
+    pub lora: Trainable<'a>,
     /// The empty prompt.
     pub text: Text,
-    pub habits: DepthHabits,
+    pub defaults: DepthDefaults,
     /// How many predictions of each picture are merged.
     pub ensemble: usize,
     pub seed: u64,
@@ -44,8 +41,8 @@ pub fn scaled(size: Size, side: usize) -> Size {
     if side == 0 { size } else { size.map(|own| (own * side / size[0].max(size[1])).max(1)) }
 }
 
-pub fn padded(size: Size, granule: usize) -> Size {
-    size.map(|side| side.next_multiple_of(granule).max(2 * granule))
+pub fn padded(size: Size, side_multiple: usize) -> Size {
+    size.map(|side| side.next_multiple_of(side_multiple).max(2 * side_multiple))
 }
 
 pub fn resized<P: image::Pixel + 'static>(
@@ -57,31 +54,35 @@ pub fn resized<P: image::Pixel + 'static>(
 
 impl Predictor<'_> {
     /// Each picture's depth at the picture's size. Each model is loaded once for all of them.
-    pub fn predict(&self, pictures: &[RgbImage], tick: &dyn Fn()) -> Result<Vec<Prediction>> {
-        let (session, architecture) =
-            (self.session, &self.session.request.workload.checkpoint.architecture);
+    pub fn predict(&self, pictures: &[RgbImage], tick: &dyn Fn()) -> Result<Vec<DepthImage>> {
+        let session = self.session;
+        let architecture = &self.session.request.workload.checkpoint.architecture;
         let size = |own: &RgbImage| {
-            padded([own.height(), own.width()].map(|side| side as usize), architecture.granule())
+            padded(
+                [own.height(), own.width()].map(|side| side as usize),
+                architecture.side_multiple(),
+            )
         };
-        let (passes, channels) = (session.load(Task::Encode, &|| ()), architecture.vae.channels);
+        let pipeline = session.load(Task::EncodeImage, &|| ());
+        let channels = architecture.vae.channels;
         let encode = |own: &RgbImage| {
             let [height, width] = size(own).map(|side| side as u32);
             let whole = RgbImage::from_fn(width, height, |x, y| {
                 own[(x.min(own.width() - 1), y.min(own.height() - 1))]
             });
             let moments =
-                passes.encode(size(own), &picture::to_values(&whole)).map_err(from_device)?;
+                pipeline.encode(size(own), &picture::to_values(&whole)).map_err(from_device)?;
             let picture =
                 moments.chunks(2 * channels).flat_map(|cell| &cell[..channels]).copied().collect();
-            Ok(Question { picture, ..Question::new(size(own), self.text.clone()) })
+            Ok(DenoiserInput { picture, ..DenoiserInput::new(size(own), self.text.clone()) })
         };
-        let questions = pictures.iter().map(encode).collect::<Result<Vec<_>>>()?;
-        drop(passes);
+        let inputs = pictures.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        drop(pipeline);
 
-        let passes = session.load(Task::Denoise, &|| ());
-        let run = passes.executor.start(Some(self.lora));
-        let member = |question: &Question, member: usize| {
-            let count = question.picture.len();
+        let pipeline = session.load(Task::Denoise, &|| ());
+        let run = pipeline.executor.start(Some(self.lora));
+        let member = |input: &DenoiserInput, member: usize| {
+            let count = input.picture.len();
             let normal = |step: usize| {
                 random::normal(&mut random::generator(self.seed, "depth", &[member, step]), count)
             };
@@ -91,26 +92,28 @@ impl Predictor<'_> {
                 .map_or_else(|| normal(0), |all| all[member * count..][..count].into());
             let ask = |noisy, timestep| {
                 tick();
-                passes
-                    .denoise(&run, &Question { noisy, timestep, ..question.clone() })
+                pipeline
+                    .denoise(&run, &DenoiserInput { noisy, timestep, ..input.clone() })
                     .map_err(from_device)
             };
-            let (schedule, steps) = (&architecture.schedule, self.habits.steps);
-            match self.habits.is_distilled {
-                true => leap(schedule, steps, start, normal, ask),
-                false => Route::new(schedule, Sampler::Ddim, steps, 0).follow(&start, normal, ask),
+            let schedule = &architecture.schedule;
+            let steps = self.defaults.steps;
+            match self.defaults.is_distilled {
+                true => consistency::sample(schedule, steps, start, normal, ask),
+                false => {
+                    Trajectory::new(schedule, Sampler::Ddim, steps, 0).follow(&start, normal, ask)
+                }
             }
         };
-        let members =
-            |question| (0..self.ensemble).map(|number| member(question, number)).collect();
-        let all_latents = questions.iter().map(members).collect::<Result<Vec<Vec<_>>>>()?;
+        let members = |input| (0..self.ensemble).map(|number| member(input, number)).collect();
+        let all_latents = inputs.iter().map(members).collect::<Result<Vec<Vec<_>>>>()?;
         drop(run);
-        drop(passes);
+        drop(pipeline);
 
-        let passes = session.load(Task::Decode, &|| ());
+        let pipeline = session.load(Task::Decode, &|| ());
         let merge = |(own, members): (&RgbImage, Vec<Vec<f32>>)| {
             let decode = |latents: &Vec<f32>| {
-                let pixels = passes.decode(size(own), latents).map_err(from_device)?;
+                let pixels = pipeline.decode(size(own), latents).map_err(from_device)?;
                 if !pixels.iter().all(|value| value.is_finite()) {
                     return Err(Error::new(
                         ErrorKind::Unsound,
@@ -125,34 +128,9 @@ impl Predictor<'_> {
                     .collect())
             };
             let merged = ensemble::merge(members.iter().map(decode).collect::<Result<_>>()?);
-            Ok(Prediction::from_raw(own.width(), own.height(), merged)
+            Ok(DepthImage::from_raw(own.width(), own.height(), merged)
                 .expect("each pixel has a depth"))
         };
         pictures.iter().zip(all_latents).map(merge).collect()
     }
-}
-
-/// A latent consistency model's sampler (Luo et al., 2023): each step leaps to a clean result, and
-/// the next starts from that with `fresh` noise.
-fn leap(
-    schedule: &Schedule,
-    steps: usize,
-    mut x: Vec<f32>,
-    fresh: impl Fn(usize) -> Vec<f32>,
-    ask: impl Fn(Vec<f32>, f32) -> Result<Vec<f32>>,
-) -> Result<Vec<f32>> {
-    for step in 0..steps {
-        let level = DISTILLED_STEPS - step * DISTILLED_STEPS / steps;
-        let timestep = (level * Schedule::STEPS / DISTILLED_STEPS - 1) as f32;
-        let (a, b) = schedule.mix(timestep);
-        if step > 0 {
-            x = blend((a, b), &x, &fresh(step));
-        }
-        let to_clean =
-            if schedule.objective == Objective::Velocity { (a, -b) } else { (1.0 / a, -b / a) };
-        let (clean, time) =
-            (blend(to_clean, &x, &ask(x.clone(), timestep)?), 10.0 * f64::from(timestep));
-        x = blend((time / time.hypot(0.5), 0.25 / (time * time + 0.25)), &clean, &x);
-    }
-    Ok(x)
 }

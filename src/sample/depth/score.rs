@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::data::depth::DepthMap;
+use crate::data::DepthMap;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Score {
@@ -20,8 +20,9 @@ impl Score {
             .copied()
             .zip(truth.metres.iter().copied())
             .filter(|(_, own)| truth.is_valid(*own));
-        let ((scale, shift), count, mut score) =
-            (fit(pairs.clone()), pairs.clone().count() as f64, Self::default());
+        let (scale, shift) = fit(pairs.clone());
+        let count = pairs.clone().count() as f64;
+        let mut score = Self::default();
         for (own, truth) in pairs {
             let own = (scale * own + shift).clamp(least, most).max(1e-6);
             score.abs_rel += f64::from((own - truth).abs() / truth) / count;
@@ -39,7 +40,8 @@ impl Score {
 /// The scale and the shift that take each first number nearest to its second, by least squares.
 pub fn fit(pairs: impl Iterator<Item = (f32, f32)>) -> (f32, f32) {
     let [count, x, y, xx, xy] = pairs.fold([0.0; 5], |sums, (x, y)| {
-        let (x, y) = (f64::from(x), f64::from(y));
+        let x = f64::from(x);
+        let y = f64::from(y);
         let terms = [1.0, x, y, x * x, x * y];
         std::array::from_fn(|place| sums[place] + terms[place])
     });

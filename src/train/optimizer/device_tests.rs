@@ -2,22 +2,26 @@
 
 use std::ops::Range;
 
-use lorakiln_shaders::optimizer::{Recipe, State, Weights};
+use lorakiln_shaders::optimizer::{OptimizerSpec, ParamBuffer, State};
 use lorakiln_shaders::{DType, Device, Tensor, Work};
 
 use super::*;
+use crate::checkpoint::Checkpoint;
 use crate::commands::bench::made_up_example;
-use crate::config::size::MIB;
-use crate::config::{Precision, TrainConfig, own};
-use crate::device::Adapter;
-use crate::memory::Plan;
-use crate::models::{Architecture, Family};
-use crate::pipeline::{Resident, Room, Target, Task, Workload};
+use crate::config::{TrainConfig, native};
+use crate::device::Gpu;
+use crate::executor::Plan;
+use crate::families::Scale;
+use crate::families::stable_diffusion::presets::SDXL;
+use crate::hardware::Precision;
+use crate::pipeline::DeviceOptimizer;
+use crate::planner::{MemorySize, Target, Task, Workload};
+use crate::random;
+use crate::size::MIB;
 use crate::testing::{distance, gpu, tiny};
 use crate::train::gradient::LossScale;
-use crate::train::learner::Learner;
+use crate::train::step::AdapterTrainer;
 use crate::train::targets;
-use crate::weights::Checkpoint;
 
 const KINDS: [&str; 5] = ["adamw", "adamw8bit", "adafactor", "lion", "prodigy"];
 
@@ -59,11 +63,11 @@ const SECOND_BANK: usize = 3;
 const SECOND_RATE: usize = 5;
 
 fn configured(settings: &str) -> OptimizerOptions {
-    let set = |config, setting| own::set(config, &format!("optimizer.{setting}"));
+    let set = |config, setting| native::set(config, &format!("optimizer.{setting}"));
     settings.split_whitespace().try_fold(TrainConfig::new("", "", ""), set).unwrap().optimizer
 }
 
-fn open(gpu: &Adapter, bytes: u64) -> Device {
+fn open(gpu: &Gpu, bytes: u64) -> Device {
     let device = Device::gpu(gpu.open().unwrap());
     device.reserve(bytes).unwrap();
     device
@@ -80,7 +84,7 @@ fn bits(optimizer: &Optimizer) -> [Vec<u32>; 5] {
 /// A run on made-up gradients, whose steps may be taken in either place.
 struct Run {
     options: OptimizerOptions,
-    recipe: Recipe,
+    spec: OptimizerSpec,
     optimizer: Optimizer,
 }
 
@@ -92,13 +96,14 @@ impl Run {
         let count = shapes.iter().map(|shape| shape.count()).sum();
         let values = normal("values", 0, count).iter().map(|value| 0.01 * value).collect();
         let optimizer = Optimizer::new(values, &options, &shapes);
-        let recipe = Recipe { rule: rule(&options), average: options.average, shapes };
-        Self { options, recipe, optimizer }
+        let spec =
+            OptimizerSpec { algorithm: algorithm(&options), ema_decay: options.ema_decay, shapes };
+        Self { options, spec, optimizer }
     }
 
     /// The flat list, cut in two before this tensor.
     fn halves(&self, tensor: usize) -> [Range<usize>; 2] {
-        let border = self.recipe.shapes[..tensor].iter().map(|shape| shape.count()).sum();
+        let border = self.spec.shapes[..tensor].iter().map(|shape| shape.count()).sum();
         [0..border, border..self.optimizer.values.len()]
     }
 
@@ -126,23 +131,24 @@ impl Run {
     fn on_host(&mut self, steps: usize) {
         for _ in 0..steps {
             let step = self.optimizer.step + 1;
-            let ((mut gradient, norm), rates) = (self.gradient(step), self.rates(step));
-            let shapes = &self.recipe.shapes;
+            let (mut gradient, norm) = self.gradient(step);
+            let rates = self.rates(step);
+            let shapes = &self.spec.shapes;
             assert!(self.optimizer.apply(&self.options, shapes, &mut gradient, norm, &rates));
         }
     }
 
     /// Sends the state, takes the steps and reads it back. Returns the last step's work.
     fn on_device(&mut self, device: &Device, steps: usize) -> Work {
-        let banks = self.halves(SECOND_BANK);
+        let buffers = self.halves(SECOND_BANK);
         let send = |list: &[f32]| {
-            banks
-                .clone()
-                .map(|bank| Tensor::from_values(device, &[bank.len()], DType::F32, &list[bank]))
+            buffers.clone().map(|buffer| {
+                Tensor::from_values(device, &[buffer.len()], DType::F32, &list[buffer])
+            })
         };
         let [values, stored @ ..] = self.optimizer.lists();
         let mut values = send(values);
-        let mut state = State::place(device, &self.recipe, &banks, Some(stored));
+        let mut state = State::upload(device, &self.spec, &buffers, Some(stored));
         let mut work = Work::default();
         for _ in 0..steps {
             self.optimizer.step += 1;
@@ -151,7 +157,7 @@ impl Run {
             let gradients = send(&gradient);
             let pairs = values.iter_mut().zip(&gradients);
             let mut weights =
-                Vec::from_iter(pairs.map(|(values, gradient)| Weights { values, gradient }));
+                Vec::from_iter(pairs.map(|(values, gradient)| ParamBuffer { values, gradient }));
             device.take_work();
             state
                 .step(&mut weights, step, clipping(&self.options, norm), &self.rates(step))
@@ -159,15 +165,15 @@ impl Run {
             work = device.take_work();
         }
         let [on_host, stored @ ..] = self.optimizer.lists_mut();
-        on_host.copy_from_slice(&values.map(|bank| bank.read().unwrap()).concat());
+        on_host.copy_from_slice(&values.map(|buffer| buffer.read().unwrap()).concat());
         state.read_into(stored).unwrap();
         work
     }
 
     /// The largest relative error in what the steps did to any tensor, and in any list of the state.
     fn error(&self, plain: &Self, start: &[f32]) -> f32 {
-        let ([values, first, second, extra, average], expected) =
-            (self.optimizer.lists(), plain.optimizer.lists());
+        let [values, first, second, extra, average] = self.optimizer.lists();
+        let expected = plain.optimizer.lists();
         let moved =
             |list: &[f32], range: Range<usize>| Vec::from_iter(range.map(|i| list[i] - start[i]));
         let mut pairs = Vec::new();
@@ -236,29 +242,30 @@ fn a_step_takes_a_few_launches_for_each_bank_and_only_prodigy_waits() {
         for (average, more) in [("", 0), ("average=0.9", 2)] {
             let work = Run::new(&format!("kind={kind} {average}")).on_device(&device, 1);
             let expected = (launches + more, launches + more, waits);
-            assert_eq!((work.launches, work.kernels, work.waits), expected, "{kind} {average}");
+            assert_eq!((work.launches, work.kernels, work.syncs), expected, "{kind} {average}");
         }
     }
 }
 
 #[test]
 fn no_optimizer_takes_more_than_forty_launches_in_a_step_of_sdxl() {
-    let checkpoint = Checkpoint::made_up(Architecture::published(Family::Sdxl));
+    let checkpoint = Checkpoint::made_up(SDXL.architecture(Scale::Published));
     let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint).unwrap();
     let workload = Workload::new(&checkpoint, &adapters, &[Task::Train], &[[64; 2]]);
     let target = Target::imagined(Precision::Auto);
-    let phase = workload.plan(&target, Room::ENDLESS).unwrap().remove(0);
-    let (plan, device) = (Plan { device_optimizer: true, ..phase.plan }, target.dry());
-    let passes = workload.load(Task::Train, phase.types, &plan, &device, &|| ());
+    let phase = workload.plan(&target, MemorySize::ENDLESS).unwrap().remove(0);
+    let plan = Plan { device_optimizer: true, ..phase.plan };
+    let device = target.dry();
+    let pipeline = workload.load(Task::Train, phase.types, &plan, &device, &|| ());
     for kind in KINDS {
-        let recipe = recipe(&configured(&format!("kind={kind} average=0.9")), &adapters);
-        let mut resident = Resident::place(&passes, &adapters, &recipe, &[], None).unwrap();
+        let spec = spec(&configured(&format!("kind={kind} average=0.9")), &adapters);
+        let mut resident = DeviceOptimizer::place(&pipeline, &adapters, &spec, &[], None).unwrap();
         device.take_work();
         resident.update(1, 1.0, &[(0..adapters.len(), 1.0)]).unwrap();
         let launches = device.take_work().kernels;
         println!(
             "{launches} launches for {kind} and its average, on {} tensors",
-            recipe.shapes.len()
+            spec.shapes.len()
         );
         assert!((2..=40).contains(&launches), "{launches} for {kind}");
     }
@@ -267,8 +274,10 @@ fn no_optimizer_takes_more_than_forty_launches_in_a_step_of_sdxl() {
 #[test]
 fn a_planned_run_of_each_optimizer_takes_exactly_its_forecast_and_learns_as_on_the_host() {
     let Some(gpu) = gpu() else { return };
-    let (checkpoint, mut config) = (Checkpoint::made_up(tiny()), TrainConfig::new("", "", ""));
-    (config.rank, config.adapter.conv_rank) = (3, Some(16));
+    let checkpoint = Checkpoint::made_up(tiny());
+    let mut config = TrainConfig::new("", "", "");
+    config.rank = 3;
+    config.adapter.conv_rank = Some(16);
     let adapters = targets::choose(&config, &checkpoint).unwrap();
     let examples = [made_up_example(&checkpoint.architecture, [16; 2], 0)];
     let target = Target::gpu(&gpu, Some(&gpu.open().unwrap()), Precision::F32).unwrap();
@@ -280,21 +289,21 @@ fn a_planned_run_of_each_optimizer_takes_exactly_its_forecast_and_learns_as_on_t
         let options = configured(&format!("kind={kind} average=0.5 {d0}"));
         let rates = [(0..adapters.len(), if is_prodigy { 1.0 } else { 1e-3 })];
         let workload = Workload {
-            device_optimizer: Some(recipe(&options, &adapters)),
+            device_optimizer: Some(spec(&options, &adapters)),
             ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[[16; 2]])
         };
-        let phase = workload.plan(&target, Room::ENDLESS).unwrap().remove(0);
+        let phase = workload.plan(&target, MemorySize::ENDLESS).unwrap().remove(0);
         assert!(phase.plan.device_optimizer);
         let learn = |device_optimizer, bytes| {
-            let (plan, device) =
-                (Plan { device_optimizer, ..phase.plan.clone() }, open(&gpu, bytes));
-            let passes = workload.load(Task::Train, phase.types, &plan, &device, &|| ());
+            let plan = Plan { device_optimizer, ..phase.plan.clone() };
+            let device = open(&gpu, bytes);
+            let pipeline = workload.load(Task::Train, phase.types, &plan, &device, &|| ());
             let mut optimizer = Optimizer::new(start.clone(), &options, &tensor_shapes(&adapters));
-            let mut learner = Learner::new(&passes, &adapters, &options, &optimizer);
+            let mut trainer = AdapterTrainer::new(&pipeline, &adapters, &options, &optimizer);
             for _ in 0..2 {
-                learner.step(&mut optimizer, &mut LossScale::default(), &examples, &rates).unwrap();
+                trainer.step(&mut optimizer, &mut LossScale::default(), &examples, &rates).unwrap();
             }
-            learner.settle(&mut optimizer).unwrap();
+            trainer.settle(&mut optimizer).unwrap();
             let moved = optimizer.result().iter().zip(&start).map(|(value, start)| value - start);
             (Vec::from_iter(moved), [device.peak(), device.host().peak()])
         };

@@ -3,39 +3,37 @@
 #[cfg(test)]
 mod device_tests;
 mod narrow;
-mod recipe;
 mod shape;
+pub mod spec;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
 pub use lorakiln_shaders::optimizer::Shape;
-use lorakiln_shaders::optimizer::{Prodigy, Rule, Step, average};
+use lorakiln_shaders::optimizer::{Algorithm, Prodigy, Step, ema};
 use rayon::prelude::*;
 
-pub use self::recipe::recipe;
-use self::recipe::rule;
 pub use self::shape::{tensor_shapes, window};
+use self::spec::algorithm;
+pub use self::spec::spec;
 use crate::config::{OptimizerKind, OptimizerOptions};
-use crate::layers::Adapters;
-use crate::memory::{List, release};
-use crate::random;
+use crate::host_buffer::{HostBuffer, release};
 
 /// The learning rate of each part of the flat list.
-pub type Rates = [(Range<usize>, f32)];
+pub type LearningRates = [(Range<usize>, f32)];
 
 /// The trained values, and all that their optimizer remembers. `docs/formats.md` has each one's lists.
 #[derive(Debug, Default, PartialEq)]
 pub struct Optimizer {
     /// Steps taken.
     pub step: usize,
-    pub values: List,
-    pub first: List,
-    pub second: List,
-    pub extra: List,
+    pub values: HostBuffer,
+    pub first: HostBuffer,
+    pub second: HostBuffer,
+    pub extra: HostBuffer,
     /// The values' moving average, if one is kept.
-    pub average: List,
+    pub average: HostBuffer,
 }
 
 /// One tensor's part of each list, as it is stored.
@@ -51,39 +49,23 @@ struct Share<'a> {
     average: &'a mut [f32],
 }
 
-/// A LoRA that changes nothing, but for DoRA's magnitudes. As in kohya's trainer, each down matrix
-/// is uniform within ±1 ÷ √fan-in and each up matrix zero.
-pub fn first_values(adapters: &Adapters, seed: u64) -> Vec<f32> {
-    let mut values = vec![0.0; adapters.len()];
-    for module in &adapters.modules {
-        let generator = &mut random::generator(seed, module.layers[0].layer(), &[]);
-        let bound = ((module.down.len() / module.choice.rank) as f32).sqrt().recip();
-        values[module.down.clone()].copy_from_slice(&random::uniform(
-            generator,
-            module.down.len(),
-            bound,
-        ));
-    }
-    values
-}
-
 impl Optimizer {
     /// With every list in memory.
     pub fn new(values: Vec<f32>, options: &OptimizerOptions, shapes: &[Shape]) -> Self {
-        let mut lists = Self::lengths(options, shapes).map(|len| List::from(vec![0.0; len]));
+        let mut lists = Self::lengths(options, shapes).map(|len| HostBuffer::from(vec![0.0; len]));
         lists[0] = values.into();
         Self::of(0, lists).begun(options)
     }
 
     /// Takes the lists in the order of [`Self::lists`].
-    pub fn of(step: usize, [values, first, second, extra, average]: [List; 5]) -> Self {
+    pub fn of(step: usize, [values, first, second, extra, average]: [HostBuffer; 5]) -> Self {
         Self { step, values, first, second, extra, average }
     }
 
     /// Fills the lists that start from the values.
     pub fn begun(mut self, options: &OptimizerOptions) -> Self {
-        if let Rule::Prodigy(prodigy) = rule(options) {
-            prodigy.begin(&self.values, &mut self.extra);
+        if let Algorithm::Prodigy(prodigy) = algorithm(options) {
+            prodigy.init(&self.values, &mut self.extra);
         }
         for (average, values) in self.average.chunks_mut(1 << 22).zip(self.values.chunks(1 << 22)) {
             average.copy_from_slice(values);
@@ -102,13 +84,14 @@ impl Optimizer {
 
     /// Those of [`Self::lists`].
     pub fn lengths(options: &OptimizerOptions, shapes: &[Shape]) -> [usize; 5] {
-        let rule = rule(options);
-        let moment = |which: usize| shapes.iter().map(|shape| rule.moments(*shape)[which]).sum();
+        let algorithm = algorithm(options);
+        let moment =
+            |which: usize| shapes.iter().map(|shape| algorithm.moments(*shape)[which]).sum();
         let count: usize = shapes.iter().map(|shape| shape.count()).sum();
         let extra =
             if options.kind == OptimizerKind::Prodigy { Prodigy::extra_len(count) } else { 0 };
         let values = if options.bf16_weights { count.div_ceil(2) } else { count };
-        [values, moment(0), moment(1), extra, options.average.map_or(0, |_| count)]
+        [values, moment(0), moment(1), extra, options.ema_decay.map_or(0, |_| count)]
     }
 
     /// The values that are saved and drawn with.
@@ -124,21 +107,28 @@ impl Optimizer {
         shapes: &[Shape],
         gradient: &mut [f32],
         norm: f32,
-        rates: &Rates,
+        rates: &LearningRates,
     ) -> bool {
         self.step += 1;
-        let (number, factor) = (self.step, clipping(options, norm));
-        if let Rule::Prodigy(prodigy) = rule(options) {
+        let number = self.step;
+        let factor = clipping(options, norm);
+        if let Algorithm::Prodigy(prodigy) = algorithm(options) {
             let [lists @ .., _] = self.lists_mut();
-            prodigy.apply_on_host(Step { number, rate: rates[0].1, factor }, lists, gradient);
+            prodigy.apply_on_host(
+                Step { number, learning_rate: rates[0].1, grad_scale: factor },
+                lists,
+                gradient,
+            );
         }
         // Only Adafactor needs a tensor whole.
         let pieces: Vec<_> = match options.kind {
             OptimizerKind::Adafactor => shapes.into(),
             _ => shapes.iter().copied().flat_map(shape::pieces).collect(),
         };
-        let (mut shares, mut is_finite) = (self.shares(options, &pieces, gradient, rates), true);
-        let (mut rest, window) = (&mut shares[..], window(shapes));
+        let mut shares = self.shares(options, &pieces, gradient, rates);
+        let mut is_finite = true;
+        let mut rest = &mut shares[..];
+        let window = window(shapes);
         while let Some(first) = rest.first().map(|share| share.start) {
             let count =
                 rest.partition_point(|share| share.start + share.shape.count() <= first + window);
@@ -155,16 +145,17 @@ impl Optimizer {
         options: &OptimizerOptions,
         shapes: &[Shape],
         gradient: &'a mut [f32],
-        rates: &Rates,
+        rates: &LearningRates,
     ) -> Vec<Share<'a>> {
         const MADE: &str = "the lists were made for these shapes";
-        let (mut values, mut start): (&mut [u8], _) =
-            (bytemuck::cast_slice_mut(&mut self.values), 0);
+        let mut values: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values);
+        let mut start = 0;
         let mut lists = [gradient, &mut self.first, &mut self.second, &mut self.average];
         let share = |&shape: &Shape| {
-            let (len, [first, second]) = (shape.count(), rule(options).moments(shape));
+            let len = shape.count();
+            let [first, second] = algorithm(options).moments(shape);
             let [gradient, first, second, average] =
-                [(0, len), (1, first), (2, second), (3, options.average.map_or(0, |_| len))]
+                [(0, len), (1, first), (2, second), (3, options.ema_decay.map_or(0, |_| len))]
                     .map(|(list, len)| lists[list].split_off_mut(..len).expect(MADE));
             let values =
                 values.split_off_mut(..len * if options.bf16_weights { 2 } else { 4 }).expect(MADE);
@@ -197,11 +188,11 @@ impl Share<'_> {
         } else {
             bytemuck::cast_slice_mut(self.values)
         };
-        let step = Step { number, rate: self.rate, factor };
+        let step = Step { number, learning_rate: self.rate, grad_scale: factor };
         let lists = [&mut *values, &mut *self.first, &mut *self.second];
-        rule(options).apply_on_host(step, self.shape, lists, self.gradient);
-        if let Some(decay) = options.average {
-            average::follow_on_host(self.average, values, decay);
+        algorithm(options).apply_on_host(step, self.shape, lists, self.gradient);
+        if let Some(decay) = options.ema_decay {
+            ema::update_on_host(self.average, values, decay);
         }
         let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
         if options.bf16_weights {
@@ -219,5 +210,9 @@ impl Share<'_> {
 
 /// What a gradient of this norm is multiplied by.
 pub fn clipping(options: &OptimizerOptions, norm: f32) -> f32 {
-    if options.largest_norm == 0.0 { 1.0 } else { (options.largest_norm / (norm + 1e-6)).min(1.0) }
+    if options.max_grad_norm == 0.0 {
+        1.0
+    } else {
+        (options.max_grad_norm / (norm + 1e-6)).min(1.0)
+    }
 }

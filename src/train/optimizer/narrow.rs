@@ -8,7 +8,8 @@ pub fn widen(stored: &[u8]) -> Vec<f32> {
 /// Chance is a hash of the step and of each value's place, counted from `start`, so a resumed run
 /// rounds as an unbroken one does.
 pub fn round(values: &[f32], stored: &mut [u8], step: usize, start: usize) {
-    let (halves, key): (&mut [u16], _) = (bytemuck::cast_slice_mut(stored), mix(step as u32));
+    let halves: &mut [u16] = bytemuck::cast_slice_mut(stored);
+    let key = mix(step as u32);
     for ((half, value), place) in halves.iter_mut().zip(values).zip(start..) {
         let chance = mix(mix(place as u32) ^ key) >> 16;
         *half = (value.to_bits().wrapping_add(chance) >> 16) as u16;
@@ -28,7 +29,8 @@ mod tests {
 
     #[test]
     fn steps_far_below_bf16s_precision_add_up() {
-        let (mut values, mut stored) = ([[1.0f32, -1.0]; 2000].concat(), vec![0u16; 4000]);
+        let mut values = [[1.0f32, -1.0]; 2000].concat();
+        let mut stored = vec![0u16; 4000];
         for step in 1..=1000 {
             values.iter_mut().for_each(|value| *value += 1e-4);
             round(&values, bytemuck::cast_slice_mut(&mut stored), step, 7);

@@ -2,7 +2,8 @@
 
 use lorakiln_shaders::optimizer::Shape;
 
-use crate::layers::{Adapters, Form};
+use crate::adapters::{Adapters, Side};
+use crate::autograd::Form;
 
 /// The least that an optimizer which takes each value by itself gives to one task.
 const PIECE: usize = 1 << 16;
@@ -12,16 +13,14 @@ pub fn tensor_shapes(adapters: &Adapters) -> Vec<Shape> {
     let kernel = |groups, side| Shape { groups, rows: side, columns: side };
     let matrix = |rows, columns| Shape { groups: 1, rows, columns };
     let of_modules = adapters.modules.iter().flat_map(|module| {
-        let (form, rank) = (module.form(), module.choice.rank);
-        let [down, up] = match form {
-            Form::Matrix { inputs, as_convolution: false, .. } => {
-                [matrix(rank, inputs), matrix(module.outputs(), rank)]
-            }
-            _ => [kernel(rank * form.inputs(), form.taps().isqrt()), kernel(module.up.len(), 1)],
-        };
-        [down, up, kernel(module.magnitudes.len(), 1)]
+        module.parameters().map(|(parameter, range)| match module.shape(parameter)[..] {
+            _ if parameter.side == Side::Gain => kernel(range.len(), 1),
+            [rows, columns] => matrix(rows, columns),
+            [outputs, inputs, side, _] => kernel(outputs * inputs, side),
+            _ => unreachable!("a parameter is a matrix or a kernel"),
+        })
     });
-    let whole = adapters.tuned.weights.iter().map(|(weight, _)| match weight.form {
+    let whole = adapters.full.weights.iter().map(|(weight, _)| match weight.form {
         Form::Matrix { outputs, inputs, as_convolution: false } => matrix(outputs, inputs),
         Form::Kernel { outputs, inputs } => kernel(outputs * inputs, 3),
         form => kernel(form.count(), 1),

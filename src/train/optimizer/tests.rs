@@ -7,11 +7,10 @@ use serde_json::Value;
 
 use super::*;
 use crate::config::LossOptions;
-use crate::models::{Objective, Schedule};
-use crate::pipeline::{Question, Text};
+use crate::diffusion::{Example, Generator, Latents, Objective, Schedule};
+use crate::models::{DenoiserInput, Text};
 use crate::testing::distance;
-use crate::train::objective::{self, Dice, Latents};
-use crate::train::rate;
+use crate::train::lr_schedule;
 
 const STEPS: usize = 20;
 
@@ -28,7 +27,7 @@ fn field<T: DeserializeOwned>(case: &Value, key: &str) -> T {
 /// The random numbers of one step.
 struct Wave(usize);
 
-impl Dice for Wave {
+impl Generator for Wave {
     fn normal(&self, purpose: &str, count: usize) -> Vec<f32> {
         let start = purpose.bytes().map(f64::from).sum::<f64>() + 12.9898 * self.0 as f64;
         (0..count)
@@ -48,10 +47,8 @@ fn each_optimizer_takes_its_librarys_steps() {
     let shapes = [(1, 8, 520), (1, 40, 8), (6, 3, 3), (10, 1, 1)]
         .map(|(groups, rows, columns)| Shape { groups, rows, columns });
     let count = shapes.iter().map(|shape| shape.count()).sum();
-    let (start, target): (Vec<_>, _) = (
-        Wave(0).normal("values", count).iter().map(|value| 0.1 * value).collect(),
-        Wave(0).normal("target", count),
-    );
+    let start: Vec<_> = Wave(0).normal("values", count).iter().map(|value| 0.1 * value).collect();
+    let target = Wave(0).normal("target", count);
     for case in cases("optimizers") {
         let options: OptimizerOptions = field(&case, "options");
         let mut optimizer = Optimizer::new(start.clone(), &options, &shapes);
@@ -83,7 +80,7 @@ fn each_optimizer_takes_its_librarys_steps() {
 fn each_schedule_has_transformers_rates() {
     for case in cases("schedules") {
         let shares: Vec<_> = (1..=STEPS)
-            .map(|step| rate::share(&field(&case, "options"), 1e-5, step, STEPS))
+            .map(|step| lr_schedule::share(&field(&case, "options"), 1e-5, step, STEPS))
             .collect();
         assert!(
             distance(&shares, &field::<Vec<f32>>(&case, "shares")) < 1e-6,
@@ -96,19 +93,22 @@ fn each_schedule_has_transformers_rates() {
 /// Such a tensor is stepped in pieces, and these shapes in several groups.
 #[test]
 fn large_tensors_take_the_steps_of_small_ones_in_memory_and_on_the_disk() {
-    let (folder, len) = (tempfile::tempdir().unwrap(), 3 * 65_536 + 4096 + 256);
+    let folder = tempfile::tempdir().unwrap();
+    let len = 3 * 65_536 + 4096 + 256;
     let count = 12 * len;
-    let (start, gradient) = (Wave(0).normal("values", count), Wave(1).normal("gradient", count));
+    let start = Wave(0).normal("values", count);
+    let gradient = Wave(1).normal("gradient", count);
     for kind in [OptimizerKind::AdamW, OptimizerKind::AdamW8bit, OptimizerKind::Lion] {
-        let options = OptimizerOptions { kind, average: Some(0.5), ..OptimizerOptions::default() };
+        let options =
+            OptimizerOptions { kind, ema_decay: Some(0.5), ..OptimizerOptions::default() };
         let run = |lens: &[usize], place| {
             let shapes = Vec::from_iter(lens.repeat(12).into_iter().map(|columns| Shape {
                 groups: 1,
                 rows: 1,
                 columns,
             }));
-            let mut lists =
-                Optimizer::lengths(&options, &shapes).map(|len| List::zeros(len, place).unwrap());
+            let mut lists = Optimizer::lengths(&options, &shapes)
+                .map(|len| HostBuffer::zeros(len, place).unwrap());
             lists[0].copy_from_slice(&start);
             let mut optimizer = Optimizer::of(0, lists).begun(&options);
             for _ in 0..2 {
@@ -130,15 +130,20 @@ fn large_tensors_take_the_steps_of_small_ones_in_memory_and_on_the_disk() {
 /// The model is a gain and a bias for each of four channels. Its gradient comes from the kernel.
 #[test]
 fn each_loss_option_trains_as_in_pytorch() {
-    let (device, cells, count) = (Device::cpu(), [12, 20], 12 * 20 * 4);
+    let device = Device::cpu();
+    let cells = [12, 20];
+    let count = 12 * 20 * 4;
     for case in cases("losses") {
         let schedule = match case["objective"].as_str() {
             Some("flow") => Schedule::flow(None),
-            Some("v") => Schedule { objective: Objective::Velocity, ..Schedule::usual() },
-            _ => Schedule::usual(),
+            Some("v") => {
+                Schedule { objective: Objective::Velocity, ..Schedule::latent_diffusion() }
+            }
+            _ => Schedule::latent_diffusion(),
         };
-        let (options, mut weights, mut losses): (LossOptions, _, Vec<_>) =
-            (field(&case, "options"), [0.0; 8], Vec::new());
+        let options: LossOptions = field(&case, "options");
+        let mut weights = [0.0; 8];
+        let mut losses: Vec<_> = Vec::new();
         for step in 1..=STEPS {
             let mask = || {
                 Wave(step).normal("mask", count / 4).iter().map(|value| value.abs() / 1.4).collect()
@@ -151,20 +156,23 @@ fn each_loss_option_trains_as_in_pytorch() {
                 mask: field::<bool>(&case, "masked").then(mask),
                 is_regularization: true,
             };
-            let question = Question {
+            let input = DenoiserInput {
                 timestep: (20 + step * 379 % 980) as f32,
-                ..Question::new([0; 2], Text::default())
+                ..DenoiserInput::new([0; 2], Text::default())
             };
-            let example = objective::example(&options, &schedule, question, &latents, &Wave(step));
-            let noisy = &example.question.noisy;
-            let answer: Vec<_> = (0..count)
+            let example = Example::drawn(&options, &schedule, input, &latents, &Wave(step));
+            let noisy = &example.input.noisy;
+            let prediction: Vec<_> = (0..count)
                 .map(|place| weights[place % 4] * noisy[place] + weights[4 + place % 4])
                 .collect();
-            losses.push(example.loss(&answer) as f32);
-            let [answer, aims] = [answer, example.aims(1.0, <[f32]>::to_vec)]
+            losses.push(example.loss(&prediction) as f32);
+            let [prediction, targets] = [prediction, example.packed_targets(1.0, <[f32]>::to_vec)]
                 .map(|own| Values::from_values(&device, &[own.len()], DType::F32, &own));
-            for (place, slope) in
-                pointwise::loss_gradient(&answer, &aims).read().unwrap().into_iter().enumerate()
+            for (place, slope) in pointwise::loss_gradient(&prediction, &targets)
+                .read()
+                .unwrap()
+                .into_iter()
+                .enumerate()
             {
                 weights[place % 4] -= 0.002 * slope * noisy[place];
                 weights[4 + place % 4] -= 0.002 * slope;

@@ -1,0 +1,109 @@
+//! How a stage declares its weights.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+
+/// Which of a checkpoint's networks a weight belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    /// A text encoder, by its place among the family's.
+    Text(usize),
+    Vae,
+    Denoiser,
+}
+
+/// A frozen weight, by its name in diffusers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Weight {
+    pub part: Part,
+    pub name: String,
+    pub form: Form,
+}
+
+impl Weight {
+    /// The path of the layer whose matrix or kernel this is.
+    pub fn layer(&self) -> &str {
+        self.name.trim_end_matches(".weight")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// A bias or a norm's scale. It is held in f32.
+    Vector(usize),
+    /// With `as_convolution`, files hold it, and LoRAs for it, as a 1 × 1 kernel.
+    Matrix { outputs: usize, inputs: usize, as_convolution: bool },
+    /// 3 × 3. Files hold it as [O, I, 3, 3], and devices as [9, O, I].
+    Kernel { outputs: usize, inputs: usize },
+}
+
+impl Form {
+    pub fn matrix(outputs: usize, inputs: usize) -> Self {
+        Self::Matrix { outputs, inputs, as_convolution: false }
+    }
+
+    pub fn outputs(self) -> usize {
+        let (Self::Vector(outputs) | Self::Matrix { outputs, .. } | Self::Kernel { outputs, .. }) =
+            self;
+        outputs
+    }
+
+    pub fn inputs(self) -> usize {
+        match self {
+            Self::Vector(_) => 1,
+            Self::Matrix { inputs, .. } | Self::Kernel { inputs, .. } => inputs,
+        }
+    }
+
+    pub fn taps(self) -> usize {
+        if matches!(self, Self::Kernel { .. }) { 9 } else { 1 }
+    }
+
+    pub fn count(self) -> usize {
+        self.taps() * self.outputs() * self.inputs()
+    }
+
+    pub fn file_shape(self) -> Vec<usize> {
+        match self {
+            Self::Matrix { outputs, inputs, as_convolution: true } => vec![outputs, inputs, 1, 1],
+            Self::Kernel { outputs, inputs } => vec![outputs, inputs, 3, 3],
+            _ => self.device_shape(),
+        }
+    }
+
+    pub fn device_shape(self) -> Vec<usize> {
+        match self {
+            Self::Vector(len) => vec![len],
+            Self::Matrix { outputs, inputs, .. } => vec![outputs, inputs],
+            Self::Kernel { outputs, inputs } => vec![9, outputs, inputs],
+        }
+    }
+}
+
+/// A path among a model's weights, under which layers declare theirs.
+pub struct Scope<'a> {
+    part: Part,
+    path: String,
+    declared: &'a RefCell<Vec<Weight>>,
+}
+
+impl Scope<'_> {
+    /// The result of `build`, and the weights that it declared under `path`.
+    pub fn collect<R>(part: Part, path: &str, build: impl FnOnce(&Scope) -> R) -> (R, Vec<Weight>) {
+        let declared = RefCell::default();
+        let built = build(&Scope { part, path: path.into(), declared: &declared });
+        (built, declared.into_inner())
+    }
+
+    pub fn at(&self, name: impl Display) -> Self {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Self { path: format!("{}{dot}{name}", self.path), ..*self }
+    }
+
+    /// The weight's number within its stage.
+    pub fn declare(&self, name: &str, form: Form) -> usize {
+        let mut declared = self.declared.borrow_mut();
+        declared.push(Weight { part: self.part, name: self.at(name).path, form });
+        declared.len() - 1
+    }
+}

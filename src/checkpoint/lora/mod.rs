@@ -1,0 +1,9 @@
+//! Adapters' files, in the namings of kohya's trainer, PEFT, diffusers, ai-toolkit and OneTrainer.
+
+pub mod names;
+mod read;
+mod write;
+
+pub use self::names::paths;
+pub use self::read::{Loaded, open, read};
+pub use self::write::{data_hash, write};

@@ -1,0 +1,115 @@
+//! A file's tensors, with the trained weights put back under its own keys.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use lorakiln_shaders::DType;
+
+use super::{Findings, Save};
+use crate::adapters::transpose;
+use crate::autograd::{Form, Weight};
+use crate::containers::{Kind, LazyTensor, TensorFile, View};
+use crate::host_buffer::release;
+
+/// Empty tensors by which a single file says that it predicts v, and has zero terminal SNR.
+pub const MARKS: [&str; 2] = ["v_pred", "ztsnr"];
+
+type Trained<'a> = (&'a Weight, &'a Range<usize>, View);
+
+/// From the order of the flat list.
+pub fn in_file_order(form: Form, values: &[f32]) -> Vec<f32> {
+    match form {
+        Form::Kernel { outputs, inputs } => transpose(values, outputs * inputs),
+        _ => values.into(),
+    }
+}
+
+/// A copy of a tensor, unless it is an old average of the weights, which some tools would load in
+/// place of the trained ones, or has a type that safetensors lacks.
+pub fn kept<'a>(file: &TensorFile, key: &str) -> Option<LazyTensor<'a>> {
+    file.copy(key).filter(|_| !key.starts_with("model_ema."))
+}
+
+impl Save<'_> {
+    pub(super) fn tensors<'a>(
+        &'a self,
+        file: &'a TensorFile,
+        findings: &'a Findings,
+    ) -> Vec<LazyTensor<'a>> {
+        let mut trained = HashMap::<String, Vec<Trained>>::new();
+        for (weight, range) in &self.full.weights {
+            let (own, key, view) = self
+                .checkpoint
+                .network(weight.part)
+                .locate(self.checkpoint.architecture.spellings(weight));
+            if own.path == file.path {
+                trained.entry(key).or_default().push((weight, range, view));
+            }
+        }
+        let tensor = |key: &'a str| {
+            let copy = kept(file, key)?;
+            let parts = trained.remove(key).unwrap_or_default();
+            let (Some(Kind::Float(own)), Ok(stored)) = (file.kind(key), file.get(key)) else {
+                return Some(copy);
+            };
+            let is_weight = key.ends_with("weight") || key.ends_with("bias") || !parts.is_empty();
+            let dtype = self.precision.filter(|_| is_weight && stored.scale == 1.0).unwrap_or(*own);
+            if parts.is_empty() && dtype == *own {
+                return Some(copy);
+            }
+            let shape = match parts[..] {
+                // It may have been widened.
+                [(weight @ Weight { form: Form::Kernel { .. }, .. }, ..)] => {
+                    weight.form.file_shape()
+                }
+                _ => stored.shape.clone(),
+            };
+            let values = move || {
+                let mut values = stored.values();
+                stored.release();
+                parts.iter().for_each(|part| self.put(part, &mut values, dtype, findings));
+                values
+            };
+            Some(LazyTensor::floats(key, dtype, &shape, values))
+        };
+        file.keys().filter(|key| !MARKS.contains(key)).filter_map(tensor).collect()
+    }
+
+    /// Puts a weight in the tensor that it is the `view` of.
+    fn put(
+        &self,
+        &(weight, range, view): &Trained,
+        tensor: &mut Vec<f32>,
+        dtype: DType,
+        findings: &Findings,
+    ) {
+        let mut own = in_file_order(weight.form, &self.full.read(self.values, range.clone()));
+        release(self.full.bytes(self.values, range.clone()));
+        let len = own.len();
+        let mut start = 0;
+        match view {
+            View::Whole => tensor.resize(len, 0.0),
+            View::Rows { start: row, len: rows, .. } => start = row * (len / rows),
+            View::Transposed => own = transpose(&own, weight.form.inputs()),
+            View::Swapped => own.rotate_left(len / 2),
+        }
+        let most = if dtype == DType::F16 { half::f16::MAX.into() } else { half::bf16::MAX.into() };
+        findings
+            .overflowed
+            .update(|earlier| earlier || !own.iter().all(|value| value.abs() <= most));
+        let rounded = |value: f32| match dtype {
+            DType::F32 => value,
+            DType::F16 => half::f16::from_f32(value).into(),
+            DType::BF16 => half::bf16::from_f32(value).into(),
+        };
+        let earlier = &mut tensor[start..start + len];
+        findings.moved.update(|moved| {
+            moved
+                || own
+                    .iter()
+                    .zip(&*earlier)
+                    .any(|(own, earlier)| rounded(*own) != rounded(*earlier))
+        });
+        earlier.copy_from_slice(&own);
+    }
+}

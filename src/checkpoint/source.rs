@@ -1,0 +1,172 @@
+//! Takes a checkpoint's weights from their files to the form that a device wants.
+
+use super::Checkpoint;
+use crate::autograd::{Form, Storage, Types, Weight, WeightSource};
+use crate::containers::{Kind, StoredTensor, read_ahead, widen};
+use crate::random;
+use std::borrow::Cow;
+
+use lorakiln_shaders::DType;
+use lorakiln_shaders::quant::Format;
+use rayon::prelude::*;
+
+/// Values that one task converts. Every format's block divides it.
+const PIECE: usize = 1 << 15;
+
+impl WeightSource for Checkpoint {
+    /// Weights stay as narrow as the file has them, or become the activations' type if that is.
+    fn storage(&self, weight: &Weight, types: Types) -> Storage {
+        let stored = self.stored(weight);
+        let form = weight.form;
+        let (kind, scale) =
+            stored.map_or((&Kind::Float(DType::F16), 1.0), |stored| (&stored.kind, stored.scale));
+        let is_matrix = matches!(form, Form::Matrix { .. });
+        let shrinks = |format: &Format| {
+            let sizes = format.bytes(form.count()).zip(kind.bytes(form.count()));
+            is_matrix
+                && self.architecture.is_in_blocks(weight)
+                && sizes.is_some_and(|(packed, own)| packed < own)
+        };
+        if let Some(format) = types.quantize.filter(shrinks) {
+            return Storage::Packed { format, scale: 1.0 };
+        }
+        let widens = types.activations == DType::F32;
+        match *kind {
+            _ if matches!(form, Form::Vector(_)) => Storage::Plain(DType::F32),
+            Kind::Packed(format) if is_matrix => Storage::Packed { format, scale },
+            Kind::Float(dtype) if widens && scale == 1.0 && types.native[dtype as usize] => {
+                Storage::Plain(dtype)
+            }
+            Kind::Float(DType::F16) if widens && is_matrix => {
+                Storage::Packed { format: Format::F16, scale }
+            }
+            Kind::Float(DType::BF16) if widens && is_matrix => {
+                Storage::Packed { format: Format::BF16, scale }
+            }
+            _ => Storage::Plain(types.activations),
+        }
+    }
+
+    fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+        let Some(stored) = self.stored(weight) else { return make_up(weight, storage, bytes) };
+        match (weight.form, storage) {
+            (Form::Kernel { outputs, inputs }, Storage::Plain(dtype)) => {
+                fill_kernel(stored, [outputs, inputs], dtype, bytes)
+            }
+            _ => {
+                let is_as_stored = is_as_stored(stored, storage);
+                let source = stored.bytes();
+                let piece = stored.kind.bytes(PIECE).expect("whole blocks");
+                let pieces = source
+                    .par_chunks(piece)
+                    .zip(bytes.par_chunks_mut(storage.bytes(Form::Vector(PIECE))));
+                pieces.for_each(|(from, to)| match is_as_stored {
+                    true => to.copy_from_slice(from),
+                    false => encode(storage, &stored.decode(from), to),
+                });
+            }
+        }
+        stored.release();
+    }
+
+    fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
+        let is_kernel = matches!(weight.form, Form::Kernel { .. });
+        let stored = self.stored(weight).filter(|own| !is_kernel && is_as_stored(own, storage));
+        stored.inspect(|own| reader(&own.bytes())).map(StoredTensor::release).is_some()
+    }
+
+    fn bytes_read(&self, weight: &Weight) -> usize {
+        self.stored(weight).map_or(2 * weight.form.count(), StoredTensor::span)
+    }
+
+    fn read_ahead(&self, weights: &[Weight]) {
+        read_ahead(weights.iter().filter_map(|weight| self.stored(weight).cloned()).collect());
+    }
+}
+
+impl Checkpoint {
+    /// For each input of a layer, the norm of its weights as training has them.
+    pub fn column_norms(&self, weight: &Weight) -> Vec<f32> {
+        let quantize = self.options.quantize.map(|quantize| quantize.format());
+        let types = Types { activations: DType::F32, native: [true; 3], quantize };
+        let storage = self.storage(weight, types);
+        let inputs = weight.form.inputs();
+        let mut words = vec![0u32; storage.bytes(weight.form).div_ceil(4)];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..storage.bytes(weight.form)];
+        self.fill(weight, storage, bytes);
+        let mut squares = vec![0.0; inputs];
+        let mut values = Vec::new();
+        let rows = 256;
+        for (piece, bytes) in bytes.chunks(storage.bytes(Form::matrix(rows, inputs))).enumerate() {
+            values.resize((rows * inputs).min(weight.form.count() - piece * rows * inputs), 0.0);
+            match storage {
+                Storage::Plain(dtype) => dtype.decode(bytes, &mut values),
+                Storage::Packed { format, scale } => format.decode(bytes, scale, &mut values),
+            }
+            for row in values.chunks(inputs) {
+                squares
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(sum, value): (&mut f64, _)| *sum += f64::from(value * value));
+            }
+        }
+        squares.into_iter().map(|sum| sum.sqrt() as f32).collect()
+    }
+}
+
+fn is_as_stored(stored: &StoredTensor, storage: Storage) -> bool {
+    match (&stored.kind, storage) {
+        (Kind::Float(own), Storage::Plain(dtype)) => *own == dtype && stored.scale == 1.0,
+        (own, Storage::Packed { format, .. }) => own.block() == format.block(),
+        _ => false,
+    }
+}
+
+fn encode(storage: Storage, values: &[f32], bytes: &mut [u8]) {
+    match storage {
+        Storage::Plain(dtype) => dtype.encode(values, bytes),
+        Storage::Packed { format: Format::F16, .. } => DType::F16.encode(values, bytes),
+        Storage::Packed { format, .. } => format.encode(values, bytes),
+    }
+}
+
+/// From [O, I, 3, 3] to [9, O, I].
+fn fill_kernel(
+    stored: &StoredTensor,
+    [outputs, inputs]: [usize; 2],
+    dtype: DType,
+    bytes: &mut [u8],
+) {
+    let (source, own) = match stored.kind {
+        Kind::Float(own) if stored.scale == 1.0 => (stored.bytes(), own),
+        _ => (Cow::Owned(bytemuck::cast_slice(&stored.values()).to_vec()), DType::F32),
+    };
+    let rows = bytes.par_chunks_mut(inputs * dtype.size()).enumerate();
+    rows.for_each_init(Vec::new, |row, (index, to)| {
+        let from = &source[(index % outputs * inputs * 9 + index / outputs) * own.size()..];
+        row.resize(inputs * own.size(), 0);
+        if own.size() == 2 {
+            every_ninth::<2>(from, row)
+        } else {
+            every_ninth::<4>(from, row)
+        }
+        if own == dtype { to.copy_from_slice(row) } else { dtype.encode(&widen(own, row), to) }
+    });
+}
+
+fn every_ninth<const SIZE: usize>(from: &[u8], to: &mut [u8]) {
+    let elements = from.as_chunks::<SIZE>().0.iter().step_by(9);
+    to.as_chunks_mut::<SIZE>().0.iter_mut().zip(elements).for_each(|(to, from)| *to = *from);
+}
+
+/// Values that give each layer a gain of about 1, so that no number gets slow or infinite.
+fn make_up(weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+    let spread = (3.0 / (weight.form.taps() * weight.form.inputs()) as f32).sqrt();
+    let count = weight.form.count().min(157 * 64);
+    let pattern = random::uniform(&mut random::generator(0, &weight.name, &[]), count, spread);
+    let pattern: Vec<f32> =
+        pattern.into_iter().map(|value| half::f16::from_f32(value).into()).collect();
+    let (first, rest) = bytes.split_at_mut(storage.bytes(Form::Vector(count)));
+    encode(storage, &pattern, first);
+    rest.par_chunks_mut(first.len()).for_each(|piece| piece.copy_from_slice(&first[..piece.len()]));
+}

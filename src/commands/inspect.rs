@@ -1,0 +1,214 @@
+//! What a checkpoint or a LoRA is, and whether it is sound.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Serialize;
+use walkdir::WalkDir;
+
+use crate::adapters::{self, Index, ModuleKeys, Side, keys};
+use crate::autograd::Part;
+use crate::checkpoint::{Checkpoint, lora};
+use crate::config::ModelOptions;
+use crate::containers::{Kind, NetworkFiles, TensorFile};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::families::{self, detect};
+
+/// The metadata that tells how a LoRA was trained.
+const SETTINGS: [&str; 24] = [
+    "ss_sd_model_name",
+    "ss_base_model_version",
+    "ss_network_module",
+    "ss_network_dim",
+    "ss_network_alpha",
+    "ss_network_args",
+    "ss_resolution",
+    "ss_num_train_images",
+    "ss_total_batch_size",
+    "ss_steps",
+    "ss_max_train_steps",
+    "ss_epoch",
+    "ss_optimizer",
+    "ss_learning_rate",
+    "ss_unet_lr",
+    "ss_text_encoder_lr",
+    "ss_lr_scheduler",
+    "ss_clip_skip",
+    "ss_max_token_length",
+    "ss_seed",
+    "ss_training_comment",
+    "modelspec.prediction_type",
+    "modelspec.trigger_phrase",
+    "lorakiln_version",
+];
+
+#[derive(Debug, Default, Serialize)]
+pub struct Inspection {
+    /// `checkpoint`, `LoRA`, `LoCon`, `DoRA` and so on, or `unknown`.
+    pub kind: &'static str,
+    pub container: &'static str,
+    pub family: Option<String>,
+    pub objective: Option<String>,
+    /// How many numbers there are of each type.
+    pub precision: BTreeMap<String, usize>,
+    /// The networks that it holds or adapts.
+    pub networks: BTreeSet<&'static str>,
+    /// How many of a LoRA's modules have each rank, and each alpha.
+    pub ranks: BTreeMap<usize, usize>,
+    pub alphas: BTreeMap<String, usize>,
+    pub settings: BTreeMap<&'static str, String>,
+    /// Why lorakiln cannot use it as it is, though it is whole.
+    pub objection: Option<String>,
+    pub damage: Vec<String>,
+}
+
+/// Reads all of a file, or of a folder's files. One that cannot be opened is an error.
+pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
+    let files = match path.join("model_index.json").is_file() {
+        true => files_under(path)?,
+        false => vec![lora::open(path)?],
+    };
+    let mut found = Inspection {
+        container: if path.is_dir() { "folder" } else { files[0].container() },
+        ..Inspection::default()
+    };
+    if files[0].keys().any(keys::is_of_an_adapter) {
+        found.describe_adapter(&files[0]);
+    } else {
+        found.describe_model(path, &files[0]);
+    }
+    files.iter().for_each(|file| found.scan(file, report));
+    Ok(found)
+}
+
+fn files_under(folder: &Path) -> Result<Vec<TensorFile>> {
+    let entries =
+        WalkDir::new(folder).min_depth(2).max_depth(2).sort_by_file_name().into_iter().flatten();
+    let is_weights = |path: &Path| {
+        path.extension().is_some_and(|extension| extension == "safetensors" || extension == "bin")
+    };
+    let files = entries
+        .filter(|entry| is_weights(entry.path()))
+        .map(|entry| TensorFile::open(entry.path()));
+    Some(files.collect::<Result<Vec<_>>>()?)
+        .filter(|files| !files.is_empty())
+        .ok_or_else(|| Error::file(folder, "holds no weights", "fetch the model again, whole"))
+}
+
+impl Inspection {
+    fn describe_model(&mut self, path: &Path, file: &TensorFile) {
+        let detected = detect::model(path).map(|detected| detected.architecture);
+        let components: Vec<_> = match &detected {
+            _ if !path.is_dir() => families::components()
+                .filter(|component| NetworkFiles::within(component, file).is_some())
+                .collect(),
+            Ok(architecture) => architecture.preset.components().collect(),
+            Err(_) => Vec::new(),
+        };
+        self.networks = components.iter().map(|component| component.title).collect();
+        self.kind = match components.first() {
+            None if !path.is_dir() => "unknown",
+            Some(only) if self.networks.len() == 1 && only.part != Part::Denoiser => only.title,
+            _ => "checkpoint",
+        };
+        if let Ok(architecture) = detected {
+            self.family = Some(architecture.name());
+            self.objective = Some(architecture.schedule.describe());
+        }
+        if ["checkpoint", "unknown"].contains(&self.kind) {
+            let opened = Checkpoint::open(
+                &path.canonicalize().unwrap_or(path.into()),
+                &ModelOptions::default(),
+                &|_| (),
+            );
+            self.objection = opened.err().map(|error| format!("{error}; {}", error.remedy()));
+        }
+    }
+
+    fn describe_adapter(&mut self, file: &TensorFile) {
+        let index = Index::of(file.keys());
+        let modules = &index.modules;
+        let shape = |module: &ModuleKeys, side| module.on(side).and_then(|key| file.shape(key));
+        let has_kernels = modules
+            .values()
+            .any(|module| shape(module, Side::Input).is_some_and(|shape| shape.ends_with(&[3, 3])));
+        let unsupported = keys::unsupported(file.keys()).map(|kind| kind.name);
+        self.objection = unsupported.map(|kind| format!("{kind} is not supported"));
+        self.kind = unsupported.unwrap_or(
+            match adapters::overall(modules.values().map(ModuleKeys::kind)).name() {
+                "LoRA" if has_kernels => "LoCon",
+                name => name,
+            },
+        );
+        self.settings = SETTINGS
+            .into_iter()
+            .filter_map(|key| Some((key, file.metadata(key)?.into())))
+            .collect();
+        self.family = detect::adapted_preset(file, &index).map(|preset| preset.name.into());
+
+        let mut unmatched = Vec::new();
+        for (name, module) in modules {
+            let is_text = name.starts_with("lora_te") || name.starts_with("text_encoder");
+            self.networks.insert(if is_text { "text encoder" } else { "denoiser" });
+            let rank = shape(module, Side::Input).and_then(<[_]>::first);
+            if rank != shape(module, Side::Output).and_then(|shape| shape.get(1)) {
+                unmatched.push(name);
+            }
+            if let Some(rank) = rank {
+                *self.ranks.entry(*rank).or_default() += 1;
+            }
+            if let Some(alpha) = module.alpha.and_then(|key| file.scalar(key)) {
+                *self.alphas.entry(alpha.to_string()).or_default() += 1;
+            }
+        }
+        if let Some(first) = unmatched.first() {
+            self.damage.push(format!(
+                "{} modules lack a matrix or have two ranks, such as `{first}`",
+                unmatched.len()
+            ));
+        }
+        let mut ups = modules
+            .values()
+            .filter_map(|module| file.get(module.on(Side::Output)?).ok())
+            .peekable();
+        if ups.peek().is_some() && ups.all(|up| up.values().iter().all(|value| *value == 0.0)) {
+            self.damage.push("every up matrix is zero, so it changes nothing".into());
+        }
+        if file.metadata("sshs_model_hash").is_some_and(|hash| hash != lora::data_hash(file.data()))
+        {
+            self.damage.push("its tensors do not match the hash that it was saved with: it was changed or damaged since".into());
+        }
+    }
+
+    /// Counts the numbers, and looks for any that is not finite.
+    fn scan(&mut self, file: &TensorFile, report: &dyn Fn(Event)) {
+        let mut unsound = Vec::new();
+        let total = file.keys().count();
+        for (index, key) in file.keys().enumerate() {
+            report(Event::progress("reading tensors", index + 1, total));
+            let (Some(kind), Some(shape)) = (file.kind(key), file.shape(key)) else { continue };
+            let count = shape.iter().fold(1usize, |count, side| count.saturating_mul(*side));
+            if shape.len() > 1 && !(matches!(kind, Kind::Other(_)) && key.ends_with("position_ids"))
+            {
+                *self.precision.entry(kind.to_string()).or_default() += count;
+            }
+            // The schedule's own tables are never read, and with zero terminal SNR hold infinities.
+            let (Ok(stored), true) = (file.get(key), key.contains('.')) else { continue };
+            let bytes = stored.bytes();
+            let piece = kind.bytes(1 << 20).expect("whole blocks");
+            if !bytes.chunks(piece).all(|piece| {
+                stored.decode(piece).iter().fold(true, |all, value| all & value.is_finite())
+            }) {
+                unsound.push(key);
+            }
+            stored.release();
+        }
+        if let Some(first) = unsound.first() {
+            self.damage.push(format!(
+                "{} of its tensors hold numbers that are not finite, such as `{first}`",
+                unsound.len()
+            ));
+        }
+    }
+}

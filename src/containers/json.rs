@@ -1,0 +1,74 @@
+//! The JSON configs of a diffusers folder. A setting that would change the maths is refused.
+
+use crate::error::Result;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::USE_SUPPORTED;
+use crate::error::Error;
+
+/// A JSON object in a file.
+pub struct JsonConfig {
+    path: PathBuf,
+    pub value: Value,
+}
+
+impl JsonConfig {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(|error| {
+            Error::file(
+                path,
+                format!("cannot be read: {}", error.kind()),
+                "fetch the model again, whole",
+            )
+        })?;
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        // Python writes these words, which JSON does not have.
+        let words = [": -Infinity", ": Infinity", ": NaN"];
+        let value = serde_json::from_str(
+            &words.iter().fold(text.into_owned(), |text, word| text.replace(word, ": null")),
+        );
+        let value = value.map_err(|error| {
+            Error::file(path, format!("is not valid JSON: {error}"), "fetch this file again")
+        })?;
+        Ok(Self { path: path.into(), value })
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| {
+            Error::file(&self.path, format!("lacks `{key}`"), "fetch this file again")
+        })
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        serde_json::from_value(self.value[key].clone()).map_err(|_| self.unsupported(key))
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    /// Demands that each key of `usual` be absent, null, or as it is there.
+    pub fn expect(&self, usual: Value) -> Result {
+        let same = |own: &Value, usual: &Value| {
+            own.is_null()
+                || own == usual
+                || own.as_f64().is_some_and(|own| Some(own) == usual.as_f64())
+        };
+        let mut pairs = usual.as_object().into_iter().flatten();
+        pairs
+            .find(|(key, usual)| !same(&self.value[key], usual))
+            .map_or(Ok(()), |(key, _)| Err(self.unsupported(key)))
+    }
+
+    pub fn unsupported(&self, key: &str) -> Error {
+        Error::file(
+            &self.path,
+            format!("sets `{key}` to {}, which is not supported", self.value[key]),
+            USE_SUPPORTED,
+        )
+    }
+}

@@ -1,0 +1,149 @@
+//! The files that hold one network, and how to find it in them.
+
+use std::path::Path;
+
+use super::json::JsonConfig;
+use super::stored::{StoredTensor, View};
+use super::{TensorFile, USE_SUPPORTED};
+use crate::autograd::{Form, Part};
+use crate::error::{Error, Result};
+
+/// A key that a weight may have, and which part of that tensor the weight is.
+pub type Spelling = (String, View);
+
+/// How files keep one of a checkpoint's networks.
+#[derive(Clone, Copy)]
+pub struct Component {
+    pub part: Part,
+    /// What messages call it.
+    pub title: &'static str,
+    /// Its place in a diffusers folder, which is also its name in diffusers' LoRAs.
+    pub subfolder: &'static str,
+    /// What its keys may start with in a single file.
+    pub prefixes: &'static [&'static str],
+    /// A weight that any copy of it has, by its name in diffusers or its key.
+    pub sign: &'static str,
+    /// The other keys of a weight of this name and so many rows, as far as they do not depend on
+    /// the network's sizes.
+    pub other_keys: fn(&str, usize) -> Vec<Spelling>,
+    /// Whether single files usually have the first of those keys.
+    pub is_renamed_in_files: bool,
+    /// What the names of its modules may start with in a LoRA, with underscores for dots.
+    pub lora_prefixes: &'static [&'static str],
+    /// The flag that gives it beside a model, if one can.
+    pub flag: Option<&'static str>,
+    /// What to do if a model lacks it.
+    pub if_missing: &'static str,
+}
+
+pub struct NetworkFiles {
+    pub component: &'static Component,
+    /// Never empty.
+    pub files: Vec<TensorFile>,
+    /// What the network's keys start with.
+    pub prefix: &'static str,
+    /// Its sizes, if it is in a diffusers folder.
+    pub config: Option<JsonConfig>,
+}
+
+impl NetworkFiles {
+    /// The network in `file`, by itself or among others, if it is there.
+    pub fn within(component: &'static Component, file: &TensorFile) -> Option<Self> {
+        let under = |prefix: &&'static str| Self {
+            component,
+            files: vec![file.clone()],
+            prefix,
+            config: None,
+        };
+        component.prefixes.iter().map(under).find(|network| network.shape(component.sign).is_some())
+    }
+
+    pub fn part(&self) -> Part {
+        self.component.part
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.files[0].path
+    }
+
+    /// The shape of the tensor with this very key, below the prefix.
+    pub fn plain_shape(&self, key: &str) -> Option<&[usize]> {
+        self.files.iter().find_map(|file| file.shape(&format!("{}{key}", self.prefix)))
+    }
+
+    /// The shape of the weight that diffusers calls `name`, which must not be part of a fused one.
+    pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        let others = (self.component.other_keys)(name, 0);
+        [(name.into(), View::Whole)].into_iter().chain(others).find_map(|(key, view)| {
+            let shape = self.plain_shape(&key)?.iter().copied();
+            Some(if view == View::Transposed { shape.rev().collect() } else { shape.collect() })
+        })
+    }
+
+    /// One side of [`Self::shape`].
+    pub fn side(&self, name: &str, axis: usize) -> Option<usize> {
+        self.shape(name)?.get(axis).copied()
+    }
+
+    /// How many weights there are of `name(0)`, `name(1)` and so on.
+    pub fn count(&self, name: impl Fn(usize) -> String) -> usize {
+        (0..).take_while(|index| self.shape(&name(*index)).is_some()).count()
+    }
+
+    /// The error for files from which the network's sizes cannot be told.
+    pub fn incomplete(&self) -> Error {
+        let cause = format!("lacks layers that its {} must have", self.component.title);
+        Error::file(self.path(), cause, "check that it is the right file, and whole")
+    }
+
+    /// The file and the key that hold a weight, or would, and which part of that tensor it is.
+    /// Of its `spellings`, the first is diffusers' and the second the original.
+    pub fn locate(&self, spellings: Vec<Spelling>) -> (&TensorFile, String, View) {
+        let keys: Vec<_> = spellings
+            .into_iter()
+            .map(|(key, view)| (format!("{}{key}", self.prefix), view))
+            .collect();
+        let mut places = keys.iter().flat_map(|key| self.files.iter().map(move |file| (file, key)));
+        let usual = || {
+            let is_single_file = self.config.is_none() && !self.prefix.ends_with("transformer.");
+            (
+                &self.files[0],
+                &keys[usize::from(is_single_file && self.component.is_renamed_in_files)],
+            )
+        };
+        let (file, (key, view)) =
+            places.find(|(file, (key, _))| file.shape(key).is_some()).unwrap_or_else(usual);
+        (file, key.clone(), *view)
+    }
+
+    /// A weight, checked against its form, and its key.
+    pub fn find(&self, spellings: Vec<Spelling>, form: Form) -> Result<(StoredTensor, String)> {
+        let (file, key, view) = self.locate(spellings);
+        let whole = file.get(&key)?;
+        let expected = form.file_shape();
+        let fits = |stored: &StoredTensor| is_same_shape(&stored.shape, &expected);
+        let stored = whole.clone().viewed(view).filter(fits).ok_or_else(|| {
+            let mut needed = expected.clone();
+            if let View::Rows { total, .. } = view {
+                needed[0] = total;
+            }
+            let cause = format!(
+                "holds `{key}` with the shape {:?}, where {needed:?} is needed",
+                whole.shape
+            );
+            Error::file(&file.path, cause, USE_SUPPORTED)
+        })?;
+        Ok((stored, key))
+    }
+}
+
+/// Files hold a matrix as it is or as a 1 × 1 kernel, and either will do.
+pub fn is_same_shape(a: &[usize], b: &[usize]) -> bool {
+    let [a, b] = [a, b].map(|shape| if let [_, _, 1, 1] = shape { &shape[..2] } else { shape });
+    a == b
+}
+
+/// `name` with each pair's first text replaced by its second, in turn.
+pub fn respell(name: &str, pairs: &[(&str, &str)]) -> String {
+    pairs.iter().fold(name.into(), |name, (from, to)| name.replace(from, to))
+}

@@ -1,0 +1,111 @@
+//! Each step's pictures, with the crops, flips and captions that chance gives them.
+
+use rand::RngExt;
+use rand::rngs::ChaCha8Rng;
+
+use super::caption;
+use super::dataset::Dataset;
+use super::item::{Augmentation, Item};
+use super::order::BatchOrder;
+use crate::config::{Pictures, TrainConfig};
+use crate::diffusion::Generator;
+use crate::random;
+
+/// A place in a run, which decides all random numbers there.
+#[derive(Clone, Copy)]
+pub struct SampleGenerator {
+    pub seed: u64,
+    pub step: usize,
+    pub place: usize,
+}
+
+impl SampleGenerator {
+    pub fn generator(self, purpose: &str) -> ChaCha8Rng {
+        random::generator(self.seed, purpose, &[self.step, self.place])
+    }
+}
+
+impl Generator for SampleGenerator {
+    fn normal(&self, purpose: &str, count: usize) -> Vec<f32> {
+        random::normal(&mut self.generator(purpose), count)
+    }
+
+    fn uniform(&self, purpose: &str) -> f32 {
+        self.generator(purpose).random()
+    }
+}
+
+/// A picture as one step sees it.
+pub struct BatchItem<'a> {
+    pub item: &'a Item,
+    pub generator: SampleGenerator,
+    pub augmentation: Augmentation,
+    pub caption: String,
+}
+
+/// Gives each step its pictures. It keeps no stream of chance, so any step may be asked for.
+pub struct Loader<'a> {
+    config: &'a TrainConfig,
+    dataset: &'a Dataset,
+    /// What an item's `folder` counts among.
+    folders: &'a [Pictures],
+    order: BatchOrder<'a>,
+    epoch_steps: usize,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(config: &'a TrainConfig, dataset: &'a Dataset, folders: &'a [Pictures]) -> Self {
+        let order = BatchOrder::new(dataset, config.batch, config.seed);
+        Self {
+            config,
+            dataset,
+            folders,
+            order,
+            epoch_steps: dataset.epoch_len().div_ceil(config.batch),
+        }
+    }
+
+    /// The batch of `step`, counted from 1.
+    pub fn batch(&mut self, step: usize) -> Vec<BatchItem<'a>> {
+        let indices = self.order.batch(step).to_vec();
+        let generator = |place| SampleGenerator { seed: self.config.seed, step, place };
+        indices
+            .into_iter()
+            .enumerate()
+            .map(|(place, index)| self.augment(&self.dataset.items[index], generator(place)))
+            .collect()
+    }
+
+    fn augment(&self, item: &'a Item, generator: SampleGenerator) -> BatchItem<'a> {
+        let options = &self.folders[item.folder];
+        let mut for_crop = generator.generator("crop");
+        let anywhere =
+            item.excess().map(|excess| for_crop.random_range(0..=excess as u64) as usize);
+        let augmentation = Augmentation {
+            crop: if options.random_crop { anywhere } else { item.middle().crop },
+            flipped: options.flip && generator.uniform("flip") < 0.5,
+        };
+
+        let epoch = generator.step.div_ceil(self.epoch_steps);
+        let is_dropped = generator.uniform("caption") < options.caption_dropout
+            || options.caption_dropout_epochs.is_some_and(|every| epoch.is_multiple_of(every));
+        let trigger = self.config.trigger.as_deref().unwrap_or_default().trim();
+        let caption = match is_dropped {
+            true => String::new(),
+            false => caption::dressed(
+                &item.caption,
+                options,
+                trigger,
+                Some(&mut generator.generator("tags")),
+            ),
+        };
+        BatchItem { item, generator, augmentation, caption }
+    }
+}
+
+impl Item {
+    /// Its caption where chance has no say.
+    pub fn plain_caption(&self, folders: &[Pictures]) -> String {
+        caption::dressed(&self.caption, &folders[self.folder], "", None)
+    }
+}

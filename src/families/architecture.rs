@@ -1,0 +1,165 @@
+//! The sizes of a checkpoint's networks, and what follows from them.
+
+use super::family::{Family, Preset};
+use super::networks::{Guidance, Networks};
+use super::vae;
+use crate::autograd::{Part, Weight};
+use crate::containers::{Spelling, View};
+use crate::diffusion::Schedule;
+use crate::models::{InputTensor, Role, Size, Text, VaeConfig};
+use crate::text_encoders::{LookUp, TextEncoder};
+
+#[derive(Debug)]
+pub struct Architecture {
+    pub preset: &'static Preset,
+    pub networks: Box<dyn Networks>,
+    pub vae: VaeConfig,
+    pub schedule: Schedule,
+    /// The side of the pictures that the model was trained on.
+    pub resolution: usize,
+}
+
+impl Architecture {
+    /// At the preset's resolution for this schedule.
+    pub fn new(
+        preset: &'static Preset,
+        networks: impl Networks + 'static,
+        vae: VaeConfig,
+        schedule: Schedule,
+    ) -> Self {
+        let resolution = (preset.resolution)(schedule.objective);
+        Self { preset, networks: Box::new(networks), vae, schedule, resolution }
+    }
+
+    pub fn family(&self) -> &'static Family {
+        self.preset.family
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}{}", self.preset.name, self.networks.variant())
+    }
+
+    pub fn is_depth(&self) -> bool {
+        self.networks.is_depth()
+    }
+
+    /// What a picture's sides are multiples of.
+    pub fn side_multiple(&self) -> usize {
+        self.vae.factor() * self.family().patch
+    }
+
+    /// A picture's size in latent cells.
+    pub fn cells(&self, size: Size) -> Size {
+        size.map(|side| side / self.vae.factor())
+    }
+
+    /// How many numbers a picture's latents have.
+    pub fn latents(&self, size: Size) -> usize {
+        self.cells(size).iter().product::<usize>() * self.vae.channels
+    }
+
+    /// How many tokens the denoiser makes of a picture.
+    pub fn patches(&self, size: Size) -> usize {
+        self.cells(size).iter().product::<usize>() / self.family().patch.pow(2)
+    }
+
+    /// How many numbers a text's context has.
+    pub fn context_len(&self) -> usize {
+        self.networks.context().iter().product()
+    }
+
+    /// Whether drawing asks for a second prediction, for the negative prompt.
+    pub fn is_classifier_free(&self) -> bool {
+        self.networks.guidance() == Guidance::ClassifierFree
+    }
+
+    /// The guidance to draw with, unless the user sets one. The usual push burns the colours of a
+    /// model made for small pictures.
+    pub fn guidance(&self) -> f32 {
+        if self.is_classifier_free() && self.resolution < 256 { 2.0 } else { self.preset.guidance }
+    }
+
+    /// Whether a weight is in one of the denoiser's transformers, which LoRAs adapt by default.
+    pub fn is_in_blocks(&self, weight: &Weight) -> bool {
+        weight.part == Part::Denoiser && weight.name.contains(self.family().block_mark)
+    }
+
+    /// The text encoder that `part` is, if it is one.
+    pub fn text_encoder(&self, part: Part) -> Option<&dyn TextEncoder> {
+        let Part::Text(index) = part else { return None };
+        Some(self.networks.text_encoders()[index])
+    }
+
+    /// The keys that a weight may have, below its network's prefix: diffusers', then the original,
+    /// then any others.
+    pub fn spellings(&self, weight: &Weight) -> Vec<Spelling> {
+        let others = match weight.part {
+            Part::Denoiser => vec![self.networks.original_key(weight)],
+            Part::Vae => vae::other_keys(&weight.name, self.vae.widths.len()),
+            Part::Text(index) => {
+                (self.preset.text_encoders[index].other_keys)(&weight.name, weight.form.outputs())
+            }
+        };
+        [(weight.name.clone(), View::Whole)].into_iter().chain(others).collect()
+    }
+
+    /// The input of `role` for `count` pictures of `size`.
+    pub fn input<'a>(
+        &'a self,
+        role: Role,
+        count: usize,
+        size: Size,
+        look_up: LookUp<'a>,
+    ) -> InputTensor<'a> {
+        let [tokens, width] = self.networks.context();
+        match (role, role.text_encoder()) {
+            (_, Some(index)) => self.networks.text_encoders()[index].input(role, count, look_up),
+            (Role::Context, _) => {
+                InputTensor::new(&[count, tokens, width], |input, _| input.text.context.clone())
+            }
+            (Role::Pooled, _) => InputTensor::new(&[count, self.networks.pooled()], |input, _| {
+                input.text.pooled.clone()
+            }),
+            _ => self.networks.input(role, count, self.cells(size)),
+        }
+    }
+
+    /// A text of these token `ids`, whose encodings are what `values` gives for a purpose and a count.
+    pub fn made_up_text(&self, ids: &[usize], values: impl Fn(&str, usize) -> Vec<f32>) -> Text {
+        let pad = |encoder: &dyn TextEncoder| {
+            encoder.pad(&Vec::from_iter(ids.iter().map(|id| id % encoder.vocabulary())), [0, 1])
+        };
+        Text {
+            tokens: self.networks.text_encoders().into_iter().map(pad).collect(),
+            context: values("context", self.context_len()),
+            pooled: values("pooled", self.networks.pooled()),
+        }
+    }
+
+    /// Why no models can be built with these sizes, if none can.
+    pub fn flaw(&self) -> Option<&'static str> {
+        let VaeConfig { widths, resnets, groups, .. } = &self.vae;
+        let vae_flaw = first_broken([
+            (are_few(&[widths.len(), *resnets]), "it has too few or too many layers"),
+            (
+                widths.iter().all(|width| divides(*groups, *width)),
+                "its VAE's groups do not divide its widths",
+            ),
+        ]);
+        vae_flaw.or_else(|| self.networks.flaw(&self.vae))
+    }
+}
+
+/// The complaint of the first rule that does not hold.
+pub fn first_broken<const N: usize>(rules: [(bool, &'static str); N]) -> Option<&'static str> {
+    rules.into_iter().find(|(holds, _)| !holds).map(|(_, flaw)| flaw)
+}
+
+pub fn divides(part: usize, whole: usize) -> bool {
+    whole > 0 && whole.is_multiple_of(part)
+}
+
+/// Whether these are believable numbers of levels, or of layers in one.
+pub fn are_few(counts: &[usize]) -> bool {
+    counts.iter().all(|count| (1..=8).contains(count))
+}

@@ -1,0 +1,138 @@
+//! Tells a checkpoint's family, or what the file is instead.
+
+use crate::containers::is_plain_fp8;
+use crate::error::Result;
+use std::path::Path;
+
+use super::architecture::Architecture;
+use super::family::{Family, Preset};
+use super::{FAMILIES, names, presets};
+use crate::adapters::{Index, keys};
+use crate::containers::{JsonConfig, NetworkFiles, TensorFile, USE_SUPPORTED, folder};
+use crate::error::Error;
+
+/// What files and folders alike are refused as.
+pub const INPAINTING: &str = "is an inpainting model, which is not supported";
+pub const CONDITIONED: &str = "is conditioned on pictures, which is not supported";
+/// The remedy for those.
+pub const USE_BASE: &str = "use the model that it was made from";
+
+/// What a LoRA's modules for any denoiser may start with.
+pub const DENOISER_LORA_PREFIXES: &[&str] = &[
+    "lora_unet_",
+    "lora_transformer_",
+    "unet_",
+    "transformer_",
+    "diffusion_model_",
+    "base_model_model_",
+    "",
+];
+
+/// What a model's own file or folder must tell.
+pub struct Detected {
+    /// Its VAE and its text encoders are still the preset's.
+    pub architecture: Architecture,
+    pub denoiser: NetworkFiles,
+    /// The side of the latents that it was trained on.
+    pub cells: Option<usize>,
+}
+
+pub fn model(path: &Path) -> Result<Detected> {
+    if !path.is_dir() {
+        let file = TensorFile::open(path)?;
+        let (family, denoiser) = recognize(&file)?;
+        return Ok(Detected {
+            architecture: (family.read_file)(&denoiser)?,
+            denoiser,
+            cells: None,
+        });
+    }
+    if !path.join(folder::INDEX).is_file() && !path.join(FAMILIES[0].denoiser.subfolder).is_dir() {
+        let remedy = "give a folder with `model_index.json` in it, or a checkpoint itself";
+        return Err(Error::file(path, "is not a diffusers folder", remedy));
+    }
+    let (architecture, cells) = from_configs(path)?;
+    let component = architecture.family().denoiser;
+    let denoiser = folder::network(&path.join(component.subfolder), component)?;
+    Ok(Detected { architecture, denoiser, cells })
+}
+
+/// Reads a diffusers folder whose weights need not be there yet. A family that has the subfolder
+/// and not the class refuses it, and so does the first family where none has either.
+pub fn from_configs(folder: &Path) -> Result<(Architecture, Option<usize>)> {
+    let candidates: Vec<_> =
+        FAMILIES.iter().filter(|family| folder.join(family.denoiser.subfolder).is_dir()).collect();
+    let has_class = |family: &&&&Family| {
+        let config = JsonConfig::read(&folder.join(family.denoiser.subfolder).join("config.json"));
+        config.is_ok_and(|config| config.value["_class_name"] == family.denoiser_class)
+    };
+    let family = candidates
+        .iter()
+        .find(has_class)
+        .or(candidates.first())
+        .map_or(FAMILIES[0], |family| family);
+    (family.read_folder)(folder)
+}
+
+/// The preset that an adapter's file is for: by its modules, or else by its metadata.
+pub fn adapted_preset(file: &TensorFile, index: &Index) -> Option<&'static Preset> {
+    let version = file.metadata("ss_base_model_version").unwrap_or_default();
+    let by_modules = FAMILIES.iter().find_map(|family| (family.adapted_preset)(file, index));
+    by_modules.or_else(|| presets().find(|preset| version.starts_with(preset.kohya_version)))
+}
+
+/// The error for a single file from which the denoiser's sizes cannot be told.
+pub fn incomplete(denoiser: &NetworkFiles, preset: &Preset) -> Error {
+    Error::file(
+        denoiser.path(),
+        format!("lacks layers that every {} checkpoint has", preset.name),
+        USE_SUPPORTED,
+    )
+}
+
+/// A single file has no configs, so its keys tell.
+fn recognize(file: &TensorFile) -> Result<(&'static Family, NetworkFiles)> {
+    let has = |text: &str| file.keys().any(|key| key.contains(text));
+    let found = FAMILIES
+        .iter()
+        .find_map(|family| Some((*family, NetworkFiles::within(family.denoiser, file)?)));
+    let (cause, remedy) = match () {
+        () if file.keys().any(keys::is_of_an_adapter) => {
+            ("is a LoRA, not a model", "give the checkpoint that it was made for")
+        }
+        () if has("bitsandbytes__") || !quantizes_plainly(file) => (
+            "is packed in a format that is not supported, such as bitsandbytes' NF4",
+            "use a copy in bf16, fp8 or GGUF; --quantize nf4 packs it while loading",
+        ),
+        () if has("joint_blocks.") => {
+            ("is a Stable Diffusion 3 model, which is not supported", USE_SUPPORTED)
+        }
+        () if has("distilled_guidance_layer.") => {
+            ("is a Chroma model, which is not supported", USE_SUPPORTED)
+        }
+        () if has("edm_mean") || has("edm_vpred.") => (
+            "has the EDM objective of Playground 2.5 or CosXL, which is not supported",
+            USE_SUPPORTED,
+        ),
+        () if has("input_hint_block.") || has("controlnet_") => {
+            ("is a ControlNet, not a model", "give the checkpoint that it was made for")
+        }
+        () if found.is_none() && has("down_blocks.") => {
+            ("is one part of a diffusers folder", "give the folder that holds `model_index.json`")
+        }
+        () => {
+            let cause = format!("is not a {} checkpoint: it has no denoiser", names(|_| true));
+            return found.ok_or_else(|| Error::file(&file.path, cause, USE_SUPPORTED));
+        }
+    };
+    Err(Error::file(&file.path, cause, remedy))
+}
+
+/// Whether every layer that ComfyUI's metadata lists is fp8 with one scale.
+fn quantizes_plainly(file: &TensorFile) -> bool {
+    let listed =
+        file.metadata("_quantization_metadata").and_then(|text| serde_json::from_str(text).ok());
+    let listed: serde_json::Value = listed.unwrap_or_default();
+    let mut layers = listed["layers"].as_object().into_iter().flat_map(|layers| layers.values());
+    layers.all(|layer| layer["format"].as_str().or(layer.as_str()).is_none_or(is_plain_fp8))
+}

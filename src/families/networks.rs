@@ -1,0 +1,89 @@
+//! What a family knows of one checkpoint: its text encoders and its denoiser, with their sizes.
+
+use crate::autograd::Weight;
+use crate::config::{ModelOptions, SampleConfig};
+use crate::containers::Spelling;
+use crate::diffusion::Objective;
+use crate::error::Result;
+use crate::models::{InputTensor, Model, Role, Size, VaeConfig};
+use crate::text_encoders::TextEncoder;
+use std::fmt::Debug;
+
+pub trait Networks: Debug + Send + Sync {
+    /// In the order of [`Preset::text_encoders`].
+    fn text_encoders(&self) -> Vec<&dyn TextEncoder>;
+
+    fn text_encoders_mut(&mut self) -> Vec<&mut dyn TextEncoder>;
+
+    /// The encoder whose length is that of the context.
+    fn context_encoder(&self) -> &dyn TextEncoder;
+
+    /// The tokens and the channels of the states that the denoiser attends to.
+    fn context(&self) -> [usize; 2];
+
+    /// The channels of the pooled text, or 0 if there is none.
+    fn pooled(&self) -> usize;
+
+    /// From embeddings to the context and any pooled text. It has every layer, also those that
+    /// lead to neither, as LoRA files adapt those too.
+    fn text_model(&self) -> Model;
+
+    /// From noisy latents to the prediction.
+    fn denoiser(&self) -> Model;
+
+    /// The denoiser's input of `role`, for `count` pictures of `cells` latent cells. It is not
+    /// asked for the context or the pooled text.
+    fn input(&self, role: Role, count: usize, cells: Size) -> InputTensor<'_>;
+
+    /// For each value that the denoiser predicts, where it lies in latents of [h, w, C], unless
+    /// that is their order already.
+    fn patch_order(&self, _cells: Size) -> Option<Vec<usize>> {
+        None
+    }
+
+    /// The key of one of the denoiser's weights in the original single files.
+    fn original_key(&self, weight: &Weight) -> Spelling;
+
+    /// Why no models can be built with these sizes, if none can.
+    fn flaw(&self, vae: &VaeConfig) -> Option<&'static str>;
+
+    /// Applies what the user says of the text encoders.
+    fn apply(&mut self, options: &ModelOptions) -> Result;
+
+    /// Makes room for a prompt of so many tokens, if the context can grow.
+    fn fit_prompt(&mut self, _tokens: usize) {}
+
+    /// What follows the preset's name, with a space before it.
+    fn variant(&self) -> &'static str;
+
+    fn guidance(&self) -> Guidance;
+
+    /// The denoising steps of a sample picture, unless the user sets them.
+    fn sampling_steps(&self) -> usize {
+        SampleConfig::STEPS
+    }
+
+    /// What a LoRA says of its base model, in kohya's keys and the model spec's.
+    fn lora_metadata(&self, objective: Objective) -> Vec<(&'static str, String)>;
+
+    /// Whether it predicts depth.
+    fn is_depth(&self) -> bool {
+        false
+    }
+
+    /// Makes it one that does, and returns whether it can be.
+    fn turn_to_depth(&mut self) -> bool {
+        false
+    }
+}
+
+/// How a picture is pushed towards its prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guidance {
+    /// Away from a second prediction, which is for the negative prompt.
+    ClassifierFree,
+    /// The denoiser is told the guidance, and was distilled to heed it.
+    Embedded,
+    /// It was distilled to need none.
+    Ignored,
+}

@@ -1,0 +1,57 @@
+//! Stable Diffusion 1, 2 and XL: three sizes of one UNet, with one CLIP or two.
+
+mod diffusers;
+mod keys;
+mod networks;
+pub mod presets;
+mod single_file;
+
+use super::detect;
+use super::family::{Family, Preset};
+use crate::adapters::{Index, Side};
+use crate::autograd::Part;
+use crate::config::Sampler;
+use crate::containers::{Component, TensorFile, USE_SUPPORTED};
+
+pub static FAMILY: Family = Family {
+    name: "Stable Diffusion",
+    presets: &[&presets::SD1, &presets::SD2, &presets::SDXL],
+    denoiser: &UNET,
+    denoiser_class: "UNet2DConditionModel",
+    read_file: single_file::read,
+    read_folder: diffusers::read,
+    adapted_preset,
+    flags: &["--prediction", "--zero-snr"],
+    is_flow: false,
+    patch: 1,
+    prefers_bf16: false,
+    samplers: &[Sampler::Ddim, Sampler::Euler, Sampler::EulerAncestral, Sampler::DpmPp2M],
+    block_mark: ".attentions.",
+    convolution_marks: &[".resnets.", "samplers."],
+};
+
+static UNET: Component = Component {
+    part: Part::Denoiser,
+    title: "denoiser",
+    subfolder: "unet",
+    prefixes: &["model.diffusion_model.", ""],
+    sign: "time_embed.0.weight",
+    other_keys: |_, _| Vec::new(),
+    is_renamed_in_files: true,
+    lora_prefixes: detect::DENOISER_LORA_PREFIXES,
+    flag: None,
+    if_missing: USE_SUPPORTED,
+};
+
+const REFINER: &str = "is an SDXL refiner, which is not supported";
+
+/// By the width of the text that it attends to.
+fn adapted_preset(file: &TensorFile, index: &Index) -> Option<&'static Preset> {
+    let (_, module) = index.modules.iter().find(|(name, _)| name.ends_with("attn2_to_k"))?;
+    match file.shape(module.on(Side::Input)?)?.get(1)? {
+        768 => Some(&presets::SD1),
+        1024 => Some(&presets::SD2),
+        2048 => Some(&presets::SDXL),
+        _ => None,
+    }
+}

@@ -1,0 +1,122 @@
+//! How files keep the VAE that the families share, and its sizes.
+
+use crate::error::Result;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::family::Scale;
+use crate::autograd::Part;
+use crate::containers::{Component, JsonConfig, NetworkFiles, Spelling, View, respell};
+use crate::models::VaeConfig;
+
+pub const COMPONENT: Component = Component {
+    part: Part::Vae,
+    title: "VAE",
+    subfolder: "vae",
+    prefixes: &["first_stage_model.", "vae.", ""],
+    sign: "encoder.conv_in.weight",
+    // Only the decoder's blocks are numbered by the levels, and sizing reads none of those.
+    other_keys: |name, _| other_keys(name, 4),
+    is_renamed_in_files: true,
+    lora_prefixes: &[],
+    flag: Some("--vae"),
+    if_missing: "give one as --vae",
+};
+
+/// The sizes of the VAE in `files`, for the model at `model`. The denoiser was trained on latents
+/// of one scale, whichever VAE makes them now.
+pub fn read(model: &Path, files: &NetworkFiles, usual: &VaeConfig) -> Result<VaeConfig> {
+    let config = model.join("vae/config.json");
+    let original = if config.is_file() {
+        from_config(&JsonConfig::read(&config)?, usual)?
+    } else {
+        usual.clone()
+    };
+    let vae = match &files.config {
+        Some(config) => from_config(config, &original)?,
+        None => from_shapes(files, &original).ok_or_else(|| files.incomplete())?,
+    };
+    Ok(VaeConfig { scale: original.scale, shift: original.shift, ..vae })
+}
+
+/// `vae` at this scale.
+pub fn scaled(vae: VaeConfig, scale: Scale) -> VaeConfig {
+    if scale == Scale::Published {
+        vae
+    } else {
+        VaeConfig { widths: vec![32, 32, 64], resnets: 1, ..vae }
+    }
+}
+
+/// A weight's keys in the original files, and in those of early diffusers.
+pub fn other_keys(name: &str, levels: usize) -> Vec<Spelling> {
+    let early = [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")];
+    [original_key(name, levels), respell(name, &early)].map(|key| (key, View::Whole)).into()
+}
+
+fn original_key(name: &str, levels: usize) -> String {
+    let renames = [
+        ("mid_block.resnets.0", "mid.block_1"),
+        ("mid_block.resnets.1", "mid.block_2"),
+        ("mid_block.attentions.0", "mid.attn_1"),
+        ("group_norm", "norm"),
+        ("to_out.0", "proj_out"),
+        (".to_", "."),
+        ("conv_shortcut", "nin_shortcut"),
+        ("conv_norm_out", "norm_out"),
+    ];
+    let name = respell(name, &renames);
+    let Some((half, (way, block, kind, index, rest))) =
+        name.split_once('.').and_then(|(half, rest)| Some((half, split_block(rest)?)))
+    else {
+        return name;
+    };
+    let level = if way == "down_blocks" {
+        format!("down.{block}")
+    } else {
+        format!("up.{}", levels - 1 - block)
+    };
+    match kind {
+        "resnets" => format!("{half}.{level}.block.{index}.{rest}"),
+        _ => format!("{half}.{level}.{}.{rest}", kind.trim_end_matches("rs")),
+    }
+}
+
+/// The parts of a name such as `down_blocks.1.resnets.0.conv1.weight`.
+pub fn split_block(name: &str) -> Option<(&str, usize, &str, usize, &str)> {
+    let [way, block, kind, index, rest] = name.splitn(5, '.').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some((way, block.parse().ok()?, kind, index.parse().ok()?, rest))
+}
+
+fn from_config(config: &JsonConfig, usual: &VaeConfig) -> Result<VaeConfig> {
+    let projected = config.or("use_quant_conv", true)?;
+    config.expect(json!({
+        "_class_name": "AutoencoderKL", "act_fn": "silu", "in_channels": 3, "out_channels": 3, "latents_mean": null,
+        "latents_std": null, "mid_block_add_attention": true, "use_post_quant_conv": projected,
+    }))?;
+    Ok(VaeConfig {
+        channels: config.or("latent_channels", 4)?,
+        widths: config.required("block_out_channels")?,
+        resnets: config.or("layers_per_block", 1)?,
+        groups: config.or("norm_num_groups", 32)?,
+        scale: config.or("scaling_factor", usual.scale)?,
+        shift: config.or("shift_factor", 0.0)?,
+        projected,
+    })
+}
+
+fn from_shapes(files: &NetworkFiles, usual: &VaeConfig) -> Option<VaeConfig> {
+    let first = |level: usize, resnet: usize| {
+        format!("encoder.down_blocks.{level}.resnets.{resnet}.conv1.weight")
+    };
+    Some(VaeConfig {
+        channels: files.side("decoder.conv_in.weight", 1)?,
+        widths: (0..).map_while(|level| files.side(&first(level, 0), 0)).collect(),
+        resnets: files.count(|resnet| first(0, resnet)),
+        projected: files.shape("quant_conv.weight").is_some(),
+        ..*usual
+    })
+}

@@ -1,0 +1,144 @@
+//! Reading text as people save it, and writing files so that no failure leaves half of one.
+
+pub mod any_path;
+
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use encoding_rs::{UTF_8, WINDOWS_1252};
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, Result};
+use crate::size::describe;
+use crate::system;
+
+/// A file of at most `most` bytes, in UTF-8, UTF-16 or Windows-1252.
+pub fn read_text(path: &Path, most: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = fs::File::open(path).and_then(|file| {
+        let is_small = file.metadata()?.len() <= most;
+        Ok(is_small && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most)
+    });
+    if !read.map_err(|error| Error::reading(path, &error))? {
+        return Err(Error::file(
+            path,
+            format!("is larger than such a file may be, {}", describe(most)),
+            "check that it is the right file",
+        ));
+    }
+    let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    let (text, _, damaged) = encoding.decode(&bytes);
+    if damaged || text.contains('\0') {
+        return Err(Error::file(path, "is not plain text", "save it again as UTF-8"));
+    }
+    Ok(text.into())
+}
+
+/// In lower case.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Fails if the disk of `folder` says that it has no room for `bytes`, which `what` will take.
+pub fn check_room(folder: &Path, bytes: u64, what: &str, remedy: &str) -> Result {
+    // Some network drives say that they have no size at all.
+    let stats = fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0);
+    let Some(free) = stats.map(|stats| stats.available_space()).filter(|free| *free < bytes) else {
+        return Ok(());
+    };
+    let cause = format!(
+        "is on a disk with {} free, and {what} will take {}",
+        describe(free),
+        describe(bytes)
+    );
+    Err(Error::file(folder, cause, format!("make room there, or {remedy}")))
+}
+
+/// Replaces the file at `path` all at once.
+pub fn write(path: &Path, bytes: &[u8]) -> Result {
+    write_with(path, |file| file.write_all(bytes))
+}
+
+pub fn write_with(path: &Path, write: impl FnOnce(&mut fs::File) -> io::Result<()>) -> Result {
+    let mut draft = draft(path)?;
+    write(draft.as_file_mut())
+        .and_then(|()| draft.as_file().sync_all())
+        .map_err(|error| Error::writing(path, error))?;
+    // tempfile's own `persist` knows neither Windows' long paths nor its files in use.
+    system::rename(&draft.into_temp_path(), path).map_err(|error| Error::writing(path, error))
+}
+
+/// Fails now if [`write`] could not write `path` later, or if it is one of `inputs`.
+pub fn check_writable(path: &Path, inputs: &[&Path]) -> Result {
+    if path.is_dir() || path.file_name().is_none() {
+        return Err(Error::file(path, "is a folder", "name a file to write"));
+    }
+    if !folder(path).exists() {
+        let cause =
+            format!("cannot be written: the folder `{}` does not exist", folder(path).display());
+        return Err(Error::file(path, cause, "create that folder, or choose another output"));
+    }
+    let real = path.canonicalize().ok();
+    if real.is_some() && inputs.iter().any(|input| input.canonicalize().ok() == real) {
+        return Err(Error::file(
+            path,
+            "is also an input, and would be overwritten",
+            "choose another output",
+        ));
+    }
+    draft(path).map(drop)
+}
+
+/// Moves the file at `path` to the first free name of the form `name.old-1.extension`.
+pub fn set_aside(path: &Path) -> Result<PathBuf> {
+    let extension =
+        path.extension().map(|extension| format!(".{}", extension.display())).unwrap_or_default();
+    let mut names = (1..).map(|n| beside(path, &format!(".old-{n}{extension}")));
+    let free = names.find(|name| !name.exists()).expect("numbers do not run out");
+    system::rename(path, &free).map_err(|error| Error::writing(path, error))?;
+    Ok(free)
+}
+
+/// `path` with `ending` in place of its extension.
+pub fn beside(path: &Path, ending: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(ending);
+    path.with_file_name(name)
+}
+
+/// The folder for what can be computed again.
+pub fn cache_folder() -> PathBuf {
+    let usual = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("lorakiln");
+    env::var_os("LORAKILN_CACHE")
+        .filter(|folder| !folder.is_empty())
+        .map_or_else(usual, PathBuf::from)
+}
+
+pub fn folder(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Removes what killed programs left of their writing to `path`. Nobody may be writing to it now.
+pub fn remove_drafts(path: &Path) {
+    let files = fs::read_dir(folder(path)).into_iter().flatten().flatten();
+    let prefix = draft_prefix(path);
+    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)) {
+        // One that stays only takes room.
+        fs::remove_file(file.path()).ok();
+    }
+}
+
+fn draft_prefix(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    format!(".lorakiln-{}-", &blake3::hash(name).to_hex()[..12])
+}
+
+fn draft(path: &Path) -> Result<NamedTempFile> {
+    // Unlike tempfile's own files, this one gets the usual permissions.
+    let create = |draft: &Path| fs::File::create_new(draft);
+    tempfile::Builder::new()
+        .prefix(&draft_prefix(path))
+        .make_in(folder(path), create)
+        .map_err(|error| Error::writing(path, error.kind()))
+}

@@ -1,0 +1,331 @@
+//! A run's encoded captions and pictures, made before they are needed and read back at each step.
+//!
+//! What a run sees again and again is kept in the cache. Shuffled tags and random crops are seen
+//! once, but the seed says what they will be, so they are encoded a stretch of steps ahead. The
+//! encoders then stay in f32, and never share the device with the denoiser.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::mpsc;
+use std::thread;
+
+use super::Job;
+use crate::autograd::Weight;
+use crate::checkpoint::{Checkpoint, Tokenizer};
+use crate::data::{Augmentation, Cache, Item, Key, Loader, Passing, picture};
+use crate::error::{Error, ErrorKind, Result, from_device};
+use crate::event::Event;
+use crate::files;
+use crate::models::{Text, Tokens};
+use crate::planner::Task;
+use crate::session::Session;
+
+/// An encoder that is too large to train is too large to hash whole at each start, so only this
+/// much of each of its weights is.
+const FROZEN_SAMPLE: usize = 1 << 20;
+/// The most pictures, and bytes of their encodings, in a stretch.
+const STRETCH: (usize, usize) = (1000, 2 << 30);
+
+/// The cache, and what names a picture's entry in it.
+pub struct PictureCache {
+    cache: Cache,
+    /// A hash of the encoder's weights and settings.
+    vae: String,
+}
+
+impl PictureCache {
+    pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
+        let vae = checkpoint.digest(checkpoint.models.encoder.weights(), |_| usize::MAX);
+        Ok(Self {
+            cache: Cache::open(&files::cache_folder())?,
+            vae: format!("{vae} {:?}", checkpoint.architecture.vae),
+        })
+    }
+
+    /// Whether the picture has been encoded before, and so can be decoded.
+    pub fn knows(&self, item: &Item) -> bool {
+        self.cache.has(self.key(item, item.middle()))
+    }
+
+    fn key(&self, item: &Item, augmentation: Augmentation) -> Key {
+        // Caches on the disk are keyed by this text. Another would have every picture encoded again.
+        let Augmentation { crop, flipped } = augmentation;
+        let seen = format!(
+            "{:?} {:?} View {{ crop: {crop:?}, flipped: {flipped} }}",
+            item.scaled, item.bucket
+        );
+        Key::new(&[self.vae.as_bytes(), &item.digest, item.mask_digest(), seen.as_bytes()])
+    }
+}
+
+pub struct Encodings<'a> {
+    job: &'a Job,
+    pictures: PictureCache,
+    pub tokenizer: Tokenizer,
+    /// A hash of their weights and settings.
+    text_encoders: OnceCell<String>,
+    /// The last step of the present stretch, and its encodings.
+    stretch: Option<(usize, Passing)>,
+}
+
+impl<'a> Encodings<'a> {
+    pub fn open(job: &'a Job, report: &dyn Fn(Event)) -> Result<Self> {
+        let pictures = PictureCache::open(&job.checkpoint)?;
+        let tokenizer = Tokenizer::of(&job.checkpoint, report)?;
+        Ok(Self { job, pictures, tokenizer, text_encoders: OnceCell::new(), stretch: None })
+    }
+
+    /// Encodes whatever the job will see again and again, and the cache lacks.
+    pub fn complete(&self, session: &Session, tick: &dyn Fn()) -> Result {
+        let job = self.job;
+        let cache = &self.pictures.cache;
+        let mut captions: BTreeSet<_> =
+            job.dataset.all().map(|item| item.plain_caption(&job.folders)).collect();
+        let prompts = job.previews().prompts();
+        let texts =
+            captions.iter().chain(prompts.iter().map(|own| &own.prompt)).map(String::as_str);
+        self.tokenizer.report_cuts(&job.checkpoint.architecture, texts, session.request.report);
+        if job.folders.iter().any(|own| own.mixes_tags()) {
+            let steady =
+                job.dataset.items.iter().filter(|item| !job.folders[item.folder].mixes_tags());
+            captions = steady
+                .chain(&*job.dataset.held_out)
+                .map(|item| item.plain_caption(&job.folders))
+                .collect();
+        }
+        captions.extend(job.folders.iter().any(|own| own.drops_captions()).then(String::new));
+        let captions = self.missing_texts(captions, tick);
+
+        let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
+        let flipped = steady.clone().filter(|item| job.folders[item.folder].flip);
+        let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.middle()));
+        let pictures = self.missing_pictures(
+            pictures
+                .chain(flipped.map(|item| (item, Augmentation { flipped: true, ..item.middle() }))),
+            tick,
+        );
+
+        let (text_bytes, picture_bytes) = self.bytes_each();
+        let needed = captions.len() * text_bytes
+            + pictures.len() * picture_bytes
+            + self
+                .stretch_steps()
+                .map_or(0, |steps| steps * job.config.batch * self.passing_bytes());
+        files::check_room(
+            &files::cache_folder(),
+            needed as u64,
+            "the encodings",
+            "set LORAKILN_CACHE to a folder on another disk",
+        )?;
+        self.encode(session, &captions, &pictures, tick, &mut |key, values| cache.put(key, values))
+    }
+
+    /// Encodes what `step` and the next steps will see only once. Returns the last that is ready.
+    pub fn prepare(
+        &mut self,
+        session: &Session,
+        loader: &mut Loader,
+        step: usize,
+        tick: &dyn Fn(),
+    ) -> Result<usize> {
+        let Some(steps) = self.stretch_steps() else { return Ok(usize::MAX) };
+        self.stretch.take_if(|(last, _)| *last < step);
+        if let Some((last, _)) = &self.stretch {
+            return Ok(*last);
+        }
+        let last = self.job.steps().min(step + steps - 1);
+        let batch: Vec<_> = (step..=last).flat_map(|step| loader.batch(step)).collect();
+        let captions =
+            self.missing_texts(batch.iter().map(|picture| picture.caption.clone()).collect(), tick);
+        let pictures = self.missing_pictures(
+            batch.iter().map(|picture| (picture.item, picture.augmentation)),
+            tick,
+        );
+        let mut passing = Passing::new(&files::cache_folder())?;
+        self.encode(session, &captions, &pictures, tick, &mut |key, values| {
+            passing.put(key, values)
+        })?;
+        Ok(self.stretch.insert((last, passing)).0)
+    }
+
+    pub fn text(&self, caption: &str) -> Result<Text> {
+        let tokens = self.tokens(caption);
+        if !self.job.caches_text() {
+            return Ok(Text { tokens, ..Text::default() });
+        }
+        let mut context = self.get(self.text_key(&tokens))?;
+        let pooled =
+            context.split_off(context.len() - self.job.checkpoint.architecture.networks.pooled());
+        Ok(Text { tokens, context, pooled })
+    }
+
+    /// For each cell its means and then its deviations, and any mask, with a weight for each cell.
+    /// With depth, a cell has the depth's means and then the picture's.
+    pub fn picture(
+        &self,
+        item: &Item,
+        augmentation: Augmentation,
+    ) -> Result<(Vec<f32>, Option<Vec<f32>>)> {
+        let mut moments = self.get(self.pictures.key(item, augmentation))?;
+        let mask = moments.split_off(2 * self.job.checkpoint.architecture.latents(item.bucket));
+        Ok((moments, Some(mask).filter(|mask| !mask.is_empty())))
+    }
+
+    pub fn tokens(&self, caption: &str) -> Vec<Tokens> {
+        self.tokenizer.encode(&self.job.checkpoint.architecture, caption)
+    }
+
+    fn missing_texts(&self, captions: BTreeSet<String>, tick: &dyn Fn()) -> Vec<String> {
+        captions
+            .into_iter()
+            .inspect(|_| tick())
+            .filter(|caption| self.text(caption).is_err())
+            .collect()
+    }
+
+    fn missing_pictures<'b>(
+        &self,
+        pictures: impl Iterator<Item = (&'b Item, Augmentation)>,
+        tick: &dyn Fn(),
+    ) -> Vec<(&'b Item, Augmentation)> {
+        let mut seen = HashSet::new();
+        let mut is_missing = |key: Key| self.get(key).is_err() && seen.insert(key);
+        pictures
+            .inspect(|_| tick())
+            .filter(|(item, augmentation)| is_missing(self.pictures.key(item, *augmentation)))
+            .collect()
+    }
+
+    fn encode(
+        &self,
+        session: &Session,
+        captions: &[String],
+        pictures: &[(&Item, Augmentation)],
+        tick: &dyn Fn(),
+        keep: &mut dyn FnMut(Key, &[f32]) -> Result,
+    ) -> Result {
+        let report = session.request.report;
+        let vae = &self.job.checkpoint.architecture.vae;
+        let factor = vae.factor();
+        let channels = vae.channels;
+        if !captions.is_empty() {
+            let pipeline = session.load(Task::EncodeText, tick);
+            for (index, caption) in captions.iter().enumerate() {
+                let Text { tokens, context, pooled } =
+                    pipeline.encode_text(None, self.tokens(caption)).map_err(from_device)?;
+                keep(
+                    self.text_key(&tokens),
+                    self.finite(&[context, pooled].concat(), "text encoder")?,
+                )?;
+                report(Event::progress("encoding captions", index + 1, captions.len()));
+            }
+        }
+        let Some(pipeline) = (!pictures.is_empty()).then(|| session.load(Task::EncodeImage, tick))
+        else {
+            return Ok(());
+        };
+        // The next picture is decoded while this one is encoded.
+        let (sender, seen) = mpsc::sync_channel(0);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                pictures.iter().try_for_each(|(item, augmentation)| {
+                    sender.send((item.see(*augmentation), item.see_depth(*augmentation))).ok()
+                })
+            });
+            for (index, ((item, augmentation), (seen, depth))) in
+                pictures.iter().zip(seen).enumerate()
+            {
+                let (colours, mask) = seen?;
+                let encode =
+                    |pixels: &[f32]| pipeline.encode(item.bucket, pixels).map_err(from_device);
+                let mut values = encode(&picture::to_values(&colours))?;
+                if let Some(depth) = depth? {
+                    let of_depth = encode(&depth.normalized())?;
+                    let cells = values.chunks(2 * channels).zip(of_depth.chunks(2 * channels));
+                    values = cells
+                        .flat_map(|(picture, depth)| {
+                            [&depth[..channels], &picture[..channels]].concat()
+                        })
+                        .collect();
+                    let valid = depth.valid_cells(factor);
+                    if !valid.contains(&1.0) {
+                        report(Event::notice(format!(
+                            "`{}` teaches nothing, as no square of {factor} pixels in its depth map is wholly valid",
+                            item.path.display()
+                        )));
+                    }
+                    values.extend(valid);
+                }
+                values.extend(mask.iter().flat_map(|mask| picture::cell_means(mask, factor)));
+                keep(self.pictures.key(item, *augmentation), self.finite(&values, "VAE")?)?;
+                report(Event::progress("encoding pictures", index + 1, pictures.len()));
+            }
+            Ok(())
+        })
+    }
+
+    /// The most that a caption's encoding and a picture's take.
+    fn bytes_each(&self) -> (usize, usize) {
+        let architecture = &self.job.checkpoint.architecture;
+        let latents =
+            self.job.dataset.all().map(|item| architecture.latents(item.bucket)).max().unwrap_or(0);
+        (4 * (architecture.context_len() + architecture.networks.pooled()), 9 * latents)
+    }
+
+    /// What each picture of a step needs that no other step does.
+    fn passing_bytes(&self) -> usize {
+        let folders = &self.job.folders;
+        let (text, picture) = self.bytes_each();
+        let mixes = self.job.caches_text() && folders.iter().any(|own| own.mixes_tags());
+        usize::from(mixes) * text + usize::from(folders.iter().any(|own| own.random_crop)) * picture
+    }
+
+    fn stretch_steps(&self) -> Option<usize> {
+        let pictures = STRETCH.1.checked_div(self.passing_bytes())?.min(STRETCH.0);
+        Some((pictures / self.job.config.batch).clamp(1, self.job.steps()))
+    }
+
+    fn text_key(&self, tokens: &[Tokens]) -> Key {
+        let encoders = self.text_encoders.get_or_init(|| {
+            let Checkpoint { architecture, models, .. } = &self.job.checkpoint;
+            let sample = |weight: &Weight| {
+                if models.is_trainable(weight.part) { usize::MAX } else { FROZEN_SAMPLE }
+            };
+            let weights =
+                self.job.checkpoint.digest(models.text.weights().chain(&models.tables), sample);
+            format!(
+                "{weights} {} {:?}",
+                architecture.preset.name,
+                architecture.networks.text_encoders()
+            )
+        });
+        Key::new(&[encoders.as_bytes(), format!("{tokens:?}").as_bytes()])
+    }
+
+    /// Another attempt encodes a missing entry again, so its loss counts as a passing failure.
+    fn get(&self, key: Key) -> Result<Vec<f32>> {
+        let passing = self.stretch.as_ref().and_then(|(_, passing)| passing.get(key));
+        passing.or_else(|| self.pictures.cache.get(key)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Device,
+                "an encoding vanished from the cache",
+                "leave the cache alone while a run is going",
+            )
+        })
+    }
+
+    fn finite<'b>(&self, values: &'b [f32], encoder: &str) -> Result<&'b [f32]> {
+        if values.iter().all(|value| value.is_finite()) {
+            return Ok(values);
+        }
+        let message = format!(
+            "the {encoder} of `{}` gave numbers that are not finite",
+            self.job.checkpoint.path.display()
+        );
+        Err(Error::new(
+            ErrorKind::Unsound,
+            message,
+            "its weights are damaged; fetch the model again, or use another",
+        ))
+    }
+}

@@ -1,0 +1,113 @@
+//! The sample pictures of a run.
+
+use std::fs;
+
+use crate::adapters::Trainable;
+use crate::checkpoint::Tokenizer;
+use crate::config::{SamplePrompt, Sampler, TrainConfig, word};
+use crate::data::picture;
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::families::{Architecture, Preset};
+use crate::files;
+use crate::models::Size;
+use crate::sample::{self, Drawing};
+use crate::session::Session;
+
+pub struct Previews<'a> {
+    pub config: &'a TrainConfig,
+    pub architecture: &'a Architecture,
+    /// The side of a picture whose size is not set.
+    pub resolution: usize,
+}
+
+impl Previews<'_> {
+    pub fn prompts(&self) -> Vec<SamplePrompt> {
+        let plain = self
+            .config
+            .sample_prompts
+            .iter()
+            .map(|text| SamplePrompt { prompt: text.clone(), ..SamplePrompt::default() });
+        plain.chain(self.config.samples.prompts.iter().cloned()).collect()
+    }
+
+    /// Each prompt's picture, and the LoRA's strength in it.
+    pub fn drawings(&self) -> Vec<(Drawing, f32)> {
+        let architecture = self.architecture;
+        let trigger = self.config.trigger.as_deref();
+        let drawing = |(index, own): (u64, SamplePrompt)| {
+            let text = trigger
+                .map_or(own.prompt.clone(), |trigger| own.prompt.replace("[trigger]", trigger));
+            let seed = own.seed.unwrap_or(self.config.seed.wrapping_add(index));
+            let usual = Drawing::new(architecture, &text, self.size_of(&own), seed);
+            let steps = own.steps.unwrap_or(usual.steps);
+            let sampler = own.sampler.filter(|own| self.has_sampler(*own));
+            (
+                Drawing { negative: own.negative, steps, guidance: own.guidance, sampler, ..usual },
+                own.strength.unwrap_or(1.0),
+            )
+        };
+        (0..).zip(self.prompts()).map(drawing).collect()
+    }
+
+    /// Says what the model cannot draw as it is asked to.
+    pub fn report_limits(&self, report: &dyn Fn(Event)) {
+        let prompts = self.prompts();
+        let Preset { name, family, .. } = self.architecture.preset;
+        if let Some(sampler) =
+            prompts.iter().filter_map(|own| own.sampler).find(|own| !self.has_sampler(*own))
+        {
+            report(Event::notice(format!(
+                "samples use {}, as {name} has no {}",
+                word(family.samplers[0]),
+                word(sampler)
+            )));
+        }
+        if !self.architecture.is_classifier_free()
+            && prompts.iter().any(|own| own.negative.is_some())
+        {
+            report(Event::notice(format!("a negative prompt has no effect on {name}")));
+        }
+    }
+
+    /// Draws and writes the pictures of `step`.
+    pub fn draw(
+        &self,
+        session: &Session,
+        tokenizer: &Tokenizer,
+        lora: Trainable,
+        step: usize,
+        tick: &dyn Fn(),
+    ) -> Result {
+        let folder = files::beside(&self.config.out, "-samples");
+        fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+        let mut number = 0;
+        for alike in self.drawings().chunk_by(|(_, a), (_, b)| a == b) {
+            let adapters = lora.adapters.clone().at_strength(alike[0].1);
+            let drawings: Vec<_> = alike.iter().map(|(drawing, _)| drawing.clone()).collect();
+            for drawn in sample::draw(
+                session,
+                tokenizer,
+                Trainable { adapters: &adapters, ..lora },
+                &drawings,
+                tick,
+            )? {
+                number += 1;
+                let path = folder.join(format!("step{step:08}-{number}.png"));
+                picture::write_png(&path, &drawn)?;
+                (session.request.report)(Event::Saved { path });
+            }
+        }
+        Ok(())
+    }
+
+    fn size_of(&self, prompt: &SamplePrompt) -> Size {
+        let side_multiple = self.architecture.side_multiple();
+        [prompt.height, prompt.width]
+            .map(|side| (side.unwrap_or(self.resolution) / side_multiple).max(2) * side_multiple)
+    }
+
+    fn has_sampler(&self, sampler: Sampler) -> bool {
+        self.architecture.family().samplers.contains(&sampler)
+    }
+}

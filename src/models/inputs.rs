@@ -1,0 +1,89 @@
+//! What the denoiser and the text encoders are given, and how that becomes their input tensors.
+
+use super::Size;
+use super::embedding::sinusoids;
+
+/// One text's tokens for one encoder.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tokens {
+    /// Padded to the encoder's length.
+    pub ids: Vec<usize>,
+    /// How many come before the first padding. The last of those is the end token.
+    pub len: usize,
+}
+
+/// A caption or a prompt. A model that has the text encoders in it needs only the tokens.
+#[derive(Clone, Default)]
+pub struct Text {
+    /// For each text encoder.
+    pub tokens: Vec<Tokens>,
+    pub context: Vec<f32>,
+    pub pooled: Vec<f32>,
+}
+
+/// What the denoiser is given for one picture. Each family takes what it has a use for.
+#[derive(Clone)]
+pub struct DenoiserInput {
+    /// In pixels.
+    pub size: Size,
+    /// [h, w, C]
+    pub noisy: Vec<f32>,
+    /// For a depth model, the picture's latents.
+    pub picture: Vec<f32>,
+    pub timestep: f32,
+    pub text: Text,
+    /// The size of the picture's file.
+    pub original: Size,
+    /// The pixels that were cut from its top and its left.
+    pub crop: Size,
+    /// For a model that is told its guidance.
+    pub guidance: f32,
+}
+
+impl DenoiserInput {
+    /// About a picture that was neither scaled nor cropped, and has no latents yet.
+    pub fn new(size: Size, text: Text) -> Self {
+        Self {
+            size,
+            noisy: Vec::new(),
+            picture: Vec::new(),
+            timestep: 0.0,
+            text,
+            original: size,
+            crop: [0; 2],
+            guidance: 1.0,
+        }
+    }
+}
+
+/// Makes the part of a tensor for one picture, which has the given place in its batch.
+type Fill<'a> = Box<dyn Fn(&DenoiserInput, usize) -> Vec<f32> + 'a>;
+
+/// One of a model's inputs, for a batch. A dry run asks only for its shape.
+pub struct InputTensor<'a> {
+    pub shape: Vec<usize>,
+    pub fill: Fill<'a>,
+    /// Whether it is in f32, whatever the type of the activations.
+    pub is_f32: bool,
+    /// Whether one picture's part serves the whole batch.
+    pub is_shared: bool,
+}
+
+impl<'a> InputTensor<'a> {
+    pub fn new(shape: &[usize], fill: impl Fn(&DenoiserInput, usize) -> Vec<f32> + 'a) -> Self {
+        Self { shape: shape.into(), fill: Box::new(fill), is_f32: false, is_shared: false }
+    }
+
+    /// `features` sinusoids of one number for each of `count` pictures.
+    pub fn sinusoids(count: usize, features: usize, value: fn(&DenoiserInput) -> f32) -> Self {
+        Self::new(&[count, features], move |input, _| sinusoids(value(input), features))
+    }
+
+    pub fn in_f32(self) -> Self {
+        Self { is_f32: true, ..self }
+    }
+
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+}

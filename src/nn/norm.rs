@@ -1,0 +1,146 @@
+//! Group norm, layer norm and RMS norm, and the modulated norm that has no weights.
+
+use lorakiln_shaders::norm::token::TokenNorm;
+use lorakiln_shaders::norm::{GroupNorm, Moments};
+use lorakiln_shaders::pointwise::{self, Activation};
+use lorakiln_shaders::{DType, Tensor};
+
+use super::ops::summed;
+use crate::autograd::{Bindings, Form, Gradients, Pass, Scope, Var};
+
+#[derive(Clone, Copy)]
+pub struct Norm {
+    weight: usize,
+    /// RMS norm has none, and leaves the mean.
+    bias: Option<usize>,
+    groups: Option<usize>,
+    epsilon: f32,
+    silu: bool,
+}
+
+impl Norm {
+    pub fn layer(scope: Scope, channels: usize, epsilon: f32) -> Self {
+        let [weight, bias] =
+            ["weight", "bias"].map(|name| scope.declare(name, Form::Vector(channels)));
+        Self { weight, bias: Some(bias), groups: None, epsilon, silu: false }
+    }
+
+    pub fn rms(scope: Scope, channels: usize, epsilon: f32) -> Self {
+        let weight = scope.declare("weight", Form::Vector(channels));
+        Self { weight, bias: None, groups: None, epsilon, silu: false }
+    }
+
+    pub fn group(scope: Scope, channels: usize, groups: usize, epsilon: f32) -> Self {
+        Self { groups: Some(groups), ..Self::layer(scope, channels, epsilon) }
+    }
+
+    /// A group norm and a SiLU after it, in one kernel.
+    pub fn then_silu(self) -> Self {
+        assert!(self.groups.is_some());
+        Self { silu: true, ..self }
+    }
+
+    pub fn forward(self, pass: &Pass, x: Var) -> Var {
+        if let Some(groups) = self.groups {
+            return self.over_groups(pass, x, groups);
+        }
+        let (x, node) = x.into_parts();
+        let out = self.for_tokens(pass.bound).apply(&x, x.dtype());
+        pass.result(out, node.is_some() || pass.bound.trains_weights, move |grad, backward| {
+            let kernel = self.for_tokens(backward.bound);
+            if backward.bound.trains_weights {
+                let bare = TokenNorm { weight: None, bias: None, ..kernel };
+                self.differentiate(&bare.apply(&x, x.dtype()), &grad, &mut backward.sums);
+            }
+            backward.add_onto(node, x.dtype(), |earlier| kernel.input_gradient(&x, &grad, earlier));
+        })
+    }
+
+    fn over_groups(self, pass: &Pass, x: Var, groups: usize) -> Var {
+        let kernel = self.for_groups(pass.bound, groups);
+        if let Some(bands) = pass.bands(&x, 0) {
+            let mut moments: Option<Moments> = None;
+            let bands = bands.measured(|band| {
+                let own = Moments::of(band, groups);
+                moments = Some(moments.take().map_or(own.clone(), |earlier| earlier.merged(&own)));
+            });
+            let moments = moments.expect("a picture has a band");
+            let channels = bands.shape[3];
+            return bands.map(channels, move |band| kernel.apply(&band, &moments)).into();
+        }
+
+        let (x, node) = x.into_parts();
+        let moments = Moments::of(&x, groups);
+        let tracked = node.is_some() || pass.bound.trains_weights;
+        pass.result(kernel.apply(&x, &moments), tracked, move |grad, backward| {
+            let kernel = self.for_groups(backward.bound, groups);
+            if backward.bound.trains_weights {
+                let linear = GroupNorm { silu: false, ..kernel.clone() };
+                let inner = match self.silu {
+                    true => pointwise::activate(
+                        Activation::Silu,
+                        &linear.apply(&x, &moments),
+                        Some(&grad),
+                    ),
+                    false => grad.clone(),
+                };
+                let [weight, bias] = [1.0, 0.0].map(|value| {
+                    Tensor::from_values(
+                        x.device(),
+                        &[x.width()],
+                        DType::F32,
+                        &vec![value; x.width()],
+                    )
+                });
+                let normal = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
+                self.differentiate(&normal, &inner, &mut backward.sums);
+            }
+            backward.add(node, || kernel.input_gradient(&x, &moments, &grad));
+        })
+    }
+
+    /// Adds to the gradients of the weight and the bias. `grad` is that of `normal * weight + bias`.
+    fn differentiate(self, normal: &Tensor, grad: &Tensor, sums: &mut Gradients) {
+        sums.add_rows(self.weight, grad, Some(normal));
+        self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
+    }
+
+    fn for_groups(self, bound: Bindings, groups: usize) -> GroupNorm {
+        let bias = self.bias.expect("a group norm has a bias");
+        let [weight, bias] = [self.weight, bias].map(|index| bound.weights[index].clone());
+        GroupNorm { groups, epsilon: self.epsilon, weight, bias, silu: self.silu }
+    }
+
+    fn for_tokens(self, bound: Bindings) -> TokenNorm {
+        let [weight, bias] =
+            [Some(self.weight), self.bias].map(|index| Some(bound.weights[index?].clone()));
+        TokenNorm { epsilon: self.epsilon, centred: bias.is_some(), weight, bias, offset: 0.0 }
+    }
+}
+
+impl Pass<'_> {
+    /// The layer norm of `x`, times `1 + scale`, plus `shift`, in the pass's type. Those two have
+    /// one row for each picture.
+    pub fn modulate(&self, x: Var, epsilon: f32, scale: Var, shift: Var) -> Var {
+        let [(x, node), (scale, scale_node), (shift, shift_node)] =
+            [x, scale, shift].map(Var::into_parts);
+        let shape = scale.shape().to_vec();
+        let dtype = scale.dtype();
+        let norm = TokenNorm {
+            epsilon,
+            centred: true,
+            weight: Some(scale),
+            bias: Some(shift),
+            offset: 1.0,
+        };
+        let out = norm.apply(&x, self.bound.dtype);
+        self.result(out, node.or(scale_node).or(shift_node).is_some(), move |grad, backward| {
+            backward.add(shift_node, || summed(&grad, None, &shape, dtype));
+            backward.add(scale_node, || {
+                let normal = TokenNorm { weight: None, bias: None, ..norm }.apply(&x, grad.dtype());
+                summed(&grad, Some(&normal), &shape, dtype)
+            });
+            backward.add_onto(node, x.dtype(), |earlier| norm.input_gradient(&x, &grad, earlier));
+        })
+    }
+}

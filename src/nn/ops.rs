@@ -1,0 +1,128 @@
+//! The arithmetic that has no weights.
+
+use lorakiln_shaders::attention::Attention;
+use lorakiln_shaders::pointwise::{self, Activation};
+use lorakiln_shaders::{DType, Tensor, scaling};
+
+use crate::autograd::{Pass, Var};
+
+impl Pass<'_> {
+    pub fn add(&self, x: Var, y: Var) -> Var {
+        let either = self.bands(&x, 0).or(self.bands(&y, 0)).is_some();
+        let elements = if either { x.shape().iter().product() } else { 0 };
+        if let (Some(x), Some(y)) = (self.bands(&x, elements), self.bands(&y, elements)) {
+            let shape = x.shape;
+            return x
+                .derive(shape, move |x, rows| pointwise::add(&x.rows(rows.clone()), &y.rows(rows)))
+                .into();
+        }
+        let (x, x_node) = x.into_parts();
+        let (y, y_node) = y.into_parts();
+        self.result(pointwise::add(&x, &y), x_node.or(y_node).is_some(), move |grad, backward| {
+            backward.add(x_node, || grad.clone());
+            backward.add(y_node, || grad);
+        })
+    }
+
+    pub fn add_any(&self, x: Var, y: Option<Var>) -> Var {
+        y.into_iter().fold(x, |x, y| self.add(x, y))
+    }
+
+    /// Adds each row of `shift`, [B, C], to every pixel of one picture of `x`.
+    pub fn shift(&self, x: Var, shift: Var) -> Var {
+        let (x, node) = x.into_parts();
+        let (shift, shift_node) = shift.into_parts();
+        let shape = shift.shape().to_vec();
+        self.result(
+            pointwise::add(&x, &shift),
+            node.or(shift_node).is_some(),
+            move |grad, backward| {
+                backward.add(shift_node, || summed(&grad, None, &shape, grad.dtype()));
+                backward.add(node, || grad);
+            },
+        )
+    }
+
+    pub fn activate(&self, activation: Activation, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        self.result(
+            pointwise::activate(activation, &x, None),
+            node.is_some(),
+            move |grad, backward| {
+                backward.add(node, || pointwise::activate(activation, &x, Some(&grad)));
+            },
+        )
+    }
+
+    /// The first half of the channels times the GELU of the second.
+    pub fn geglu(&self, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        self.result(pointwise::geglu(&x, None), node.is_some(), move |grad, backward| {
+            backward.add(node, || pointwise::geglu(&x, Some(&grad)));
+        })
+    }
+
+    /// `factor * x`
+    pub fn scale(&self, factor: f32, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        self.result(
+            pointwise::convert(factor, &x, x.dtype()),
+            node.is_some(),
+            move |grad, backward| {
+                backward.add(node, || pointwise::convert(factor, &grad, grad.dtype()));
+            },
+        )
+    }
+
+    /// `x * y`, in `x`'s type. `y` has `x`'s shape, or one row for each of its pictures.
+    pub fn multiply(&self, x: Var, y: Var) -> Var {
+        let (x, x_node) = x.into_parts();
+        let (y, y_node) = y.into_parts();
+        let out = scaling::multiply(&x, &y, x.dtype());
+        let dtype = x.dtype();
+        let x = y_node.map(|_| x);
+        self.result(out, x_node.or(y_node).is_some(), move |grad, backward| {
+            backward.add(y_node, || summed(&grad, x.as_ref(), y.shape(), y.dtype()));
+            drop(x);
+            backward.add(x_node, || scaling::multiply(&grad, &y, dtype));
+        })
+    }
+
+    /// Rotary positions: see [`scaling::apply_rope`].
+    pub fn rotate(&self, x: Var, turns: Var) -> Var {
+        let (x, node) = x.into_parts();
+        let (turns, _) = turns.into_parts();
+        self.result(
+            scaling::apply_rope(&x, &turns, false),
+            node.is_some(),
+            move |grad, backward| {
+                backward.add(node, || scaling::apply_rope(&grad, &turns, true));
+            },
+        )
+    }
+
+    /// Tiled attention over queries, keys and values, each [B, …, H × D]. `bias` is constant.
+    pub fn attend(&self, qkv: [Var; 3], heads: usize, causal: bool, bias: Option<Var>) -> Var {
+        let [(q, q_node), (k, k_node), (v, v_node)] = qkv.map(Var::into_parts);
+        let bias = bias.map(|bias| bias.into_parts().0);
+        let attention = Attention { q, k, v, heads, causal, bias };
+        let attended = attention.forward();
+        self.result(
+            attended.out.clone(),
+            q_node.or(k_node).or(v_node).is_some(),
+            move |grad, backward| {
+                for (node, gradient) in
+                    [q_node, k_node, v_node].into_iter().zip(attention.backward(&attended, &grad))
+                {
+                    backward.add(node, || gradient);
+                }
+            },
+        )
+    }
+}
+
+/// The gradient of a value of `shape` that was broadcast: `grad`, or `grad * x`, summed over rows.
+pub fn summed(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
+    let groups = shape.iter().product::<usize>() / grad.width();
+    pointwise::convert(1.0, &scaling::sum_rows(grad, x, groups), dtype).reshape(shape)
+}

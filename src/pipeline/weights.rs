@@ -1,0 +1,72 @@
+//! A checkpoint's weights as a full fine-tune has them now.
+
+use lorakiln_shaders::DType;
+use rayon::prelude::*;
+
+use crate::adapters::FullWeights;
+use crate::autograd::{Form, Storage, Types, Weight, WeightSource};
+use crate::checkpoint::Checkpoint;
+use crate::host_buffer::release;
+
+/// Values that one task converts.
+const PIECE: usize = 1 << 15;
+
+#[derive(Clone, Copy)]
+pub struct LiveWeights<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub full: &'a FullWeights,
+    /// The master weights. Without any, as in a rehearsal, the checkpoint's own are read.
+    pub values: &'a [f32],
+}
+
+impl LiveWeights<'_> {
+    /// Some rows of a table, one after another.
+    pub fn look_up(&self, table: &Weight, rows: impl IntoIterator<Item = usize>) -> Vec<f32> {
+        let Some(range) = self.full.range(table).filter(|_| !self.values.is_empty()) else {
+            return self.checkpoint.look_up(table, rows);
+        };
+        let width = table.form.inputs();
+        let mut found = Vec::new();
+        for start in rows.into_iter().map(|row| range.start + row * width) {
+            found.extend_from_slice(&self.full.read(self.values, start..start + width));
+        }
+        release(self.full.bytes(self.values, range));
+        found
+    }
+}
+
+impl WeightSource for LiveWeights<'_> {
+    fn storage(&self, weight: &Weight, types: Types) -> Storage {
+        match (self.full.range(weight), weight.form) {
+            (None, _) => self.checkpoint.storage(weight, types),
+            (Some(_), Form::Vector(_)) => Storage::Plain(DType::F32),
+            (Some(_), _) => Storage::Plain(types.activations),
+        }
+    }
+
+    fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+        let range = self.full.range(weight).filter(|_| !self.values.is_empty());
+        let (Some(range), Storage::Plain(dtype)) = (range, storage) else {
+            return self.checkpoint.fill(weight, storage, bytes);
+        };
+        bytes.par_chunks_mut(PIECE * dtype.size()).enumerate().for_each(|(piece, bytes)| {
+            let start = range.start + piece * PIECE;
+            dtype.encode(&self.full.read(self.values, start..range.end.min(start + PIECE)), bytes);
+        });
+        release(self.full.bytes(self.values, range));
+    }
+
+    fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
+        self.full.range(weight).is_none() && self.checkpoint.lend(weight, storage, reader)
+    }
+
+    fn bytes_read(&self, weight: &Weight) -> usize {
+        self.full.range(weight).map_or_else(|| self.checkpoint.bytes_read(weight), |_| 0)
+    }
+
+    fn read_ahead(&self, weights: &[Weight]) {
+        if weights.iter().all(|weight| self.full.range(weight).is_none()) {
+            self.checkpoint.read_ahead(weights);
+        }
+    }
+}

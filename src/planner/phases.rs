@@ -1,0 +1,299 @@
+//! Plans a workload's tasks, by giving the planner what dry runs of them cost.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+
+use lorakiln_shaders::{DType, Device, DeviceError, Speeds, Variant};
+use rayon::prelude::*;
+
+use super::cost::{CostRates, Footprint, StageCost};
+use super::search::{self, Budget, Problem};
+use super::spill::Spill;
+use super::target::{MemorySize, Target};
+use super::workload::{Task, Workload};
+use crate::autograd::{Limit, Types};
+use crate::config::Quantize;
+use crate::executor::Plan;
+use crate::models::{Size, Stage};
+use crate::text_encoders::TextEncoder;
+
+/// A task, planned.
+#[derive(Clone)]
+pub struct Phase {
+    pub task: Task,
+    pub types: Types,
+    pub plan: Plan,
+    pub footprint: Footprint,
+    /// The size that takes the most memory.
+    pub largest: Size,
+    /// All of a workload's phases have the same.
+    pub spill: Spill,
+}
+
+pub fn spill(phases: &[Phase]) -> Spill {
+    phases.first().map_or(Spill::Nothing, |phase| phase.spill)
+}
+
+/// The most that any of `phases` takes.
+pub fn footprint(phases: &[Phase]) -> Footprint {
+    phases.iter().map(|phase| phase.footprint).fold(Footprint::default(), Footprint::max)
+}
+
+impl Workload<'_> {
+    /// The fastest plan for each task within `room`, if every task has one. Lists go to the disk
+    /// only where no plan fits otherwise.
+    pub fn plan(&self, target: &Target, room: MemorySize) -> Option<Vec<Phase>> {
+        let mut levels = self.lists.levels().iter();
+        let mut phases = levels.find_map(|spill| self.plan_with(*spill, target, room))?;
+        for Phase { footprint, spill, .. } in
+            phases.iter_mut().filter(|own| own.task == Task::Train)
+        {
+            footprint.seconds += 2.0 * self.lists.on_disk(*spill) as f64 / CostRates::FILE;
+        }
+        Some(phases)
+    }
+
+    fn plan_with(&self, spill: Spill, target: &Target, room: MemorySize) -> Option<Vec<Phase>> {
+        let budget = target.budget(room, self.fixed(spill))?;
+        let within = |budget| -> Option<Vec<Phase>> {
+            self.tasks
+                .iter()
+                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget, spill))
+                .collect()
+        };
+        let phases = within(budget)?;
+        let Some(pool) = budget.pool.filter(|_| self.room_for(target, &phases).ram > room.ram)
+        else {
+            return Some(phases);
+        };
+        // The arena lasts the whole run, so in one pool it adds to the host's share in every phase.
+        // Where that is too much, the pool is divided between the two first.
+        let leanest = self.leanest(target);
+        let host = leanest.host + pool.checked_sub(target.arena(leanest) + leanest.host)? / 4;
+        within(Budget { device: budget.device.min(pool - host), host, ..budget })
+    }
+
+    /// The least memory in which there is a plan.
+    pub fn least(&self, target: &Target) -> MemorySize {
+        let fixed = self.lists.levels().iter().map(|spill| self.fixed(*spill)).min();
+        target.room_for(self.leanest(target), fixed.unwrap_or(0))
+    }
+
+    fn leanest(&self, target: &Target) -> Footprint {
+        let each = self.tasks.iter().map(|(task, sizes)| {
+            let (plan, _) = self.solve(*task, &[by_area(sizes)], target, |problem| {
+                search::leanest(problem, target.shared)
+            });
+            self.measure(*task, sizes, target, &plan).0
+        });
+        each.fold(Footprint::default(), Footprint::max)
+    }
+
+    pub fn room_for(&self, target: &Target, phases: &[Phase]) -> MemorySize {
+        target.room_for(footprint(phases), self.fixed(spill(phases)))
+    }
+
+    /// The variants of kernels that the phases launch on a GPU, at any of their sizes.
+    pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
+        let uses = self.tasks.iter().zip(phases).filter(|_| !target.is_cpu());
+        let uses =
+            uses.flat_map(|((_, sizes), phase)| sizes.iter().map(move |size| (phase, *size)));
+        let of = |(phase, size): (&Phase, Size)| {
+            let device = target.dry();
+            device
+                .variants(|| drop(self.measure_at(phase.task, size, target, &phase.plan, &device)))
+        };
+        Vec::from_iter(uses).into_par_iter().flat_map_iter(of).collect()
+    }
+
+    /// The seconds of one pass of a phase at its largest size, or of one step, at measured speeds.
+    pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
+        let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
+        let target = Target { rates, ..target.clone() };
+        self.measure(phase.task, &[phase.largest], &target, &phase.plan).0.seconds
+    }
+
+    /// Plans for the largest picture, then checks the others, and plans again for any that fails.
+    fn plan_task(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        budget: Budget,
+        spill: Spill,
+    ) -> Option<Phase> {
+        let mut probes = vec![by_area(sizes)];
+        loop {
+            let (plan, _) =
+                self.solve(task, &probes, target, |problem| search::fastest(problem, budget))?;
+            let (footprint, largest) = self.measure(task, sizes, target, &plan);
+            if budget.holds(footprint) {
+                return Some(Phase {
+                    task,
+                    types: self.types(task, target),
+                    plan,
+                    footprint,
+                    largest,
+                    spill,
+                });
+            }
+            probes = if probes.contains(&largest) {
+                sizes.to_vec()
+            } else {
+                [probes, vec![largest]].concat()
+            };
+        }
+    }
+
+    fn solve<R>(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        solver: impl FnOnce(&Problem) -> R,
+    ) -> R {
+        let limit: Option<fn(usize) -> Limit> = match task {
+            Task::EncodeText => None,
+            Task::EncodeImage | Task::Decode => Some(Limit::Bands),
+            Task::Train | Task::Denoise => Some(Limit::Chunks),
+        };
+        // From 256 bytes a pixel, a quarter of the VAE's largest value, down to 4.
+        let area = (sizes[0][0] * sizes[0][1]).next_power_of_two();
+        let bytes = [256, 64, 16, 4]
+            .map(|each| each * area)
+            .into_iter()
+            .filter(|bytes| *bytes as u64 <= target.largest_buffer);
+        solver(&Problem {
+            batch: (task == Task::Train).then_some(self.batch),
+            limits: [Limit::None]
+                .into_iter()
+                .chain(bytes.filter_map(|bytes| Some(limit?(bytes))))
+                .collect(),
+            rates: target.rates,
+            overlaps: target.overlaps,
+            device_optimizer: self.device_optimizer.is_some()
+                && task == Task::Train
+                && !target.shared,
+            costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
+            measure: &|plan| self.measure(task, sizes, target, plan).0,
+        })
+    }
+
+    /// The most that `plan` takes at any of `sizes`, and the size that takes it.
+    fn measure(
+        &self,
+        task: Task,
+        sizes: &[Size],
+        target: &Target,
+        plan: &Plan,
+    ) -> (Footprint, Size) {
+        let at = |size: &Size| {
+            self.measure_at(task, *size, target, plan, &target.dry())
+                .unwrap_or(Footprint::IMPOSSIBLE)
+        };
+        let each: Vec<_> = sizes.par_iter().map(at).collect();
+        let largest =
+            each.iter().zip(sizes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
+        (
+            each.iter().copied().fold(Footprint::default(), Footprint::max),
+            *largest.expect("a task has a size").1,
+        )
+    }
+
+    fn measure_at(
+        &self,
+        task: Task,
+        size: Size,
+        target: &Target,
+        plan: &Plan,
+        device: &Device,
+    ) -> Result<Footprint, DeviceError> {
+        let pipeline = self.load(task, self.types(task, target), plan, device, &|| ());
+        let loading = device.take_work();
+        let is_full = !self.adapters.full.is_empty();
+        self.rehearse(task, &pipeline, size, plan.micro_batch, &mut [])?;
+        let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
+        let seconds = target.rates.seconds(device.take_work()) * passes_in_step as f64;
+        // A full fine-tune's weights change, so each step loads them again.
+        let seconds = seconds
+            + if is_full && task == Task::Train { target.rates.seconds(loading) } else { 0.0 };
+        let read = pipeline.executor.bytes_read() * passes_in_step as u64;
+        if plan.micro_batch > 1 {
+            self.rehearse(task, &pipeline, size, 1, &mut [])?;
+        }
+        Ok(Footprint {
+            device: if target.is_cpu() { 0 } else { device.peak() },
+            host: device.host().peak(),
+            seconds,
+            read,
+        })
+    }
+
+    /// Each stage's costs, from one dry pass that keeps everything.
+    fn survey(
+        &self,
+        task: Task,
+        size: Size,
+        target: &Target,
+        micro_batch: usize,
+        limit: Limit,
+    ) -> Vec<StageCost> {
+        let model = self.model(task);
+        let types = self.types(task, target);
+        let device = Target { largest_buffer: u64::MAX / 2, ..target.clone() }.dry();
+        let ticks = RefCell::new(Vec::new());
+        let held = Cell::new(0);
+        let tick = || {
+            let kept = device.in_use().saturating_sub(held.replace(device.in_use()));
+            ticks.borrow_mut().push((kept, target.rates.seconds(device.take_work())));
+        };
+        let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
+        let pipeline = self.load(task, types, &plan, &device, &tick);
+        ticks.borrow_mut().clear();
+        self.rehearse(task, &pipeline, size, micro_batch, &mut [])
+            .expect("a dry device with no limit refuses nothing");
+        let adapters = |stage: &Stage| self.adapters.of_stage(stage.number?);
+        let cost =
+            |(index, (stage, (kept_bytes, forward_seconds))): (usize, (&Stage, _))| StageCost {
+                weight_bytes: pipeline.executor.weight_bytes(index),
+                adapter_bytes: adapters(stage).map_or(0, |(range, _)| 4 * range.len() as u64),
+                kept_bytes,
+                forward_seconds,
+            };
+        model.stages.iter().zip(ticks.take()).enumerate().map(cost).collect()
+    }
+
+    /// The encoders and the decoder run in f32: some of them overflow in f16, and cached
+    /// encodings then serve every precision.
+    fn types(&self, task: Task, target: &Target) -> Types {
+        let activations =
+            if matches!(task, Task::Train | Task::Denoise) { target.dtype } else { DType::F32 };
+        let native = DType::ALL.map(|dtype| target.dtypes.contains(&dtype));
+        Types { activations, native, quantize: self.quantize.map(Quantize::format) }
+    }
+
+    /// Host memory outside tensors.
+    fn fixed(&self, spill: Spill) -> u64 {
+        let architecture = &self.checkpoint.architecture;
+        let area = self
+            .tasks
+            .iter()
+            .map(|(_, sizes)| by_area(sizes))
+            .map(|[h, w]| h * w)
+            .max()
+            .unwrap_or(0);
+        // A picture's values on their way in or out, and each example's latents and text.
+        let latents = area / architecture.vae.factor().pow(2) * architecture.vae.channels;
+        let text = architecture.context_len();
+        let pictures = 32 * area + self.batch * (28 * latents + 8 * text);
+        // The text encoders' inputs are built on the host first, at another time.
+        let text_inputs =
+            architecture.networks.text_encoders().into_iter().map(TextEncoder::input_bytes).sum();
+        let pictures = pictures.max(text_inputs);
+        self.held + self.lists.in_memory(spill) + self.checkpoint.largest_read() + pictures as u64
+    }
+}
+
+fn by_area(sizes: &[Size]) -> Size {
+    *sizes.iter().max_by_key(|[height, width]| height * width).expect("a task has a size")
+}

@@ -1,0 +1,210 @@
+//! A command's work as tasks, each of which can be loaded and rehearsed.
+
+use std::time::Instant;
+
+use lorakiln_shaders::check::Needs;
+use lorakiln_shaders::optimizer::OptimizerSpec;
+use lorakiln_shaders::{Device, DeviceError, FastPath};
+
+use super::phases::Phase;
+use super::spill::Lists;
+use crate::adapters::{Adapters, Trainable};
+use crate::autograd::{Form, Storage, Types, WeightSource};
+use crate::checkpoint::Checkpoint;
+use crate::config::Quantize;
+use crate::diffusion::Example;
+use crate::executor::Plan;
+use crate::models::{DenoiserInput, Model, Size};
+use crate::pipeline::{DeviceOptimizer, LiveWeights, Pipeline};
+
+/// One use of one model. Only one is loaded at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    EncodeText,
+    EncodeImage,
+    Train,
+    Denoise,
+    Decode,
+}
+
+#[derive(Clone)]
+pub struct Workload<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// Each task, with every size of picture that it will meet.
+    pub tasks: Vec<(Task, Vec<Size>)>,
+    pub batch: usize,
+    pub adapters: &'a Adapters,
+    pub quantize: Option<Quantize>,
+    /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
+    pub held: u64,
+    /// What it holds besides, in memory or else on the disk.
+    pub lists: Lists,
+    /// Training's optimizer, if it can run on a GPU.
+    pub device_optimizer: Option<OptimizerSpec>,
+}
+
+impl<'a> Workload<'a> {
+    /// One picture at a time, with nothing held.
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        adapters: &'a Adapters,
+        tasks: &[Task],
+        sizes: &[Size],
+    ) -> Self {
+        let tasks = tasks.iter().map(|task| (*task, sizes.to_vec())).collect();
+        Self {
+            checkpoint,
+            tasks,
+            batch: 1,
+            adapters,
+            quantize: checkpoint.options.quantize,
+            held: 0,
+            lists: Lists::default(),
+            device_optimizer: None,
+        }
+    }
+
+    /// One task, at one size.
+    pub fn only(&self, task: Task, size: Size) -> Self {
+        Self { tasks: vec![(task, vec![size])], ..self.clone() }
+    }
+
+    /// The same work on square pictures of another size.
+    pub fn at_resolution(&self, side: usize) -> Self {
+        Self {
+            tasks: self.tasks.iter().map(|(task, _)| (*task, vec![[side; 2]])).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// What the self-check must cover.
+    pub fn needs(&self, phases: &[Phase], paths: &[FastPath]) -> Vec<Needs> {
+        let mut all: Vec<Needs> = Vec::new();
+        for Phase { task, types, .. } in phases {
+            let model = self.model(*task);
+            let dtype = types.activations;
+            for weight in model.weights().filter(|weight| !matches!(weight.form, Form::Vector(_))) {
+                let (weights, format) = match self.weights(&[]).storage(weight, *types) {
+                    Storage::Plain(weights) => (weights, None),
+                    Storage::Packed { format, .. } => (dtype, Some(format)),
+                };
+                let alike =
+                    all.iter().position(|needs| (needs.dtype, needs.weights) == (dtype, weights));
+                let needs = match alike {
+                    Some(index) => &mut all[index],
+                    None => all.push_mut(Needs {
+                        dtype,
+                        weights,
+                        formats: Vec::new(),
+                        paths: paths.to_vec(),
+                    }),
+                };
+                include(&mut needs.formats, format);
+            }
+        }
+        all
+    }
+
+    /// The model's weights, with `values` for those that are trained whole.
+    pub fn weights<'b>(&self, values: &'b [f32]) -> LiveWeights<'b>
+    where
+        'a: 'b,
+    {
+        LiveWeights { checkpoint: self.checkpoint, full: &self.adapters.full, values }
+    }
+
+    pub fn load<'b>(
+        &self,
+        task: Task,
+        types: Types,
+        plan: &'b Plan,
+        device: &'b Device,
+        tick: &'b dyn Fn(),
+    ) -> Pipeline<'b>
+    where
+        'a: 'b,
+    {
+        Pipeline::load(self.weights(&[]), self.model(task), types, plan, device, tick)
+    }
+
+    /// Runs a task once on zeros, and returns the seconds that it took. Training takes `pictures`,
+    /// and adds to `gradient`.
+    pub fn rehearse(
+        &self,
+        task: Task,
+        pipeline: &Pipeline,
+        size: Size,
+        pictures: usize,
+        gradient: &mut [f32],
+    ) -> Result<f64, DeviceError> {
+        let architecture = &self.checkpoint.architecture;
+        // A dry run never looks at values.
+        let zeros =
+            |count: usize| vec![0.0; if pipeline.executor.device.is_dry() { 0 } else { count }];
+        let latents = || zeros(architecture.latents(size));
+        let input = || {
+            let text = architecture.made_up_text(&[], |_, count| zeros(count));
+            let picture = if architecture.is_depth() { latents() } else { Vec::new() };
+            DenoiserInput {
+                noisy: latents(),
+                picture,
+                timestep: 500.0,
+                ..DenoiserInput::new(size, text)
+            }
+        };
+        let has_lora =
+            !matches!(task, Task::EncodeImage | Task::Decode) && self.adapters.full.is_empty();
+        let values = zeros(if has_lora { self.adapters.len() } else { 0 });
+        let mut resident = self
+            .device_optimizer
+            .as_ref()
+            .and_then(|spec| DeviceOptimizer::place(pipeline, self.adapters, spec, &values, None));
+        let lora = Trainable { adapters: self.adapters, values: &values };
+        if resident.is_some() {
+            // Placing is not part of a step.
+            pipeline.executor.device.take_work();
+        }
+
+        let start = Instant::now();
+        match task {
+            Task::EncodeText => drop(pipeline.encode_text(Some(lora), input().text.tokens)?),
+            Task::EncodeImage => drop(pipeline.encode(size, &zeros(size[0] * size[1] * 3))?),
+            Task::Denoise => {
+                drop(pipeline.denoise(&pipeline.executor.start(Some(lora)), &input())?)
+            }
+            Task::Decode => drop(pipeline.decode(size, &latents())?),
+            Task::Train => {
+                let examples: Vec<_> =
+                    (0..pictures).map(|_| Example::new(input(), latents())).collect();
+                match &mut resident {
+                    Some(resident) => {
+                        resident.differentiate(&examples, 1.0)?;
+                        resident.update(1, 1.0, &[(0..self.adapters.len(), 1e-4)])?;
+                    }
+                    None => drop(pipeline.differentiate(lora, &examples, 1.0, gradient)?),
+                }
+            }
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    pub fn model(&self, task: Task) -> &'a Model {
+        let models = &self.checkpoint.models;
+        match task {
+            Task::EncodeText => &models.text,
+            Task::EncodeImage => &models.encoder,
+            Task::Train if self.adapters.text_start().is_some() => &models.joint,
+            Task::Train | Task::Denoise => &models.denoiser,
+            Task::Decode => &models.decoder,
+        }
+    }
+}
+
+/// Adds to a sorted list what it lacks.
+fn include<T: Ord>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
+    for item in items {
+        if let Err(place) = list.binary_search(&item) {
+            list.insert(place, item);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! A full fine-tune's steps. Its state is too large to send to the supervisor, so the worker
+//! keeps it on the disk itself.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use lorakiln_shaders::optimizer::Shape;
+
+use super::link::Uplink;
+use super::outputs::Outputs;
+use super::state::State;
+use crate::adapters::Trainable;
+use crate::autograd::{Storage, WeightSource};
+use crate::diffusion::Example;
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::Event;
+use crate::host_buffer::{HostBuffer, release};
+use crate::job::{Job, full};
+use crate::planner::{Spill, Task};
+use crate::session::Session;
+use crate::train::Gradient;
+use crate::train::optimizer::{LearningRates, Optimizer, tensor_shapes};
+
+/// The least and the most time from one state to the next.
+const BETWEEN_STATES: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(3600)];
+/// A fast disk is written to no more often than one of this many bytes a second, to spare it.
+const MODEST_DISK: f64 = 200e6;
+
+pub struct FullTrainer<'a> {
+    job: &'a Job,
+    link: &'a Uplink,
+    report: &'a dyn Fn(Event),
+    outputs: Outputs<'a>,
+    shapes: Vec<Shape>,
+    gradient: HostBuffer,
+    /// The step of the state on disk, and when the next is due.
+    written: (usize, Instant),
+}
+
+impl<'a> FullTrainer<'a> {
+    /// Replaces the `state`'s outline with the run's last whole state, or its first.
+    pub fn open(
+        job: &'a Job,
+        spill: Spill,
+        state: &mut State,
+        link: &'a Uplink,
+        report: &'a dyn Fn(Event),
+    ) -> Result<Self> {
+        let mut outputs = Outputs::new(&job.config, report);
+        let shapes = tensor_shapes(&job.adapters);
+        let mut lists = <[HostBuffer; 5]>::default();
+        for (place, len) in
+            Optimizer::lengths(&job.config.optimizer, &shapes).into_iter().enumerate()
+        {
+            lists[place] = full::list(
+                &job,
+                len,
+                spill >= if place == 0 { Spill::Values } else { Spill::Moments },
+            )?;
+        }
+        let gradient = full::list(&job, job.adapters.len(), spill >= Spill::Gradient)?;
+        if outputs.has_state(job, state)? {
+            *state = outputs.read_state_into(lists)?;
+        } else {
+            let full = &job.adapters.full;
+            let bytes = bytemuck::cast_slice_mut(&mut lists[0]);
+            for (weight, range) in &full.weights {
+                let own: &mut [u8] = &mut bytes[full.byte_range(range.clone())];
+                job.checkpoint.fill(weight, Storage::Plain(full.dtype()), own);
+                release(own);
+            }
+            state.optimizer = Optimizer::of(0, lists).begun(&job.config.optimizer);
+        }
+        link.send_state(&state.outline());
+        let written = (state.optimizer.step, next_state(job, Duration::ZERO));
+        Ok(Self { job, link, report, outputs, shapes, gradient, written })
+    }
+
+    /// Returns the loss. Only an [`ErrorKind::Unsound`] failure may have changed the state.
+    pub fn step(
+        &mut self,
+        session: &Session,
+        state: &mut State,
+        examples: &[Example],
+        rates: &LearningRates,
+    ) -> Result<f32> {
+        let State { optimizer, scale, .. } = state;
+        let beat = || self.link.beat();
+        // The last step changed every weight, so those that stay on the device are sent again.
+        let pipeline = session.load_trained(Task::Train, &optimizer.values, &beat);
+        let lora = Trainable { adapters: &self.job.adapters, values: &optimizer.values };
+        let Gradient { loss, norm, .. } =
+            Gradient::of(&pipeline, lora, examples, scale, &mut self.gradient)?;
+        drop(pipeline);
+        let apply = || {
+            optimizer.apply(
+                &self.job.config.optimizer,
+                &self.shapes,
+                &mut self.gradient,
+                norm,
+                rates,
+            )
+        };
+        if !self.link.on_host(apply) {
+            return Err(Error::new(
+                ErrorKind::Unsound,
+                "the model's weights are not finite",
+                "lower --lr",
+            ));
+        }
+        Ok(loss)
+    }
+
+    /// Writes what is due after a step. A full disk is no reason to end the run here.
+    pub fn keep(&mut self, state: &State, is_last: bool) {
+        let saves = self.job.calendar().saves_at(state.optimizer.step);
+        // The save is first, so that a run that is killed between the two does not go on without it.
+        if saves {
+            self.write_checkpoint(state)
+                .unwrap_or_else(|error| (self.report)(Event::notice(error)));
+        }
+        if saves || is_last || Instant::now() >= self.written.1 {
+            self.write_state(state);
+        }
+    }
+
+    pub fn write_checkpoint(&self, state: &State) -> Result {
+        (self.report)(Event::progress("saving the model", 0, 0));
+        self.link.on_host(|| self.outputs.write_checkpoint(self.job, state))
+    }
+
+    pub fn write_state(&mut self, state: &State) {
+        if self.written.0 == state.optimizer.step {
+            return;
+        }
+        (self.report)(Event::progress("saving the run's state", 0, 0));
+        let start = Instant::now();
+        match self.link.on_host(|| self.outputs.write_state(self.job, |to| state.file().write(to)))
+        {
+            Ok(()) => {
+                self.written.0 = state.optimizer.step;
+                self.link.send_state(&state.outline());
+            }
+            Err(error) => (self.report)(Event::notice(error)),
+        }
+        self.written.1 = next_state(self.job, start.elapsed());
+    }
+}
+
+/// Writing takes about a fiftieth of the time, unless that would risk too much.
+fn next_state(job: &Job, last_took: Duration) -> Instant {
+    let modest = Duration::from_secs_f64(job.state_bytes() as f64 / MODEST_DISK);
+    Instant::now() + (50 * last_took.max(modest)).clamp(BETWEEN_STATES[0], BETWEEN_STATES[1])
+}

@@ -1,0 +1,119 @@
+//! A run's journal: its events, one JSON object a line, between marks of how it began and ended.
+//!
+//! It is only ever added to. `docs/formats.md` has the format.
+
+pub mod columns;
+mod history;
+pub mod index;
+mod recorder;
+pub mod report;
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::history::{History, Phase};
+pub use self::recorder::Recorder;
+use crate::config::{TrainConfig, native};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::files::any_path;
+
+pub const EXTENSION: &str = "journal";
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Mark {
+    Queued(Order),
+    Began(Order),
+    Ended { error: Option<Error> },
+}
+
+/// All that it takes to start a run again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Order {
+    lorakiln_journal_version: u64,
+    /// In milliseconds since 1970.
+    pub time: u64,
+    /// The process that wrote this.
+    pub process: u32,
+    /// Where the config's relative paths start.
+    #[serde(with = "any_path")]
+    pub folder: PathBuf,
+    /// In lorakiln's TOML.
+    pub config: String,
+}
+
+impl Order {
+    pub fn new(config: &TrainConfig, folder: &Path) -> Self {
+        Self {
+            lorakiln_journal_version: VERSION,
+            time: now(),
+            process: std::process::id(),
+            folder: folder.into(),
+            config: native::print(config),
+        }
+    }
+
+    fn read(&self) -> Result<TrainConfig> {
+        let unreadable = |error: toml::de::Error| Error::input(error.message(), "");
+        native::read(toml::from_str(&self.config).map_err(unreadable)?)
+    }
+}
+
+/// In milliseconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+/// The journal of the run that writes `out`.
+pub fn path(out: &Path) -> PathBuf {
+    files::beside(out, &format!(".{EXTENSION}"))
+}
+
+/// Whether a file starts as a journal does. Other programs use its extension too.
+pub fn is_one(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+    read.is_ok() && String::from_utf8_lossy(&start).contains("lorakiln_journal_version")
+}
+
+/// The file whose presence asks the run of `journal` to save and stop, as no signal can on Windows.
+pub fn stop_path(journal: &Path) -> PathBuf {
+    let name = journal.file_name().unwrap_or_default().as_encoded_bytes();
+    journal.with_file_name(format!(".lorakiln-stop-{}", &blake3::hash(name).to_hex()[..12]))
+}
+
+pub fn ask_to_stop(journal: &Path) -> Result {
+    files::write(&stop_path(journal), b"")
+}
+
+pub fn mark(journal: &Path, mark: &Mark) -> Result {
+    open(journal)
+        .and_then(|mut file| add(&mut file, mark))
+        .map_err(|error| Error::writing(journal, error))
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    let mut file = File::options().create(true).read(true).append(true).open(path)?;
+    // A line that a crash cut short must not take the next with it.
+    let mut last = [b'\n'];
+    if file.metadata()?.len() > 0 {
+        file.seek(SeekFrom::End(-1))?;
+        file.read_exact(&mut last)?;
+    }
+    if last != [b'\n'] {
+        file.write_all(b"\n")?;
+    }
+    Ok(file)
+}
+
+fn add(file: &mut File, line: &impl Serialize) -> io::Result<()> {
+    let mut bytes = serde_json::to_vec(line)?;
+    bytes.push(b'\n');
+    file.write_all(&bytes)
+}

@@ -1,0 +1,310 @@
+//! How a supervisor starts a worker and hears from it, whether that is a process or a thread.
+//!
+//! Between processes a message is a marked line of JSON with a length, then that many bytes.
+
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::process::{self, Child};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::snapshot::Snapshot;
+use super::state::State;
+use super::worker;
+use crate::config::TrainConfig;
+use crate::containers::Safetensors;
+use crate::data::Dataset;
+use crate::error::{Error, ErrorKind, Result, from_panic};
+use crate::event::{Event, Outcome};
+use crate::files::any_path;
+use crate::hardware::{DeviceName, Precision};
+use crate::planner::MemorySize;
+use crate::session::Caps;
+use crate::subprocess::{self, Helper};
+use crate::{device, system};
+
+/// Tells a message from whatever a driver prints.
+const MARK: u8 = 0x1E;
+
+/// One attempt at the rest of a run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Assignment {
+    pub config: TrainConfig,
+    /// The model's file or folder.
+    #[serde(with = "any_path")]
+    pub model: PathBuf,
+    pub dataset: Dataset,
+    pub caps: Caps,
+    pub caps_last: Duration,
+    pub avoid: Vec<DeviceName>,
+    pub had_gpu: bool,
+    /// Whether any worker has failed.
+    pub plain: bool,
+    /// The latest step at which sampling has been tried.
+    pub sampled: Option<usize>,
+    /// Whether only to draw the class pictures that are missing.
+    pub only_class: bool,
+    /// Which allocation is to fail, in tests of recovery.
+    pub refuse_allocation: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    /// A stage was finished. It is sent by the work itself, so that a hang silences it.
+    Beat,
+    Event(Event),
+    Opening(DeviceName),
+    /// `slow` devices may be busy for many minutes between beats.
+    Placed {
+        device: DeviceName,
+        precision: Precision,
+        usage: MemorySize,
+        slow: bool,
+    },
+    /// The device has its memory and has passed its self-check.
+    Trusted,
+    /// Sampling for a step begins, or with `None` is over.
+    Sampling(Option<usize>),
+    /// Long work begins that waits for no device, or is over.
+    OnHost(bool),
+    /// What comes with this is the sound state after so many steps, or the outline of one on disk.
+    State(usize),
+    End(Ending),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Ending {
+    Finished(Outcome),
+    MemoryReturned,
+    /// It was asked to stop, and has sent its state.
+    Dismissed,
+    /// No plan fits the GPU now, and the CPU is ruled out.
+    NoRoom(Error),
+    Failed(Error),
+}
+
+pub type Message = (Report, Option<Box<Snapshot>>);
+type Deliver = dyn Fn(Report, Option<&State>);
+
+/// The worker's end.
+pub struct Uplink {
+    deliver: Box<Deliver>,
+    dismissed: Arc<AtomicBool>,
+    last: Cell<Instant>,
+}
+
+impl Uplink {
+    pub fn new(
+        dismissed: Arc<AtomicBool>,
+        deliver: impl Fn(Report, Option<&State>) + 'static,
+    ) -> Self {
+        Self { deliver: Box::new(deliver), dismissed, last: Cell::new(Instant::now()) }
+    }
+
+    pub fn send(&self, report: Report) {
+        (self.deliver)(report, None);
+    }
+
+    pub fn send_state(&self, state: &State) {
+        (self.deliver)(Report::State(state.optimizer.step), Some(state));
+    }
+
+    pub fn beat(&self) {
+        if self.last.get().elapsed() >= Duration::from_secs(1) {
+            self.last.set(Instant::now());
+            self.send(Report::Beat);
+        }
+    }
+
+    /// Does work in which silence is no sign of a hang.
+    pub fn on_host<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.send(Report::OnHost(true));
+        let result = work();
+        self.send(Report::OnHost(false));
+        result
+    }
+
+    /// Whether to stop after this step. It is also what ends a thread, which cannot be killed.
+    pub fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Ordering::Relaxed)
+    }
+}
+
+/// The supervisor's end. Dropping it ends the worker.
+pub struct Downlink {
+    pub messages: Receiver<Message>,
+    process: Option<Child>,
+    dismissed: Arc<AtomicBool>,
+}
+
+impl Downlink {
+    pub fn start(orders: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
+        // A worker waits for a slow supervisor, so that states cannot pile up in memory.
+        let (sender, messages) = mpsc::sync_channel(0);
+        let out = orders.config.out.clone();
+        let mut link = Self { messages, process: None, dismissed: Arc::default() };
+        if !subprocess::is_enabled() {
+            let orders = orders.clone();
+            let state = snapshot.state(true)?;
+            let dismissed = link.dismissed.clone();
+            thread::spawn(move || {
+                let link = Uplink::new(dismissed, move |report, state| {
+                    drop(sender.send(message(report, state.map(|state| Snapshot::of(state, &out)))))
+                });
+                let ending =
+                    panic::catch_unwind(AssertUnwindSafe(|| worker::work(orders, state, &link)));
+                link.send(Report::End(
+                    ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic))),
+                ));
+            });
+            return Ok(link);
+        }
+
+        let toolkit = device::toolkit_environment(orders.config.hardware.device);
+        let spawned = Helper::Worker.command().and_then(|mut own| own.envs(toolkit).spawn());
+        let cannot = |error| {
+            Error::new(
+                ErrorKind::Device,
+                format!("the worker process cannot be started: {error}"),
+                "check that the system has memory to spare",
+            )
+        };
+        let child = link.process.insert(spawned.map_err(cannot)?);
+        let mut output = BufReader::with_capacity(
+            1 << 16,
+            child.stdout.take().expect("the worker's output is piped"),
+        );
+        thread::spawn(move || {
+            std::iter::from_fn(|| receive(&mut output, &out))
+                .try_for_each(|message| sender.send(message).ok())
+        });
+        // A worker that dies before it has its orders is noticed by its silence.
+        let input = child.stdin.as_mut().expect("the worker's input is piped");
+        write_message(input, orders, snapshot.len, |to| snapshot.copy(to)).ok();
+        Ok(link)
+    }
+
+    /// Asks the worker to send its state after the step under way, and to end.
+    pub fn dismiss(&mut self) {
+        self.dismissed.store(true, Ordering::Relaxed);
+        // A worker that has died is noticed by its silence.
+        self.process.as_mut().and_then(|child| child.stdin.as_mut()?.write_all(&[MARK]).ok());
+    }
+
+    /// The processor time that the worker has used, if it is a process.
+    pub fn busy_milliseconds(&self) -> Option<u64> {
+        let pid = Pid::from_u32(self.process.as_ref()?.id());
+        let mut system = System::new();
+        system.refresh_processes_specifics(
+            ProcessesToUpdate::Some(&[pid]),
+            false,
+            ProcessRefreshKind::nothing().with_cpu(),
+        );
+        Some(system.process(pid)?.accumulated_cpu_time())
+    }
+
+    /// How a worker that fell silent for good came to its end, and whether it was killed outright,
+    /// as by a system that is out of memory.
+    pub fn cause_of_death(&mut self) -> (String, bool) {
+        let Some(Ok(status)) = self.process.as_mut().map(Child::wait) else {
+            return ("the worker ended unexpectedly".into(), false);
+        };
+        (format!("the worker ended unexpectedly ({status})"), system::was_killed(status))
+    }
+}
+
+impl Drop for Downlink {
+    fn drop(&mut self) {
+        self.dismissed.store(true, Ordering::Relaxed);
+        if let Some(child) = &mut self.process {
+            // It may have ended already. Once it is reaped, its memory is free for the next.
+            child.kill().and_then(|()| child.wait()).ok();
+        }
+    }
+}
+
+/// The worker process's end, with the supervisor's messages in `input`.
+pub fn serve(input: impl Read + Send + 'static) -> ! {
+    let end = |ending| -> ! {
+        write_message(&mut io::stdout().lock(), &Report::End(ending), 0, |_| Ok(())).ok();
+        process::exit(0)
+    };
+    // A lost device panics on one of wgpu's threads, and would leave the others waiting for ever.
+    panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
+    let mut input = BufReader::new(input);
+    let mut start = || {
+        let (orders, len): (Assignment, _) = read_head(&mut input)?;
+        Some((orders, State::read(&mut input, len as u64, true).ok()?))
+    };
+    let Some((orders, state)) = start() else { process::exit(1) };
+    // The supervisor keeps our input open for as long as it lives, however it dies.
+    let dismissed = Arc::<AtomicBool>::default();
+    let asked = dismissed.clone();
+    thread::spawn(move || {
+        input.bytes().map_while(Result::ok).for_each(|_| asked.store(true, Ordering::Relaxed));
+        process::exit(1)
+    });
+    let link = Uplink::new(dismissed, |report, state| {
+        let file = state.map(State::file);
+        let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
+        write_message(
+            &mut io::stdout().lock(),
+            &report,
+            file.as_ref().map_or(0, Safetensors::len),
+            write,
+        )
+        .ok();
+    });
+    end(worker::work(orders, state, &link))
+}
+
+/// A state that cannot be kept ends the attempt.
+fn message(report: Report, snapshot: Option<Result<Snapshot>>) -> Message {
+    match snapshot.transpose() {
+        Ok(snapshot) => (report, snapshot.map(Box::new)),
+        Err(error) => (Report::End(Ending::Failed(error)), None),
+    }
+}
+
+/// `None` once the worker is gone, even if that is in the middle of a state.
+fn receive(from: &mut impl BufRead, out: &Path) -> Option<Message> {
+    let (report, len) = read_head(from)?;
+    let Report::State(step) = report else { return Some((report, None)) };
+    let mut body = from.take(len as u64);
+    let snapshot = Snapshot::new(step, len, out, |to| io::copy(&mut body, to).map(drop));
+    (snapshot.is_err() || body.limit() == 0).then(|| message(report, Some(snapshot)))
+}
+
+fn write_message(
+    to: &mut impl Write,
+    head: &impl Serialize,
+    len: usize,
+    body: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut to = io::BufWriter::new(to);
+    to.write_all(&[MARK])?;
+    serde_json::to_writer(&mut to, &(head, len))?;
+    to.write_all(b"\n")?;
+    body(&mut to)?;
+    to.flush()
+}
+
+/// A message's head, and how many bytes follow it.
+fn read_head<T: DeserializeOwned>(from: &mut impl BufRead) -> Option<(T, usize)> {
+    let mut stray = Vec::new();
+    let mut line = Vec::new();
+    from.read_until(MARK, &mut stray).ok()?;
+    stray.pop_if(|last| *last == MARK);
+    io::stderr().write_all(&stray).ok();
+    from.read_until(b'\n', &mut line).ok()?;
+    serde_json::from_slice(&line).ok()
+}

@@ -1,0 +1,134 @@
+//! What a LoRA file says of itself, in the keys of kohya's trainer and of Stability's model spec.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::json;
+
+use super::state::State;
+use crate::adapters::Module;
+use crate::config::{LrSchedule, OptimizerKind, word};
+use crate::job::Job;
+use crate::train::warmup;
+
+/// What a LoRA says even with minimal metadata: what tools need to load it, and which run's save it is.
+const MINIMAL: [&str; 5] =
+    ["lorakiln_", "ss_network_", "ss_v2", "ss_base_model_version", "ss_training_started_at"];
+
+/// In Unix seconds.
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+/// Only the last part of each path is recorded, as people share these files.
+pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
+    let config = &job.config;
+    let side = job.resolution();
+    let step = state.optimizer.step;
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let mut folders = BTreeMap::<String, (usize, usize)>::new();
+    let mut tags = BTreeMap::<String, BTreeMap<&str, usize>>::new();
+    for item in job.dataset.items.iter() {
+        let folder = item.path.parent().map(name).unwrap_or_default();
+        folders.entry(folder.clone()).or_insert((item.repeats, 0)).1 += 1;
+        let counts = tags.entry(folder).or_default();
+        item.caption
+            .split(',')
+            .map(str::trim)
+            .filter(|tag| !tag.is_empty())
+            .for_each(|tag| *counts.entry(tag).or_default() += 1);
+    }
+    let folders: BTreeMap<_, _> = folders
+        .into_iter()
+        .map(|(folder, (repeats, count))| {
+            (folder, json!({ "n_repeats": repeats, "img_count": count }))
+        })
+        .collect();
+    let title = config.out.file_stem().unwrap_or_default().to_string_lossy();
+
+    let architecture = &job.checkpoint.architecture;
+    let modules = &job.adapters.modules;
+    let is_kernel = |module: &&Module| module.form().taps() > 1;
+    let spec = &modules.iter().find(|module| !is_kernel(module)).unwrap_or(&modules[0]).spec;
+    let (network_module, arguments) = spec.kind.kohya_network().unzip();
+    let mut arguments = arguments.unwrap_or(json!({}));
+    if let Some(Module { spec, .. }) = modules.iter().find(is_kernel) {
+        arguments["conv_dim"] = spec.rank.to_string().into();
+        arguments["conv_alpha"] = format!("{:?}", spec.alpha).into();
+    }
+    let or_none = |value: Option<String>| value.unwrap_or("None".into());
+    let truth = |holds: bool| if holds { "True" } else { "False" };
+
+    let pairs: [(&str, &dyn ToString); _] = [
+        ("lorakiln_lora_version", &1),
+        ("lorakiln_version", &env!("CARGO_PKG_VERSION")),
+        ("ss_network_dim", &spec.rank),
+        ("ss_network_alpha", &format!("{:?}", spec.alpha)),
+        ("ss_network_args", &arguments),
+        ("ss_v2", &truth(false)),
+        ("ss_zero_terminal_snr", &truth(architecture.schedule.zero_snr)),
+        ("ss_output_name", &title),
+        ("ss_sd_model_name", &name(&config.model)),
+        ("ss_resolution", &format!("({side}, {side})")),
+        ("ss_clip_skip", &or_none(None)),
+        ("ss_max_token_length", &or_none(None)),
+        ("ss_seed", &config.seed),
+        ("ss_steps", &step),
+        ("ss_epoch", &step.div_ceil(job.calendar().epoch_steps())),
+        ("ss_max_train_steps", &job.steps()),
+        ("ss_num_train_images", &job.dataset.epoch_len()),
+        ("ss_total_batch_size", &config.batch),
+        ("ss_learning_rate", &config.learning_rate),
+        ("ss_unet_lr", &config.learning_rate),
+        ("ss_text_encoder_lr", &or_none(job.peak_rates().text().map(|rate| rate.to_string()))),
+        (
+            "ss_optimizer",
+            &format!(
+                "{}(weight_decay={})",
+                optimizer_name(config.optimizer.kind),
+                config.optimizer.weight_decay()
+            ),
+        ),
+        ("ss_max_grad_norm", &format!("{:?}", config.optimizer.max_grad_norm)),
+        (
+            "ss_lr_scheduler",
+            &word(config.schedule.shape.unwrap_or(LrSchedule::Cosine))
+                .replace("restarts", "cosine_with_restarts"),
+        ),
+        ("ss_lr_warmup_steps", &warmup(&config.schedule, job.steps())),
+        ("ss_loss_type", &word(config.loss.kind).replace('-', "_")),
+        ("ss_min_snr_gamma", &or_none(config.loss.min_snr.map(|gamma| gamma.to_string()))),
+        ("ss_noise_offset", &config.loss.noise_offset),
+        ("ss_training_started_at", &state.started),
+        ("ss_training_finished_at", &now()),
+        ("ss_dataset_dirs", &json!(folders)),
+        ("ss_tag_frequency", &json!(tags)),
+        ("modelspec.sai_model_spec", &"1.0.1"),
+        ("modelspec.title", &title),
+        ("modelspec.resolution", &format!("{side}x{side}")),
+    ];
+    // Of two values for one key, the later stays.
+    let all = pairs
+        .into_iter()
+        .map(|(key, value)| (key, value.to_string()))
+        .chain(architecture.networks.lora_metadata(architecture.schedule.objective))
+        .chain(network_module.map(|module| ("ss_network_module", module.into())))
+        .chain(config.trigger.clone().map(|trigger| ("modelspec.trigger_phrase", trigger)))
+        .map(|(key, value)| (key.to_owned(), value));
+    let is_kept = |(key, _): &(String, _)| {
+        !config.saving.minimal_metadata || MINIMAL.iter().any(|start| key.starts_with(start))
+    };
+    all.filter(is_kept).chain(config.saving.metadata.clone()).collect()
+}
+
+/// As kohya's trainer spells it.
+fn optimizer_name(kind: OptimizerKind) -> &'static str {
+    match kind {
+        OptimizerKind::AdamW => "AdamW",
+        OptimizerKind::AdamW8bit => "AdamW8bit",
+        OptimizerKind::Adafactor => "Adafactor",
+        OptimizerKind::Lion => "Lion",
+        OptimizerKind::Prodigy => "Prodigy",
+    }
+}

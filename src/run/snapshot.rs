@@ -1,0 +1,77 @@
+//! The supervisor's copy of a run's state, as the bytes of its file.
+
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+
+use tempfile::SpooledTempFile;
+
+use super::state::State;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::job::workload;
+
+pub struct Snapshot {
+    pub step: usize,
+    pub len: usize,
+    bytes: SpooledTempFile,
+}
+
+impl Snapshot {
+    /// Takes the `len` bytes that `write` gives, for the run that writes `out`.
+    pub fn new(
+        step: usize,
+        len: usize,
+        out: &Path,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<Self> {
+        let room = if workload::is_state_on_disk(len) { 0 } else { usize::MAX };
+        let mut bytes = SpooledTempFile::new_in(room, files::folder(out));
+        let written = bytes.set_len(len as u64).and_then(|()| write(&mut bytes));
+        written.map_err(|error| Error::writing(&files::beside(out, ".state"), error))?;
+        Ok(Self { step, len, bytes })
+    }
+
+    pub fn of(state: &State, out: &Path) -> Result<Self> {
+        let file = state.file();
+        Self::new(state.optimizer.step, file.len(), out, |to| file.write(to))
+    }
+
+    pub fn reader(&mut self) -> io::Result<impl Read> {
+        self.bytes.rewind().map(|()| &mut self.bytes)
+    }
+
+    pub fn copy(&mut self, to: &mut dyn Write) -> io::Result<()> {
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, self.reader()?), to).map(drop)
+    }
+
+    /// The state, with all its lists or with only the LoRA's values.
+    pub fn state(&mut self, whole: bool) -> Result<State> {
+        let len = self.len as u64;
+        let state = self.reader().ok().and_then(|from| State::read(from, len, whole).ok());
+        state.ok_or_else(|| {
+            Error::input(
+                "the run's last state cannot be read back from the disk",
+                "check the disk, and run the command again",
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_snapshot_is_on_the_disk_and_leaves_no_file_behind() {
+        let folder = tempfile::tempdir().unwrap();
+        for len in [5, workload::MOST_IN_MEMORY + 1] {
+            let mut snapshot =
+                Snapshot::new(1, len, &folder.path().join("x"), |to| to.write_all(b"state"))
+                    .unwrap();
+            let mut start = [0; 5];
+            snapshot.reader().unwrap().read_exact(&mut start).unwrap();
+            assert_eq!((&start, snapshot.bytes.is_rolled()), (b"state", len > 5));
+        }
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

@@ -1,0 +1,307 @@
+//! The training loop. It may die at any moment: the supervisor has the last sound state.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use super::full_trainer::FullTrainer;
+use super::link::{Assignment, Ending, Report, Uplink};
+use super::state::State;
+use crate::adapters::Trainable;
+use crate::checkpoint::Checkpoint;
+use crate::data::Loader;
+use crate::diffusion::Example;
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::{Event, Outcome};
+use crate::job::{Encodings, Job, examples, forecast, workload};
+use crate::planner::Task;
+use crate::session::{Request, Session};
+use crate::system::Awake;
+use crate::train::AdapterTrainer;
+use crate::train::optimizer::LearningRates;
+
+/// The most work that the supervisor may be behind, apart from the step under way.
+const MOST_UNSENT: Duration = Duration::from_secs(15);
+/// The same, where each state is gigabytes that go to the disk.
+const MOST_UNWRITTEN: Duration = Duration::from_secs(600);
+/// How often to look whether memory has come back.
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+pub fn work(orders: Assignment, state: State, link: &Uplink) -> Ending {
+    let placed = Cell::new(false);
+    let _awake = Awake::keep();
+    attempt(orders, state, link, &placed).unwrap_or_else(|error| match error.kind() {
+        ErrorKind::OutOfMemory if !placed.get() => Ending::NoRoom(error),
+        _ => Ending::Failed(error),
+    })
+}
+
+fn attempt(
+    orders: Assignment,
+    mut state: State,
+    link: &Uplink,
+    placed: &Cell<bool>,
+) -> Result<Ending> {
+    let report = |event| link.send(Report::Event(event));
+    let checkpoint = Checkpoint::open(&orders.model, &orders.config.model_options, &report)?;
+    let job = Job::new(orders.config, checkpoint, orders.dataset)?;
+    let is_outline = job.config.full || orders.only_class;
+    if !is_outline && job.adapters.len() != state.optimizer.values.len() {
+        return Err(Error::input(
+            "the model or --from-lora changed while the run was going",
+            "run the command again",
+        ));
+    }
+    // A GPU that failed its self-check may have been placed before this one.
+    let opening = |name| {
+        placed.set(false);
+        link.send(Report::Opening(name));
+    };
+    let request = Request {
+        caps: orders.caps,
+        avoid: orders.avoid,
+        had_gpu: orders.had_gpu,
+        plain: orders.plain,
+        supervised: true,
+        opening: &opening,
+        ..workload::request(&job, &report)
+    };
+    let session = Session::open(request, |request, placement| {
+        placed.set(true);
+        link.send(Report::Placed {
+            device: placement.target.name,
+            precision: placement.target.precision(),
+            usage: placement.usage,
+            slow: placement.is_slow(),
+        });
+        if !orders.only_class {
+            report(Event::Plan(forecast::of(&job, request, placement)));
+        }
+    })?;
+    link.send(Report::Trusted);
+    if let Some(number) = orders.refuse_allocation {
+        session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
+    }
+    let encodings = Encodings::open(&job, &report)?;
+    if orders.only_class {
+        let is_done = job.class_pictures().draw(
+            &job.missing_class_pictures(),
+            &session,
+            &encodings.tokenizer,
+            &|| link.beat(),
+            &|| link.is_dismissed(),
+        )?;
+        return Ok(if is_done { finished(&session, 0) } else { Ending::Dismissed });
+    }
+    encodings.complete(&session, &|| link.beat())?;
+    let open = || {
+        link.on_host(|| {
+            FullTrainer::open(&job, session.placement.spill(), &mut state, link, &report)
+        })
+    };
+    let full_trainer = job.config.full.then(open).transpose()?;
+    let now = Instant::now();
+    let mut worker = Worker {
+        job: &job,
+        session,
+        encodings,
+        loader: job.loader(),
+        link,
+        state,
+        full_trainer,
+        next_send: now,
+        next_look: now + LOOK_EVERY,
+        uncap_at: now + orders.caps_last,
+    };
+    let ending = worker.run(orders.sampled);
+    // A device's failure leaves the host's state sound, so the steps since the last save are kept.
+    if let (Err(error), Some(full_trainer)) = (&ending, &mut worker.full_trainer)
+        && error.kind() != ErrorKind::Unsound
+    {
+        full_trainer.write_state(&worker.state);
+    }
+    ending
+}
+
+fn finished(session: &Session, steps: usize) -> Ending {
+    let device = session.placement.target.name;
+    let peak_vram_bytes = session.vram_held();
+    Ending::Finished(Outcome { steps, device, peak_vram_bytes })
+}
+
+/// What takes the steps.
+enum Stepper<'a, 'b> {
+    Lora(AdapterTrainer<'b>),
+    Full(&'b mut FullTrainer<'a>),
+}
+
+impl Stepper<'_, '_> {
+    fn step(
+        &mut self,
+        session: &Session,
+        state: &mut State,
+        examples: &[Example],
+        rates: &LearningRates,
+    ) -> Result<f32> {
+        match self {
+            Self::Lora(trainer) => {
+                trainer.step(&mut state.optimizer, &mut state.scale, examples, rates)
+            }
+            Self::Full(full_trainer) => full_trainer.step(session, state, examples, rates),
+        }
+    }
+}
+
+struct Worker<'a> {
+    job: &'a Job,
+    session: Session<'a>,
+    encodings: Encodings<'a>,
+    loader: Loader<'a>,
+    link: &'a Uplink,
+    state: State,
+    full_trainer: Option<FullTrainer<'a>>,
+    next_send: Instant,
+    next_look: Instant,
+    /// When what earlier failures taught about memory no longer counts.
+    uncap_at: Instant,
+}
+
+impl Worker<'_> {
+    /// `sampled` is the latest step at which sampling has been tried.
+    fn run(&mut self, sampled: Option<usize>) -> Result<Ending> {
+        loop {
+            let step = self.state.optimizer.step;
+            let is_new = sampled.is_none_or(|sampled| sampled < step);
+            if is_new && self.job.calendar().measures_at(step) {
+                let lora = Trainable {
+                    adapters: &self.job.adapters,
+                    values: self.state.optimizer.result(),
+                };
+                let loss = examples::held_out_loss(
+                    self.job,
+                    &self.encodings,
+                    &self.session,
+                    lora,
+                    &|| self.link.beat(),
+                )?;
+                // JSON has no words for a loss that is not finite, and the next step halts on it.
+                self.link.send(Report::Event(Event::HeldOut { step, loss: loss.min(f32::MAX) }));
+            }
+            if is_new && self.job.calendar().samples_at(step) {
+                self.link.send(Report::Sampling(Some(step)));
+                self.sample(step)?;
+                self.link.send(Report::Sampling(None));
+            }
+            if step == self.job.steps() {
+                self.full_trainer
+                    .iter()
+                    .try_for_each(|full_trainer| full_trainer.write_checkpoint(&self.state))?;
+                return Ok(finished(&self.session, step));
+            }
+            if let Some(ending) = self.train()? {
+                return Ok(ending);
+            }
+        }
+    }
+
+    /// Takes steps until another model is needed or the run is over, or ends the attempt early.
+    fn train(&mut self) -> Result<Option<Ending>> {
+        let job = self.job;
+        let link = self.link;
+        let State { optimizer, .. } = &self.state;
+        let beat = || link.beat();
+        let last =
+            self.encodings.prepare(&self.session, &mut self.loader, optimizer.step + 1, &beat)?;
+        let pipeline;
+        let mut stepper = match &mut self.full_trainer {
+            Some(full_trainer) => Stepper::Full(full_trainer),
+            None => {
+                pipeline = self.session.load(Task::Train, &beat);
+                Stepper::Lora(AdapterTrainer::new(
+                    &pipeline,
+                    &job.adapters,
+                    &job.config.optimizer,
+                    optimizer,
+                ))
+            }
+        };
+        if !self.session.placement.target.is_cpu() {
+            link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
+        }
+        let most = if workload::is_state_on_disk(job.state_bytes()) {
+            MOST_UNWRITTEN
+        } else {
+            MOST_UNSENT
+        };
+        loop {
+            let start = Instant::now();
+            let step = self.state.optimizer.step + 1;
+            let batch = self.loader.batch(step);
+            let examples = examples::of_step(job, &self.encodings, &batch)?;
+            let rates = job.peak_rates().at(step, job.steps());
+            let loss = stepper.step(&self.session, &mut self.state, &examples, &rates)?;
+            let event = Event::Step {
+                step,
+                loss,
+                learning_rate: rates[0].1,
+                seconds: start.elapsed().as_secs_f64(),
+            };
+
+            let pauses = step == job.steps()
+                || step == last
+                || job.calendar().samples_at(step)
+                || job.calendar().measures_at(step);
+            let mut ending = link.is_dismissed().then_some(Ending::Dismissed);
+            if !pauses && ending.is_none() && Instant::now() >= self.next_look {
+                self.next_look = Instant::now() + LOOK_EVERY;
+                ending = self
+                    .session
+                    .could_be_faster(Instant::now() >= self.uncap_at)
+                    .then_some(Ending::MemoryReturned);
+            }
+            let is_due = pauses
+                || ending.is_some()
+                || job.calendar().saves_at(step)
+                || Instant::now() >= self.next_send;
+            // The step is told first, so that no saved state is ahead of the log.
+            match &mut stepper {
+                Stepper::Lora(trainer) if is_due => {
+                    let start = Instant::now();
+                    trainer.settle(&mut self.state.optimizer)?;
+                    link.send(Report::Event(event));
+                    link.send_state(&self.state);
+                    // Sending takes about a fiftieth of the time, unless that would risk too much.
+                    self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
+                }
+                Stepper::Lora(_) => link.send(Report::Event(event)),
+                Stepper::Full(full_trainer) => {
+                    link.send(Report::Event(event));
+                    full_trainer.keep(&self.state, ending.is_some() || step == job.steps());
+                }
+            }
+            if pauses || ending.is_some() {
+                return Ok(ending);
+            }
+        }
+    }
+
+    /// Only a failure that has spoiled the device ends the attempt.
+    fn sample(&self, step: usize) -> Result {
+        let lora =
+            Trainable { adapters: &self.job.adapters, values: self.state.optimizer.result() };
+        match self.job.previews().draw(
+            &self.session,
+            &self.encodings.tokenizer,
+            lora,
+            step,
+            &|| self.link.beat(),
+        ) {
+            Err(error) if self.session.placement.device.status().is_ok() => {
+                (self.session.request.report)(Event::notice(format!(
+                    "no sample pictures for step {step}: {error}"
+                )));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+}

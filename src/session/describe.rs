@@ -1,0 +1,260 @@
+//! A placement in plain words.
+
+use super::placement::{Placement, Request};
+use crate::autograd::{Limit, Weight, WeightSource};
+use crate::config::{Quantize, word};
+use crate::event::{Forecast, PlacedStage};
+use crate::executor::{Activations, Home};
+use crate::planner::{MemorySize, Phase, Spill, Task, Workload};
+use crate::size::describe;
+
+impl Placement {
+    /// The forecast of a run of `steps` steps, with `about` in its description.
+    pub fn forecast(&self, request: &Request, steps: usize, about: Vec<String>) -> Forecast {
+        let architecture = &request.workload.checkpoint.architecture;
+        let packed = request
+            .workload
+            .quantize
+            .map(|quantize| format!(", with its transformers packed to {}", word(quantize)));
+        let mut description = vec![format!(
+            "Model: {}{}. Objective: {}.",
+            architecture.name(),
+            packed.unwrap_or_default(),
+            architecture.schedule.describe()
+        )];
+        description.extend(about);
+        description.push(self.device_line());
+        description.extend(self.phases.iter().map(|phase| {
+            format!("{}: {}.", title(phase.task), self.means(phase, &request.workload))
+        }));
+        description.push(self.memory_line());
+        let read = self.phase(Task::Train).footprint.read;
+        description.extend((read > 0).then(|| {
+            format!(
+                "Each step reads {} of weights from the disk, unless the system has them cached.",
+                describe(read)
+            )
+        }));
+        let written = request.workload.lists.on_disk(self.spill());
+        description.extend(self.spill_line(written));
+        description.push(self.gain_line(request));
+        description.extend(self.quantizing_line(request));
+        Forecast {
+            device: self.target.name,
+            precision: self.target.precision(),
+            vram_bytes: self.usage.vram + self.driver_bytes,
+            ram_bytes: self.usage.ram,
+            vram_budget_bytes: known(self.room.vram).map(|bytes| bytes + self.driver_bytes),
+            ram_budget_bytes: known(self.room.ram),
+            disk_bytes_per_step: read,
+            disk_bytes_written_per_step: written,
+            steps,
+            batch: request.workload.batch,
+            micro_batch: self.phase(Task::Train).plan.micro_batch,
+            seconds: None,
+            description,
+            stages: self.stages(&request.workload),
+        }
+    }
+
+    fn stages(&self, workload: &Workload) -> Vec<PlacedStage> {
+        let Phase { plan, types, .. } = self.phase(Task::Train);
+        let bytes = |weight: &Weight| {
+            workload.weights(&[]).storage(weight, *types).bytes(weight.form) as u64
+        };
+        let stages = workload.model(Task::Train).stages.iter().zip(&plan.stages);
+        stages
+            .filter(|(stage, _)| !stage.weights.is_empty())
+            .map(|(stage, plan)| PlacedStage {
+                name: if stage.path.is_empty() { &stage.weights[0].name } else { &stage.path }
+                    .into(),
+                weight_bytes: stage.weights.iter().map(bytes).sum(),
+                weights: word(plan.weights),
+                activations: word(plan.activations),
+            })
+            .collect()
+    }
+
+    fn device_line(&self) -> String {
+        let model = match &self.adapter {
+            Some(gpu) => gpu.model.clone(),
+            None if self.target.is_cpu() => format!("{} threads", rayon::current_num_threads()),
+            None => "a card that is not there".into(),
+        };
+        format!("Device: {} ({model}), in {}.", self.target.name, self.target.dtype)
+    }
+
+    fn means(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
+        let all = plan.stages.len();
+        let batch = workload.batch;
+        let trains_weights =
+            workload.model(*task).weights().any(|own| workload.adapters.full.range(own).is_some());
+        let from_source = if trains_weights {
+            "stream their weights from the master copy (block swap)"
+        } else {
+            "stream their weights from the file (block swap)"
+        };
+        let counts = [
+            (
+                plan.count(|stage| stage.activations != Activations::Keep),
+                "are recomputed (gradient checkpointing)",
+            ),
+            (
+                plan.count(|stage| stage.activations == Activations::Offload),
+                "keep their inputs on the host (activation offload)",
+            ),
+            (
+                plan.count(|stage| stage.weights == Home::Host),
+                "stream their weights from the host (block swap)",
+            ),
+            (plan.count(|stage| stage.weights == Home::File), from_source),
+            (plan.count(|stage| stage.stream_adapters), "stream their adapters"),
+        ];
+        let mut means: Vec<_> = counts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} of {all} stages {what}"))
+            .collect();
+        if *task == Task::Train && plan.micro_batch < batch {
+            means.insert(
+                0,
+                format!(
+                    "each batch of {batch} is split into micro-batches of {} (gradient accumulation)",
+                    plan.micro_batch
+                ),
+            );
+        }
+        means.extend(match plan.limit {
+            Limit::None => None,
+            Limit::Chunks(bytes) => {
+                Some(format!("feed-forward layers run in chunks of {}", describe(bytes as u64)))
+            }
+            Limit::Bands(bytes) => Some(format!(
+                "pictures pass through in bands of {} (VAE tiling)",
+                describe(bytes as u64)
+            )),
+        });
+        if *task == Task::Train && !self.target.shared && !plan.device_optimizer {
+            means.push("the optimizer runs on the host".into());
+        }
+        if means.is_empty() {
+            means.push(format!(
+                "everything stays {}",
+                if self.target.is_cpu() { "in memory" } else { "on the device" }
+            ));
+        }
+        means.join("; ")
+    }
+
+    fn spill_line(&self, written: u64) -> Option<String> {
+        let lists = match self.spill() {
+            Spill::Nothing => return None,
+            Spill::Moments => "the optimizer's state",
+            Spill::Values => "the optimizer's state and the master weights",
+            Spill::Gradient => "the optimizer's state, the master weights and the gradient",
+        };
+        Some(format!(
+            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more memory would end it, and a leaner optimizer or --bf16-weights lessen it.",
+            describe(written)
+        ))
+    }
+
+    fn memory_line(&self) -> String {
+        let share = |used: u64, allowed: u64| match known(allowed) {
+            Some(allowed) => format!("{} of {}", describe(used), describe(allowed)),
+            None => describe(used),
+        };
+        let host = format!("{} on the host", share(self.usage.ram, self.room.ram));
+        if self.target.is_cpu() {
+            return format!("Peak memory: {host}.");
+        }
+        let pool = if self.target.shared { ", counted again in" } else { ", and" };
+        format!(
+            "Peak memory: {} on the device (the driver takes {} more){pool} {host}.",
+            share(self.usage.vram, self.room.vram),
+            describe(self.driver_bytes)
+        )
+    }
+
+    /// Quantizing changes the result, so it is only ever suggested.
+    fn quantizing_line(&self, request: &Request) -> Option<String> {
+        let now = self.phase(Task::Train);
+        request.workload.adapters.full.is_empty().then_some(())?;
+        now.plan.stages.iter().find(|stage| stage.weights != Home::Device)?;
+        let smaller = [Quantize::Int8, Quantize::Nf4]
+            .into_iter()
+            .skip(request.workload.quantize.map_or(0, |own| own as usize + 1));
+        let offer = |quantize: Quantize| {
+            let workload = Workload {
+                quantize: Some(quantize),
+                ..request.workload.only(Task::Train, now.largest)
+            };
+            let then = workload.plan(&self.target, self.room)?[0].footprint;
+            let gain = now.footprint.seconds / then.seconds;
+            let ends_reading = now.footprint.read > 0 && then.read == 0;
+            let gains = [
+                ends_reading.then(|| "end that reading".into()),
+                (gain >= 1.5).then(|| format!("make steps about {gain:.1} times as fast")),
+            ];
+            let gains: Vec<String> = gains.into_iter().flatten().collect();
+            (!gains.is_empty()).then(|| {
+                (
+                    ends_reading,
+                    format!(
+                        "--quantize {} would {}, but it changes the result a little.",
+                        word(quantize),
+                        gains.join(" and ")
+                    ),
+                )
+            })
+        };
+        // The mildest that ends the reading, or else the mildest that helps.
+        smaller
+            .filter_map(offer)
+            .min_by_key(|(ends_reading, _)| !ends_reading)
+            .map(|(_, line)| line)
+    }
+
+    fn gain_line(&self, request: &Request) -> String {
+        let workload = request.workload.only(Task::Train, self.phase(Task::Train).largest);
+        let gain = workload.plan(&self.target, MemorySize::ENDLESS).map(|best| {
+            (
+                self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds,
+                workload.room_for(&self.target, &best),
+            )
+        });
+        match gain.filter(|(gain, _)| *gain >= 1.05) {
+            Some((gain, room)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => {
+                format!(
+                    "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
+                    describe(room.vram),
+                    describe(room.ram)
+                )
+            }
+            Some((gain, room)) if self.target.is_cpu() => format!(
+                "With {} on the host, steps would be about {gain:.1} times as fast.",
+                describe(room.ram)
+            ),
+            Some((gain, room)) => format!(
+                "With {} on the device, steps would be about {gain:.1} times as fast.",
+                describe(room.vram)
+            ),
+            None => "More memory would not make steps faster.".into(),
+        }
+    }
+}
+
+/// A budget, unless it stands for no limit.
+fn known(bytes: u64) -> Option<u64> {
+    (bytes < MemorySize::ENDLESS.vram / 2).then_some(bytes)
+}
+
+fn title(task: Task) -> &'static str {
+    match task {
+        Task::EncodeText => "Encoding captions",
+        Task::EncodeImage => "Encoding pictures",
+        Task::Train => "Training",
+        Task::Denoise => "Sampling",
+        Task::Decode => "Decoding samples",
+    }
+}

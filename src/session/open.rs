@@ -1,0 +1,159 @@
+//! A device that holds its memory and has passed its self-check.
+
+use std::cell::Cell;
+
+use lorakiln_shaders::check::Fault;
+
+use super::placement::{Caps, Placement, Request};
+use crate::device::{Checker, Demands, Records};
+use crate::error::{Error, ErrorKind, Result, from_device};
+use crate::event::Event;
+use crate::hardware::{DeviceName, Precision};
+use crate::pipeline::Pipeline;
+use crate::planner::{MemorySize, Phase, Task};
+
+pub struct Session<'a> {
+    pub request: Request<'a>,
+    pub placement: Placement,
+    /// The most memory in which planning again was found to bring nothing.
+    considered: Cell<MemorySize>,
+}
+
+impl<'a> Session<'a> {
+    /// Places the work, shows the placement to `placed`, and takes its memory. A GPU that fails
+    /// its self-check is tried in f32, and then gives way to the next device, unless the
+    /// precision or the device was named.
+    pub fn open(mut request: Request<'a>, placed: impl Fn(&Request, &Placement)) -> Result<Self> {
+        loop {
+            let placement = request.place()?;
+            placed(&request, &placement);
+            let name = placement.target.name;
+            let may_widen = request.hardware.precision == Precision::Auto
+                && placement.target.precision() != Precision::F32;
+            // A device that failed outright may only have been reset, so a supervisor tries again.
+            let unfit = |kind| {
+                kind == ErrorKind::Unsound || kind == ErrorKind::Device && !request.supervised
+            };
+            match Self::checked(request.clone(), placement) {
+                Err(error) if unfit(error.kind()) && may_widen => {
+                    (request.report)(Event::notice(format!("{error}; trying it in f32")));
+                    request.only_f32.push(name);
+                }
+                Err(error)
+                    if unfit(error.kind())
+                        && request.hardware.device.is_none()
+                        && name != DeviceName::CPU =>
+                {
+                    (request.report)(Event::notice(format!("{error}; it will not be used")));
+                    request.avoid.push(name);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Takes a placement's memory and runs the self-check. Wrong results are [`ErrorKind::Unsound`].
+    pub fn checked(request: Request<'a>, placement: Placement) -> Result<Self> {
+        let session = Self::unchecked(request, placement)?;
+        let Placement { adapter, device, phases, target, paths, .. } = &session.placement;
+        let needs = session.request.workload.needs(phases, paths);
+        let preset = session.request.workload.checkpoint.architecture.preset;
+        let training = phases.iter().find(|phase| phase.task == Task::Train && !target.is_cpu());
+        let is_full = !session.request.workload.adapters.full.is_empty();
+        let step = training.map(|&Phase { types, .. }| {
+            let name = format!("{} {types:?}{}", preset.name, if is_full { " full" } else { "" });
+            (
+                name,
+                Box::new(move || super::self_check::whole_step(preset, is_full, device, types))
+                    as _,
+            )
+        });
+        let variants = session.request.workload.variants(target, phases);
+        let demands =
+            Demands { dtype: target.dtype, needs, steps: step.into_iter().collect(), variants };
+        let count = Cell::new(0);
+        let report = session.request.report;
+        let tick =
+            || report(Event::progress("checking kernels", count.replace(count.get() + 1) + 1, 0));
+        let checker = Checker::new(adapter.as_ref(), device, Records::Used, &tick);
+        let verdict = checker.check(demands, &|rejected| report(Event::notice(rejected)));
+        match verdict {
+            Ok(()) => Ok(session),
+            Err(Fault::Failed { error, .. }) => Err(from_device(error)),
+            Err(fault) => {
+                Err(Error::device(format!("{} failed its self-check: {fault}", target.name))
+                    .of_kind(ErrorKind::Unsound))
+            }
+        }
+    }
+
+    /// For rehearsals, whose values are ignored. The paths are chosen as for a run where that can
+    /// be done, and are otherwise all on.
+    pub fn for_rehearsal(request: Request<'a>, placement: Placement) -> Result<Self> {
+        let session = Self::unchecked(request, placement)?;
+        let Placement { adapter, device, paths, target, .. } = &session.placement;
+        Checker::new(adapter.as_ref(), device, Records::Read, &|| ()).rehearse(target.dtype, paths);
+        Ok(session)
+    }
+
+    fn unchecked(request: Request<'a>, placement: Placement) -> Result<Self> {
+        placement.device.reserve(placement.arena()).map_err(from_device)?;
+        let considered = placement.passed_over.as_ref().map_or(placement.room, |(_, room)| *room);
+        Ok(Self { request, placement, considered: Cell::new(considered) })
+    }
+
+    /// Loads the model for one task. Drop it before loading another.
+    pub fn load<'b>(&'b self, task: Task, tick: &'b dyn Fn()) -> Pipeline<'b> {
+        self.load_trained(task, &[], tick)
+    }
+
+    /// The same with the run's `values`, which a full fine-tune's weights are read from.
+    pub fn load_trained<'b>(
+        &'b self,
+        task: Task,
+        values: &'b [f32],
+        tick: &'b dyn Fn(),
+    ) -> Pipeline<'b> {
+        let Phase { types, plan, .. } = self.placement.phase(task);
+        let workload = &self.request.workload;
+        let weights = workload.weights(values);
+        let model = workload.model(task);
+        Pipeline::load(weights, model, *types, plan, &self.placement.device, tick)
+    }
+
+    /// The GPU memory held: by the driver's account where it gives one, and at least the arena.
+    pub fn vram_held(&self) -> u64 {
+        let by_driver = self
+            .placement
+            .adapter
+            .as_ref()
+            .filter(|_| !self.placement.target.shared)
+            .and_then(|gpu| gpu.memory()?.ours);
+        by_driver.unwrap_or(0).max(self.placement.arena() + self.placement.driver_bytes)
+    }
+
+    /// Whether a GPU or memory has come back that would allow clearly faster training.
+    /// Once the run has `settled`, what earlier failures taught no longer counts.
+    pub fn could_be_faster(&self, settled: bool) -> bool {
+        let caps = if settled { Caps::NONE } else { self.request.caps };
+        let Placement { adapter, target, usage, passed_over, .. } = &self.placement;
+        if target.is_cpu() && passed_over.is_none() && self.request.had_gpu {
+            return settled && self.request.gpus().is_ok_and(|gpus| !gpus.is_empty());
+        }
+        let gpu = adapter.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
+        let room = Request { caps, ..self.request.clone() }.room(gpu, *usage).min(caps.wish);
+        let then = self.considered.get();
+        let grew = |now: u64, then: u64| now > then + then / 8;
+        if !(gpu.is_some() && grew(room.vram, then.vram) || grew(room.ram, then.ram)) {
+            return false;
+        }
+        self.considered.set(room);
+        let on_gpu = passed_over.as_ref().and_then(|(gpu, _)| self.request.target(gpu, None).ok());
+        if on_gpu.is_some_and(|target| self.request.workload.plan(&target, room).is_some()) {
+            return true;
+        }
+        let now = self.placement.phase(Task::Train).footprint.seconds;
+        let phases = self.request.workload.plan(target, room).unwrap_or_default();
+        phases.iter().any(|phase| phase.task == Task::Train && phase.footprint.seconds < 0.9 * now)
+    }
+}

@@ -1,0 +1,393 @@
+//! Chooses the device and the plans for a workload, from the memory that is free now.
+
+use lorakiln_shaders::{Card, Device, FastPath};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Fallback;
+use crate::device;
+use crate::device::Gpu;
+use crate::error::{Error, ErrorKind, Result};
+use crate::event::Event;
+use crate::hardware::{Backend, DeviceName, Hardware, Precision};
+use crate::planner::{FIRST_BLOCK, MemorySize, Phase, Spill, Target, Task, Workload, phases};
+use crate::size::{MIB, describe};
+
+/// What cuBLASLt and recorded launches are allowed, on the device and on the host alike. The driver
+/// gives them their memory, outside the arena.
+const EXTRAS: u64 = 512 * MIB;
+/// On CUDA that much is set aside for them, unless the plan would then be slower by more than this.
+const WORTH_EXTRAS: f64 = 1.05;
+
+/// What failures have taught about memory, beyond what the drivers say.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    /// The GPU has refused more than this.
+    pub vram: u64,
+    /// To stay within, as far as any plan can.
+    pub wish: MemorySize,
+}
+
+impl Caps {
+    pub const NONE: Self = Self { vram: MemorySize::ENDLESS.vram, wish: MemorySize::ENDLESS };
+}
+
+#[derive(Clone)]
+pub struct Request<'a> {
+    pub workload: Workload<'a>,
+    pub hardware: &'a Hardware,
+    pub fallback: Fallback,
+    pub caps: Caps,
+    /// GPUs that have proved unusable.
+    pub avoid: Vec<DeviceName>,
+    /// GPUs that have failed their self-check in a narrower type.
+    pub only_f32: Vec<DeviceName>,
+    /// Whether a supervisor will try again after a failure.
+    pub supervised: bool,
+    /// Whether this run has had a GPU. If there is none now, it may come back.
+    pub had_gpu: bool,
+    /// Whether to do without cuBLASLt and recorded launches, as after any failure.
+    pub plain: bool,
+    /// Whether `--vram` describes a card to plan for, rather than limiting the real one.
+    pub imagine: bool,
+    pub report: &'a dyn Fn(Event),
+    /// Called with each GPU before it is opened.
+    pub opening: &'a dyn Fn(DeviceName),
+}
+
+/// A device, open but holding no memory yet, and the plans that fit it.
+pub struct Placement {
+    /// `None` for the CPU, and for an imagined card.
+    pub adapter: Option<Gpu>,
+    pub device: Device,
+    pub target: Target,
+    pub phases: Vec<Phase>,
+    /// What the plans were allowed, and what they take.
+    pub room: MemorySize,
+    pub usage: MemorySize,
+    /// The faster paths to try.
+    pub paths: Vec<FastPath>,
+    /// What opening the GPU cost, beyond our slack.
+    pub driver_bytes: u64,
+    /// The GPU that had no room, and the memory that there was.
+    pub passed_over: Option<(Gpu, MemorySize)>,
+}
+
+impl<'a> Request<'a> {
+    /// A request that may fall back to the CPU only if no device was named.
+    pub fn new(workload: Workload<'a>, hardware: &'a Hardware, report: &'a dyn Fn(Event)) -> Self {
+        let fallback = if hardware.device.is_none() { Fallback::Cpu } else { Fallback::Stop };
+        Self {
+            workload,
+            hardware,
+            fallback,
+            caps: Caps::NONE,
+            avoid: Vec::new(),
+            only_f32: Vec::new(),
+            supervised: false,
+            had_gpu: false,
+            plain: false,
+            imagine: false,
+            report,
+            opening: &|_| (),
+        }
+    }
+
+    /// An error of the kind [`ErrorKind::OutOfMemory`] means that waiting may help.
+    pub fn place(&self) -> Result<Placement> {
+        let gpus = self.gpus()?;
+
+        let mut full = None;
+        let imagined = self
+            .hardware
+            .vram
+            .filter(|_| self.imagine && gpus.is_empty() && self.hardware.device.is_none());
+        if let Some(vram) = imagined {
+            let target = Target::imagined(self.hardware.precision);
+            let room = MemorySize { vram, ram: self.ram(0) };
+            match self.fit(None, target.dry(), &target, room) {
+                Some(placement) => return Ok(placement),
+                None => full = Some((None, target, room)),
+            }
+        }
+        let may_move_on = self.hardware.device.is_none() || self.had_gpu;
+        for gpu in gpus {
+            // WGSL is there for a card whose own backend is faulty. It has no more memory.
+            if full.is_some() && gpu.name.backend == Backend::WebGpu {
+                continue;
+            }
+            match self.try_gpu(&gpu) {
+                Ok(Ok(placement)) => return Ok(placement),
+                Ok(Err((target, room))) => full = full.or(Some((Some(gpu), target, room))),
+                Err(error) if error.kind() == ErrorKind::Device && may_move_on => {
+                    (self.report)(Event::notice(error))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.fall_back(full)
+    }
+
+    /// The GPUs to try, best first.
+    pub fn gpus(&self) -> Result<Vec<Gpu>> {
+        let (gpus, notices) = match device::candidates(self.hardware.device) {
+            Err(_) if self.had_gpu => Default::default(),
+            found => found?,
+        };
+        notices.into_iter().for_each(|notice| (self.report)(Event::notice(notice)));
+        Ok(gpus.into_iter().filter(|gpu| !self.avoid.contains(&gpu.name)).collect())
+    }
+
+    /// The memory that a GPU, or else the CPU, could be given if we let go of what we hold.
+    pub fn room(&self, gpu: Option<&Gpu>, held: MemorySize) -> MemorySize {
+        let free =
+            gpu.and_then(Gpu::memory).map(|memory| (memory.free + held.vram).min(memory.total));
+        // The desktop and other programs go on allocating.
+        let free = free.map_or(MemorySize::ENDLESS.vram, |free| free - (free / 16).min(512 * MIB));
+        let asked = self.hardware.vram.unwrap_or(u64::MAX).min(self.caps.vram);
+        MemorySize {
+            vram: if self.imagine && self.hardware.vram.is_some() {
+                asked
+            } else {
+                asked.min(free)
+            },
+            ram: self.ram(held.ram),
+        }
+    }
+
+    pub fn target(&self, gpu: &Gpu, card: Option<&Card>) -> Result<Target> {
+        let family = self.workload.checkpoint.architecture.family();
+        let precision = if self.only_f32.contains(&gpu.name) {
+            Precision::F32
+        } else {
+            self.hardware.precision
+        };
+        Ok(Target::gpu(gpu, card, precision)?.suiting(family, precision))
+    }
+
+    fn ram(&self, held: u64) -> u64 {
+        let free = device::free_ram() + held;
+        let asked = self.hardware.ram.unwrap_or(u64::MAX).min(MemorySize::ENDLESS.ram);
+        if self.imagine && self.hardware.ram.is_some() {
+            asked
+        } else {
+            asked.min(free - free / 16)
+        }
+    }
+
+    /// A placement on `gpu`, or the memory in which none was found.
+    fn try_gpu(&self, gpu: &Gpu) -> Result<Result<Placement, (Target, MemorySize)>> {
+        let before = gpu.memory();
+        let unopened = self.target(gpu, None)?;
+        let mut room = self.room(Some(gpu), MemorySize { vram: 0, ram: 0 });
+        if unopened.budget(room, 0).is_none() {
+            return Ok(Err((unopened, room)));
+        }
+        (self.opening)(gpu.name);
+        let card: Card = match gpu.open() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                return Ok(Err((unopened, MemorySize { vram: 0, ..room })));
+            }
+            opened => opened?,
+        };
+        let target = self.target(gpu, Some(&card))?;
+        let taken = before.zip(gpu.memory()).map_or(0, |(before, after)| {
+            match before.ours.zip(after.ours) {
+                Some((before, after)) => after.saturating_sub(before),
+                None => before.free.saturating_sub(after.free),
+            }
+        });
+        // wgpu's first block is part of our slack, and the rest is the driver's.
+        let driver_bytes = taken.saturating_sub(FIRST_BLOCK);
+        room = room
+            .min(self.room(Some(gpu), MemorySize { vram: taken - driver_bytes, ram: room.ram }));
+        let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, room);
+        Ok(placement.map(|placement| Placement { driver_bytes, ..placement }).ok_or((target, room)))
+    }
+
+    fn fit(
+        &self,
+        adapter: Option<Gpu>,
+        device: Device,
+        target: &Target,
+        room: MemorySize,
+    ) -> Option<Placement> {
+        let plan = |room: MemorySize| Some((room, self.workload.plan(target, room)?));
+        let wished = match self.caps.wish {
+            MemorySize::ENDLESS => room,
+            wish => room.min(wish.max(self.workload.least(target))),
+        };
+        let (room, phases) =
+            if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
+        let is_wanted = |path: &FastPath| adapter.as_ref().is_some_and(|gpu| gpu.wants(*path));
+        let with_extras =
+            adapter.as_ref().and_then(|gpu| self.with_extras(gpu, target, room, &phases));
+        let extras = if with_extras.is_some() { EXTRAS } else { 0 };
+        let paths = FastPath::ALL.into_iter().filter(is_wanted);
+        let paths = paths.filter(|path| extras > 0 || !FastPath::EXTRAS.contains(path)).collect();
+        let phases = with_extras.unwrap_or(phases);
+        let MemorySize { vram, ram } = self.workload.room_for(target, &phases);
+        Some(Placement {
+            adapter,
+            device,
+            target: target.clone(),
+            phases,
+            room,
+            usage: MemorySize { vram: vram + extras, ram: ram + extras },
+            paths,
+            driver_bytes: 0,
+            passed_over: None,
+        })
+    }
+
+    /// Plans that leave room for [`EXTRAS`], if training is to have them. `best` leaves none aside.
+    fn with_extras(
+        &self,
+        gpu: &Gpu,
+        target: &Target,
+        room: MemorySize,
+        best: &[Phase],
+    ) -> Option<Vec<Phase>> {
+        let step = |phases: &[Phase]| {
+            Some(phases.iter().find(|own| own.task == Task::Train)?.footprint.seconds)
+        };
+        let fastest = step(best).filter(|_| !self.plain && gpu.wants(FastPath::Replay))?;
+        let rest = MemorySize {
+            vram: room.vram.saturating_sub(EXTRAS),
+            ram: room.ram.saturating_sub(EXTRAS),
+        };
+        let usage = self.workload.room_for(target, best);
+        let is_cuda = gpu.name.backend == Backend::Cuda;
+        if usage.min(rest) == usage || is_cuda && gpu.insists_on(FastPath::Replay) {
+            return Some(best.into());
+        }
+        // Elsewhere there is no library, and a recording saves too little.
+        let phases = is_cuda.then(|| self.workload.plan(target, rest))??;
+        (step(&phases)? <= WORTH_EXTRAS * fastest).then_some(phases)
+    }
+
+    fn fall_back(&self, full: Option<(Option<Gpu>, Target, MemorySize)>) -> Result<Placement> {
+        let shortage =
+            full.as_ref().map(|(gpu, target, room)| self.shortage(gpu.as_ref(), target, *room));
+        let gone = || Error::device("the GPU has gone away").of_kind(ErrorKind::OutOfMemory);
+        let shortage = shortage.or_else(|| self.had_gpu.then(gone));
+        let asked_for = self.hardware.device == Some(DeviceName::CPU);
+        match shortage {
+            Some(error) if self.fallback != Fallback::Cpu => return Err(error),
+            None if self.fallback != Fallback::Cpu && !asked_for => {
+                return Err(Error::input(
+                    "no usable GPU was found, and --fallback rules out the CPU",
+                    "see `lorakiln devices`, or use --fallback cpu",
+                ));
+            }
+            _ => {}
+        }
+        let target = Target::cpu(self.hardware.precision);
+        let room = MemorySize { vram: 0, ram: self.ram(0) };
+        let placement = self
+            .fit(None, Device::cpu(), &target, room)
+            .ok_or_else(|| self.too_large(&target, room))?;
+        match shortage {
+            Some(error) => (self.report)(Event::notice(format!(
+                "{error}; running on the CPU, which is much slower"
+            ))),
+            None if !asked_for => {
+                (self.report)(Event::notice("no usable GPU was found; running on the CPU"))
+            }
+            None if self.hardware.vram.is_some() => (self.report)(Event::notice(
+                "--vram has no effect on the CPU; --ram limits its memory",
+            )),
+            None => {}
+        }
+        Ok(Placement {
+            passed_over: full.and_then(|(gpu, _, room)| Some((gpu?, room))),
+            ..placement
+        })
+    }
+
+    fn shortage(&self, gpu: Option<&Gpu>, target: &Target, room: MemorySize) -> Error {
+        let least = self.workload.least(target);
+        let name = target.name;
+        let ever = gpu
+            .and_then(Gpu::memory)
+            .map_or(room.vram, |memory| memory.total)
+            .min(self.hardware.vram.unwrap_or(u64::MAX));
+        if least.vram >= MemorySize::ENDLESS.vram {
+            let message = format!(
+                "{name} has no buffer large enough for this work: its largest is {}",
+                describe(target.largest_buffer)
+            );
+            Error::input(message, "use smaller pictures, or --precision f16")
+        } else if least.vram > room.vram {
+            let message = format!(
+                "this work needs at least {} on {name}, and may have {}",
+                describe(least.vram),
+                describe(room.vram)
+            );
+            let error = Error::input(
+                message,
+                "close other programs that use the GPU, raise --vram, or use the CPU",
+            );
+            // Another program may give memory back, but the user's own limit will not move.
+            if least.vram <= ever || self.hardware.vram.is_none() {
+                error.of_kind(ErrorKind::OutOfMemory)
+            } else {
+                error
+            }
+        } else {
+            self.too_large(target, room)
+        }
+    }
+
+    /// The refusal for a host that is too small, with what would fit instead.
+    fn too_large(&self, target: &Target, room: MemorySize) -> Error {
+        let least = self.workload.least(target).ram;
+        let longest = self
+            .workload
+            .tasks
+            .iter()
+            .flat_map(|(_, sizes)| sizes)
+            .map(|[h, w]| (h * w).isqrt())
+            .max()
+            .unwrap_or(0);
+        let mut smaller = [768, 512, 384, 256, 128, 64].into_iter().filter(|side| *side < longest);
+        let fitting =
+            smaller.find(|side| self.workload.at_resolution(*side).least(target).ram <= room.ram);
+        let instead = fitting
+            .map(|side| format!(", or use pictures of {side} px, which would fit"))
+            .unwrap_or_default();
+        Error::input(
+            format!(
+                "on {} this work needs at least {} of host memory, and may have {}",
+                target.name,
+                describe(least),
+                describe(room.ram)
+            ),
+            format!(
+                "it would fit in {}: close other programs or raise --ram{instead}",
+                describe(least)
+            ),
+        )
+    }
+}
+
+impl Placement {
+    pub fn phase(&self, task: Task) -> &Phase {
+        self.phases
+            .iter()
+            .find(|phase| phase.task == task)
+            .expect("every task of the workload is planned")
+    }
+
+    pub fn spill(&self) -> Spill {
+        phases::spill(&self.phases)
+    }
+
+    /// Whether it is the CPU, or a GPU that is only emulated.
+    pub fn is_slow(&self) -> bool {
+        self.adapter.as_ref().is_none_or(Gpu::emulates)
+    }
+
+    pub fn arena(&self) -> u64 {
+        self.target.arena(phases::footprint(&self.phases))
+    }
+}

@@ -1,0 +1,8 @@
+//! Tests that cross several folders.
+
+#[cfg(test)]
+mod coverage_tests;
+#[cfg(test)]
+mod layering_tests;
+#[cfg(test)]
+mod plan_tests;

@@ -1,0 +1,86 @@
+//! Text encoders behind one trait: their tokenizers, their inputs, and how files keep them.
+
+pub mod clip;
+mod clip_tokenizer;
+pub mod t5;
+
+use crate::error::Result;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+
+pub use self::clip::Clip;
+pub use self::t5::T5;
+use crate::autograd::Weight;
+use crate::config::ModelOptions;
+use crate::containers::NetworkFiles;
+use crate::models::{InputTensor, Role, Tokens};
+
+/// Gives some rows of a table of weights, one after another.
+pub type LookUp<'a> = &'a dyn Fn(&Weight, &[usize]) -> Vec<f32>;
+
+/// One of a checkpoint's text encoders, with its sizes and its settings. Its `Debug` text names its
+/// encodings in the cache, so that text must show all that changes them.
+pub trait TextEncoder: Debug + Send + Sync {
+    /// What people call this kind. Encoders of one kind share a tokenizer.
+    fn name(&self) -> &'static str;
+
+    /// Whether it is small enough to run within each training step.
+    fn is_trainable(&self) -> bool;
+
+    /// How many tokens it has embeddings for.
+    fn vocabulary(&self) -> usize;
+
+    /// The most tokens of a text that count.
+    fn capacity(&self) -> usize;
+
+    /// The most that `--max-tokens` can be.
+    fn max_tokens(&self) -> usize;
+
+    /// Takes its sizes from its files.
+    fn read_sizes(&mut self, files: &NetworkFiles) -> Result;
+
+    fn tokenizer(&self, source: &TokenizerSource) -> Result<Box<dyn Tokenize>>;
+
+    /// Cuts or pads a text's `ids`, and adds what it needs of the start and the end token.
+    fn pad(&self, ids: &[usize], start_and_end: [usize; 2]) -> Tokens;
+
+    /// The weights in which the host looks rows up. No stage holds them.
+    fn tables(&self) -> Vec<Weight>;
+
+    /// Its input of `role` for `count` texts.
+    fn input<'a>(&'a self, role: Role, count: usize, look_up: LookUp<'a>) -> InputTensor<'a>;
+
+    /// For one that is trainable: each table that is summed into the embeddings of `ids`, and the
+    /// row of it that each of them takes.
+    fn summed_rows(&self, _ids: &[usize]) -> Vec<(Weight, Vec<usize>)> {
+        Vec::new()
+    }
+
+    /// The host memory in which it builds one text's inputs, if that is worth counting.
+    fn input_bytes(&self) -> usize {
+        0
+    }
+
+    /// What a resumed run must share of it beyond its weights, by the names that the user knows,
+    /// if the denoiser attends to it. Stored runs hold these texts, so they may not change.
+    fn fingerprint(&self, source: &TokenizerSource) -> Result<Vec<(&'static str, String)>>;
+}
+
+pub trait Tokenize {
+    /// A text's tokens, without a start, an end or padding.
+    fn ids(&self, text: &str) -> Vec<usize>;
+
+    fn start_and_end(&self) -> [usize; 2];
+
+    /// One more than its highest token.
+    fn vocabulary(&self) -> usize;
+}
+
+/// Where a tokenizer may be found.
+pub struct TokenizerSource<'a> {
+    /// The model's file or folder.
+    pub model: &'a Path,
+    pub options: &'a ModelOptions,
+    /// Gives the path of a file of a Hugging Face repository, by the id and the file's name.
+    pub fetch: &'a dyn Fn(&str, &str) -> Result<PathBuf>,
+}
