@@ -1,4 +1,4 @@
-// Times the page with 5,000 pictures and 100,000 steps. docs/web.md has the figures.
+// Times the page with 5,000 pictures and 100,000 steps. docs/performance.md has the figures.
 
 import fs from "node:fs";
 import { Site, stepEvent } from "./support.js";
