@@ -1,11 +1,10 @@
 //! The settings that shape a LoRA, beyond its rank and alpha.
 
-use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{check_positive, check_range};
+use super::{check_positive, check_range, first_that_holds, marks};
 use crate::error::{Error, Result};
 
 /// The default is a plain LoRA of the denoiser's transformers, in kohya's naming.
@@ -27,13 +26,13 @@ pub struct AdapterOptions {
     pub layers: Vec<String>,
     /// The denoiser's layers whose names contain one of these are not.
     pub skip_layers: Vec<String>,
-    /// A LoRA to go on from. It decides the layers, their ranks and their alphas.
+    /// A LoRA to continue training. It decides the layers, their ranks and their alphas.
     #[serde(with = "marks::optional_path")]
     pub from: Option<PathBuf>,
     /// How the file names its tensors.
     #[serde(serialize_with = "marks::not_learned")]
     pub naming: Naming,
-    /// Whether the denoiser is left alone.
+    /// Whether only the text encoders are adapted, and not the denoiser.
     pub text_only: bool,
     /// The peak rate of a second text encoder. `None` is the first one's.
     pub second_text_learning_rate: Option<f32>,
@@ -67,9 +66,9 @@ impl AdapterOptions {
     }
 
     pub(super) fn check(&self) -> Result {
-        self.dropouts()
-            .into_iter()
-            .try_for_each(|rate| check_range("the LoRA's dropout", rate, 0.0..=0.99))?;
+        for rate in self.dropouts() {
+            check_range("the LoRA's dropout", rate, 0.0..=0.99)?;
+        }
         check_range(
             "the second text encoder's rate",
             self.second_text_learning_rate.unwrap_or(0.0),
@@ -84,7 +83,8 @@ impl AdapterOptions {
                 "add --conv-rank",
             ));
         }
-        let shaping = [
+
+        let shape_flags = [
             ("--text-lora", self.text),
             ("--conv-rank", self.conv_rank.is_some()),
             ("--dora", self.dora),
@@ -92,12 +92,12 @@ impl AdapterOptions {
             ("--layers", !self.layers.is_empty()),
             ("--skip-layers", !self.skip_layers.is_empty()),
         ];
-        match shaping.into_iter().find(|(_, set)| *set && self.from.is_some()) {
-            Some((flag, _)) => Err(Error::input(
+        match first_that_holds(&shape_flags) {
+            Some(flag) if self.from.is_some() => Err(Error::input(
                 format!("{flag} cannot change the LoRA of --from-lora"),
                 format!("leave {flag} out"),
             )),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 }

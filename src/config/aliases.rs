@@ -1,9 +1,8 @@
 //! The earlier names of settings, which go on working.
 
-use crate::error::Result;
 use serde_json::{Map, Value};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 /// Each setting's earlier dotted key, and its present one.
 const ALIASES: &[(&str, &str)] = &[
@@ -48,10 +47,11 @@ pub fn rename(group: &str, table: &mut Map<String, Value>) -> Result {
     for name in Vec::from_iter(table.keys().cloned()) {
         let key = dotted(&name);
         match (&*key, &mut table[&name]) {
-            ("folders", Value::Array(folders)) => folders
-                .iter_mut()
-                .filter_map(Value::as_object_mut)
-                .try_for_each(|folder| rename("pictures", folder))?,
+            ("folders", Value::Array(folders)) => {
+                for folder in folders.iter_mut().filter_map(Value::as_object_mut) {
+                    rename("pictures", folder)?;
+                }
+            }
             (_, Value::Object(inner)) => rename(&key, inner)?,
             _ if present(&key) != key => {
                 let value = table.remove(&name).expect("it is one of the table's keys");

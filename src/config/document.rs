@@ -7,16 +7,16 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::files;
 
-/// Thousands of times a real config.
-const MOST_BYTES: u64 = 8 << 20;
+/// Thousands of times the size of a real config.
+const MAX_BYTES: u64 = 8 << 20;
 
 pub fn read(path: &Path) -> Result<Value> {
-    parse(path, &files::read_text(path, MOST_BYTES)?)
+    parse(path, &files::read_text(path, MAX_BYTES)?)
 }
 
-/// The extension of `path` says which it is, or else the text's start.
+/// The extension of `path` decides the format. With any other extension, the text does.
 pub fn parse(path: &Path, text: &str) -> Result<Value> {
-    let kind = match files::extension(path).as_str() {
+    let format = match files::extension(path).as_str() {
         "json" => "JSON",
         "yaml" | "yml" => "YAML",
         "toml" => "TOML",
@@ -24,33 +24,35 @@ pub fn parse(path: &Path, text: &str) -> Result<Value> {
         _ if text.lines().any(|line| line.starts_with("job:")) => "YAML",
         _ => "TOML",
     };
-    // TOML's own message would quote the line, which may hold a password.
-    let read = |text: &str| match kind {
+
+    let read = |text: &str| match format {
         "JSON" => serde_json::from_str(text).map_err(|error| error.to_string()),
         "YAML" => serde_norway::from_str(text).map_err(|error| error.to_string()),
-        _ => toml::from_str(text).map_err(|error: toml::de::Error| {
-            let before =
-                error.span().and_then(|span| text.as_bytes().get(..span.start)).unwrap_or_default();
-            format!(
-                "{} at line {}",
-                error.message(),
-                1 + before.iter().filter(|byte| **byte == b'\n').count()
-            )
-        }),
+        _ => toml::from_str(text).map_err(|error| describe_toml_error(text, &error)),
     };
-    read(text).or_else(|cause| read(&with_plain_backslashes(text)).map_err(|_| cause)).map_err(
-        |cause| {
-            Error::file(
-                path,
-                format!("is not valid {kind}: {cause}"),
-                "mend it there, or save it again from its own tool",
-            )
-        },
-    )
+
+    let cause = match read(text) {
+        Ok(tree) => return Ok(tree),
+        Err(cause) => cause,
+    };
+    read(&with_escaped_backslashes(text)).map_err(|_| {
+        Error::file(
+            path,
+            format!("is not valid {format}: {cause}"),
+            "mend it there, or save it again from its own tool",
+        )
+    })
+}
+
+/// TOML's own message would quote the line, which may hold a password. This gives only its number.
+fn describe_toml_error(text: &str, error: &toml::de::Error) -> String {
+    let before = error.span().and_then(|span| text.as_bytes().get(..span.start));
+    let line = 1 + before.unwrap_or_default().iter().filter(|byte| **byte == b'\n').count();
+    format!("{} at line {line}", error.message())
 }
 
 /// Doubles the backslashes of Windows paths that were typed into double quotes.
-fn with_plain_backslashes(text: &str) -> String {
+fn with_escaped_backslashes(text: &str) -> String {
     let parts = text.split(r"\\").map(|part| part.replace('\\', r"\\").replace(r#"\\""#, r#"\""#));
     parts.collect::<Vec<_>>().join(r"\\")
 }

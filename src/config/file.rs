@@ -1,4 +1,4 @@
-//! Tells whose config a file is, and reads it.
+//! Detects which trainer a config file is for, and reads it.
 
 use std::path::Path;
 
@@ -6,17 +6,17 @@ use serde_json::Map;
 
 use super::foreign::Flags;
 use super::train::TrainConfig;
-use super::{document, foreign, native};
+use super::{document, foreign, in_file, native};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
-/// What a run is told before its own flags.
+/// Where a run's settings come from, before lorakiln's flags override them.
 #[derive(Default)]
 pub struct Sources<'a> {
     pub file: Option<&'a Path>,
     /// kohya's flags, which override the file.
     pub flags: Flags,
-    /// Foreign settings to go on without.
+    /// The settings of another trainer that `--ignore` leaves out.
     pub ignore: &'a [String],
 }
 
@@ -30,6 +30,7 @@ impl Sources<'_> {
             }
             _ => file.or(named.as_deref()),
         };
+
         let tree = path.map(document::read).transpose()?;
         let table = match tree.map(serde_json::from_value::<Map<_, _>>) {
             Some(Ok(table)) if !table.is_empty() => table,
@@ -42,31 +43,30 @@ impl Sources<'_> {
             }
             None => Map::new(),
         };
+
         let is_toolkit =
             table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
-        let is_own = !is_toolkit && !foreign::is_gui(&table) && native::recognizes(&table)
+        let is_native = !is_toolkit && !foreign::is_gui(&table) && native::recognizes(&table)
             || path.is_none() && flags.is_empty();
-        let config = if (is_own || is_toolkit) && !flags.is_empty() {
+        let config = if (is_native || is_toolkit) && !flags.is_empty() {
             Err(Error::input(
                 "kohya's flags go only with kohya's configs",
                 "use lorakiln's flags, or --set",
             ))
-        } else if is_own && !ignore.is_empty() {
+        } else if is_native && !ignore.is_empty() {
             Err(Error::input("--ignore is for another trainer's settings", "leave it out"))
-        } else if is_own {
+        } else if is_native {
             native::read(table)
         } else if is_toolkit {
             foreign::toolkit(table, ignore, report)
         } else {
             foreign::kohya(table, flags, ignore, report)
         };
-        config.and_then(|config| config.check_settings().map(|()| config)).map_err(|error| {
-            match path {
-                Some(path) => {
-                    Error::input(format!("in `{}`, {error}", path.display()), error.remedy())
-                }
-                None => error,
-            }
+
+        let checked = config.and_then(|config| config.check_settings().map(|()| config));
+        checked.map_err(|error| match path {
+            Some(path) => in_file(path, error),
+            None => error,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The settings that say how a flow's timesteps are drawn.
+//! The settings that say how timesteps are sampled in flow matching.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,23 +1,23 @@
 //! The settings of the kinds of run beyond a plain LoRA: full fine-tunes, DreamBooth and depth.
 
-use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::adapter::Naming;
-use super::check_range;
 use super::pictures::Pictures;
 use super::train::TrainConfig;
-use crate::error::{Error, Result};
+use super::{check_range, marks, refuse_for};
+use crate::error::Result;
 use crate::files;
 
-/// Pictures that the base model draws, and that the run trains on so as to keep them.
+/// DreamBooth's prior preservation: the base model draws pictures of the subject's class, and the
+/// run trains on them too, so that the model does not forget the class.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Prior {
-    /// They take turns. Without any, nothing is drawn.
+    /// The prompts, which are used in turn. Without any, nothing is drawn.
     pub class_prompts: Vec<String>,
     /// How many are drawn.
     pub pictures: usize,
@@ -43,26 +43,30 @@ impl TrainConfig {
     }
 
     pub(crate) fn is_depth(&self) -> bool {
-        self.all_pictures().iter().any(|own| own.depth.is_some())
+        self.all_pictures().iter().any(|folder| folder.depth.is_some())
     }
 
     /// Refuses what the kind of run has no use for.
     pub(super) fn check_kind(&self) -> Result {
-        let Self { adapter, prior, samples, .. } = self;
-        let usual = Self::new("", "", "");
-        let folders = self.all_pictures();
-        let has_class = !prior.class_prompts.is_empty();
-        let any = |holds: fn(&Pictures) -> bool| folders.iter().any(holds);
-        check_range(
-            "--class-pictures",
-            prior.pictures,
-            prior.class_prompts.len().max(1)..=100_000,
-        )?;
-        refuse(
-            self.full,
+        let min_pictures = self.prior.class_prompts.len().max(1);
+        check_range("--class-pictures", self.prior.pictures, min_pictures..=100_000)?;
+        self.check_full()?;
+        self.check_prior()?;
+        self.check_depth()
+    }
+
+    fn check_full(&self) -> Result {
+        let Self { adapter, optimizer, samples, .. } = self;
+        if !self.full {
+            return refuse_for("a LoRA", &[("--bf16-weights", optimizer.bf16_weights)]);
+        }
+
+        let default = Self::new("", "", "");
+        let mut strengths = samples.prompts.iter().filter_map(|prompt| prompt.strength);
+        refuse_for(
             "a full fine-tune",
             &[
-                ("--rank", self.rank != usual.rank),
+                ("--rank", self.rank != default.rank),
                 ("--alpha", self.alpha.is_some()),
                 ("--conv-rank", adapter.conv_rank.is_some()),
                 ("--dora", adapter.dora),
@@ -73,77 +77,64 @@ impl TrainConfig {
                 ("a LoRA's dropout", adapter.dropouts() != [0.0; 3]),
                 ("--quantize", self.model_options.quantize.is_some()),
                 ("`saving.metadata`", !self.saving.metadata.is_empty()),
-                (
-                    "a sample's strength",
-                    samples.prompts.iter().any(|own| own.strength.is_some_and(|own| own != 1.0)),
-                ),
+                ("a sample's strength", strengths.any(|strength| strength != 1.0)),
             ],
         )?;
-        refuse(!self.full, "a LoRA", &[("--bf16-weights", self.optimizer.bf16_weights)])?;
-        refuse(
-            self.optimizer.bf16_weights,
+        refuse_for(
             "bf16 weights",
-            &[("--ema", self.optimizer.ema_decay.is_some())],
-        )?;
-        refuse(
-            !has_class,
-            "a run without --class-prompt",
-            &[
-                ("--class-pictures", prior.pictures != usual.prior.pictures),
-                ("--class-data", prior.folder.is_some()),
-            ],
-        )?;
-        refuse(
-            has_class,
-            "a run that draws its own class pictures",
-            &[
-                ("--reg-data", self.folders.iter().any(|own| own.regularization)),
-                (
-                    "an empty --class-prompt",
-                    prior.class_prompts.iter().any(|own| own.trim().is_empty()),
-                ),
-            ],
-        )?;
-        let unused = |own: &Pictures| {
-            let usual = Pictures::default();
-            (own.depth_unit, own.depth_range) != (usual.depth_unit, usual.depth_range)
-        };
-        refuse(
-            !self.is_depth(),
-            "a run without --depth",
-            &[("a unit or a range of depth", any(unused))],
-        )?;
-        refuse(
-            self.is_depth(),
-            "learning depth",
-            &[
-                ("--class-prompt", has_class),
-                ("a folder without depth maps", any(|own| own.depth.is_none())),
-                ("a mask", any(|own| own.masks.is_some() || own.alpha_mask)),
-                (
-                    "a caption",
-                    self.caption.is_some()
-                        || any(|own| {
-                            [&own.caption, &own.prefix, &own.suffix]
-                                .iter()
-                                .any(|text| text.is_some())
-                        }),
-                ),
-                ("--trigger", self.trigger.is_some()),
-                ("training the text encoder", adapter.trains_text()),
-                ("--max-tokens", self.model_options.max_tokens.is_some()),
-                (
-                    "--sample-prompt",
-                    !(self.sample_prompts.is_empty() && samples.prompts.is_empty()),
-                ),
-            ],
+            &[("--ema", optimizer.bf16_weights && optimizer.ema_decay.is_some())],
         )
     }
-}
 
-fn refuse(applies: bool, kind: &str, settings: &[(&str, bool)]) -> Result {
-    match settings.iter().find(|(_, is_set)| applies && *is_set) {
-        Some((name, _)) => Err(Error::input(format!("{name} is not for {kind}"), "leave it out")),
-        None => Ok(()),
+    fn check_prior(&self) -> Result {
+        let Prior { class_prompts, pictures, folder } = &self.prior;
+        if class_prompts.is_empty() {
+            return refuse_for(
+                "a run without --class-prompt",
+                &[
+                    ("--class-pictures", *pictures != Prior::default().pictures),
+                    ("--class-data", folder.is_some()),
+                ],
+            );
+        }
+
+        let has_regularization = self.folders.iter().any(|folder| folder.regularization);
+        let has_empty_prompt = class_prompts.iter().any(|prompt| prompt.trim().is_empty());
+        refuse_for(
+            "a run that draws its own class pictures",
+            &[("--reg-data", has_regularization), ("an empty --class-prompt", has_empty_prompt)],
+        )
+    }
+
+    fn check_depth(&self) -> Result {
+        let folders = self.all_pictures();
+        if !self.is_depth() {
+            let default = Pictures::default();
+            let has_depth_settings = folders.iter().any(|folder| {
+                folder.depth_unit != default.depth_unit || folder.depth_range != default.depth_range
+            });
+            return refuse_for(
+                "a run without --depth",
+                &[("a unit or a range of depth", has_depth_settings)],
+            );
+        }
+
+        let lacks_maps = folders.iter().any(|folder| folder.depth.is_none());
+        let has_folder_caption = folders.iter().any(|folder| {
+            folder.caption.is_some() || folder.prefix.is_some() || folder.suffix.is_some()
+        });
+        refuse_for(
+            "learning depth",
+            &[
+                ("--class-prompt", !self.prior.class_prompts.is_empty()),
+                ("a folder without depth maps", lacks_maps),
+                ("a mask", folders.iter().any(Pictures::has_masks)),
+                ("a caption", self.caption.is_some() || has_folder_caption),
+                ("--trigger", self.trigger.is_some()),
+                ("training the text encoder", self.adapter.trains_text()),
+                ("--max-tokens", self.model_options.max_tokens.is_some()),
+                ("--sample-prompt", self.has_sample_prompts()),
+            ],
+        )
     }
 }

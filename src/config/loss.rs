@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{check_positive, check_range};
+use super::{check_positive, check_range, first_that_holds};
 use crate::error::{Error, Result};
 
 /// The noise that pictures get, and how errors count. The default is the plain mean squared error.
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 #[serde(default)]
 #[non_exhaustive]
 pub struct LossOptions {
-    /// What an error costs.
+    /// The loss function.
     pub kind: LossKind,
     /// The error at which Huber's loss turns from a square into a line.
     #[serde(alias = "knee")]
@@ -59,18 +59,18 @@ pub struct LossOptions {
 
     /// How the loss is weighted by the share of noise, for flow matching.
     pub weighting: Option<Weighting>,
-    /// What a model that is told its guidance is told while it trains.
+    /// The guidance scale that a guidance-distilled model is given during training.
     pub guidance: f32,
 }
 
-/// What an error costs.
+/// The loss function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum LossKind {
-    /// Its square.
+    /// The squared error.
     L2,
-    /// Its size.
+    /// The absolute error.
     L1,
     /// The pseudo-Huber loss: a square near 0, and a line beyond `huber_c`.
     Huber,
@@ -83,7 +83,7 @@ pub enum LossKind {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum HuberSchedule {
-    /// It does not.
+    /// It is the same at every timestep.
     Constant,
     /// It falls from 1 at the first timestep to its value at the last.
     Exponential,
@@ -129,15 +129,18 @@ impl Default for LossOptions {
 }
 
 impl LossOptions {
-    /// As Marigold does, unless other noise was asked for.
+    /// Turns on annealed noise, as Marigold does, unless multi-resolution noise is already set.
     pub(crate) fn anneal_by_default(&mut self) {
-        self.annealed_noise =
-            self.annealed_noise.or((self.multires_iterations == 0).then_some(0.9));
+        if self.annealed_noise.is_none() && self.multires_iterations == 0 {
+            self.annealed_noise = Some(0.9);
+        }
     }
 
     pub(super) fn check(&self) -> Result {
         check_range("`loss.annealed_noise`", self.annealed_noise.unwrap_or(0.0), 0.0..=1.0)?;
-        if self.annealed_noise.is_some_and(|own| own > 0.0) && self.multires_iterations > 0 {
+        if self.annealed_noise.is_some_and(|discount| discount > 0.0)
+            && self.multires_iterations > 0
+        {
             return Err(Error::input(
                 "`loss.annealed_noise` and `loss.multires_iterations` are two kinds of noise",
                 "leave one of them out",
@@ -178,12 +181,12 @@ impl LossOptions {
             ("weighting", self.weighting.is_some() && !is_flow),
             ("guidance", self.guidance != 1.0 && is_classifier_free),
         ];
-        match misplaced.into_iter().find(|(_, is_misplaced)| *is_misplaced) {
-            Some(("huber_schedule", _)) => Err(Error::input(
+        match first_that_holds(&misplaced) {
+            Some("huber_schedule") => Err(Error::input(
                 format!("{name} has no SNR for `huber_c` to follow"),
                 "add --set loss.huber_schedule=exponential",
             )),
-            Some((key, _)) => Err(Error::input(
+            Some(key) => Err(Error::input(
                 format!("`loss.{key}` is not for this {name} model"),
                 "leave it out",
             )),

@@ -1,4 +1,4 @@
-//! What a setting says of itself, in its field's `#[serde]` attribute.
+//! The marks that a setting can carry in its field's `#[serde]` attribute.
 //!
 //! | Attribute | Meaning |
 //! |---|---|
@@ -8,10 +8,11 @@
 //!
 //! A mark is a newtype around the value, which JSON and TOML do not show. [`super::walk`] sees it.
 
-use crate::files::any_path;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::files::any_path;
 
 pub const PATH: &str = "path";
 pub const NOT_LEARNED: &str = "not learned";

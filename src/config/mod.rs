@@ -21,6 +21,8 @@ mod tests;
 mod train;
 pub mod walk;
 
+use std::path::Path;
+
 pub use self::adapter::{AdapterOptions, Naming};
 pub use self::file::Sources;
 pub use self::flow::{FlowOptions, Timesteps};
@@ -37,7 +39,7 @@ use crate::error::{Error, Result};
 /// The longest side of a picture that is trained on or drawn.
 pub(crate) const LONGEST_SIDE: usize = 4096;
 
-/// Demands that `value`, which the flag `flag` sets, lie in `range`.
+/// Fails unless `value` lies in `range`. `flag` names the setting in the message.
 pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(
     flag: &str,
     value: T,
@@ -61,13 +63,31 @@ fn check_positive(flag: &str, value: f32) -> Result {
 
 /// How a setting's value is spelled on the command line.
 pub(crate) fn word(value: impl serde::Serialize) -> String {
-    serde_json::to_value(value)
-        .ok()
-        .and_then(|word| Some(word.as_str()?.into()))
-        .unwrap_or_default()
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(word)) => word,
+        _ => String::new(),
+    }
 }
 
-/// Demands that a picture's side be a multiple of `factor`.
+/// The name of the first entry whose condition holds.
+fn first_that_holds<'a>(conditions: &[(&'a str, bool)]) -> Option<&'a str> {
+    conditions.iter().find(|(_, holds)| *holds).map(|(name, _)| *name)
+}
+
+/// Refuses the first of `settings` that is set, as it would have no effect on `subject`.
+fn refuse_for(subject: &str, settings: &[(&str, bool)]) -> Result {
+    match first_that_holds(settings) {
+        Some(name) => Err(Error::input(format!("{name} is not for {subject}"), "leave it out")),
+        None => Ok(()),
+    }
+}
+
+/// Adds to a message the config file that it is about.
+fn in_file(path: &Path, error: Error) -> Error {
+    Error::input(format!("in `{}`, {error}", path.display()), error.remedy())
+}
+
+/// Fails unless a picture's side is within the limits and a multiple of `factor`.
 pub(crate) fn check_side(flag: &str, side: usize, factor: usize) -> Result {
     check_range(flag, side, 2 * factor..=LONGEST_SIDE)?;
     if side.is_multiple_of(factor) {

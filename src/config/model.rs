@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{marks, walk};
 
-/// What a model's own files do not say, or what is to replace it. The default leaves all to them.
+/// Settings that add to a model's files or override them. By default the files decide everything.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -24,7 +24,7 @@ pub struct ModelOptions {
     /// T5's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
     #[serde(with = "marks::optional_path")]
     pub t5_tokenizer: Option<PathBuf>,
-    /// What the denoiser predicts, unless it is a flow.
+    /// What the denoiser predicts. Not for flow matching.
     pub prediction: Option<Prediction>,
     /// Whether its last timestep is pure noise.
     pub zero_snr: Option<bool>,
@@ -34,11 +34,11 @@ pub struct ModelOptions {
     pub max_tokens: Option<usize>,
     /// Whether T5 and the denoiser are kept from attending to padding.
     pub t5_mask: bool,
-    /// Packs the denoiser's transformers while loading. It changes the result a little.
+    /// Quantizes the denoiser's transformers while loading. It changes the result a little.
     pub quantize: Option<Quantize>,
 }
 
-/// What a denoiser that is not a flow predicts.
+/// What a denoiser predicts, unless it uses flow matching.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -49,7 +49,7 @@ pub enum Prediction {
     V,
 }
 
-/// What frozen weights are packed to.
+/// The format that frozen weights are quantized to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -84,7 +84,7 @@ impl ModelOptions {
         flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag))
     }
 
-    /// The files that these name.
+    /// The files and folders that these settings name.
     pub(crate) fn files(&self) -> Vec<PathBuf> {
         walk::paths(self)
     }

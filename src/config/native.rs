@@ -1,4 +1,4 @@
-//! Our own TOML, which is [`TrainConfig`]'s fields under their own names.
+//! Reads and prints lorakiln's own config format, whose keys are the fields of [`TrainConfig`].
 
 use std::collections::BTreeMap;
 
@@ -13,22 +13,23 @@ use crate::error::{Error, Result};
 
 const VERSION_KEY: &str = "lorakiln_config_version";
 const VERSION: u64 = 1;
+/// Top-level keys that kohya's configs have too.
+const SHARED_WITH_KOHYA: [&str; 5] =
+    ["resolution", "seed", "learning_rate", "sample_prompts", "optimizer"];
 
-/// Whether a file's top has a setting that is ours and not kohya's.
+/// Whether a file has a setting that lorakiln has and kohya does not.
 pub fn recognizes(file: &Map<String, Value>) -> bool {
     let mut file = file.clone();
     // Reading the file reports a setting that is there under both of its names.
     aliases::rename("", &mut file).ok();
+
     let known = tree(&TrainConfig::new("", "", ""));
     let is_ours = |(key, value): (&String, &Value)| match (known.get(key), value) {
         (Some(Value::Object(group)), Value::Object(given)) => {
             given.keys().any(|key| group.contains_key(key) && key != "caption_extension")
         }
-        (known, _) => {
-            known.is_some_and(|_| !value.is_object())
-                && !["resolution", "seed", "learning_rate", "sample_prompts", "optimizer"]
-                    .contains(&&**key)
-        }
+        (Some(_), _) => !value.is_object() && !SHARED_WITH_KOHYA.contains(&key.as_str()),
+        (None, _) => false,
     };
     file.contains_key(VERSION_KEY) || file.iter().any(is_ours)
 }
@@ -37,17 +38,19 @@ pub fn read(mut file: Map<String, Value>) -> Result<TrainConfig> {
     if file.remove(VERSION_KEY).is_some_and(|version| version.as_u64() != Some(VERSION)) {
         return Err(Error::input("it was written by a newer lorakiln", "use that version"));
     }
+
     aliases::rename("", &mut file)?;
     let folders = file.remove("folders");
     let prompts =
         file.get_mut("samples").and_then(|samples| samples.as_object_mut()?.remove("prompts"));
     let has_rate = file.contains_key("learning_rate");
+
     let mut config = fill(TrainConfig::new("", "", ""), file)?;
     if !has_rate {
         config.learning_rate = config.default_learning_rate();
     }
-    config.folders = each(folders, "folders", &config.pictures)?;
-    config.samples.prompts = each(prompts, "samples.prompts", &SamplePrompt::default())?;
+    config.folders = fill_each(folders, "folders", &config.pictures)?;
+    config.samples.prompts = fill_each(prompts, "samples.prompts", &SamplePrompt::default())?;
     Ok(config)
 }
 
@@ -60,12 +63,14 @@ pub fn set(config: TrainConfig, setting: &str) -> Result<TrainConfig> {
         ));
     };
     let value = toml::from_str::<Value>(&format!("value = {text}"));
-    let value = value.map_or_else(|_| text.into(), |mut all| all["value"].take());
+    let value = value.map_or_else(|_| text.into(), |mut table| table["value"].take());
+
     // The value may be a table, with earlier names in it.
     let mut assignment = Map::from_iter([(key.trim().into(), value)]);
     aliases::rename("", &mut assignment)?;
     let (key, value) = assignment.into_iter().next().expect("it has one entry");
     let key = key.as_str();
+
     let had_default_rate = config.learning_rate == config.default_learning_rate();
     let mut config = put(&config, key, &value)?;
     if ["optimizer.kind", "full"].contains(&key) && had_default_rate {
@@ -80,42 +85,48 @@ pub fn set(config: TrainConfig, setting: &str) -> Result<TrainConfig> {
 
 /// Every setting that has a value.
 pub fn print(config: &TrainConfig) -> String {
-    let mut all = tree(config);
-    all[VERSION_KEY] = VERSION.into();
-    // It is only there to be told to the user.
-    all["accumulated"].take();
-    let text = as_toml(all).and_then(|all| toml::to_string(&all).ok());
+    let mut settings = tree(config);
+    settings[VERSION_KEY] = VERSION.into();
+    // `accumulated` is only reported to the user, and is not a setting to read back.
+    settings["accumulated"].take();
+    let text = as_toml(settings).and_then(|table| toml::to_string(&table).ok());
     text.expect("settings are a table of plain values")
 }
 
 /// Whether `text` is what [`print`] gives for `config`, or gave when its keys had earlier names.
 pub fn is_printed(text: &str, config: &TrainConfig) -> bool {
     let Ok(table) = text.parse::<toml::Table>() else { return false };
-    let present = |text: &str| {
+    let with_present_keys = |text: &str| {
         let mut table = toml::from_str(text).ok()?;
         aliases::rename("", &mut table).ok().map(|()| table)
     };
-    table.to_string() == text && present(text) == present(&print(config))
+    table.to_string() == text && with_present_keys(text) == with_present_keys(&print(config))
 }
 
 /// Each setting of `config` that may change what a run learns, by its dotted key, with its value as
 /// JSON. The text is empty for one that is as in `default`.
 pub fn learned<T: Serialize>(config: &T, default: &T) -> BTreeMap<String, String> {
     let exempt = walk::marked(config, marks::NOT_LEARNED);
-    let [values, defaults] = [config, default]
-        .map(|all| leaves("", tree(all), &|key| exempt.iter().any(|exempt| exempt == key)));
-    let text = |(key, value): (String, Value)| {
-        let text =
-            if defaults.get(&key) == Some(&value) { String::new() } else { value.to_string() };
-        (key, text)
-    };
-    values.into_iter().filter(|(key, _)| !exempt.contains(key)).map(text).collect()
+    let is_exempt = |key: &str| exempt.iter().any(|exempt_key| exempt_key == key);
+    let values = leaves("", tree(config), &is_exempt);
+    let defaults = leaves("", tree(default), &is_exempt);
+
+    let mut learned = BTreeMap::new();
+    for (key, value) in values {
+        if is_exempt(&key) {
+            continue;
+        }
+        let is_default = defaults.get(&key) == Some(&value);
+        learned.insert(key, if is_default { String::new() } else { value.to_string() });
+    }
+    learned
 }
 
-fn each<T: Clone + Serialize + DeserializeOwned>(
+/// Reads a list of tables, each of which starts from `default`.
+fn fill_each<T: Clone + Serialize + DeserializeOwned>(
     list: Option<Value>,
     key: &str,
-    usual: &T,
+    default: &T,
 ) -> Result<Vec<T>> {
     let tables = serde_json::from_value::<Vec<Map<_, _>>>(list.unwrap_or(Value::Array(Vec::new())));
     let tables = tables.map_err(|_| {
@@ -124,26 +135,35 @@ fn each<T: Clone + Serialize + DeserializeOwned>(
             format!("start each with [[{key}]]"),
         )
     })?;
-    tables.into_iter().map(|table| fill(usual.clone(), table)).collect()
+    tables.into_iter().map(|table| fill(default.clone(), table)).collect()
 }
 
-fn fill<T: Serialize + DeserializeOwned>(usual: T, table: Map<String, Value>) -> Result<T> {
-    // A path that is not Unicode is a table too.
-    let known = tree(&usual);
-    let is_whole = |key: &str| {
-        known.pointer(&pointer(key)).is_some_and(|own| own.as_object().is_none_or(Map::is_empty))
-    };
-    leaves("", table.into(), &is_whole)
-        .iter()
-        .try_fold(usual, |all, (key, value)| put(&all, key, value))
+/// `default` with each setting of `table` applied to it.
+fn fill<T: Serialize + DeserializeOwned>(default: T, table: Map<String, Value>) -> Result<T> {
+    // The defaults say what is one setting, since a path that is not Unicode is a table too.
+    let known = tree(&default);
+    let is_leaf = |key: &str| known.pointer(&pointer(key)).is_some_and(|value| !is_group(value));
+    let given = leaves("", table.into(), &is_leaf);
+
+    let mut settings = default;
+    for (key, value) in &given {
+        settings = put(&settings, key, value)?;
+    }
+    Ok(settings)
 }
 
-/// An empty text unsets, and a number or a truth may be written as a text.
-fn put<T: Serialize + DeserializeOwned>(all: &T, key: &str, value: &Value) -> Result<T> {
-    let mut tree = tree(all);
-    if tree.pointer(&pointer(key)).is_none_or(|own| {
-        own.as_object().is_some_and(|group| !group.is_empty()) && !value.is_object()
-    }) {
+/// Whether `value` is a table of settings. An empty table, such as `saving.metadata`, is one
+/// setting.
+fn is_group(value: &Value) -> bool {
+    value.as_object().is_some_and(|table| !table.is_empty())
+}
+
+/// `settings` with `key` set to `value`. An empty string unsets it, and a number or a boolean may
+/// be written as a string.
+fn put<T: Serialize + DeserializeOwned>(settings: &T, key: &str, value: &Value) -> Result<T> {
+    let mut tree = tree(settings);
+    let previous = tree.pointer(&pointer(key)).cloned();
+    if previous.as_ref().is_none_or(|previous| is_group(previous) && !value.is_object()) {
         let known = leaves("", tree, &|_| false);
         let guess = spelling::nearest(key, known.keys().map(String::as_str));
         let remedy = guess.map_or("docs/settings.md lists them".into(), |guess| {
@@ -151,22 +171,23 @@ fn put<T: Serialize + DeserializeOwned>(all: &T, key: &str, value: &Value) -> Re
         });
         return Err(Error::input(format!("`{key}` is not a setting"), remedy));
     }
-    let earlier = tree.pointer(&pointer(key)).cloned();
+
     let text = value.as_str().map(str::trim);
-    let is_path = walk::marked(all, marks::PATH).iter().any(|path| path == key);
-    let tries = match text {
-        Some("") => vec![Some(Value::Null), earlier],
+    let is_path = walk::marked(settings, marks::PATH).iter().any(|path| path == key);
+    let candidates = match text {
+        Some("") => vec![Some(Value::Null), previous],
         Some(text) if is_path => vec![spelling::path(text).to_str().map(Value::from)],
         Some(text) => vec![Some(value.clone()), serde_json::from_str(&text.to_lowercase()).ok()],
         None => {
             vec![Some(value.clone()), Some(value.to_string().into()).filter(|_| value.is_number())]
         }
     };
+
     let mut cause = None;
-    for value in tries.into_iter().flatten() {
-        *tree.pointer_mut(&pointer(key)).expect("the key is known") = value;
+    for candidate in candidates.into_iter().flatten() {
+        *tree.pointer_mut(&pointer(key)).expect("the key is known") = candidate;
         match T::deserialize(&tree) {
-            Ok(all) => return Ok(all),
+            Ok(settings) => return Ok(settings),
             Err(error) => cause = cause.or(Some(error.to_string())),
         }
     }
@@ -176,22 +197,24 @@ fn put<T: Serialize + DeserializeOwned>(all: &T, key: &str, value: &Value) -> Re
     ))
 }
 
+/// The JSON pointer of a dotted key.
 pub fn pointer(key: &str) -> String {
     format!("/{}", key.replace('.', "/"))
 }
 
-/// Through text, so that an f32 keeps its short spelling.
-pub fn tree(all: &impl Serialize) -> Value {
-    serde_json::to_string(all)
+/// `settings` as JSON. It goes through text, so that an f32 keeps its short spelling.
+pub fn tree(settings: &impl Serialize) -> Value {
+    serde_json::to_string(settings)
         .and_then(|text| serde_json::from_str(&text))
         .expect("settings are plain data")
 }
 
-fn leaves(key: &str, value: Value, is_whole: &dyn Fn(&str) -> bool) -> BTreeMap<String, Value> {
+/// Flattens nested tables to dotted keys. A table whose key `is_leaf` stays whole.
+fn leaves(key: &str, value: Value, is_leaf: &dyn Fn(&str) -> bool) -> BTreeMap<String, Value> {
     match value {
-        Value::Object(table) if key.is_empty() || !is_whole(key) => {
+        Value::Object(table) if key.is_empty() || !is_leaf(key) => {
             let inner = |(name, value)| {
-                leaves(format!("{key}.{name}").trim_start_matches('.'), value, is_whole)
+                leaves(format!("{key}.{name}").trim_start_matches('.'), value, is_leaf)
             };
             table.into_iter().flat_map(inner).collect()
         }
@@ -199,12 +222,11 @@ fn leaves(key: &str, value: Value, is_whole: &dyn Fn(&str) -> bool) -> BTreeMap<
     }
 }
 
-/// TOML has no null, and no number as large as some seeds. An empty text stands for "none" where a
-/// folder would otherwise inherit.
+/// TOML has no null, so those are left out. A seed that is too large for it becomes a string.
 fn as_toml(value: Value) -> Option<toml::Value> {
     Some(match value {
         Value::Null => return None,
-        Value::Bool(truth) => truth.into(),
+        Value::Bool(boolean) => boolean.into(),
         Value::Number(number) if number.is_f64() => number.as_f64()?.into(),
         Value::Number(number) => {
             number.as_i64().map_or_else(|| number.to_string().into(), Into::into)
@@ -212,18 +234,21 @@ fn as_toml(value: Value) -> Option<toml::Value> {
         Value::String(text) => text.into(),
         Value::Array(list) => toml::Value::Array(list.into_iter().filter_map(as_toml).collect()),
         Value::Object(mut table) => {
-            let inherited =
-                table.get("pictures").and_then(Value::as_object).cloned().unwrap_or_default();
-            let folders =
-                table.get_mut("folders").and_then(Value::as_array_mut).into_iter().flatten();
-            for (key, own) in folders.filter_map(Value::as_object_mut).flatten() {
-                if own.is_null() && inherited.get(key).is_some_and(|usual| !usual.is_null()) {
-                    *own = "".into();
-                }
-            }
-            toml::Value::Table(
-                table.into_iter().filter_map(|(key, own)| Some((key, as_toml(own)?))).collect(),
-            )
+            blank_unset_folder_keys(&mut table);
+            let entries = table.into_iter().filter_map(|(key, value)| Some((key, as_toml(value)?)));
+            toml::Value::Table(entries.collect())
         }
     })
+}
+
+/// Gives an empty string to each unset key of a folder that would otherwise inherit from
+/// `pictures`.
+fn blank_unset_folder_keys(table: &mut Map<String, Value>) {
+    let inherited = table.get("pictures").and_then(Value::as_object).cloned().unwrap_or_default();
+    let Some(Value::Array(folders)) = table.get_mut("folders") else { return };
+    for (key, value) in folders.iter_mut().filter_map(Value::as_object_mut).flatten() {
+        if value.is_null() && inherited.get(key).is_some_and(|default| !default.is_null()) {
+            *value = "".into();
+        }
+    }
 }

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{check_positive, check_range, word};
+use super::{check_positive, check_range, refuse_for, word};
 use crate::error::{Error, Result};
 
-/// The optimizer. What is `None` is as in the optimizer's own library.
+/// The optimizer. A field that is `None` has the default of the optimizer's Python library.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -21,13 +21,13 @@ pub struct OptimizerOptions {
     pub epsilon: Option<f32>,
     /// Decoupled weight decay.
     pub weight_decay: Option<f32>,
-    /// The gradient is scaled down to this norm. 0 leaves it.
+    /// Gradient clipping: the gradient is scaled down to this norm. 0 turns it off.
     #[serde(alias = "largest_norm")]
     pub max_grad_norm: f32,
-    /// Saves and samples use an exponential moving average of the weights, with this decay.
+    /// Saves and samples use an EMA of the weights, with this decay.
     #[serde(alias = "average")]
     pub ema_decay: Option<f32>,
-    /// Whether a full fine-tune's master weights are bf16, rounded at random.
+    /// Whether a full fine-tune's master weights are bf16, with stochastic rounding.
     pub bf16_weights: bool,
     /// What only Adafactor takes.
     pub adafactor: AdafactorOptions,
@@ -103,9 +103,9 @@ pub struct ScheduleOptions {
     /// Steps, or below 1 a share of the run. `None` is 0 with a shape, and a twentieth without.
     #[serde(alias = "warm_up")]
     pub warmup: Option<f32>,
-    /// For restarts.
+    /// For restarts: the number of cycles.
     pub cycles: Option<usize>,
-    /// For a polynomial.
+    /// For a polynomial: its power.
     pub power: Option<f32>,
     /// For an exponential: the step at which it stops falling.
     pub decay_steps: Option<usize>,
@@ -150,7 +150,7 @@ impl Default for OptimizerOptions {
     }
 }
 
-/// Unlike transformers', this one heeds the learning rate.
+/// Unlike the defaults of transformers, these use the learning rate.
 impl Default for AdafactorOptions {
     fn default() -> Self {
         Self {
@@ -180,8 +180,8 @@ impl Default for ProdigyOptions {
 
 impl OptimizerOptions {
     pub(crate) fn betas(&self) -> [f32; 2] {
-        let usual = if self.kind == OptimizerKind::Lion { 0.99 } else { 0.999 };
-        [self.beta1.unwrap_or(0.9), self.beta2.unwrap_or(usual)]
+        let default_beta2 = if self.kind == OptimizerKind::Lion { 0.99 } else { 0.999 };
+        [self.beta1.unwrap_or(0.9), self.beta2.unwrap_or(default_beta2)]
     }
 
     pub(crate) fn epsilon(&self) -> f32 {
@@ -193,21 +193,21 @@ impl OptimizerOptions {
         self.weight_decay.unwrap_or(if is_adamw { 0.01 } else { 0.0 })
     }
 
-    /// With another optimizer, and none of this one's arguments.
+    /// The options for another optimizer, keeping only those that every optimizer takes.
     pub(crate) fn changed_to(&self, kind: OptimizerKind) -> Self {
         let Self { max_grad_norm, ema_decay, bf16_weights, .. } = *self;
         Self { kind, max_grad_norm, ema_decay, bf16_weights, ..Self::default() }
     }
 
-    /// Every optimizer does, but master weights in bf16 are stepped only on the host.
+    /// Whether the step can run on a GPU. Master weights in bf16 are stepped only on the host.
     pub(crate) fn runs_on_gpus(&self) -> bool {
         !self.bf16_weights
     }
 
     pub(super) fn check(&self) -> Result {
         let Self { kind, adafactor, prodigy, .. } = self;
-        for share in [self.beta1, self.beta2, prodigy.beta3, self.ema_decay].into_iter().flatten() {
-            check_range("a beta or the EMA's decay", share, 0.0..=0.999_999)?;
+        for decay in [self.beta1, self.beta2, prodigy.beta3, self.ema_decay].into_iter().flatten() {
+            check_range("a beta or the EMA's decay", decay, 0.0..=0.999_999)?;
         }
         check_positive("the optimizer's epsilon", self.epsilon())?;
         check_range("weight decay", self.weight_decay(), 0.0..=100.0)?;
@@ -218,7 +218,8 @@ impl OptimizerOptions {
         check_positive("d0", prodigy.d0)?;
         check_positive("d_coef", prodigy.d_coef)?;
         check_range("growth_rate", prodigy.growth_rate.unwrap_or(1.0), 1.0..=f32::MAX)?;
-        let idle = [
+
+        let unused = [
             (
                 "optimizer.adafactor",
                 *adafactor != AdafactorOptions::default() && *kind != OptimizerKind::Adafactor,
@@ -235,12 +236,7 @@ impl OptimizerOptions {
                 adafactor.warmup_init && !adafactor.relative_step,
             ),
         ];
-        match idle.into_iter().find(|(_, is_idle)| *is_idle) {
-            Some((name, _)) => {
-                Err(Error::input(format!("{name} is not for {}", word(kind)), "leave it out"))
-            }
-            None => Ok(()),
-        }
+        refuse_for(&word(kind), &unused)
     }
 }
 

@@ -1,14 +1,13 @@
 //! The settings of one folder of pictures.
 
-use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST_SIDE, check_range};
+use super::{LONGEST_SIDE, check_range, marks};
 use crate::error::Result;
 
-/// A folder of pictures, and how they are cut and captioned.
+/// A folder of pictures, and how they are cropped and captioned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -21,7 +20,7 @@ pub struct Pictures {
     pub subfolders: Subfolders,
     /// How often each picture is seen in an epoch, on top of what a subfolder's name says.
     pub repeats: usize,
-    /// Whether these show the subject's class, so that the model keeps it.
+    /// Whether these are regularization pictures, which show the subject's class.
     pub regularization: bool,
 
     /// Width and height. `None` is the run's square.
@@ -39,24 +38,24 @@ pub struct Pictures {
     pub bucket_step: Option<usize>,
     /// Without it, a bucket is cut to suit each picture, and small pictures stay small.
     pub upscale: bool,
-    /// Whether a picture is mirrored at half of its turns.
+    /// Whether a picture is mirrored half of the times that it is seen.
     pub flip: bool,
-    /// Whether a picture is cropped anywhere, and not in its middle.
+    /// Whether a picture is cropped at a random place, and not at its centre.
     pub random_crop: bool,
     /// A folder of pictures with the same names, whose red channel weights the loss.
     #[serde(with = "marks::optional_path")]
     pub masks: Option<PathBuf>,
-    /// Whether a picture's own transparency does.
+    /// Whether a picture's alpha channel weights the loss.
     pub alpha_mask: bool,
     /// A folder of 16-bit depth maps with the same names, or a list of pairs. The run learns depth.
     #[serde(with = "marks::optional_path")]
     pub depth: Option<PathBuf>,
-    /// The value of a metre in them.
+    /// The pixel value of one metre in the depth maps.
     pub depth_unit: f32,
-    /// In metres. Only what lies between them is valid.
+    /// The least and the greatest valid depth, in metres.
     pub depth_range: [f32; 2],
 
-    /// For pictures that have none, before the run's own.
+    /// The caption of pictures that have none. It takes precedence over the run's `caption`.
     pub caption: Option<String>,
     /// The extension of caption files. `None` takes the usual ones.
     pub caption_extension: Option<String>,
@@ -71,18 +70,18 @@ pub struct Pictures {
     pub caption_dropout: f32,
     /// Every caption is empty in each epoch whose number this divides.
     pub caption_dropout_epochs: Option<usize>,
-    /// Whether a caption's tags are shuffled at each turn.
+    /// Whether a caption's tags are shuffled each time that its picture is seen.
     pub shuffle_tags: bool,
     /// The chance that each tag is left out.
     pub tag_dropout: f32,
     /// So many tags at the start are neither shuffled nor dropped.
     pub keep_tags: usize,
-    /// Nor are those before the first of these marks, or after the second.
+    /// Tags before the first of these separators, or after the second, are kept in place too.
     #[serde(alias = "keep_mark")]
     pub keep_tags_separator: Option<String>,
     /// What lies between tags.
     pub separator: String,
-    /// It holds tags together, and then becomes the separator.
+    /// Joins tags that are shuffled and dropped as one. It is then replaced by `separator`.
     #[serde(alias = "inner_separator")]
     pub secondary_separator: Option<String>,
 }
@@ -94,7 +93,7 @@ pub struct Pictures {
 pub enum Subfolders {
     /// A name such as `10_sks dog` gives repeats and a caption, unless the number may be a year.
     Auto,
-    /// It does with any number, and 0 leaves the subfolder out.
+    /// The same with any number, and 0 leaves the subfolder out.
     Numbered,
     /// Their names mean nothing.
     Plain,
@@ -140,9 +139,13 @@ impl Default for Pictures {
 }
 
 impl Pictures {
-    /// Whether a caption takes more forms than are worth caching.
+    /// Whether tags are shuffled or dropped, which gives a caption too many forms to cache.
     pub(crate) fn mixes_tags(&self) -> bool {
         self.shuffle_tags || self.tag_dropout > 0.0
+    }
+
+    pub(super) fn has_masks(&self) -> bool {
+        self.masks.is_some() || self.alpha_mask
     }
 
     pub(crate) fn drops_captions(&self) -> bool {
@@ -154,9 +157,9 @@ impl Pictures {
         for side in self.resolution.into_iter().flatten() {
             check_range("a side of a folder's resolution", side, 16..=LONGEST_SIDE)?;
         }
-        let most = self.max_bucket_side.unwrap_or(1 << 16);
-        check_range("the buckets' longest side", most, 16..=1 << 16)?;
-        check_range("the buckets' least side", self.min_bucket_side.unwrap_or(1), 1..=most)?;
+        let max_side = self.max_bucket_side.unwrap_or(1 << 16);
+        check_range("the buckets' longest side", max_side, 16..=1 << 16)?;
+        check_range("the buckets' least side", self.min_bucket_side.unwrap_or(1), 1..=max_side)?;
         check_range("the buckets' step", self.bucket_step.unwrap_or(1), 1..=512)?;
         check_range("the value of a metre of depth", self.depth_unit, 1e-3..=1e6)?;
         check_range("the greatest valid depth", self.depth_range[1], 1e-6..=1e9)?;

@@ -1,6 +1,5 @@
 //! The settings of what a run writes and measures as it goes.
 
-use super::marks;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -8,7 +7,7 @@ use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sampler;
-use super::{LONGEST_SIDE, check_range};
+use super::{LONGEST_SIDE, check_range, marks};
 use crate::error::Result;
 
 /// What is saved, and how.
@@ -18,15 +17,15 @@ use crate::error::Result;
 pub struct Saving {
     /// `None` is f16 for a LoRA, and for a whole model what its files have.
     pub precision: Option<SavePrecision>,
-    /// Also do it after every so many epochs.
+    /// Also save after every so many epochs.
     pub every_epochs: Option<usize>,
-    /// How many of the latest saves by steps stay. `None` is all.
+    /// How many of the latest saves made every so many steps are kept. `None` keeps all.
     pub keep: Option<usize>,
-    /// The same for the saves by epochs.
+    /// The same for the saves made every so many epochs.
     pub keep_epochs: Option<usize>,
     /// Whether the LoRA's folder is made if it is missing.
     pub create_folder: bool,
-    /// Whether the LoRA says nothing of its pictures, captions and recipe.
+    /// Whether the LoRA's metadata leaves out its pictures, captions and training settings.
     #[serde(alias = "bare")]
     pub minimal_metadata: bool,
     /// A folder for TensorBoard's logs.
@@ -34,7 +33,7 @@ pub struct Saving {
     pub log: Option<PathBuf>,
     /// The start of the run's name in that folder.
     pub log_prefix: Option<String>,
-    /// More for the LoRA to say of itself.
+    /// More entries for the LoRA file's metadata.
     pub metadata: BTreeMap<String, String>,
 }
 
@@ -57,7 +56,7 @@ pub enum SavePrecision {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Samples {
-    /// Also do it after every so many epochs.
+    /// Also draw them after every so many epochs.
     pub every_epochs: Option<usize>,
     /// Whether none are drawn before the first step.
     pub skip_first: bool,
@@ -65,7 +64,7 @@ pub struct Samples {
     pub prompts: Vec<SamplePrompt>,
 }
 
-/// One sample picture. What is `None` is as suits the model.
+/// One sample picture. A field that is `None` takes the model's default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -82,15 +81,15 @@ pub struct SamplePrompt {
     pub seed: Option<u64>,
     /// Denoising steps.
     pub steps: Option<usize>,
-    /// How hard the picture is pushed towards the prompt.
+    /// The guidance scale: how hard the picture is pushed towards the prompt.
     pub guidance: Option<f32>,
-    /// The way from noise to the picture.
+    /// The sampler.
     pub sampler: Option<Sampler>,
     /// What the LoRA's change is multiplied by.
     pub strength: Option<f32>,
 }
 
-/// Pictures that are not trained on, and whose loss is measured.
+/// The validation split: pictures that are not trained on, and whose loss is measured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -98,12 +97,12 @@ pub struct HeldOut {
     /// Their share of all the pictures.
     #[serde(alias = "share")]
     pub fraction: f32,
-    /// Decides which they are. `None` is the run's.
+    /// Decides which pictures are held out. `None` is the run's seed.
     pub seed: Option<u64>,
     /// The steps between measurements. With neither this nor `every_epochs`, there are ten.
     #[serde(serialize_with = "marks::not_learned")]
     pub every: Option<usize>,
-    /// Also do it after every so many epochs.
+    /// Also measure after every so many epochs.
     #[serde(serialize_with = "marks::not_learned")]
     pub every_epochs: Option<usize>,
 }

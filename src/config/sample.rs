@@ -29,7 +29,7 @@ pub struct SampleConfig {
     pub size: Option<(usize, usize)>,
     /// Denoising steps.
     pub steps: usize,
-    /// `None` is DDIM, or for a flow Euler.
+    /// `None` is DDIM, or Euler for flow matching.
     pub sampler: Option<Sampler>,
     /// How hard the picture is pushed towards the prompt. `None` suits the model.
     pub guidance: Option<f32>,
@@ -41,7 +41,7 @@ pub struct SampleConfig {
     pub hardware: Hardware,
 }
 
-/// A way from noise to a picture.
+/// The method that turns noise into a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -67,19 +67,16 @@ impl SampleConfig {
         prompt: impl Into<String>,
         out: impl Into<PathBuf>,
     ) -> Self {
-        let model = model.into();
-        let prompt = prompt.into();
-        let out = out.into();
         Self {
-            model,
+            model: model.into(),
             lora: None,
             model_options: ModelOptions::default(),
             strength: 1.0,
             negative_prompt: None,
             sampler: None,
             noise: None,
-            prompt,
-            out,
+            prompt: prompt.into(),
+            out: out.into(),
             size: None,
             steps: Self::STEPS,
             guidance: None,

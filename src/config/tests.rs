@@ -131,7 +131,7 @@ fn ai_toolkits_yaml_is_honoured_with_its_own_defaults() {
 }
 
 #[test]
-fn what_would_change_the_result_is_refused_by_name_and_a_slip_gets_a_guess() {
+fn what_would_change_the_result_is_refused_by_name_and_a_typo_gets_a_guess() {
     let kohya = fixture("kohya.toml");
     let t5 = "--network_args train_t5xxl=True --color_aug";
     for (name, text, flags, expected) in [
@@ -203,7 +203,7 @@ fn windows_paths_are_read_however_they_were_quoted() {
 }
 
 #[test]
-fn prodigy_has_its_own_usual_rate_however_it_is_chosen() {
+fn prodigy_has_its_default_rate_however_it_is_chosen() {
     let rate = |text: &str| read("a.toml", text, "").unwrap().0.learning_rate;
     assert_eq!(rate("[optimizer]\nkind = 'prodigy'"), 1.0);
     assert_eq!(rate("learning_rate = 0.5\n[optimizer]\nkind = 'prodigy'"), 0.5);
@@ -249,9 +249,9 @@ fn a_yaml_that_would_unfold_to_billions_of_values_is_refused() {
 proptest! {
     #![proptest_config(seeded(600))]
 
-    /// Damage to a name or a number may leave another sound config. A byte that no text has cannot.
+    /// Damage to a name or a number may leave another valid config. A byte that no text has cannot.
     #[test]
-    fn a_damaged_config_is_an_error_or_a_sound_config(
+    fn a_damaged_config_is_an_error_or_a_valid_config(
         (name, bytes) in prop::sample::select(&NAMES[..]).prop_flat_map(|name| (Just(name), damaged(fixture(name).into(), usize::MAX))),
     ) {
         let (result, largest) = largest_allocation(|| read(name, &bytes, ""));

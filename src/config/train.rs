@@ -1,6 +1,5 @@
 //! The settings of a training run.
 
-use super::marks;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -13,11 +12,11 @@ use super::model::ModelOptions;
 use super::optimizer::{OptimizerKind, OptimizerOptions, ScheduleOptions};
 use super::pictures::Pictures;
 use super::reports::{HeldOut, SamplePrompt, Samples, Saving};
-use super::{check_positive, check_range};
+use super::{check_positive, check_range, marks};
 use crate::error::{Error, Result};
 use crate::hardware::Hardware;
 
-const LORA_RATE: f32 = 2e-4;
+const DEFAULT_LORA_LEARNING_RATE: f32 = 2e-4;
 
 /// A training run. Start from [`TrainConfig::new`], or from a file with [`TrainConfig::open`], and
 /// change what you need. Each key of a config file is the field of that name.
@@ -53,7 +52,7 @@ pub struct TrainConfig {
     /// The rest of the LoRA's shape.
     #[serde(default)]
     pub adapter: AdapterOptions,
-    /// How a flow's timesteps are drawn.
+    /// How timesteps are sampled in flow matching.
     #[serde(default)]
     pub flow: FlowOptions,
     /// The peak learning rate.
@@ -110,7 +109,8 @@ pub struct TrainConfig {
     /// Pictures that are measured, and not trained on.
     #[serde(default)]
     pub held_out: HeldOut,
-    /// How many of another trainer's batches make one of ours. It is only told to the user.
+    /// Another trainer's gradient accumulation steps, which `batch` already includes. It is only
+    /// reported to the user.
     #[serde(
         default,
         skip_serializing_if = "Option::is_none",
@@ -153,7 +153,7 @@ impl TrainConfig {
             model_options: ModelOptions::default(),
             adapter: AdapterOptions::default(),
             flow: FlowOptions::default(),
-            learning_rate: LORA_RATE,
+            learning_rate: DEFAULT_LORA_LEARNING_RATE,
             seed: 0,
             caption: None,
             trigger: None,
@@ -176,10 +176,10 @@ impl TrainConfig {
         }
     }
 
-    /// One batch for `times` batches of `each` pictures.
-    pub(crate) fn set_batch(&mut self, each: usize, times: usize) {
-        self.batch = each.saturating_mul(times);
-        self.accumulated = (times > 1).then_some(times);
+    /// Folds another trainer's batch size and gradient accumulation into one batch.
+    pub(crate) fn set_batch(&mut self, micro_batch: usize, accumulation: usize) {
+        self.batch = micro_batch.saturating_mul(accumulation);
+        self.accumulated = (accumulation > 1).then_some(accumulation);
     }
 
     /// The learning rate that suits this optimizer and this kind of run. After changing `full` or
@@ -189,7 +189,7 @@ impl TrainConfig {
         match self.optimizer.kind {
             OptimizerKind::Prodigy => 1.0,
             _ if self.full => 1e-5,
-            _ => LORA_RATE,
+            _ => DEFAULT_LORA_LEARNING_RATE,
         }
     }
 
@@ -206,18 +206,22 @@ impl TrainConfig {
 
     /// The run's length, for `pictures` pictures with their repeats.
     pub(crate) fn steps(&self, pictures: usize) -> usize {
-        let usual = (100 * pictures).clamp(1000, 3000).max(pictures).div_ceil(self.batch);
-        self.steps
-            .or(self.epochs.map(|epochs| epochs * pictures.div_ceil(self.batch)))
-            .unwrap_or(usual)
+        let default = (100 * pictures).clamp(1000, 3000).max(pictures).div_ceil(self.batch);
+        let from_epochs = self.epochs.map(|epochs| epochs * pictures.div_ceil(self.batch));
+        self.steps.or(from_epochs).unwrap_or(default)
     }
 
-    /// Checks all that can be without a file.
+    pub(super) fn has_sample_prompts(&self) -> bool {
+        !self.sample_prompts.is_empty() || !self.samples.prompts.is_empty()
+    }
+
+    /// Checks each setting's value, without opening a file.
     pub(crate) fn check_settings(&self) -> Result {
         let Self { saving, samples, held_out, .. } = self;
         if self.steps.is_some() && self.epochs.is_some() {
             return Err(Error::input("both --steps and --epochs are set", "give only one of them"));
         }
+
         let counts = [
             ("--steps", self.steps),
             ("--epochs", self.epochs),
@@ -230,9 +234,10 @@ impl TrainConfig {
             ("held_out.every", held_out.every),
             ("held_out.every_epochs", held_out.every_epochs),
         ];
-        counts.into_iter().try_for_each(|(flag, count)| {
-            check_range(flag, count.unwrap_or(1), 1..=1_000_000_000)
-        })?;
+        for (flag, count) in counts {
+            check_range(flag, count.unwrap_or(1), 1..=1_000_000_000)?;
+        }
+
         check_range("--batch", self.batch, 1..=4096)?;
         check_range("`accumulated`", self.accumulated.unwrap_or(1), 1..=self.batch)?;
         check_range("--rank", self.rank, 1..=1024)?;
@@ -245,6 +250,7 @@ impl TrainConfig {
                 "name that folder as `data`",
             ));
         }
+
         self.folders.iter().chain([&self.pictures]).try_for_each(Pictures::check)?;
         samples.prompts.iter().try_for_each(SamplePrompt::check)?;
         self.optimizer.check()?;
@@ -254,14 +260,13 @@ impl TrainConfig {
         self.flow.check()
     }
 
-    /// Also demands what a run cannot do without, and refuses what would have no effect.
+    /// Checks the values, and that nothing needed is missing and that each setting has an effect.
     pub(crate) fn check(&self) -> Result {
         let Self { saving, samples, held_out, .. } = self;
-        let has_prompts = !(self.sample_prompts.is_empty() && samples.prompts.is_empty());
-        let lacks = [
+        let missing = [
             (self.model == PathBuf::new(), "no model is named", "add --model"),
             (
-                self.sample_every.or(samples.every_epochs).is_some() && !has_prompts,
+                self.sample_every.or(samples.every_epochs).is_some() && !self.has_sample_prompts(),
                 "--sample-every has no prompt to draw",
                 "add --sample-prompt",
             ),
@@ -277,9 +282,12 @@ impl TrainConfig {
                 "add --held-out",
             ),
         ];
-        match lacks.into_iter().find(|(is_lacking, ..)| *is_lacking) {
-            Some((_, message, remedy)) => Err(Error::input(message, remedy)),
-            None => self.check_settings().and_then(|()| self.check_kind()),
+        if let Some((_, message, remedy)) = missing.into_iter().find(|(is_missing, ..)| *is_missing)
+        {
+            return Err(Error::input(message, remedy));
         }
+
+        self.check_settings()?;
+        self.check_kind()
     }
 }

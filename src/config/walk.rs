@@ -19,14 +19,19 @@ pub fn marked(config: &impl Serialize, mark: &'static str) -> Vec<String> {
 /// The files and folders that the settings in `config` name.
 pub fn paths(config: &impl Serialize) -> Vec<PathBuf> {
     let values = native::tree(config);
-    let path =
-        |key: String| serde_json::from_value(values.pointer(&native::pointer(&key))?.clone()).ok();
-    marked(config, marks::PATH).into_iter().filter_map(path).map(|AnyPath(path)| path).collect()
+    let mut paths = Vec::new();
+    for key in marked(config, marks::PATH) {
+        let Some(value) = values.pointer(&native::pointer(&key)) else { continue };
+        if let Ok(AnyPath(path)) = serde_json::from_value(value.clone()) {
+            paths.push(path);
+        }
+    }
+    paths
 }
 
 struct Walk<'a> {
     mark: &'static str,
-    /// That of the value at hand.
+    /// The dotted key of the value that is being visited.
     key: String,
     /// How many of a list's items have been seen.
     items: usize,

@@ -1,4 +1,4 @@
-//! kohya's sd-scripts. What a config leaves out has kohya's default, and not ours.
+//! Reads the config of kohya's sd-scripts. What it leaves out has kohya's default, and not ours.
 
 use serde_json::{Map, Value};
 
@@ -42,6 +42,7 @@ pub fn read(
     let is_gui = gui::is_gui(&table);
     let is_datasets_alone =
         flags.is_empty() && table.keys().all(|key| ["general", "datasets"].contains(&&**key));
+
     let mut prompt_text = None;
     if is_gui {
         prompt_text = gui::translate(table, &mut settings);
@@ -58,6 +59,7 @@ pub fn read(
         }
     }
     flags.apply(&mut settings);
+
     let mut config = TrainConfig::new("", "", "");
     config.batch = kohya_data::read(&mut settings, &mut config).unwrap_or(0);
     if is_datasets_alone {
@@ -76,7 +78,8 @@ fn recipe(settings: &mut Settings, config: &mut TrainConfig, prompt_text: Option
         "networks.lora" => false,
         module => module.ends_with("_flux") || settings.is_set("t5xxl") || settings.is_set("ae"),
     };
-    settings.pass(if is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
+    settings.skip(if is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
+
     model(settings, config, is_flux);
     length(settings, config);
     network(settings, config, is_flux);
@@ -87,39 +90,43 @@ fn recipe(settings: &mut Settings, config: &mut TrainConfig, prompt_text: Option
     }
     outputs(settings, config);
     samples(settings, config, is_flux, prompt_text);
-    settings.pass(NEEDLESS);
-    settings.pass("base_weights_multiplier block_lr_zero_threshold network_args.verbose network_args.bypass_mode");
+
+    settings.skip(NEEDLESS);
+    settings.skip("base_weights_multiplier block_lr_zero_threshold network_args.verbose network_args.bypass_mode");
     settings.refuse(REFUSED);
 }
 
 fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     config.model = settings.path("pretrained_model_name_or_path").unwrap_or_default();
-    let own = &mut config.model_options;
-    own.vae = settings.path(if is_flux { "ae" } else { "vae" });
-    own.clip_l = settings.path("clip_l");
-    own.t5 = settings.path("t5xxl");
-    own.t5_mask = settings.is_on("apply_t5_attn_mask");
-    own.max_tokens =
+    let options = &mut config.model_options;
+    options.vae = settings.path(if is_flux { "ae" } else { "vae" });
+    options.clip_l = settings.path("clip_l");
+    options.t5 = settings.path("t5xxl");
+    options.t5_mask = settings.is_on("apply_t5_attn_mask");
+    options.max_tokens =
         settings.count(if is_flux { "t5xxl_max_token_length" } else { "max_token_length" });
-    own.clip_skip = settings.count("clip_skip").filter(|skip| *skip > 1);
+    options.clip_skip = settings.count("clip_skip").filter(|skip| *skip > 1);
     // SD2's file does not tell its objective, so there the flag's absence counts too.
     let unflagged = settings.is_set("v2").then_some(Prediction::Epsilon);
-    own.prediction = settings.is_on("v_parameterization").then_some(Prediction::V).or(unflagged);
-    own.zero_snr = settings.is_on("zero_terminal_snr").then_some(true);
+    options.prediction =
+        settings.is_on("v_parameterization").then_some(Prediction::V).or(unflagged);
+    options.zero_snr = settings.is_on("zero_terminal_snr").then_some(true);
     if settings.is_on("fp8_base") | settings.is_on("fp8_base_unet") {
-        own.quantize = Some(Quantize::Int8);
+        options.quantize = Some(Quantize::Int8);
         settings.remark("`fp8_base` becomes --quantize int8");
     }
 }
 
 fn length(settings: &mut Settings, config: &mut TrainConfig) {
     let steps = settings.count("max_train_steps");
-    let each = settings.count("train_batch_size");
+    let train_batch = settings.count("train_batch_size");
     config.epochs = settings.count("max_train_epochs");
     config.steps = config.epochs.is_none().then_some(steps.unwrap_or(1600));
-    config.seed = settings.whole("seed").unwrap_or(0);
-    let each = Some(config.batch).filter(|own| *own > 0).or(each).unwrap_or(1);
-    config.set_batch(each, settings.count("gradient_accumulation_steps").unwrap_or(1));
+    config.seed = settings.integer("seed").unwrap_or(0);
+
+    // The datasets' batch size wins, and is 0 if they have none.
+    let micro_batch = if config.batch > 0 { config.batch } else { train_batch.unwrap_or(1) };
+    config.set_batch(micro_batch, settings.count("gradient_accumulation_steps").unwrap_or(1));
     if settings.peek("num_processes").parse().is_ok_and(|count: usize| count > 1) {
         settings.remark(
             "lorakiln uses one GPU; multiply --batch by `num_processes` for the same steps",
@@ -135,50 +142,53 @@ fn network(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     }
     let is_lycoris = settings.choice("network_module", &modules).unwrap_or(false);
     settings.choice("network_args.algo", &[("lora", ()), ("locon", ())]);
+
     let rank = settings.count("network_dim").unwrap_or(4);
     let alpha = settings.number("network_alpha").unwrap_or(1.0);
     // An alpha of 0 stands for the rank.
     config.rank = rank;
     config.alpha = (alpha != 0.0).then_some(alpha);
 
-    let usual = settings.number("learning_rate").unwrap_or(2e-6);
-    let text = settings.numbers("text_encoder_lr");
-    let denoiser = settings.number("unet_lr").unwrap_or(usual);
-    let first = text.first().copied().unwrap_or(usual);
-    let own = &mut config.adapter;
-    own.text_only = settings.is_on("network_train_text_encoder_only") || denoiser == 0.0;
-    own.text_learning_rate =
-        (!settings.is_on("network_train_unet_only") && first != 0.0).then_some(first);
+    let default_rate = settings.number("learning_rate").unwrap_or(2e-6);
+    let text_rates = settings.numbers("text_encoder_lr");
+    let denoiser_rate = settings.number("unet_lr").unwrap_or(default_rate);
+    let text_rate = text_rates.first().copied().unwrap_or(default_rate);
+    let adapter = &mut config.adapter;
+    adapter.text_only = settings.is_on("network_train_text_encoder_only") || denoiser_rate == 0.0;
+    adapter.text_learning_rate =
+        (!settings.is_on("network_train_unet_only") && text_rate != 0.0).then_some(text_rate);
     // FLUX's second rate is T5's.
-    own.second_text_learning_rate = text
+    adapter.second_text_learning_rate = text_rates
         .get(1)
         .copied()
-        .filter(|rate| *rate != first && !is_flux && own.text_learning_rate.is_some());
-    config.learning_rate = if own.text_only { first } else { denoiser };
+        .filter(|rate| *rate != text_rate && !is_flux && adapter.text_learning_rate.is_some());
+    config.learning_rate = if adapter.text_only { text_rate } else { denoiser_rate };
 
-    own.dropout = [settings.number("network_dropout"), settings.number("network_args.dropout")]
+    adapter.dropout = [settings.number("network_dropout"), settings.number("network_args.dropout")]
         .into_iter()
         .flatten()
         .fold(0.0, f32::max);
-    own.rank_dropout = settings.number("network_args.rank_dropout").unwrap_or(0.0);
-    own.module_dropout = settings.number("network_args.module_dropout").unwrap_or(0.0);
-    own.from = settings.path("network_weights");
-    if own.from.is_some() {
+    adapter.rank_dropout = settings.number("network_args.rank_dropout").unwrap_or(0.0);
+    adapter.module_dropout = settings.number("network_args.module_dropout").unwrap_or(0.0);
+    adapter.from = settings.path("network_weights");
+    if adapter.from.is_some() {
         settings.remark(
             "the LoRA of `network_weights` decides the layers, their ranks and their alphas",
         );
-        return settings.pass("network_args.conv_* dora_wd train_blocks train_*_block_indices");
+        return settings.skip("network_args.conv_* dora_wd train_blocks train_*_block_indices");
     }
-    let conv_rank = settings.whole("network_args.conv_dim").map(|rank| rank.min(1 << 31) as usize);
-    own.conv_rank = conv_rank.or((is_lycoris && !is_flux).then_some(rank)).filter(|rank| *rank > 0);
+
+    let conv_rank = settings.count_or_zero("network_args.conv_dim");
+    adapter.conv_rank =
+        conv_rank.or((is_lycoris && !is_flux).then_some(rank)).filter(|rank| *rank > 0);
     let conv_alpha =
         settings.number("network_args.conv_alpha").unwrap_or(if is_lycoris { alpha } else { 1.0 });
-    own.conv_alpha = own.conv_rank.and((conv_alpha != 0.0).then_some(conv_alpha));
-    own.dora = settings.is_on("network_args.dora_wd");
-    if own.dora {
+    adapter.conv_alpha = adapter.conv_rank.and((conv_alpha != 0.0).then_some(conv_alpha));
+    adapter.dora = settings.is_on("network_args.dora_wd");
+    if adapter.dora {
         settings.remark("`dora_wd` is a DoRA along the input axis, as with `wd_on_output=False`");
     }
-    own.layers = blocks(settings);
+    adapter.layers = blocks(settings);
 }
 
 /// FLUX's blocks, from lists such as `0,2,5-9`.
@@ -201,32 +211,33 @@ fn blocks(settings: &mut Settings) -> Vec<String> {
                     layers.extend((first..=last).map(|block| format!("{kind}_blocks.{block}.")))
                 }
                 _ if part == "all" => layers.push(format!("{kind}_blocks.")),
-                _ => settings.wrong(&key, &list, "all, none, or numbers such as 0,2,5-9"),
+                _ => settings.invalid(&key, &list, "all, none, or numbers such as 0,2,5-9"),
             }
         }
     }
+
     if layers.is_empty() {
-        settings.wrong("network_args", "without any block", "a block to train");
+        settings.invalid("network_args", "without any block", "a block to train");
     }
     if layers == ["double_blocks.", "single_blocks."] { Vec::new() } else { layers }
 }
 
 fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
-    let older =
+    let old_flags =
         [("use_8bit_adam", OptimizerKind::AdamW8bit), ("use_lion_optimizer", OptimizerKind::Lion)];
-    let older =
-        older.into_iter().filter(|(key, _)| settings.is_on(key)).last().map(|(_, kind)| kind);
-    let own = &mut config.optimizer;
-    own.kind = settings
+    let from_old_flags =
+        old_flags.into_iter().filter(|(key, _)| settings.is_on(key)).last().map(|(_, kind)| kind);
+    let options = &mut config.optimizer;
+    options.kind = settings
         .choice("optimizer_type", &optimizer::KINDS)
-        .or(older)
+        .or(from_old_flags)
         .unwrap_or(OptimizerKind::AdamW);
-    if own.kind == OptimizerKind::Adafactor {
-        own.adafactor.relative_step = true;
-        own.adafactor.scale_parameter = true;
+    if options.kind == OptimizerKind::Adafactor {
+        options.adafactor.relative_step = true;
+        options.adafactor.scale_parameter = true;
     }
-    optimizer::read(settings, "optimizer_args", own);
-    own.max_grad_norm = settings.number("max_grad_norm").unwrap_or(1.0);
+    optimizer::read(settings, "optimizer_args", options);
+    options.max_grad_norm = settings.number("max_grad_norm").unwrap_or(1.0);
 
     let shapes = [
         ("constant", (LrSchedule::Constant, false)),
@@ -240,43 +251,44 @@ fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
     let (shape, warms_up) = settings.choice("lr_scheduler", &shapes).unwrap_or(shapes[0].1);
     config.schedule = ScheduleOptions {
         shape: Some(shape),
-        warmup: warms_up.then(|| settings.amount("lr_warmup_steps")).flatten(),
+        warmup: warms_up.then(|| settings.nonzero_number("lr_warmup_steps")).flatten(),
         cycles: (shape == LrSchedule::Restarts)
             .then(|| settings.count("lr_scheduler_num_cycles"))
             .flatten(),
         decay_steps: None,
         final_lr_ratio: None,
         power: (shape == LrSchedule::Polynomial)
-            .then(|| settings.amount("lr_scheduler_power"))
+            .then(|| settings.nonzero_number("lr_scheduler_power"))
             .flatten(),
     };
 }
 
 fn loss(settings: &mut Settings, config: &mut TrainConfig) {
     use {HuberSchedule::*, LossKind::*};
-    let own = &mut config.loss;
+    let loss = &mut config.loss;
     let kinds = [("l2", L2), ("l1", L1), ("huber", Huber), ("smooth_l1", SmoothL1)];
-    own.kind = settings.choice("loss_type", &kinds).unwrap_or(L2);
-    if matches!(own.kind, Huber | SmoothL1) {
-        own.huber_c = settings.amount("huber_c").unwrap_or(own.huber_c);
-        own.huber_scale = settings.amount("huber_scale").unwrap_or(1.0);
+    loss.kind = settings.choice("loss_type", &kinds).unwrap_or(L2);
+    if matches!(loss.kind, Huber | SmoothL1) {
+        loss.huber_c = settings.nonzero_number("huber_c").unwrap_or(loss.huber_c);
+        loss.huber_scale = settings.nonzero_number("huber_scale").unwrap_or(1.0);
         let schedules = [("constant", Constant), ("exponential", Exponential), ("snr", Snr)];
-        own.huber_schedule = settings.choice("huber_schedule", &schedules).unwrap_or(Snr);
+        loss.huber_schedule = settings.choice("huber_schedule", &schedules).unwrap_or(Snr);
     }
-    own.prior_loss_weight = settings.number("prior_loss_weight").unwrap_or(1.0);
-    own.input_perturbation = settings.number("ip_noise_gamma").unwrap_or(0.0);
-    own.random_input_perturbation = settings.is_on("ip_noise_gamma_random_strength");
-    own.min_snr = settings.amount("min_snr_gamma");
-    own.debiased = settings.is_on("debiased_estimation_loss");
-    own.scale_v_pred_loss = settings.is_on("scale_v_pred_loss_like_noise_pred");
-    own.noise_offset = settings.number("noise_offset").unwrap_or(0.0);
-    own.random_noise_offset = settings.is_on("noise_offset_random_strength");
-    own.adaptive_noise_scale = settings.number("adaptive_noise_scale").unwrap_or(0.0);
-    own.multires_iterations = settings.count("multires_noise_iterations").unwrap_or(0);
-    own.multires_discount =
-        settings.number("multires_noise_discount").unwrap_or(own.multires_discount);
-    own.timesteps = [("min_timestep", 0), ("max_timestep", 1000)]
-        .map(|(key, usual)| settings.count(key).unwrap_or(usual));
+
+    loss.prior_loss_weight = settings.number("prior_loss_weight").unwrap_or(1.0);
+    loss.input_perturbation = settings.number("ip_noise_gamma").unwrap_or(0.0);
+    loss.random_input_perturbation = settings.is_on("ip_noise_gamma_random_strength");
+    loss.min_snr = settings.nonzero_number("min_snr_gamma");
+    loss.debiased = settings.is_on("debiased_estimation_loss");
+    loss.scale_v_pred_loss = settings.is_on("scale_v_pred_loss_like_noise_pred");
+    loss.noise_offset = settings.number("noise_offset").unwrap_or(0.0);
+    loss.random_noise_offset = settings.is_on("noise_offset_random_strength");
+    loss.adaptive_noise_scale = settings.number("adaptive_noise_scale").unwrap_or(0.0);
+    loss.multires_iterations = settings.count("multires_noise_iterations").unwrap_or(0);
+    loss.multires_discount =
+        settings.number("multires_noise_discount").unwrap_or(loss.multires_discount);
+    loss.timesteps[0] = settings.count("min_timestep").unwrap_or(0);
+    loss.timesteps[1] = settings.count("max_timestep").unwrap_or(1000);
 }
 
 fn flow(settings: &mut Settings, config: &mut TrainConfig) {
@@ -290,51 +302,55 @@ fn flow(settings: &mut Settings, config: &mut TrainConfig) {
     let schemes = ["sigma_sqrt", "cosmap", "logit_normal", "mode", "none", "uniform"]
         .map(|word| (word, word));
     let scheme = settings.choice("weighting_scheme", &schemes).unwrap_or("none");
-    config.loss.weighting = [("sigma_sqrt", Weighting::SigmaSqrt), ("cosmap", Weighting::Cosmap)]
-        .into_iter()
-        .find_map(|(word, weighting)| (word == scheme).then_some(weighting));
+    config.loss.weighting = match scheme {
+        "sigma_sqrt" => Some(Weighting::SigmaSqrt),
+        "cosmap" => Some(Weighting::Cosmap),
+        _ => None,
+    };
 
     let samplings = ["sigma", "uniform", "sigmoid", "shift", "flux_shift"].map(|word| (word, word));
     let sampling = settings.choice("timestep_sampling", &samplings).unwrap_or("sigma");
-    let own = &mut config.flow;
-    own.shift = match sampling {
-        "sigma" | "shift" => Some(settings.amount("discrete_flow_shift").unwrap_or(3.0)),
+    let flow = &mut config.flow;
+    flow.shift = match sampling {
+        "sigma" | "shift" => Some(settings.nonzero_number("discrete_flow_shift").unwrap_or(3.0)),
         "flux_shift" => None,
         _ => Some(1.0),
     };
-    (own.timesteps, own.scale) = match (sampling, scheme) {
+    (flow.timesteps, flow.scale) = match (sampling, scheme) {
         ("sigma", "logit_normal") => {
-            own.mean = settings.number("logit_mean").unwrap_or(0.0);
-            (Timesteps::LogitNormal, settings.amount("logit_std"))
+            flow.mean = settings.number("logit_mean").unwrap_or(0.0);
+            (Timesteps::LogitNormal, settings.nonzero_number("logit_std"))
         }
-        ("sigma", "mode") => (Timesteps::Mode, settings.amount("mode_scale")),
+        ("sigma", "mode") => (Timesteps::Mode, settings.nonzero_number("mode_scale")),
         ("sigma", _) => (Timesteps::Discrete, None),
         ("uniform", _) => (Timesteps::Uniform, None),
-        _ => (Timesteps::Sigmoid, settings.amount("sigmoid_scale")),
+        _ => (Timesteps::Sigmoid, settings.nonzero_number("sigmoid_scale")),
     };
-    settings.pass(FOR_FLUX);
+    settings.skip(FOR_FLUX);
 }
 
 fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
     let name = format!("{}.safetensors", settings.text("output_name").unwrap_or("last".into()));
     config.out = settings.path("output_dir").unwrap_or_default().join(name);
     config.save_every = settings.count("save_every_n_steps");
-    let own = &mut config.saving;
+
+    let saving = &mut config.saving;
     let precisions = [
         ("float", SavePrecision::F32),
         ("fp16", SavePrecision::F16),
         ("bf16", SavePrecision::Bf16),
     ];
-    own.precision = settings.choice("save_precision", &precisions).or(Some(SavePrecision::F32));
-    own.every_epochs = settings.count("save_every_n_epochs");
-    // The one counts saves, and the other steps.
-    own.keep_epochs = own.every_epochs.and_then(|_| settings.count("save_last_n_epochs"));
-    own.keep =
+    saving.precision = settings.choice("save_precision", &precisions).or(Some(SavePrecision::F32));
+    saving.every_epochs = settings.count("save_every_n_epochs");
+    // `save_last_n_epochs` counts saves, but `save_last_n_steps` counts steps.
+    saving.keep_epochs = saving.every_epochs.and_then(|_| settings.count("save_last_n_epochs"));
+    saving.keep =
         config.save_every.and_then(|every| Some(settings.count("save_last_n_steps")? / every + 1));
-    own.create_folder = true;
-    own.minimal_metadata = settings.is_on("no_metadata");
-    own.log = settings.path("logging_dir");
-    own.log_prefix = own.log.as_ref().and_then(|_| settings.text("log_prefix"));
+    saving.create_folder = true;
+    saving.minimal_metadata = settings.is_on("no_metadata");
+    saving.log = settings.path("logging_dir");
+    saving.log_prefix = saving.log.as_ref().and_then(|_| settings.text("log_prefix"));
+
     let names = [
         "title",
         "author",
@@ -346,12 +362,15 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig) {
         "merged_from",
         "preprocessor",
     ];
-    let keys = names.map(|name| (format!("metadata_{name}"), format!("modelspec.{name}")));
-    for (theirs, ours) in
-        keys.into_iter().chain([("training_comment".into(), "ss_training_comment".into())])
-    {
-        own.metadata.extend(settings.text(&theirs).map(|text| (ours, text)));
+    for name in names {
+        if let Some(text) = settings.text(&format!("metadata_{name}")) {
+            saving.metadata.insert(format!("modelspec.{name}"), text);
+        }
     }
+    if let Some(comment) = settings.text("training_comment") {
+        saving.metadata.insert("ss_training_comment".into(), comment);
+    }
+
     if config.held_out.fraction > 0.0 {
         config.held_out.every = settings.count("validate_every_n_steps");
         let epochs = settings.count("validate_every_n_epochs");
@@ -366,7 +385,8 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool, tex
     if !is_due || text.is_none() && !settings.is_set("sample_prompts") {
         return;
     }
-    let usual = SamplePrompt {
+
+    let default = SamplePrompt {
         width: Some(512),
         height: Some(512),
         steps: Some(if is_flux { 20 } else { 30 }),
@@ -376,9 +396,10 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool, tex
     };
     let scale = if is_flux { Scale::Embedded } else { Scale::Either };
     let prompts = match settings.path("sample_prompts") {
-        Some(path) => prompts::file(settings, &path, &usual, scale),
-        None => prompts::list(settings, "prompts", text.unwrap_or_default(), &usual, scale),
+        Some(path) => prompts::file(settings, &path, &default, scale),
+        None => prompts::list(settings, "prompts", text.unwrap_or_default(), &default, scale),
     };
+
     if !prompts.is_empty() {
         let every_epochs = settings.count("sample_every_n_epochs");
         config.sample_every =

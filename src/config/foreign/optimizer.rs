@@ -22,45 +22,47 @@ pub fn read(settings: &mut Settings, list: &str, options: &mut OptimizerOptions)
         [] => None,
         [first, second] => Some((first, second)),
         _ => {
-            settings.wrong(&key(name), "not a pair", "two numbers");
+            settings.invalid(&key(name), "not a pair", "two numbers");
             None
         }
     };
+
     if options.kind == OptimizerKind::Adafactor {
-        let own = &mut options.adafactor;
+        let adafactor = &mut options.adafactor;
         if let Some((epsilon, min_parameter_scale)) = pair("eps") {
             options.epsilon = Some(epsilon);
-            own.min_parameter_scale = min_parameter_scale;
+            adafactor.min_parameter_scale = min_parameter_scale;
         }
         options.beta1 = settings.number(&key("beta1"));
-        own.warmup_init = settings.is_on(&key("warmup_init"));
-        own.relative_step =
-            settings.truth(&key("relative_step")).unwrap_or(own.relative_step) || own.warmup_init;
-        own.scale_parameter =
-            settings.truth(&key("scale_parameter")).unwrap_or(own.scale_parameter);
-        own.clip_threshold = settings.number(&key("clip_threshold")).unwrap_or(own.clip_threshold);
-        own.decay_rate = settings.number(&key("decay_rate")).unwrap_or(own.decay_rate);
+        adafactor.warmup_init = settings.is_on(&key("warmup_init"));
+        adafactor.relative_step =
+            settings.boolean(&key("relative_step")).unwrap_or(adafactor.relative_step)
+                || adafactor.warmup_init;
+        adafactor.scale_parameter =
+            settings.boolean(&key("scale_parameter")).unwrap_or(adafactor.scale_parameter);
+        adafactor.clip_threshold =
+            settings.number(&key("clip_threshold")).unwrap_or(adafactor.clip_threshold);
+        adafactor.decay_rate = settings.number(&key("decay_rate")).unwrap_or(adafactor.decay_rate);
         return;
     }
+
     (options.beta1, options.beta2) = pair("betas").unzip();
     if options.kind != OptimizerKind::Lion {
         options.epsilon = settings.number(&key("eps")).or(options.epsilon);
     }
     if options.kind == OptimizerKind::Prodigy {
-        let own = &mut options.prodigy;
-        own.beta3 = settings.number(&key("beta3"));
-        own.decouple = settings.truth(&key("decouple")).unwrap_or(true);
-        own.use_bias_correction = settings.is_on(&key("use_bias_correction"));
-        own.safeguard_warmup = settings.is_on(&key("safeguard_warmup"));
-        own.d0 = settings.number(&key("d0")).unwrap_or(own.d0);
-        own.d_coef = settings.number(&key("d_coef")).unwrap_or(own.d_coef);
-        own.growth_rate = settings.number(&key("growth_rate")).filter(|rate| rate.is_finite());
+        let prodigy = &mut options.prodigy;
+        prodigy.beta3 = settings.number(&key("beta3"));
+        prodigy.decouple = settings.boolean(&key("decouple")).unwrap_or(true);
+        prodigy.use_bias_correction = settings.is_on(&key("use_bias_correction"));
+        prodigy.safeguard_warmup = settings.is_on(&key("safeguard_warmup"));
+        prodigy.d0 = settings.number(&key("d0")).unwrap_or(prodigy.d0);
+        prodigy.d_coef = settings.number(&key("d_coef")).unwrap_or(prodigy.d_coef);
+        prodigy.growth_rate = settings.number(&key("growth_rate")).filter(|rate| rate.is_finite());
     }
+
     // Prodigy's slices only save memory, by estimating its step from a part of the weights.
-    settings.pass(&["fused", "foreach", "use_triton", "is_paged", "slice_p"].map(key).join(" "));
-    settings.refuse(
-        &["amsgrad", "maximize", "decoupled_weight_decay", "percentile_clipping=100"]
-            .map(key)
-            .join(" "),
-    );
+    settings.skip(&["fused", "foreach", "use_triton", "is_paged", "slice_p"].map(key).join(" "));
+    let refused = ["amsgrad", "maximize", "decoupled_weight_decay", "percentile_clipping=100"];
+    settings.refuse(&refused.map(key).join(" "));
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::settings::Settings;
 use crate::config::document;
@@ -27,8 +27,10 @@ const OPTIONS: [(&str, &str); 9] = [
 /// Which of a prompt's two scales is our guidance.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scale {
+    /// `--l`, or else `--g`.
     Either,
-    /// kohya's FLUX has a second, real guidance under `--l`, which ours lacks.
+    /// Only `--g`. For FLUX, kohya's `--l` is classifier-free guidance, which lorakiln does not
+    /// use.
     Embedded,
 }
 
@@ -42,23 +44,25 @@ pub fn read_alone(path: &Path, report: &dyn Fn(Event)) -> Result<Vec<SamplePromp
 pub fn file(
     settings: &mut Settings,
     path: &Path,
-    usual: &SamplePrompt,
+    default: &SamplePrompt,
     scale: Scale,
 ) -> Vec<SamplePrompt> {
     let read = match files::extension(path).as_str() {
         "toml" | "json" => document::read(path),
         _ => files::read_text(path, 1 << 20).map(Value::from),
     };
-    let mut usual = usual.clone();
+
+    let mut default = default.clone();
     let mut tree = read.map_err(|error| settings.fail(error)).unwrap_or_default();
     if let Some(table) = tree.get_mut("prompt").and_then(Value::as_object_mut) {
         let list = table.remove("subset").unwrap_or_default();
-        let defaults = std::mem::take(table);
-        settings.insert("prompt", defaults.into());
-        usual = one(settings, "prompt.", &usual, scale);
+        let shared = std::mem::take(table);
+        settings.insert("prompt", shared.into());
+        default = one(settings, "prompt.", &default, scale);
         tree = list;
     }
-    let prompts = list(settings, "prompts", tree, &usual, scale);
+
+    let prompts = list(settings, "prompts", tree, &default, scale);
     if prompts.is_empty() {
         settings.remark(format!("`{}` holds no prompts", path.display()));
     }
@@ -69,11 +73,11 @@ pub fn file(
 pub fn list(
     settings: &mut Settings,
     name: &str,
-    all: Value,
-    usual: &SamplePrompt,
+    source: Value,
+    default: &SamplePrompt,
     scale: Scale,
 ) -> Vec<SamplePrompt> {
-    let entries: Vec<Value> = match all {
+    let entries: Vec<Value> = match source {
         Value::Array(list) => list,
         Value::String(text) => {
             let lines = text.split(['\r', '\n']).map(str::trim);
@@ -84,50 +88,59 @@ pub fn list(
         }
         _ => Vec::new(),
     };
-    let read = |(place, entry): (usize, Value)| {
-        let table = entry.as_str().map(|line| {
-            let mut parts = line.split(" --");
-            let prompt = ("prompt".to_owned(), parts.next().unwrap_or_default().trim().into());
-            let option = |part: &str| {
-                let (flag, value) = part.split_once(' ').unwrap_or((part, ""));
-                let long = OPTIONS.iter().find(|(short, _)| short.eq_ignore_ascii_case(flag));
-                (long.map_or(flag, |(_, long)| long).to_owned(), value.trim().into())
-            };
-            Value::Object(parts.map(option).chain([prompt]).collect())
-        });
-        settings.insert(&format!("{name}.{place}"), table.unwrap_or(entry));
-        one(settings, &format!("{name}.{place}."), usual, scale)
-    };
-    entries.into_iter().enumerate().map(read).collect()
+
+    let mut prompts = Vec::new();
+    for (index, entry) in entries.into_iter().enumerate() {
+        let table = entry.as_str().map(parse_line).unwrap_or(entry);
+        settings.insert(&format!("{name}.{index}"), table);
+        prompts.push(one(settings, &format!("{name}.{index}."), default, scale));
+    }
+    prompts
+}
+
+/// Turns a line such as `a kite --w 640` into a table, with the options under their long names.
+fn parse_line(line: &str) -> Value {
+    let mut parts = line.split(" --");
+    let prompt = parts.next().unwrap_or_default().trim();
+
+    let mut table = Map::new();
+    for part in parts {
+        let (flag, value) = part.split_once(' ').unwrap_or((part, ""));
+        let option = OPTIONS.iter().find(|(short, _)| short.eq_ignore_ascii_case(flag));
+        let key = option.map_or(flag, |(_, long)| long);
+        table.insert(key.into(), value.trim().into());
+    }
+    table.insert("prompt".into(), prompt.into());
+    table.into()
 }
 
 /// The options under `prefix`. A sample never changes what is learned, so none is refused.
 pub fn one(
     settings: &mut Settings,
     prefix: &str,
-    usual: &SamplePrompt,
+    default: &SamplePrompt,
     scale: Scale,
 ) -> SamplePrompt {
     let key = |name: &str| format!("{prefix}{name}");
-    let usual = usual.clone();
-    let plain = (scale == Scale::Either).then(|| settings.number(&key("scale"))).flatten();
+    let default = default.clone();
+    let cfg_scale = (scale == Scale::Either).then(|| settings.number(&key("scale"))).flatten();
     // A seed of −1 asks for a random one.
     let seed = settings.text(&key("seed")).and_then(|seed| seed.parse().ok());
     let prompt = SamplePrompt {
-        prompt: settings.text(&key("prompt")).unwrap_or(usual.prompt),
+        prompt: settings.text(&key("prompt")).unwrap_or(default.prompt),
         negative: settings
             .text(&key("negative_prompt"))
             .or_else(|| settings.text(&key("neg")))
-            .or(usual.negative),
-        width: settings.count(&key("width")).or(usual.width),
-        height: settings.count(&key("height")).or(usual.height),
-        seed: seed.or(usual.seed),
-        steps: settings.count(&key("sample_steps")).or(usual.steps),
-        guidance: plain.or(settings.number(&key("guidance_scale"))).or(usual.guidance),
-        sampler: sampler(settings, &key("sample_sampler")).or(usual.sampler),
-        strength: settings.number(&key("network_multiplier")).or(usual.strength),
+            .or(default.negative),
+        width: settings.count(&key("width")).or(default.width),
+        height: settings.count(&key("height")).or(default.height),
+        seed: seed.or(default.seed),
+        steps: settings.count(&key("sample_steps")).or(default.steps),
+        guidance: cfg_scale.or(settings.number(&key("guidance_scale"))).or(default.guidance),
+        sampler: sampler(settings, &key("sample_sampler")).or(default.sampler),
+        strength: settings.number(&key("network_multiplier")).or(default.strength),
     };
-    settings.pass(&key("*"));
+    settings.skip(&key("*"));
     prompt
 }
 

@@ -1,4 +1,4 @@
-//! A foreign config's values by their dotted keys, and the account of what became of each.
+//! A foreign config's values by their dotted keys, and a record of what became of each.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -9,19 +9,19 @@ use crate::config::spelling;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
-/// Reading a value takes it out, so that what is left at the end is what nobody knew.
-/// Faults are kept for then too, which lets a reader be a plain list.
+/// Reading a value removes it, so that what is left at the end is unknown to the reader. Errors are
+/// held until [`Self::finish`], so that a reader can be a plain list of assignments.
 #[derive(Default)]
 pub struct Settings {
     values: BTreeMap<String, Value>,
-    /// Every key that was asked for, for guessing at slips.
+    /// Every key that was asked for, to suggest in place of a typo.
     known: BTreeSet<String>,
     needless: BTreeSet<String>,
     /// Each key, and how it is named to the user.
     refused: Vec<(String, String)>,
     remarks: Vec<String>,
-    fault: Option<Error>,
-    /// What the user goes on without, and whether the config had it.
+    first_error: Option<Error>,
+    /// Each key of `--ignore`, and whether the config had it.
     ignored: Vec<(String, bool)>,
 }
 
@@ -31,17 +31,25 @@ impl Settings {
         Self { ignored, ..Self::default() }
     }
 
-    /// Tables, and lists of them, are taken apart.
+    /// Tables, and lists of tables, are flattened to dotted keys.
     pub fn insert(&mut self, key: &str, value: Value) {
-        if let Some((_, seen)) = self.ignored.iter_mut().find(|(own, _)| matches(own, key)) {
-            return *seen = true;
+        if let Some((_, seen)) = self.ignored.iter_mut().find(|(pattern, _)| matches(pattern, key))
+        {
+            *seen = true;
+            return;
         }
+
         let parts: Vec<_> = match value {
             Value::Object(table) => table.into_iter().collect(),
-            Value::Array(list) if list.iter().any(Value::is_object) => {
-                list.into_iter().enumerate().map(|(place, own)| (place.to_string(), own)).collect()
+            Value::Array(list) if list.iter().any(Value::is_object) => list
+                .into_iter()
+                .enumerate()
+                .map(|(index, item)| (index.to_string(), item))
+                .collect(),
+            value => {
+                self.values.insert(key.into(), value);
+                return;
             }
-            value => return drop(self.values.insert(key.into(), value)),
         };
         for (name, value) in parts {
             self.insert(format!("{key}.{name}").trim_start_matches('.'), value);
@@ -51,9 +59,13 @@ impl Settings {
     /// The prefixes `key.0.`, `key.1.` and so on that have anything under them.
     pub fn entries(&self, key: &str) -> Vec<String> {
         let under = self.values.range(format!("{key}.")..format!("{key}/"));
-        let places =
-            under.filter_map(|(own, _)| own[key.len() + 1..].split_once('.')?.0.parse().ok());
-        places.collect::<BTreeSet<usize>>().iter().map(|place| format!("{key}.{place}.")).collect()
+        let index_of = |inner_key: &str| {
+            let (index, _) = inner_key[key.len() + 1..].split_once('.')?;
+            index.parse().ok()
+        };
+        let indices: BTreeSet<usize> =
+            under.filter_map(|(inner_key, _)| index_of(inner_key)).collect();
+        indices.iter().map(|index| format!("{key}.{index}.")).collect()
     }
 
     /// Takes out all that lies under `prefix`, by the rest of its key.
@@ -67,14 +79,14 @@ impl Settings {
     }
 
     pub fn peek(&self, key: &str) -> String {
-        self.values.get(key).map(spell).unwrap_or_default()
+        self.values.get(key).map(as_text).unwrap_or_default()
     }
 
     pub fn take(&mut self, key: &str) -> Option<Value> {
         self.known.insert(key.into());
         self.values
             .remove(key)
-            .filter(|value| !["", "None", "null", "[]"].contains(&spell(value).trim()))
+            .filter(|value| !["", "None", "null", "[]"].contains(&as_text(value).trim()))
     }
 
     pub fn text(&mut self, key: &str) -> Option<String> {
@@ -95,21 +107,26 @@ impl Settings {
         self.parsed(key, "a number", number)
     }
 
-    /// With 0 for unset.
-    pub fn amount(&mut self, key: &str) -> Option<f32> {
+    /// A number, where 0 means unset.
+    pub fn nonzero_number(&mut self, key: &str) -> Option<f32> {
         self.number(key).filter(|number| *number != 0.0)
     }
 
-    pub fn whole(&mut self, key: &str) -> Option<u64> {
-        self.parsed(key, "a whole number", whole)
+    pub fn integer(&mut self, key: &str) -> Option<u64> {
+        self.parsed(key, "a whole number", integer)
     }
 
-    /// With 0 for unset.
+    /// A whole number, where 0 means unset.
     pub fn count(&mut self, key: &str) -> Option<usize> {
-        self.whole(key).filter(|count| *count > 0).map(|count| count.min(1 << 31) as usize)
+        self.count_or_zero(key).filter(|count| *count > 0)
     }
 
-    pub fn truth(&mut self, key: &str) -> Option<bool> {
+    /// A whole number, where 0 is a value like any other.
+    pub fn count_or_zero(&mut self, key: &str) -> Option<usize> {
+        self.integer(key).map(|count| count.min(1 << 31) as usize)
+    }
+
+    pub fn boolean(&mut self, key: &str) -> Option<bool> {
         self.parsed(key, "true or false", |text| match text.trim().to_lowercase().as_str() {
             "true" | "1" | "yes" => Some(true),
             "false" | "0" | "no" => Some(false),
@@ -118,28 +135,30 @@ impl Settings {
     }
 
     pub fn is_on(&mut self, key: &str) -> bool {
-        self.truth(key).unwrap_or(false)
+        self.boolean(key).unwrap_or(false)
     }
 
     /// A list, or one value.
     pub fn texts(&mut self, key: &str) -> Vec<String> {
         match self.take(key) {
-            Some(Value::Array(list)) => list.iter().map(spell).collect(),
-            one => one.iter().map(spell).collect(),
+            Some(Value::Array(list)) => list.iter().map(as_text).collect(),
+            one => one.iter().map(as_text).collect(),
         }
     }
 
     /// One number or several, as a list or in any of Python's spellings.
     pub fn numbers(&mut self, key: &str) -> Vec<f32> {
-        let all = self.texts(key).join(",");
-        let words = all.split(|own: char| "[](),x ".contains(own)).filter(|word| !word.is_empty());
+        let text = self.texts(key).join(",");
+        let words = text
+            .split(|character: char| "[](),x ".contains(character))
+            .filter(|word| !word.is_empty());
         words.map(number).collect::<Option<_>>().unwrap_or_else(|| {
-            self.wrong(key, &all, "numbers");
+            self.invalid(key, &text, "numbers");
             Vec::new()
         })
     }
 
-    /// Any other value is refused. Case does not count.
+    /// The choice that the value names, ignoring case. Any other value is refused.
     pub fn choice<T: Copy>(&mut self, key: &str, choices: &[(&str, T)]) -> Option<T> {
         let text = self.text(key)?;
         let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
@@ -151,8 +170,9 @@ impl Settings {
         found.map(|(_, choice)| *choice)
     }
 
-    /// Reports as needless whatever matches one of the words in `patterns`.
-    pub fn pass(&mut self, patterns: &str) {
+    /// Removes the settings that match a word of `patterns`. Those that are set are reported as
+    /// needless.
+    pub fn skip(&mut self, patterns: &str) {
         for pattern in patterns.split_whitespace() {
             let set =
                 self.take_matching(pattern).into_iter().filter(|(_, value)| !is_neutral(value));
@@ -160,23 +180,16 @@ impl Settings {
         }
     }
 
-    /// Refuses it, unless it is unset or has the value that follows a pattern's `=`.
+    /// Refuses the settings that match a word of `patterns`, unless they are unset or have the
+    /// value that follows the word's `=`.
     pub fn refuse(&mut self, patterns: &str) {
         for pattern in patterns.split_whitespace() {
-            let (pattern, usual) = pattern.split_once('=').unwrap_or((pattern, ""));
+            let (pattern, allowed) = pattern.split_once('=').unwrap_or((pattern, ""));
             for (key, value) in self.take_matching(pattern) {
-                let text = spell(&value);
-                let is_usual = match number(usual) {
-                    Some(usual) => {
-                        number(&text).is_none_or(|own| own == usual)
-                            && (number(&text).is_some() || is_neutral(&value))
-                    }
-                    None => {
-                        is_neutral(&value) && !(usual == "true" && text == "false")
-                            || text.eq_ignore_ascii_case(usual)
-                    }
-                };
-                self.refused.extend((!is_usual).then(|| (key.clone(), format!("`{key}`"))));
+                if !is_allowed(&value, allowed) {
+                    let name = format!("`{key}`");
+                    self.refused.push((key, name));
+                }
             }
         }
     }
@@ -185,20 +198,22 @@ impl Settings {
         self.remarks.push(remark.to_string());
     }
 
-    pub fn wrong(&mut self, key: &str, text: &str, wanted: &str) {
+    /// Records that `key` has the value `text`, where it should have what `wanted` describes.
+    pub fn invalid(&mut self, key: &str, text: &str, wanted: &str) {
         let text: String = text.chars().take(60).collect();
         self.fail(Error::input(format!("`{key}` is `{text}`"), format!("give it {wanted}")));
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.fault.get_or_insert(error);
+        self.first_error.get_or_insert(error);
     }
 
-    /// Nobody knows what an unknown setting would change, so it is refused too. In a file that a
-    /// program wrote with every setting that it has, it is only reported.
-    pub fn finish(mut self, by_program: bool, report: &dyn Fn(Event)) -> Result {
-        if let Some(fault) = self.fault.take() {
-            return Err(fault);
+    /// Returns the first error, or else reports what was left out. An unknown setting could change
+    /// the result, so it is an error too, unless a program wrote the file with every setting that
+    /// it has.
+    pub fn finish(mut self, is_generated: bool, report: &dyn Fn(Event)) -> Result {
+        if let Some(error) = self.first_error.take() {
+            return Err(error);
         }
         if let Some((key, _)) = self.ignored.iter().find(|(_, seen)| !seen) {
             return Err(Error::input(
@@ -206,38 +221,42 @@ impl Settings {
                 "leave that --ignore out",
             ));
         }
-        let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-        // First, as a job of another kind has many settings of its own.
+
+        let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+        // Refusals come first, since a job of another kind also has many unknown settings.
         if !self.refused.is_empty() {
             let (keys, names): (BTreeSet<_>, Vec<_>) =
-                self.refused.iter().map(|(key, name)| (last(key), &**name)).unzip();
+                self.refused.iter().map(|(key, name)| (last_part(key), &**name)).unzip();
             return Err(Error::input(
                 format!("lorakiln cannot do {}, and the result would differ", names.join(", or ")),
                 format!("add --ignore {} to go on without", Vec::from_iter(keys).join(",")),
             ));
         }
-        let guess =
-            |key: &str| spelling::nearest(key, self.known.iter().map(String::as_str)).map(last);
-        // A slip may be set to false or to 0 with a purpose, as in `train_unett: false`.
-        let counts = |(key, value): &(&String, &Value)| {
-            !is_neutral(value) || !by_program && guess(key).is_some()
+
+        let guess = |key: &str| {
+            spelling::nearest(key, self.known.iter().map(String::as_str)).map(last_part)
+        };
+        // A misspelled key may be set to false or to 0 on purpose, as in `train_unett: false`.
+        let matters = |(key, value): &(&String, &Value)| {
+            !is_neutral(value) || !is_generated && guess(key).is_some()
         };
         let unknown: Vec<_> =
-            self.values.iter().filter(counts).map(|(key, _)| key).take(300).collect();
-        if let (Some(key), false) = (unknown.first(), by_program) {
+            self.values.iter().filter(matters).map(|(key, _)| key).take(300).collect();
+        if let (Some(key), false) = (unknown.first(), is_generated) {
             let guess = guess(key)
-                .filter(|guess| *guess != last(key))
+                .filter(|guess| *guess != last_part(key))
                 .map(|guess| format!("did you mean `{guess}`? Or "));
             let remedy = format!(
                 "{}add --ignore {} to go on without it",
                 guess.unwrap_or_default(),
-                last(key)
+                last_part(key)
             );
             return Err(Error::input(
                 format!("`{key}` is not a setting that lorakiln knows"),
                 remedy,
             ));
         }
+
         let lists = [
             (
                 "needless here, as lorakiln decides them or they change nothing",
@@ -247,17 +266,17 @@ impl Settings {
             ("left out, as --ignore says", self.ignored.iter().map(|(key, _)| key).collect()),
         ];
         for (why, keys) in lists.into_iter().filter(|(_, keys)| !keys.is_empty()) {
-            report(Event::notice(format!(
-                "{why}: {}",
-                Vec::from_iter(keys.into_iter().cloned()).join(", ")
-            )));
+            let keys = Vec::from_iter(keys.into_iter().cloned()).join(", ");
+            report(Event::notice(format!("{why}: {keys}")));
         }
         self.remarks.iter().for_each(|remark| report(Event::notice(remark)));
         Ok(())
     }
 
     fn take_matching(&mut self, pattern: &str) -> Vec<(String, Value)> {
-        self.known.extend((!pattern.contains('*')).then(|| pattern.into()));
+        if !pattern.contains('*') {
+            self.known.insert(pattern.into());
+        }
         self.values.extract_if(.., |key, _| matches(pattern, key)).collect()
     }
 
@@ -271,15 +290,15 @@ impl Settings {
             Value::Array(mut list) if list.len() == 1 => list.remove(0),
             value => value,
         };
-        let parsed = parse(&spell(&value)).filter(|_| !value.is_array());
+        let parsed = parse(&as_text(&value)).filter(|_| !value.is_array());
         if parsed.is_none() {
-            self.wrong(key, &spell(&value), wanted);
+            self.invalid(key, &as_text(&value), wanted);
         }
         parsed
     }
 }
 
-/// Whether the key ends, from a dot on, in the pattern, in which one `*` stands for anything.
+/// Whether `pattern` matches the key, or what follows one of its dots. One `*` stands for anything.
 fn matches(pattern: &str, key: &str) -> bool {
     let mut ends = [key].into_iter().chain(key.match_indices('.').map(|(at, _)| &key[at + 1..]));
     ends.any(|end| match pattern.split_once('*') {
@@ -288,12 +307,28 @@ fn matches(pattern: &str, key: &str) -> bool {
     })
 }
 
-pub fn spell(value: &Value) -> String {
+/// Whether `value` is unset or equal to `allowed`. False is not unset where `allowed` is true, and
+/// 0 is not where it is another number.
+fn is_allowed(value: &Value, allowed: &str) -> bool {
+    let text = as_text(value);
+    match (number(allowed), number(&text)) {
+        (Some(allowed), Some(given)) => given == allowed,
+        (Some(_), None) => is_neutral(value),
+        (None, _) => {
+            let is_turned_off = allowed == "true" && text == "false";
+            is_neutral(value) && !is_turned_off || text.eq_ignore_ascii_case(allowed)
+        }
+    }
+}
+
+/// A value as text. A string has no quotes.
+pub fn as_text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
+/// Whether a value is one of those that other trainers write for a setting that is off.
 pub fn is_neutral(value: &Value) -> bool {
-    let text = spell(value).trim().to_lowercase();
+    let text = as_text(value).trim().to_lowercase();
     ["", "none", "null", "false", "[]"].contains(&&*text) || number(&text) == Some(0.0)
 }
 
@@ -301,9 +336,10 @@ fn number(text: &str) -> Option<f32> {
     text.trim().parse().ok().filter(|number: &f32| !number.is_nan())
 }
 
-fn whole(text: &str) -> Option<u64> {
-    let exact = text.trim().parse().ok();
-    exact.or_else(|| {
-        number(text).filter(|own| *own >= 0.0 && own.fract() == 0.0).map(|own| own as u64)
-    })
+fn integer(text: &str) -> Option<u64> {
+    if let Ok(exact) = text.trim().parse() {
+        return Some(exact);
+    }
+    let float = number(text)?;
+    (float >= 0.0 && float.fract() == 0.0).then_some(float as u64)
 }

@@ -1,11 +1,11 @@
-//! ai-toolkit's YAML. What it leaves out has ai-toolkit's default, and not ours.
+//! Reads ai-toolkit's YAML. What it leaves out has ai-toolkit's default, and not ours.
 
 use std::env;
 
 use serde_json::{Map, Value};
 
 use super::prompts::Scale;
-use super::settings::{Settings, spell};
+use super::settings::{Settings, as_text};
 use super::{optimizer, prompts};
 use crate::config::*;
 use crate::error::{Error, Result};
@@ -28,7 +28,7 @@ pub fn read(
     report: &dyn Fn(Event),
 ) -> Result<TrainConfig> {
     let mut job = table.remove("config").unwrap_or_default();
-    let name = job.as_object_mut().and_then(|job| job.remove("name")).map(|name| spell(&name));
+    let name = job.as_object_mut().and_then(|job| job.remove("name")).map(|name| as_text(&name));
     let process = job.as_object_mut().and_then(|job| job.remove("process")).unwrap_or_default();
     let (Some(name), Ok([mut process @ Value::Object(_)])) =
         (name, serde_json::from_value::<[Value; 1]>(process))
@@ -38,14 +38,16 @@ pub fn read(
             "give each process a config of its own",
         ));
     };
+
     let mut settings = Settings::ignoring(ignore);
     let mut rest = Value::from(table);
-    [&mut process, &mut rest].into_iter().try_for_each(|tree| substitute(tree, &name))?;
+    substitute(&mut process, &name)?;
+    substitute(&mut rest, &name)?;
     let lists =
         ["prompts", "samples"].map(|key| process.get_mut("sample")?.as_object_mut()?.remove(key));
-    [("", rest), ("config", job), ("", process)]
-        .into_iter()
-        .for_each(|(key, tree)| settings.insert(key, tree));
+    settings.insert("", rest);
+    settings.insert("config", job);
+    settings.insert("", process);
     settings.choice("job", &[("extension", ())]);
     settings
         .choice("type", &["sd_trainer", "ui_trainer", "diffusion_trainer"].map(|word| (word, ())));
@@ -58,11 +60,12 @@ pub fn read(
     model(&mut settings, &mut config);
     datasets(&mut settings, &mut config);
     network(&mut settings, &mut config, is_flux);
-    let passes = training(&mut settings, &mut config);
+    let accumulation_steps = training(&mut settings, &mut config);
     loss(&mut settings, &mut config, is_flux);
-    outputs(&mut settings, &mut config, &name, passes);
-    samples(&mut settings, &mut config, lists.into_iter().flatten().collect(), passes);
-    settings.pass(NEEDLESS);
+    outputs(&mut settings, &mut config, &name, accumulation_steps);
+    samples(&mut settings, &mut config, lists.into_iter().flatten().collect(), accumulation_steps);
+
+    settings.skip(NEEDLESS);
     settings.refuse(REFUSED);
     settings.finish(false, report).map(|()| config)
 }
@@ -70,22 +73,23 @@ pub fn read(
 /// Fills in `[name]` and `${VARIABLE}`.
 fn substitute(tree: &mut Value, name: &str) -> Result {
     match tree {
-        Value::Array(list) => list.iter_mut().try_for_each(|own| substitute(own, name)),
-        Value::Object(table) => table.values_mut().try_for_each(|own| substitute(own, name)),
+        Value::Array(list) => list.iter_mut().try_for_each(|item| substitute(item, name)),
+        Value::Object(table) => table.values_mut().try_for_each(|value| substitute(value, name)),
         Value::String(text) => {
             let mut parts = text.split("${");
-            let mut whole = parts.next().unwrap_or_default().to_owned();
+            let mut expanded = parts.next().unwrap_or_default().to_owned();
             for part in parts {
                 let (variable, rest) = part.split_once('}').unwrap_or((part, ""));
-                let value = env::vars_os().find(|(own, _)| own == variable).ok_or_else(|| {
-                    Error::input(
-                        format!("the variable `{variable}` is not set"),
-                        "set it, or write its value in the config",
-                    )
-                })?;
-                whole += &(value.1.to_string_lossy() + rest);
+                let (_, value) =
+                    env::vars_os().find(|(key, _)| key == variable).ok_or_else(|| {
+                        Error::input(
+                            format!("the variable `{variable}` is not set"),
+                            "set it, or write its value in the config",
+                        )
+                    })?;
+                expanded += &(value.to_string_lossy() + rest);
             }
-            *text = whole.replace("[name]", name);
+            *text = expanded.replace("[name]", name);
             Ok(())
         }
         _ => Ok(()),
@@ -94,15 +98,15 @@ fn substitute(tree: &mut Value, name: &str) -> Result {
 
 fn model(settings: &mut Settings, config: &mut TrainConfig) {
     config.model = settings.path("model.name_or_path").unwrap_or_default();
-    let own = &mut config.model_options;
-    own.vae = settings.path("model.vae_path");
+    let options = &mut config.model_options;
+    options.vae = settings.path("model.vae_path");
     let unflagged = settings.is_set("model.is_v2").then_some(Prediction::Epsilon);
-    own.prediction = settings.is_on("model.is_v_pred").then_some(Prediction::V).or(unflagged);
+    options.prediction = settings.is_on("model.is_v_pred").then_some(Prediction::V).or(unflagged);
     if settings.is_on("model.quantize") {
-        let is_wide =
+        let has_over_4_bits =
             settings.text("model.qtype").is_none_or(|kind| kind.contains(['8', '7', '6', '5']));
-        own.quantize = Some(if is_wide { Quantize::Int8 } else { Quantize::Nf4 });
-        settings.remark(format!("`quantize` becomes --quantize {}", word(own.quantize)));
+        options.quantize = Some(if has_over_4_bits { Quantize::Int8 } else { Quantize::Nf4 });
+        settings.remark(format!("`quantize` becomes --quantize {}", word(options.quantize)));
     }
 }
 
@@ -111,12 +115,12 @@ fn datasets(settings: &mut Settings, config: &mut TrainConfig) {
         let key = |name: &str| format!("{prefix}{name}");
         let folder =
             settings.path(&key("folder_path")).or_else(|| settings.path(&key("dataset_path")));
-        let own = Pictures {
+        let pictures = Pictures {
             folder: folder.unwrap_or_default(),
             subfolders: Subfolders::Plain,
             repeats: settings.count(&key("num_repeats")).unwrap_or(1),
             regularization: settings.is_on(&key("is_reg")),
-            buckets: settings.truth(&key("buckets")).unwrap_or(true),
+            buckets: settings.boolean(&key("buckets")).unwrap_or(true),
             upscale: false,
             flip: settings.is_on(&key("flip_x")),
             random_crop: settings.is_on(&key("random_crop")),
@@ -130,12 +134,19 @@ fn datasets(settings: &mut Settings, config: &mut TrainConfig) {
             keep_tags: settings.count(&key("keep_tokens")).unwrap_or(0),
             ..Pictures::default()
         };
-        if own.masks.is_none() && !own.alpha_mask {
-            settings.pass(&key("mask_min_value"));
+        if !pictures.has_masks() {
+            settings.skip(&key("mask_min_value"));
         }
-        let sides = Some(settings.numbers(&key("resolution"))).filter(|sides| !sides.is_empty());
-        let at = |side: f32| Pictures { resolution: Some([side as usize; 2]), ..own.clone() };
-        config.folders.extend(sides.unwrap_or(vec![512.0]).into_iter().map(at));
+
+        let mut sides = settings.numbers(&key("resolution"));
+        if sides.is_empty() {
+            sides.push(512.0);
+        }
+        for side in sides {
+            config
+                .folders
+                .push(Pictures { resolution: Some([side as usize; 2]), ..pictures.clone() });
+        }
     }
 }
 
@@ -146,74 +157,72 @@ fn network(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
             "add a `network` of type lora",
         ));
     }
+
     let dora =
         settings.choice("network.type", &[("lora", false), ("locon", false), ("dora", true)]);
-    config.rank = ["network.linear", "network.rank"]
-        .map(|key| settings.count(key))
-        .into_iter()
-        .flatten()
-        .next()
-        .unwrap_or(4);
-    config.alpha = ["network.linear_alpha", "network.alpha"]
-        .map(|key| settings.amount(key))
-        .into_iter()
-        .flatten()
-        .next()
-        .or(Some(1.0));
-    let own = &mut config.adapter;
-    own.dropout = settings.number("network.dropout").unwrap_or(0.0);
-    own.from = settings.path("network.pretrained_lora_path");
-    if own.from.is_some() {
+    let linear = settings.count("network.linear");
+    let rank = settings.count("network.rank");
+    config.rank = linear.or(rank).unwrap_or(4);
+    let linear_alpha = settings.nonzero_number("network.linear_alpha");
+    let alpha = settings.nonzero_number("network.alpha");
+    config.alpha = linear_alpha.or(alpha).or(Some(1.0));
+
+    let adapter = &mut config.adapter;
+    adapter.dropout = settings.number("network.dropout").unwrap_or(0.0);
+    adapter.from = settings.path("network.pretrained_lora_path");
+    if adapter.from.is_some() {
         settings.remark(
             "the LoRA of `pretrained_lora_path` decides the layers, their ranks and their alphas",
         );
-        return settings.pass("*_if_contains");
+        return settings.skip("*_if_contains");
     }
-    own.dora = dora.unwrap_or(false);
-    own.conv_rank = (!is_flux).then(|| settings.count("network.conv")).flatten();
-    own.conv_alpha = own.conv_rank.and_then(|_| settings.amount("network.conv_alpha"));
-    [own.layers, own.skip_layers] = ["only", "ignore"].map(|which| {
-        let names = settings.texts(&format!("network.network_kwargs.{which}_if_contains"));
-        let bare = |name: &String| {
-            ["transformer.", "unet."]
-                .iter()
-                .find_map(|part| name.strip_prefix(part))
-                .unwrap_or(name)
-                .into()
-        };
-        names.iter().map(bare).collect()
-    });
+
+    adapter.dora = dora.unwrap_or(false);
+    adapter.conv_rank = (!is_flux).then(|| settings.count("network.conv")).flatten();
+    adapter.conv_alpha =
+        adapter.conv_rank.and_then(|_| settings.nonzero_number("network.conv_alpha"));
+    adapter.layers = layer_names(settings, "network.network_kwargs.only_if_contains");
+    adapter.skip_layers = layer_names(settings, "network.network_kwargs.ignore_if_contains");
+}
+
+/// The names under `key`, without the prefix that names the denoiser.
+fn layer_names(settings: &mut Settings, key: &str) -> Vec<String> {
+    let without_prefix = |name: &String| {
+        let rest = name.strip_prefix("transformer.").or(name.strip_prefix("unet."));
+        rest.unwrap_or(name).into()
+    };
+    settings.texts(key).iter().map(without_prefix).collect()
 }
 
 /// Returns how many of the config's steps make one of the optimizer's.
 fn training(settings: &mut Settings, config: &mut TrainConfig) -> usize {
-    let [each, inner, passes] =
-        ["batch_size", "gradient_accumulation", "gradient_accumulation_steps"]
-            .map(|name| settings.count(&format!("train.{name}")).unwrap_or(1));
-    config.set_batch(each, inner * passes);
-    config.steps = Some(settings.count("train.steps").unwrap_or(1000).div_ceil(passes));
-    config.seed = settings.whole("training_seed").unwrap_or(0);
+    let micro_batch = settings.count("train.batch_size").unwrap_or(1);
+    let batches_per_step = settings.count("train.gradient_accumulation").unwrap_or(1);
+    let accumulation_steps = settings.count("train.gradient_accumulation_steps").unwrap_or(1);
+    config.set_batch(micro_batch, batches_per_step * accumulation_steps);
+    config.steps = Some(settings.count("train.steps").unwrap_or(1000).div_ceil(accumulation_steps));
+    config.seed = settings.integer("training_seed").unwrap_or(0);
 
-    let own = &mut config.optimizer;
-    own.kind =
+    let options = &mut config.optimizer;
+    options.kind =
         settings.choice("train.optimizer", &optimizer::KINDS).unwrap_or(OptimizerKind::AdamW);
-    own.epsilon =
-        (![OptimizerKind::Adafactor, OptimizerKind::Lion].contains(&own.kind)).then_some(1e-6);
-    optimizer::read(settings, "train.optimizer_params", own);
-    own.max_grad_norm = settings.number("train.max_grad_norm").unwrap_or(1.0);
-    own.ema_decay = settings
+    options.epsilon =
+        (![OptimizerKind::Adafactor, OptimizerKind::Lion].contains(&options.kind)).then_some(1e-6);
+    optimizer::read(settings, "train.optimizer_params", options);
+    options.max_grad_norm = settings.number("train.max_grad_norm").unwrap_or(1.0);
+    options.ema_decay = settings
         .is_on("train.ema_config.use_ema")
         .then(|| settings.number("train.ema_config.ema_decay").unwrap_or(0.999));
 
     // ai-toolkit takes a small rate for Prodigy to be a mistake.
-    let suited =
-        |rate: f32| if own.kind == OptimizerKind::Prodigy && rate < 0.1 { 1.0 } else { rate };
-    let usual = settings.number("train.lr").unwrap_or(1e-6);
-    config.learning_rate = suited(settings.number("train.unet_lr").unwrap_or(usual));
-    config.adapter.text_only = settings.truth("train.train_unet") == Some(false);
+    let corrected =
+        |rate: f32| if options.kind == OptimizerKind::Prodigy && rate < 0.1 { 1.0 } else { rate };
+    let default_rate = settings.number("train.lr").unwrap_or(1e-6);
+    config.learning_rate = corrected(settings.number("train.unet_lr").unwrap_or(default_rate));
+    config.adapter.text_only = settings.boolean("train.train_unet") == Some(false);
     config.adapter.text_learning_rate = settings
         .is_on("train.train_text_encoder")
-        .then(|| suited(settings.number("train.text_encoder_lr").unwrap_or(usual)));
+        .then(|| corrected(settings.number("train.text_encoder_lr").unwrap_or(default_rate)));
 
     let shapes = [
         ("constant", (LrSchedule::Constant, false)),
@@ -224,23 +233,25 @@ fn training(settings: &mut Settings, config: &mut TrainConfig) -> usize {
     config.schedule.shape = Some(shape);
     config.schedule.warmup = warms_up
         .then(|| settings.number("train.lr_scheduler_params.num_warmup_steps").unwrap_or(1000.0));
-    passes
+    accumulation_steps
 }
 
 fn loss(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
-    let own = &mut config.loss;
-    own.kind = settings
+    let loss = &mut config.loss;
+    loss.kind = settings
         .choice("train.loss_type", &[("mse", LossKind::L2), ("mae", LossKind::L1)])
         .unwrap_or(LossKind::L2);
-    own.prior_loss_weight = settings.number("train.reg_weight").unwrap_or(1.0);
-    let ends = [("train.min_denoising_steps", 0), ("train.max_denoising_steps", 1000)];
+    loss.prior_loss_weight = settings.number("train.reg_weight").unwrap_or(1.0);
+
     if !is_flux {
-        own.min_snr = settings.amount("train.min_snr_gamma");
-        own.noise_offset = settings.number("train.noise_offset").unwrap_or(0.0);
-        own.timesteps = ends.map(|(key, usual)| settings.count(key).unwrap_or(usual));
+        loss.min_snr = settings.nonzero_number("train.min_snr_gamma");
+        loss.noise_offset = settings.number("train.noise_offset").unwrap_or(0.0);
+        loss.timesteps[0] = settings.count("train.min_denoising_steps").unwrap_or(0);
+        loss.timesteps[1] = settings.count("train.max_denoising_steps").unwrap_or(1000);
         return;
     }
-    settings.pass("min_snr_gamma");
+
+    settings.skip("min_snr_gamma");
     settings.refuse("noise_offset min_denoising_steps max_denoising_steps=1000");
     let kinds = [
         ("sigmoid", (Timesteps::Sigmoid, Some(1.0))),
@@ -252,11 +263,18 @@ fn loss(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
         settings.choice("train.timestep_type", &kinds).unwrap_or(kinds[0].1);
 }
 
-fn outputs(settings: &mut Settings, config: &mut TrainConfig, name: &str, passes: usize) {
+fn outputs(
+    settings: &mut Settings,
+    config: &mut TrainConfig,
+    name: &str,
+    accumulation_steps: usize,
+) {
     let folder = settings.path("training_folder").unwrap_or("output".into());
     config.out = folder.join(name).join(format!("{name}.safetensors"));
-    config.save_every = settings.count("save.save_every").map(|every| every.div_ceil(passes));
-    let own = &mut config.saving;
+    config.save_every =
+        settings.count("save.save_every").map(|every| every.div_ceil(accumulation_steps));
+
+    let saving = &mut config.saving;
     let precisions = [
         ("float16", SavePrecision::F16),
         ("fp16", SavePrecision::F16),
@@ -266,26 +284,35 @@ fn outputs(settings: &mut Settings, config: &mut TrainConfig, name: &str, passes
         ("fp32", SavePrecision::F32),
         ("float", SavePrecision::F32),
     ];
-    own.precision = settings.choice("save.dtype", &precisions);
-    own.keep = settings
+    saving.precision = settings.choice("save.dtype", &precisions);
+    saving.keep = settings
         .count("save.max_step_saves_to_keep")
         .or(Some(5))
         .filter(|_| config.save_every.is_some());
-    own.create_folder = true;
-    own.log = settings.path("log_dir");
-    own.metadata =
-        settings.take_under("meta.").into_iter().map(|(key, value)| (key, spell(&value))).collect();
+    saving.create_folder = true;
+    saving.log = settings.path("log_dir");
+    saving.metadata = settings
+        .take_under("meta.")
+        .into_iter()
+        .map(|(key, value)| (key, as_text(&value)))
+        .collect();
 }
 
-fn samples(settings: &mut Settings, config: &mut TrainConfig, lists: Vec<Value>, passes: usize) {
+fn samples(
+    settings: &mut Settings,
+    config: &mut TrainConfig,
+    lists: Vec<Value>,
+    accumulation_steps: usize,
+) {
     let skip_first = settings.is_on("train.skip_first_sample");
     if settings.is_on("train.disable_sampling") {
         return;
     }
+
     let every = settings.count("sample.sample_every").unwrap_or(100);
-    let walks = settings.is_on("sample.walk_seed");
+    let walks_seed = settings.is_on("sample.walk_seed");
     let sampler = prompts::sampler(settings, "sample.sampler");
-    let theirs = SamplePrompt {
+    let toolkit_defaults = SamplePrompt {
         width: Some(512),
         height: Some(512),
         seed: Some(0),
@@ -294,7 +321,8 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, lists: Vec<Value>,
         sampler,
         ..SamplePrompt::default()
     };
-    let usual = prompts::one(settings, "sample.", &theirs, Scale::Either);
+    let default = prompts::one(settings, "sample.", &toolkit_defaults, Scale::Either);
+
     let entries = lists
         .into_iter()
         .filter_map(|list| serde_json::from_value::<Vec<Value>>(list).ok())
@@ -303,13 +331,14 @@ fn samples(settings: &mut Settings, config: &mut TrainConfig, lists: Vec<Value>,
         settings,
         "prompts",
         entries.collect(),
-        &SamplePrompt { seed: None, ..usual },
+        &SamplePrompt { seed: None, ..default },
         Scale::Either,
     );
-    for (place, prompt) in (0..).zip(&mut prompts) {
-        prompt.seed =
-            prompt.seed.or(usual.seed.map(|seed| seed.wrapping_add(if walks { place } else { 0 })));
+    for (index, prompt) in (0..).zip(&mut prompts) {
+        let offset = if walks_seed { index } else { 0 };
+        prompt.seed = prompt.seed.or(default.seed.map(|seed| seed.wrapping_add(offset)));
     }
-    config.sample_every = (!prompts.is_empty()).then_some(every.div_ceil(passes));
+
+    config.sample_every = (!prompts.is_empty()).then_some(every.div_ceil(accumulation_steps));
     config.samples = Samples { every_epochs: None, skip_first, prompts };
 }
