@@ -18,10 +18,10 @@ fn main() -> lorakiln::Result {
         doodle.join("subject"),
         folder.join("sks.safetensors"),
     );
- run.steps = Some(100);
-run.batch = 2;
-run.rank = 8;
-run.learning_rate = 2e-3;
+    run.steps = Some(100);
+    run.batch = 2;
+    run.rank = 8;
+    run.learning_rate = 2e-3;
     lorakiln::train(&run, |event| {
         match event {
             Event::Plan(forecast) => println!("{}", forecast.description.join("\n")),

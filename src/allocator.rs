@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use mimalloc::MiMalloc;
 
 /// Smaller blocks are used again too quickly to count.
-const LARGE: usize = 512 << 10;
-/// So much may lie idle, and a sixteenth of what is in use. A plan allows for twice that share.
-const IDLE: usize = 8 << 20;
+const MIN_COUNTED_BYTES: usize = 512 << 10;
+/// Freed memory is returned once it exceeds this plus a sixteenth of what is in use. A plan allows
+/// for twice that share.
+const MAX_IDLE_BYTES: usize = 8 << 20;
 
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 static FREED: AtomicUsize = AtomicUsize::new(0);
@@ -23,18 +24,18 @@ unsafe extern "C" {
 
 pub struct Allocator;
 
-fn taken(bytes: usize) {
-    if bytes >= LARGE {
+fn count_allocation(bytes: usize) {
+    if bytes >= MIN_COUNTED_BYTES {
         IN_USE.fetch_add(bytes, Ordering::Relaxed);
     }
 }
 
-fn freed(bytes: usize) {
-    if bytes < LARGE {
+fn count_free(bytes: usize) {
+    if bytes < MIN_COUNTED_BYTES {
         return;
     }
     let in_use = IN_USE.fetch_sub(bytes, Ordering::Relaxed);
-    if FREED.fetch_add(bytes, Ordering::Relaxed) + bytes > IDLE + in_use / 16 {
+    if FREED.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_IDLE_BYTES + in_use / 16 {
         FREED.store(0, Ordering::Relaxed);
         mi_collect(true);
     }
@@ -43,28 +44,28 @@ fn freed(bytes: usize) {
 // SAFETY: every call goes to mimalloc unchanged, under the caller's promises.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        taken(layout.size());
+        count_allocation(layout.size());
         // SAFETY: see above.
         unsafe { MiMalloc.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        taken(layout.size());
+        count_allocation(layout.size());
         // SAFETY: see above.
         unsafe { MiMalloc.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        taken(size);
+        count_allocation(size);
         // SAFETY: see above.
         let moved = unsafe { MiMalloc.realloc(memory, layout, size) };
-        freed(layout.size());
+        count_free(layout.size());
         moved
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         // SAFETY: see above.
         unsafe { MiMalloc.dealloc(memory, layout) };
-        freed(layout.size());
+        count_free(layout.size());
     }
 }

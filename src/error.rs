@@ -121,16 +121,16 @@ pub(crate) fn from_panic(payload: &dyn Any) -> Error {
 
 /// Whether a driver's message says that memory ran out. Each backend has its own words.
 pub(crate) fn speaks_of_memory(message: &str) -> bool {
-    let squeezed: String =
+    let letters: String =
         message.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
     ["outofmemory", "outofdevicememory", "notenoughmemory", "allocatebuffer", "enoughmemoryfor"]
         .iter()
-        .any(|words| squeezed.contains(words))
+        .any(|words| letters.contains(words))
 }
 
 fn from_driver(message: &str) -> Error {
-    let line: String =
-        message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(240).collect();
+    let words: Vec<_> = message.split_whitespace().collect();
+    let line: String = words.join(" ").chars().take(240).collect();
     if speaks_of_memory(message) {
         out_of_memory("the device ran out of memory")
     } else {

@@ -32,7 +32,7 @@ pub enum Precision {
     Auto,
     /// Single precision, with no TF32.
     F32,
-    /// Half precision, with a scaled loss.
+    /// Half precision, with loss scaling.
     F16,
     /// Brain floating point.
     Bf16,
@@ -108,13 +108,13 @@ impl FromStr for DeviceName {
         let (word, index) = text.split_once(':').unwrap_or((text, "0"));
         let backend =
             Backend::ALL.into_iter().find(|backend| backend.word().eq_ignore_ascii_case(word));
-        let name = backend.zip(index.parse().ok()).map(|(backend, index)| Self { backend, index });
-        name.ok_or_else(|| {
-            Error::input(
+        match (backend, index.parse()) {
+            (Some(backend), Ok(index)) => Ok(Self { backend, index }),
+            _ => Err(Error::input(
                 format!("`{text}` is not a device"),
                 "use auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N]",
-            )
-        })
+            )),
+        }
     }
 }
 

@@ -1,6 +1,5 @@
-//! The other processes of this program. They do what a driver could crash or hang.
+//! Starts this program again as a subprocess, for work in which a driver could crash or hang.
 
-use crate::error::Result;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{self, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,11 +10,11 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::from_panic;
+use crate::error::{Result, from_panic};
 use crate::system;
 
-/// Tells an answer from whatever a driver prints.
-const MARK: u8 = 0x1E;
+/// Comes before each reply, to tell it from whatever a driver prints.
+const REPLY_MARK: u8 = 0x1E;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
 
@@ -35,36 +34,34 @@ impl Helper {
         ["--lorakiln-worker", "--lorakiln-probe", "--lorakiln-examiner"][self as usize]
     }
 
-    /// With its input and output piped. It ends when its input does.
+    /// The command that starts it, with stdin and stdout piped. The process ends when stdin closes.
     pub fn command(self) -> io::Result<Command> {
         let mut command = system::own_program()?;
         command.arg(self.argument()).stdin(Stdio::piped()).stdout(Stdio::piped());
         Ok(command)
     }
 
-    /// Starts a helper for `subject`, and hands each of its answers to `hear`. An error says how
-    /// it failed. One that is silent for longer than `patience` has.
+    /// Starts a helper for `subject`, and passes each of its replies to `on_reply`. An error says
+    /// how it failed. Being silent for longer than `timeout` is a failure.
     pub fn ask<T: DeserializeOwned + Send + 'static>(
         self,
         subject: &str,
-        patience: Duration,
-        mut hear: impl FnMut(T),
+        timeout: Duration,
+        mut on_reply: impl FnMut(T),
     ) -> Result<(), String> {
         let start = || self.command()?.arg(subject).stderr(Stdio::null()).spawn();
         let mut child = start().map_err(|error| format!("could not be started: {error}"))?;
+
         let output = child.stdout.take().expect("its output is piped");
-        let (sender, answers) = mpsc::channel();
+        let (sender, replies) = mpsc::channel();
         thread::spawn(move || {
             let lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
-            let marked = |line: Vec<u8>| {
-                let answer = &line[line.iter().position(|byte| *byte == MARK)? + 1..];
-                serde_json::from_slice::<Result<Option<T>, String>>(answer).ok()
-            };
-            lines.filter_map(marked).try_for_each(|answer| sender.send(answer))
+            lines.filter_map(|line| parse_reply(&line)).try_for_each(|reply| sender.send(reply))
         });
+
         let result = loop {
-            match answers.recv_timeout(patience) {
-                Ok(Ok(Some(answer))) => hear(answer),
+            match replies.recv_timeout(timeout) {
+                Ok(Ok(Some(reply))) => on_reply(reply),
                 Ok(Ok(None)) => break Ok(()),
                 Ok(Err(panic)) => break Err(format!("crashed: {panic}")),
                 Err(RecvTimeoutError::Timeout) => break Err("stopped answering".into()),
@@ -74,6 +71,7 @@ impl Helper {
                 }
             }
         };
+
         // One that is stuck in a driver may be slow to die.
         child.kill().ok();
         if result.is_ok() {
@@ -83,6 +81,14 @@ impl Helper {
         }
         result
     }
+}
+
+/// A value, `None` at the end, or the message of a panic.
+type Reply<T> = Result<Option<T>, String>;
+
+fn parse_reply<T: DeserializeOwned>(line: &[u8]) -> Option<Reply<T>> {
+    let mark = line.iter().position(|byte| *byte == REPLY_MARK)?;
+    serde_json::from_slice(&line[mark + 1..]).ok()
 }
 
 pub fn enable() {
@@ -99,21 +105,23 @@ pub fn serve<T: Serialize>(
     mut input: impl Read + Send + 'static,
     work: impl FnOnce(&dyn Fn(T)),
 ) -> ! {
-    fn say(answer: Result<Option<impl Serialize>, String>) {
-        let json = serde_json::to_string(&answer).expect("answers are plain data");
-        writeln!(io::stdout(), "{}{json}", char::from(MARK)).ok();
+    fn send(reply: Reply<impl Serialize>) {
+        let json = serde_json::to_string(&reply).expect("answers are plain data");
+        writeln!(io::stdout(), "{}{json}", char::from(REPLY_MARK)).ok();
     }
+
     // A helper's own crash is what its parent wants to know of, so it starts no other.
     ENABLED.store(false, Ordering::Relaxed);
     std::panic::set_hook(Box::new(|panic| {
-        say(Err::<Option<()>, _>(from_panic(panic.payload()).to_string()));
+        send(Err::<Option<()>, _>(from_panic(panic.payload()).to_string()));
         process::exit(1)
     }));
     thread::spawn(move || {
         io::copy(&mut input, &mut io::sink()).ok();
         process::exit(1)
     });
-    work(&|answer| say(Ok(Some(answer))));
-    say(Ok(None::<()>));
+
+    work(&|reply| send(Ok(Some(reply))));
+    send(Ok(None::<()>));
     process::exit(0)
 }

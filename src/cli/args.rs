@@ -10,7 +10,7 @@ use super::depth::Depth;
 use super::flags::{Model, Picture, over};
 use super::run::{Folder, Run};
 use super::serve::Serve;
-use crate::config::Quantize;
+use crate::config::{Quantize, TrainConfig};
 use crate::families::{self, Preset};
 use crate::hardware::{DeviceName, Hardware, Precision};
 
@@ -162,7 +162,12 @@ impl Command {
 }
 
 impl HardwareFlags {
-    /// Overrides what a config says.
+    /// `config` with these flags in place of its own hardware settings.
+    pub fn apply(self, config: TrainConfig) -> TrainConfig {
+        TrainConfig { hardware: self.over(config.hardware), ..config }
+    }
+
+    /// `hardware` with each setting replaced whose flag was given.
     pub fn over(self, mut hardware: Hardware) -> Hardware {
         over(&mut hardware.device, self.device.map(|DeviceChoice(name)| name));
         over(&mut hardware.precision, self.precision);
@@ -182,11 +187,11 @@ pub fn word<T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
 
 fn device(text: &str) -> Result<DeviceChoice, String> {
     if text == "auto" {
-        Ok(DeviceChoice(None))
-    } else {
-        text.parse()
-            .map(|name| DeviceChoice(Some(name)))
-            .map_err(|error: crate::Error| error.remedy().into())
+        return Ok(DeviceChoice(None));
+    }
+    match text.parse::<DeviceName>() {
+        Ok(name) => Ok(DeviceChoice(Some(name))),
+        Err(error) => Err(error.remedy().into()),
     }
 }
 
@@ -194,15 +199,14 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
 fn bytes(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let letter = unit.to_lowercase().trim_end_matches('b').trim_end_matches('i').to_owned();
-    let scale = ["k", "m", "g", "t"]
-        .iter()
-        .position(|known| *known == letter)
-        .map(|power| 1024f64.powi(power as i32 + 1));
+    let unit_index = ["k", "m", "g", "t"].iter().position(|known| *known == letter);
     let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
-    number
-        .zip(scale)
-        .map(|(number, scale)| (number * scale).min(1e14) as u64)
-        .ok_or("give a size with its unit, such as 4GiB or 512MiB")
+    let (Some(number), Some(unit_index)) = (number, unit_index) else {
+        return Err("give a size with its unit, such as 4GiB or 512MiB");
+    };
+
+    let scale = 1024f64.powi(unit_index as i32 + 1);
+    Ok((number * scale).min(1e14) as u64)
 }
 
 #[cfg(test)]

@@ -63,15 +63,16 @@ impl Depth {
         config.pictures.depth = self.truth;
         over(&mut config.pictures.depth_unit, self.depth_unit);
         over(&mut config.pictures.depth_range, self.depth_range.last_chunk::<2>().copied());
+
         let depth = depth::Depth { config, lora, steps, ensemble, side, noise };
-        depth::run(&depth, &|row| terminal.result(&row, &describe(&row)), &|event| {
-            terminal.show(&event)
-        })
+        let show = |row| terminal.result(&row, &describe(&row));
+        depth::run(&depth, &show, &|event| terminal.show(&event))
     }
 }
 
 fn describe(DepthRow { file, score }: &DepthRow) -> String {
-    let score = score
-        .map_or("done".into(), |own| format!("AbsRel {:.4}, δ1 {:.4}", own.abs_rel, own.delta1));
+    let score = score.map_or("done".into(), |score| {
+        format!("AbsRel {:.4}, δ1 {:.4}", score.abs_rel, score.delta1)
+    });
     format!("{}: {score}", file.as_deref().unwrap_or("Mean"))
 }

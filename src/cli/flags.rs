@@ -94,7 +94,7 @@ impl Model {
             (&mut options.clip_l, self.clip_l),
             (&mut options.t5, self.t5),
         ];
-        for (own, given) in parts {
+        for (configured, given) in parts {
             // The config may have come from another computer, with the model that --model replaces.
             let is_gone = |path: &mut PathBuf| {
                 self.model.is_some()
@@ -102,14 +102,15 @@ impl Model {
                     && path.extension().is_some()
                     && !path.exists()
             };
-            if let Some(path) = own.take_if(is_gone) {
+            if let Some(path) = configured.take_if(is_gone) {
                 report(Event::notice(format!(
                     "the config's `{}` does not exist, so that part comes from --model",
                     path.display()
                 )));
             }
-            over(own, given);
+            over(configured, given);
         }
+
         over(model, self.model);
         over(&mut options.t5_tokenizer, self.t5_tokenizer);
         over(&mut options.prediction, self.prediction);
@@ -122,8 +123,11 @@ impl Model {
 
     /// For a command that has no config.
     pub fn into_parts(self) -> Result<(PathBuf, ModelOptions)> {
-        self.model.as_ref().ok_or_else(|| Error::input("no model is named", "add --model"))?;
-        let (mut model, mut options) = Default::default();
+        if self.model.is_none() {
+            return Err(Error::input("no model is named", "add --model"));
+        }
+        let mut model = PathBuf::new();
+        let mut options = ModelOptions::default();
         self.apply(&mut model, &mut options, &|_| ());
         Ok((model, options))
     }
@@ -160,9 +164,8 @@ pub fn over<T, S: From<T>>(setting: &mut S, flag: Option<T>) {
 
 pub fn sides(text: &str) -> Result<(usize, usize), &'static str> {
     let (width, height) = text.split_once(['x', 'X', '×', ',']).unwrap_or((text, text));
-    width
-        .parse()
-        .ok()
-        .zip(height.parse().ok())
-        .ok_or("give width and height in pixels, such as 512x768")
+    match (width.parse(), height.parse()) {
+        (Ok(width), Ok(height)) => Ok((width, height)),
+        _ => Err("give width and height in pixels, such as 512x768"),
+    }
 }

@@ -26,7 +26,8 @@ pub fn describe(path: &Path, found: &Inspection) -> String {
     rows.extend(found.objection.clone().map(|objection| ("not usable as it is", objection)));
     rows.extend(found.damage.iter().map(|damage| ("damage", damage.clone())));
     rows.extend(found.damage.is_empty().then(|| ("damage", "none found".into())));
-    // A file's own text must not steer the terminal.
+
+    // Control characters in a file's metadata must not reach the terminal.
     let line = |(name, value): (&str, String)| {
         format!("{name:20}{}", value.replace(char::is_control, " "))
     };
@@ -34,7 +35,7 @@ pub fn describe(path: &Path, found: &Inspection) -> String {
 }
 
 fn tally(counts: &BTreeMap<impl Display, usize>, noun: &str) -> String {
-    let each =
+    let entries =
         counts.iter().map(|(what, count)| format!("{what} ({} {noun})", HumanCount(*count as u64)));
-    each.collect::<Vec<_>>().join(", ")
+    entries.collect::<Vec<_>>().join(", ")
 }

@@ -42,11 +42,11 @@ impl Kind {
         if had_default_rate {
             config.learning_rate = config.default_learning_rate();
         }
+
         config.optimizer.bf16_weights |= self.bf16_weights;
-        over(
-            &mut config.prior.class_prompts,
-            Some(self.class_prompt).filter(|all| !all.is_empty()),
-        );
+        if !self.class_prompt.is_empty() {
+            config.prior.class_prompts = self.class_prompt;
+        }
         over(&mut config.prior.pictures, self.class_pictures);
         over(&mut config.prior.folder, self.class_data);
         over(&mut config.loss.prior_loss_weight, self.prior_loss_weight);

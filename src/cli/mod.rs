@@ -24,7 +24,6 @@ use self::training::{INTERRUPTED, stop, train};
 use crate::commands::{
     Replay, bench, data, demo, devices, doctor, inspect, kernels, plan, replay, sample,
 };
-use crate::config::TrainConfig;
 use crate::config::foreign::Flags;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::Event;
@@ -42,13 +41,15 @@ pub fn run_command_line() -> ExitCode {
         // No other command takes kohya's flags, and clap says so.
         _ => Arguments::parse(),
     };
+
     if arguments.command.may_use_a_gpu() {
-        let toolkit =
-            device::toolkit_environment(arguments.hardware.over(Hardware::default()).device);
+        let hardware = arguments.hardware.over(Hardware::default());
+        let toolkit = device::toolkit_environment(hardware.device);
         if !toolkit.is_empty() {
             system::adopt_environment(&toolkit);
         }
     }
+
     // A lost device panics on one of wgpu's threads, and would leave this one waiting for ever.
     std::panic::set_hook(Box::new(|panic| {
         print_error(&from_panic(panic.payload()));
@@ -73,39 +74,47 @@ pub fn run_command_line() -> ExitCode {
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
     let hardware = arguments.hardware.over(Hardware::default());
     let report = &|event| terminal.show(&event);
-    let placed = |config: TrainConfig| TrainConfig {
-        hardware: arguments.hardware.over(config.hardware),
-        ..config
-    };
+    let with_hardware = |config| arguments.hardware.apply(config);
+
     match arguments.command {
         Command::Demo { out } => {
             let config = demo::prepare(&out, &hardware)?;
             let outcome = train(&config, terminal)?;
             demo::compare(&config, outcome.device, report)?;
         }
-        Command::Train(run) => _ = train(&placed(run.config(flags, report)?), terminal)?,
+        Command::Train(run) => {
+            let config = with_hardware(run.config(flags, report)?);
+            train(&config, terminal)?;
+        }
         Command::Data { source, export, folder } => {
-            let config = placed(folder.config(source, flags, report)?);
+            let config = with_hardware(folder.config(source, flags, report)?);
             let show = |row| terminal.result(&row, &describe_row(&row));
-            terminal.remark(&data::run(&config, export.as_deref(), &show, report)?);
+            let summary = data::run(&config, export.as_deref(), &show, report)?;
+            terminal.remark(&summary);
         }
         Command::Plan { run, measure } => {
-            let config = placed(run.config(flags, report)?);
+            let config = with_hardware(run.config(flags, report)?);
             let report = &|event| match event {
                 Event::Plan(forecast) => terminal
                     .result(&Event::Plan(forecast.clone()), &forecast.description.join("\n")),
                 event => terminal.show(&event),
             };
             if !measure {
-                return plan::forecast(&config, report)
-                    .map(|forecast| report(Event::Plan(forecast)));
+                let forecast = plan::forecast(&config, report)?;
+                report(Event::Plan(forecast));
+                return Ok(());
             }
+
             let measured = plan::measure(&config, report)?;
             let peak = describe(measured.peak_vram_bytes);
             let step = measured.seconds_per_step;
-            let whole = Duration::from_secs_f64(measured.seconds);
+            let duration = HumanDuration(Duration::from_secs_f64(measured.seconds));
             let hours = measured.seconds / 3600.0;
-            terminal.result(&measured, &format!("Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours for the run (about {}).", HumanDuration(whole)));
+            let summary = format!(
+                "Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours \
+                 for the run (about {duration})."
+            );
+            terminal.result(&measured, &summary);
         }
         Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
         Command::Depth(flags) => flags.run(hardware, terminal)?,

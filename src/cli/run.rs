@@ -57,7 +57,7 @@ pub struct Run {
     #[command(flatten)]
     reports: Reports,
     #[command(flatten)]
-    recipe: OptimizerSpec,
+    recipe: Recipe,
     #[command(flatten)]
     kind: Kind,
     #[command(flatten)]
@@ -135,7 +135,7 @@ struct Reports {
 
 #[derive(Args)]
 #[command(next_help_heading = "OptimizerSpec")]
-struct OptimizerSpec {
+struct Recipe {
     /// [default: adamw]
     #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]
     optimizer: Option<OptimizerKind>,
@@ -222,34 +222,32 @@ impl Run {
             (None, Some(folder)) => move_pictures(&mut config, folder, false)?,
             (None, None) => {}
         }
+
         self.model.apply(&mut config.model, &mut config.model_options, report);
         over(&mut config.out, self.out);
         if self.steps.or(self.epochs).is_some() {
             config.steps = self.steps;
             config.epochs = self.epochs;
         }
-        if config
-            .schedule
-            .warmup
-            .take_if(|rise| self.steps.is_some_and(|steps| *rise >= steps as f32))
-            .is_some()
-        {
+        let outlasts_run =
+            |warmup: &mut f32| self.steps.is_some_and(|steps| *warmup >= steps as f32);
+        if config.schedule.warmup.take_if(outlasts_run).is_some() {
             report(Event::notice("the config's warm-up is left out, as it would outlast --steps"));
         }
-        self.batch.into_iter().for_each(|batch| config.set_batch(batch, 1));
+        if let Some(batch) = self.batch {
+            config.set_batch(batch, 1);
+        }
         over(&mut config.rank, self.rank);
         over(&mut config.alpha, self.alpha);
         over(&mut config.seed, self.seed);
         over(&mut config.fallback, self.fallback);
+
         self.kind.apply(&mut config);
         self.recipe.apply(&mut config);
         over(&mut config.learning_rate, self.lr);
         self.reports.apply(&mut config, report)?;
         self.adapter.apply(&mut config);
-        over(&mut config.flow.timesteps, self.flow.timesteps);
-        over(&mut config.flow.shift, self.flow.flow_shift);
-        over(&mut config.flow.scale, self.flow.timestep_scale);
-        over(&mut config.flow.mean, self.flow.timestep_mean);
+        self.flow.apply(&mut config);
         self.folder.apply(config, report)
     }
 }
@@ -271,35 +269,40 @@ impl Folder {
     }
 
     fn apply(self, mut config: TrainConfig, report: &dyn Fn(Event)) -> Result<TrainConfig> {
-        self.reg_data.map(|folder| move_pictures(&mut config, folder, true)).transpose()?;
+        if let Some(folder) = self.reg_data {
+            move_pictures(&mut config, folder, true)?;
+        }
         over(&mut config.caption, self.caption);
         over(&mut config.trigger, self.trigger);
         over(&mut config.held_out.fraction, self.held_out);
-        let mut is_limited = false;
-        for own in config.folders.iter_mut().chain([&mut config.pictures]) {
-            own.flip = own.flip || self.flip;
-            own.shuffle_tags = own.shuffle_tags || self.shuffle_tags;
-            over(&mut own.keep_tags, self.keep_tags);
-            over(&mut own.caption_dropout, self.caption_dropout);
-            over(&mut own.masks, self.masks.clone().filter(|_| !own.regularization));
-            over(&mut own.depth, self.depth.clone());
+
+        let mut dropped_bucket_limits = false;
+        for pictures in config.folders.iter_mut().chain([&mut config.pictures]) {
+            pictures.flip |= self.flip;
+            pictures.shuffle_tags |= self.shuffle_tags;
+            over(&mut pictures.keep_tags, self.keep_tags);
+            over(&mut pictures.caption_dropout, self.caption_dropout);
+            over(&mut pictures.masks, self.masks.clone().filter(|_| !pictures.regularization));
+            over(&mut pictures.depth, self.depth.clone());
+
             let Some((width, height)) = self.resolution else { continue };
-            (config.resolution, own.resolution) =
-                if width == height { (Some(width), None) } else { (None, Some([width, height])) };
-            if own.min_bucket_side.is_some_and(|least| least > width.min(height))
-                || own.max_bucket_side.is_some_and(|most| most < width.max(height))
+            config.resolution = (width == height).then_some(width);
+            pictures.resolution = (width != height).then_some([width, height]);
+            if pictures.min_bucket_side.is_some_and(|min| min > width.min(height))
+                || pictures.max_bucket_side.is_some_and(|max| max < width.max(height))
             {
-                own.min_bucket_side = None;
-                own.max_bucket_side = None;
-                own.bucket_step = None;
-                is_limited = is_limited || own.buckets;
+                pictures.min_bucket_side = None;
+                pictures.max_bucket_side = None;
+                pictures.bucket_step = None;
+                dropped_bucket_limits |= pictures.buckets;
             }
         }
-        if is_limited {
+        if dropped_bucket_limits {
             report(Event::notice(
                 "the config's limits on buckets are left out, as --resolution lies beyond them",
             ));
         }
+
         if self.resolution.is_some() {
             // A folder that was listed at several resolutions now has one.
             config.folders.dedup();
@@ -325,12 +328,12 @@ impl Reports {
     }
 }
 
-impl OptimizerSpec {
+impl Recipe {
     fn apply(self, config: &mut TrainConfig) {
         if let Some(kind) = self.optimizer.filter(|kind| *kind != config.optimizer.kind) {
-            let earlier = config.default_learning_rate();
+            let previous_default = config.default_learning_rate();
             config.optimizer = config.optimizer.changed_to(kind);
-            if config.default_learning_rate() != earlier {
+            if config.default_learning_rate() != previous_default {
                 config.learning_rate = config.default_learning_rate();
                 config.adapter.text |= config.adapter.text_learning_rate.take().is_some();
                 config.adapter.second_text_learning_rate = None;
@@ -346,24 +349,37 @@ impl OptimizerSpec {
 
 impl Adapter {
     fn apply(self, config: &mut TrainConfig) {
-        let own = &mut config.adapter;
-        own.text = own.text || self.text_lora;
-        own.dora = own.dora || self.dora;
-        over(&mut own.text_learning_rate, self.text_lr);
-        over(&mut own.conv_rank, self.conv_rank);
-        over(&mut own.conv_alpha, self.conv_alpha);
-        over(&mut own.layers, self.layers);
-        over(&mut own.skip_layers, self.skip_layers);
-        over(&mut own.from, self.from_lora);
-        over(&mut own.naming, self.naming);
+        let adapter = &mut config.adapter;
+        adapter.text |= self.text_lora;
+        adapter.dora |= self.dora;
+        over(&mut adapter.text_learning_rate, self.text_lr);
+        over(&mut adapter.conv_rank, self.conv_rank);
+        over(&mut adapter.conv_alpha, self.conv_alpha);
+        over(&mut adapter.layers, self.layers);
+        over(&mut adapter.skip_layers, self.skip_layers);
+        over(&mut adapter.from, self.from_lora);
+        over(&mut adapter.naming, self.naming);
     }
 }
 
-/// Points the config's pictures to learn, or its regularization pictures, to `folder`.
+impl Flow {
+    fn apply(self, config: &mut TrainConfig) {
+        over(&mut config.flow.timesteps, self.timesteps);
+        over(&mut config.flow.shift, self.flow_shift);
+        over(&mut config.flow.scale, self.timestep_scale);
+        over(&mut config.flow.mean, self.timestep_mean);
+    }
+}
+
+/// Points the config's training pictures, or its regularization pictures, to `folder`.
 fn move_pictures(config: &mut TrainConfig, folder: PathBuf, regularization: bool) -> Result {
-    let is_moved = |own: &Pictures| own.regularization == regularization;
-    let named: BTreeSet<_> =
-        config.folders.iter().filter(|own| is_moved(own)).map(|own| &own.folder).collect();
+    let is_moved = |pictures: &Pictures| pictures.regularization == regularization;
+    let named: BTreeSet<_> = config
+        .folders
+        .iter()
+        .filter(|pictures| is_moved(pictures))
+        .map(|pictures| &pictures.folder)
+        .collect();
     match named.len() {
         count if !regularization && (count == 0 || config.data != PathBuf::new()) => {
             config.data = folder
@@ -375,11 +391,11 @@ fn move_pictures(config: &mut TrainConfig, folder: PathBuf, regularization: bool
             metadata: None,
             ..config.pictures.clone()
         }),
-        1 => config
-            .folders
-            .iter_mut()
-            .filter(|own| is_moved(own))
-            .for_each(|own| own.folder = folder.clone()),
+        1 => {
+            for pictures in config.folders.iter_mut().filter(|pictures| is_moved(pictures)) {
+                pictures.folder = folder.clone();
+            }
+        }
         count => {
             let message = format!(
                 "the config names {count} folders, so `{}` cannot stand for them",

@@ -1,4 +1,4 @@
-//! The flags of `serve`, and its life in the terminal.
+//! The `serve` command: its flags, and what it prints while the server runs.
 
 use std::io::{self, IsTerminal};
 use std::net::{IpAddr, SocketAddr};
@@ -45,7 +45,8 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self, hardware: Hardware, terminal: &Terminal) -> Result {
-        let token = self.token.or(env::var("LORAKILN_TOKEN").ok().filter(|own| !own.is_empty()));
+        let token =
+            self.token.or(env::var("LORAKILN_TOKEN").ok().filter(|token| !token.is_empty()));
         let server = serve::start(Options {
             folders: self.folders,
             address: SocketAddr::new(self.host, self.port),
@@ -55,9 +56,11 @@ impl Serve {
             parse,
         })?;
         let wants_stop = defer_stop();
+
         let url = server.url();
         let folders = server.folders();
-        let named: Vec<_> = folders.iter().map(|own| format!("`{}`", own.display())).collect();
+        let named: Vec<_> =
+            folders.iter().map(|folder| format!("`{}`", folder.display())).collect();
         terminal.result(&json!({"event": "serving", "url": url}), &format!("The page is at {url}"));
         terminal.remark(&format!(
             "It reads and writes under {}. Ctrl-C saves the run under way, and ends the server.",
@@ -71,6 +74,7 @@ impl Serve {
         } else if !self.no_open && io::stdout().is_terminal() {
             open_browser(url);
         }
+
         server.work(&wants_stop, &|remark| terminal.remark(remark));
         process::exit(INTERRUPTED.into())
     }
@@ -80,8 +84,8 @@ impl Serve {
 fn parse(words: &[String]) -> Result<TrainConfig> {
     let words = ["lorakiln"].into_iter().chain(words.iter().map(String::as_str));
     let arguments = Arguments::try_parse_from(words).map_err(|error| {
-        let said = error.to_string();
-        let cause = said.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        let message = error.to_string();
+        let cause = message.lines().next().unwrap_or_default().trim_start_matches("error: ");
         let remedy = match (error.kind(), error.get(ContextKind::ValidValue)) {
             (ErrorKind::InvalidValue, Some(known)) => format!("give one of {known}"),
             _ => "correct it, or leave it empty".into(),
@@ -92,12 +96,12 @@ fn parse(words: &[String]) -> Result<TrainConfig> {
         return Err(Error::input("these words start no run", "begin them with `train`"));
     };
     let config = run.config(Flags::default(), &|_| ())?;
-    Ok(TrainConfig { hardware: arguments.hardware.over(config.hardware), ..config })
+    Ok(arguments.hardware.apply(config))
 }
 
-/// The link is in the terminal too, so a failure is left unsaid.
+/// The link is in the terminal too, so a failure is not reported.
 fn open_browser(url: &str) {
-    let has_screen = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|own| env::var_os(own).is_some());
+    let has_screen = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| env::var_os(name).is_some());
     let words: &[&str] = match env::consts::OS {
         "windows" => &["rundll32", "url.dll,FileProtocolHandler"],
         "macos" => &["open"],

@@ -21,14 +21,14 @@ pub struct Terminal {
     bar: ProgressBar,
     run: RefCell<Run>,
     /// Notices from before the first plan. On stdout they follow it, so that it is always first.
-    early: RefCell<Vec<Event>>,
+    early_notices: RefCell<Vec<Event>>,
 }
 
 #[derive(Default)]
 struct Run {
     forecast: Option<Forecast>,
     /// Steps since the last plan, and their smoothed loss and seconds.
-    seen: u32,
+    steps_seen: u32,
     loss: f64,
     seconds: f64,
     last_line: Option<Instant>,
@@ -42,17 +42,16 @@ impl Terminal {
             json,
             bar: ProgressBar::no_length().with_style(style),
             run: RefCell::default(),
-            early: RefCell::default(),
+            early_notices: RefCell::default(),
         }
     }
 
     /// Prints a result as JSON or in words.
     pub fn result(&self, value: &impl Serialize, words: &str) {
         let json = serde_json::to_string(value).expect("results are plain data");
+        let line = if self.json { &json } else { words };
         // A reader that has gone away must not end a run.
-        self.bar
-            .suspend(|| writeln!(io::stdout(), "{}", if self.json { &json } else { words }))
-            .ok();
+        self.bar.suspend(|| writeln!(io::stdout(), "{line}")).ok();
     }
 
     pub fn show(&self, event: &Event) {
@@ -64,7 +63,7 @@ impl Terminal {
             Event::Notice { message } => {
                 self.remark(&format!("note: {message}"));
                 if self.run.borrow().forecast.is_none() {
-                    return self.early.borrow_mut().push(event.clone());
+                    return self.early_notices.borrow_mut().push(event.clone());
                 }
             }
             Event::Progress { task, done, total, unit } => {
@@ -89,11 +88,12 @@ impl Terminal {
                 );
             }
         }
+
         if self.json {
-            [event.clone()]
-                .into_iter()
-                .chain(self.early.take())
-                .for_each(|event| self.result(&event, ""));
+            self.result(event, "");
+            for notice in self.early_notices.take() {
+                self.result(&notice, "");
+            }
         }
     }
 
@@ -103,11 +103,12 @@ impl Terminal {
 
     fn step(&self, step: usize, loss: f32, seconds: f64) {
         let mut run = self.run.borrow_mut();
-        run.seen += 1;
-        run.loss += (f64::from(loss) - run.loss) * SMOOTHING.max(1.0 / f64::from(run.seen));
+        run.steps_seen += 1;
+        run.loss += (f64::from(loss) - run.loss) * SMOOTHING.max(1.0 / f64::from(run.steps_seen));
         // The first step also compiles kernels, so the second replaces it.
         run.seconds +=
-            (seconds - run.seconds) * SMOOTHING.max(1.0 / f64::from(run.seen.max(2) - 1));
+            (seconds - run.seconds) * SMOOTHING.max(1.0 / f64::from(run.steps_seen.max(2) - 1));
+
         let Some(Forecast { steps, device, vram_bytes, ram_bytes, .. }) = run.forecast else {
             return;
         };
@@ -130,6 +131,7 @@ impl Terminal {
             self.bar.set_prefix(task.to_owned());
             return self.bar.set_message(status);
         }
+
         let last = &mut self.run.borrow_mut().last_line;
         if last.is_none_or(|last| last.elapsed() >= LINE_EVERY) || done == total {
             *last = Some(Instant::now());

@@ -6,17 +6,11 @@ use crate::size;
 
 pub fn describe(timing: &Timing) -> String {
     let Timing { device, seconds_per_step: step, launches, waits, .. } = *timing;
-    let [tensors, vram, moved] =
-        [timing.peak_tensor_bytes, timing.peak_vram_bytes, timing.moved_bytes].map(size::describe);
-    let row = |&Share { name, calls, seconds, flops, bytes }: &Share| {
-        let rate = |count: f64| {
-            if count > 0.0 { format!("{:.1}", count / seconds / 1e9) } else { String::new() }
-        };
-        let share = 100.0 * seconds / step;
-        let [flops, bytes] = [flops, bytes].map(rate);
-        format!("{name:24}{calls:7}{seconds:10.4}{share:6.1}%{flops:>11}{bytes:>9}")
-    };
-    let head = [
+    let tensors = size::describe(timing.peak_tensor_bytes);
+    let vram = size::describe(timing.peak_vram_bytes);
+    let moved = size::describe(timing.moved_bytes);
+
+    let mut lines = vec![
         format!("{device}: {step:.3} s a step; tensors peak at {tensors}, GPU memory at {vram}"),
         format!(
             "{:.0} GFLOP/s, with {launches} launches, {waits} waits and {moved} copied in a step",
@@ -27,17 +21,20 @@ pub fn describe(timing: &Timing) -> String {
             "", "calls", "seconds", "share", "GFLOP/s", "GB/s"
         ),
     ];
-    let idle = format!(
-        "{:31}{:10.4}{:6.1}%",
-        "idle",
-        timing.idle_seconds,
-        100.0 * timing.idle_seconds / step
-    );
-    head.into_iter()
-        .chain(timing.breakdown.iter().map(row))
-        .chain([idle])
-        .collect::<Vec<_>>()
-        .join("\n")
+    lines.extend(timing.breakdown.iter().map(|share| describe_share(share, step)));
+    let idle_percent = 100.0 * timing.idle_seconds / step;
+    lines.push(format!("{:31}{:10.4}{idle_percent:6.1}%", "idle", timing.idle_seconds));
+    lines.join("\n")
+}
+
+/// One row of the table.
+fn describe_share(share: &Share, step_seconds: f64) -> String {
+    let Share { name, calls, seconds, flops, bytes } = *share;
+    let rate = |count: f64| {
+        if count > 0.0 { format!("{:.1}", count / seconds / 1e9) } else { String::new() }
+    };
+    let percent = 100.0 * seconds / step_seconds;
+    format!("{name:24}{calls:7}{seconds:10.4}{percent:6.1}%{:>11}{:>9}", rate(flops), rate(bytes))
 }
 
 /// One line of `bench --kernels`.

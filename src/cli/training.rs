@@ -12,8 +12,9 @@ use crate::run::journal::Recorder;
 
 pub const INTERRUPTED: u8 = 130;
 
-/// Whether there is a run to save before exiting, and whether the user has asked to stop.
+/// Whether there is a run to save before exiting.
 static TRAINING: AtomicBool = AtomicBool::new(false);
+/// Whether the user has asked to stop.
 static STOP: AtomicBool = AtomicBool::new(false);
 
 /// The first request lets a run save itself, and the second does not wait.
@@ -23,7 +24,8 @@ pub fn stop() {
     }
 }
 
-/// Keeps the first request to stop from ending the program, and returns how to ask for it.
+/// Keeps the first request to stop from ending the program, and returns a function that says
+/// whether that request has come.
 pub fn defer_stop() -> impl Fn() -> bool {
     TRAINING.store(true, Ordering::Relaxed);
     || STOP.load(Ordering::Relaxed)
@@ -45,6 +47,7 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
         }
     };
     let outcome = crate::run::supervise(config, &mut observe, None);
+
     // On stdout, `done` stays the last event.
     match recorder.end(outcome.as_ref().err()) {
         Ok(Some(report)) => terminal.remark(&format!("The report is {}", report.display())),

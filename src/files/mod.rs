@@ -13,20 +13,21 @@ use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::system;
 
-/// A file of at most `most` bytes, in UTF-8, UTF-16 or Windows-1252.
-pub fn read_text(path: &Path, most: u64) -> Result<String> {
+/// Reads a file of at most `max_bytes`, in UTF-8, UTF-16 or Windows-1252.
+pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| {
-        let is_small = file.metadata()?.len() <= most;
-        Ok(is_small && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most)
+    let fits = fs::File::open(path).and_then(|file| {
+        let is_small = file.metadata()?.len() <= max_bytes;
+        Ok(is_small && file.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 <= max_bytes)
     });
-    if !read.map_err(|error| Error::reading(path, &error))? {
+    if !fits.map_err(|error| Error::reading(path, &error))? {
         return Err(Error::file(
             path,
-            format!("is larger than such a file may be, {}", describe(most)),
+            format!("is larger than such a file may be, {}", describe(max_bytes)),
             "check that it is the right file",
         ));
     }
+
     let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
     let (text, _, damaged) = encoding.decode(&bytes);
     if damaged || text.contains('\0') {
@@ -35,7 +36,7 @@ pub fn read_text(path: &Path, most: u64) -> Result<String> {
     Ok(text.into())
 }
 
-/// In lower case.
+/// The extension of `path`, in lower case.
 pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
@@ -55,7 +56,7 @@ pub fn check_room(folder: &Path, bytes: u64, what: &str, remedy: &str) -> Result
     Err(Error::file(folder, cause, format!("make room there, or {remedy}")))
 }
 
-/// Replaces the file at `path` all at once.
+/// Replaces the file at `path` atomically, by writing a draft beside it and renaming that.
 pub fn write(path: &Path, bytes: &[u8]) -> Result {
     write_with(path, |file| file.write_all(bytes))
 }
@@ -109,22 +110,23 @@ pub fn beside(path: &Path, ending: &str) -> PathBuf {
 
 /// The folder for what can be computed again.
 pub fn cache_folder() -> PathBuf {
-    let usual = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("lorakiln");
+    let default = || dirs::cache_dir().unwrap_or_else(env::temp_dir).join("lorakiln");
     env::var_os("LORAKILN_CACHE")
         .filter(|folder| !folder.is_empty())
-        .map_or_else(usual, PathBuf::from)
+        .map_or_else(default, PathBuf::from)
 }
 
+/// The folder that holds `path`, which is `.` for a bare name.
 pub fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Removes what killed programs left of their writing to `path`. Nobody may be writing to it now.
+/// Removes the drafts of `path` that killed processes left. Nobody may be writing to it now.
 pub fn remove_drafts(path: &Path) {
     let files = fs::read_dir(folder(path)).into_iter().flatten().flatten();
     let prefix = draft_prefix(path);
     for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)) {
-        // One that stays only takes room.
+        // A draft that cannot be removed only takes disk space.
         fs::remove_file(file.path()).ok();
     }
 }

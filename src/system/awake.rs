@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 #[cfg(windows)]
 use windows::Win32::System::Power::{ES_CONTINUOUS, ES_SYSTEM_REQUIRED, SetThreadExecutionState};
 
-/// It holds until it is dropped, on the thread that made it, or until the process ends.
+/// Prevents sleep until it is dropped or the process ends. Drop it on the thread that made it.
 pub struct Awake {
     #[cfg(not(windows))]
     keeper: Option<Child>,
@@ -14,8 +14,8 @@ pub struct Awake {
 
 #[cfg(not(windows))]
 impl Awake {
-    /// The keeper waits for the end of its input, which comes however this process ends.
-    /// A machine that has no such program, or refuses, is usually a server that never sleeps.
+    /// Starts a program that prevents sleep until its stdin closes, as it does when this process
+    /// ends. A machine that has no such program, or refuses, is usually a server that never sleeps.
     pub fn keep() -> Self {
         let words: &[&str] = match cfg!(target_os = "macos") {
             true => &["caffeinate", "-i", "cat"],

@@ -13,7 +13,7 @@ use memmap2::{Advice, Mmap, MmapRaw, UncheckedAdvice};
 /// The variable that lists where libraries are looked for.
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
-/// Readies a process that nobody watches, and gives its input.
+/// Prepares this process to run unattended as a helper, and returns its stdin.
 pub fn become_helper() -> impl Read + Send {
     io::stdin()
 }
@@ -26,8 +26,8 @@ pub fn was_killed(status: ExitStatus) -> bool {
     status.signal() == Some(9)
 }
 
-/// Gives this process these variables. The loader reads its own only once, so the program starts
-/// again. If it cannot, it goes on without them.
+/// Gives this process these variables. The dynamic loader reads them only at startup, so the
+/// program is executed again. If that fails, it goes on without them.
 pub fn adopt_environment(variables: &[(&str, OsString)]) {
     if let Ok(mut program) = super::own_program() {
         drop(program.args(env::args_os().skip(1)).envs(variables.iter().cloned()).exec());
@@ -56,11 +56,11 @@ pub fn release_shared_pages(map: &MmapRaw, range: Range<usize>) {
     unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) }.ok();
 }
 
-/// Has the system read them into its own cache.
+/// Asks the system to read the pages of `range` into its page cache.
 pub fn read_pages_ahead(map: &Mmap, range: Range<usize>) {
     /// A size that Linux reads in full when asked.
-    const PIECE: usize = 128 << 10;
-    for start in range.clone().step_by(PIECE) {
-        map.advise_range(Advice::WillNeed, start, PIECE.min(range.end - start)).ok();
+    const CHUNK_BYTES: usize = 128 << 10;
+    for start in range.clone().step_by(CHUNK_BYTES) {
+        map.advise_range(Advice::WillNeed, start, CHUNK_BYTES.min(range.end - start)).ok();
     }
 }

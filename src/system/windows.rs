@@ -55,7 +55,7 @@ pub fn on_console_closing(stop: fn()) {
     unsafe { SetConsoleCtrlHandler(Some(handle), true) }.ok();
 }
 
-/// Windows refuses memory instead.
+/// Windows fails an allocation instead of killing the process.
 pub fn was_killed(_: ExitStatus) -> bool {
     false
 }
