@@ -75,16 +75,14 @@ pub fn step(
         ..Workload::new(&checkpoint, &adapters, &[Task::Train], &[size])
     };
     let announce = |request: &Request, placement: &Placement| {
-        placement
-            .forecast(request, 0, Vec::new())
-            .description
-            .into_iter()
-            .for_each(|line| report(Event::notice(line)));
+        for line in placement.forecast(request, 0, Vec::new()).description {
+            report(Event::notice(line));
+        }
     };
     let session = Session::open(Request::new(workload, hardware, report), announce)?;
 
     let examples: Vec<_> =
-        (0..batch).map(|place| made_up_example(architecture, size, place)).collect();
+        (0..batch).map(|index| made_up_example(architecture, size, index)).collect();
     let options = Default::default();
     let pipeline = session.load(Task::Train, &|| ());
     let mut optimizer = Optimizer::new(
@@ -98,14 +96,14 @@ pub fn step(
     time(&session, || trainer.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
 }
 
-/// Random latents, noise and text, which differ with `place`.
-pub fn made_up_example(architecture: &Architecture, size: Size, place: usize) -> Example {
+/// Random latents, noise and text, which differ with `index`.
+pub fn made_up_example(architecture: &Architecture, size: Size, index: usize) -> Example {
     let normal =
-        |purpose: &str, count| random::normal(&mut random::generator(0, purpose, &[place]), count);
+        |purpose: &str, count| random::normal(&mut random::generator(0, purpose, &[index]), count);
     let latents = architecture.latents(size);
-    let text = architecture.made_up_text(&vec![2 + place; 1 + place % 5], normal);
+    let text = architecture.made_up_text(&vec![2 + index; 1 + index % 5], normal);
     let input = DenoiserInput {
-        timestep: (500 + 30 * place % 500) as f32,
+        timestep: (500 + 30 * index % 500) as f32,
         ..DenoiserInput::new(size, text)
     };
     Example::noised(
@@ -127,9 +125,9 @@ pub fn attention(
     check_range("--batch", batch, 1..=4096)?;
     let shape = [batch, tokens, 320];
     let stand_in = StandIn::new()?;
-    let session = stand_in.open(hardware, report, |target, room| {
+    let session = stand_in.open(hardware, report, |target, budget| {
         let dry = target.dry();
-        if attend(&inputs(&dry, shape, target.dtype)).is_ok() && dry.peak() <= room {
+        if attend(&inputs(&dry, shape, target.dtype)).is_ok() && dry.peak() <= budget {
             return Ok(dry.peak());
         }
         let message = format!("attention over {tokens} tokens does not fit {}", target.name);
@@ -142,31 +140,34 @@ pub fn attention(
 
 /// The smallest training. It stands in for work on single kernels, so that the device is chosen,
 /// checked and tuned as for a run.
-pub(super) struct StandIn(Checkpoint, Adapters);
+pub(super) struct StandIn {
+    checkpoint: Checkpoint,
+    adapters: Adapters,
+}
 
 impl StandIn {
     pub fn new() -> Result<Self> {
         let checkpoint = Checkpoint::made_up(FAMILIES[0].presets[0].architecture(Scale::Tiny));
         let adapters = targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?;
-        Ok(Self(checkpoint, adapters))
+        Ok(Self { checkpoint, adapters })
     }
 
-    /// `needed` is given the most bytes that tensors may take, and says how many they will.
+    /// `needed` is given the budget for tensors, in bytes, and returns how many they will take.
     pub fn open<'a>(
         &'a self,
         hardware: &'a Hardware,
         report: &'a dyn Fn(Event),
         needed: impl FnOnce(&Target, u64) -> Result<u64>,
     ) -> Result<Session<'a>> {
-        let workload = Workload::new(&self.0, &self.1, &[Task::Train], &[[16; 2]]);
+        let workload = Workload::new(&self.checkpoint, &self.adapters, &[Task::Train], &[[16; 2]]);
         let request = Request::new(workload, hardware, report);
         let mut placement = request.place()?;
         let Placement { target, room, usage, .. } = &placement;
-        let room = match target.is_cpu() {
+        let budget = match target.is_cpu() {
             true => room.ram.saturating_sub(usage.ram),
             false => room.vram.saturating_sub(usage.vram) + placement.arena(),
         };
-        let needed = needed(target, room)?;
+        let needed = needed(target, budget)?;
         let footprint = &mut placement.phases[0].footprint;
         footprint.device = footprint.device.max(needed);
         Session::checked(request, placement)
@@ -190,7 +191,8 @@ fn attend(inputs: &[Tensor; 4]) -> Result<(), DeviceError> {
     layout::narrow(&last, 1, 0..1).read().map(drop)
 }
 
-/// As for PyTorch: of 11 runs on a GPU the last 8 count, and of 3 on the CPU the last 2.
+/// Times `run` as the PyTorch benchmark does: of 11 runs on a GPU the last 8 count, and of 3 on the
+/// CPU the last 2.
 fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
     let Placement { target, device, .. } = &session.placement;
     let report = session.request.report;
@@ -201,7 +203,9 @@ fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
         device.take_work();
         let start = Instant::now();
         run()?;
-        times.extend((index >= warmup).then(|| start.elapsed().as_secs_f64()));
+        if index >= warmup {
+            times.push(start.elapsed().as_secs_f64());
+        }
     }
     times.sort_by(f64::total_cmp);
     let seconds_per_step = times[times.len() / 2 - 1].midpoint(times[times.len() / 2]);

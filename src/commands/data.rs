@@ -2,18 +2,16 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
 use serde::Serialize;
 
 use crate::config::{TrainConfig, check_side};
-use crate::data::{Dataset, Item, Listing, Reader, caption, picture};
+use crate::data::{
+    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, picture,
+};
 use crate::error::{Error, Result};
 use crate::event::Event;
-
-/// Without a model, pictures are cut as for one of 512 px.
-const RESOLUTION: usize = 512;
-const GRANULE: usize = 8;
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -46,51 +44,67 @@ pub fn run(
     config.check_settings()?;
     let listings = Listing::all(config)?;
     let folders = config.all_pictures();
-    let resolution = config.resolution.unwrap_or(RESOLUTION);
-    check_side("--resolution", resolution, GRANULE)?;
-    export.iter().try_for_each(|export| {
-        folders.iter().try_for_each(|own| check_apart(export, &own.folder))
-    })?;
-    let inner = |path: &Path| path.strip_prefix(&config.data).unwrap_or(path).to_owned();
-    let name = |path: &Path| inner(path).to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/");
+    let resolution = config.resolution.unwrap_or(DEFAULT_RESOLUTION);
+    check_side("--resolution", resolution, DEFAULT_SIDE_MULTIPLE)?;
+    if let Some(export) = export {
+        for options in &folders {
+            check_outside(export, &options.folder)?;
+        }
+    }
+
+    let name = |path: &Path| relative_name(path, &config.data);
     let reader = Reader {
         config,
         report,
         skip: &|path, flaw| show(Row::Skipped { file: name(path), skipped: flaw.into() }),
     };
-    let items = reader.verify(reader.scan(listings, resolution, GRANULE)?, |_| false, || Ok(()))?;
+    let items = reader.scan(listings, resolution, DEFAULT_SIDE_MULTIPLE)?;
+    let items = reader.verify(items, |_| false, || Ok(()))?;
     let dataset = Dataset::new(items, &reader)?;
 
     let mut exported = HashSet::new();
-    for (place, item) in dataset.all().enumerate() {
+    for (index, item) in dataset.all().enumerate() {
         let options = &folders[item.folder];
-        let [bucket, size] = [item.bucket, item.size].map(|[height, width]| [width, height]);
+        let width_first = |[height, width]: [usize; 2]| [width, height];
+        let bucket = width_first(item.bucket);
         show(Row::Used {
             file: name(&item.path),
-            caption: caption::dressed(&item.caption, options, "", None),
-            repeats: if place < dataset.items.len() { item.repeats } else { 0 },
+            caption: item.plain_caption(&folders),
+            repeats: if index < dataset.items.len() { item.repeats } else { 0 },
             bucket,
-            size,
+            size: width_first(item.size),
             regularization: options.regularization,
             masked: item.mask.is_some(),
         });
         if let Some(export) = export {
             // A folder that is listed at several resolutions has each picture several times.
-            let again = if exported.insert(&item.path) {
+            let suffix = if exported.insert(&item.path) {
                 String::new()
             } else {
                 format!(".{}x{}", bucket[0], bucket[1])
             };
-            write(item, export, &inner(&item.path), &again)?;
+            write(item, &export.join(output_name(&item.path, &config.data)), &suffix)?;
         }
     }
     warn(&dataset, report);
     Ok(summary(&dataset))
 }
 
-fn check_apart(export: &Path, folder: &Path) -> Result {
-    let whole = std::path::absolute(export).unwrap_or_default();
-    let existing = whole.ancestors().find_map(|own| own.canonicalize().ok());
+/// `path` within `root` as it is shown, with forward slashes on every system.
+pub fn relative_name(path: &Path, root: &Path) -> String {
+    let relative = path.strip_prefix(root).unwrap_or(path);
+    relative.to_string_lossy().replace(MAIN_SEPARATOR, "/")
+}
+
+/// `path` within `root`, without any part that could lead out of the folder that it is joined to.
+pub(super) fn output_name(path: &Path, root: &Path) -> PathBuf {
+    let relative = path.strip_prefix(root).unwrap_or(path);
+    relative.components().filter(|part| matches!(part, Component::Normal(_))).collect()
+}
+
+fn check_outside(export: &Path, folder: &Path) -> Result {
+    let absolute = std::path::absolute(export).unwrap_or_default();
+    let existing = absolute.ancestors().find_map(|path| path.canonicalize().ok());
     let folder = folder.canonicalize();
     if existing.zip(folder.ok()).is_some_and(|(export, folder)| export.starts_with(folder)) {
         return Err(Error::file(
@@ -102,13 +116,14 @@ fn check_apart(export: &Path, folder: &Path) -> Result {
     Ok(())
 }
 
-fn write(item: &Item, export: &Path, inner: &Path, again: &str) -> Result {
-    let names = inner.components().filter(|part| matches!(part, std::path::Component::Normal(_)));
-    let base = export.join(names.collect::<PathBuf>());
-    let folder = crate::files::folder(&base);
+fn write(item: &Item, base: &Path, suffix: &str) -> Result {
+    let folder = crate::files::folder(base);
     fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
     let path = |ending: &str| {
-        PathBuf::from_iter([[base.as_os_str(), again.as_ref(), ending.as_ref()].join("".as_ref())])
+        let mut path = base.as_os_str().to_owned();
+        path.push(suffix);
+        path.push(ending);
+        PathBuf::from(path)
     };
     let (colours, mask) = item.see(item.middle())?;
     picture::write_png(&path(".png"), &colours)?;
@@ -128,24 +143,24 @@ fn warn(dataset: &Dataset, report: &dyn Fn(Event)) {
             names.join(", ")
         )));
     }
-    let scale = |item: &&Item| item.scaled[1] as f64 / item.size[1] as f64;
-    let enlarged = || dataset.all().filter(|item| scale(item) > 1.05);
-    if let Some(worst) = enlarged().max_by(|a, b| scale(a).total_cmp(&scale(b))) {
+
+    let upscaled = || dataset.all().filter(|item| item.is_upscaled());
+    if let Some(worst) = upscaled().max_by(|a, b| a.scale().total_cmp(&b.scale())) {
         report(Event::notice(format!(
             "{} pictures are upscaled, `{}` by {:.1} times; the LoRA may learn their blur, so use larger ones or a lower --resolution",
-            enlarged().count(),
+            upscaled().count(),
             worst.path.display(),
-            scale(&worst),
+            worst.scale(),
         )));
     }
 }
 
 fn summary(dataset: &Dataset) -> String {
     let mut buckets = BTreeMap::<_, usize>::new();
-    dataset
-        .items
-        .iter()
-        .for_each(|item| *buckets.entry([item.bucket[1], item.bucket[0]]).or_default() += 1);
+    for item in dataset.items.iter() {
+        let [height, width] = item.bucket;
+        *buckets.entry([width, height]).or_default() += 1;
+    }
     let buckets: Vec<_> = buckets
         .iter()
         .map(|([width, height], count)| format!("{width}x{height} has {count}"))

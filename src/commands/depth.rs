@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 use image::{ImageBuffer, Luma};
 use serde::Serialize;
 
+use super::data::output_name;
 use super::sample::read_noise;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
 use crate::config::{LONGEST_SIDE, Subfolders, TrainConfig, check_range};
-use crate::data::{Item, Listing, Mask, Reader, picture};
+use crate::data::{
+    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Item, Listing, Mask, Reader, picture,
+};
 use crate::diffusion::{Schedule, consistency};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
@@ -21,7 +24,7 @@ use crate::planner::{Task, Workload};
 use crate::sample::depth::{self, DepthImage, Predictor, Score};
 use crate::session::{Request, Session};
 
-/// Pictures for each loading of the models.
+/// How many pictures are predicted each time that the models are loaded.
 const GROUP: usize = 16;
 
 pub struct Depth {
@@ -51,19 +54,19 @@ pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Re
     let names = names(&items, &config.data)?;
     let (checkpoint, loaded) = open(depth, report)?;
     let architecture = &checkpoint.architecture;
+
     let mut defaults = checkpoint.depth_defaults();
     defaults.steps = depth.steps.unwrap_or(defaults.steps);
     defaults.side = depth.side.unwrap_or(defaults.side);
-    check_range(
-        "--steps",
-        defaults.steps,
-        1..=if defaults.is_distilled { consistency::DISTILLED_STEPS } else { Schedule::STEPS },
-    )?;
+    let max_steps =
+        if defaults.is_distilled { consistency::DISTILLED_STEPS } else { Schedule::STEPS };
+    check_range("--steps", defaults.steps, 1..=max_steps)?;
     check_range("--resolution", defaults.side, 0..=LONGEST_SIDE)?;
     let side = defaults.side;
     let steps = defaults.steps;
-    if let Some(item) =
-        items.iter().find(|item| side == 0 && item.size.iter().any(|own| *own > LONGEST_SIDE))
+    let is_too_long = |item: &&Item| item.size.iter().any(|length| *length > LONGEST_SIDE);
+    if side == 0
+        && let Some(item) = items.iter().find(is_too_long)
     {
         return Err(Error::file(
             &item.path,
@@ -71,24 +74,26 @@ pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Re
             "leave --resolution 0 out",
         ));
     }
+
     let padded =
         |item: &Item| depth::padded(depth::scaled(item.size, side), architecture.side_multiple());
     let sizes = Vec::from_iter(items.iter().map(padded).collect::<BTreeSet<_>>());
     let mut noise = None;
-    for (path, size) in
-        depth.noise.iter().flat_map(|path| sizes.iter().map(move |size| (path, size)))
-    {
-        noise = Some(read_noise(path, architecture, *size, *ensemble)?);
+    if let Some(path) = &depth.noise {
+        for size in &sizes {
+            noise = Some(read_noise(path, architecture, *size, *ensemble)?);
+        }
     }
     fs::create_dir_all(&config.out).map_err(|error| Error::writing(&config.out, error))?;
 
-    let most = |area: &dyn Fn(&Item) -> [usize; 2]| {
-        items.iter().map(|item| area(item).iter().product()).max().unwrap_or(0usize)
+    let max_pixels = |size_of: &dyn Fn(&Item) -> [usize; 2]| {
+        items.iter().map(|item| size_of(item).iter().product()).max().unwrap_or(0usize)
     };
-    let pictures = most(&padded) * (8 * GROUP + 8 * ensemble) + 24 * most(&|item| item.size);
+    let picture_bytes =
+        max_pixels(&padded) * (8 * GROUP + 8 * ensemble) + 24 * max_pixels(&|item| item.size);
     let tasks = [Task::EncodeText, Task::EncodeImage, Task::Denoise, Task::Decode];
     let workload = Workload {
-        held: (4 * loaded.values.len() + pictures) as u64,
+        held: (4 * loaded.values.len() + picture_bytes) as u64,
         ..Workload::new(&checkpoint, &loaded.adapters, &tasks, &sizes)
     };
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
@@ -117,10 +122,10 @@ pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Re
         ))
     };
     for (items, names) in items.chunks(GROUP).zip(names.chunks(GROUP)) {
-        let seen = items
-            .iter()
-            .map(|item| Ok(depth::resized(&item.whole()?, depth::scaled(item.size, side))));
-        let predictions = predictor.predict(&seen.collect::<Result<Vec<_>>>()?, &tick)?;
+        let resize =
+            |item: &Item| Ok(depth::resized(&item.whole()?, depth::scaled(item.size, side)));
+        let predictions =
+            predictor.predict(&items.iter().map(resize).collect::<Result<Vec<_>>>()?, &tick)?;
         for ((item, name), prediction) in items.iter().zip(names).zip(predictions) {
             write(&depth::resized(&prediction, item.size), &config.out, name)?;
             let score = match (item.depth()?, item.mask.as_deref()) {
@@ -163,16 +168,16 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
     let mut config = TrainConfig { caption: Some(String::new()), ..config.clone() };
     config.pictures.subfolders = Subfolders::Plain;
     config.pictures.check()?;
+    let writes_into_data = || {
+        let Ok(out) = config.out.canonicalize() else { return false };
+        config.data.canonicalize().is_ok_and(|data| data == out)
+    };
     let listings = if config.data.is_file() {
         let options = config.all_pictures().remove(0);
         let pairs =
             options.depth.iter().map(|truth| (config.data.clone(), truth.clone())).collect();
         vec![Listing { options, files: vec![config.data.clone()], masks: Vec::new(), pairs }]
-    } else if config
-        .out
-        .canonicalize()
-        .is_ok_and(|out| config.data.canonicalize().is_ok_and(|data| data == out))
-    {
+    } else if writes_into_data() {
         return Err(Error::file(
             &config.out,
             "is the folder of the pictures",
@@ -181,12 +186,14 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
     } else {
         Listing::all(&config)?
     };
+
     let skip = |path: &Path, flaw: &str| {
         report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
     };
     let reader = Reader { config: &config, report, skip: &skip };
     // Buckets play no part here.
-    let items = reader.verify(reader.scan(listings, 512, 8)?, |_| false, || Ok(()))?;
+    let items = reader.scan(listings, DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE)?;
+    let items = reader.verify(items, |_| false, || Ok(()))?;
     if items.is_empty() {
         return Err(Error::file(
             &config.data,
@@ -199,30 +206,25 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
 
 /// Each picture's maps are PNGs of its name, in its subfolder.
 fn names(items: &[Item], data: &Path) -> Result<Vec<PathBuf>> {
+    let root = if data.is_file() { files::folder(data) } else { data };
     let mut taken = HashMap::new();
     let name = |item: &Item| {
-        let inner = item
-            .path
-            .strip_prefix(if data.is_file() { files::folder(data) } else { data })
-            .unwrap_or(&item.path);
-        let inner: PathBuf = inner
-            .components()
-            .filter(|part| matches!(part, std::path::Component::Normal(_)))
-            .collect();
-        match taken.insert(inner.with_extension("png"), item.path.clone()) {
+        let name = output_name(&item.path, root).with_extension("png");
+        match taken.insert(name.clone(), item.path.clone()) {
             Some(other) => Err(Error::file(
                 &item.path,
                 format!("would get the same maps as `{}`", other.display()),
                 "rename one of them",
             )),
-            None => Ok(inner.with_extension("png")),
+            None => Ok(name),
         }
     };
     items.iter().map(name).collect()
 }
 
 fn write(prediction: &DepthImage, out: &Path, name: &Path) -> Result {
-    let [grey, coloured] = ["depth_bw", "depth_colored"].map(|kind| out.join(kind).join(name));
+    let grey = out.join("depth_bw").join(name);
+    let coloured = out.join("depth_colored").join(name);
     for folder in [&grey, &coloured].map(|path| files::folder(path)) {
         fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
     }

@@ -1,4 +1,4 @@
-//! The devices that there are.
+//! Lists this computer's devices.
 
 use serde::Serialize;
 
@@ -59,6 +59,7 @@ pub fn list(report: &dyn Fn(Event)) -> Vec<Listing> {
         problem: gpu.problem,
     };
     let gpus = cards.into_iter().enumerate();
-    let gpus = gpus.flat_map(|(card, ways)| ways.into_iter().map(move |gpu| listing(card, gpu)));
+    let gpus =
+        gpus.flat_map(|(card, backends)| backends.into_iter().map(move |gpu| listing(card, gpu)));
     gpus.chain([cpu]).collect()
 }

@@ -25,8 +25,8 @@ use crate::session::whole_step;
 use crate::subprocess::Helper;
 use crate::train::targets;
 
-/// One kernel's compiling is the longest silence.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// How long an examiner may be silent. The longest silence is while it compiles one kernel.
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// Enough for the sizes that fill a large card. It is an odd multiple of the arena's alignment, as
 /// half of all runs' arenas are.
 const ARENA: u64 = (256 << 20) + 256;
@@ -58,8 +58,9 @@ pub struct Check {
     pub seconds: f64,
 }
 
+/// What the process that examines a device sends back.
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum Finding {
     /// A kernel has been checked in this precision.
     Tick(String),
     Checked(Check),
@@ -70,10 +71,13 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     let failures = RefCell::new(Vec::new());
     let mut devices = devices::list(&|event| {
         if let Event::Notice { message } = event {
-            failures.borrow_mut().push(anonymous(&message));
+            failures.borrow_mut().push(anonymize(&message));
         }
     });
-    devices.iter_mut().for_each(|own| own.driver = anonymous(&own.driver));
+    for listing in &mut devices {
+        listing.driver = anonymize(&listing.driver);
+    }
+
     let gpus = device::candidates(hardware.device)?.0.into_iter().map(|gpu| gpu.name);
     let cpu = hardware.device.is_none_or(|name| name == DeviceName::CPU).then_some(DeviceName::CPU);
     let mut checks = Vec::new();
@@ -81,27 +85,24 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
         let subject = serde_json::json!([device, hardware.precision]).to_string();
         let mut precision = None;
         let mut count = 0;
-        let ending = Helper::Examiner.ask(&subject, PATIENCE, |answer| match answer {
-            Answer::Tick(own) => {
+        let ending = Helper::Examiner.ask(&subject, TIMEOUT, |finding| match finding {
+            Finding::Tick(dtype) => {
                 count += 1;
-                report(Event::progress(&format!("checking {device} in {own}"), count, 0));
-                precision = Some(own);
+                report(Event::progress(&format!("checking {device} in {dtype}"), count, 0));
+                precision = Some(dtype);
             }
-            Answer::Checked(check) => checks.push(check),
+            Finding::Checked(check) => checks.push(check),
         });
-        checks.extend(
-            ending
-                .err()
-                .map(|how| Check { precision, ..failed(device, format!("its driver {how}")) }),
-        );
+        if let Err(how) = ending {
+            checks.push(Check { precision, ..failed(device, format!("its driver {how}")) });
+        }
     }
     for check in &mut checks {
-        check
-            .failure
-            .iter_mut()
-            .chain(&mut check.rejected)
-            .for_each(|text| *text = anonymous(text));
+        for text in check.failure.iter_mut().chain(&mut check.rejected) {
+            *text = anonymize(text);
+        }
     }
+
     let mut system = System::new();
     system.refresh_memory();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
@@ -122,25 +123,25 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     })
 }
 
-/// The examiner's end.
-pub fn serve(subject: &str, answer: &dyn Fn(Answer)) {
+/// The work of the examiner, a process that checks the one device that `subject` names.
+pub fn serve(subject: &str, send: &dyn Fn(Finding)) {
     let Ok((name, precision)) = serde_json::from_str::<(DeviceName, Precision)>(subject) else {
         return;
     };
     let examine_all = || {
         let gpu = device::candidates(Some(name))?.0.pop();
-        let has = gpu.as_ref().map(Gpu::open).transpose()?;
-        let has = has.map_or(DType::ALL.into(), |card| card.dtypes().to_vec());
-        let wanted = precision.dtype().map_or(has.clone(), |dtype| vec![dtype]);
+        let supported = gpu.as_ref().map(Gpu::open).transpose()?;
+        let supported = supported.map_or(DType::ALL.into(), |card| card.dtypes().to_vec());
+        let wanted = precision.dtype().map_or(supported.clone(), |dtype| vec![dtype]);
         for dtype in wanted {
-            if !has.contains(&dtype) {
+            if !supported.contains(&dtype) {
                 return Err(Error::device(format!("it has no {dtype}")));
             }
-            answer(Answer::Checked(examine(name, gpu.as_ref(), dtype, &has, answer)?));
+            send(Finding::Checked(examine(name, gpu.as_ref(), dtype, &supported, send)?));
         }
         Ok(())
     };
-    examine_all().unwrap_or_else(|error| answer(Answer::Checked(failed(name, error.to_string()))));
+    examine_all().unwrap_or_else(|error| send(Finding::Checked(failed(name, error.to_string()))));
 }
 
 /// Each precision starts afresh, so that one's fault does not hide another's.
@@ -148,11 +149,11 @@ fn examine(
     name: DeviceName,
     gpu: Option<&Gpu>,
     dtype: DType,
-    has: &[DType],
-    answer: &dyn Fn(Answer),
+    supported: &[DType],
+    send: &dyn Fn(Finding),
 ) -> Result<Check> {
     let start = Instant::now();
-    let tick = || answer(Answer::Tick(dtype.to_string()));
+    let tick = || send(Finding::Tick(dtype.to_string()));
     tick();
     let device = gpu.map(Gpu::open).transpose()?.map_or_else(Device::cpu, Device::gpu);
     let target = match gpu {
@@ -164,13 +165,15 @@ fn examine(
     device
         .reserve(if free > 2 * ARENA { ARENA } else { check::MEMORY + 256 })
         .map_err(from_device)?;
+
     let paths = FastPath::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
-    // As a run in f32 has them from most files.
-    let weights = if dtype == DType::F32 && has.contains(&DType::F16) { DType::F16 } else { dtype };
+    // Most files hold f16 weights, which a run in f32 keeps as they are.
+    let weights =
+        if dtype == DType::F32 && supported.contains(&DType::F16) { DType::F16 } else { dtype };
     let needs = vec![Needs { dtype, weights, formats: Format::ALL.into(), paths: paths.collect() }];
     let types = Types {
         activations: dtype,
-        native: DType::ALL.map(|own| has.contains(&own)),
+        native: DType::ALL.map(|dtype| supported.contains(&dtype)),
         quantize: None,
     };
     // A LoRA's step in each family, and a full fine-tune's in one.
@@ -186,6 +189,7 @@ fn examine(
     });
     let demands =
         Demands { dtype, needs, steps: steps.collect(), variants: published_variants(&target)? };
+
     let rejected = RefCell::new(Vec::new());
     let checker = Checker::new(gpu, &device, Records::Ignored, &tick);
     let result = checker.check(demands, &|path| rejected.borrow_mut().push(path.to_string()));
@@ -200,7 +204,7 @@ fn examine(
     })
 }
 
-/// What the published models launch in the target's type, for a LoRA at their usual sizes.
+/// What the published models launch in the target's type, for a LoRA at their default resolutions.
 fn published_variants(target: &Target) -> Result<BTreeSet<Variant>> {
     let tasks: &[Task] = match target.dtype {
         _ if target.is_cpu() => return Ok(BTreeSet::new()),
@@ -221,32 +225,39 @@ fn published_variants(target: &Target) -> Result<BTreeSet<Variant>> {
 }
 
 fn failed(device: DeviceName, why: String) -> Check {
-    let (paths, rejected) = Default::default();
-    Check { device, precision: None, failure: Some(why), paths, rejected, seconds: 0.0 }
+    Check {
+        device,
+        precision: None,
+        failure: Some(why),
+        paths: Vec::new(),
+        rejected: Vec::new(),
+        seconds: 0.0,
+    }
 }
 
 /// A driver's words, without the paths and the names of the user and the machine that may be in them.
-fn anonymous(text: &str) -> String {
+fn anonymize(text: &str) -> String {
     let names = ["USER", "USERNAME"].into_iter().filter_map(|name| env::var(name).ok());
     let home = dirs::home_dir().map(|home| home.to_string_lossy().into_owned());
-    without(text, &Vec::from_iter(home.into_iter().chain(names).chain(System::host_name())))
+    redact(text, &Vec::from_iter(home.into_iter().chain(names).chain(System::host_name())))
 }
 
-fn without(text: &str, secrets: &[String]) -> String {
-    // A name that is only part of a word, as `ram` is of `program`, tells nothing.
-    let hide = |text: String, secret: &String| {
-        let is_apart = |at: usize| {
-            let sides = [text[..at].chars().next_back(), text[at + secret.len()..].chars().next()];
-            !sides.into_iter().flatten().any(char::is_alphanumeric)
+fn redact(text: &str, secrets: &[String]) -> String {
+    let mut text = text.to_owned();
+    for secret in secrets.iter().filter(|secret| secret.len() > 1) {
+        // A name that is only part of a word, as `ram` is of `program`, tells nothing.
+        let is_whole_word = |at: &usize| {
+            let before = text[..*at].chars().next_back();
+            let after = text[at + secret.len()..].chars().next();
+            !before.into_iter().chain(after).any(char::is_alphanumeric)
         };
-        let places =
-            text.match_indices(secret.as_str()).map(|(at, _)| at).filter(|at| is_apart(*at));
-        Vec::from_iter(places).into_iter().rev().fold(text.clone(), |mut text, at| {
+        let starts: Vec<_> =
+            text.match_indices(secret.as_str()).map(|(at, _)| at).filter(is_whole_word).collect();
+        for at in starts.into_iter().rev() {
             text.replace_range(at..at + secret.len(), "…");
-            text
-        })
-    };
-    let text = secrets.iter().filter(|secret| secret.len() > 1).fold(text.to_owned(), hide);
+        }
+    }
+
     let is_path =
         |word: &str| word.contains('\\') || word.contains("…/") || word.matches('/').count() > 1;
     Vec::from_iter(text.split(' ').map(|word| if is_path(word) { "(path)" } else { word }))
@@ -261,7 +272,7 @@ mod tests {
     fn a_drivers_words_lose_paths_and_names() {
         let secrets = [r"C:\Users\some one", "ram", "den-pc"].map(String::from);
         assert_eq!(
-            without(
+            redact(
                 r"no C:\Users\some one\a.h or /srv/x/b.h for ram@den-pc: program PCIe/SSE2",
                 &secrets
             ),

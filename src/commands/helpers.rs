@@ -22,9 +22,7 @@ pub fn enable_worker_process() {
     ctrlc::set_handler(|| ()).ok();
     match role {
         Helper::Worker => run::serve(input),
-        Helper::Probe => subprocess::serve(input, |answer| device::probe::serve(&subject, answer)),
-        Helper::Examiner => {
-            subprocess::serve(input, |answer| super::doctor::serve(&subject, answer))
-        }
+        Helper::Probe => subprocess::serve(input, |send| device::probe::serve(&subject, send)),
+        Helper::Examiner => subprocess::serve(input, |send| super::doctor::serve(&subject, send)),
     }
 }

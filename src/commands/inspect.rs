@@ -1,4 +1,4 @@
-//! What a checkpoint or a LoRA is, and whether it is sound.
+//! Says what a checkpoint or a LoRA is, and whether it is damaged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -91,9 +91,11 @@ fn files_under(folder: &Path) -> Result<Vec<TensorFile>> {
     let files = entries
         .filter(|entry| is_weights(entry.path()))
         .map(|entry| TensorFile::open(entry.path()));
-    Some(files.collect::<Result<Vec<_>>>()?)
-        .filter(|files| !files.is_empty())
-        .ok_or_else(|| Error::file(folder, "holds no weights", "fetch the model again, whole"))
+    let files = files.collect::<Result<Vec<_>>>()?;
+    if files.is_empty() {
+        return Err(Error::file(folder, "holds no weights", "fetch the model again, whole"));
+    }
+    Ok(files)
 }
 
 impl Inspection {
@@ -135,12 +137,11 @@ impl Inspection {
             .any(|module| shape(module, Side::Input).is_some_and(|shape| shape.ends_with(&[3, 3])));
         let unsupported = keys::unsupported(file.keys()).map(|kind| kind.name);
         self.objection = unsupported.map(|kind| format!("{kind} is not supported"));
-        self.kind = unsupported.unwrap_or(
-            match adapters::overall(modules.values().map(ModuleKeys::kind)).name() {
-                "LoRA" if has_kernels => "LoCon",
-                name => name,
-            },
-        );
+        let supported = match adapters::overall(modules.values().map(ModuleKeys::kind)).name() {
+            "LoRA" if has_kernels => "LoCon",
+            name => name,
+        };
+        self.kind = unsupported.unwrap_or(supported);
         self.settings = SETTINGS
             .into_iter()
             .filter_map(|key| Some((key, file.metadata(key)?.into())))
@@ -162,6 +163,7 @@ impl Inspection {
                 *self.alphas.entry(alpha.to_string()).or_default() += 1;
             }
         }
+
         if let Some(first) = unmatched.first() {
             self.damage.push(format!(
                 "{} modules lack a matrix or have two ranks, such as `{first}`",
@@ -183,7 +185,7 @@ impl Inspection {
 
     /// Counts the numbers, and looks for any that is not finite.
     fn scan(&mut self, file: &TensorFile, report: &dyn Fn(Event)) {
-        let mut unsound = Vec::new();
+        let mut non_finite = Vec::new();
         let total = file.keys().count();
         for (index, key) in file.keys().enumerate() {
             report(Event::progress("reading tensors", index + 1, total));
@@ -193,21 +195,22 @@ impl Inspection {
             {
                 *self.precision.entry(kind.to_string()).or_default() += count;
             }
+
             // The schedule's own tables are never read, and with zero terminal SNR hold infinities.
             let (Ok(stored), true) = (file.get(key), key.contains('.')) else { continue };
-            let bytes = stored.bytes();
-            let piece = kind.bytes(1 << 20).expect("whole blocks");
-            if !bytes.chunks(piece).all(|piece| {
+            let piece_len = kind.bytes(1 << 20).expect("whole blocks");
+            let is_finite = |piece: &[u8]| {
                 stored.decode(piece).iter().fold(true, |all, value| all & value.is_finite())
-            }) {
-                unsound.push(key);
+            };
+            if !stored.bytes().chunks(piece_len).all(is_finite) {
+                non_finite.push(key);
             }
             stored.release();
         }
-        if let Some(first) = unsound.first() {
+        if let Some(first) = non_finite.first() {
             self.damage.push(format!(
                 "{} of its tensors hold numbers that are not finite, such as `{first}`",
-                unsound.len()
+                non_finite.len()
             ));
         }
     }

@@ -97,16 +97,16 @@ pub fn run(
     report: &dyn Fn(Event),
 ) -> Result {
     let mut cases = Vec::new();
-    let choose = |target: &Target, room: u64| {
-        let mut most = 0;
+    let choose = |target: &Target, budget: u64| {
+        let mut peak = 0;
         let is_cpu = target.is_cpu();
         let dtype = target.dtype;
         for &(kernel, shape) in CASES.iter().filter(|(kernel, _)| !(is_cpu && kernel.is_copy())) {
             let shape = if small { kernel.shrink(shape) } else { shape.into() };
             let device = target.dry();
             kernel.prepare(&device, &shape, dtype)();
-            if device.status().is_ok() && device.peak() <= room {
-                most = most.max(device.peak());
+            if device.status().is_ok() && device.peak() <= budget {
+                peak = u64::max(peak, device.peak());
                 cases.push((kernel, shape));
             } else {
                 let name = crate::config::word(kernel);
@@ -115,7 +115,7 @@ pub fn run(
                 )));
             }
         }
-        Ok(most)
+        Ok(peak)
     };
     let stand_in = StandIn::new()?;
     let session = stand_in.open(hardware, report, choose)?;
@@ -127,7 +127,8 @@ pub fn run(
         device.take_work();
         let variants = device.variants(&call);
         let work = device.take_work();
-        let mut paths = variants.into_iter().filter_map(|own| check::path_of(own, device.card()?));
+        let mut paths =
+            variants.into_iter().filter_map(|variant| check::path_of(variant, device.card()?));
         let path = match (paths.next_back(), device.card()) {
             (_, Some(card)) if *kernel == Kernel::Streaming && card.uses(FastPath::Overlap) => {
                 FastPath::Overlap.to_string()
@@ -136,6 +137,7 @@ pub fn run(
                 .filter(|_| !kernel.is_copy())
                 .map_or("portable".into(), |path| path.to_string()),
         };
+
         let (flops, bytes) = if kernel.is_copy() {
             (0.0, shape[0] as f64)
         } else {
@@ -182,14 +184,14 @@ impl Kernel {
 
     /// A small shape that the same kernels take.
     fn shrink(self, shape: &[usize]) -> Vec<usize> {
-        let most: &[usize] = match self {
+        let limits: &[usize] = match self {
             Self::Convolution | Self::ConvolutionInputGradient => &[1, 8, 8, 64, 64],
             Self::Attention | Self::AttentionGradient => &[1, 1, 128, 128],
             Self::GroupNorm => &[1, 8, 8, 320],
             Self::Upload | Self::Download | Self::Streaming => &[1 << 20],
             _ => &[128; 3],
         };
-        shape.iter().zip(most).map(|(own, most)| *own.min(most)).collect()
+        shape.iter().zip(limits).map(|(side, limit)| *side.min(limit)).collect()
     }
 
     /// Makes the inputs, and returns one call.
@@ -197,16 +199,15 @@ impl Kernel {
         let new = |shape: &[usize]| made_up(device, shape, dtype);
         match (self, shape) {
             (Self::Matmul | Self::MatmulInputGradient | Self::Gpu, &[rows, depth, columns]) => {
-                let (weights, result) =
-                    if self == Self::Gpu { (DType::F32, DType::F32) } else { (dtype, dtype) };
+                let matmul_dtype = if self == Self::Gpu { DType::F32 } else { dtype };
                 let x = new(&[rows, depth]);
-                let weight = made_up(device, &[depth * columns], weights);
+                let weight = made_up(device, &[depth * columns], matmul_dtype);
                 Box::new(move || {
                     let weight = match self {
                         Self::MatmulInputGradient => Matrix::within(&weight, 0, depth, columns),
                         _ => Matrix::within(&weight, 0, columns, depth).t(),
                     };
-                    Matmul::new(Matrix::of(&x), weight).compute(&[rows, columns], result);
+                    Matmul::new(Matrix::of(&x), weight).compute(&[rows, columns], matmul_dtype);
                 })
             }
             (
@@ -226,11 +227,11 @@ impl Kernel {
                     if self == Self::Convolution { (inputs, outputs) } else { (outputs, inputs) };
                 let x = new(&[batch, height, width, from]);
                 Box::new(move || {
-                    let product = match self {
+                    let matmul = match self {
                         Self::Convolution => Matmul::convolution(&x, &weight, window),
                         _ => Matmul::input_gradient(&x, &weight, window),
                     };
-                    product.compute(&x.shape_with_width(to), dtype);
+                    matmul.compute(&x.shape_with_width(to), dtype);
                 })
             }
             (Self::Attention | Self::AttentionGradient, &[batch, heads, tokens, head_size]) => {
@@ -243,14 +244,15 @@ impl Kernel {
             }
             (Self::GroupNorm, _) => {
                 let x = new(shape);
-                let [weight, bias] = [(); 2].map(|()| made_up(device, &shape[3..], DType::F32));
+                let weight = made_up(device, &shape[3..], DType::F32);
+                let bias = made_up(device, &shape[3..], DType::F32);
                 let norm = GroupNorm { groups: 32, epsilon: 1e-5, weight, bias, silu: true };
                 Box::new(move || drop(norm.apply(&x, &Moments::of(&x, 32))))
             }
             (Self::LayerNorm, _) => {
                 let x = new(shape);
-                let [weight, bias] =
-                    [(); 2].map(|()| Some(made_up(device, &shape[1..], DType::F32)));
+                let weight = Some(made_up(device, &shape[1..], DType::F32));
+                let bias = Some(made_up(device, &shape[1..], DType::F32));
                 let norm = TokenNorm { epsilon: 1e-5, centred: true, weight, bias, offset: 0.0 };
                 Box::new(move || drop(norm.apply(&x, dtype)))
             }
@@ -264,18 +266,18 @@ impl Kernel {
 
     fn prepare_copy(self, device: Device, count: usize, dtype: DType) -> Box<dyn Fn()> {
         let count = if self == Self::Streaming { count / STAGES } else { count };
-        let values = made_up(device.host(), &[1, count], dtype);
-        let there = values.to(&device);
+        let on_host = made_up(device.host(), &[1, count], dtype);
+        let on_device = on_host.to(&device);
         match self {
-            Self::Upload => Box::new(move || drop(values.to(&device))),
-            Self::Download => Box::new(move || drop(there.to(device.host()))),
+            Self::Upload => Box::new(move || drop(on_host.to(&device))),
+            Self::Download => Box::new(move || drop(on_device.to(device.host()))),
             _ => Box::new(move || {
-                let mut slot = there.clone();
+                let mut slot = on_device.clone();
                 for _ in 0..STAGES {
                     device.join_streams();
                     let mut ahead = Tensor::empty(&device, &[1, count], dtype);
                     pointwise::add(&slot, &slot);
-                    ahead.fill_from(&values, Stream::Async);
+                    ahead.fill_from(&on_host, Stream::Async);
                     slot = ahead;
                 }
                 device.join_streams();

@@ -1,4 +1,4 @@
-//! The forecast of a run, and its rehearsal.
+//! Forecasts a run's memory and time, or measures them in a rehearsal.
 
 use std::time::Instant;
 
@@ -56,7 +56,7 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let pipeline = session.load(phase.task, &|| ());
         let loading = start.elapsed().as_secs_f64();
         let len = if phase.task == Task::Train { job.adapters.len() } else { 0 };
-        let mut gradient = full::list(&job, len, phase.spill >= Spill::Gradient)?;
+        let mut gradient = full::list(job, len, phase.spill >= Spill::Gradient)?;
         let mut once = || {
             let workload = &session.request.workload;
             workload
@@ -66,16 +66,17 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         // A GPU's first pass also compiles its kernels.
         let first = once()?;
         let seconds = if session.placement.target.is_cpu() { first } else { once()? };
+
         let mut each = seconds;
         if phase.task == Task::Train {
             // A full fine-tune's weights change, so each step loads them again.
             each = seconds * (config.batch / pictures) as f64
-                + duration::host_seconds(&job, &session.request.workload, phase)
+                + duration::host_seconds(job, &session.request.workload, phase)
                 + if config.full { loading } else { 0.0 };
             measured.seconds_per_step = each;
         }
-        measured.seconds +=
-            (first - seconds).max(0.0) + each * duration::times(&job, phase.task) as f64;
+        let compiling = (first - seconds).max(0.0);
+        measured.seconds += compiling + each * duration::times(job, phase.task) as f64;
         measured.peak_vram_bytes = measured.peak_vram_bytes.max(session.vram_held());
     }
     Ok(measured)

@@ -49,6 +49,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         .chain(replay.lora.as_deref())
         .collect();
     files::check_writable(&replay.out, &inputs)?;
+
     let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
     let architecture = &checkpoint.architecture;
     let tokenizer = Tokenizer::of(&checkpoint, report)?;
@@ -90,6 +91,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     });
     let texts = texts.collect::<Result<Vec<_>, _>>().map_err(from_device)?;
     drop(pipeline);
+
     let pipeline = session.load(Task::EncodeImage, &|| ());
     let means = |moments: Vec<f32>| {
         moments.chunks(2 * channels).flat_map(|cell| &cell[..channels]).copied().collect()
@@ -97,6 +99,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let latents = pixels.iter().map(|pixels| pipeline.encode(size, pixels).map(means));
     let latents = latents.collect::<Result<Vec<Vec<f32>>, _>>().map_err(from_device)?;
     drop(pipeline);
+
     let parts = latents.iter().zip(noise).zip(timesteps).zip(texts);
     let examples: Vec<_> = parts
         .map(|(((latents, noise), timestep), text)| {
@@ -108,13 +111,13 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
             )
         })
         .collect();
-    let mut slopes = vec![0.0; loaded.adapters.len()];
+    let mut gradient_values = vec![0.0; loaded.adapters.len()];
     let gradient = Gradient::of(
         &session.load(Task::Train, &|| ()),
         loaded.lora(),
         &examples,
         &mut LossScale::default(),
-        &mut slopes,
+        &mut gradient_values,
     )?;
 
     let [height, width] = architecture.cells(size);
@@ -128,19 +131,19 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         pictures("prediction", &gradient.predictions),
         entry("loss", &[], vec![gradient.loss]),
     ];
-    // States that no step computes are compared too.
+    // The states of an encoder that no step runs are written too, so that they can be compared.
     if !architecture.networks.context_encoder().is_trainable() {
         let states: Vec<f32> =
             examples.iter().flat_map(|example| &example.input.text.context).copied().collect();
         let [tokens, width] = architecture.networks.context();
         entries.push(entry("text", &[count, tokens, width], states));
     }
-    let gradients = loaded.as_in_file(&slopes);
+    let gradients = loaded.as_in_file(&gradient_values);
     entries.extend(
         gradients.map(|(key, shape, values)| entry(&format!("{key}.grad"), &shape, values)),
     );
     for (weight, range) in &loaded.adapters.full.weights {
-        let values = || save::in_file_order(weight.form, &slopes[range.clone()]);
+        let values = || save::in_file_order(weight.form, &gradient_values[range.clone()]);
         entries.push(LazyTensor::floats(
             &format!("{}.grad", weight.name),
             DType::F32,
@@ -167,6 +170,7 @@ impl Batch {
         let timesteps = file.get("timesteps")?.values();
         let factor = architecture.vae.factor();
         let channels = architecture.vae.channels;
+
         let &[count @ (1..), 3, height @ (1..), width @ (1..)] = &pixels.shape[..] else {
             return Err(wrong("does not hold `pixels` as [N, 3, H, W]"));
         };
@@ -194,6 +198,7 @@ impl Batch {
         let captions = captions.filter(|captions| captions.len() == count).ok_or_else(|| {
             wrong("lacks the metadata `captions`, a JSON list with one for each picture")
         })?;
+
         let pictures = |all: Vec<f32>, channels: usize| {
             all.chunks(all.len() / count)
                 .map(|picture| transpose(picture, picture.len() / channels))

@@ -48,6 +48,7 @@ pub fn draw(
     if config.lora.is_none() && config.strength != 1.0 {
         return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
     }
+
     let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
     checkpoint.refuse_depth()?;
     let texts = || prompts.iter().copied().chain(config.negative_prompt.as_deref());
@@ -59,18 +60,18 @@ pub fn draw(
     }
     let architecture = &checkpoint.architecture;
     tokenizer.report_cuts(architecture, texts(), report);
-    check_steering(config, architecture, report)?;
+    check_sampling_options(config, architecture, report)?;
+
     let size = config.size.map_or([architecture.resolution; 2], |(width, height)| [height, width]);
-    size.iter()
-        .try_for_each(|side| check_side("a side of --size", *side, architecture.side_multiple()))?;
+    for side in size {
+        check_side("a side of --size", side, architecture.side_multiple())?;
+    }
     let noise =
         config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
-    let loaded = config
-        .lora
-        .as_ref()
-        .map(|path| lora::read(path, &checkpoint))
-        .transpose()?
-        .unwrap_or_default();
+    let loaded = match &config.lora {
+        Some(path) => lora::read(path, &checkpoint)?,
+        None => lora::Loaded::default(),
+    };
     let adapters = loaded.adapters.at_strength(config.strength);
 
     let tasks = [Task::EncodeText, Task::Denoise, Task::Decode];
@@ -89,7 +90,8 @@ pub fn draw(
         ..Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
     };
     let drawings: Vec<_> = (0..).zip(prompts).map(drawing).collect();
-    // A pass on the CPU may take minutes. A device that has failed skips the rest of one.
+    // A pass on the CPU may take minutes. To cancel one, the device is made to fail, which skips
+    // the rest of the pass.
     let device = &session.placement.device;
     let tick =
         || cancel::check().unwrap_or_else(|_| device.refuse_allocation(device.allocations()));
@@ -102,8 +104,8 @@ pub fn draw(
     )
 }
 
-/// Refuses or reports what the model cannot be steered by.
-fn check_steering(
+/// Refuses a sampler that the model cannot use, and reports options that have no effect on it.
+fn check_sampling_options(
     config: &SampleConfig,
     architecture: &Architecture,
     report: &dyn Fn(Event),
@@ -132,10 +134,11 @@ fn check_steering(
             format!("--guidance has no effect on {}", architecture.name()),
         ),
     ];
-    remarks
-        .into_iter()
-        .filter(|(applies, _)| *applies)
-        .for_each(|(_, remark)| report(Event::notice(remark)));
+    for (applies, remark) in remarks {
+        if applies {
+            report(Event::notice(remark));
+        }
+    }
     Ok(())
 }
 
@@ -157,6 +160,6 @@ pub fn read_noise(
     Ok(noise
         .values()
         .chunks(architecture.latents(size))
-        .flat_map(|own| transpose(own, height * width))
+        .flat_map(|noise| transpose(noise, height * width))
         .collect())
 }

@@ -4,11 +4,15 @@ use crate::config::{LONGEST_SIDE, Pictures, check_side};
 use crate::error::{Error, Result};
 use crate::models::Size;
 
+/// What a folder's pictures are bucketed for when there is no model to decide it.
+pub const DEFAULT_RESOLUTION: usize = 512;
+pub const DEFAULT_SIDE_MULTIPLE: usize = 8;
+
 pub enum Buckets {
     /// Sizes of about one area, the nearest of which a picture is scaled to cover.
     Listed(Vec<Size>),
     /// Each picture's own size, if that is within the area, cut to a multiple of the step.
-    Own { area: usize, step: usize, least: usize },
+    Native { area: usize, step: usize, min_side: usize },
 }
 
 impl Buckets {
@@ -17,37 +21,45 @@ impl Buckets {
     pub fn new(options: &Pictures, resolution: usize, side_multiple: usize) -> Result<Self> {
         let [width, height] = options.resolution.unwrap_or([resolution; 2]);
         if !options.buckets {
-            [width, height]
-                .iter()
-                .try_for_each(|side| check_side("the resolution", *side, side_multiple))?;
+            for side in [width, height] {
+                check_side("the resolution", side, side_multiple)?;
+            }
             return Ok(Self::Listed(vec![[height, width]]));
         }
+
         let area = width * height;
-        let side = (width * height).isqrt().max(2 * side_multiple);
+        let side = area.isqrt().max(2 * side_multiple);
         // kohya's step of 64, unless that is too coarse for the resolution or does not divide it.
         let mut steps = [64, 32, 16].into_iter().filter(|step| *step >= side_multiple);
-        let usual = steps
+        let default_step = steps
             .find(|step| side.is_multiple_of(*step) && side >= 8 * step)
             .unwrap_or(side_multiple);
-        let step = options.bucket_step.unwrap_or(usual).next_multiple_of(side_multiple);
+        let step = options.bucket_step.unwrap_or(default_step).next_multiple_of(side_multiple);
         if !options.upscale {
-            return Ok(Self::Own { area, step, least: (2 * side_multiple).next_multiple_of(step) });
+            return Ok(Self::Native {
+                area,
+                step,
+                min_side: (2 * side_multiple).next_multiple_of(step),
+            });
         }
-        let least = (options.min_bucket_side.unwrap_or((side / 2).min(256)) / step).max(1) * step;
-        let most = options.max_bucket_side.unwrap_or(2 * side).next_multiple_of(step);
-        if !(least..=most).contains(&side) {
+
+        let min_side =
+            (options.min_bucket_side.unwrap_or((side / 2).min(256)) / step).max(1) * step;
+        let max_side = options.max_bucket_side.unwrap_or(2 * side).next_multiple_of(step);
+        if !(min_side..=max_side).contains(&side) {
             let message = format!(
-                "a resolution of {side} is not among the buckets' sides, {least} to {most}"
+                "a resolution of {side} is not among the buckets' sides, {min_side} to {max_side}"
             );
             return Err(Error::input(
                 message,
                 "change their least or longest side, or add --resolution",
             ));
         }
+
         let mut sizes = vec![[side / step * step; 2]];
-        for side in (least..=most).step_by(step) {
-            let other = most.min(area / side / step * step);
-            if other >= least {
+        for side in (min_side..=max_side).step_by(step) {
+            let other = max_side.min(area / side / step * step);
+            if other >= min_side {
                 sizes.extend([[side, other], [other, side]]);
             }
         }
@@ -60,18 +72,19 @@ impl Buckets {
     pub fn fit(&self, size: Size) -> (Size, Size) {
         match *self {
             Self::Listed(ref sizes) => {
-                let distance = |own: &&Size| {
-                    if **own == size { -1.0 } else { (ratio(**own) - ratio(size)).abs() }
+                let distance = |bucket: &&Size| {
+                    if **bucket == size { -1.0 } else { (ratio(**bucket) - ratio(size)).abs() }
                 };
                 let nearest = sizes.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)));
                 let bucket = *nearest.expect("the square is always there");
                 (bucket, covering(size, bucket))
             }
-            Self::Own { area, step, least } => {
+            Self::Native { area, step, min_side } => {
                 let scaled =
                     if size[0] * size[1] <= area { size } else { shrunk(size, area, step) };
                 // A picture that is narrower than any bucket is enlarged, and not dropped.
-                let bucket = scaled.map(|side| (side.min(LONGEST_SIDE) / step * step).max(least));
+                let bucket =
+                    scaled.map(|side| (side.min(LONGEST_SIDE) / step * step).max(min_side));
                 let covers = scaled[0] >= bucket[0] && scaled[1] >= bucket[1];
                 (bucket, if covers { scaled } else { covering(size, bucket) })
             }
@@ -85,7 +98,7 @@ pub fn covering(size: Size, bucket: Size) -> Size {
     size.map(|side| (side as f64 * scale).round() as usize)
 }
 
-/// Within `area`, with whichever side on a step keeps the ratio better.
+/// `size` shrunk to fit `area`. The side that keeps the aspect ratio better is a multiple of `step`.
 fn shrunk(size: Size, area: usize, step: usize) -> Size {
     let ratio = ratio(size);
     let step = step as f64;
@@ -95,8 +108,8 @@ fn shrunk(size: Size, area: usize, step: usize) -> Size {
     let by_width = (width / stepped(width / ratio) - ratio).abs()
         < (stepped(height * ratio) / height - ratio).abs();
     let by_width = by_width || height == 0.0;
-    (if by_width { [width / ratio, width] } else { [height, height * ratio] })
-        .map(|side| side.round() as usize)
+    let size = if by_width { [width / ratio, width] } else { [height, height * ratio] };
+    size.map(|side| side.round() as usize)
 }
 
 fn ratio([height, width]: Size) -> f64 {

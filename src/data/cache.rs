@@ -1,14 +1,15 @@
 //! Encodings on disk, each named by a hash of all that it was computed from.
 
-use crate::containers::widen;
-use crate::error::{Error, Result};
-use crate::files;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
+
+use crate::containers::widen;
+use crate::error::{Error, Result};
+use crate::files;
 
 /// Raise this when an encoding, or the way that a picture is fitted, changes.
 const VERSION: &str = "encodings-1";
@@ -46,7 +47,7 @@ impl Cache {
         Ok(Self { folder })
     }
 
-    /// Whether there is an entry, sound or not.
+    /// Whether there is an entry, even a damaged one.
     pub fn has(&self, key: Key) -> bool {
         self.path(key).exists()
     }
@@ -72,33 +73,29 @@ pub struct Passing {
     folder: PathBuf,
     file: File,
     /// Where each starts, and how many values it has.
-    places: HashMap<Key, (u64, usize)>,
+    spans: HashMap<Key, (u64, usize)>,
 }
 
 impl Passing {
     pub fn new(folder: &Path) -> Result<Self> {
         let file = tempfile::tempfile_in(folder).map_err(|error| Error::writing(folder, error))?;
-        Ok(Self { folder: folder.into(), file, places: HashMap::new() })
+        Ok(Self { folder: folder.into(), file, spans: HashMap::new() })
     }
 
     pub fn get(&self, key: Key) -> Option<Vec<f32>> {
-        let &(start, count) = self.places.get(&key)?;
+        let &(start, count) = self.spans.get(&key)?;
         let mut file = &self.file;
         let mut values = vec![0.0; count];
-        file.seek(SeekFrom::Start(start))
-            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut values)))
-            .ok()?;
+        file.seek(SeekFrom::Start(start)).ok()?;
+        file.read_exact(bytemuck::cast_slice_mut(&mut values)).ok()?;
         Some(values)
     }
 
     pub fn put(&mut self, key: Key, values: &[f32]) -> Result {
-        let start = self.file.seek(SeekFrom::End(0));
-        let written = start
-            .and_then(|start| self.file.write_all(bytemuck::cast_slice(values)).map(|()| start));
-        self.places.insert(
-            key,
-            (written.map_err(|error| Error::writing(&self.folder, error))?, values.len()),
-        );
+        let failed = |error| Error::writing(&self.folder, error);
+        let start = self.file.seek(SeekFrom::End(0)).map_err(failed)?;
+        self.file.write_all(bytemuck::cast_slice(values)).map_err(failed)?;
+        self.spans.insert(key, (start, values.len()));
         Ok(())
     }
 }

@@ -10,11 +10,13 @@ use crate::config::Pictures;
 use crate::error::Result;
 use crate::files;
 
-const MOST_BYTES: u64 = 1 << 20;
+/// The extensions of caption files, in order of precedence.
+pub const EXTENSIONS: [&str; 2] = ["txt", "caption"];
+pub const MAX_BYTES: u64 = 1 << 20;
 
 /// The lines of a caption file that are not blank.
 pub fn lines(path: &Path) -> Result<Vec<String>> {
-    Ok(files::read_text(path, MOST_BYTES)?
+    Ok(files::read_text(path, MAX_BYTES)?
         .split(['\r', '\n'])
         .map(str::trim)
         .filter(|line| !line.is_empty())
@@ -23,12 +25,11 @@ pub fn lines(path: &Path) -> Result<Vec<String>> {
 }
 
 /// `caption`, with `trigger` at its start unless it has those words already, or says where they go.
-pub fn triggered(caption: &str, trigger: &str) -> String {
+pub fn with_trigger(caption: &str, trigger: &str) -> String {
     let words = |text: &str| {
-        format!(
-            " {} ",
-            text.to_lowercase().split(|c: char| !c.is_alphanumeric()).collect::<Vec<_>>().join(" ")
-        )
+        let lowercase = text.to_lowercase();
+        let words: Vec<_> = lowercase.split(|c: char| !c.is_alphanumeric()).collect();
+        format!(" {} ", words.join(" "))
     };
     match caption {
         "" => trigger.into(),
@@ -40,9 +41,9 @@ pub fn triggered(caption: &str, trigger: &str) -> String {
     }
 }
 
-/// With its prefix and suffix, and given a `generator`, its tags shuffled and dropped. A trigger that
-/// is the first tag stays there.
-pub fn dressed(
+/// `caption` with its prefix and suffix. Given a `generator`, its tags are also shuffled and dropped.
+/// A trigger that is the first tag stays there.
+pub fn augmented(
     caption: &str,
     options: &Pictures,
     trigger: &str,
@@ -58,6 +59,7 @@ pub fn dressed(
             .map(Into::into)
             .collect()
     };
+
     if options.mixes_tags() {
         let marked = options.keep_tags_separator.as_ref().and_then(|mark| {
             let (first, rest) = text.split_once(mark)?;
@@ -66,8 +68,8 @@ pub fn dressed(
         });
         let [first, mut free, last] = marked.unwrap_or_else(|| {
             let mut first = tags(&text);
-            let kept =
-                options.keep_tags.max(first.first().is_some_and(|tag| tag == trigger).into());
+            let starts_with_trigger = first.first().is_some_and(|tag| tag == trigger);
+            let kept = options.keep_tags.max(starts_with_trigger.into());
             let free = first.split_off(kept.min(first.len()));
             [first, free, Vec::new()]
         });
@@ -79,10 +81,11 @@ pub fn dressed(
         }
         text = [first, free, last].concat().join(", ");
     }
-    options
-        .secondary_separator
-        .as_ref()
-        .map_or(text.clone(), |inner| text.replace(inner, &options.separator))
+
+    match &options.secondary_separator {
+        Some(secondary) => text.replace(secondary, &options.separator),
+        None => text,
+    }
 }
 
 #[cfg(test)]
@@ -112,10 +115,10 @@ mod tests {
 
     #[test]
     fn a_trigger_is_added_unless_it_is_there_as_a_whole_word() {
-        assert_eq!(triggered("wearing masks", "sks"), "sks, wearing masks");
-        assert_eq!(triggered("a photo of SKS, outside", "sks"), "a photo of SKS, outside");
-        assert_eq!(triggered("", "sks"), "sks");
-        assert_eq!(triggered("a [trigger] dog", "sks"), "a sks dog");
+        assert_eq!(with_trigger("wearing masks", "sks"), "sks, wearing masks");
+        assert_eq!(with_trigger("a photo of SKS, outside", "sks"), "a photo of SKS, outside");
+        assert_eq!(with_trigger("", "sks"), "sks");
+        assert_eq!(with_trigger("a [trigger] dog", "sks"), "a sks dog");
     }
 
     #[test]
@@ -144,7 +147,7 @@ mod tests {
             ("b,c", Pictures { suffix: Some("d".into()), ..Pictures::default() }, &["b,c d"]),
         ] {
             let form = |seed| {
-                dressed(
+                augmented(
                     caption,
                     &options,
                     "sks",

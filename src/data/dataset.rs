@@ -1,4 +1,4 @@
-//! The pictures of a run, each with its part in it.
+//! The pictures of a run, split into those that it trains on and those that are held out.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::models::Size;
 use crate::random;
 
 /// Each epoch's order is held in memory.
-const MOST_IN_EPOCH: usize = 20_000_000;
+const MAX_EPOCH_LEN: usize = 20_000_000;
 
 /// Clones share their items.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,19 +26,20 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Holds pictures out, and gives regularization pictures as many turns as the others have.
+    /// Holds pictures out, and repeats the regularization pictures to match the number of the others.
     pub fn new(mut items: Vec<Item>, reader: &Reader) -> Result<Self> {
         let config = reader.config;
         let folders = reader.config.all_pictures();
         if items.iter().all(|item| folders[item.folder].regularization) {
-            return Err(match folders.iter().find(|own| !own.regularization) {
-                Some(own) => no_pictures(&own.folder),
+            return Err(match folders.iter().find(|options| !options.regularization) {
+                Some(options) => no_pictures(&options.folder),
                 None => Error::input(
                     "there are only regularization pictures",
                     "add --data with the pictures to learn",
                 ),
             });
         }
+
         let seed = config.held_out.seed.unwrap_or(config.seed);
         let held_out = hold_out(&mut items, &folders, config.held_out.fraction, seed)?;
         balance(&mut items, &folders);
@@ -48,10 +49,11 @@ impl Dataset {
                 "is beyond as many regularization pictures as there are others",
             );
         }
+
         let dataset = Self { items: items.into(), held_out: held_out.into() };
-        if dataset.epoch_len() > MOST_IN_EPOCH {
+        if dataset.epoch_len() > MAX_EPOCH_LEN {
             let message = format!(
-                "an epoch has {} pictures with their repeats, and the limit is {MOST_IN_EPOCH}",
+                "an epoch has {} pictures with their repeats, and the limit is {MAX_EPOCH_LEN}",
                 dataset.epoch_len()
             );
             return Err(Error::input(message, "lower the repeats, and raise --epochs"));
@@ -78,10 +80,10 @@ impl Dataset {
 fn hold_out(
     items: &mut Vec<Item>,
     folders: &[Pictures],
-    share: f32,
+    fraction: f32,
     seed: u64,
 ) -> Result<Vec<Item>> {
-    if share == 0.0 {
+    if fraction == 0.0 {
         return Ok(Vec::new());
     }
     let mut seen = HashSet::new();
@@ -94,18 +96,19 @@ fn hold_out(
             "leave --held-out out, or add pictures",
         ));
     }
-    let count = ((paths.len() as f32 * share).round() as usize).clamp(1, paths.len() - 1);
+    let count = ((paths.len() as f32 * fraction).round() as usize).clamp(1, paths.len() - 1);
     paths.shuffle(&mut random::generator(seed, "held out", &[]));
     let chosen: HashSet<_> = paths[..count].iter().copied().cloned().collect();
     Ok(items.extract_if(.., |item| chosen.contains(&item.path)).collect())
 }
 
-/// As in kohya's trainer: they are taken in order with their repeats, and then round after round.
-/// Each resolution is balanced by itself, if it has pictures to learn.
+/// Sets the repeats of regularization pictures as kohya's trainer does: they are taken in order with
+/// their repeats, and then in rounds, until there are as many as of the others. Each resolution is
+/// balanced by itself, if it has pictures to learn.
 fn balance(items: &mut [Item], folders: &[Pictures]) {
-    let learned = folders.iter().filter(|own| !own.regularization);
-    let resolutions: BTreeSet<_> = learned.map(|own| own.resolution).collect();
-    let is_shared = folders.iter().any(|own| !resolutions.contains(&own.resolution));
+    let learned = folders.iter().filter(|options| !options.regularization);
+    let resolutions: BTreeSet<_> = learned.map(|options| options.resolution).collect();
+    let is_shared = folders.iter().any(|options| !resolutions.contains(&options.resolution));
     for resolution in resolutions.iter().take(if is_shared { 1 } else { usize::MAX }) {
         let group = items
             .iter_mut()
@@ -118,8 +121,8 @@ fn balance(items: &mut [Item], folders: &[Pictures]) {
             wanted = wanted.saturating_sub(item.repeats);
         }
         let count = prior.len();
-        for (place, item) in prior.into_iter().enumerate() {
-            item.repeats += wanted / count + usize::from(place < wanted % count);
+        for (index, item) in prior.into_iter().enumerate() {
+            item.repeats += wanted / count + usize::from(index < wanted % count);
         }
     }
 }

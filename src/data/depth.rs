@@ -1,4 +1,4 @@
-//! Depth maps: their files, their valid pixels, and what the trainer makes of them.
+//! Depth maps: reading them, finding their valid pixels, and normalizing them for training.
 
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
@@ -15,8 +15,8 @@ use crate::files;
 use crate::files::any_path;
 use crate::models::Size;
 
-/// Room for a million pairs.
-const MOST_LIST: u64 = 256 << 20;
+/// Enough for a million pairs.
+const MAX_LIST_BYTES: u64 = 256 << 20;
 
 /// A picture's depth map, and how to read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl DepthFile {
 
     /// The map of a picture of `size`, which it must have the shape of.
     pub fn decode(&self, bytes: &[u8], size: Size) -> Result<DepthMap, Flaw> {
-        // That limits its pixels.
+        // This enforces the limit on pixels, so the decoder needs none.
         picture::measure(&self.path)?;
         let mut reader = ImageReader::with_format(Cursor::new(bytes), ImageFormat::Png);
         reader.no_limits();
@@ -60,17 +60,18 @@ impl DepthFile {
             _ => return Err("is not a grey PNG of 16 bits".into()),
         };
         picture::check_shape(map.dimensions(), size)?;
+
         let metres = map.iter().map(|value| f32::from(*value) / self.unit).collect();
         let map = DepthMap {
             size: [map.height(), map.width()].map(|side| side as usize),
             metres,
             range: self.range,
         };
-        let [least, most] = self.range;
-        match map.metres.iter().any(|own| map.is_valid(*own)) {
+        let [min, max] = self.range;
+        match map.metres.iter().any(|metres| map.is_valid(*metres)) {
             true => Ok(map),
             false => Err(format!(
-                "has no depth between {least} and {most} m, at {} to the metre",
+                "has no depth between {min} and {max} m, at {} to the metre",
                 self.unit
             )),
         }
@@ -82,18 +83,19 @@ impl DepthMap {
         self.range[0] < metres && metres < self.range[1]
     }
 
-    /// The part that goes with a view of the item. Each pixel takes its nearest, as a blend of
-    /// depths would be no surface's.
-    pub fn seen(&self, item: &Item, view: Augmentation) -> Self {
+    /// The map, scaled, cropped and flipped as the item is. Each pixel takes its nearest, as
+    /// interpolating across an edge would give a depth that no surface has.
+    pub fn augmented(&self, item: &Item, augmentation: Augmentation) -> Self {
         let [height, width] = item.bucket;
-        let nearest = |axis: usize, place: usize| {
-            let at =
-                (2 * (view.crop[axis] + place) + 1) * self.size[axis] / (2 * item.scaled[axis]);
+        let nearest = |axis: usize, position: usize| {
+            let at = (2 * (augmentation.crop[axis] + position) + 1) * self.size[axis]
+                / (2 * item.scaled[axis]);
             at.min(self.size[axis] - 1)
         };
-        let pixel = |place: usize| {
-            let column = if view.flipped { width - 1 - place % width } else { place % width };
-            self.metres[nearest(0, place / width) * self.size[1] + nearest(1, column)]
+        let pixel = |index: usize| {
+            let column =
+                if augmentation.flipped { width - 1 - index % width } else { index % width };
+            self.metres[nearest(0, index / width) * self.size[1] + nearest(1, column)]
         };
         Self { size: item.bucket, metres: (0..height * width).map(pixel).collect(), ..*self }
     }
@@ -101,14 +103,18 @@ impl DepthMap {
     /// As [H, W, 3] for the VAE. The 2% and 98% quantiles of valid depth become −1 and 1.
     pub fn normalized(&self) -> Vec<f32> {
         let mut valid: Vec<_> =
-            self.metres.iter().copied().filter(|own| self.is_valid(*own)).collect();
+            self.metres.iter().copied().filter(|metres| self.is_valid(*metres)).collect();
         valid.sort_unstable_by(f32::total_cmp);
-        let [near, far] = [0.02, 0.98].map(|share| {
-            let at = share * valid.len().saturating_sub(1) as f64;
-            let [below, above] =
-                [at.floor(), at.ceil()].map(|at| valid.get(at as usize).copied().unwrap_or(0.0));
+        let quantile = |fraction: f64| {
+            let at = fraction * valid.len().saturating_sub(1) as f64;
+            let value = |index: f64| valid.get(index as usize).copied().unwrap_or(0.0);
+            let below = value(at.floor());
+            let above = value(at.ceil());
             below + at.fract() as f32 * (above - below)
-        });
+        };
+        let near = quantile(0.02);
+        let far = quantile(0.98);
+
         let value = |metres: &f32| {
             [(2.0 * (metres - near) / (far - near).max(1e-6) - 1.0).clamp(-1.0, 1.0); 3]
         };
@@ -119,8 +125,10 @@ impl DepthMap {
     pub fn valid_cells(&self, side: usize) -> Vec<f32> {
         let [height, width] = self.size;
         let mut cells = vec![1.0; height / side * (width / side)];
-        for (place, _) in self.metres.iter().enumerate().filter(|(_, own)| !self.is_valid(**own)) {
-            cells[place / width / side * (width / side) + place % width / side] = 0.0;
+        for (index, metres) in self.metres.iter().enumerate() {
+            if !self.is_valid(*metres) {
+                cells[index / width / side * (width / side) + index % width / side] = 0.0;
+            }
         }
         cells
     }
@@ -128,7 +136,7 @@ impl DepthMap {
 
 /// Each picture and its depth map, from a list of Marigold's whose paths start in `folder`.
 pub fn pairs(list: &Path, folder: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let text = files::read_text(list, MOST_LIST)?;
+    let text = files::read_text(list, MAX_LIST_BYTES)?;
     let pair = |(number, line): (usize, &str)| {
         // A third path is a filled map, which is of no use here.
         let mut paths = line.split_whitespace().map(|path| folder.join(path));
@@ -150,7 +158,7 @@ mod tests {
     fn ramp() -> DepthMap {
         DepthMap {
             size: [4, 26],
-            metres: (0..104).map(|own| own as f32).collect(),
+            metres: (0..104).map(|metres| metres as f32).collect(),
             range: [0.0, 102.0],
         }
     }
@@ -159,7 +167,7 @@ mod tests {
     fn only_valid_depth_sets_the_scale_and_one_invalid_pixel_spoils_its_cell() {
         let values = ramp().normalized();
         assert_eq!(
-            [0, 3, 27, 51, 99, 103].map(|place| values[3 * place + 2]),
+            [0, 3, 27, 51, 99, 103].map(|index| values[3 * index + 2]),
             [-1.0, -1.0, -0.5, 0.0, 1.0, 1.0]
         );
         assert_eq!(ramp().valid_cells(2), [&[0.0][..], &[1.0; 24], &[0.0]].concat());
@@ -168,7 +176,8 @@ mod tests {
     #[test]
     fn a_map_is_scaled_cut_and_mirrored_with_its_picture() {
         let item = Item { scaled: [2, 13], bucket: [1, 3], ..Item::default() };
-        let seen = |flipped| ramp().seen(&item, Augmentation { crop: [1, 2], flipped }).metres;
-        assert_eq!([false, true].map(seen), [[83.0, 85.0, 87.0], [87.0, 85.0, 83.0]]);
+        let augmented =
+            |flipped| ramp().augmented(&item, Augmentation { crop: [1, 2], flipped }).metres;
+        assert_eq!([false, true].map(augmented), [[83.0, 85.0, 87.0], [87.0, 85.0, 83.0]]);
     }
 }

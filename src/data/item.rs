@@ -1,4 +1,4 @@
-//! One picture of a run, and what the trainer sees of it.
+//! One picture of a run, and how it is loaded for training.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,10 @@ use crate::error::{Error, Result};
 use crate::files::any_path;
 use crate::models::Size;
 
-/// A run may have hundreds of thousands, so it is kept small.
+/// A picture that is enlarged by more than this factor counts as upscaled.
+const UPSCALED_ABOVE: f64 = 1.05;
+
+/// One picture. A run may have hundreds of thousands, so this is kept small.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Item {
     #[serde(with = "any_path")]
@@ -40,7 +43,7 @@ pub enum Mask {
     Depth(DepthFile),
 }
 
-/// One way of seeing a picture.
+/// The crop and the flip of one use of a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Augmentation {
     /// The pixels cut from the top and from the left of the scaled picture.
@@ -49,24 +52,35 @@ pub struct Augmentation {
 }
 
 impl Item {
+    /// The factor by which it is scaled.
+    pub fn scale(&self) -> f64 {
+        self.scaled[1] as f64 / self.size[1] as f64
+    }
+
+    /// Whether it is enlarged enough to warn of.
+    pub fn is_upscaled(&self) -> bool {
+        self.scale() > UPSCALED_ABOVE
+    }
+
     /// How much larger than its bucket it is, once scaled.
     pub fn excess(&self) -> Size {
         [0, 1].map(|axis| self.scaled[axis].saturating_sub(self.bucket[axis]))
     }
 
+    /// The centre crop, without a flip.
     pub fn middle(&self) -> Augmentation {
         Augmentation { crop: self.excess().map(|excess| excess / 2), flipped: false }
     }
 
-    /// The view's cut from the top and from the left, after any flip.
+    /// The crop's offset from the top and from the left, after any flip.
     pub fn cut(&self, Augmentation { crop: [top, left], flipped }: Augmentation) -> Size {
         [top, if flipped { self.excess()[1] - left } else { left }]
     }
 
     /// The picture as the trainer sees it, and its mask, both of its bucket's size.
-    pub fn see(&self, view: Augmentation) -> Result<(RgbImage, Option<GrayImage>)> {
+    pub fn see(&self, augmentation: Augmentation) -> Result<(RgbImage, Option<GrayImage>)> {
         let (colours, alpha) = read_again(&self.path, &self.digest)?;
-        let mut seen = picture::fit(&colours, self.scaled, self.bucket, view.crop);
+        let mut fitted = picture::fit(&colours, self.scaled, self.bucket, augmentation.crop);
         drop(colours);
         let whole_mask = match self.mask.as_deref() {
             Some(Mask::File(path, digest)) => {
@@ -79,26 +93,24 @@ impl Item {
             Some(Mask::Depth(_)) | None => None,
         };
         let mut mask =
-            whole_mask.map(|mask| picture::fit(&mask, self.scaled, self.bucket, view.crop));
-        if view.flipped {
-            imageops::flip_horizontal_in_place(&mut seen);
+            whole_mask.map(|mask| picture::fit(&mask, self.scaled, self.bucket, augmentation.crop));
+        if augmentation.flipped {
+            imageops::flip_horizontal_in_place(&mut fitted);
             mask.iter_mut().for_each(imageops::flip_horizontal_in_place);
         }
-        Ok((seen, mask))
+        Ok((fitted, mask))
     }
 
     /// Its depth map as the trainer sees it, if it has one.
-    pub fn see_depth(&self, view: Augmentation) -> Result<Option<DepthMap>> {
-        Ok(self.depth()?.map(|map| map.seen(self, view)))
+    pub fn see_depth(&self, augmentation: Augmentation) -> Result<Option<DepthMap>> {
+        Ok(self.depth()?.map(|map| map.augmented(self, augmentation)))
     }
 
     pub fn depth(&self) -> Result<Option<DepthMap>> {
         let Some(Mask::Depth(file)) = self.mask.as_deref() else { return Ok(None) };
         let bytes = picture::read(&file.path).ok().filter(|bytes| file.hash(bytes) == file.digest);
-        bytes
-            .and_then(|bytes| file.decode(&bytes, self.size).ok())
-            .map(Some)
-            .ok_or_else(|| changed(&file.path))
+        let map = bytes.and_then(|bytes| file.decode(&bytes, self.size).ok());
+        map.map(Some).ok_or_else(|| changed(&file.path))
     }
 
     /// The picture as its file has it.

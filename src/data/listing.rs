@@ -11,7 +11,7 @@ use crate::files;
 use crate::files::extension;
 
 /// Files that systems and trainers leave among pictures.
-const LITTER: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "toml"];
+const IGNORED_EXTENSIONS: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "toml"];
 
 /// One folder's files, in the order of their names.
 pub struct Listing {
@@ -24,69 +24,73 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Each of the run's folders but that of its class pictures. One that lies in another, as masks
-    /// or samples may, is no part of it.
+    /// Lists each of the run's folders but that of its class pictures. Masks, samples and the like
+    /// are left out where they lie inside a folder of pictures.
     pub fn all(config: &TrainConfig) -> Result<Vec<Self>> {
         let all = config.all_pictures();
         let named = &all[..all.len() - usize::from(config.class_folder().is_some())];
         if named.is_empty() {
             return Err(Error::input("no pictures are named", "add --data with their folder"));
         }
-        let written =
-            ["-samples", ".journal", ".report.html"].map(|own| files::beside(&config.out, own));
-        let regularization = all.iter().filter(|own| own.regularization).map(|own| &own.folder);
-        let apart =
-            all.iter().flat_map(|own| own.masks.iter().chain(&own.depth).chain(&own.metadata));
-        let apart = apart
-            .chain(regularization)
-            .chain(&written)
-            .chain([&config.out])
-            .chain(&config.saving.log);
-        let apart: Vec<_> = apart.filter_map(|path| path.canonicalize().ok()).collect();
-        let listing = |options: &Pictures| {
-            let (options, masks) =
-                (options.clone(), options.depth.as_ref().or(options.masks.as_ref()));
-            if let Some(file) = options.depth.as_ref().filter(|own| own.is_file()) {
-                let pairs: HashMap<_, _> =
-                    super::depth::pairs(file, &options.folder)?.into_iter().collect();
-                let mut files = Vec::from_iter(pairs.keys().cloned());
-                files.sort_unstable();
-                return Ok(Self { options, files, masks: Vec::new(), pairs });
-            }
-            let masks = masks.map(|masks| list(masks, &[])).transpose()?.unwrap_or_default();
-            Ok(Self {
-                files: list(&options.folder, &apart)?,
-                options,
-                masks,
-                pairs: HashMap::new(),
-            })
+
+        let outputs = ["-samples", ".journal", ".report.html"]
+            .map(|ending| files::beside(&config.out, ending));
+        let mut excluded = vec![&config.out];
+        excluded.extend(&outputs);
+        excluded.extend(&config.saving.log);
+        for options in &all {
+            excluded.extend(&options.masks);
+            excluded.extend(&options.depth);
+            excluded.extend(&options.metadata);
+            excluded.extend(options.regularization.then_some(&options.folder));
+        }
+        let excluded: Vec<_> =
+            excluded.iter().filter_map(|path| path.canonicalize().ok()).collect();
+
+        named.iter().map(|options| Self::new(options.clone(), &excluded)).collect()
+    }
+
+    fn new(options: Pictures, excluded: &[PathBuf]) -> Result<Self> {
+        if let Some(file) = options.depth.as_ref().filter(|path| path.is_file()) {
+            let pairs = HashMap::from_iter(super::depth::pairs(file, &options.folder)?);
+            let mut files = Vec::from_iter(pairs.keys().cloned());
+            files.sort_unstable();
+            return Ok(Self { options, files, masks: Vec::new(), pairs });
+        }
+
+        let masks = match options.depth.as_ref().or(options.masks.as_ref()) {
+            Some(folder) => list(folder, &[])?,
+            None => Vec::new(),
         };
-        named.iter().map(listing).collect()
+        let files = list(&options.folder, excluded)?;
+        Ok(Self { options, files, masks, pairs: HashMap::new() })
     }
 }
 
-/// The files in `folder` and below, but for hidden ones, litter, and what is in `except`.
-fn list(folder: &Path, except: &[PathBuf]) -> Result<Vec<PathBuf>> {
+/// The files in `folder` and below, but for hidden, ignored and `excluded` ones.
+fn list(folder: &Path, excluded: &[PathBuf]) -> Result<Vec<PathBuf>> {
     if folder.is_file() {
         return Err(Error::file(folder, "is a file", "give the folder that holds the pictures"));
     }
     let wanted = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
-        let is_named = |own: &PathBuf| {
-            entry.file_type().is_dir() || own.file_name() == Some(entry.file_name())
+        let may_match = |path: &PathBuf| {
+            entry.file_type().is_dir() || path.file_name() == Some(entry.file_name())
         };
-        let is_excepted = |own: &PathBuf| {
-            is_named(own) && entry.path().canonicalize().is_ok_and(|real| real == *own)
+        let is_excluded = |path: &PathBuf| {
+            may_match(path) && entry.path().canonicalize().is_ok_and(|real| real == *path)
         };
         entry.depth() == 0
-            || !(name.starts_with('.') || name == "__MACOSX" || except.iter().any(is_excepted))
+            || !(name.starts_with('.') || name == "__MACOSX" || excluded.iter().any(is_excluded))
     };
+
     let mut files = Vec::new();
     for entry in WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted) {
         match entry {
             Ok(entry)
-                if entry.file_type().is_dir() || LITTER.contains(&&*extension(entry.path())) => {}
-            // A path grows by doubling, and a copy of it has no room to spare.
+                if entry.file_type().is_dir()
+                    || IGNORED_EXTENSIONS.contains(&&*extension(entry.path())) => {}
+            // Copied, as the entry's own path has spare capacity that would stay allocated.
             Ok(entry) => files.push(entry.path().to_owned()),
             // A link that leads nowhere is named later, as a file that cannot be read.
             Err(error)
@@ -113,24 +117,24 @@ pub fn no_pictures(folder: &Path) -> Error {
     )
 }
 
-/// Files that go with a picture by their names without the extension.
-pub struct Companions {
+/// Files such as captions and masks, which belong to the picture that has the same stem.
+pub struct Sidecars {
     /// By their folders, then their stems. Each has whether a picture took it.
     files: Vec<(PathBuf, bool)>,
 }
 
-impl Companions {
+impl Sidecars {
     pub fn new(files: Vec<PathBuf>) -> Self {
         let mut files: Vec<_> = files.into_iter().map(|file| (file, false)).collect();
         files.sort_by(|(a, _), (b, _)| stem(a).cmp(&stem(b)));
         Self { files }
     }
 
-    /// The companion of `path` with the earliest of `extensions`, or with any if there are none.
+    /// The sidecar of `path` with the earliest of `extensions`, or with any if there are none.
     pub fn take(&mut self, path: &Path, extensions: &[String]) -> Option<&Path> {
         let first = self.files.partition_point(|(file, _)| stem(file) < stem(path));
         let alike = self.files[first..].iter_mut().take_while(|(file, _)| stem(file) == stem(path));
-        let rank = |file: &Path| extensions.iter().position(|own| *own == extension(file));
+        let rank = |file: &Path| extensions.iter().position(|known| *known == extension(file));
         let fitting = alike.filter(|(file, _)| extensions.is_empty() || rank(file).is_some());
         let (file, taken) = fitting.min_by_key(|(file, _)| rank(file))?;
         *taken = true;

@@ -1,4 +1,4 @@
-//! Each step's pictures, with the crops, flips and captions that chance gives them.
+//! Each step's pictures, with their random crops, flips and captions.
 
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
@@ -11,7 +11,7 @@ use crate::config::{Pictures, TrainConfig};
 use crate::diffusion::Generator;
 use crate::random;
 
-/// A place in a run, which decides all random numbers there.
+/// The random numbers of one sample, decided by the seed, the step and its place in the batch.
 #[derive(Clone, Copy)]
 pub struct SampleGenerator {
     pub seed: u64,
@@ -43,11 +43,11 @@ pub struct BatchItem<'a> {
     pub caption: String,
 }
 
-/// Gives each step its pictures. It keeps no stream of chance, so any step may be asked for.
+/// Gives each step its pictures. It carries no random state, so steps may be loaded in any order.
 pub struct Loader<'a> {
     config: &'a TrainConfig,
     dataset: &'a Dataset,
-    /// What an item's `folder` counts among.
+    /// What an item's `folder` is an index into.
     folders: &'a [Pictures],
     order: BatchOrder<'a>,
     epoch_steps: usize,
@@ -78,11 +78,11 @@ impl<'a> Loader<'a> {
 
     fn augment(&self, item: &'a Item, generator: SampleGenerator) -> BatchItem<'a> {
         let options = &self.folders[item.folder];
-        let mut for_crop = generator.generator("crop");
-        let anywhere =
-            item.excess().map(|excess| for_crop.random_range(0..=excess as u64) as usize);
+        let mut crop_generator = generator.generator("crop");
+        let random_crop =
+            item.excess().map(|excess| crop_generator.random_range(0..=excess as u64) as usize);
         let augmentation = Augmentation {
-            crop: if options.random_crop { anywhere } else { item.middle().crop },
+            crop: if options.random_crop { random_crop } else { item.middle().crop },
             flipped: options.flip && generator.uniform("flip") < 0.5,
         };
 
@@ -92,7 +92,7 @@ impl<'a> Loader<'a> {
         let trigger = self.config.trigger.as_deref().unwrap_or_default().trim();
         let caption = match is_dropped {
             true => String::new(),
-            false => caption::dressed(
+            false => caption::augmented(
                 &item.caption,
                 options,
                 trigger,
@@ -104,8 +104,8 @@ impl<'a> Loader<'a> {
 }
 
 impl Item {
-    /// Its caption where chance has no say.
+    /// Its caption without shuffling or dropout.
     pub fn plain_caption(&self, folders: &[Pictures]) -> String {
-        caption::dressed(&self.caption, &folders[self.folder], "", None)
+        caption::augmented(&self.caption, &folders[self.folder], "", None)
     }
 }

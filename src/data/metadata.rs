@@ -9,7 +9,7 @@ use crate::config::spelling;
 use crate::error::{Error, Result};
 use crate::files;
 
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(Default, Deserialize)]
 struct Entry {
@@ -21,14 +21,14 @@ struct Entry {
     tags: Option<String>,
 }
 
-/// By each picture's whole path, which kohya's may have without its extension.
+/// Captions by each picture's absolute path, which in kohya's files may lack its extension.
 #[derive(Default)]
 pub struct Metadata(HashMap<PathBuf, String>);
 
 impl Metadata {
     /// Adds a file whose names are relative to `folder`.
     pub fn read(&mut self, file: &Path, folder: &Path, separator: &str) -> Result {
-        let text = files::read_text(file, MOST_BYTES)?;
+        let text = files::read_text(file, MAX_BYTES)?;
         let wrong = |cause: String| {
             Error::file(
                 file,
@@ -47,30 +47,30 @@ impl Metadata {
             } else {
                 name
             };
-            self.0.insert(whole(&path), caption.split_whitespace().collect::<Vec<_>>().join(" "));
+            self.0
+                .insert(absolute(&path), caption.split_whitespace().collect::<Vec<_>>().join(" "));
         };
+
         if files::extension(file) != "jsonl" {
             let all: HashMap<String, Entry> = serde_json::from_str(&text)
                 .map_err(|error| wrong(format!("is not a table of pictures: {error}")))?;
-            all.into_iter().for_each(|(name, entry)| add(&name, entry));
+            for (name, entry) in all {
+                add(&name, entry);
+            }
             return Ok(());
         }
         for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
             let mut entry: Entry = serde_json::from_str(line)
                 .map_err(|error| wrong(format!("is damaged in line {number}: {error}")))?;
-            add(
-                &entry
-                    .file_name
-                    .take()
-                    .ok_or_else(|| wrong(format!("names no picture in line {number}")))?,
-                entry,
-            );
+            let name = entry.file_name.take();
+            let name = name.ok_or_else(|| wrong(format!("names no picture in line {number}")))?;
+            add(&name, entry);
         }
         Ok(())
     }
 
     pub fn take(&mut self, picture: &Path) -> Option<String> {
-        let path = (!self.0.is_empty()).then(|| whole(picture))?;
+        let path = (!self.0.is_empty()).then(|| absolute(picture))?;
         self.0.remove(&path).or_else(|| self.0.remove(&path.with_extension("")))
     }
 
@@ -79,6 +79,6 @@ impl Metadata {
     }
 }
 
-fn whole(path: &Path) -> PathBuf {
+fn absolute(path: &Path) -> PathBuf {
     path::absolute(path).unwrap_or_else(|_| path.into())
 }

@@ -14,6 +14,7 @@ mod order;
 pub mod picture;
 mod reader;
 
+pub use self::buckets::{DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE};
 pub use self::cache::{Cache, Key, Passing};
 pub use self::dataset::Dataset;
 pub use self::depth::DepthMap;

@@ -21,7 +21,7 @@ impl<'a> BatchOrder<'a> {
         Self { dataset, batch, seed, epoch: None }
     }
 
-    /// The numbers of the pictures for `step`, counted from 1.
+    /// The indices of the pictures for `step`, counted from 1.
     pub fn batch(&mut self, step: usize) -> &[usize] {
         let steps = self.dataset.epoch_len().div_ceil(self.batch);
         let number = (step - 1) / steps;
@@ -66,25 +66,29 @@ mod tests {
     use crate::data::item::Item;
 
     proptest! {
-            #![proptest_config(crate::testing::seeded(64))]
+        #![proptest_config(crate::testing::seeded(64))]
 
-            #[test]
-            fn epochs_show_every_picture_in_full_batches_wherever_a_run_resumes(
-                pictures in prop::collection::vec((1..4usize, 1..4usize), 1..20),
-                batch in 1..9usize,
-            ) {
-                let item = |&(repeats, side)| Item { repeats, bucket: [side; 2], ..Item::default() };
-                let dataset = Dataset { items: Vec::from_iter(pictures.iter().map(item)).into(), ..Dataset::default() };
-     let mut order = BatchOrder::new(&dataset, batch, 5);
-    let steps = dataset.epoch_len().div_ceil(batch);
-                let batches: Vec<_> = (1..=2 * steps).map(|step| order.batch(step).to_vec()).collect();
-                for epoch in batches.chunks(steps) {
-                    prop_assert!(epoch.iter().all(|pictures| pictures.len() == batch));
-                    for (index, (repeats, _)) in pictures.iter().enumerate() {
-                        prop_assert!(epoch.concat().iter().filter(|seen| **seen == index).count() >= *repeats);
-                    }
+        #[test]
+        fn epochs_show_every_picture_in_full_batches_wherever_a_run_resumes(
+            pictures in prop::collection::vec((1..4usize, 1..4usize), 1..20),
+            batch in 1..9usize,
+        ) {
+            let item = |&(repeats, side)| Item { repeats, bucket: [side; 2], ..Item::default() };
+            let items = Vec::from_iter(pictures.iter().map(item));
+            let dataset = Dataset { items: items.into(), ..Dataset::default() };
+            let mut order = BatchOrder::new(&dataset, batch, 5);
+            let steps = dataset.epoch_len().div_ceil(batch);
+            let batches: Vec<_> = (1..=2 * steps).map(|step| order.batch(step).to_vec()).collect();
+
+            for epoch in batches.chunks(steps) {
+                prop_assert!(epoch.iter().all(|pictures| pictures.len() == batch));
+                for (index, (repeats, _)) in pictures.iter().enumerate() {
+                    let count = epoch.concat().iter().filter(|seen| **seen == index).count();
+                    prop_assert!(count >= *repeats);
                 }
-                prop_assert_eq!(BatchOrder::new(&dataset, batch, 5).batch(2 * steps).to_vec(), &batches[2 * steps - 1][..]);
             }
+            let resumed = BatchOrder::new(&dataset, batch, 5).batch(2 * steps).to_vec();
+            prop_assert_eq!(resumed, &batches[2 * steps - 1][..]);
         }
+    }
 }

@@ -1,10 +1,12 @@
-//! Picture files, upright, in sRGB and over white, whatever their extension claims.
+//! Reads, fits and writes pictures.
+//!
+//! A file is decoded by its contents and not its extension: upright, in sRGB and over white.
 
-use image::codecs::jpeg::JpegEncoder;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Cursor, Seek};
 use std::path::Path;
 
+use image::codecs::jpeg::JpegEncoder;
 use image::error::ImageFormatHint;
 use image::imageops::{self, FilterType};
 use image::metadata::Orientation;
@@ -19,8 +21,8 @@ use crate::files;
 use crate::models::Size;
 
 /// Above the largest cameras, and low enough that a damaged header cannot exhaust memory.
-const MOST_PIXELS: u64 = 250_000_000;
-const MOST_BYTES: u64 = 2 << 30;
+const MAX_PIXELS: u64 = 250_000_000;
+const MAX_BYTES: u64 = 2 << 30;
 
 /// A picture's colours, and its opacity if it has any.
 pub type Decoded = (RgbImage, Option<GrayImage>);
@@ -33,14 +35,15 @@ pub fn measure(path: &Path) -> Result<Size, Flaw> {
     let file = check_length(path).and_then(|()| File::open(path).map_err(unreadable))?;
     let (decoder, orientation) = open(BufReader::new(file))?;
     let (width, height) = decoder.dimensions();
-    let turned = matches!(
+    let is_rotated = matches!(
         orientation,
         Orientation::Rotate90
             | Orientation::Rotate270
             | Orientation::Rotate90FlipH
             | Orientation::Rotate270FlipH
     );
-    Ok(if turned { [width, height] } else { [height, width] }.map(|side| side as usize))
+    let size = if is_rotated { [width, height] } else { [height, width] };
+    Ok(size.map(|side| side as usize))
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Flaw> {
@@ -48,13 +51,14 @@ pub fn read(path: &Path) -> Result<Vec<u8>, Flaw> {
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Decoded, Flaw> {
-    if is_cut_jpeg(bytes) {
+    if is_truncated_jpeg(bytes) {
         return Err("is damaged: it ends before the picture does".into());
     }
     let (mut decoder, orientation) = open(Cursor::new(bytes))?;
     let profile = decoder.icc_profile().ok().flatten();
     let mut picture = DynamicImage::from_decoder(decoder).map_err(flaw)?;
     picture.apply_orientation(orientation);
+
     let opacity = |x, y| Luma([picture.get_pixel(x, y)[3]]);
     let alpha = picture
         .color()
@@ -76,19 +80,20 @@ pub fn fit<P: Pixel<Subpixel = u8> + 'static>(
     crop: Size,
 ) -> ImageBuffer<P, Vec<u8>> {
     // Cropping comes first, so that a sliver of a picture is not enlarged along its whole length.
-    let [(top, height), (left, width)] =
-        [(0, picture.height()), (1, picture.width())].map(|(axis, side)| {
-            let own = |length: usize| {
-                (length as f64 * f64::from(side) / scaled[axis] as f64).round() as u32
-            };
-            let length = own(bucket[axis]).clamp(1, side);
-            (own(crop[axis]).min(side - length), length)
-        });
+    let span = |axis: usize, side: u32| {
+        let unscaled =
+            |length: usize| (length as f64 * f64::from(side) / scaled[axis] as f64).round() as u32;
+        let length = unscaled(bucket[axis]).clamp(1, side);
+        let start = unscaled(crop[axis]).min(side - length);
+        (start, length)
+    };
+    let (top, height) = span(0, picture.height());
+    let (left, width) = span(1, picture.width());
     let part = imageops::crop_imm(picture, left, top, width, height);
     imageops::resize(&*part, bucket[1] as u32, bucket[0] as u32, FilterType::Lanczos3)
 }
 
-/// Demands that a file of this width and height have the shape of a picture of `size`.
+/// Checks that a file of this width and height has the aspect ratio of a picture of `size`.
 pub fn check_shape((width, height): (u32, u32), size: Size) -> Result<(), Flaw> {
     let stretch = f64::from(width) * size[0] as f64 / (f64::from(height) * size[1] as f64);
     if (stretch - 1.0).abs() > 0.02 {
@@ -137,10 +142,10 @@ fn open<'a>(
     reader.no_limits();
     let mut decoder = reader.into_decoder().map_err(flaw)?;
     let (width, height) = decoder.dimensions();
-    if !(1..=MOST_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
+    if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
         return Err(format!(
             "is {width} × {height}, and the limit is {} megapixels",
-            MOST_PIXELS / 1_000_000
+            MAX_PIXELS / 1_000_000
         ));
     }
     let orientation = decoder.orientation().map_err(flaw)?;
@@ -151,8 +156,8 @@ fn check_length(path: &Path) -> Result<(), Flaw> {
     match fs::metadata(path).map_err(unreadable)? {
         file if !file.is_file() => Err("is not a plain file".into()),
         file if file.len() == 0 => Err("is empty".into()),
-        file if file.len() > MOST_BYTES => {
-            Err(format!("is larger than the limit, {} GiB", MOST_BYTES >> 30))
+        file if file.len() > MAX_BYTES => {
+            Err(format!("is larger than the limit, {} GiB", MAX_BYTES >> 30))
         }
         _ => Ok(()),
     }
@@ -175,7 +180,7 @@ fn flaw(error: ImageError) -> Flaw {
 }
 
 /// The JPEG decoder fills what is missing with grey, so the end marker is looked for here.
-fn is_cut_jpeg(bytes: &[u8]) -> bool {
+fn is_truncated_jpeg(bytes: &[u8]) -> bool {
     let Some(mut rest) = bytes.strip_prefix(&[0xFF, 0xD8]) else { return false };
     // Segments before the first scan are stepped over, as a thumbnail has an end marker too.
     while let [0xFF, marker, high, low, ..] = *rest

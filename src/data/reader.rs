@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::buckets::Buckets;
 use super::depth::DepthFile;
 use super::item::{Item, Mask};
-use super::listing::{Companions, Listing, no_pictures};
+use super::listing::{Listing, Sidecars, no_pictures};
 use super::metadata::Metadata;
 use super::{caption, picture};
 use crate::cancel;
@@ -17,10 +17,8 @@ use crate::event::Event;
 use crate::files::extension;
 use crate::models::Size;
 
-/// In order of precedence.
-const CAPTIONS: [&str; 2] = ["txt", "caption"];
 /// The most pixels that are decoded at once, unless one picture has more.
-const MOST_PIXELS: u64 = 64 << 20;
+const MAX_PIXELS_AT_ONCE: u64 = 64 << 20;
 
 pub struct Reader<'a> {
     pub config: &'a TrainConfig,
@@ -46,32 +44,40 @@ impl Reader<'_> {
     }
 
     /// Hashes every picture, and decodes those that are not `known`. Damaged ones are left out.
-    /// An error from `go_on` ends the work.
+    /// An error from `check_stop` ends the work.
     pub fn verify(
         &self,
         mut items: Vec<Item>,
         known: impl Fn(&Item) -> bool + Sync,
-        go_on: impl Fn() -> Result,
+        check_stop: impl Fn() -> Result,
     ) -> Result<Vec<Item>> {
-        let most = self.config.hardware.ram.map_or(MOST_PIXELS, |ram| MOST_PIXELS.min(ram / 64));
+        let budget = self
+            .config
+            .hardware
+            .ram
+            .map_or(MAX_PIXELS_AT_ONCE, |ram| MAX_PIXELS_AT_ONCE.min(ram / 64));
         let total = items.len();
-        let mut sound = Vec::new();
-        while sound.len() < total {
-            go_on()?;
-            let rest = &mut items[sound.len()..];
+        let mut is_usable = Vec::new();
+        while is_usable.len() < total {
+            check_stop()?;
+            let rest = &mut items[is_usable.len()..];
             let sums = rest.iter().take(256).scan(0, |sum, item| {
                 *sum += (item.size[0] * item.size[1]) as u64;
                 Some(*sum)
             });
-            let count = sums.take_while(|sum| *sum <= most).count().max(1);
+            let count = sums.take_while(|sum| *sum <= budget).count().max(1);
+
             let flaws: Vec<_> =
                 rest[..count].par_iter_mut().map(|item| verify(item, &known).err()).collect();
             for (item, flaw) in rest.iter().zip(flaws) {
-                sound.push(flaw.inspect(|flaw| (self.skip)(&item.path, flaw)).is_none());
+                if let Some(flaw) = &flaw {
+                    (self.skip)(&item.path, flaw);
+                }
+                is_usable.push(flaw.is_none());
             }
-            (self.report)(Event::progress("reading pictures", sound.len(), total));
+            (self.report)(Event::progress("reading pictures", is_usable.len(), total));
         }
-        let mut marks = sound.into_iter();
+        let mut marks = is_usable.into_iter();
         items.retain(|_| marks.next() == Some(true));
         Ok(items)
     }
@@ -86,43 +92,49 @@ impl Reader<'_> {
         let Listing { options, mut files, masks, mut pairs } = listing;
         let first = items.len();
         let mut captions = Captions::gather(&options, &mut files)?;
-        let mut masks = Companions::new(masks);
+        let mut masks = Sidecars::new(masks);
         let sizes: Vec<_> = measure_all(&files)?;
-        let mut bare = Tally::default();
+        let mut uncaptioned = Tally::default();
         let mut unmasked = Tally::default();
         items.reserve_exact(files.len());
+
         for (path, size) in files.into_iter().zip(sizes) {
             let written =
                 if options.depth.is_some() { None } else { captions.take(&path, self.report)? };
-            let inner = path.strip_prefix(&options.folder).unwrap_or(&path);
-            let found = size.and_then(|size| Ok((size, subfolder(inner, options.subfolders)?)));
+            let relative = path.strip_prefix(&options.folder).unwrap_or(&path);
+            let found = size.and_then(|size| Ok((size, subfolder(relative, options.subfolders)?)));
             let is_listed = options.metadata.is_none() || written.is_some();
             let found = found.and_then(|found| {
                 is_listed.then_some(found).ok_or("is not in the metadata file".into())
             });
-            let Ok((size, (repeats, named))) = found.map_err(|flaw| (self.skip)(&path, &flaw))
-            else {
-                continue;
+            let (size, (repeats, folder_caption)) = match found {
+                Ok(found) => found,
+                Err(flaw) => {
+                    (self.skip)(&path, &flaw);
+                    continue;
+                }
             };
+
             let texts = [
                 written.as_deref(),
-                Some(named),
+                Some(folder_caption),
                 options.caption.as_deref(),
                 self.config.caption.as_deref(),
             ];
             let text = texts.into_iter().flatten().find(|text| !text.is_empty());
-            // A depth model is told nothing.
+            // A depth model is trained on the empty prompt.
             let text = if options.depth.is_some() { Some("") } else { text };
-            bare.count_if(text.is_none() && self.config.caption.is_none(), &path);
+            uncaptioned.count_if(text.is_none() && self.config.caption.is_none(), &path);
             let trigger = self.config.trigger.as_deref().filter(|_| !options.regularization);
             let caption =
-                caption::triggered(text.unwrap_or_default(), trigger.unwrap_or_default().trim());
+                caption::with_trigger(text.unwrap_or_default(), trigger.unwrap_or_default().trim());
 
-            let places =
-                options.depth.as_ref().or(options.masks.as_ref()).into_iter().flat_map(|masks| {
-                    [inner, inner.file_name().map_or(inner, Path::new)].map(|own| masks.join(own))
-                });
-            let file = places.into_iter().find_map(|place| Some(masks.take(&place, &[])?.into()));
+            let mask_folder = options.depth.as_ref().or(options.masks.as_ref());
+            let file = mask_folder.and_then(|mask_folder| {
+                let file_name = relative.file_name().map_or(relative, Path::new);
+                let candidates = [mask_folder.join(relative), mask_folder.join(file_name)];
+                candidates.iter().find_map(|candidate| Some(masks.take(candidate, &[])?.into()))
+            });
             let mask = match (pairs.remove(&path).or(file), &options.depth) {
                 (Some(file), Some(_)) => Some(Mask::Depth(DepthFile::new(file, &options))),
                 (None, Some(maps)) => {
@@ -134,6 +146,7 @@ impl Reader<'_> {
             };
             let mask = mask.map(Box::new);
             unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
+
             let (bucket, scaled) = buckets.fit(size);
             let repeats = repeats * options.repeats;
             items.push(Item {
@@ -148,19 +161,20 @@ impl Reader<'_> {
                 mask,
             });
         }
-        let all = items.len() - first;
-        if all == 0 {
+
+        let count = items.len() - first;
+        if count == 0 {
             return Err(no_pictures(&options.folder));
         }
         let unused = Tally::of(captions.files.left_over());
         let unmatched = Tally::of(captions.listed.left_over());
         for (tally, what, remedy) in [
             (
-                bare,
-                format!("of {all} pictures have no caption"),
+                uncaptioned,
+                format!("of {count} pictures have no caption"),
                 "; add .txt files, or use --caption",
             ),
-            (unmasked, format!("of {all} pictures have no mask, and train whole"), ""),
+            (unmasked, format!("of {count} pictures have no mask, and train whole"), ""),
             (unused, "caption files are not used".into(), ""),
             (unmatched, "pictures in the metadata are not there".into(), ""),
         ] {
@@ -179,34 +193,35 @@ impl Reader<'_> {
 /// The captions that are written down in one folder.
 struct Captions {
     extensions: Vec<String>,
-    files: Companions,
+    files: Sidecars,
     listed: Metadata,
-    /// kohya's metadata file leaves no say to a picture's own caption file.
+    /// With kohya's metadata file, a picture's own caption file is ignored.
     only_listed: bool,
 }
 
 impl Captions {
     /// Takes their files out of `files`.
     fn gather(options: &Pictures, files: &mut Vec<PathBuf>) -> Result<Self> {
-        let named = options
-            .caption_extension
-            .as_ref()
-            .map(|own| own.trim_start_matches('.').to_lowercase());
-        let extensions = named.map_or(CAPTIONS.map(Into::into).into(), |named| vec![named]);
-        let is_caption = |own: String| CAPTIONS.contains(&&*own) || extensions.contains(&own);
-        let own = files.extract_if(.., |path| is_caption(extension(path))).collect();
+        let extensions: Vec<String> = match &options.caption_extension {
+            Some(named) => vec![named.trim_start_matches('.').to_lowercase()],
+            None => caption::EXTENSIONS.map(Into::into).into(),
+        };
+        let is_caption = |extension: String| {
+            caption::EXTENSIONS.contains(&&*extension) || extensions.contains(&extension)
+        };
+        let caption_files = files.extract_if(.., |path| is_caption(extension(path))).collect();
+
         let mut listed = Metadata::default();
         for file in files.extract_if(.., |path| path.ends_with("metadata.jsonl")) {
             listed.read(&file, crate::files::folder(&file), &options.separator)?;
         }
-        options
-            .metadata
-            .iter()
-            .try_for_each(|file| listed.read(file, &options.folder, &options.separator))?;
+        if let Some(file) = &options.metadata {
+            listed.read(file, &options.folder, &options.separator)?;
+        }
         files.shrink_to_fit();
         Ok(Self {
             extensions,
-            files: Companions::new(own),
+            files: Sidecars::new(caption_files),
             listed,
             only_listed: options.metadata.is_some(),
         })
@@ -214,11 +229,10 @@ impl Captions {
 
     fn take(&mut self, picture: &Path, report: &dyn Fn(Event)) -> Result<Option<String>> {
         let listed = self.listed.take(picture);
-        let Some(file) =
-            (!self.only_listed).then(|| self.files.take(picture, &self.extensions)).flatten()
-        else {
+        if self.only_listed {
             return Ok(listed);
-        };
+        }
+        let Some(file) = self.files.take(picture, &self.extensions) else { return Ok(listed) };
         let lines = caption::lines(file)?;
         if let count @ 2.. = lines.len() {
             report(Event::notice(format!(
@@ -253,8 +267,8 @@ impl Tally {
 }
 
 /// The repeats and the caption that a picture has from its subfolder, such as `10_sks dog`.
-fn subfolder(inner: &Path, meaning: Subfolders) -> Result<(usize, &str), picture::Flaw> {
-    let name = inner.parent().and_then(|folders| folders.iter().next());
+fn subfolder(relative: &Path, meaning: Subfolders) -> Result<(usize, &str), picture::Flaw> {
+    let name = relative.parent().and_then(|folders| folders.iter().next());
     let parts = name.and_then(|name| name.to_str()?.split_once('_'));
     let numbered = parts.and_then(|(repeats, text)| Some((repeats.parse().ok()?, text.trim())));
     match (meaning, numbered) {
@@ -263,8 +277,8 @@ fn subfolder(inner: &Path, meaning: Subfolders) -> Result<(usize, &str), picture
         }
         (Subfolders::Numbered, Some((0, _))) => Err("is in a folder of 0 repeats".into()),
         // Years and dates, as in `2024_holiday`, are not repeats.
-        (Subfolders::Auto, Some(own @ (1..=1000, _)))
-        | (Subfolders::Numbered, Some(own @ (1..=100_000, _))) => Ok(own),
+        (Subfolders::Auto, Some(numbered @ (1..=1000, _)))
+        | (Subfolders::Numbered, Some(numbered @ (1..=100_000, _))) => Ok(numbered),
         _ => Ok((1, "")),
     }
 }
@@ -278,20 +292,22 @@ fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture:
         _ if known(item) => return Ok(()),
         _ => return picture::decode(&bytes).map(drop),
     };
+
     let of_mask = |flaw| format!("has a {what}, `{}`, that {flaw}", path.display());
-    let own = picture::read(&path).map_err(of_mask)?;
+    let mask_bytes = picture::read(&path).map_err(of_mask)?;
     match item.mask.as_deref_mut() {
-        Some(Mask::File(_, digest)) => *digest = blake3::hash(&own).into(),
-        Some(Mask::Depth(file)) => file.digest = file.hash(&own),
+        Some(Mask::File(_, digest)) => *digest = blake3::hash(&mask_bytes).into(),
+        Some(Mask::Depth(file)) => file.digest = file.hash(&mask_bytes),
         _ => {}
     }
     if known(item) {
         return Ok(());
     }
+
     picture::decode(&bytes)?;
     match item.mask.as_deref() {
-        Some(Mask::Depth(file)) => file.decode(&own, item.size).map(drop),
-        _ => picture::decode(&own)
+        Some(Mask::Depth(file)) => file.decode(&mask_bytes, item.size).map(drop),
+        _ => picture::decode(&mask_bytes)
             .and_then(|(mask, _)| picture::check_shape(mask.dimensions(), item.size)),
     }
     .map_err(of_mask)

@@ -44,10 +44,11 @@ pub struct Assignment {
     pub model: PathBuf,
     pub dataset: Dataset,
     pub caps: Caps,
+    /// How long the caps hold.
     pub caps_last: Duration,
     pub avoid: Vec<DeviceName>,
     pub had_gpu: bool,
-    /// Whether any worker has failed.
+    /// Whether any worker has failed, after which the riskier fast paths are left out.
     pub plain: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
@@ -59,7 +60,7 @@ pub struct Assignment {
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    /// A stage was finished. It is sent by the work itself, so that a hang silences it.
+    /// A heartbeat, after a finished stage. The work itself sends it, so that a hang silences it.
     Beat,
     Event(Event),
     Opening(DeviceName),
@@ -76,7 +77,7 @@ pub enum Report {
     Sampling(Option<usize>),
     /// Long work begins that waits for no device, or is over.
     OnHost(bool),
-    /// What comes with this is the sound state after so many steps, or the outline of one on disk.
+    /// It comes with the state after so many steps, or with the outline of one that is on disk.
     State(usize),
     End(Ending),
 }
@@ -99,7 +100,7 @@ type Deliver = dyn Fn(Report, Option<&State>);
 pub struct Uplink {
     deliver: Box<Deliver>,
     dismissed: Arc<AtomicBool>,
-    last: Cell<Instant>,
+    last_beat: Cell<Instant>,
 }
 
 impl Uplink {
@@ -107,7 +108,7 @@ impl Uplink {
         dismissed: Arc<AtomicBool>,
         deliver: impl Fn(Report, Option<&State>) + 'static,
     ) -> Self {
-        Self { deliver: Box::new(deliver), dismissed, last: Cell::new(Instant::now()) }
+        Self { deliver: Box::new(deliver), dismissed, last_beat: Cell::new(Instant::now()) }
     }
 
     pub fn send(&self, report: Report) {
@@ -119,8 +120,8 @@ impl Uplink {
     }
 
     pub fn beat(&self) {
-        if self.last.get().elapsed() >= Duration::from_secs(1) {
-            self.last.set(Instant::now());
+        if self.last_beat.get().elapsed() >= Duration::from_secs(1) {
+            self.last_beat.set(Instant::now());
             self.send(Report::Beat);
         }
     }
@@ -147,30 +148,32 @@ pub struct Downlink {
 }
 
 impl Downlink {
-    pub fn start(orders: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
+    pub fn start(assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
-        let out = orders.config.out.clone();
+        let out = assignment.config.out.clone();
         let mut link = Self { messages, process: None, dismissed: Arc::default() };
         if !subprocess::is_enabled() {
-            let orders = orders.clone();
+            let assignment = assignment.clone();
             let state = snapshot.state(true)?;
             let dismissed = link.dismissed.clone();
             thread::spawn(move || {
                 let link = Uplink::new(dismissed, move |report, state| {
-                    drop(sender.send(message(report, state.map(|state| Snapshot::of(state, &out)))))
+                    let snapshot = state.map(|state| Snapshot::of(state, &out));
+                    sender.send(message(report, snapshot)).ok();
                 });
-                let ending =
-                    panic::catch_unwind(AssertUnwindSafe(|| worker::work(orders, state, &link)));
-                link.send(Report::End(
-                    ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic))),
-                ));
+                let ending = panic::catch_unwind(AssertUnwindSafe(|| {
+                    worker::work(assignment, state, &link)
+                }));
+                let ending = ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic)));
+                link.send(Report::End(ending));
             });
             return Ok(link);
         }
 
-        let toolkit = device::toolkit_environment(orders.config.hardware.device);
-        let spawned = Helper::Worker.command().and_then(|mut own| own.envs(toolkit).spawn());
+        let toolkit = device::toolkit_environment(assignment.config.hardware.device);
+        let spawned =
+            Helper::Worker.command().and_then(|mut command| command.envs(toolkit).spawn());
         let cannot = |error| {
             Error::new(
                 ErrorKind::Device,
@@ -184,12 +187,16 @@ impl Downlink {
             child.stdout.take().expect("the worker's output is piped"),
         );
         thread::spawn(move || {
-            std::iter::from_fn(|| receive(&mut output, &out))
-                .try_for_each(|message| sender.send(message).ok())
+            while let Some(message) = receive(&mut output, &out) {
+                if sender.send(message).is_err() {
+                    break;
+                }
+            }
         });
-        // A worker that dies before it has its orders is noticed by its silence.
+
+        // A worker that dies before it has its assignment is noticed by its silence.
         let input = child.stdin.as_mut().expect("the worker's input is piped");
-        write_message(input, orders, snapshot.len, |to| snapshot.copy(to)).ok();
+        write_message(input, assignment, snapshot.len, |to| snapshot.copy(to)).ok();
         Ok(link)
     }
 
@@ -197,7 +204,9 @@ impl Downlink {
     pub fn dismiss(&mut self) {
         self.dismissed.store(true, Ordering::Relaxed);
         // A worker that has died is noticed by its silence.
-        self.process.as_mut().and_then(|child| child.stdin.as_mut()?.write_all(&[MARK]).ok());
+        if let Some(input) = self.process.as_mut().and_then(|child| child.stdin.as_mut()) {
+            input.write_all(&[MARK]).ok();
+        }
     }
 
     /// The processor time that the worker has used, if it is a process.
@@ -242,29 +251,26 @@ pub fn serve(input: impl Read + Send + 'static) -> ! {
     panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
     let mut input = BufReader::new(input);
     let mut start = || {
-        let (orders, len): (Assignment, _) = read_head(&mut input)?;
-        Some((orders, State::read(&mut input, len as u64, true).ok()?))
+        let (assignment, len): (Assignment, _) = read_head(&mut input)?;
+        Some((assignment, State::read(&mut input, len as u64, true).ok()?))
     };
-    let Some((orders, state)) = start() else { process::exit(1) };
+    let Some((assignment, state)) = start() else { process::exit(1) };
+
     // The supervisor keeps our input open for as long as it lives, however it dies.
     let dismissed = Arc::<AtomicBool>::default();
-    let asked = dismissed.clone();
+    let flag = dismissed.clone();
     thread::spawn(move || {
-        input.bytes().map_while(Result::ok).for_each(|_| asked.store(true, Ordering::Relaxed));
+        input.bytes().map_while(Result::ok).for_each(|_| flag.store(true, Ordering::Relaxed));
         process::exit(1)
     });
+
     let link = Uplink::new(dismissed, |report, state| {
         let file = state.map(State::file);
         let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
-        write_message(
-            &mut io::stdout().lock(),
-            &report,
-            file.as_ref().map_or(0, Safetensors::len),
-            write,
-        )
-        .ok();
+        let len = file.as_ref().map_or(0, Safetensors::len);
+        write_message(&mut io::stdout().lock(), &report, len, write).ok();
     });
-    end(worker::work(orders, state, &link))
+    end(worker::work(assignment, state, &link))
 }
 
 /// A state that cannot be kept ends the attempt.

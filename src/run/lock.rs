@@ -1,4 +1,4 @@
-//! The right to write one run's files.
+//! The lock that lets only one process write a run's files.
 
 use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
@@ -29,6 +29,7 @@ impl RunLock {
             fs::create_dir_all(files::folder(out))
                 .map_err(|error| Error::writing(files::folder(out), error))?;
         }
+
         let model_files = config.model_options.files();
         let inputs: Vec<_> = model_files
             .iter()
@@ -37,10 +38,10 @@ impl RunLock {
             .chain(config.adapter.from.as_deref())
             .collect();
         if is_folder {
-            save::check_folder(out, &inputs)
+            save::check_folder(out, &inputs)?;
         } else {
-            files::check_writable(out, &inputs)
-        }?;
+            files::check_writable(out, &inputs)?;
+        }
         if out.extension().is_some_and(|extension| {
             extension == "state" || extension == "lock" || extension == "toml"
         }) {
@@ -56,6 +57,7 @@ impl RunLock {
                 out.display()
             )));
         }
+
         let lock = files::beside(out, ".lock");
         // Windows locks no file that is open only for appending.
         let locked = File::options()
@@ -72,6 +74,7 @@ impl RunLock {
                 "wait for that run, or choose another --out",
             ));
         }
+
         save::remove_drafts(out);
         files::remove_drafts(&state);
         Ok(Self { lock, _locked: locked })

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
 
+use super::clock;
 use super::state::State;
 use crate::adapters::Module;
 use crate::config::{LrSchedule, OptimizerKind, word};
@@ -15,11 +15,6 @@ use crate::train::warmup;
 /// What a LoRA says even with minimal metadata: what tools need to load it, and which run's save it is.
 const MINIMAL: [&str; 5] =
     ["lorakiln_", "ss_network_", "ss_v2", "ss_base_model_version", "ss_training_started_at"];
-
-/// In Unix seconds.
-pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
-}
 
 /// Only the last part of each path is recorded, as people share these files.
 pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
@@ -33,11 +28,9 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         let folder = item.path.parent().map(name).unwrap_or_default();
         folders.entry(folder.clone()).or_insert((item.repeats, 0)).1 += 1;
         let counts = tags.entry(folder).or_default();
-        item.caption
-            .split(',')
-            .map(str::trim)
-            .filter(|tag| !tag.is_empty())
-            .for_each(|tag| *counts.entry(tag).or_default() += 1);
+        for tag in item.caption.split(',').map(str::trim).filter(|tag| !tag.is_empty()) {
+            *counts.entry(tag).or_default() += 1;
+        }
     }
     let folders: BTreeMap<_, _> = folders
         .into_iter()
@@ -49,16 +42,16 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
 
     let architecture = &job.checkpoint.architecture;
     let modules = &job.adapters.modules;
-    let is_kernel = |module: &&Module| module.form().taps() > 1;
-    let spec = &modules.iter().find(|module| !is_kernel(module)).unwrap_or(&modules[0]).spec;
+    let is_convolution = |module: &&Module| module.form().taps() > 1;
+    let spec = &modules.iter().find(|module| !is_convolution(module)).unwrap_or(&modules[0]).spec;
     let (network_module, arguments) = spec.kind.kohya_network().unzip();
     let mut arguments = arguments.unwrap_or(json!({}));
-    if let Some(Module { spec, .. }) = modules.iter().find(is_kernel) {
+    if let Some(Module { spec, .. }) = modules.iter().find(is_convolution) {
         arguments["conv_dim"] = spec.rank.to_string().into();
         arguments["conv_alpha"] = format!("{:?}", spec.alpha).into();
     }
     let or_none = |value: Option<String>| value.unwrap_or("None".into());
-    let truth = |holds: bool| if holds { "True" } else { "False" };
+    let python_bool = |value: bool| if value { "True" } else { "False" };
 
     let pairs: [(&str, &dyn ToString); _] = [
         ("lorakiln_lora_version", &1),
@@ -66,8 +59,8 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         ("ss_network_dim", &spec.rank),
         ("ss_network_alpha", &format!("{:?}", spec.alpha)),
         ("ss_network_args", &arguments),
-        ("ss_v2", &truth(false)),
-        ("ss_zero_terminal_snr", &truth(architecture.schedule.zero_snr)),
+        ("ss_v2", &python_bool(false)),
+        ("ss_zero_terminal_snr", &python_bool(architecture.schedule.zero_snr)),
         ("ss_output_name", &title),
         ("ss_sd_model_name", &name(&config.model)),
         ("ss_resolution", &format!("({side}, {side})")),
@@ -101,7 +94,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         ("ss_min_snr_gamma", &or_none(config.loss.min_snr.map(|gamma| gamma.to_string()))),
         ("ss_noise_offset", &config.loss.noise_offset),
         ("ss_training_started_at", &state.started),
-        ("ss_training_finished_at", &now()),
+        ("ss_training_finished_at", &clock::seconds()),
         ("ss_dataset_dirs", &json!(folders)),
         ("ss_tag_frequency", &json!(tags)),
         ("modelspec.sai_model_spec", &"1.0.1"),

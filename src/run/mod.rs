@@ -1,11 +1,12 @@
 //! A training run from start to end: a worker that takes the steps, a supervisor that outlives its
 //! failures, and the files that they write.
 
+pub mod clock;
 mod full_trainer;
 pub mod journal;
 mod link;
 mod lock;
-pub mod metadata;
+mod metadata;
 mod outputs;
 mod recovery;
 mod snapshot;

@@ -39,24 +39,27 @@ impl<'a> Outputs<'a> {
     }
 
     /// Fails now if the disk has no room for what the run will write after `step`.
-    pub fn check_room(&self, job: &Job, step: usize) -> Result {
+    pub fn check_disk_space(&self, job: &Job, step: usize) -> Result {
         let saving = &job.config.saving;
-        let state = job.state_bytes();
+        let state_bytes = job.state_bytes();
         let kinds =
             job.calendar().save_periods().into_iter().zip([saving.keep, saving.keep_epochs]);
         // A save is written before the oldest goes.
-        let left = |(period, keep): (Option<usize>, Option<usize>)| {
+        let saves_left = |(period, keep): (Option<usize>, Option<usize>)| {
             let count = (job.steps() - 1) / period? - step.min(job.steps() - 1) / period?;
             Some(keep.map_or(count, |keep| count.min(keep + 1)))
         };
-        let each = match job.config.full {
-            true => full::save(&job, &[]).bytes(),
+        let save_bytes = match job.config.full {
+            true => full::save(job, &[]).bytes(),
             false => job.adapters.len() * saving.lora_precision().dtype().size(),
         };
-        let results = (1 + kinds.filter_map(left).sum::<usize>()) * each;
-        // So is a state, and a LoRA's large one has two nameless copies as well.
+        let results = (1 + kinds.filter_map(saves_left).sum::<usize>()) * save_bytes;
+
+        // A state is also written before the last one goes, and a LoRA's large one has two
+        // temporary copies as well.
         let states = if step == 0 { 2 } else { usize::from(step < job.steps()) }
-            + 2 * usize::from(!job.config.full && workload::is_state_on_disk(state));
+            + 2 * usize::from(!job.config.full && workload::is_state_on_disk(state_bytes));
+
         let pixels: usize = job
             .previews()
             .drawings()
@@ -69,11 +72,9 @@ impl<'a> Outputs<'a> {
             2 * pixels
                 * (step..=job.steps()).filter(|step| job.calendar().samples_at(*step)).count()
         };
-        let bytes = (results
-            + job.class_pictures().disk_bytes(job.missing_class_pictures().len())
-            + states * state
-            + samples) as u64
-            + MIB;
+
+        let class_pictures = job.class_pictures().disk_bytes(job.missing_class_pictures().len());
+        let bytes = (results + class_pictures + states * state_bytes + samples) as u64 + MIB;
         files::check_room(
             files::folder(self.out),
             bytes,
@@ -92,7 +93,9 @@ impl<'a> Outputs<'a> {
             return State::first(job, settings);
         };
         let mut changed = fingerprint::differences(&stored.settings, &settings);
-        changed.extend((stored.optimizer.step > job.steps()).then(|| "--steps".into()));
+        if stored.optimizer.step > job.steps() {
+            changed.push("--steps".into());
+        }
         if changed.is_empty() {
             let whole = |file, len| State::read(file, len, true);
             let read = if job.config.full { None } else { self.read_state(whole)? };
@@ -115,7 +118,8 @@ impl<'a> Outputs<'a> {
     /// Whether the state on disk is of the run that has this `outline`, at whichever step.
     pub fn has_state(&mut self, job: &Job, outline: &State) -> Result<bool> {
         let is_ours = |stored: State| {
-            (&stored.settings, stored.started) == (&outline.settings, outline.started)
+            stored.settings == outline.settings
+                && stored.started == outline.started
                 && stored.optimizer.step <= job.steps()
         };
         let is_ours = self.read_state(State::read_outline)?.map(is_ours);
@@ -162,7 +166,7 @@ impl<'a> Outputs<'a> {
             self.config_written = true;
         }
         if self.foreign_state {
-            self.make_way(&self.state_path())?;
+            self.set_aside_earlier(&self.state_path())?;
             self.foreign_state = false;
         }
         files::remove_drafts(&self.state_path());
@@ -194,6 +198,7 @@ impl<'a> Outputs<'a> {
                 "raise --lr, or check that the model is not damaged",
             ));
         }
+
         let lora = Trainable { adapters: &job.adapters, values };
         let dtype = saving.lora_precision().dtype();
         let (bytes, hash) = lora::write(
@@ -207,7 +212,7 @@ impl<'a> Outputs<'a> {
             if !TensorFile::open(&path)
                 .is_ok_and(|file| file.metadata("sshs_model_hash") == Some(&hash))
             {
-                self.make_way(&path)?;
+                self.set_aside_earlier(&path)?;
             }
             files::remove_drafts(&path);
             files::write(&path, &bytes).map(|()| (self.report)(Event::Saved { path }))
@@ -217,7 +222,7 @@ impl<'a> Outputs<'a> {
 
     pub fn write_checkpoint(&self, job: &Job, state: &State) -> Result {
         let step = state.optimizer.step;
-        let mut save = full::save(&job, state.optimizer.result());
+        let mut save = full::save(job, state.optimizer.result());
         // Saves on the disk hold the hash of this text, so its form may not change.
         let precision =
             save.precision.map_or("None".into(), |dtype| format!("Some({})", writer::name(dtype)));
@@ -230,14 +235,15 @@ impl<'a> Outputs<'a> {
         self.write_result(job, step, state.started, |path| {
             let is_same = |key: &str| save::metadata(&path, key).as_ref() == save.metadata.get(key);
             if !(is_same(STARTED) && is_same(MARK)) {
-                save.write(&path, &|| self.make_way(&path), self.report)?;
+                save.write(&path, &|| self.set_aside_earlier(&path), self.report)?;
             }
             (self.report)(Event::Saved { path });
             Ok(())
         })
     }
 
-    /// Under the run's own name after the last step, and before it with the step's.
+    /// Writes the last step's save under the run's own name, and an earlier one under its step or
+    /// epoch. Saves beyond the number to keep are removed.
     fn write_result(
         &self,
         job: &Job,
@@ -256,6 +262,7 @@ impl<'a> Outputs<'a> {
             |step: usize| format!("-{:06}{extension}", step / job.calendar().epoch_steps());
         let kinds: [(&dyn Fn(usize) -> String, _); 2] =
             [(&by_steps, saving.keep), (&by_epochs, saving.keep_epochs)];
+
         for ((ending, keep), period) in kinds.into_iter().zip(job.calendar().save_periods()) {
             let Some(period) = period.filter(|period| step.is_multiple_of(*period)) else {
                 continue;
@@ -263,13 +270,15 @@ impl<'a> Outputs<'a> {
             write(files::beside(self.out, &ending(step)))?;
             let old = (1..=(step / period).saturating_sub(keep.unwrap_or(usize::MAX))).rev();
             let old = old.map(|count| files::beside(self.out, &ending(count * period)));
-            old.take_while(|path| path.exists())
-                .try_for_each(|path| remove_save(&path, started))?;
+            for path in old.take_while(|path| path.exists()) {
+                remove_save(&path, started)?;
+            }
         }
         Ok(())
     }
 
-    /// Prints every setting beside the result. A file that another run printed, or a person edited, is kept.
+    /// Prints every setting beside the result. A file that another run printed, or a person
+    /// edited, is kept.
     fn write_config(&self, config: &TrainConfig) -> Result {
         let path = files::beside(self.out, ".lorakiln.toml");
         let text = native::print(config);
@@ -280,7 +289,7 @@ impl<'a> Outputs<'a> {
         let is_as_printed = TrainConfig::open(&path, |_| ())
             .is_ok_and(|config| native::is_printed(&String::from_utf8_lossy(&earlier), &config));
         if self.foreign_state || !is_as_printed || !self.state_path().exists() {
-            self.make_way(&path)?;
+            self.set_aside_earlier(&path)?;
         }
         files::write(&path, text.as_bytes())
     }
@@ -289,7 +298,7 @@ impl<'a> Outputs<'a> {
         files::beside(self.out, ".state")
     }
 
-    fn make_way(&self, path: &Path) -> Result {
+    fn set_aside_earlier(&self, path: &Path) -> Result {
         if path.exists() {
             let kept = files::set_aside(path)?;
             (self.report)(Event::notice(format!(

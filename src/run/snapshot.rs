@@ -24,8 +24,8 @@ impl Snapshot {
         out: &Path,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<Self> {
-        let room = if workload::is_state_on_disk(len) { 0 } else { usize::MAX };
-        let mut bytes = SpooledTempFile::new_in(room, files::folder(out));
+        let max_in_memory = if workload::is_state_on_disk(len) { 0 } else { usize::MAX };
+        let mut bytes = SpooledTempFile::new_in(max_in_memory, files::folder(out));
         let written = bytes.set_len(len as u64).and_then(|()| write(&mut bytes));
         written.map_err(|error| Error::writing(&files::beside(out, ".state"), error))?;
         Ok(Self { step, len, bytes })

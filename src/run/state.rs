@@ -1,6 +1,5 @@
 //! All that a run needs to go on, and its file format, which `docs/formats.md` describes.
 
-use crate::error::Result;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
@@ -8,9 +7,10 @@ use lorakiln_shaders::DType;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
-use super::metadata;
+use super::clock;
 use crate::checkpoint::lora;
 use crate::containers::{LazyTensor, Safetensors, writer};
+use crate::error::Result;
 use crate::host_buffer::{HostBuffer, PIECE, each_piece, release};
 use crate::job::{Fingerprint, Job};
 use crate::train::LossScale;
@@ -18,9 +18,10 @@ use crate::train::optimizer::{Optimizer, tensor_shapes};
 
 const VERSION: u32 = 2;
 const TENSORS: [&str; 5] = ["values", "first_moment", "second_moment", "extra", "average"];
-const AVERAGE: usize = 4;
+/// The index of the EMA among [`TENSORS`].
+const EMA: usize = 4;
 /// Far more than any settings take.
-const MOST_HEADER: u64 = 16 << 20;
+const MAX_HEADER_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct State {
@@ -52,7 +53,7 @@ impl State {
     /// The state before a job's first step, or for a full fine-tune its outline.
     pub fn first(job: &Job, settings: Fingerprint) -> Result<Self> {
         let Job { config, checkpoint, adapters, .. } = job;
-        let outline = Self { settings, started: metadata::now(), ..Self::default() };
+        let outline = Self { settings, started: clock::seconds(), ..Self::default() };
         let values = match &config.adapter.from {
             _ if config.full => return Ok(outline),
             Some(path) => lora::read(path, checkpoint)?.values,
@@ -62,7 +63,7 @@ impl State {
         Ok(Self { optimizer, ..outline })
     }
 
-    /// It borrows the lists, as a copy may be gigabytes.
+    /// The state as a file. It borrows the lists, as a copy may be gigabytes.
     pub fn file(&self) -> Safetensors<'_> {
         let run = Header {
             settings: self.settings.clone(),
@@ -88,7 +89,7 @@ impl State {
         Safetensors::new(tensors.collect(), &metadata.into())
     }
 
-    /// The same without its lists.
+    /// The state without its lists.
     pub fn outline(&self) -> Self {
         let optimizer = Optimizer { step: self.optimizer.step, ..Optimizer::default() };
         Self {
@@ -105,12 +106,16 @@ impl State {
         let opened = Opened::read(&mut from, len)?;
         let mut lists = <[HostBuffer; 5]>::default();
         if whole {
-            opened.lists.iter().for_each(|(place, len)| lists[*place] = vec![0.0; *len].into());
+            for (index, len) in &opened.lists {
+                lists[*index] = vec![0.0; *len].into();
+            }
             return opened.fill(from, lists);
         }
-        let has_average = opened.lists.iter().any(|(place, _)| *place == AVERAGE);
-        for (place, len) in &opened.lists {
-            if *place == if has_average { AVERAGE } else { 0 } {
+
+        let has_ema = opened.lists.iter().any(|(index, _)| *index == EMA);
+        let result_index = if has_ema { EMA } else { 0 };
+        for (index, len) in &opened.lists {
+            if *index == result_index {
                 lists[0] = vec![0.0; *len].into();
                 read_list(&mut from, &mut lists[0])?;
                 break;
@@ -160,7 +165,7 @@ impl State {
 struct Opened {
     version: u32,
     header: Header,
-    /// In the file's order, each list's place among [`TENSORS`] and its length.
+    /// In the file's order, each list's index among [`TENSORS`] and its length.
     lists: Vec<(usize, usize)>,
 }
 
@@ -195,10 +200,14 @@ impl Opened {
     }
 
     fn fill(self, mut from: impl Read, mut lists: [HostBuffer; 5]) -> Result<State, Unreadable> {
-        self.lists.iter().try_for_each(|(place, _)| read_list(&mut from, &mut lists[*place]))?;
-        Some(self.state(lists))
-            .filter(|state| state.checksum(self.version) == self.header.checksum)
-            .ok_or(Unreadable::Damaged)
+        for (index, _) in &self.lists {
+            read_list(&mut from, &mut lists[*index])?;
+        }
+        let state = self.state(lists);
+        if state.checksum(self.version) != self.header.checksum {
+            return Err(Unreadable::Damaged);
+        }
+        Ok(state)
     }
 }
 
@@ -213,9 +222,12 @@ fn read_list(from: &mut impl Read, list: &mut [f32]) -> Result<(), Unreadable> {
 fn read_header(from: &mut impl Read, len: u64) -> Option<Metadata> {
     let mut length = [0; 8];
     from.read_exact(&mut length).ok()?;
-    let data = len.checked_sub(8)?.checked_sub(u64::from_le_bytes(length))?;
-    (u64::from_le_bytes(length) <= MOST_HEADER).then_some(())?;
+    let header_len = u64::from_le_bytes(length);
+    let data_len = len.checked_sub(8)?.checked_sub(header_len)?;
+    if header_len > MAX_HEADER_BYTES {
+        return None;
+    }
     let tensors: Metadata =
-        serde_json::from_reader(io::BufReader::new(from.take(u64::from_le_bytes(length)))).ok()?;
-    (tensors.data_len() as u64 == data).then_some(tensors)
+        serde_json::from_reader(io::BufReader::new(from.take(header_len))).ok()?;
+    (tensors.data_len() as u64 == data_len).then_some(tensors)
 }

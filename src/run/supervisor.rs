@@ -1,4 +1,4 @@
-//! Keeps a run's last sound state, writes its files, and replaces each worker that fails.
+//! Keeps a run's last good state, writes its files, and replaces each worker that fails.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::link::{Assignment, Downlink, Ending, Report};
 use super::lock::RunLock;
 use super::outputs::Outputs;
-use super::recovery::{Attempt, FIRST_CAPS_LAST, LONGEST_CAPS_LAST, Recovery};
+use super::recovery::{Attempt, FIRST_CAPS_DURATION, MAX_CAPS_DURATION, Recovery};
 use super::snapshot::Snapshot;
 use super::state::State;
 use super::tensorboard::Log;
@@ -26,7 +26,7 @@ const WRITE_EVERY: Duration = Duration::from_secs(600);
 /// How often the caller is asked whether to stop.
 const POLL: Duration = Duration::from_millis(100);
 /// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
-const FIRST_PATIENCE: Duration = Duration::from_secs(20);
+const FIRST_HANG_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a run that is stopped waits for the step under way, if steps would otherwise be lost.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -39,14 +39,16 @@ pub fn supervise(
     refuse_allocation: Option<u64>,
 ) -> Result<Outcome> {
     let observe = RefCell::new(observe);
-    let said = RefCell::new(HashSet::new());
+    let shown_notices = RefCell::new(HashSet::new());
     let stopped = Cell::new(false);
     let show = |event: Option<&Event>| {
-        stopped.set(observe.borrow_mut()(event).is_break() || stopped.get())
+        if observe.borrow_mut()(event).is_break() {
+            stopped.set(true);
+        }
     };
     // Each new worker would repeat the notices of the last.
     let report = |event: Event| match &event {
-        Event::Notice { message } if !said.borrow_mut().insert(message.clone()) => {}
+        Event::Notice { message } if !shown_notices.borrow_mut().insert(message.clone()) => {}
         _ => show(Some(&event)),
     };
     let wants_stop = || {
@@ -55,7 +57,7 @@ pub fn supervise(
     };
 
     config.check()?;
-    let _claim = RunLock::new(config, &report)?;
+    let _lock = RunLock::new(config, &report)?;
     let mut outputs = Outputs::new(config, &report);
     // An absent device should not wait for every picture to be read.
     if config.hardware.device.is_some() {
@@ -63,33 +65,33 @@ pub fn supervise(
     }
     let mut job = Job::open_sifted(config, &report, |checkpoint, reader, items| {
         let cache = PictureCache::open(checkpoint)?;
-        let go_on = || {
+        let check_stop = || {
             if wants_stop() { Err(interrupted(0)) } else { Ok(()) }
         };
-        reader.verify(items, |item| cache.knows(item), go_on)
+        reader.verify(items, |item| cache.knows(item), check_stop)
     })?;
 
     full::check_output(&job, &report)?;
     let caller =
         Caller { show: &|event| show(Some(&event)), report: &report, wants_stop: &wants_stop };
     if !job.missing_class_pictures().is_empty() {
-        outputs.check_room(&job, 0)?;
+        outputs.check_disk_space(&job, 0)?;
         let mut drawing =
             Supervisor::new(&job, Outputs::new(config, &report), None, State::default(), caller)?;
-        drawing.orders.only_class = true;
+        drawing.assignment.only_class = true;
         drawing.run()?;
     }
     job.read_class_pictures(&report)?;
 
     let state = outputs.resume(&job)?;
-    outputs.check_room(&job, state.optimizer.step)?;
+    outputs.check_disk_space(&job, state.optimizer.step)?;
     let log = config
         .saving
         .log
         .as_ref()
         .map(|root| Log::open(root, config, state.started, state.optimizer.step));
     let mut supervisor = Supervisor::new(&job, outputs, log.transpose()?, state, caller)?;
-    supervisor.orders.refuse_allocation = refuse_allocation;
+    supervisor.assignment.refuse_allocation = refuse_allocation;
     let outcome = supervisor.run().and_then(|outcome| supervisor.write_lora().map(|()| outcome));
     // The error that ended the run matters more than a state that cannot be written.
     if let Err(error) = supervisor.write_state() {
@@ -102,15 +104,17 @@ struct Supervisor<'a> {
     job: &'a Job,
     outputs: Outputs<'a>,
     log: Option<Log>,
-    orders: Assignment,
-    /// The last sound state. A full fine-tune's worker writes its own files, and sends outlines.
+    assignment: Assignment,
+    /// The last good state. A full fine-tune's worker writes its own files, and sends outlines.
     state: Snapshot,
-    /// The step of the state on disk, and when it was written.
-    written: (usize, Instant),
+    /// The step of the state on disk.
+    written_step: usize,
+    /// When writing the state was last tried.
+    written_at: Instant,
     /// The latest step that the caller has been told of.
     reported: usize,
     recovery: Recovery,
-    patience: Duration,
+    hang_timeout: Duration,
     caller: Caller<'a>,
 }
 
@@ -131,12 +135,12 @@ impl<'a> Supervisor<'a> {
         caller: Caller<'a>,
     ) -> Result<Self> {
         let step = state.optimizer.step;
-        let orders = Assignment {
+        let assignment = Assignment {
             config: job.config.clone(),
             model: job.checkpoint.path.clone(),
             dataset: job.dataset.clone(),
             caps: Caps::NONE,
-            caps_last: FIRST_CAPS_LAST,
+            caps_last: FIRST_CAPS_DURATION,
             avoid: Vec::new(),
             had_gpu: false,
             plain: false,
@@ -148,12 +152,13 @@ impl<'a> Supervisor<'a> {
             job,
             outputs,
             log,
-            orders,
+            assignment,
             state: Snapshot::of(&state, &job.config.out)?,
-            written: (step, Instant::now()),
+            written_step: step,
+            written_at: Instant::now(),
             reported: step,
             recovery: Recovery::default(),
-            patience: FIRST_PATIENCE,
+            hang_timeout: FIRST_HANG_TIMEOUT,
             caller,
         })
     }
@@ -164,7 +169,7 @@ impl<'a> Supervisor<'a> {
             let mut attempt = Attempt::default();
             let began = Instant::now();
             let ending = self.watch(&mut attempt)?;
-            self.orders.refuse_allocation = None;
+            self.assignment.refuse_allocation = None;
             if !matches!(ending, Ending::NoRoom(_)) {
                 waiting_since = None;
             }
@@ -178,7 +183,7 @@ impl<'a> Supervisor<'a> {
                     ));
                     self.uncap_after(began);
                 }
-                Ending::NoRoom(error) if self.orders.config.fallback == Fallback::Wait => {
+                Ending::NoRoom(error) if self.assignment.config.fallback == Fallback::Wait => {
                     if waiting_since.is_none() {
                         (self.caller.show)(Event::notice(format!("{error}; waiting for memory")));
                     }
@@ -189,13 +194,13 @@ impl<'a> Supervisor<'a> {
                 Ending::NoRoom(error) => return Err(error),
                 Ending::Failed(error) => {
                     let cause = error.to_string();
-                    self.orders.plain = true;
-                    let next = self.recovery.after(error, attempt, &mut self.orders)?;
+                    self.assignment.plain = true;
+                    let next = self.recovery.after(error, attempt, &mut self.assignment)?;
                     (self.caller.show)(Event::notice(format!(
                         "{cause}; {next}, from step {}",
                         self.step() + 1
                     )));
-                    self.pause(self.recovery.rest())?;
+                    self.pause(self.recovery.delay())?;
                 }
             }
         }
@@ -203,7 +208,7 @@ impl<'a> Supervisor<'a> {
 
     /// Starts a worker and follows it to its end.
     fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
-        let mut link = Downlink::start(&self.orders, &mut self.state)?;
+        let mut link = Downlink::start(&self.assignment, &mut self.state)?;
         let mut silence = Silence::default();
         let mut stopped = None;
         loop {
@@ -220,29 +225,31 @@ impl<'a> Supervisor<'a> {
                 }
                 let waited = stopped.get_or_insert_with(Instant::now).elapsed();
                 let is_safe = self.step() >= self.reported;
-                // A thread cannot be killed, and must not write once the run's claim is gone.
-                let leaves = match self.job.config.full || self.orders.only_class {
+                // A thread cannot be killed, and must not write once the run's lock is gone.
+                let may_leave = match self.job.config.full || self.assignment.only_class {
                     true => is_safe && subprocess::is_enabled(),
                     false => is_safe || waited >= GRACE,
                 };
-                if leaves {
+                if may_leave {
                     return Ok(Ending::Dismissed);
                 }
             }
+
             let (report, snapshot) = match link.messages.recv_timeout(POLL) {
                 Ok(message) => message,
                 Err(RecvTimeoutError::Disconnected) => {
-                    let cause;
-                    (cause, attempt.killed) = link.cause_of_death();
+                    let (cause, killed) = link.cause_of_death();
+                    attempt.killed = killed;
                     return Ok(Ending::Failed(Error::device(cause)));
                 }
-                Err(RecvTimeoutError::Timeout) if silence.is_a_hang(&link, self.patience) => {
-                    self.patience *= 2;
+                Err(RecvTimeoutError::Timeout) if silence.is_a_hang(&link, self.hang_timeout) => {
+                    self.hang_timeout *= 2;
                     return Ok(Ending::Failed(Error::device("the worker stopped answering")));
                 }
                 Err(RecvTimeoutError::Timeout) => continue,
             };
             silence = Silence { polls: 0, busy_then: None, ..silence };
+
             match report {
                 Report::Beat => {}
                 Report::OnHost(is_on_host) => silence.is_on_host = is_on_host,
@@ -257,7 +264,10 @@ impl<'a> Supervisor<'a> {
                     }
                     (self.caller.report)(event);
                 }
-                Report::Opening(device) => (attempt.device, attempt.placed) = (Some(device), None),
+                Report::Opening(device) => {
+                    attempt.device = Some(device);
+                    attempt.placed = None;
+                }
                 Report::Placed { device, precision, usage, slow } => {
                     attempt.device = Some(device);
                     attempt.placed = Some((precision, usage));
@@ -265,13 +275,17 @@ impl<'a> Supervisor<'a> {
                 }
                 Report::Trusted => {
                     attempt.trusted = true;
-                    self.orders.had_gpu |= attempt.device != Some(DeviceName::CPU);
+                    self.assignment.had_gpu |= attempt.device != Some(DeviceName::CPU);
                 }
                 Report::Sampling(step) => {
                     attempt.sampling = step.is_some();
-                    self.orders.sampled = step.or(self.orders.sampled);
+                    self.assignment.sampled = step.or(self.assignment.sampled);
                 }
-                Report::State(_) => snapshot.into_iter().for_each(|snapshot| self.keep(*snapshot)),
+                Report::State(_) => {
+                    if let Some(snapshot) = snapshot {
+                        self.keep(*snapshot);
+                    }
+                }
                 Report::End(ending) => return Ok(ending),
             }
         }
@@ -283,27 +297,27 @@ impl<'a> Supervisor<'a> {
 
     fn keep(&mut self, state: Snapshot) {
         if state.step > self.step() {
-            self.recovery.moved_on();
+            self.recovery.made_progress();
         }
         self.state = state;
         let step = self.step();
         let saves = self.job.calendar().saves_at(step);
-        if saves || step == self.job.steps() || self.written.1.elapsed() >= WRITE_EVERY {
+        if saves || step == self.job.steps() || self.written_at.elapsed() >= WRITE_EVERY {
             // A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
             // The LoRA is first, so that a run that is killed between the two does not go on without it.
-            let results = [if saves { self.write_lora() } else { Ok(()) }, self.write_state()];
-            results
-                .into_iter()
-                .filter_map(Result::err)
-                .for_each(|error| (self.caller.report)(Event::notice(error)));
+            let lora = if saves { self.write_lora() } else { Ok(()) };
+            let state = self.write_state();
+            for error in [lora, state].into_iter().filter_map(Result::err) {
+                (self.caller.report)(Event::notice(error));
+            }
         }
     }
 
     fn write_state(&mut self) -> Result {
-        self.written.1 = Instant::now();
-        if self.written.0 < self.step() && !self.job.config.full {
+        self.written_at = Instant::now();
+        if self.written_step < self.step() && !self.job.config.full {
             self.outputs.write_state(self.job, |file| self.state.copy(file))?;
-            self.written.0 = self.step();
+            self.written_step = self.step();
         }
         Ok(())
     }
@@ -315,11 +329,11 @@ impl<'a> Supervisor<'a> {
         self.outputs.write_lora(self.job, self.state.state(false)?)
     }
 
-    /// Forgets old lessons about memory. If they were still true, the next are heeded for longer.
+    /// Lifts the memory caps once they have expired. Any that follow hold four times as long.
     fn uncap_after(&mut self, since: Instant) {
-        if since.elapsed() >= self.orders.caps_last {
-            self.orders.caps = Caps::NONE;
-            self.orders.caps_last = (4 * self.orders.caps_last).min(LONGEST_CAPS_LAST);
+        if since.elapsed() >= self.assignment.caps_last {
+            self.assignment.caps = Caps::NONE;
+            self.assignment.caps_last = (4 * self.assignment.caps_last).min(MAX_CAPS_DURATION);
         }
     }
 
@@ -348,20 +362,20 @@ struct Silence {
 impl Silence {
     /// A worker that waits for a lost device is idle. One that is busy may be compiling, or have a
     /// long stage on a slow device, and gets longer.
-    fn is_a_hang(&mut self, link: &Downlink, patience: Duration) -> bool {
+    fn is_a_hang(&mut self, link: &Downlink, hang_timeout: Duration) -> bool {
         self.polls += 1;
         if self.polls == 10 {
             self.busy_then = link.busy_milliseconds();
         }
         let length = POLL * self.polls;
-        if self.is_on_host || length < patience || !self.polls.is_multiple_of(10) {
+        if self.is_on_host || length < hang_timeout || !self.polls.is_multiple_of(10) {
             return false;
         }
         let idle = self
             .busy_then
             .zip(link.busy_milliseconds())
             .is_some_and(|(then, now)| now.saturating_sub(then) < 250);
-        idle || length >= patience * if self.slow { 100 } else { 2 }
+        idle || length >= hang_timeout * if self.slow { 100 } else { 2 }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
+use super::clock;
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -20,11 +20,14 @@ impl Log {
         let name = config.out.file_stem().unwrap_or_default().to_string_lossy();
         let folder = root
             .join(format!("{}-{started}", config.saving.log_prefix.as_deref().unwrap_or(&name)));
-        let path = folder.join(format!("events.out.tfevents.{:.6}.lorakiln", now()));
+        let path = folder.join(format!(
+            "events.out.tfevents.{:.6}.lorakiln",
+            clock::since_epoch().as_secs_f64()
+        ));
         let file = fs::create_dir_all(&folder).and_then(|()| File::create(&path));
         let mut log = Self { file: file.map_err(|error| Error::writing(&path, error))?, path };
         log.write(0, &field(3, b"brain.Event:2"))?;
-        // A session's start makes TensorBoard forget the steps that a killed run had got beyond.
+        // A `SessionLog.START` makes TensorBoard forget the steps that a killed run had got beyond.
         log.write(if step == 0 { 0 } else { step + 1 }, &field(7, &[0x08, 1]))?;
         Ok(log)
     }
@@ -44,15 +47,12 @@ impl Log {
     }
 
     fn write(&mut self, step: usize, content: &[u8]) -> Result {
-        let event = [&[0x09][..], &now().to_le_bytes(), &[0x10], &varint(step), content].concat();
+        let wall_time = clock::since_epoch().as_secs_f64().to_le_bytes();
+        let event = [&[0x09][..], &wall_time, &[0x10], &varint(step), content].concat();
         let length = (event.len() as u64).to_le_bytes();
         let record = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
         self.file.write_all(&record).map_err(|error: io::Error| Error::writing(&self.path, error))
     }
-}
-
-fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0.0, |time| time.as_secs_f64())
 }
 
 /// A protobuf field that has a length.

@@ -74,12 +74,12 @@ fn finish(config: &TrainConfig, refuse_allocation: Option<u64>) -> (State, Vec<S
 fn a_run_ends_the_same_whichever_tensor_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let config = short_run(folder.path());
-    let (calm, _) = finish(&config, None);
+    let (undisturbed, _) = finish(&config, None);
     let stride = if std::env::var_os("LORAKILN_EVERY_ALLOCATION").is_some() { 1 } else { 37 };
     let recovers = |number: &u64| {
         let (state, notices) = finish(&config, Some(*number));
         assert!(
-            distance(&state.optimizer.values, &calm.optimizer.values) < 1e-5,
+            distance(&state.optimizer.values, &undisturbed.optimizer.values) < 1e-5,
             "after refusing allocation {number}"
         );
         notices.iter().any(|notice| notice.contains("refused"))
@@ -91,12 +91,13 @@ fn a_run_ends_the_same_whichever_tensor_is_refused() {
 #[test]
 fn a_run_that_is_stopped_after_every_step_ends_bit_for_bit_as_an_unbroken_one() {
     let folder = tempfile::tempdir().unwrap();
-    let chance = "steps=5 batch=3 rank=8 caption=a,b,c pictures.flip=true pictures.random_crop=true pictures.shuffle_tags=true
+    let random_settings = "steps=5 batch=3 rank=8 caption=a,b,c pictures.flip=true pictures.random_crop=true pictures.shuffle_tags=true
         pictures.caption_dropout=0.2 adapter.dropout=0.1 adapter.module_dropout=0.1 loss.multires_levels=3 optimizer.ema_decay=0.9
         saving.precision=f32";
-    let usual = chance.split_whitespace().try_fold(short_run(folder.path()), native::set).unwrap();
+    let base =
+        random_settings.split_whitespace().try_fold(short_run(folder.path()), native::set).unwrap();
     for kind in ["adamw", "adamw8bit", "adafactor", "lion", "prodigy"] {
-        let config = native::set(usual.clone(), &format!("optimizer.kind={kind}")).unwrap();
+        let config = native::set(base.clone(), &format!("optimizer.kind={kind}")).unwrap();
         let [unbroken, broken] = [false, true].map(|stops| {
             let mut observe = |event: Option<&Event>| match event {
                 Some(Event::Step { .. }) if stops => ControlFlow::Break(()),
@@ -119,14 +120,14 @@ fn a_run_that_is_stopped_after_every_step_ends_bit_for_bit_as_an_unbroken_one() 
 fn a_sample_picture_that_fails_does_not_end_the_run() {
     let folder = tempfile::tempdir().unwrap();
     let mut config = short_run(folder.path());
-    let (calm, _) = finish(&config, None);
+    let (undisturbed, _) = finish(&config, None);
     config.sample_prompts = vec!["a test".into()];
     let (state, notices) = finish(&config, Some(2000));
     assert!(
         notices[0].ends_with("going on without these sample pictures, from step 1"),
         "{notices:?}"
     );
-    assert_eq!(state.optimizer, calm.optimizer);
+    assert_eq!(state.optimizer, undisturbed.optimizer);
     assert_eq!(fs::read_dir(folder.path().join("lora-samples")).unwrap().count(), 1);
 
     fs::remove_dir_all(folder.path().join("lora-samples"))
@@ -134,7 +135,7 @@ fn a_sample_picture_that_fails_does_not_end_the_run() {
         .unwrap();
     let (state, notices) = finish(&config, None);
     assert!(notices[0].starts_with("no sample pictures for step 0"), "{notices:?}");
-    assert_eq!(state.optimizer, calm.optimizer);
+    assert_eq!(state.optimizer, undisturbed.optimizer);
 }
 
 #[test]
@@ -182,7 +183,7 @@ fn a_state_survives_its_file_and_any_damage_is_noticed() {
 
 fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
     let placed = Some((Precision::F16, MemorySize { vram: 4000, ram: 8000 }));
-    let orders = Assignment {
+    let assignment = Assignment {
         config: TrainConfig::new("", "", ""),
         model: "".into(),
         dataset: Dataset::default(),
@@ -198,47 +199,47 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
     (
         Recovery::default(),
         Attempt { device: "vulkan".parse().ok(), placed, trusted, sampling: false, killed: false },
-        orders,
+        assignment,
     )
 }
 
 #[test]
 fn the_same_failure_three_times_ends_the_run_unless_it_moved_on_between() {
-    let (mut recovery, attempt, mut orders) = on_gpu(true);
+    let (mut recovery, attempt, mut assignment) = on_gpu(true);
     let mut fail = |recovery: &mut Recovery| {
-        recovery.after(Error::device("lost"), attempt, &mut orders).is_ok()
+        recovery.after(Error::device("lost"), attempt, &mut assignment).is_ok()
     };
     assert!(fail(&mut recovery) && fail(&mut recovery));
-    recovery.moved_on();
+    recovery.made_progress();
     assert_eq!([(); 3].map(|()| fail(&mut recovery)), [true, true, false]);
-    assert_eq!(orders.caps.wish.vram, 3000);
+    assert_eq!(assignment.caps.wish.vram, 3000);
 }
 
 #[test]
 fn refusals_lower_the_budget_and_never_end_the_run() {
-    let (mut recovery, attempt, mut orders) = on_gpu(true);
+    let (mut recovery, attempt, mut assignment) = on_gpu(true);
     for _ in 0..20 {
         recovery
-            .after(Error::device("full").of_kind(ErrorKind::OutOfMemory), attempt, &mut orders)
+            .after(Error::device("full").of_kind(ErrorKind::OutOfMemory), attempt, &mut assignment)
             .unwrap();
     }
-    assert_eq!((orders.caps.vram, orders.caps.wish.vram), (3999, 3000));
+    assert_eq!((assignment.caps.vram, assignment.caps.wish.vram), (3999, 3000));
 }
 
 #[test]
 fn a_card_that_keeps_crashing_before_it_is_trusted_is_left_out() {
-    let (mut recovery, attempt, mut orders) = on_gpu(false);
+    let (mut recovery, attempt, mut assignment) = on_gpu(false);
     for _ in 0..3 {
-        recovery.after(Error::device("crashed"), attempt, &mut orders).unwrap();
+        recovery.after(Error::device("crashed"), attempt, &mut assignment).unwrap();
     }
-    assert_eq!((orders.avoid, orders.caps), (vec![attempt.device.unwrap()], Caps::NONE));
+    assert_eq!((assignment.avoid, assignment.caps), (vec![attempt.device.unwrap()], Caps::NONE));
 }
 
 #[test]
 fn automatic_f16_that_overflows_gives_way_to_f32() {
-    let (mut recovery, attempt, mut orders) = on_gpu(true);
+    let (mut recovery, attempt, mut assignment) = on_gpu(true);
     recovery
-        .after(Error::device("not finite").of_kind(ErrorKind::Unsound), attempt, &mut orders)
+        .after(Error::device("not finite").of_kind(ErrorKind::Unsound), attempt, &mut assignment)
         .unwrap();
-    assert_eq!(orders.config.hardware.precision, Precision::F32);
+    assert_eq!(assignment.config.hardware.precision, Precision::F32);
 }

@@ -1,4 +1,4 @@
-//! The training loop. It may die at any moment: the supervisor has the last sound state.
+//! The training loop. It may die at any moment: the supervisor has the last good state.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -20,47 +20,49 @@ use crate::train::AdapterTrainer;
 use crate::train::optimizer::LearningRates;
 
 /// The most work that the supervisor may be behind, apart from the step under way.
-const MOST_UNSENT: Duration = Duration::from_secs(15);
+const MAX_UNSENT: Duration = Duration::from_secs(15);
 /// The same, where each state is gigabytes that go to the disk.
-const MOST_UNWRITTEN: Duration = Duration::from_secs(600);
-/// How often to look whether memory has come back.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
+const MAX_UNWRITTEN: Duration = Duration::from_secs(600);
+/// How often to check whether memory has come back.
+const CHECK_EVERY: Duration = Duration::from_secs(10);
 
-pub fn work(orders: Assignment, state: State, link: &Uplink) -> Ending {
+pub fn work(assignment: Assignment, state: State, link: &Uplink) -> Ending {
     let placed = Cell::new(false);
     let _awake = Awake::keep();
-    attempt(orders, state, link, &placed).unwrap_or_else(|error| match error.kind() {
+    attempt(assignment, state, link, &placed).unwrap_or_else(|error| match error.kind() {
         ErrorKind::OutOfMemory if !placed.get() => Ending::NoRoom(error),
         _ => Ending::Failed(error),
     })
 }
 
 fn attempt(
-    orders: Assignment,
+    assignment: Assignment,
     mut state: State,
     link: &Uplink,
     placed: &Cell<bool>,
 ) -> Result<Ending> {
     let report = |event| link.send(Report::Event(event));
-    let checkpoint = Checkpoint::open(&orders.model, &orders.config.model_options, &report)?;
-    let job = Job::new(orders.config, checkpoint, orders.dataset)?;
-    let is_outline = job.config.full || orders.only_class;
+    let checkpoint =
+        Checkpoint::open(&assignment.model, &assignment.config.model_options, &report)?;
+    let job = Job::new(assignment.config, checkpoint, assignment.dataset)?;
+    let is_outline = job.config.full || assignment.only_class;
     if !is_outline && job.adapters.len() != state.optimizer.values.len() {
         return Err(Error::input(
             "the model or --from-lora changed while the run was going",
             "run the command again",
         ));
     }
+
     // A GPU that failed its self-check may have been placed before this one.
     let opening = |name| {
         placed.set(false);
         link.send(Report::Opening(name));
     };
     let request = Request {
-        caps: orders.caps,
-        avoid: orders.avoid,
-        had_gpu: orders.had_gpu,
-        plain: orders.plain,
+        caps: assignment.caps,
+        avoid: assignment.avoid,
+        had_gpu: assignment.had_gpu,
+        plain: assignment.plain,
         supervised: true,
         opening: &opening,
         ..workload::request(&job, &report)
@@ -73,16 +75,17 @@ fn attempt(
             usage: placement.usage,
             slow: placement.is_slow(),
         });
-        if !orders.only_class {
+        if !assignment.only_class {
             report(Event::Plan(forecast::of(&job, request, placement)));
         }
     })?;
     link.send(Report::Trusted);
-    if let Some(number) = orders.refuse_allocation {
+    if let Some(number) = assignment.refuse_allocation {
         session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
     }
+
     let encodings = Encodings::open(&job, &report)?;
-    if orders.only_class {
+    if assignment.only_class {
         let is_done = job.class_pictures().draw(
             &job.missing_class_pictures(),
             &session,
@@ -93,6 +96,7 @@ fn attempt(
         return Ok(if is_done { finished(&session, 0) } else { Ending::Dismissed });
     }
     encodings.complete(&session, &|| link.beat())?;
+
     let open = || {
         link.on_host(|| {
             FullTrainer::open(&job, session.placement.spill(), &mut state, link, &report)
@@ -109,11 +113,11 @@ fn attempt(
         state,
         full_trainer,
         next_send: now,
-        next_look: now + LOOK_EVERY,
-        uncap_at: now + orders.caps_last,
+        next_check: now + CHECK_EVERY,
+        uncap_at: now + assignment.caps_last,
     };
-    let ending = worker.run(orders.sampled);
-    // A device's failure leaves the host's state sound, so the steps since the last save are kept.
+    let ending = worker.run(assignment.sampled);
+    // A device's failure leaves the host's state intact, so the steps since the last save are kept.
     if let (Err(error), Some(full_trainer)) = (&ending, &mut worker.full_trainer)
         && error.kind() != ErrorKind::Unsound
     {
@@ -160,8 +164,8 @@ struct Worker<'a> {
     state: State,
     full_trainer: Option<FullTrainer<'a>>,
     next_send: Instant,
-    next_look: Instant,
-    /// When what earlier failures taught about memory no longer counts.
+    next_check: Instant,
+    /// When the memory caps from earlier failures expire.
     uncap_at: Instant,
 }
 
@@ -183,7 +187,7 @@ impl Worker<'_> {
                     lora,
                     &|| self.link.beat(),
                 )?;
-                // JSON has no words for a loss that is not finite, and the next step halts on it.
+                // JSON cannot hold a loss that is not finite, and the next step halts on it.
                 self.link.send(Report::Event(Event::HeldOut { step, loss: loss.min(f32::MAX) }));
             }
             if is_new && self.job.calendar().samples_at(step) {
@@ -192,9 +196,9 @@ impl Worker<'_> {
                 self.link.send(Report::Sampling(None));
             }
             if step == self.job.steps() {
-                self.full_trainer
-                    .iter()
-                    .try_for_each(|full_trainer| full_trainer.write_checkpoint(&self.state))?;
+                if let Some(full_trainer) = &self.full_trainer {
+                    full_trainer.write_checkpoint(&self.state)?;
+                }
                 return Ok(finished(&self.session, step));
             }
             if let Some(ending) = self.train()? {
@@ -209,7 +213,7 @@ impl Worker<'_> {
         let link = self.link;
         let State { optimizer, .. } = &self.state;
         let beat = || link.beat();
-        let last =
+        let last_prepared =
             self.encodings.prepare(&self.session, &mut self.loader, optimizer.step + 1, &beat)?;
         let pipeline;
         let mut stepper = match &mut self.full_trainer {
@@ -227,11 +231,9 @@ impl Worker<'_> {
         if !self.session.placement.target.is_cpu() {
             link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
         }
-        let most = if workload::is_state_on_disk(job.state_bytes()) {
-            MOST_UNWRITTEN
-        } else {
-            MOST_UNSENT
-        };
+        let max_send_interval =
+            if workload::is_state_on_disk(job.state_bytes()) { MAX_UNWRITTEN } else { MAX_UNSENT };
+
         loop {
             let start = Instant::now();
             let step = self.state.optimizer.step + 1;
@@ -247,12 +249,12 @@ impl Worker<'_> {
             };
 
             let pauses = step == job.steps()
-                || step == last
+                || step == last_prepared
                 || job.calendar().samples_at(step)
                 || job.calendar().measures_at(step);
             let mut ending = link.is_dismissed().then_some(Ending::Dismissed);
-            if !pauses && ending.is_none() && Instant::now() >= self.next_look {
-                self.next_look = Instant::now() + LOOK_EVERY;
+            if !pauses && ending.is_none() && Instant::now() >= self.next_check {
+                self.next_check = Instant::now() + CHECK_EVERY;
                 ending = self
                     .session
                     .could_be_faster(Instant::now() >= self.uncap_at)
@@ -262,20 +264,21 @@ impl Worker<'_> {
                 || ending.is_some()
                 || job.calendar().saves_at(step)
                 || Instant::now() >= self.next_send;
-            // The step is told first, so that no saved state is ahead of the log.
+
+            // The step is reported first, so that no saved state is ahead of the log.
             match &mut stepper {
                 Stepper::Lora(trainer) if is_due => {
                     let start = Instant::now();
                     trainer.settle(&mut self.state.optimizer)?;
                     link.send(Report::Event(event));
                     link.send_state(&self.state);
-                    // Sending takes about a fiftieth of the time, unless that would risk too much.
-                    self.next_send = Instant::now() + (50 * start.elapsed()).min(most);
+                    // Sending takes about a fiftieth of the run's time, unless the interval would be too long.
+                    self.next_send = Instant::now() + (50 * start.elapsed()).min(max_send_interval);
                 }
                 Stepper::Lora(_) => link.send(Report::Event(event)),
                 Stepper::Full(full_trainer) => {
                     link.send(Report::Event(event));
-                    full_trainer.keep(&self.state, ending.is_some() || step == job.steps());
+                    full_trainer.write_due(&self.state, ending.is_some() || step == job.steps());
                 }
             }
             if pauses || ending.is_some() {

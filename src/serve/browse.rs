@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::folders::Folders;
-use super::http::Answer;
+use super::http::HttpResult;
 use crate::error::Error;
 use crate::files::extension;
 
@@ -39,7 +39,7 @@ enum Kind {
     Weights,
 }
 
-pub fn list(folders: &Folders, path: Option<String>) -> Answer<Contents> {
+pub fn list(folders: &Folders, path: Option<String>) -> HttpResult<Contents> {
     let text = |path: &Path| path.display().to_string();
     let entry = |name, path: &Path| {
         let kind = match path.is_dir() {
@@ -70,6 +70,6 @@ pub fn list(folders: &Folders, path: Option<String>) -> Answer<Contents> {
             contents.entries.extend(entry(name, &path));
         }
     }
-    contents.entries.sort_by_cached_key(|own| (own.kind, own.name.to_lowercase()));
+    contents.entries.sort_by_cached_key(|entry| (entry.kind, entry.name.to_lowercase()));
     Ok(contents)
 }

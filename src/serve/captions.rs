@@ -7,13 +7,11 @@ use std::sync::Mutex;
 use serde::Deserialize;
 
 use super::folders::Folders;
-use super::http::Answer;
-use crate::data::picture;
+use super::http::HttpResult;
+use crate::data::{caption, picture};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::files::extension;
-
-const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 pub struct Edit {
@@ -22,45 +20,51 @@ pub struct Edit {
 }
 
 /// Replaces the line that is the caption, all at once, and keeps any others.
-pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> Answer<PathBuf> {
+pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> HttpResult<PathBuf> {
     static WRITING: Mutex<()> = Mutex::new(());
     let picture = folders.confine(picture)?;
-    picture::measure(&picture).map_err(|flaw| Error::file(&picture, flaw, "name a picture"))?;
+    picture::measure(&picture).map_err(|cause| Error::file(&picture, cause, "name a picture"))?;
     if caption.contains(|c: char| c.is_control() && c != '\t') {
         return Err(
             Error::input("a caption is one line of text", "take out its line breaks").into()
         );
     }
-    let _alone = WRITING.lock();
-    let file = folders.confine(file_of(&picture)?)?;
+
+    let _guard = WRITING.lock();
+    let file = folders.confine(caption_path(&picture)?)?;
     // A link stays a link.
     let real = file.canonicalize().unwrap_or(file.clone());
-    let earlier = if real.exists() { files::read_text(&real, MOST_BYTES)? } else { String::new() };
+    let earlier =
+        if real.exists() { files::read_text(&real, caption::MAX_BYTES)? } else { String::new() };
     let rest = earlier.trim_start();
     let rest = rest.find(['\r', '\n']).map_or("\n", |end| &rest[end..]);
     if caption.trim().is_empty() && !rest.trim().is_empty() {
         let cause = "has more lines, and the next would become the caption";
         return Err(Error::file(&file, cause, "give a caption, or edit that file").into());
     }
-    let permissions = real.metadata().map(|own| own.permissions()).ok();
+
+    let permissions = real.metadata().map(|metadata| metadata.permissions()).ok();
     if permissions.as_ref().is_some_and(fs::Permissions::readonly) {
         return Err(Error::file(&file, "is read-only", "allow writing to it").into());
     }
     files::write_with(&real, |draft| {
-        permissions.into_iter().try_for_each(|own| draft.set_permissions(own))?;
+        if let Some(permissions) = permissions {
+            draft.set_permissions(permissions)?;
+        }
         std::io::Write::write_all(draft, format!("{}{rest}", caption.trim()).as_bytes())
     })?;
     Ok(file)
 }
 
 /// The file that the trainer reads for `picture`, or would.
-fn file_of(picture: &Path) -> Result<PathBuf> {
+fn caption_path(picture: &Path) -> Result<PathBuf> {
     let folder = files::folder(picture);
-    let all = fs::read_dir(folder).map_err(|error| Error::reading(folder, &error))?;
-    let alike =
-        all.flatten().map(|file| file.path()).filter(|own| own.file_stem() == picture.file_stem());
-    let ranked = alike.filter(|own| own != picture).filter_map(|own| {
-        Some((["txt", "caption"].iter().position(|known| *known == extension(&own))?, own))
+    let entries = fs::read_dir(folder).map_err(|error| Error::reading(folder, &error))?;
+    let paths = entries.flatten().map(|entry| entry.path());
+    let same_stem = paths.filter(|path| path.file_stem() == picture.file_stem() && path != picture);
+    let ranked = same_stem.filter_map(|path| {
+        let rank = caption::EXTENSIONS.iter().position(|known| *known == extension(&path))?;
+        Some((rank, path))
     });
     let file = ranked.min().map_or_else(|| files::beside(picture, ".txt"), |(_, file)| file);
     if file == picture {

@@ -10,9 +10,9 @@ use tempfile::NamedTempFile;
 use crate::error::{Error, ErrorKind, Result};
 use crate::{files, system};
 
-/// A file that lasts as long as the value.
-pub fn scratch(ending: &str, bytes: &[u8]) -> Result<NamedTempFile> {
-    let file = tempfile::Builder::new().prefix("lorakiln-").suffix(ending).tempfile();
+/// A temporary file, which is deleted when it is dropped.
+pub fn temporary(suffix: &str, bytes: &[u8]) -> Result<NamedTempFile> {
+    let file = tempfile::Builder::new().prefix("lorakiln-").suffix(suffix).tempfile();
     file.and_then(|mut file| file.write_all(bytes).map(|()| file))
         .map_err(|error| Error::writing(&std::env::temp_dir(), error))
 }
@@ -25,11 +25,12 @@ pub struct ChildCommand {
 }
 
 impl ChildCommand {
-    pub fn start(folder: &Path, arrange: impl FnOnce(&mut Command)) -> Result<Self> {
+    pub fn start(folder: &Path, configure: impl FnOnce(&mut Command)) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let mut command = system::own_program()?;
             let errors = tempfile::tempfile()?;
-            arrange(command.current_dir(folder).stdin(Stdio::null()).stderr(errors.try_clone()?));
+            command.current_dir(folder).stdin(Stdio::null()).stderr(errors.try_clone()?);
+            configure(&mut command);
             command.env("LORAKILN_CACHE", std::path::absolute(files::cache_folder())?);
             Ok(Self { child: command.spawn()?, errors })
         };
@@ -45,9 +46,9 @@ impl ChildCommand {
     /// `None` while it runs.
     pub fn ending(&mut self) -> Option<Result> {
         match self.child.try_wait() {
-            Ok(status) => {
-                status.map(|status| if status.success() { Ok(()) } else { Err(self.error(status)) })
-            }
+            Ok(None) => None,
+            Ok(Some(status)) if status.success() => Some(Ok(())),
+            Ok(Some(status)) => Some(Err(self.error(status))),
             Err(error) => Some(Err(Error::device(error))),
         }
     }
@@ -55,17 +56,20 @@ impl ChildCommand {
     /// The error that it printed last.
     fn error(&mut self, status: ExitStatus) -> Error {
         let mut bytes = Vec::new();
-        let tail = self.errors.metadata().map_or(0, |own| own.len().saturating_sub(1 << 16));
+        let tail =
+            self.errors.metadata().map_or(0, |metadata| metadata.len().saturating_sub(1 << 16));
         self.errors
             .seek(SeekFrom::Start(tail))
             .and_then(|_| self.errors.read_to_end(&mut bytes))
             .ok();
+
         let text = format!("\n{}", String::from_utf8_lossy(&bytes));
-        let said = text.rsplit_once("\nerror: ").map(|(_, said)| said.trim_end());
-        let said = said.map(|said| said.rsplit_once("\n help: ").unwrap_or((said, "try again")));
-        let silent = format!("lorakiln ended without a word ({status})");
+        let printed = text.rsplit_once("\nerror: ").map(|(_, printed)| printed.trim_end());
+        let printed = printed
+            .map(|printed| printed.rsplit_once("\n help: ").unwrap_or((printed, "try again")));
+        let fallback = format!("lorakiln ended without a word ({status})");
         let (message, remedy) =
-            said.unwrap_or((&silent, "close other programs that take memory, and try again"));
+            printed.unwrap_or((&fallback, "close other programs that take memory, and try again"));
         let kind = match status.code() {
             Some(2) => ErrorKind::BadInput,
             Some(130) => ErrorKind::Interrupted,

@@ -5,7 +5,7 @@ use std::path::{self, Component, Path, PathBuf};
 use oxhttp::model::StatusCode;
 use walkdir::WalkDir;
 
-use super::http::{Answer, Refusal};
+use super::http::{HttpResult, Refusal};
 use crate::checkpoint::hub;
 use crate::config::{TrainConfig, spelling, walk};
 use crate::data::depth;
@@ -18,7 +18,7 @@ pub struct Folders(Vec<Folder>);
 #[derive(Clone)]
 struct Folder {
     shown: PathBuf,
-    /// With no links in it. On Windows it is spelled as people do not.
+    /// The canonical path, with no links in it. On Windows it starts with `\\?\`.
     real: PathBuf,
 }
 
@@ -29,14 +29,14 @@ impl Folders {
             if !real.is_dir() {
                 return Err(Error::file(path, "is a file", "name the folder that holds it"));
             }
-            let plain = path::absolute(path).ok().filter(|_| cfg!(windows));
-            Ok(Folder { shown: plain.unwrap_or(real.clone()), real })
+            let absolute = path::absolute(path).ok().filter(|_| cfg!(windows));
+            Ok(Folder { shown: absolute.unwrap_or(real.clone()), real })
         };
         paths.iter().map(open).collect::<Result<_>>().map(Self)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Path> {
-        self.0.iter().map(|own| &*own.shown)
+        self.0.iter().map(|folder| &*folder.shown)
     }
 
     /// Where relative paths start, and new files go unless told otherwise.
@@ -44,23 +44,23 @@ impl Folders {
         &self.0[0].shown
     }
 
-    /// The whole form of `path`, which need not exist, if it lies inside with its links followed.
-    pub fn confine(&self, path: impl AsRef<Path>) -> Answer<PathBuf> {
-        let whole = self.first().join(path);
-        if self.holds(&whole) {
-            return Ok(whole.components().collect());
+    /// `path` made absolute, if it lies inside once its links are followed. It need not exist.
+    pub fn confine(&self, path: impl AsRef<Path>) -> HttpResult<PathBuf> {
+        let absolute = self.first().join(path);
+        if self.holds(&absolute) {
+            return Ok(absolute.components().collect());
         }
         Err(Refusal::new(
             StatusCode::FORBIDDEN,
-            format!("`{}` leads outside the folders that this server may use", whole.display()),
+            format!("`{}` leads outside the folders that this server may use", absolute.display()),
             "start it again with that folder too: `lorakiln serve DIR DIR`",
         ))
     }
 
     /// The same for a file, or for a folder with every link in it.
-    pub fn confine_all(&self, path: impl AsRef<Path>) -> Answer<PathBuf> {
-        let whole = self.confine(path)?;
-        let mut entries = WalkDir::new(&whole).follow_links(true).min_depth(1).into_iter();
+    pub fn confine_all(&self, path: impl AsRef<Path>) -> HttpResult<PathBuf> {
+        let absolute = self.confine(path)?;
+        let mut entries = WalkDir::new(&absolute).follow_links(true).min_depth(1).into_iter();
         while let Some(entry) = entries.next() {
             // Whoever reads the folder names what cannot be read.
             let Ok(entry) = entry else { continue };
@@ -73,11 +73,11 @@ impl Folders {
                 entries.skip_current_dir();
             }
         }
-        Ok(whole)
+        Ok(absolute)
     }
 
-    /// Demands that the model of a run that was started in `folder` lie inside.
-    pub fn confine_model(&self, config: &TrainConfig, folder: &Path) -> Answer<()> {
+    /// Checks that the model of a run that was started in `folder` lies inside.
+    pub fn confine_model(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
         let is_id = |path: &Path| {
             hub::id(path).is_some() && path.iter().take(1).all(|owner| !folder.join(owner).exists())
         };
@@ -85,24 +85,24 @@ impl Folders {
         parts.filter(|path| !is_id(path)).try_for_each(|path| self.confine_setting(folder, &path))
     }
 
-    /// Demands the same of all that it reads and writes.
-    pub fn confine_run(&self, config: &TrainConfig, folder: &Path) -> Answer<()> {
+    /// Checks the same of all that the run reads and writes.
+    pub fn confine_run(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
         let beside = ["-samples", ".journal", ".state", ".lock", ".lorakiln.toml"];
         let beside = beside.map(|ending| files::beside(&config.out, ending));
         let pictures = config.all_pictures();
-        for (own, list) in
-            pictures.iter().filter_map(|own| Some((own, folder.join(own.depth.as_ref()?))))
-        {
+        for options in &pictures {
+            let Some(depth) = &options.depth else { continue };
+            let list = folder.join(depth);
             if self.confine(&list)?.is_file() {
-                let pairs = depth::pairs(&list, &folder.join(&own.folder))?;
-                pairs
-                    .into_iter()
-                    .flat_map(<[_; 2]>::from)
-                    .try_for_each(|path| self.confine(path).map(drop))?;
+                for (picture, depth_map) in depth::pairs(&list, &folder.join(&options.folder))? {
+                    self.confine(picture)?;
+                    self.confine(depth_map)?;
+                }
             }
         }
         self.confine_model(config, folder)?;
-        // Only the model's own may be Hugging Face ids. The class pictures' folder may be implied.
+
+        // Only the model's paths may be Hugging Face ids. The class pictures' folder may be implied.
         let rest = TrainConfig {
             model: PathBuf::new(),
             model_options: Default::default(),
@@ -115,12 +115,12 @@ impl Folders {
             .try_for_each(|path| self.confine_setting(folder, path))
     }
 
-    fn confine_setting(&self, folder: &Path, path: &Path) -> Answer<()> {
-        // What is not named yet is refused elsewhere, and is not the whole folder.
+    fn confine_setting(&self, folder: &Path, path: &Path) -> HttpResult<()> {
+        // An empty path is a setting not yet given. It is refused elsewhere, and does not mean `folder`.
         if path == Path::new("") {
             return Ok(());
         }
-        // Reading a config mends its paths, and the mended one might lead elsewhere.
+        // Reading a config normalizes its paths, and the normalized one might lead elsewhere.
         if path.to_str().is_some_and(|text| spelling::path(text) != path) {
             let cause = "has backslashes, quotes or spaces where a config cannot keep them";
             return Err(Error::file(path, cause, "choose a plainer name").into());
@@ -128,23 +128,24 @@ impl Folders {
         self.confine_all(folder.join(path)).map(drop)
     }
 
-    pub fn holds(&self, whole: &Path) -> bool {
+    pub fn holds(&self, absolute: &Path) -> bool {
         // Merely looking at a network path would have Windows call that computer.
-        let is_on_a_drive = |own: &Folder| {
-            [&own.shown, &own.real]
-                .iter()
-                .any(|own| own.components().next() == whole.components().next())
+        let drive = absolute.components().next();
+        let is_on_drive = |folder: &Folder| {
+            folder.shown.components().next() == drive || folder.real.components().next() == drive
         };
-        if !self.0.iter().any(is_on_a_drive) {
+        if !self.0.iter().any(is_on_drive) {
             return false;
         }
-        let Some(existing) = whole.ancestors().find(|own| own.symlink_metadata().is_ok()) else {
+
+        let Some(existing) = absolute.ancestors().find(|path| path.symlink_metadata().is_ok())
+        else {
             return false;
         };
-        let mut rest = whole.components().skip(existing.components().count());
+        let mut rest = absolute.components().skip(existing.components().count());
         rest.all(|part| matches!(part, Component::Normal(_)))
             && existing
                 .canonicalize()
-                .is_ok_and(|real| self.0.iter().any(|own| real.starts_with(&own.real)))
+                .is_ok_and(|real| self.0.iter().any(|folder| real.starts_with(&folder.real)))
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::folders::Folders;
-use super::http::Answer;
+use super::http::HttpResult;
 use crate::checkpoint::hub;
 use crate::commands::demo;
 use crate::config::{TrainConfig, spelling, word};
@@ -59,12 +59,12 @@ enum Field {
 
 pub struct Forms {
     /// The server's own hardware flags.
-    usual: Form,
+    defaults: Form,
     parse: fn(&[String]) -> Result<TrainConfig>,
 }
 
-/// A form that has been read. Its paths are whole, and may be missing.
-pub struct Filled {
+/// A form that has been parsed. Its paths are absolute, and may not exist.
+pub struct ParsedForm {
     pub config: TrainConfig,
     pub command: String,
 }
@@ -83,14 +83,14 @@ impl Forms {
         ];
         let flags =
             flags.into_iter().filter_map(|(flag, text)| Some((flag.into(), Field::Text(text?))));
-        Self { usual: Form(flags.collect()), parse }
+        Self { defaults: Form(flags.collect()), parse }
     }
 
-    pub fn usual(&self) -> &Form {
-        &self.usual
+    pub fn defaults(&self) -> &Form {
+        &self.defaults
     }
 
-    pub fn read(&self, form: &Form, folders: &Folders) -> Answer<Filled> {
+    pub fn read(&self, form: &Form, folders: &Folders) -> HttpResult<ParsedForm> {
         let flags = || PATHS.into_iter().chain(SETTINGS);
         if let Some(other) = form.0.keys().find(|key| flags().all(|flag| flag != *key)) {
             let remedy = spelling::nearest(other, flags())
@@ -103,13 +103,15 @@ impl Forms {
             )
             .into());
         }
+
         let mut words = vec!["train".to_owned()];
         for flag in flags() {
             if let Some(Field::Switch(true)) = form.0.get(flag) {
                 words.push(format!("--{flag}"));
             }
             let given = form.texts(flag);
-            for mut text in if given.is_empty() { self.usual.texts(flag) } else { given } {
+            let texts = if given.is_empty() { self.defaults.texts(flag) } else { given };
+            for mut text in texts {
                 if PATHS.contains(&flag) {
                     text = locate(flag, &text, folders)?;
                 }
@@ -122,23 +124,25 @@ impl Forms {
                 }
             }
         }
+
         let config = (self.parse)(&words)?;
-        let quoted = words.iter().map(|own| quote(own)).collect::<Result<Vec<_>>>()?;
+        let quoted = words.iter().map(|word| quote(word)).collect::<Result<Vec<_>>>()?;
         folders.confine_run(&config, folders.first())?;
-        Ok(Filled { config, command: format!("lorakiln {}", quoted.join(" ")) })
+        Ok(ParsedForm { config, command: format!("lorakiln {}", quoted.join(" ")) })
     }
 }
 
 impl Form {
     /// Unpacks the demo in the first folder, and gives its run a name that is free.
-    pub fn of_demo(folders: &Folders) -> Answer<Self> {
+    pub fn of_demo(folders: &Folders) -> HttpResult<Self> {
         let config = demo::prepare(&folders.confine_all("lorakiln-demo")?, &Hardware::default())?;
         let numbered = (2..).map(|n| files::beside(&config.out, &format!("-{n}.safetensors")));
         let is_free = |out: &std::path::PathBuf| {
             !out.exists()
-                && [".journal", ".state"].iter().all(|own| !files::beside(out, own).exists())
+                && [".journal", ".state"].iter().all(|ending| !files::beside(out, ending).exists())
         };
         let out = [config.out.clone()].into_iter().chain(numbered).find(is_free);
+
         let texts = [
             ("model", config.model.display().to_string()),
             ("data", config.data.display().to_string()),
@@ -168,21 +172,21 @@ impl Form {
     }
 }
 
-/// The whole path that `text` means, or for a model the Hugging Face id that it is.
-fn locate(flag: &str, text: &str, folders: &Folders) -> Answer<String> {
+/// The absolute path that `text` means, or for a model the Hugging Face id that it is.
+fn locate(flag: &str, text: &str, folders: &Folders) -> HttpResult<String> {
     let path = spelling::path(text);
     let is_here = path.iter().take(1).any(|first| folders.first().join(first).exists());
     if let Some(id) = hub::id(&path).filter(|_| flag == "model" && !is_here) {
         return Ok(id.into());
     }
-    let whole = folders.confine(&path)?;
+    let absolute = folders.confine(&path)?;
     // The command line would read a dataset's TOML, which names further files.
-    if flag == "data" && whole.is_file() {
+    if flag == "data" && absolute.is_file() {
         return Err(
-            Error::file(&whole, "is a file", "give the folder that holds the pictures").into()
+            Error::file(&absolute, "is a file", "give the folder that holds the pictures").into()
         );
     }
-    Ok(whole.display().to_string())
+    Ok(absolute.display().to_string())
 }
 
 /// For a POSIX shell, or on Windows for PowerShell.

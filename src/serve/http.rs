@@ -1,4 +1,4 @@
-//! What requests carry, and the forms that answers take.
+//! Reads requests, and builds responses and errors.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,9 +14,9 @@ use crate::error::{Error, ErrorKind};
 
 pub type Request = oxhttp::model::Request<Body>;
 pub type Response = oxhttp::model::Response<Body>;
-pub type Answer<T = Response> = Result<T, Refusal>;
+pub type HttpResult<T = Response> = Result<T, Refusal>;
 
-pub const MOST_BYTES: u64 = 256 << 10;
+pub const MAX_BODY_BYTES: u64 = 256 << 10;
 
 /// An error, with the status that it is sent under.
 #[derive(Debug)]
@@ -66,13 +66,14 @@ pub fn query(request: &Request, name: &str) -> Option<String> {
 }
 
 /// The request's JSON.
-pub fn body<T: DeserializeOwned>(request: &mut Request) -> Answer<T> {
+pub fn body<T: DeserializeOwned>(request: &mut Request) -> HttpResult<T> {
     let unreadable = |cause: String| {
         Error::input(format!("the request cannot be read: {cause}"), "docs/web.md has its form")
     };
     let mut bytes = Vec::new();
-    let read = request.body_mut().take(MOST_BYTES + 1).read_to_end(&mut bytes);
-    if read.map_err(|error| unreadable(error.to_string()))? as u64 > MOST_BYTES {
+    let mut limited = request.body_mut().take(MAX_BODY_BYTES + 1);
+    let len = limited.read_to_end(&mut bytes).map_err(|error| unreadable(error.to_string()))?;
+    if len as u64 > MAX_BODY_BYTES {
         return Err(too_large());
     }
     Ok(serde_json::from_slice(&bytes).map_err(|error| unreadable(error.to_string()))?)
@@ -81,13 +82,13 @@ pub fn body<T: DeserializeOwned>(request: &mut Request) -> Answer<T> {
 pub fn too_large() -> Refusal {
     Refusal::new(
         StatusCode::PAYLOAD_TOO_LARGE,
-        format!("the request is larger than the limit, {} KiB", MOST_BYTES >> 10),
+        format!("the request is larger than the limit, {} KiB", MAX_BODY_BYTES >> 10),
         "send less text",
     )
 }
 
-pub fn bytes(kind: &'static str, body: impl Into<Body>) -> Response {
-    with(Response::new(body.into()), CONTENT_TYPE, kind)
+pub fn bytes(content_type: &'static str, body: impl Into<Body>) -> Response {
+    with_header(Response::new(body.into()), CONTENT_TYPE, content_type)
 }
 
 pub fn json(value: &impl Serialize) -> Response {
@@ -95,19 +96,20 @@ pub fn json(value: &impl Serialize) -> Response {
 }
 
 /// Streams a file, which may be far larger than memory.
-pub fn file(kind: &'static str, path: &Path) -> Answer {
+pub fn file(content_type: &'static str, path: &Path) -> HttpResult {
     let opened = File::open(path).ok().filter(|_| path.is_file());
-    Ok(bytes(kind, Body::from_read(opened.ok_or_else(|| Refusal::missing("file"))?)))
+    let opened = opened.ok_or_else(|| Refusal::missing("file"))?;
+    Ok(bytes(content_type, Body::from_read(opened)))
 }
 
-/// Has the browser save the answer as `name`.
+/// Has the browser save the response as `name`.
 pub fn download(response: Response, name: &str) -> Response {
     let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
     let encoded = encoded.replace('+', "%20").replace('*', "%2A");
-    with(response, CONTENT_DISPOSITION, &format!("attachment; filename*=UTF-8''{encoded}"))
+    with_header(response, CONTENT_DISPOSITION, &format!("attachment; filename*=UTF-8''{encoded}"))
 }
 
-pub fn with(mut response: Response, name: HeaderName, value: &str) -> Response {
+pub fn with_header(mut response: Response, name: HeaderName, value: &str) -> Response {
     let value = HeaderValue::from_str(value).expect("headers are printable");
     response.headers_mut().insert(name, value);
     response

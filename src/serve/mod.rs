@@ -36,7 +36,7 @@ use crate::hardware::Hardware;
 
 /// Longer than browsers keep an idle connection, so that it is they who close it.
 const IDLE: Duration = Duration::from_secs(330);
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 
 pub struct Options {
     /// All that may be read and written. There is at least one.
@@ -80,6 +80,7 @@ pub fn start(options: Options) -> Result<Server> {
         address =
             TcpListener::bind(address).and_then(|free| free.local_addr()).map_err(unusable)?;
     }
+
     let site = Arc::new(Site {
         access: Access::new(address, options.names, options.token)?,
         forms: Forms::new(&options.hardware, options.parse),
@@ -90,21 +91,19 @@ pub fn start(options: Options) -> Result<Server> {
     survive_bad_requests();
     let answering = site.clone();
     let searching = site.clone();
-    oxhttp::Server::new(move |request| routes::answer(&answering, request))
+    oxhttp::Server::new(move |request| routes::handle(&answering, request))
         .bind(address)
         .with_global_timeout(IDLE)
-        .with_max_concurrent_connections(MOST_CONNECTIONS)
+        .with_max_concurrent_connections(MAX_CONNECTIONS)
         .spawn()
         .map_err(unusable)?;
     thread::spawn(move || searching.runs.search());
-    match address {
-        SocketAddr::V4(own) if own.ip().is_unspecified() => {
-            address.set_ip(Ipv4Addr::LOCALHOST.into())
-        }
-        SocketAddr::V6(own) if own.ip().is_unspecified() => {
-            address.set_ip(Ipv6Addr::LOCALHOST.into())
-        }
-        _ => {}
+
+    if address.ip().is_unspecified() {
+        address.set_ip(match address {
+            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        });
     }
     Ok(Server { url: site.access.link(address), site })
 }
@@ -128,11 +127,11 @@ impl Server {
 
 /// Elsewhere a panic ends the program. While answering, it ends only that connection.
 fn survive_bad_requests() {
-    let usual = panic::take_hook();
+    let previous_hook = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         match thread::current().name().is_some_and(|name| name.contains("OxHTTP")) {
             true => eprintln!("note: a request could not be answered: {panic}"),
-            false => usual(panic),
+            false => previous_hook(panic),
         }
     }));
 }

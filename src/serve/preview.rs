@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use serde::Serialize;
 
-use super::form::Filled;
+use super::form::ParsedForm;
 use crate::checkpoint::hub;
 use crate::commands::plan;
 use crate::config::{TrainConfig, native};
@@ -21,26 +21,29 @@ pub struct Preview {
     notices: Vec<String>,
 }
 
-pub fn of(Filled { config, command }: Filled) -> Preview {
-    let (forecast, notices) = noting(|report| forecast(&config, report));
-    let (forecast, error) = forecast.map_or_else(|error| (None, Some(error)), |own| (own, None));
+pub fn of(ParsedForm { config, command }: ParsedForm) -> Preview {
+    let (forecast, notices) = collect_notices(|report| forecast(&config, report));
+    let (forecast, error) = match forecast {
+        Ok(forecast) => (forecast, None),
+        Err(error) => (None, Some(error)),
+    };
     Preview { command, config: native::print(&config), forecast, error, notices }
 }
 
 /// `None` if the model is not here yet.
 pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Option<Forecast>> {
     config.check()?;
-    at_hand(config).map(|config| plan::forecast(&config, report)).transpose()
+    with_local_model(config).map(|config| plan::forecast(&config, report)).transpose()
 }
 
 /// `config` with a model that is on this computer, as looking must not start a download.
-pub fn at_hand(config: &TrainConfig) -> Option<TrainConfig> {
+pub fn with_local_model(config: &TrainConfig) -> Option<TrainConfig> {
     let model = hub::id(&config.model).map_or(Some(config.model.clone()), hub::cached)?;
     Some(TrainConfig { model, ..config.clone() })
 }
 
 /// Does `work`, and collects its notices.
-pub fn noting<T>(work: impl FnOnce(&dyn Fn(Event)) -> T) -> (T, Vec<String>) {
+pub fn collect_notices<T>(work: impl FnOnce(&dyn Fn(Event)) -> T) -> (T, Vec<String>) {
     let notices = RefCell::new(Vec::new());
     let result = work(&|event| {
         if let Event::Notice { message } = event {

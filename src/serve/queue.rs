@@ -4,7 +4,8 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
-use super::child::{ChildCommand, scratch};
+use super::child::{ChildCommand, temporary};
+use super::http::HttpResult;
 use super::runs::{Run, State};
 use super::{Site, runs};
 use crate::config::native;
@@ -36,42 +37,51 @@ fn next(site: &Site) -> Option<String> {
 }
 
 fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
-    let started = site.runs.with(id, |run| {
-        let (config, folder) = run.order()?;
-        Ok((config.clone(), folder.to_owned(), run.history.name()))
-    });
-    let ending = started.and_then(|(config, folder, name)| {
-        site.folders.confine_run(&config, &folder)?;
-        let file = scratch(".toml", native::print(&config).as_bytes())?;
-        let mut child = ChildCommand::start(&folder, |command| {
-            command.arg("train").arg(file.path()).stdout(Stdio::null());
-        })?;
-        remark(&format!("Training {name}."));
-        loop {
-            if let Some(ending) = child.ending() {
-                return Ok(ending?);
-            }
-            let has_nothing_to_save = site.runs.with(id, |run| {
-                run.is_told_to_stop |= wants_stop();
-                // A run that is just starting clears the request, so it is made until it is heard.
-                if run.is_told_to_stop && !journal::stop_path(&run.history.path).exists() {
-                    journal::ask_to_stop(&run.history.path)
-                        .unwrap_or_else(|error| remark(&format!("note: {error}")));
-                }
-                Ok(run.is_told_to_stop && !run.history.has_plan)
-            });
-            // A download would not look at the request until it is over.
-            if has_nothing_to_save? {
-                return Err(runs::stopped().into());
-            }
-            thread::sleep(POLL);
-        }
-    });
-    let closed = site.runs.with(id, |run| Ok(close(run, ending.err().map(|own| own.error))?));
+    let error = train(site, id, wants_stop, remark).err().map(|refusal| refusal.error);
+    let closed = site.runs.with(id, |run| Ok(close(run, error)?));
     remark(&closed.unwrap_or_else(|refusal| format!("note: {}", refusal.error)));
 }
 
-/// Sees that the journal tells how the child ended, and says so in words.
+/// Starts the run in a child process, and waits for it to end.
+fn train(
+    site: &Site,
+    id: &str,
+    wants_stop: &dyn Fn() -> bool,
+    remark: &dyn Fn(&str),
+) -> HttpResult<()> {
+    let (config, folder, name) = site.runs.with(id, |run| {
+        let (config, folder) = run.config_and_folder()?;
+        Ok((config.clone(), folder.to_owned(), run.history.name()))
+    })?;
+    site.folders.confine_run(&config, &folder)?;
+    let file = temporary(".toml", native::print(&config).as_bytes())?;
+    let mut child = ChildCommand::start(&folder, |command| {
+        command.arg("train").arg(file.path()).stdout(Stdio::null());
+    })?;
+    remark(&format!("Training {name}."));
+
+    loop {
+        if let Some(ending) = child.ending() {
+            return Ok(ending?);
+        }
+        let has_nothing_to_save = site.runs.with(id, |run| {
+            run.is_told_to_stop |= wants_stop();
+            // A run that is just starting deletes the request, so it is written again if it is gone.
+            if run.is_told_to_stop && !journal::stop_path(&run.history.path).exists() {
+                journal::request_stop(&run.history.path)
+                    .unwrap_or_else(|error| remark(&format!("note: {error}")));
+            }
+            Ok(run.is_told_to_stop && !run.history.has_plan)
+        })?;
+        // A download would not look at the request until it is over.
+        if has_nothing_to_save {
+            return Err(runs::stopped().into());
+        }
+        thread::sleep(POLL);
+    }
+}
+
+/// Makes sure that the journal records how the child ended, and returns a line that says so.
 fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
     run.is_ours = false;
     let path = run.history.path.clone();

@@ -9,13 +9,13 @@ use serde::Serialize;
 use walkdir::{DirEntry, WalkDir};
 
 use super::folders::Folders;
-use super::http::{Answer, Refusal};
+use super::http::{HttpResult, Refusal};
 use super::usage;
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files;
 use crate::run::journal;
-use crate::run::journal::{History, Mark, Order, Phase, index};
+use crate::run::journal::{History, Mark, Phase, RunSpec, index};
 
 /// How far below a named folder a journal is searched for. The index knows of any depth.
 const SEARCH_DEPTH: usize = 5;
@@ -38,8 +38,9 @@ pub struct Run {
     /// Whether this server's child is at work on it.
     pub is_ours: bool,
     pub is_told_to_stop: bool,
-    /// Whether a process held its lock, and how much of its journal there was when none did.
+    /// Whether another process held its lock at the last refresh.
     is_held: bool,
+    /// The journal's length when the lock was last found free.
     abandoned_at: Option<u64>,
 }
 
@@ -79,11 +80,11 @@ impl Run {
         // Trying a lock takes it for a moment, which could turn away a run that is starting.
         let is_in_doubt = !self.is_ours
             && matches!(self.history.phase, Phase::Began)
-            && self.abandoned_at != Some(self.history.read);
+            && self.abandoned_at != Some(self.history.bytes_read);
         self.is_held = is_in_doubt && is_locked(&self.history);
         if is_in_doubt && !self.is_held {
             self.history.catch_up();
-            self.abandoned_at = Some(self.history.read);
+            self.abandoned_at = Some(self.history.bytes_read);
         }
         self.is_told_to_stop &= self.is_ours || self.is_held;
     }
@@ -92,7 +93,7 @@ impl Run {
         match &self.history.phase {
             _ if self.is_told_to_stop => State::Stopping,
             _ if self.is_ours || self.is_held => State::Running,
-            _ if self.history.flaw.is_some() || self.history.order.is_none() => State::Failed,
+            _ if self.history.error.is_some() || self.history.spec.is_none() => State::Failed,
             Phase::Queued => State::Queued,
             Phase::Began if self.history.outcome.is_some() => State::Finished,
             Phase::Began => State::Stopped,
@@ -105,10 +106,10 @@ impl Run {
     /// Why it is not going on, unless it finished or was told to stop.
     pub fn error(&self) -> Option<Error> {
         match (self.state(), &self.history.phase) {
-            (State::Failed, Phase::Ended(Some(error))) if self.history.flaw.is_none() => {
+            (State::Failed, Phase::Ended(Some(error))) if self.history.error.is_none() => {
                 Some(error.clone())
             }
-            (State::Failed, _) => self.order().err(),
+            (State::Failed, _) => self.config_and_folder().err(),
             (State::Stopped, Phase::Began) => Some(Error::input(
                 "the run was cut off, as by a kill or a power failure",
                 "resume it: it goes on from its last state on disk",
@@ -118,20 +119,20 @@ impl Run {
     }
 
     /// Its settings, and the folder in which their relative paths start.
-    pub fn order(&self) -> Result<(&TrainConfig, &Path)> {
-        let History { config, order, flaw, path, .. } = &self.history;
-        match (config, order, flaw) {
-            (Some(config), Some(order), None) => Ok((config, &order.folder)),
-            (.., Some(flaw)) => Err(flaw.clone()),
+    pub fn config_and_folder(&self) -> Result<(&TrainConfig, &Path)> {
+        let History { config, spec, error, path, .. } = &self.history;
+        match (config, spec, error) {
+            (Some(config), Some(spec), None) => Ok((config, &spec.folder)),
+            (.., Some(error)) => Err(error.clone()),
             _ => Err(Error::file(path, "is not the journal of a run", "delete it, or rename it")),
         }
     }
 
-    pub fn stop(&mut self) -> Answer<()> {
+    pub fn stop(&mut self) -> HttpResult<()> {
         match self.state() {
             State::Queued => self.end(stopped())?,
             State::Running | State::Stopping => {
-                journal::ask_to_stop(&self.history.path)?;
+                journal::request_stop(&self.history.path)?;
                 self.is_told_to_stop = true;
             }
             _ => return Err(Refusal::conflict("the run has already ended", "reload the page")),
@@ -139,21 +140,21 @@ impl Run {
         Ok(())
     }
 
-    pub fn resume(&mut self, folders: &Folders) -> Answer<()> {
+    pub fn resume(&mut self, folders: &Folders) -> HttpResult<()> {
         if !matches!(self.state(), State::Stopped | State::Failed) {
             return Err(Refusal::conflict(
                 "the run is neither stopped nor failed",
                 "reload the page",
             ));
         }
-        let (config, folder) = self.order()?;
+        let (config, folder) = self.config_and_folder()?;
         folders.confine_run(config, folder)?;
-        journal::mark(&self.history.path, &Mark::Queued(Order::new(config, folder)))?;
+        journal::mark(&self.history.path, &Mark::Queued(RunSpec::new(config, folder)))?;
         self.refresh();
         Ok(())
     }
 
-    /// Ends the journal of a run that did not.
+    /// Records `error` as the end of a run that could not record its own.
     pub fn end(&mut self, error: Error) -> Result {
         let written =
             journal::mark(&self.history.path, &Mark::Ended { error: Some(error.clone()) });
@@ -192,7 +193,7 @@ impl Runs {
     }
 
     /// Does something with one run as it is now.
-    pub fn with<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> Answer<T>) -> Answer<T> {
+    pub fn with<T>(&self, id: &str, work: impl FnOnce(&mut Run) -> HttpResult<T>) -> HttpResult<T> {
         if !self.lock().runs.contains_key(id) {
             drop(self.all());
         }
@@ -204,15 +205,16 @@ impl Runs {
 
     /// Finds the runs that the index lacks, such as those that were moved here.
     pub fn search(&self) {
-        let is_seen = |entry: &DirEntry| {
+        let is_visible = |entry: &DirEntry| {
             entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
         };
-        let walk =
-            |folder| WalkDir::new(folder).max_depth(SEARCH_DEPTH).into_iter().filter_entry(is_seen);
+        let walk = |folder| {
+            WalkDir::new(folder).max_depth(SEARCH_DEPTH).into_iter().filter_entry(is_visible)
+        };
         for entry in self.folders.all().flat_map(walk).flatten() {
             if entry.file_type().is_file()
                 && files::extension(entry.path()) == journal::EXTENSION
-                && journal::is_one(entry.path())
+                && journal::is_journal(entry.path())
             {
                 self.lock().adopt(entry.path());
             }
@@ -220,7 +222,7 @@ impl Runs {
     }
 
     /// Puts a new run at the end of the queue, and gives its id.
-    pub fn add(&self, config: &TrainConfig) -> Answer<String> {
+    pub fn add(&self, config: &TrainConfig) -> HttpResult<String> {
         let out = &config.out;
         let path = journal::path(&config.out);
         let mut known = self.all();
@@ -230,15 +232,16 @@ impl Runs {
             && !is_locked(&History::new(path.clone()))
             && (!path.exists()
                 || matches!(earlier, Some(State::Stopped | State::Failed))
-                    && journal::is_one(&path));
+                    && journal::is_journal(&path));
         if !is_free {
             let message = format!("`{}` belongs to an earlier run", out.display());
             return Err(Refusal::conflict(message, "choose another name, or resume that run"));
         }
+
         let folder = files::folder(out);
         fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
         files::check_writable(out, &[])?;
-        journal::mark(&path, &Mark::Queued(Order::new(config, self.folders.first())))?;
+        journal::mark(&path, &Mark::Queued(RunSpec::new(config, self.folders.first())))?;
         index::add(&path);
         known.adopt(&path).ok_or_else(|| Refusal::missing("run"))
     }
@@ -259,15 +262,14 @@ pub fn stopped() -> Error {
 /// Whether a process is writing the run. On a drive without locks, its process is looked for.
 pub fn is_locked(history: &History) -> bool {
     let is_alive = || {
-        history.order.as_ref().is_some_and(|own| {
-            own.process != std::process::id() && usage::ram(own.process).is_some()
+        history.spec.as_ref().is_some_and(|spec| {
+            spec.process != std::process::id() && usage::ram(spec.process).is_some()
         })
     };
-    File::open(files::beside(&history.path, ".lock")).is_ok_and(|lock| {
-        match lock.try_lock_shared() {
-            Ok(()) => false,
-            Err(TryLockError::WouldBlock) => true,
-            Err(TryLockError::Error(_)) => is_alive(),
-        }
-    })
+    let Ok(lock) = File::open(files::beside(&history.path, ".lock")) else { return false };
+    match lock.try_lock_shared() {
+        Ok(()) => false,
+        Err(TryLockError::WouldBlock) => true,
+        Err(TryLockError::Error(_)) => is_alive(),
+    }
 }

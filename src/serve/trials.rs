@@ -1,4 +1,6 @@
-//! Prompts that are tried with a run's saves, each by a `lorakiln sample`. They last as long as the server.
+//! Tries prompts with a run's saves, each in a `lorakiln sample` of its own.
+//!
+//! The pictures are kept in memory, and last as long as the server.
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -13,14 +15,14 @@ use tempfile::TempDir;
 
 use super::child::ChildCommand;
 use super::folders::Folders;
-use super::http::{Answer, Refusal};
+use super::http::{HttpResult, Refusal};
 use super::runs::Run;
 use crate::config::{ModelOptions, TrainConfig, check_range, native, word};
 use crate::error::{Error, Result};
-use crate::run::journal;
+use crate::run::clock;
 
-/// So many pictures are kept, of all runs.
-const MOST: usize = 48;
+/// How many pictures are kept, over all runs.
+const MAX_TRIALS: usize = 48;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -65,8 +67,8 @@ impl Trials {
         run: &Run,
         request: TrialRequest,
         folders: &Folders,
-    ) -> Answer<u64> {
-        let (config, folder) = run.order()?;
+    ) -> HttpResult<u64> {
+        let (config, folder) = run.config_and_folder()?;
         folders.confine_model(config, folder)?;
         check_range("the strength", request.strength.unwrap_or(1.0), -10.0..=10.0)?;
         if request.prompt.len() > 4096 || request.prompt.contains('\0') {
@@ -76,6 +78,7 @@ impl Trials {
             )
             .into());
         }
+
         let mut words = flags(config, &request);
         let mut model = config.model.clone();
         let mut step = 0;
@@ -91,18 +94,21 @@ impl Trials {
                 ]);
             }
         }
+
         let mut inner = self.inner();
         if inner.drawing.is_some() {
             return Err(Refusal::conflict("another picture is being drawn", "wait for it"));
         }
-        let scratch =
+        let temporary =
             tempfile::tempdir().map_err(|error| Error::writing(&std::env::temp_dir(), error))?;
-        words.extend([flag("model", model), flag("out", scratch.path().join("trial.png"))]);
+        words.extend([flag("model", model), flag("out", temporary.path().join("trial.png"))]);
         let drawing = ChildCommand::start(folder, |command| {
             command.arg("sample").args(words).stdout(Stdio::null());
         })?;
-        // Numbers go on from the clock, so that a browser never takes an earlier server's picture for one.
-        let number = inner.trials.front().map_or_else(journal::now, |last| last.number + 1);
+
+        // Numbers start from the clock, so that a browser's cache never has an earlier server's
+        // picture under the same address.
+        let number = inner.trials.front().map_or_else(clock::milliseconds, |last| last.number + 1);
         let trial = Trial {
             number,
             request,
@@ -113,23 +119,23 @@ impl Trials {
             png: Vec::new(),
         };
         inner.trials.push_front(trial);
-        inner.trials.truncate(MOST);
-        inner.drawing = Some((drawing, scratch));
+        inner.trials.truncate(MAX_TRIALS);
+        inner.drawing = Some((drawing, temporary));
         Ok(number)
     }
 
     /// Those of one run, without their pictures.
     pub fn of(&self, id: &str) -> Value {
         let inner = self.inner();
-        let own: Vec<_> = inner.trials.iter().filter(|trial| trial.run == id).collect();
-        serde_json::to_value(own).expect("trials are plain data")
+        let trials: Vec<_> = inner.trials.iter().filter(|trial| trial.run == id).collect();
+        serde_json::to_value(trials).expect("trials are plain data")
     }
 
-    pub fn picture(&self, id: &str, number: &str) -> Answer<Vec<u8>> {
+    pub fn picture(&self, id: &str, number: &str) -> HttpResult<Vec<u8>> {
         let inner = self.inner();
         let trial =
-            inner.trials.iter().find(|own| own.run == id && own.number.to_string() == number);
-        let png = trial.map(|own| own.png.clone()).filter(|png| !png.is_empty());
+            inner.trials.iter().find(|trial| trial.run == id && trial.number.to_string() == number);
+        let png = trial.map(|trial| trial.png.clone()).filter(|png| !png.is_empty());
         png.ok_or_else(|| Refusal::missing("picture"))
     }
 
@@ -138,14 +144,14 @@ impl Trials {
         self.inner().drawing = None;
     }
 
-    /// With the picture taken in, if it has been drawn by now.
+    /// Locks the trials, and first collects the newest one's picture if it is finished.
     fn inner(&self) -> MutexGuard<'_, Inner> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let Inner { trials, drawing } = &mut *inner;
-        if let (Some(trial), Some((child, scratch))) = (trials.front_mut(), drawing.as_mut())
+        if let (Some(trial), Some((child, temporary))) = (trials.front_mut(), drawing.as_mut())
             && let Some(ending) = child.ending()
         {
-            match ending.and_then(|()| read(&scratch.path().join("trial.png"))) {
+            match ending.and_then(|()| read(&temporary.path().join("trial.png"))) {
                 Ok(png) => trial.png = png,
                 Err(error) => trial.error = Some(error),
             }
@@ -160,12 +166,12 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).map_err(|error: io::Error| Error::reading(path, &error))
 }
 
-/// Those of `sample` that draw as the run's own samples are drawn.
+/// The flags that make `sample` draw as the run's own samples are drawn.
 fn flags(config: &TrainConfig, request: &TrialRequest) -> Vec<OsString> {
     let hardware = &config.hardware;
     let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
     let size = |bytes: u64| format!("{}KiB", bytes >> 10);
-    let own = [
+    let settings = [
         ("prompt", Some(request.prompt.replace("[trigger]", trigger))),
         ("seed", Some(request.seed.map_or(config.seed, u64::from).to_string())),
         ("size", config.resolution.map(|side| side.to_string())),
@@ -175,7 +181,8 @@ fn flags(config: &TrainConfig, request: &TrialRequest) -> Vec<OsString> {
         ("ram", hardware.ram.map(size)),
     ];
     let mut words: Vec<_> =
-        own.into_iter().filter_map(|(name, text)| Some(flag(name, text?))).collect();
+        settings.into_iter().filter_map(|(name, text)| Some(flag(name, text?))).collect();
+
     // Each of the model's options has the flag of its own name.
     let options = native::tree(&config.model_options);
     let defaults = native::tree(&ModelOptions::default());

@@ -6,8 +6,8 @@ use super::runs::{Known, Run};
 use super::usage;
 use crate::run::journal::{columns, report};
 
-const MOST_POINTS: usize = 600;
-const MOST_NOTES: usize = 200;
+const MAX_POINTS: usize = 600;
+const MAX_NOTES: usize = 200;
 
 /// The newest first.
 pub fn list(known: &Known) -> Vec<Value> {
@@ -31,25 +31,27 @@ fn summary(id: &str, run: &Run) -> Value {
 
 pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
     let history = &run.history;
-    let config = run.history.config.as_ref();
-    let earlier_notes = history.notes.len().saturating_sub(MOST_NOTES);
-    let held_out =
-        history.held_out.iter().rev().step_by(history.held_out.len().div_ceil(MOST_POINTS).max(1));
+    let config = history.config.as_ref();
+    let earlier_notes = history.notes.len().saturating_sub(MAX_NOTES);
+    let stride = history.held_out.len().div_ceil(MAX_POINTS).max(1);
+    let held_out = history.held_out.iter().rev().step_by(stride);
     let mut held_out: Vec<_> =
         held_out.map(|(step, (loss, _))| json!({"step": step, "loss": loss})).collect();
     held_out.reverse();
+    let live_spec = history.spec.as_ref().filter(|_| run.state().is_live() && history.has_plan);
+
     let rest = json!({
         "error": run.error(),
         "out": config.map(|config| config.out.display().to_string()),
-        "config": history.order.as_ref().map(|order| &order.config),
+        "config": history.spec.as_ref().map(|spec| &spec.config),
         "full": history.is_full(),
         "plan": history.plan,
         "task": history.task.as_ref().filter(|_| run.state().is_live()),
-        "ram_bytes": history.order.as_ref().filter(|_| run.state().is_live() && history.has_plan).and_then(|order| usage::ram(order.process)),
-        "peak_vram_bytes": history.outcome.as_ref().map(|own| own.peak_vram_bytes),
+        "ram_bytes": live_spec.and_then(|spec| usage::ram(spec.process)),
+        "peak_vram_bytes": history.outcome.as_ref().map(|outcome| outcome.peak_vram_bytes),
         "seconds_per_step": history.seconds_per_step(),
         "seconds_spent": history.seconds_spent(),
-        "curve": history.curve(MOST_POINTS),
+        "curve": history.curve(MAX_POINTS),
         "held_out": held_out,
         "notes": history.notes[earlier_notes..],
         "earlier_notes": earlier_notes,
@@ -59,7 +61,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "trials": trials,
         "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),
     });
-    let fields = [summary(id, run), rest].into_iter().filter_map(|own| match own {
+    let fields = [summary(id, run), rest].into_iter().filter_map(|part| match part {
         Value::Object(fields) => Some(fields),
         _ => None,
     });

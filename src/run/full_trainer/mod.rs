@@ -23,10 +23,11 @@ use crate::session::Session;
 use crate::train::Gradient;
 use crate::train::optimizer::{LearningRates, Optimizer, tensor_shapes};
 
-/// The least and the most time from one state to the next.
-const BETWEEN_STATES: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(3600)];
-/// A fast disk is written to no more often than one of this many bytes a second, to spare it.
-const MODEST_DISK: f64 = 200e6;
+/// The bounds on the time from one written state to the next.
+const MIN_STATE_INTERVAL: Duration = Duration::from_secs(15);
+const MAX_STATE_INTERVAL: Duration = Duration::from_secs(3600);
+/// To spare a fast disk, it is written to no more often than one of this many bytes a second.
+const MAX_DISK_RATE: f64 = 200e6;
 
 pub struct FullTrainer<'a> {
     job: &'a Job,
@@ -35,12 +36,13 @@ pub struct FullTrainer<'a> {
     outputs: Outputs<'a>,
     shapes: Vec<Shape>,
     gradient: HostBuffer,
-    /// The step of the state on disk, and when the next is due.
-    written: (usize, Instant),
+    /// The step of the state on disk.
+    written_step: usize,
+    next_write: Instant,
 }
 
 impl<'a> FullTrainer<'a> {
-    /// Replaces the `state`'s outline with the run's last whole state, or its first.
+    /// `state` comes as an outline, and is replaced with the run's last whole state, or its first.
     pub fn open(
         job: &'a Job,
         spill: Spill,
@@ -51,31 +53,30 @@ impl<'a> FullTrainer<'a> {
         let mut outputs = Outputs::new(&job.config, report);
         let shapes = tensor_shapes(&job.adapters);
         let mut lists = <[HostBuffer; 5]>::default();
-        for (place, len) in
-            Optimizer::lengths(&job.config.optimizer, &shapes).into_iter().enumerate()
-        {
-            lists[place] = full::list(
-                &job,
-                len,
-                spill >= if place == 0 { Spill::Values } else { Spill::Moments },
-            )?;
+        let lengths = Optimizer::lengths(&job.config.optimizer, &shapes);
+        for (index, len) in lengths.into_iter().enumerate() {
+            let spills_from = if index == 0 { Spill::Values } else { Spill::Moments };
+            lists[index] = full::list(job, len, spill >= spills_from)?;
         }
-        let gradient = full::list(&job, job.adapters.len(), spill >= Spill::Gradient)?;
+        let gradient = full::list(job, job.adapters.len(), spill >= Spill::Gradient)?;
+
         if outputs.has_state(job, state)? {
             *state = outputs.read_state_into(lists)?;
         } else {
             let full = &job.adapters.full;
             let bytes = bytemuck::cast_slice_mut(&mut lists[0]);
             for (weight, range) in &full.weights {
-                let own: &mut [u8] = &mut bytes[full.byte_range(range.clone())];
-                job.checkpoint.fill(weight, Storage::Plain(full.dtype()), own);
-                release(own);
+                let weight_bytes: &mut [u8] = &mut bytes[full.byte_range(range.clone())];
+                job.checkpoint.fill(weight, Storage::Plain(full.dtype()), weight_bytes);
+                release(weight_bytes);
             }
             state.optimizer = Optimizer::of(0, lists).begun(&job.config.optimizer);
         }
         link.send_state(&state.outline());
-        let written = (state.optimizer.step, next_state(job, Duration::ZERO));
-        Ok(Self { job, link, report, outputs, shapes, gradient, written })
+
+        let written_step = state.optimizer.step;
+        let next_write = next_state(job, Duration::ZERO);
+        Ok(Self { job, link, report, outputs, shapes, gradient, written_step, next_write })
     }
 
     /// Returns the loss. Only an [`ErrorKind::Unsound`] failure may have changed the state.
@@ -94,6 +95,7 @@ impl<'a> FullTrainer<'a> {
         let Gradient { loss, norm, .. } =
             Gradient::of(&pipeline, lora, examples, scale, &mut self.gradient)?;
         drop(pipeline);
+
         let apply = || {
             optimizer.apply(
                 &self.job.config.optimizer,
@@ -114,14 +116,14 @@ impl<'a> FullTrainer<'a> {
     }
 
     /// Writes what is due after a step. A full disk is no reason to end the run here.
-    pub fn keep(&mut self, state: &State, is_last: bool) {
+    pub fn write_due(&mut self, state: &State, is_last: bool) {
         let saves = self.job.calendar().saves_at(state.optimizer.step);
         // The save is first, so that a run that is killed between the two does not go on without it.
         if saves {
             self.write_checkpoint(state)
                 .unwrap_or_else(|error| (self.report)(Event::notice(error)));
         }
-        if saves || is_last || Instant::now() >= self.written.1 {
+        if saves || is_last || Instant::now() >= self.next_write {
             self.write_state(state);
         }
     }
@@ -132,25 +134,26 @@ impl<'a> FullTrainer<'a> {
     }
 
     pub fn write_state(&mut self, state: &State) {
-        if self.written.0 == state.optimizer.step {
+        if self.written_step == state.optimizer.step {
             return;
         }
         (self.report)(Event::progress("saving the run's state", 0, 0));
         let start = Instant::now();
-        match self.link.on_host(|| self.outputs.write_state(self.job, |to| state.file().write(to)))
-        {
+        let write = || self.outputs.write_state(self.job, |to| state.file().write(to));
+        match self.link.on_host(write) {
             Ok(()) => {
-                self.written.0 = state.optimizer.step;
+                self.written_step = state.optimizer.step;
                 self.link.send_state(&state.outline());
             }
             Err(error) => (self.report)(Event::notice(error)),
         }
-        self.written.1 = next_state(self.job, start.elapsed());
+        self.next_write = next_state(self.job, start.elapsed());
     }
 }
 
-/// Writing takes about a fiftieth of the time, unless that would risk too much.
+/// When the next state is due. Within the bounds, writing takes about a fiftieth of the run's time.
 fn next_state(job: &Job, last_took: Duration) -> Instant {
-    let modest = Duration::from_secs_f64(job.state_bytes() as f64 / MODEST_DISK);
-    Instant::now() + (50 * last_took.max(modest)).clamp(BETWEEN_STATES[0], BETWEEN_STATES[1])
+    let at_max_rate = Duration::from_secs_f64(job.state_bytes() as f64 / MAX_DISK_RATE);
+    let interval = 50 * last_took.max(at_max_rate);
+    Instant::now() + interval.clamp(MIN_STATE_INTERVAL, MAX_STATE_INTERVAL)
 }

@@ -45,8 +45,9 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let open =
         |name: &str| TensorFile::open(&root.join("tests/fixtures/replay").join(name)).unwrap();
-    let [batch, replayed, expected] =
-        ["batch", "expected", "full"].map(|name| open(&format!("{name}.safetensors")));
+    let batch = open("batch.safetensors");
+    let replayed = open("expected.safetensors");
+    let expected = open("full.safetensors");
     let doodle = root.join("examples/doodle");
     let mut config =
         TrainConfig::new(doodle.join("model"), doodle.join("subject"), folder.path().join("tuned"));
@@ -60,12 +61,12 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
     let architecture = &job.checkpoint.architecture;
     let tokenizer = Tokenizer::of(&job.checkpoint, &|_| ()).unwrap();
     let captions: Vec<String> = serde_json::from_str(batch.metadata("captions").unwrap()).unwrap();
-    let example = |place: usize| {
+    let example = |index: usize| {
         let [latents, noise] = [replayed.get("latents"), batch.get("noise")]
-            .map(|all| transpose(&all.unwrap().values()[place * 468..][..468], 9 * 13));
+            .map(|all| transpose(&all.unwrap().values()[index * 468..][..468], 9 * 13));
         let text =
-            Text { tokens: tokenizer.encode(architecture, &captions[place]), ..Default::default() };
-        let timestep = batch.get("timesteps").unwrap().values()[place];
+            Text { tokens: tokenizer.encode(architecture, &captions[index]), ..Default::default() };
+        let timestep = batch.get("timesteps").unwrap().values()[index];
         Example::noised(
             &architecture.schedule,
             DenoiserInput { timestep, ..DenoiserInput::new([72, 104], text) },
@@ -88,10 +89,10 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
 
     // The fixture has eight evenly spaced numbers of each weight, in the order of their names.
     let sample = |(weight, range): &(Weight, std::ops::Range<usize>)| {
-        let own = in_file_order(weight.form, &in_memory.1[range.clone()]);
+        let values = in_file_order(weight.form, &in_memory.1[range.clone()]);
         (
             (weight.part != Part::Denoiser, weight.name.clone()),
-            (0..8).map(|place| own[place * own.len() / 8]).collect(),
+            (0..8).map(|index| values[index * values.len() / 8]).collect(),
         )
     };
     let samples: BTreeMap<_, Vec<f32>> = job.adapters.full.weights.iter().map(sample).collect();
@@ -118,13 +119,13 @@ fn each_familys_single_file_is_saved_with_the_trained_weights_in_their_places() 
 
         let saved = Checkpoint::open(&config.out, &config.model_options, &|_| ()).unwrap();
         let read = |checkpoint: &Checkpoint, weight: &Weight| {
-            let mut own = vec![0f32; weight.form.count()];
+            let mut values = vec![0f32; weight.form.count()];
             checkpoint.fill(
                 weight,
                 Storage::Plain(lorakiln_shaders::DType::F32),
-                bytemuck::cast_slice_mut(&mut own),
+                bytemuck::cast_slice_mut(&mut values),
             );
-            own
+            values
         };
         for weight in saved.models.weights() {
             let trained = job.adapters.full.range(weight).map(|range| values[range].to_vec());

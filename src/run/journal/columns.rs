@@ -22,9 +22,10 @@ pub fn columns(history: &History) -> Vec<Column<'_>> {
     let mut columns = BTreeMap::new();
     let prompts = history.prompts().len();
     let blank = |step| Column { step, samples: vec![None; prompts], ..Column::default() };
-    for (&(step, number), sample) in
-        history.samples.iter().filter(|((_, own), _)| (1..=prompts).contains(own))
-    {
+    for (&(step, number), sample) in &history.samples {
+        if !(1..=prompts).contains(&number) {
+            continue;
+        }
         columns.entry(step).or_insert_with(|| blank(step)).samples[number - 1] = Some(sample);
     }
     for (name, &(step, _)) in &history.saves {

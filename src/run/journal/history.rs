@@ -1,4 +1,4 @@
-//! What a journal says of its run. It reads on from where it left off.
+//! A run's history, read from its journal. Each refresh reads only the lines that are new.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Mark, Order, VERSION};
+use super::{Mark, RunSpec, VERSION};
 use crate::config::TrainConfig;
 use crate::containers::TensorFile;
 use crate::error::Error;
@@ -16,39 +16,39 @@ use crate::event::{Event, Forecast, Outcome, Unit};
 use crate::files;
 use crate::size::describe;
 
-const LONGEST_LINE: u64 = 16 << 20;
-/// The time left follows the speed of so many steps.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+/// The estimate of the time left uses this many of the latest steps.
 const RECENT_STEPS: usize = 50;
 
 #[derive(Default)]
 pub struct History {
     pub path: PathBuf,
     /// The bytes that have been read, which are whole lines.
-    pub read: u64,
+    pub bytes_read: u64,
     /// The first line, which tells this file from one that took its place.
     head: Vec<u8>,
-    pub order: Option<Order>,
+    pub spec: Option<RunSpec>,
     /// When it was last queued, or begun without being queued.
     pub time: u64,
     /// Its output is beside the journal, wherever that has been moved to.
     pub config: Option<TrainConfig>,
     pub phase: Phase,
     /// Why the journal cannot be used.
-    pub flaw: Option<Error>,
+    pub error: Option<Error>,
     /// How often the run has begun.
     pub attempt: usize,
-    /// Whether it has been planned, and has stepped, since it was last ordered.
+    /// Whether it has been planned, and has stepped, since it was last queued or begun.
     pub has_plan: bool,
     has_stepped: bool,
     pub plan: Option<Forecast>,
     pub task: Option<Task>,
     pub outcome: Option<Outcome>,
     steps: Vec<Step>,
-    /// Each of these ends in the attempt that it is from.
+    /// By step, the loss and the attempt that measured it.
     pub held_out: BTreeMap<usize, (f32, usize)>,
-    /// By step and by the prompt's number, the file's name.
+    /// By step and by the prompt's number, the file's name and the attempt that drew it.
     pub samples: BTreeMap<(usize, usize), (String, usize)>,
-    /// By the file's name, its step.
+    /// By the file's name, its step and the attempt that saved it.
     pub saves: BTreeMap<String, (usize, usize)>,
     pub notes: Vec<Note>,
 }
@@ -89,8 +89,10 @@ pub struct Note {
 pub struct Point {
     pub step: usize,
     pub mean: f32,
-    pub least: f32,
-    pub most: f32,
+    #[serde(rename = "least")]
+    pub min: f32,
+    #[serde(rename = "most")]
+    pub max: f32,
 }
 
 impl History {
@@ -99,41 +101,42 @@ impl History {
     }
 
     pub fn catch_up(&mut self) {
-        if let Err(error) = self.read_on() {
+        if let Err(error) = self.read_new_lines() {
             *self = Self {
-                flaw: Some(Error::reading(&self.path, &error)),
+                error: Some(Error::reading(&self.path, &error)),
                 ..Self::new(self.path.clone())
             };
         }
     }
 
-    fn read_on(&mut self) -> io::Result<()> {
+    fn read_new_lines(&mut self) -> io::Result<()> {
         let len = self.path.metadata()?.len();
-        if len == self.read {
+        if len == self.bytes_read {
             return Ok(());
         }
         let mut file = BufReader::new(File::open(&self.path)?);
         let mut line = Vec::new();
-        file.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)?;
-        if len < self.read || line != self.head {
+        file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
+        if len < self.bytes_read || line != self.head {
             *self = Self { head: line.clone(), ..Self::new(self.path.clone()) };
         }
-        file.seek(SeekFrom::Start(self.read))?;
+
+        file.seek(SeekFrom::Start(self.bytes_read))?;
         loop {
             line.clear();
-            let len = file.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
+            let len = file.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
             // The rest is still being written.
-            if !line.ends_with(b"\n") && len < LONGEST_LINE {
+            if !line.ends_with(b"\n") && len < MAX_LINE_BYTES {
                 return Ok(());
             }
-            self.read += len;
-            self.take(&line);
+            self.bytes_read += len;
+            self.read_line(&line);
         }
     }
 
-    fn take(&mut self, line: &[u8]) {
+    fn read_line(&mut self, line: &[u8]) {
         if let Ok(event) = serde_json::from_slice(line) {
-            return self.follow(event);
+            return self.apply_event(event);
         }
         let Ok(value) = serde_json::from_slice::<Value>(line) else {
             let text = "a line of the journal is damaged, and is passed over";
@@ -143,7 +146,7 @@ impl History {
             return;
         };
         if value["lorakiln_journal_version"].as_u64().is_some_and(|version| version > VERSION) {
-            self.flaw = Some(Error::file(
+            self.error = Some(Error::file(
                 &self.path,
                 "was written by a newer lorakiln",
                 "use that version",
@@ -151,31 +154,34 @@ impl History {
             return;
         }
         match serde_json::from_value(value) {
-            Ok(Mark::Queued(order)) => self.begin(order, Phase::Queued),
-            Ok(Mark::Began(order)) => {
+            Ok(Mark::Queued(spec)) => self.begin(spec, Phase::Queued),
+            Ok(Mark::Began(spec)) => {
                 self.attempt += 1;
-                self.begin(order, Phase::Began);
+                self.begin(spec, Phase::Began);
             }
-            Ok(Mark::Ended { error }) => (self.phase, self.task) = (Phase::Ended(error), None),
+            Ok(Mark::Ended { error }) => {
+                self.phase = Phase::Ended(error);
+                self.task = None;
+            }
             // Later releases may add events.
             Err(_) => {}
         }
     }
 
-    fn begin(&mut self, order: Order, phase: Phase) {
-        if self.order.is_none() || !matches!(self.phase, Phase::Queued) {
-            self.time = order.time;
+    fn begin(&mut self, spec: RunSpec, phase: Phase) {
+        if self.spec.is_none() || !matches!(self.phase, Phase::Queued) {
+            self.time = spec.time;
         }
-        let config = order.read().map(|config| TrainConfig {
+        let config = spec.read().map(|config| TrainConfig {
             out: self.path.with_file_name(config.out.file_name().unwrap_or_default()),
             ..config
         });
-        self.flaw = config.as_ref().err().map(|error| {
+        self.error = config.as_ref().err().map(|error| {
             let cause = format!("holds a config that cannot be read: {error}");
             Error::file(&self.path, cause, "delete it, and run the command again")
         });
         self.config = config.ok();
-        self.order = Some(order);
+        self.spec = Some(spec);
         self.phase = phase;
         self.has_plan = false;
         self.has_stepped = false;
@@ -183,7 +189,7 @@ impl History {
         self.outcome = None;
     }
 
-    fn follow(&mut self, event: Event) {
+    fn apply_event(&mut self, event: Event) {
         match event {
             Event::Plan(plan) => {
                 if self.has_plan {
@@ -210,7 +216,7 @@ impl History {
                 self.steps.push(Step { step, loss, seconds: seconds as f32 });
             }
             Event::HeldOut { step, loss } => _ = self.held_out.insert(step, (loss, self.attempt)),
-            Event::Saved { path } => self.keep(&path),
+            Event::Saved { path } => self.add_file(&path),
             Event::Done(outcome) => self.outcome = Some(outcome),
         }
     }
@@ -218,20 +224,23 @@ impl History {
     /// Drops what earlier attempts did from `step` on, which this one does again. One that starts
     /// afresh keeps nothing of them.
     fn forget_from(&mut self, step: usize) {
-        let now = self.attempt;
-        let stays = |own: usize, attempt: usize| attempt == now || step > 1 && own < step;
-        self.steps.retain(|own| own.step < step);
-        self.held_out.retain(|own, (_, attempt)| stays(*own, *attempt));
-        self.samples.retain(|(own, _), (_, attempt)| stays(*own, *attempt));
-        self.saves.retain(|_, (own, attempt)| stays(*own, *attempt));
-        self.notes.retain(|own| own.attempt == now || step > 1);
-        // The notices before its first step were put after the last of the earlier attempt.
-        let own = self.notes.iter_mut().filter(|own| own.attempt == now);
-        own.for_each(|own| own.step = step.saturating_sub(1));
+        let current = self.attempt;
+        let stays =
+            |at_step: usize, attempt: usize| attempt == current || step > 1 && at_step < step;
+        self.steps.retain(|earlier| earlier.step < step);
+        self.held_out.retain(|at_step, (_, attempt)| stays(*at_step, *attempt));
+        self.samples.retain(|(at_step, _), (_, attempt)| stays(*at_step, *attempt));
+        self.saves.retain(|_, (at_step, attempt)| stays(*at_step, *attempt));
+        self.notes.retain(|note| note.attempt == current || step > 1);
+
+        // This attempt's notices so far were filed under the last step of the earlier attempt.
+        for note in self.notes.iter_mut().filter(|note| note.attempt == current) {
+            note.step = step.saturating_sub(1);
+        }
     }
 
     /// Only a file's name counts, so a journal can name nothing outside its own folder.
-    fn keep(&mut self, path: &Path) {
+    fn add_file(&mut self, path: &Path) {
         let Some(name) = path.file_name().map(|name| name.to_string_lossy().into_owned()) else {
             return;
         };
@@ -240,8 +249,8 @@ impl History {
                 name.strip_prefix("step")?.strip_suffix(".png")?.split_once('-')?;
             step.parse().ok().zip(prompt.parse().ok())
         };
-        if let Some(place) = numbers(&name) {
-            self.samples.insert(place, (name, self.attempt));
+        if let Some(key) = numbers(&name) {
+            self.samples.insert(key, (name, self.attempt));
         } else if files::extension(path) != "png" {
             let step = self.step_of(&name).unwrap_or(self.step());
             self.saves.insert(name, (step, self.attempt));
@@ -273,30 +282,31 @@ impl History {
     }
 
     pub fn seconds_spent(&self) -> f64 {
-        self.steps.iter().map(|own| f64::from(own.seconds)).sum()
+        self.steps.iter().map(|step| f64::from(step.seconds)).sum()
     }
 
     /// The median of the latest steps, since a worker's first also compiles kernels.
     pub fn seconds_per_step(&self) -> Option<f32> {
         let mut recent: Vec<_> =
-            self.steps.iter().rev().take(RECENT_STEPS).map(|own| own.seconds).collect();
+            self.steps.iter().rev().take(RECENT_STEPS).map(|step| step.seconds).collect();
         recent.sort_by(f32::total_cmp);
         recent.get(recent.len().checked_sub(1)? / 2).copied()
     }
 
-    /// The training loss in at most `most` points. Their width is a power of two, so that the early
-    /// ones hold still as the run goes on.
-    pub fn curve(&self, most: usize) -> Vec<Point> {
+    /// The training loss in at most `max_points` points. Each covers a power of two of steps, so that
+    /// the early ones hold still as the run goes on.
+    pub fn curve(&self, max_points: usize) -> Vec<Point> {
         let point = |steps: &[Step]| {
-            let losses = || steps.iter().map(|own| own.loss);
+            let losses = || steps.iter().map(|step| step.loss);
             Point {
                 step: steps[steps.len() - 1].step,
                 mean: losses().sum::<f32>() / steps.len() as f32,
-                least: losses().fold(f32::MAX, f32::min),
-                most: losses().fold(f32::MIN, f32::max),
+                min: losses().fold(f32::MAX, f32::min),
+                max: losses().fold(f32::MIN, f32::max),
             }
         };
-        self.steps.chunks(self.steps.len().div_ceil(most).next_power_of_two()).map(point).collect()
+        let width = self.steps.len().div_ceil(max_points).next_power_of_two();
+        self.steps.chunks(width).map(point).collect()
     }
 
     /// The prompts of the sample pictures, as they are drawn.
@@ -305,7 +315,7 @@ impl History {
         let all = config
             .sample_prompts
             .iter()
-            .chain(config.samples.prompts.iter().map(|own| &own.prompt));
+            .chain(config.samples.prompts.iter().map(|sample| &sample.prompt));
         let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
         all.map(|text| text.replace("[trigger]", trigger)).collect()
     }

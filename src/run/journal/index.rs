@@ -16,9 +16,9 @@ pub fn id(journal: &Path) -> Option<String> {
 /// A failure only leaves the run to be searched for.
 pub fn add(journal: &Path) -> Option<()> {
     let entry = folder().join(id(journal)?);
-    let whole = std::path::absolute(journal).ok()?;
+    let absolute = std::path::absolute(journal).ok()?;
     fs::create_dir_all(folder()).ok()?;
-    files::write(&entry, whole.to_str()?.as_bytes()).ok()
+    files::write(&entry, absolute.to_str()?.as_bytes()).ok()
 }
 
 pub fn remove(id: &str) {

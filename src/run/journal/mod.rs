@@ -11,12 +11,12 @@ pub mod report;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::history::{History, Phase};
 pub use self::recorder::Recorder;
+use super::clock;
 use crate::config::{TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::files;
@@ -28,14 +28,14 @@ const VERSION: u64 = 1;
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Mark {
-    Queued(Order),
-    Began(Order),
+    Queued(RunSpec),
+    Began(RunSpec),
     Ended { error: Option<Error> },
 }
 
 /// All that it takes to start a run again.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Order {
+pub struct RunSpec {
     lorakiln_journal_version: u64,
     /// In milliseconds since 1970.
     pub time: u64,
@@ -48,11 +48,11 @@ pub struct Order {
     pub config: String,
 }
 
-impl Order {
+impl RunSpec {
     pub fn new(config: &TrainConfig, folder: &Path) -> Self {
         Self {
             lorakiln_journal_version: VERSION,
-            time: now(),
+            time: clock::milliseconds(),
             process: std::process::id(),
             folder: folder.into(),
             config: native::print(config),
@@ -65,18 +65,13 @@ impl Order {
     }
 }
 
-/// In milliseconds since 1970.
-pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
-}
-
 /// The journal of the run that writes `out`.
 pub fn path(out: &Path) -> PathBuf {
     files::beside(out, &format!(".{EXTENSION}"))
 }
 
 /// Whether a file starts as a journal does. Other programs use its extension too.
-pub fn is_one(path: &Path) -> bool {
+pub fn is_journal(path: &Path) -> bool {
     let mut start = Vec::new();
     let read = File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
     read.is_ok() && String::from_utf8_lossy(&start).contains("lorakiln_journal_version")
@@ -88,14 +83,14 @@ pub fn stop_path(journal: &Path) -> PathBuf {
     journal.with_file_name(format!(".lorakiln-stop-{}", &blake3::hash(name).to_hex()[..12]))
 }
 
-pub fn ask_to_stop(journal: &Path) -> Result {
+pub fn request_stop(journal: &Path) -> Result {
     files::write(&stop_path(journal), b"")
 }
 
 pub fn mark(journal: &Path, mark: &Mark) -> Result {
-    open(journal)
-        .and_then(|mut file| add(&mut file, mark))
-        .map_err(|error| Error::writing(journal, error))
+    let failed = |error| Error::writing(journal, error);
+    let mut file = open(journal).map_err(failed)?;
+    add(&mut file, mark).map_err(failed)
 }
 
 fn open(path: &Path) -> io::Result<File> {

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use std::{env, mem};
 
 use super::history::History;
-use super::{Mark, Order, index, report};
+use super::{Mark, RunSpec, index, report};
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
 /// How often a task's progress is written down, and a request to stop is looked for.
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 
 pub struct Recorder<'a> {
     config: &'a TrainConfig,
@@ -21,7 +21,7 @@ pub struct Recorder<'a> {
     journal: Journal,
     has_stepped: bool,
     progressed: Option<Instant>,
-    looked: Instant,
+    checked: Instant,
 }
 
 enum Journal {
@@ -34,7 +34,7 @@ enum Journal {
 impl<'a> Recorder<'a> {
     pub fn new(config: &'a TrainConfig) -> Self {
         let path = super::path(&config.out);
-        // It was meant for an earlier run.
+        // A request to stop that is there already was meant for an earlier run.
         fs::remove_file(super::stop_path(&path)).ok();
         Self {
             config,
@@ -42,11 +42,11 @@ impl<'a> Recorder<'a> {
             journal: Journal::Unopened(Vec::new()),
             has_stepped: false,
             progressed: None,
-            looked: Instant::now(),
+            checked: Instant::now(),
         }
     }
 
-    /// Fails at most once, and the run should go on.
+    /// Fails at most once, after which nothing more is recorded. The run should go on.
     pub fn add(&mut self, event: &Event) -> Result {
         self.has_stepped |= matches!(event, Event::Step { .. });
         if let Event::Progress { done, total, .. } = event {
@@ -69,7 +69,7 @@ impl<'a> Recorder<'a> {
         if let Journal::Unopened(early) = &mut self.journal {
             match event {
                 Event::Plan(_) => {}
-                // The run has claimed its files by now.
+                // The run holds its lock by now, so the journal is its own.
                 Event::Progress { .. } if self.path.exists() => {}
                 Event::Progress { .. } => return Ok(()),
                 _ => {
@@ -78,8 +78,10 @@ impl<'a> Recorder<'a> {
                 }
             }
             let mut file = super::open(&self.path)?;
-            super::add(&mut file, &Mark::Began(Order::new(self.config, &env::current_dir()?)))?;
-            mem::take(early).iter().try_for_each(|event| super::add(&mut file, event))?;
+            super::add(&mut file, &Mark::Began(RunSpec::new(self.config, &env::current_dir()?)))?;
+            for event in mem::take(early) {
+                super::add(&mut file, &event)?;
+            }
             index::add(&self.path);
             self.journal = Journal::Open(file);
         }
@@ -90,10 +92,10 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn is_asked_to_stop(&mut self) -> bool {
-        if self.looked.elapsed() < LOOK_EVERY {
+        if self.checked.elapsed() < CHECK_EVERY {
             return false;
         }
-        self.looked = Instant::now();
+        self.checked = Instant::now();
         super::stop_path(&self.path).exists()
     }
 

@@ -18,8 +18,8 @@ use crate::size::describe;
 const STYLE: [&str; 2] =
     [include_str!("../../../web/theme.css"), include_str!("../../../web/report.css")];
 /// These keep the file small enough to send.
-const MOST_COLUMNS: usize = 12;
-const LONGEST_SIDE: u32 = 512;
+const MAX_COLUMNS: usize = 12;
+const MAX_SIDE: u32 = 512;
 
 pub fn path(journal: &Path) -> PathBuf {
     files::beside(journal, ".report.html")
@@ -32,9 +32,9 @@ pub fn write(history: &History) -> Result<PathBuf> {
     let lines = |lines: Vec<String>| -> String {
         lines.iter().map(|line| format!("<li>{}</li>", escape(line))).collect()
     };
-    let notes = history.notes.iter().map(|own| format!("After step {}: {}", own.step, own.text));
+    let notes = history.notes.iter().map(|note| format!("After step {}: {}", note.step, note.text));
     let plan = history.plan.iter().flat_map(|plan| plan.description.clone());
-    let config = history.order.as_ref().map(|order| escape(&order.config));
+    let config = history.spec.as_ref().map(|spec| escape(&spec.config));
     let sections = [
         ("Pictures", "div", grid(history)),
         ("Loss", "div", chart(history)),
@@ -49,6 +49,7 @@ pub fn write(history: &History) -> Result<PathBuf> {
             format!("<section><h2>{title}</h2><{tag}>{body}</{tag}></section>\n")
         })
         .collect();
+
     let html = format!(
         r#"<!doctype html>
 <html lang="en">
@@ -66,6 +67,7 @@ pub fn write(history: &History) -> Result<PathBuf> {
         STYLE.concat(),
         escape(&summary(history)),
     );
+
     if path.exists() {
         files::set_aside(&path)?;
     }
@@ -90,20 +92,21 @@ fn grid(history: &History) -> String {
     let mut columns = columns::columns(history);
     columns.retain(|column| column.samples.iter().any(Option::is_some));
     let all = columns.len();
-    let count = columns.len().min(MOST_COLUMNS);
+    let count = columns.len().min(MAX_COLUMNS);
     if count == 0 {
         return String::new();
     }
+
     let shown: Vec<_> =
-        (0..count).map(|place| &columns[place * (all - 1) / (count - 1).max(1)]).collect();
+        (0..count).map(|index| &columns[index * (all - 1) / (count - 1).max(1)]).collect();
     let title = |step| if step == 0 { history.origin().into() } else { format!("Step {step}") };
     let head: String =
-        shown.iter().map(|own| format!("<th scope=col>{}</th>", title(own.step))).collect();
-    let row = |(place, prompt): (usize, &String)| {
+        shown.iter().map(|column| format!("<th scope=col>{}</th>", title(column.step))).collect();
+    let row = |(index, prompt): (usize, &String)| {
         let prompt = escape(prompt);
         let cell = |column: &&columns::Column| {
             let source =
-                column.samples[place].and_then(|(name, _)| embed(&history.sample_path(name)));
+                column.samples[index].and_then(|(name, _)| embed(&history.sample_path(name)));
             source.map_or("<td>No picture</td>".into(), |source| {
                 format!(r#"<td><img alt="{prompt}: {}" src="{source}"></td>"#, title(column.step))
             })
@@ -129,7 +132,7 @@ fn embed(path: &Path) -> Option<String> {
     let (kind, bytes) = match whole.width().max(whole.height()) {
         ..=256 => ("png", bytes),
         side => {
-            let side = side.min(LONGEST_SIDE);
+            let side = side.min(MAX_SIDE);
             ("jpeg", picture::jpeg(&whole.thumbnail(side, side).into_rgb8()))
         }
     };
@@ -137,19 +140,21 @@ fn embed(path: &Path) -> Option<String> {
 }
 
 fn chart(history: &History) -> String {
-    let training: Vec<_> = history.curve(100).iter().map(|own| (own.step, own.mean)).collect();
+    let training: Vec<_> =
+        history.curve(100).iter().map(|point| (point.step, point.mean)).collect();
     let held_out: Vec<_> =
         history.held_out.iter().map(|(step, (loss, _))| (*step, *loss)).collect();
     let steps = history.step().max(1);
     let top =
         training.iter().chain(&held_out).map(|(_, loss)| *loss).fold(f32::MIN_POSITIVE, f32::max);
+
     let line = |class: &str, points: &[(usize, f32)]| {
-        let place = |(step, loss): &(usize, f32)| {
+        let coordinates = |(step, loss): &(usize, f32)| {
             format!("{:.2},{:.2} ", 100.0 * *step as f32 / steps as f32, 100.0 * (1.0 - loss / top))
         };
         format!(
             r#"<polyline class="{class}" points="{}"/>"#,
-            points.iter().map(place).collect::<String>()
+            points.iter().map(coordinates).collect::<String>()
         )
     };
     let key = |class: &str, name: &str, points: &[(usize, f32)]| {
