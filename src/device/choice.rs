@@ -10,7 +10,7 @@ use crate::hardware::{Backend, DeviceName};
 pub struct Found {
     /// Whether they can be used or not.
     pub adapters: Vec<Gpu>,
-    /// How drivers failed as they were loaded. Their backends have no adapters.
+    /// How drivers failed as they were loaded. Their backends have no GPUs.
     pub failures: Vec<String>,
 }
 
@@ -19,35 +19,38 @@ pub fn discover(only: Option<Backend>) -> Found {
     let backends = [Backend::Cuda, Backend::Metal, Backend::Vulkan, Backend::Dx12, Backend::WebGpu];
     let is_wanted = |backend: &Backend| only.is_none_or(|only| only == *backend);
     let mut found = Found::default();
-    for backend in backends.into_iter().filter(is_wanted).filter(|own| own.is_on_this_system()) {
+    for backend in
+        backends.into_iter().filter(is_wanted).filter(|backend| backend.is_on_this_system())
+    {
         match probe(backend, only.is_some()) {
             Err(failure) if found.failures.contains(&failure) => {}
             Err(failure) => found.failures.push(failure),
             Ok(driver) if backend == Backend::Cuda => {
-                found.adapters.extend(driver.into_iter().flat_map(cuda::adapters))
+                found.adapters.extend(driver.into_iter().flat_map(cuda::gpus))
             }
-            Ok(_) => found.adapters.extend(graphics::adapters(backend)),
+            Ok(_) => found.adapters.extend(graphics::gpus(backend)),
         }
     }
     found
 }
 
-/// The adapters of each physical card, the best kind first. Where a backend does not tell a card's
+/// Each physical card's GPUs, one for each backend,
+/// the best kind first. Where a backend does not tell a card's
 /// place on the bus, cards of one model are taken to be in the same order under each.
-pub fn cards(adapters: Vec<Gpu>) -> Vec<Vec<Gpu>> {
+pub fn cards(gpus: Vec<Gpu>) -> Vec<Vec<Gpu>> {
     let mut cards: Vec<Vec<Gpu>> = Vec::new();
-    for adapter in adapters {
-        let is_alike = |other: &Gpu| match (&adapter.bus, &other.bus) {
-            (Some(own), Some(other)) => own == other,
-            _ => adapter.model == other.model,
+    for gpu in gpus {
+        let is_alike = |other: &Gpu| match (&gpu.bus, &other.bus) {
+            (Some(bus), Some(other)) => bus == other,
+            _ => gpu.model == other.model,
         };
         let is_same = |card: &&mut Vec<Gpu>| {
             card.iter().any(is_alike)
-                && card.iter().all(|own| own.name.backend != adapter.name.backend)
+                && card.iter().all(|other| other.name.backend != gpu.name.backend)
         };
         match cards.iter_mut().find(is_same) {
-            Some(card) => card.push(adapter),
-            None => cards.push(vec![adapter]),
+            Some(card) => card.push(gpu),
+            None => cards.push(vec![gpu]),
         }
     }
     cards.sort_by_key(|card| card[0].kind);
@@ -59,19 +62,18 @@ pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Gpu>, Vec<String>)>
     select(discover(choice.map(|name| name.backend)), choice)
 }
 
-/// [`candidates`], among the adapters in `found`.
+/// [`candidates`], among the GPUs in `found`.
 pub fn select(
     Found { adapters: mut found, failures }: Found,
     choice: Option<DeviceName>,
 ) -> Result<(Vec<Gpu>, Vec<String>)> {
     const REMEDY: &str = "run `lorakiln devices` to see what there is, or leave out --device";
-    let unusable = |adapter: &Gpu| {
-        Some(format!("{} cannot be used: {}", adapter.name, adapter.problem.as_ref()?))
-    };
+    let unusable =
+        |gpu: &Gpu| Some(format!("{} cannot be used: {}", gpu.name, gpu.problem.as_ref()?));
     let Some(name) = choice else {
         let notices = failures.into_iter().chain(found.iter().filter_map(unusable)).collect();
-        found.retain(|adapter| adapter.problem.is_none() && adapter.kind != Kind::Software);
-        found.sort_by_key(|adapter| adapter.kind);
+        found.retain(|gpu| gpu.problem.is_none() && gpu.kind != Kind::Software);
+        found.sort_by_key(|gpu| gpu.kind);
         return Ok((found, notices));
     };
     if name == DeviceName::CPU {
@@ -81,7 +83,7 @@ pub fn select(
         return Err(Error::device(failure));
     }
     let count = if name.backend == Backend::Cpu { 1 } else { found.len() };
-    let Some(adapter) = found.into_iter().find(|adapter| adapter.name == name) else {
+    let Some(gpu) = found.into_iter().find(|gpu| gpu.name == name) else {
         let cause = if count == 0 {
             "no driver for it, or no such card, was found".into()
         } else {
@@ -89,9 +91,9 @@ pub fn select(
         };
         return Err(Error::input(format!("there is no device `{name}`: {cause}"), REMEDY));
     };
-    match unusable(&adapter) {
+    match unusable(&gpu) {
         Some(message) => Err(Error::input(message, REMEDY)),
-        None => Ok((vec![adapter], Vec::new())),
+        None => Ok((vec![gpu], Vec::new())),
     }
 }
 
@@ -100,11 +102,11 @@ mod tests {
     use super::*;
     use crate::error::ErrorKind;
 
-    fn all(adapters: &[Gpu]) -> Found {
-        Found { adapters: adapters.into(), failures: vec![] }
+    fn all(gpus: &[Gpu]) -> Found {
+        Found { adapters: gpus.into(), failures: vec![] }
     }
 
-    fn adapter(name: &str, kind: Kind, problem: Option<&str>) -> Gpu {
+    fn gpu(name: &str, kind: Kind, problem: Option<&str>) -> Gpu {
         let name = name.parse().unwrap();
         let problem = problem.map(Into::into);
         Gpu {
@@ -121,16 +123,14 @@ mod tests {
     }
 
     fn chosen(found: &[Gpu], choice: Option<&str>) -> Result<Vec<String>> {
-        let (adapters, _) = select(all(found), choice.map(|name| name.parse().unwrap()))?;
-        Ok(adapters.iter().map(|adapter| adapter.name.to_string()).collect())
+        let (gpus, _) = select(all(found), choice.map(|name| name.parse().unwrap()))?;
+        Ok(gpus.iter().map(|gpu| gpu.name.to_string()).collect())
     }
 
     #[test]
     fn without_cudas_compiler_an_nvidia_card_runs_through_vulkan() {
-        let found = [
-            adapter("cuda", Kind::Discrete, Some("no NVRTC")),
-            adapter("vulkan", Kind::Discrete, None),
-        ];
+        let found =
+            [gpu("cuda", Kind::Discrete, Some("no NVRTC")), gpu("vulkan", Kind::Discrete, None)];
         assert_eq!(chosen(&found, None).unwrap(), ["vulkan"]);
         assert_eq!(select(all(&found), None).unwrap().1, ["cuda cannot be used: no NVRTC"]);
         assert_eq!(chosen(&found, Some("cuda")).unwrap_err().kind(), ErrorKind::BadInput);
@@ -140,7 +140,7 @@ mod tests {
     fn auto_prefers_discrete_cards_and_takes_software_only_by_name() {
         let found =
             [("vulkan", Kind::Integrated), ("vulkan:1", Kind::Software), ("dx12", Kind::Discrete)]
-                .map(|(name, kind)| adapter(name, kind, None));
+                .map(|(name, kind)| gpu(name, kind, None));
         assert_eq!(chosen(&found, None).unwrap(), ["dx12", "vulkan"]);
         assert_eq!(chosen(&found, Some("vulkan:1")).unwrap(), ["vulkan:1"]);
     }
@@ -160,10 +160,10 @@ mod tests {
         let found = found.map(|(name, model, bus)| Gpu {
             model: model.into(),
             bus: (!bus.is_empty()).then(|| bus.into()),
-            ..adapter(name, if model == "A" { Kind::Discrete } else { Kind::Integrated }, None)
+            ..gpu(name, if model == "A" { Kind::Discrete } else { Kind::Integrated }, None)
         });
         let names =
-            |card: Vec<Gpu>| Vec::from_iter(card.iter().map(|own| own.name.to_string())).join(" ");
+            |card: Vec<Gpu>| Vec::from_iter(card.iter().map(|gpu| gpu.name.to_string())).join(" ");
         assert_eq!(
             Vec::from_iter(cards(found.into()).into_iter().map(names)),
             ["cuda vulkan:1 dx12:1", "cuda:1 vulkan dx12:2", "vulkan:2 dx12"]

@@ -20,7 +20,7 @@ impl Memory {
     }
 }
 
-pub fn of_adapter(handle: &Handle) -> Option<Memory> {
+pub fn of_gpu(handle: &Handle) -> Option<Memory> {
     match handle.adapter.get_info().backend {
         #[cfg(not(target_os = "macos"))]
         wgpu::Backend::Vulkan => vulkan(&handle.instance, &handle.adapter),
@@ -72,10 +72,10 @@ fn vulkan(instance: &wgpu::Instance, adapter: &wgpu::Adapter) -> Option<Memory> 
 fn arena_heap(types: &[ash::vk::MemoryType], is_integrated: bool) -> Option<usize> {
     use ash::vk::MemoryPropertyFlags as Flags;
 
-    let first = |flags| types.iter().find(|own| own.property_flags.contains(flags));
+    let first = |flags| types.iter().find(|memory_type| memory_type.property_flags.contains(flags));
     let unified = first(Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
     let chosen = unified.filter(|_| is_integrated).or_else(|| first(Flags::DEVICE_LOCAL));
-    chosen.map(|own| own.heap_index as usize)
+    chosen.map(|memory_type| memory_type.heap_index as usize)
 }
 
 /// The budget of the card's own memory. Past it, Windows would spill into shared memory and crawl.

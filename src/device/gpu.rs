@@ -42,9 +42,7 @@ pub struct Gpu {
 impl Gpu {
     /// The memory now, if the driver tells.
     pub fn memory(&self) -> Option<Memory> {
-        self.graphics
-            .as_ref()
-            .map_or_else(|| cuda::memory(self.name.index), super::free::of_adapter)
+        self.graphics.as_ref().map_or_else(|| cuda::memory(self.name.index), super::free::of_gpu)
     }
 
     /// Whether the CPU does its work, whatever kind it claims to be. Software Vulkan offers matrix
@@ -56,14 +54,17 @@ impl Gpu {
 
     /// Whether `path` is to be tried here.
     pub fn wants(&self, path: FastPath) -> bool {
-        let is_off = switches(path).any(|switch| env::var(switch).is_ok_and(|own| own == "off"));
+        let is_off =
+            switches(path).any(|switch| env::var(switch).is_ok_and(|value| value == "off"));
         let needs_hardware = FastPath::UNITS.contains(&path) || FastPath::EXTRAS.contains(&path);
         !is_off && (!needs_hardware || !self.emulates() || self.insists_on(path))
     }
 
     /// Whether `path` is to be used even where it is slower.
     pub fn insists_on(&self, path: FastPath) -> bool {
-        switches(path).next().is_some_and(|switch| env::var(switch).is_ok_and(|own| own == "on"))
+        switches(path)
+            .next()
+            .is_some_and(|switch| env::var(switch).is_ok_and(|value| value == "on"))
     }
 
     /// What to install for it to work better.

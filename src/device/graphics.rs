@@ -81,8 +81,8 @@ fn problem(backend: Backend, adapter: &wgpu::Adapter) -> Option<String> {
     None
 }
 
-/// A backend's adapters, numbered from the best kind to the worst.
-pub fn adapters(backend: Backend) -> Vec<Gpu> {
+/// A backend's GPUs, numbered from the best kind to the worst.
+pub fn gpus(backend: Backend) -> Vec<Gpu> {
     let backends = match native(backend) {
         Backend::Metal => Backends::METAL,
         Backend::Dx12 => Backends::DX12,
@@ -93,6 +93,7 @@ pub fn adapters(backend: Backend) -> Vec<Gpu> {
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     });
     let all = block_on(instance.enumerate_adapters(backends));
+
     let describe = |(position, adapter): (usize, &wgpu::Adapter)| {
         let info = adapter.get_info();
         let nth = all[..position]
@@ -124,8 +125,11 @@ pub fn adapters(backend: Backend) -> Vec<Gpu> {
             }),
         }
     };
+
     let mut found: Vec<_> = all.iter().enumerate().map(describe).collect();
-    found.sort_by_key(|adapter| adapter.kind);
-    found.iter_mut().enumerate().for_each(|(index, adapter)| adapter.name.index = index);
+    found.sort_by_key(|gpu| gpu.kind);
+    for (index, gpu) in found.iter_mut().enumerate() {
+        gpu.name.index = index;
+    }
     found
 }

@@ -6,13 +6,13 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 pub fn free_ram() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
-    let own = sysinfo::get_current_pid().ok();
+    let pid = sysinfo::get_current_pid().ok();
     system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(own.as_slice()),
+        ProcessesToUpdate::Some(pid.as_slice()),
         false,
         ProcessRefreshKind::nothing(),
     );
-    let limits = [system.cgroup_limits(), own.and_then(|own| system.process(own)?.cgroup_limits())];
+    let limits = [system.cgroup_limits(), pid.and_then(|pid| system.process(pid)?.cgroup_limits())];
     // A container's own figure for free memory counts cached files as used, though they give way.
     let left =
         limits.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));

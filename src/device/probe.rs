@@ -10,9 +10,9 @@ use crate::subprocess;
 use crate::subprocess::Helper;
 
 /// Less than a supervisor gives a silent worker.
-const PATIENCE: Duration = Duration::from_secs(18);
+const TIMEOUT: Duration = Duration::from_secs(18);
 /// For a backend that the user named.
-const LONG_PATIENCE: Duration = Duration::from_secs(120);
+const LONG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// For CUDA, what its driver says, if there is one. An error says how the drivers failed.
 type Finding = Result<Option<Driver>, String>;
@@ -26,27 +26,34 @@ pub fn probe(backend: Backend, is_named: bool) -> Finding {
         return Ok((backend == Backend::Cuda).then(cuda::driver).flatten());
     }
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, finding)) = known.iter().find(|(own, _)| *own == backend) {
+    if let Some((_, finding)) = known.iter().find(|(probed, _)| *probed == backend) {
         return finding.clone();
     }
+
     let name = DeviceName { backend, index: 0 }.to_string();
     let mut driver = None;
-    let patience = if is_named { LONG_PATIENCE } else { PATIENCE };
+    let timeout = if is_named { LONG_TIMEOUT } else { TIMEOUT };
     let start = std::time::Instant::now();
-    let finding = Helper::Probe.ask(&name, patience, |own| driver = Some(own)).map(|()| driver);
+    let finding = Helper::Probe.ask(&name, timeout, |found| driver = Some(found)).map(|()| driver);
     let finding = finding.map_err(|how| format!("a driver for {name} {how}"));
-    if finding.is_ok() || start.elapsed() >= patience {
+    if finding.is_ok() || start.elapsed() >= timeout {
         known.push((backend, finding.clone()));
     }
     finding
 }
 
-/// Asks the drivers all that discovery will.
-pub fn serve(backend: &str, answer: &dyn Fn(Driver)) {
+/// Runs in the helper process, and makes every call to the drivers that discovery will make.
+pub fn serve(backend: &str, report: &dyn Fn(Driver)) {
     let Ok(DeviceName { backend, .. }) = backend.parse() else { return };
-    for adapter in super::discover(Some(backend)).adapters {
+    for gpu in super::discover(Some(backend)).adapters {
         // CUDA's query may need a context, which takes a second to make.
-        (backend != Backend::Cuda).then(|| adapter.memory());
+        if backend != Backend::Cuda {
+            gpu.memory();
+        }
     }
-    (backend == Backend::Cuda).then(cuda::driver).flatten().into_iter().for_each(answer);
+    if backend == Backend::Cuda
+        && let Some(driver) = cuda::driver()
+    {
+        report(driver);
+    }
 }

@@ -1,4 +1,4 @@
-//! What the cache holds for this build of the program alone.
+//! Identifies this build of the program, and caches the kernels that it compiles.
 
 use std::sync::Once;
 use std::{env, fs};
@@ -6,7 +6,7 @@ use std::{env, fs};
 use crate::files;
 
 /// The builds whose compiled kernels are kept, the latest first.
-const KEPT: usize = 3;
+const MAX_CACHED_BUILDS: usize = 3;
 
 /// A name that changes whenever the program does.
 pub fn identity() -> Option<String> {
@@ -19,13 +19,13 @@ pub fn identity() -> Option<String> {
 pub fn cache_kernels() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        let (folder, Some(name)) = (files::cache_folder().join("kernels"), identity()) else {
-            return;
-        };
+        let folder = files::cache_folder().join("kernels");
+        let Some(name) = identity() else { return };
+
         let mut builds: Vec<_> = fs::read_dir(&folder).into_iter().flatten().flatten().collect();
         builds.retain(|file| file.path().extension().is_some_and(|extension| extension == "db"));
         builds.sort_by_cached_key(|file| file.metadata().and_then(|file| file.modified()).ok());
-        for old in builds.iter().rev().skip(KEPT) {
+        for old in builds.iter().rev().skip(MAX_CACHED_BUILDS) {
             // One that stays only takes a few megabytes.
             fs::remove_file(old.path()).ok();
         }

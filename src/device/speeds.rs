@@ -17,22 +17,22 @@ struct Measurement {
 }
 
 /// Those of a GPU, or else of the CPU.
-pub fn measured(adapter: Option<&Gpu>, dtype: DType) -> Option<Speeds> {
-    read(&record(adapter, dtype)).map(|known| known.speeds)
+pub fn measured(gpu: Option<&Gpu>, dtype: DType) -> Option<Speeds> {
+    read(&record(gpu, dtype)).map(|known| known.speeds)
 }
 
 /// Keeps a measurement, unless there is one at a larger size.
-pub(super) fn keep(adapter: Option<&Gpu>, dtype: DType, side: usize, speeds: Speeds) {
-    let record = record(adapter, dtype);
+pub(super) fn keep(gpu: Option<&Gpu>, dtype: DType, side: usize, speeds: Speeds) {
+    let record = record(gpu, dtype);
     if read(&record).is_none_or(|known| known.side <= side) {
         write_record(&record, &Measurement { side, speeds });
     }
 }
 
-/// Writes JSON to the cache, if that can be done. What it lacks is only found again.
+/// Writes JSON to the cache, if that can be done. What is missing there is computed again.
 pub(super) fn write_record(path: &Path, contents: &impl Serialize) {
-    if let (Ok(()), Ok(bytes)) =
-        (fs::create_dir_all(files::folder(path)), serde_json::to_vec(contents))
+    if fs::create_dir_all(files::folder(path)).is_ok()
+        && let Ok(bytes) = serde_json::to_vec(contents)
     {
         files::write(path, &bytes).ok();
     }
@@ -42,8 +42,8 @@ fn read(record: &Path) -> Option<Measurement> {
     serde_json::from_slice(&fs::read(record).ok()?).ok()
 }
 
-fn record(adapter: Option<&Gpu>, dtype: DType) -> PathBuf {
-    let device = match adapter {
+fn record(gpu: Option<&Gpu>, dtype: DType) -> PathBuf {
+    let device = match gpu {
         Some(gpu) => format!("{} {} {}", gpu.name, gpu.model, gpu.driver),
         None => format!("{} threads", rayon::current_num_threads()),
     };

@@ -36,7 +36,7 @@ pub enum Records {
 }
 
 pub struct Checker<'a> {
-    adapter: Option<&'a Gpu>,
+    gpu: Option<&'a Gpu>,
     device: &'a Device,
     records: Records,
     /// Called after each kernel.
@@ -45,12 +45,12 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(
-        adapter: Option<&'a Gpu>,
+        gpu: Option<&'a Gpu>,
         device: &'a Device,
         records: Records,
         tick: &'a dyn Fn(),
     ) -> Self {
-        Self { adapter, device, records, tick }
+        Self { gpu, device, records, tick }
     }
 
     /// Turns on the paths that pass and are faster, and tells `reject` of those that are wrong. An
@@ -65,10 +65,12 @@ impl<'a> Checker<'a> {
                 self.check_kernels(needs, reject)?;
             }
             self.tune(demands.dtype, reject)?;
+
             for (name, step) in &demands.steps {
                 let what = format!("{name} {:?}", self.paths());
                 self.once(&what, reject, || Ok(((), check::verify_whole(device, step)?)))?;
             }
+
             let known: BTreeSet<String> = self.recall("variants").unwrap_or_default();
             let mut passed = known.clone();
             check::verify_variants(device, &demands.variants, &mut passed, self.tick)?
@@ -94,7 +96,9 @@ impl<'a> Checker<'a> {
                 }
             }
             // A fault is for the run itself to find and tell.
-            is_live.then(|| self.tune(dtype, &drop));
+            if is_live {
+                self.tune(dtype, &drop).ok();
+            }
         };
         self.device.excluding_from_peak(choose);
     }
@@ -107,8 +111,10 @@ impl<'a> Checker<'a> {
                 let rejected = check::verify(self.device, needs, self.tick)?;
                 Ok((offered.iter().map(|path| card?.width_of(*path)).collect(), rejected))
             })?;
-        for (card, (path, width)) in card.into_iter().cycle().zip(offered.into_iter().zip(widths)) {
-            card.set(path, width);
+        if let Some(card) = card {
+            for (path, width) in offered.into_iter().zip(widths) {
+                card.set(path, width);
+            }
         }
         Ok(())
     }
@@ -116,12 +122,12 @@ impl<'a> Checker<'a> {
     fn tune(&self, dtype: DType, reject: &dyn Fn(Rejected)) -> Result<(), Fault> {
         let paths = self.paths();
         let side = Tuning::largest_side(self.device, dtype);
-        let insists = |path: &FastPath| self.adapter.is_some_and(|gpu| gpu.insists_on(*path));
+        let insists = |path: &FastPath| self.gpu.is_some_and(|gpu| gpu.insists_on(*path));
         let kept: Vec<_> = paths.iter().copied().filter(insists).collect();
         let measure = || {
             let (tuning, rejected) = check::tune(self.device, dtype, &kept, self.tick)?;
             if self.records != Records::Read {
-                speeds::keep(self.adapter, dtype, side, tuning.speeds);
+                speeds::keep(self.gpu, dtype, side, tuning.speeds);
             }
             Ok((tuning, rejected))
         };
@@ -166,7 +172,7 @@ impl<'a> Checker<'a> {
     fn record(&self, what: &str) -> Option<PathBuf> {
         let program = program::identity()?;
         let switch = wrong_kernels();
-        let card = self.adapter.map(|adapter| (adapter.name, &adapter.model, &adapter.driver));
+        let card = self.gpu.map(|gpu| (gpu.name, &gpu.model, &gpu.driver));
         let name = blake3::hash(format!("{program} {card:?} {switch:?} {what}").as_bytes());
         Some(files::cache_folder().join("checked").join(name.to_hex()))
     }

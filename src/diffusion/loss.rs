@@ -142,7 +142,7 @@ fn timestep_weight(
     let factors = [
         options
             .min_snr
-            .map(|most| snr.min(most.into()) / if is_velocity { snr + 1.0 } else { snr }),
+            .map(|gamma| snr.min(gamma.into()) / if is_velocity { snr + 1.0 } else { snr }),
         options.scale_v_pred_loss.then(|| capped / (capped + 1.0)),
         options.debiased.then(|| if is_velocity { capped + 1.0 } else { capped.sqrt() }.recip()),
         options.weighting.map(|weighting| match weighting {

@@ -37,6 +37,7 @@ pub fn draw(
     let channels = latents.channels();
     let cells = latents.cells;
     let mut noise = generator.normal("noise", latents.values.len());
+
     if options.noise_offset > 0.0 {
         let strength = options.noise_offset
             * if options.random_noise_offset { generator.uniform("offset share") } else { 1.0 };
@@ -47,6 +48,7 @@ pub fn draw(
             noise[channel..].iter_mut().step_by(channels).for_each(|value| *value += offset);
         }
     }
+
     let annealed = options.annealed_noise.filter(|strength| *strength > 0.0);
     let (levels, discount) = match annealed {
         Some(strength) => (10, strength * timestep / Schedule::STEPS as f32),
@@ -60,11 +62,12 @@ pub fn draw(
         small = if annealed.is_some() { small } else { cells }
             .map(|side| ((side as f64 / ratio.powi(level)) as usize).max(1));
         let coarse = generator.normal(&format!("level {level}"), small[0] * small[1] * channels);
-        add_enlarged(&mut noise, cells, &coarse, small, discount.powi(level));
+        add_upsampled(&mut noise, cells, &coarse, small, discount.powi(level));
         if small.contains(&1) {
             break;
         }
     }
+
     // Each picture has its own deviation, so that the batch that it is in changes nothing.
     let mean = noise.iter().map(|value| f64::from(*value)).sum::<f64>() / noise.len() as f64;
     let squares: f64 = noise.iter().map(|value| (f64::from(*value) - mean).powi(2)).sum();
@@ -73,7 +76,7 @@ pub fn draw(
 }
 
 /// Bilinearly, with the corners not aligned.
-fn add_enlarged(out: &mut [f32], size: Size, small: &[f32], small_size: Size, weight: f32) {
+fn add_upsampled(out: &mut [f32], size: Size, small: &[f32], small_size: Size, weight: f32) {
     let channels = out.len() / (size[0] * size[1]);
     let sources = |axis: usize, place: usize| {
         let at =

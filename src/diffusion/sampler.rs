@@ -27,8 +27,8 @@ pub struct Trajectory<'a> {
 impl<'a> Trajectory<'a> {
     /// A flow takes the number of its picture's `patches` into account.
     pub fn new(schedule: &'a Schedule, sampler: Sampler, count: usize, patches: usize) -> Self {
-        let usual = if sampler == Sampler::Ddim { Spacing::Leading } else { Spacing::Linspace };
-        let spacing = match schedule.spacing.unwrap_or(usual) {
+        let default = if sampler == Sampler::Ddim { Spacing::Leading } else { Spacing::Linspace };
+        let spacing = match schedule.spacing.unwrap_or(default) {
             // With zero terminal SNR, only the last timestep is pure noise.
             Spacing::Leading if schedule.zero_snr => Spacing::Trailing,
             spacing => spacing,
@@ -45,9 +45,10 @@ impl<'a> Trajectory<'a> {
             if is_flow || sampler == Sampler::Ddim {
                 schedule.mix(timestep as f32)
             } else {
-                between(schedule, timestep)
+                interpolated_mix(schedule, timestep)
             }
         };
+
         let step = |index: usize| {
             let to = match (sampler, timestep(index) - (Schedule::STEPS / count) as f64) {
                 (Sampler::Ddim, next) if next >= 0.0 || !schedule.ends_clean => {
@@ -60,23 +61,24 @@ impl<'a> Trajectory<'a> {
             Step { timestep: timestep(index) as f32, from: level(timestep(index)), to }
         };
         let steps: Vec<_> = (0..count).map(step).collect();
+
         // Euler's noise has the deviation of the first level's noise alone, unless that is a leading one.
         let is_euler = matches!(sampler, Sampler::Euler | Sampler::EulerAncestral);
         let start = if is_euler && spacing != Spacing::Leading { steps[0].from.1 } else { 1.0 };
         Self { schedule, sampler, steps, start }
     }
 
-    /// Takes pure `noise` to clean latents. `ask` is the denoiser, and `fresh` gives a step's new noise.
+    /// Takes pure `noise` to clean latents. `fresh_noise` gives a step's new noise.
     pub fn follow<E>(
         &self,
         noise: &[f32],
-        fresh: impl Fn(usize) -> Vec<f32>,
-        mut ask: impl FnMut(Vec<f32>, f32) -> Result<Vec<f32>, E>,
+        fresh_noise: impl Fn(usize) -> Vec<f32>,
+        mut denoise: impl FnMut(Vec<f32>, f32) -> Result<Vec<f32>, E>,
     ) -> Result<Vec<f32>, E> {
         let mut x = blend((self.start, 0.0), noise, noise);
         let mut earlier: Option<(Vec<f32>, Mix)> = None;
         for (index, &Step { timestep, from: from @ (a, b), to }) in self.steps.iter().enumerate() {
-            let prediction = ask(x.clone(), timestep)?;
+            let prediction = denoise(x.clone(), timestep)?;
             let (to_picture, to_noise) = match self.schedule.objective {
                 Objective::Epsilon => ((1.0 / a, -b / a), (0.0, 1.0)),
                 Objective::Velocity => ((a, -b), (b, a)),
@@ -84,20 +86,19 @@ impl<'a> Trajectory<'a> {
             };
             let picture = blend(to_picture, &x, &prediction);
             let noise = blend(to_noise, &x, &prediction);
+
             x = match (self.sampler, &earlier) {
                 (Sampler::EulerAncestral, _) => {
                     let kept = (to.1 / to.0) / (b / a);
-                    blend(
-                        to,
-                        &picture,
-                        &blend((kept, (1.0 - kept * kept).sqrt()), &noise, &fresh(index)),
-                    )
+                    let noise =
+                        blend((kept, (1.0 - kept * kept).sqrt()), &noise, &fresh_noise(index));
+                    blend(to, &picture, &noise)
                 }
                 (Sampler::DpmPp2M, Some((before, level))) if to.1 > 0.0 && *level != from => {
                     let log_snr = |(signal, strength): Mix| (signal / strength).ln();
-                    let reach =
+                    let extrapolation =
                         0.5 * (log_snr(to) - log_snr(from)) / (log_snr(from) - log_snr(*level));
-                    let picture = blend((1.0 + reach, -reach), &picture, before);
+                    let picture = blend((1.0 + extrapolation, -extrapolation), &picture, before);
                     blend((to.0 - to.1 * a / b, to.1 / b), &picture, &x)
                 }
                 _ => blend(to, &picture, &noise),
@@ -141,7 +142,7 @@ fn timestep(
 }
 
 /// The level at a timestep that need not be whole: its ratio of noise to signal is interpolated.
-fn between(schedule: &Schedule, timestep: f64) -> Mix {
+fn interpolated_mix(schedule: &Schedule, timestep: f64) -> Mix {
     let ratio = |timestep: f64| {
         let (signal, strength) = schedule.mix(timestep as f32);
         // Pure noise has no finite ratio.
@@ -190,12 +191,13 @@ mod tests {
                     ..Schedule::latent_diffusion()
                 },
             };
-            let fresh = |step: usize| [1.0, 2.0, 3.0].map(|i| (i * (step + 1) as f32).sin()).into();
-            let ask = |x: Vec<f32>, timestep: f32| {
+            let fresh_noise =
+                |step: usize| [1.0, 2.0, 3.0].map(|i| (i * (step + 1) as f32).sin()).into();
+            let denoise = |x: Vec<f32>, timestep: f32| {
                 Ok::<_, ()>(x.iter().map(|x| 0.8 * (x + timestep / 500.0).sin()).collect())
             };
             let ours = Trajectory::new(&schedule, sampler, steps, 1024)
-                .follow(&[0.7, -1.2, 0.1], fresh, ask)
+                .follow(&[0.7, -1.2, 0.1], fresh_noise, denoise)
                 .unwrap();
             assert!(
                 distance(&ours, &end) < 2e-4,

@@ -1,4 +1,4 @@
-//! How much noise each timestep has (Ho et al., 2020), and what the denoiser is to find.
+//! How much noise each timestep has (Ho et al., 2020), and what the denoiser predicts.
 
 use std::sync::Arc;
 
@@ -80,13 +80,15 @@ impl Schedule {
             let share = f64::from(timestep) / Self::STEPS as f64;
             return (1.0 - share, share);
         }
-        let [first, own, last] =
-            [0, timestep as usize, usize::MAX].map(|t| self.signals[t.min(Self::STEPS - 1)]);
-        let signal = if self.zero_snr { (own - last) * first / (first - last) } else { own };
+        let first = self.signals[0];
+        let last = self.signals[Self::STEPS - 1];
+        let unscaled = self.signals[(timestep as usize).min(Self::STEPS - 1)];
+        let signal =
+            if self.zero_snr { (unscaled - last) * first / (first - last) } else { unscaled };
         (signal, (1.0 - signal * signal).sqrt())
     }
 
-    /// The weights of the latents and of the noise in what the denoiser should answer.
+    /// The weights of the latents and of the noise in what the denoiser should predict.
     pub fn target(&self, (signal, strength): (f64, f64)) -> (f64, f64) {
         match self.objective {
             Objective::Epsilon => (0.0, 1.0),

@@ -22,7 +22,7 @@ pub fn draw(
         return generator.random_range(first as u32..end as u32) as f32;
     }
     let all = Schedule::STEPS as f64;
-    let even: f64 = generator.random();
+    let uniform: f64 = generator.random();
     let normal: f64 = generator.sample(StandardNormal);
     let scale =
         f64::from(flow.scale.unwrap_or(if flow.timesteps == Timesteps::Mode { 1.29 } else { 1.0 }));
@@ -30,11 +30,11 @@ pub fn draw(
     let level = |place: f64| 1.0 - (all * place).floor().clamp(0.0, all - 1.0) / all;
     let share = match flow.timesteps {
         Timesteps::Sigmoid => sigmoid,
-        Timesteps::Uniform => even,
-        Timesteps::Discrete => level(even),
+        Timesteps::Uniform => uniform,
+        Timesteps::Discrete => level(uniform),
         Timesteps::LogitNormal => level(sigmoid),
         Timesteps::Mode => {
-            level(1.0 - even - scale * ((FRAC_PI_2 * even).cos().powi(2) - 1.0 + even))
+            level(1.0 - uniform - scale * ((FRAC_PI_2 * uniform).cos().powi(2) - 1.0 + uniform))
         }
     };
     (all * Schedule::shifted(share, flow.shift, patches)) as f32

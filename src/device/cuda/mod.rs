@@ -30,14 +30,14 @@ pub struct Driver {
 impl Driver {
     /// CUDA 13 no longer compiles for cards before Turing, and Blackwell needs 12.8.
     fn suits(self, toolkit: Version) -> bool {
-        let least = if self.capability >= [10, 0] { [12, 8] } else { [12, 0] };
+        let min = if self.capability >= [10, 0] { [12, 8] } else { [12, 0] };
         let beyond = if self.capability >= [7, 5] { [14, 0] } else { [13, 0] };
-        (least..beyond).contains(&toolkit) && toolkit <= self.version
+        (min..beyond).contains(&toolkit) && toolkit <= self.version
     }
 
     fn what_to_install(self) -> String {
         let versions = [self.version, [12, 9]];
-        let Some([major, minor]) = versions.into_iter().find(|own| self.suits(*own)) else {
+        let Some([major, minor]) = versions.into_iter().find(|version| self.suits(*version)) else {
             return "update NVIDIA's driver, and install the CUDA toolkit".into();
         };
         let extras = if major == 12 {
@@ -86,12 +86,12 @@ pub fn given_toolkit() -> Option<String> {
     env::var(view::GIVEN).ok()
 }
 
-pub fn adapters(driver: Driver) -> Vec<Gpu> {
+pub fn gpus(driver: Driver) -> Vec<Gpu> {
     let count = CudaContext::device_count().unwrap_or(0);
-    (0..count as usize).filter_map(|index| adapter(index, driver)).collect()
+    (0..count as usize).filter_map(|index| gpu(index, driver)).collect()
 }
 
-fn adapter(index: usize, driver: Driver) -> Option<Gpu> {
+fn gpu(index: usize, driver: Driver) -> Option<Gpu> {
     let device = result::device::get(index as i32).ok()?;
     // SAFETY: `device` came from the driver.
     let total = unsafe { result::device::total_mem(device) }.ok()?;

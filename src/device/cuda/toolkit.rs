@@ -39,7 +39,8 @@ impl Toolkit {
     fn around(builtins: PathBuf, root: &Path, folders: &[PathBuf]) -> Option<Self> {
         let version @ [major, _] = version(builtins.file_name()?.to_str()?)?;
         let first = |folders: &[PathBuf], names: [String; 2]| {
-            let paths = folders.iter().flat_map(|own| names.iter().map(|name| own.join(name)));
+            let paths =
+                folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
             paths.into_iter().find(|path| path.is_file())
         };
         let compiler = first(
@@ -104,7 +105,7 @@ fn roots_for(
         ("USERPROFILE", "pipx/venvs/lorakiln"),
         ("LOCALAPPDATA", "pipx/pipx/venvs/lorakiln"),
     ];
-    let path = |name: &str| variable(name).filter(|own| !own.is_empty()).map(PathBuf::from);
+    let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let named = ["CUDA_PATH", "CUDA_HOME", "CUDA_ROOT", "CONDA_PREFIX", "VIRTUAL_ENV"];
     let mut prefixes: Vec<_> = named.into_iter().filter_map(path).collect();
     prefixes.extend(installed_in(program));
@@ -141,11 +142,12 @@ fn roots_for(
 /// The environments that hold `program`, or what it is a link to, among their commands. A program
 /// that only lies in some folder, such as that for downloads, takes no libraries from around it.
 fn installed_in(program: Option<PathBuf>) -> impl Iterator<Item = PathBuf> {
-    const MOST_LINKS: usize = 8;
+    const MAX_LINKS: usize = 8;
     let target = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    iter::successors(program, target).take(MOST_LINKS).filter_map(|program| {
-        let folder =
-            program.parent().filter(|own| own.ends_with("bin") || own.ends_with("Scripts"));
+    iter::successors(program, target).take(MAX_LINKS).filter_map(|program| {
+        let folder = program
+            .parent()
+            .filter(|folder| folder.ends_with("bin") || folder.ends_with("Scripts"));
         folder?.parent().map(Into::into)
     })
 }
@@ -155,12 +157,12 @@ fn installed_in(program: Option<PathBuf>) -> impl Iterator<Item = PathBuf> {
 fn expand(root: &Path, patterns: &str) -> Vec<PathBuf> {
     let step = |found: Vec<PathBuf>, name: &str| -> Vec<PathBuf> {
         if !name.contains('*') {
-            return found.iter().map(|own| own.join(name)).filter(|own| own.exists()).collect();
+            return found.iter().map(|path| path.join(name)).filter(|path| path.exists()).collect();
         }
         let entries = found.iter().flat_map(|folder| fs::read_dir(folder).into_iter().flatten());
         let matching =
-            entries.flatten().filter(|own| matches(name, &own.file_name().to_string_lossy()));
-        let mut paths: Vec<_> = matching.map(|own| own.path()).collect();
+            entries.flatten().filter(|entry| matches(name, &entry.file_name().to_string_lossy()));
+        let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
         paths.sort_by(|a, b| b.cmp(a));
         paths
     };

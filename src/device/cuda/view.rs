@@ -18,18 +18,19 @@ pub const GIVEN: &str = "LORAKILN_CUDA_TOOLKIT";
 pub fn environment(toolkit: &Toolkit) -> io::Result<Vec<(&'static str, OsString)>> {
     let name = blake3::hash(format!("{toolkit:?}").as_bytes()).to_hex();
     let folder = std::path::absolute(files::cache_folder().join("cuda").join(&name[..16]))?;
-    let own_root = match &toolkit.headers[..] {
+    let toolkit_root = match &toolkit.headers[..] {
         [one] => one.parent(),
         _ => None,
     };
     if !folder.exists() {
         fs::create_dir_all(files::folder(&folder))?;
         let draft = tempfile::tempdir_in(files::folder(&folder))?;
-        fill(draft.path(), toolkit, own_root.is_none())?;
+        fill(draft.path(), toolkit, toolkit_root.is_none())?;
         // Another process may have been quicker.
         fs::rename(draft.path(), &folder)
             .or_else(|error| folder.metadata().map(drop).or(Err(error)))?;
     }
+
     let old = env::var_os(system::LIBRARY_PATH).unwrap_or_default();
     let old = env::split_paths(&old).filter(|folder| !folder.as_os_str().is_empty());
     // On Windows a link may not be possible, and cuBLASLt is too large to copy.
@@ -39,7 +40,7 @@ pub fn environment(toolkit: &Toolkit) -> io::Result<Vec<(&'static str, OsString)
     let [major, minor] = toolkit.version;
     Ok(vec![
         (system::LIBRARY_PATH, libraries.map_err(io::Error::other)?),
-        ("CUDA_PATH", own_root.unwrap_or(&folder).into()),
+        ("CUDA_PATH", toolkit_root.unwrap_or(&folder).into()),
         (GIVEN, format!("{major}.{minor}").into()),
     ])
 }
@@ -56,7 +57,9 @@ fn fill(folder: &Path, toolkit: &Toolkit, with_headers: bool) -> io::Result<()> 
         &folder.join("lib").join(toolkit.builtins.file_name().unwrap_or_default()),
     )?;
     // Training does without it.
-    toolkit.cublas.as_ref().map(|file| system::link(file, &library("cublasLt")));
+    if let Some(file) = &toolkit.cublas {
+        system::link(file, &library("cublasLt")).ok();
+    }
     for headers in toolkit.headers.iter().filter(|_| with_headers) {
         for file in WalkDir::new(headers).follow_links(true) {
             let file = file?;
