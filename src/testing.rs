@@ -58,11 +58,9 @@ pub fn write_single(
             shape[0] = total;
         }
         // Published files hold the VAE's attention as convolutions.
-        shape.extend(if weight.part == Part::Vae && shape.len() == 2 {
-            vec![1, 1]
-        } else {
-            vec![]
-        });
+        if weight.part == Part::Vae && shape.len() == 2 {
+            shape.extend([1, 1]);
+        }
         (format!("{prefix}{key}"), shape)
     };
     let mut listing: Vec<_> =

@@ -136,6 +136,7 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
     let inputs = layer.form.inputs();
     let down = lora::down_by_tap(layer, pass.bound);
     let (_, up) = Lora.factors(layer, pass.bound);
+
     let mut p = pointwise::zeros(flat.device(), down.shape(), F32);
     let mut squares = pointwise::zeros(flat.device(), &[1, inputs], F32);
     for (rows, weights) in layer.frozen(pass.bound).pieces() {
@@ -146,6 +147,7 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
                 .add_to(&mut p, tap * rank * inputs);
         }
     }
+
     let gram = Matmul::new(up.t(), up).scaled(slot.scale).compute(&[rank, rank], F32);
     let mut q = layout::narrow(&p, 0, 0..taps);
     for tap in 0..taps {
@@ -163,6 +165,7 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
         if let Some(sum) = backward.sums.adapters.as_deref_mut() {
             let of_magnitudes = times(&sum_rows(&grad, Some(&x), 1), &inverse);
             add_at(sum, magnitudes_start, 1.0, &of_magnitudes);
+
             // V's gradient through the norm is −V, with each column times its `slopes`.
             let slopes = times(&times(&of_magnitudes, &gains), &inverse);
             add_at(sum, down_start, -slot.scale, &times(&q, &slopes));
@@ -174,6 +177,7 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
                         .add_to(sum, up_start + rows.start * rank);
                 }
             }
+
             let mut inner = pointwise::zeros(bound.device, &[rank, rank], F32);
             for tap in 0..taps {
                 Matmul::new(of_tap(&down, tap, rank), of_tap(&sloped, tap, rank).t())

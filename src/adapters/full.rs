@@ -14,13 +14,13 @@ pub struct FullWeights {
     /// In the order of the list.
     pub weights: Vec<(Weight, Range<usize>)>,
     /// Whether the list of values has two bf16 numbers in each word. A gradient never has.
-    pub is_narrow: bool,
+    pub is_bf16: bool,
     places: HashMap<Weight, usize>,
 }
 
 impl FullWeights {
-    pub fn new(weights: impl IntoIterator<Item = Weight>, is_narrow: bool) -> Self {
-        let mut full = Self { is_narrow, ..Self::default() };
+    pub fn new(weights: impl IntoIterator<Item = Weight>, is_bf16: bool) -> Self {
+        let mut full = Self { is_bf16, ..Self::default() };
         for weight in weights {
             let range = full.len()..full.len() + weight.form.count();
             full.places.insert(weight.clone(), full.weights.len());
@@ -49,7 +49,7 @@ impl FullWeights {
 
     /// The type of the values.
     pub fn dtype(&self) -> DType {
-        if self.is_narrow { DType::BF16 } else { DType::F32 }
+        if self.is_bf16 { DType::BF16 } else { DType::F32 }
     }
 
     /// Where the numbers of `range` lie among the bytes of the values.
@@ -63,11 +63,11 @@ impl FullWeights {
 
     /// The numbers of `range`.
     pub fn read<'a>(&self, values: &'a [f32], range: Range<usize>) -> Cow<'a, [f32]> {
-        if !self.is_narrow {
+        if !self.is_bf16 {
             return Cow::Borrowed(&values[range]);
         }
-        let mut wide = vec![0.0; range.len()];
-        DType::BF16.decode(self.bytes(values, range), &mut wide);
-        Cow::Owned(wide)
+        let mut in_f32 = vec![0.0; range.len()];
+        DType::BF16.decode(self.bytes(values, range), &mut in_f32);
+        Cow::Owned(in_f32)
     }
 }

@@ -155,11 +155,13 @@ impl LowRankBranch for Lora {
         });
         let hidden_grads =
             matmul::compute_each(&Vec::from_iter(through_up), hiddens[0].shape(), DType::F32);
+
         let by_tap = |(grad, reached): (Tensor, &Reached)| {
             let grad = bound.with_dropout(grad, slot(reached));
             window.map_or(grad.clone(), |window| matmul::unfold(&grad, window))
         };
         let hidden_grads: Vec<_> = hidden_grads.into_iter().zip(&*layers).map(by_tap).collect();
+
         if let Some(sum) = backward.sums.adapters.as_deref_mut() {
             let mut matmuls = Vec::new();
             for ((reached, hidden), hidden_grad) in layers.iter().zip(&hiddens).zip(&hidden_grads) {

@@ -55,11 +55,11 @@ impl Affine {
 
     /// Whether the two can share their launches.
     pub fn is_like(self, other: Self, bound: Bindings) -> bool {
-        let outline = |layer: Self| {
+        let signature = |layer: Self| {
             let adapter = layer.slot(bound).map(|slot| (slot.maths.name(), slot.rank));
             (layer.form, layer.wide, adapter)
         };
-        outline(self) == outline(other)
+        signature(self) == signature(other)
             && self.slot(bound).is_none_or(|slot| slot.maths.shares_launches())
     }
 
@@ -91,13 +91,15 @@ impl Affine {
         let (x, node) = x.into_parts();
         let (residual, residual_node) = residual.map(Var::into_parts).unzip();
         let residual_node = residual_node.flatten();
+
         let hiddens = branch.map_or(Vec::new(), |branch| branch.hidden(layers, &x, window, bound));
-        let uses = layers.iter().enumerate().map(|(index, layer)| {
+        let operands = layers.iter().enumerate().map(|(index, layer)| {
             let up = branch.map(|branch| branch.factors(*layer, bound).1.t());
             let added = Added { lora: hiddens.get(index).zip(up), earlier: residual.as_ref() };
             (layer.frozen(bound), layer.bias.map(|bias| &bound.weights[bias]), added)
         });
-        let outs = Frozen::apply_each(&Vec::from_iter(uses), &x, window, layers[0].dtype(bound));
+        let outs =
+            Frozen::apply_each(&Vec::from_iter(operands), &x, window, layers[0].dtype(bound));
 
         // Only what is trained needs the input for its gradient. A frozen layer keeps nothing.
         let x = (bound.trains_weights || branch.is_some()).then_some(x);
@@ -117,6 +119,7 @@ impl Affine {
                     hidden,
                 });
             }
+
             if let Some(x) = x.as_ref().filter(|_| bound.trains_weights) {
                 for Reached { layer, grad, .. } in &reached {
                     layer.differentiate(x, grad, window, &mut backward.sums);
@@ -126,13 +129,14 @@ impl Affine {
                 Some((x, branch)) => branch.backward(&mut reached, &x, window, backward),
                 None => Vec::new(),
             };
+
             backward.add_onto(node, bound.dtype, |earlier| {
-                let uses =
+                let operands =
                     reached.iter().enumerate().map(|(index, Reached { layer, grad, .. })| {
                         let down = branch.map(|branch| branch.factors(*layer, bound).0);
                         (layer.frozen(bound), grad, hidden_grads.get(index).zip(down))
                     });
-                Frozen::shared_input_gradient(&Vec::from_iter(uses), window, earlier)
+                Frozen::shared_input_gradient(&Vec::from_iter(operands), window, earlier)
             });
         })
     }
@@ -145,7 +149,10 @@ impl Affine {
         window: Option<Convolution>,
         sums: &mut Gradients,
     ) {
-        self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
+        if let Some(bias) = self.bias {
+            sums.add_rows(bias, grad, None);
+        }
+
         let zeros = || pointwise::zeros(x.device(), &self.form.device_shape(), DType::F32);
         let sum = sums.weights[self.weight].get_or_insert_with(zeros);
         let per_tap = self.form.count() / self.form.taps();

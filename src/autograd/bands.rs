@@ -82,42 +82,42 @@ impl Bands {
         (self.rows)(rows)
     }
 
-    /// Shows each band to `look`, and returns bands that need no more computing.
-    pub fn measured(self, look: impl FnMut(&Tensor)) -> Self {
+    /// Shows each band to `visit`, and returns bands that need no more computing.
+    pub fn measured(self, visit: impl FnMut(&Tensor)) -> Self {
         let device = self.device.clone();
         let limit = self.limit;
         if self.stored.is_some() {
-            self.each(look, |_, _| ());
+            self.for_each_band(visit, |_, _| ());
             return self;
         }
-        Self::of(self.settle(look), &device, limit)
+        Self::of(self.settle(visit), &device, limit)
     }
 
     /// Computes the picture: on the device if it is small enough, or else on the host.
-    pub fn settle(self, look: impl FnMut(&Tensor)) -> Tensor {
+    pub fn settle(self, visit: impl FnMut(&Tensor)) -> Tensor {
         if self.shape.iter().product::<usize>() * self.dtype.size() <= self.limit {
-            return self.gather(look);
+            return self.gather(visit);
         }
         let mut picture = Tensor::empty(self.device.host(), &self.shape, self.dtype);
-        self.each(look, |row, band| {
+        self.for_each_band(visit, |row, band| {
             band.download(&mut picture, row * self.shape[2] * self.shape[3])
         });
         picture
     }
 
     /// Computes the picture on the device, whatever its size.
-    pub fn gather(self, look: impl FnMut(&Tensor)) -> Tensor {
+    pub fn gather(self, visit: impl FnMut(&Tensor)) -> Tensor {
         let mut picture = Tensor::empty(&self.device, &self.shape, self.dtype);
-        self.each(look, |row, band| layout::slice_assign(&mut picture, 1, row, &band));
+        self.for_each_band(visit, |row, band| layout::slice_assign(&mut picture, 1, row, &band));
         picture
     }
 
-    fn each(&self, mut look: impl FnMut(&Tensor), mut keep: impl FnMut(usize, Tensor)) {
+    fn for_each_band(&self, mut visit: impl FnMut(&Tensor), mut keep: impl FnMut(usize, Tensor)) {
         // Two rows are left for the neighbours that a convolution reads.
         let height = (self.limit / (self.row_cost * self.dtype.size())).saturating_sub(2).max(1);
         for row in (0..self.shape[1]).step_by(height) {
             let band = self.rows(row..self.shape[1].min(row + height));
-            look(&band);
+            visit(&band);
             keep(row, band);
         }
     }

@@ -9,10 +9,10 @@ use lorakiln_shaders::{DType, Tensor, layout, pointwise};
 use super::weight::Form;
 
 /// The most values of a packed weight that are unpacked at once.
-const PIECE: usize = 1 << 24;
+const MAX_UNPACKED_VALUES: usize = 1 << 24;
 
-/// The two factors of an adapter's product, if there is one.
-type Tail<'a> = Option<(&'a Tensor, Matrix<'a>)>;
+/// The two factors of an adapter's matmul, if there is one.
+type LoraFactors<'a> = Option<(&'a Tensor, Matrix<'a>)>;
 
 /// How a frozen weight is held, on the host and on the device alike.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +53,7 @@ pub struct Frozen {
     pub dtype: DType,
 }
 
-/// What a product adds in the same pass.
+/// What a matmul adds in the same pass.
 #[derive(Clone, Copy, Default)]
 pub struct Added<'a> {
     /// The two factors of a LoRA's share.
@@ -68,7 +68,7 @@ impl<'a> Added<'a> {
 }
 
 impl Frozen {
-    /// The results of layers of one form, each with its bias, in one product if none is packed.
+    /// The results of layers of one form, each with its bias, in one launch if none is packed.
     pub fn apply_each(
         layers: &[(Self, Option<&Tensor>, Added)],
         x: &Tensor,
@@ -90,18 +90,16 @@ impl Frozen {
     /// The gradient of the input that such layers share, from each one's `grad` and the two factors
     /// of its LoRA's share, plus any `earlier` one.
     pub fn shared_input_gradient(
-        layers: &[(Self, &Tensor, Tail)],
+        layers: &[(Self, &Tensor, LoraFactors)],
         window: Option<Convolution>,
         earlier: Option<&Tensor>,
     ) -> Tensor {
         if window.is_some() || layers.iter().any(|(layer, ..)| layer.is_packed()) {
-            let sum = layers.iter().fold(earlier.cloned(), |sum, (layer, grad, lora)| {
-                Some(layer.input_gradient(
-                    grad,
-                    window,
-                    Added { lora: *lora, earlier: sum.as_ref() },
-                ))
-            });
+            let mut sum = earlier.cloned();
+            for (layer, grad, lora) in layers {
+                let added = Added { lora: *lora, earlier: sum.as_ref() };
+                sum = Some(layer.input_gradient(grad, window, added));
+            }
             return sum.expect("a layer has a gradient");
         }
         let matmuls = layers.iter().enumerate().map(|(index, (layer, grad, lora))| {
@@ -134,6 +132,7 @@ impl Frozen {
                 .with_bias(bias)
                 .compute(&shape, dtype);
         }
+
         let matmul = |rows: &Tensor, bias: Option<&Tensor>, added: Added| {
             let shape = x.shape_with_width(rows.rows());
             added
@@ -141,18 +140,15 @@ impl Frozen {
                 .with_bias(bias)
                 .compute(&shape, dtype)
         };
-        if self.piece() >= outputs {
+        if self.rows_per_piece() >= outputs {
             return matmul(&self.rows(0..outputs), bias, added);
         }
+
         let mut out = Tensor::empty(x.device(), &x.shape_with_width(outputs), dtype);
         for (range, rows) in self.pieces() {
             let bias = bias.map(|bias| layout::narrow(bias, 0, range.clone()));
-            layout::slice_assign(
-                &mut out,
-                x.shape().len() - 1,
-                range.start,
-                &matmul(&rows, bias.as_ref(), Added::default()),
-            );
+            let part = matmul(&rows, bias.as_ref(), Added::default());
+            layout::slice_assign(&mut out, x.shape().len() - 1, range.start, &part);
         }
         if let Some((hidden, up)) = added.lora {
             Matmul::new(Matrix::of(hidden), up).add_to(&mut out, 0);
@@ -175,6 +171,7 @@ impl Frozen {
                 .to(Matmul::input_gradient(grad, &self.tensor, window))
                 .compute(&shape, dtype);
         }
+
         let shape = grad.shape_with_width(inputs);
         let part = |range: Range<usize>| match range.len() == grad.width() {
             true => grad.clone(),
@@ -195,17 +192,18 @@ impl Frozen {
     /// Runs of outputs with their weights: [rows, I], or all of a kernel, [9, O, I].
     pub fn pieces(&self) -> impl Iterator<Item = (Range<usize>, Tensor)> {
         let outputs = self.form.outputs();
-        let piece = self.piece();
-        let ranges =
-            (0..outputs).step_by(piece).map(move |first| first..outputs.min(first + piece));
+        let rows_per_piece = self.rows_per_piece();
+        let ranges = (0..outputs)
+            .step_by(rows_per_piece)
+            .map(move |first| first..outputs.min(first + rows_per_piece));
         ranges.map(|range| (range.clone(), self.rows(range)))
     }
 
     /// Rows in a piece. A multiple of 256 starts a block in every format.
-    fn piece(&self) -> usize {
+    fn rows_per_piece(&self) -> usize {
         match self.storage {
             Storage::Plain(_) => self.form.outputs(),
-            Storage::Packed { .. } => (PIECE / self.form.inputs() / 256).max(1) * 256,
+            Storage::Packed { .. } => (MAX_UNPACKED_VALUES / self.form.inputs() / 256).max(1) * 256,
         }
     }
 
@@ -265,19 +263,18 @@ mod tests {
             let hidden = random(&[3, 2]);
             let up = random(&[2, outputs]);
             let down = random(&[2, inputs]);
-            let [packed, plain] =
-                [(words, storage), (plain, Storage::Plain(dtype))].map(|(tensor, storage)| {
-                    let layer = Frozen { tensor, storage, form, dtype };
-                    let added = |factor, earlier| Added {
-                        lora: Some((&hidden, Matrix::of(factor))),
-                        earlier: Some(earlier),
-                    };
-                    [
-                        layer.apply(&x, None, Some(&bias), added(&up, &grad), dtype),
-                        layer.input_gradient(&grad, None, added(&down, &x)),
-                    ]
-                    .map(|result| result.read().unwrap())
-                });
+            let results = |tensor, storage| {
+                let layer = Frozen { tensor, storage, form, dtype };
+                let added = |factor, earlier| Added {
+                    lora: Some((&hidden, Matrix::of(factor))),
+                    earlier: Some(earlier),
+                };
+                let out = layer.apply(&x, None, Some(&bias), added(&up, &grad), dtype);
+                let gradient = layer.input_gradient(&grad, None, added(&down, &x));
+                [out.read().unwrap(), gradient.read().unwrap()]
+            };
+            let packed = results(words, storage);
+            let plain = results(plain, Storage::Plain(dtype));
             assert!(
                 distance(&packed[0], &plain[0]) < 1e-5 && distance(&packed[1], &plain[1]) < 1e-5,
                 "{format}"

@@ -1,4 +1,4 @@
-//! What the tape knows of an adapter: where its parameters lie, and whom to ask for its maths.
+//! What the tape knows of an adapter: where its parameters lie, and the trait for its maths.
 
 use lorakiln_shaders::Tensor;
 use lorakiln_shaders::matmul::{Convolution, Matrix};
@@ -50,7 +50,7 @@ impl Slot {
     }
 }
 
-/// A low-rank product beside a frozen weight. The weight's own matmul computes its second half, in
+/// A low-rank branch beside a frozen weight. The weight's own matmul computes its second half, in
 /// both passes, so that it costs no further sweep over the result.
 pub trait LowRankBranch {
     /// The hidden values of each layer, [..., rank], in f32.

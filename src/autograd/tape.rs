@@ -37,15 +37,15 @@ pub struct Backward<'a> {
 }
 
 impl Gradients<'_> {
-    pub fn again(&mut self) -> Gradients<'_> {
+    pub fn reborrow(&mut self) -> Gradients<'_> {
         Gradients { adapters: self.adapters.as_deref_mut(), weights: self.weights }
     }
 
     /// Adds to a vector's gradient the sum of the rows of `grad`, or of `grad * x`.
     pub fn add_rows(&mut self, vector: usize, grad: &Tensor, x: Option<&Tensor>) {
-        let own = scaling::sum_rows(grad, x, 1);
+        let rows = scaling::sum_rows(grad, x, 1);
         let sum = &mut self.weights[vector];
-        *sum = Some(sum.take().map_or(own.clone(), |earlier| pointwise::add(&earlier, &own)));
+        *sum = Some(sum.take().map_or(rows.clone(), |earlier| pointwise::add(&earlier, &rows)));
     }
 }
 
@@ -73,7 +73,7 @@ impl Backward<'_> {
         gradient: impl FnOnce(Option<&Tensor>) -> Tensor,
     ) {
         let earlier =
-            node.and_then(|node| self.gradients[node].take_if(|own| own.dtype() == dtype));
+            node.and_then(|node| self.gradients[node].take_if(|earlier| earlier.dtype() == dtype));
         self.add(node, || gradient(earlier.as_ref()));
     }
 }
@@ -88,7 +88,9 @@ impl Recording {
     ) -> Vec<Option<Tensor>> {
         let mut backward = Backward { bound, sums, gradients: vec![None; self.steps.len()] };
         backward.add(self.output, || grad);
-        self.steps.into_iter().rev().flatten().for_each(|step| step(&mut backward));
+        for step in self.steps.into_iter().rev().flatten() {
+            step(&mut backward);
+        }
         self.inputs.iter().map(|node| backward.gradients[(*node)?].take()).collect()
     }
 }

@@ -39,7 +39,7 @@ fn no_damage_causes_a_panic_or_a_huge_allocation() {
         for entry in walkdir::WalkDir::new(project.join(from))
             .into_iter()
             .map(Result::unwrap)
-            .filter(|own| own.file_type().is_file())
+            .filter(|entry| entry.file_type().is_file())
         {
             let target =
                 folder.path().join(to).join(entry.path().strip_prefix(project.join(from)).unwrap());
@@ -72,11 +72,16 @@ fn no_damage_causes_a_panic_or_a_huge_allocation() {
     ] {
         survives(&at(config), usize::MAX, false, || open(&at(&config[..4])).map(drop));
     }
-    let (sdxl, file) = (open(&at("sdxl")).unwrap(), at("sdxl/lora.safetensors"));
+
+    let sdxl = open(&at("sdxl")).unwrap();
+    let file = at("sdxl/lora.safetensors");
     survives(&file, header(&file), true, || lora::read(&file, &sdxl).map(drop));
     for file in ["packed.gguf", "lightning.ckpt", "fp8.safetensors"].map(at) {
-        let read_all = |own: TensorFile| {
-            own.keys().filter_map(|key| own.get(key).ok()).for_each(|tensor| drop(tensor.values()))
+        let read_all = |tensors: TensorFile| {
+            tensors
+                .keys()
+                .filter_map(|key| tensors.get(key).ok())
+                .for_each(|tensor| drop(tensor.values()))
         };
         survives(&file, 2000, false, || TensorFile::open(&file).map(read_all));
     }

@@ -8,7 +8,7 @@ use crate::diffusion::{Objective, Spacing};
 use crate::error::{Error, Result};
 use crate::families::{Models, depth};
 
-/// How a model asks to be used.
+/// The settings that a depth model's files recommend.
 pub struct DepthDefaults {
     pub steps: usize,
     /// What a picture's longer side is scaled to.
@@ -18,8 +18,8 @@ pub struct DepthDefaults {
 }
 
 impl Checkpoint {
-    /// Widens the first convolution, and takes Marigold's objective unless the user chose one. A
-    /// depth model stays as it is.
+    /// Doubles the first convolution's inputs, and takes Marigold's objective unless the user chose
+    /// one. A depth model stays as it is.
     pub fn turn_to_depth(&mut self) -> Result {
         let architecture = &mut self.architecture;
         let was_depth = architecture.is_depth();
@@ -41,9 +41,10 @@ impl Checkpoint {
             let is_first = |weight: &&Weight| weight.name == depth::FIRST_LAYER;
             models.denoiser.weights().find(is_first).expect("a UNet starts with it").clone()
         };
-        let narrow = first(&std::mem::replace(&mut self.models, Models::new(architecture)));
+        let original = first(&self.models);
+        self.models = Models::new(architecture);
         if let Some(tensors) = &mut self.tensors {
-            tensors.insert(first(&self.models), tensors[&narrow].clone().doubled());
+            tensors.insert(first(&self.models), tensors[&original].clone().doubled());
         }
         Ok(())
     }
@@ -59,11 +60,11 @@ impl Checkpoint {
 
     pub fn depth_defaults(&self) -> DepthDefaults {
         let read = |name: &str| {
-            JsonConfig::read(&self.path.join(name)).map(|own| own.value).unwrap_or_default()
+            JsonConfig::read(&self.path.join(name)).map(|config| config.value).unwrap_or_default()
         };
         let index = read("model_index.json");
         let file = &self.network(Part::Denoiser).files[0];
-        let number = |key: &str| index[key].as_u64().map(|own| own as usize);
+        let number = |key: &str| index[key].as_u64().map(|number| number as usize);
         DepthDefaults {
             steps: number("default_denoising_steps").unwrap_or(4),
             side: number(depth::SIDE)

@@ -123,19 +123,20 @@ impl Hub {
     }
 
     pub fn fetch_file(&self, id: &str, name: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {
-        let sign = (name, &*format!("a repository with `{name}`"));
+        let marker = (name, &*format!("a repository with `{name}`"));
         let is_whole = |folder: &Path| folder.join(name).is_file();
         Ok(self
-            .fetch(id, sign, is_whole, report, |snapshot| snapshot.download(name).map(drop))?
+            .fetch(id, marker, is_whole, report, |snapshot| snapshot.download(name).map(drop))?
             .join(name))
     }
 
-    /// The folder that holds a repository of the `kind` that has the file `sign`. A whole copy in the
-    /// cache is used without asking the hub, so that a run always resumes on the weights that it began with.
+    /// The folder that holds a repository of the `kind` that has the file `marker`. A whole copy in
+    /// the cache is used without asking the hub, so that a run always resumes on the weights that
+    /// it began with.
     fn fetch(
         &self,
         id: &str,
-        (sign, kind): (&str, &str),
+        (marker, kind): (&str, &str),
         is_whole: impl Fn(&Path) -> bool,
         report: &dyn Fn(Event),
         download: impl FnOnce(&Snapshot) -> Result,
@@ -160,7 +161,7 @@ impl Hub {
                 "check its spelling",
             )
         };
-        snapshot.commit = snapshot.ask(sign)?.ok_or_else(absent)?.commit;
+        snapshot.commit = snapshot.head(marker)?.ok_or_else(absent)?.commit;
         download(&snapshot)?;
         create_parent(&reference)?;
         files::write(&reference, snapshot.commit.as_bytes())?;
@@ -236,7 +237,7 @@ impl Snapshot<'_> {
         if path.exists() {
             return Ok(true);
         }
-        let Some(Remote { etag, .. }) = self.ask(name)? else { return Ok(false) };
+        let Some(Remote { etag, .. }) = self.head(name)? else { return Ok(false) };
         let blob = self.root.join("blobs").join(&etag);
         if !blob.exists() {
             self.download_blob(name, &etag, &blob)?;
@@ -269,6 +270,7 @@ impl Snapshot<'_> {
         if blob.exists() {
             return Ok(());
         }
+
         let mut hasher = Sha256::new();
         let mut done = io::copy(&mut file, &mut hasher).map_err(unwritable)?;
         let request = self
@@ -307,6 +309,7 @@ impl Snapshot<'_> {
                 unit: Unit::Bytes,
             });
         }
+
         if etag.len() == 64 && format!("{:x}", hasher.finalize()) != etag {
             file.set_len(0).map_err(unwritable)?;
             return Err(Error::input(
@@ -317,7 +320,8 @@ impl Snapshot<'_> {
         crate::system::rename(&partial, blob).map_err(unwritable)
     }
 
-    fn ask(&self, name: &str) -> Result<Option<Remote>> {
+    /// What the hub says of a file, or `None` if the repository lacks it.
+    fn head(&self, name: &str) -> Result<Option<Remote>> {
         let mut url = self.url(name);
         // The hub redirects within itself for a renamed repository, and elsewhere for a large file.
         for _ in 0..5 {

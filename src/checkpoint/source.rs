@@ -14,7 +14,8 @@ use rayon::prelude::*;
 const PIECE: usize = 1 << 15;
 
 impl WeightSource for Checkpoint {
-    /// Weights stay as narrow as the file has them, or become the activations' type if that is.
+    /// With f32 activations a weight keeps the file's type where it can. Otherwise a plain weight
+    /// takes the activations' type.
     fn storage(&self, weight: &Weight, types: Types) -> Storage {
         let stored = self.stored(weight);
         let form = weight.form;
@@ -25,22 +26,23 @@ impl WeightSource for Checkpoint {
             let sizes = format.bytes(form.count()).zip(kind.bytes(form.count()));
             is_matrix
                 && self.architecture.is_in_blocks(weight)
-                && sizes.is_some_and(|(packed, own)| packed < own)
+                && sizes.is_some_and(|(packed, in_file)| packed < in_file)
         };
         if let Some(format) = types.quantize.filter(shrinks) {
             return Storage::Packed { format, scale: 1.0 };
         }
-        let widens = types.activations == DType::F32;
+
+        let runs_in_f32 = types.activations == DType::F32;
         match *kind {
             _ if matches!(form, Form::Vector(_)) => Storage::Plain(DType::F32),
             Kind::Packed(format) if is_matrix => Storage::Packed { format, scale },
-            Kind::Float(dtype) if widens && scale == 1.0 && types.native[dtype as usize] => {
+            Kind::Float(dtype) if runs_in_f32 && scale == 1.0 && types.native[dtype as usize] => {
                 Storage::Plain(dtype)
             }
-            Kind::Float(DType::F16) if widens && is_matrix => {
+            Kind::Float(DType::F16) if runs_in_f32 && is_matrix => {
                 Storage::Packed { format: Format::F16, scale }
             }
-            Kind::Float(DType::BF16) if widens && is_matrix => {
+            Kind::Float(DType::BF16) if runs_in_f32 && is_matrix => {
                 Storage::Packed { format: Format::BF16, scale }
             }
             _ => Storage::Plain(types.activations),
@@ -71,8 +73,13 @@ impl WeightSource for Checkpoint {
 
     fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
         let is_kernel = matches!(weight.form, Form::Kernel { .. });
-        let stored = self.stored(weight).filter(|own| !is_kernel && is_as_stored(own, storage));
-        stored.inspect(|own| reader(&own.bytes())).map(StoredTensor::release).is_some()
+        let Some(stored) = self.stored(weight) else { return false };
+        if is_kernel || !is_as_stored(stored, storage) {
+            return false;
+        }
+        reader(&stored.bytes());
+        stored.release();
+        true
     }
 
     fn bytes_read(&self, weight: &Weight) -> usize {
@@ -94,6 +101,7 @@ impl Checkpoint {
         let mut words = vec![0u32; storage.bytes(weight.form).div_ceil(4)];
         let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..storage.bytes(weight.form)];
         self.fill(weight, storage, bytes);
+
         let mut squares = vec![0.0; inputs];
         let mut values = Vec::new();
         let rows = 256;
@@ -116,8 +124,10 @@ impl Checkpoint {
 
 fn is_as_stored(stored: &StoredTensor, storage: Storage) -> bool {
     match (&stored.kind, storage) {
-        (Kind::Float(own), Storage::Plain(dtype)) => *own == dtype && stored.scale == 1.0,
-        (own, Storage::Packed { format, .. }) => own.block() == format.block(),
+        (Kind::Float(stored_dtype), Storage::Plain(dtype)) => {
+            *stored_dtype == dtype && stored.scale == 1.0
+        }
+        (kind, Storage::Packed { format, .. }) => kind.block() == format.block(),
         _ => false,
     }
 }
@@ -137,20 +147,25 @@ fn fill_kernel(
     dtype: DType,
     bytes: &mut [u8],
 ) {
-    let (source, own) = match stored.kind {
-        Kind::Float(own) if stored.scale == 1.0 => (stored.bytes(), own),
+    let (source, stored_dtype) = match stored.kind {
+        Kind::Float(stored_dtype) if stored.scale == 1.0 => (stored.bytes(), stored_dtype),
         _ => (Cow::Owned(bytemuck::cast_slice(&stored.values()).to_vec()), DType::F32),
     };
     let rows = bytes.par_chunks_mut(inputs * dtype.size()).enumerate();
     rows.for_each_init(Vec::new, |row, (index, to)| {
-        let from = &source[(index % outputs * inputs * 9 + index / outputs) * own.size()..];
-        row.resize(inputs * own.size(), 0);
-        if own.size() == 2 {
+        let from =
+            &source[(index % outputs * inputs * 9 + index / outputs) * stored_dtype.size()..];
+        row.resize(inputs * stored_dtype.size(), 0);
+        if stored_dtype.size() == 2 {
             every_ninth::<2>(from, row)
         } else {
             every_ninth::<4>(from, row)
         }
-        if own == dtype { to.copy_from_slice(row) } else { dtype.encode(&widen(own, row), to) }
+        if stored_dtype == dtype {
+            to.copy_from_slice(row)
+        } else {
+            dtype.encode(&widen(stored_dtype, row), to)
+        }
     });
 }
 

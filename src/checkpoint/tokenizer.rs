@@ -70,12 +70,9 @@ impl Tokenizer {
             texts.into_iter().filter(|text| self.count(architecture, text) > kept).collect();
         let Some(first) = cut.first() else { return };
         let start: String = first.chars().take(40).collect();
-        let most = encoder.max_tokens();
-        let remedy = if kept + 1 < most {
-            format!("; --max-tokens goes up to {most}")
-        } else {
-            String::new()
-        };
+        let max = encoder.max_tokens();
+        let remedy =
+            if kept + 1 < max { format!("; --max-tokens goes up to {max}") } else { String::new() };
         report(Event::notice(format!(
             "only the first {kept} tokens count in {} of the texts, such as \"{start}…\"{remedy}",
             cut.len()

@@ -51,16 +51,16 @@ impl JsonConfig {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
-    /// Demands that each key of `usual` be absent, null, or as it is there.
-    pub fn expect(&self, usual: Value) -> Result {
-        let same = |own: &Value, usual: &Value| {
-            own.is_null()
-                || own == usual
-                || own.as_f64().is_some_and(|own| Some(own) == usual.as_f64())
+    /// Demands that each key of `expected` be absent, null, or as it is there.
+    pub fn expect(&self, expected: Value) -> Result {
+        let same = |found: &Value, expected: &Value| {
+            found.is_null()
+                || found == expected
+                || found.as_f64().is_some_and(|found| Some(found) == expected.as_f64())
         };
-        let mut pairs = usual.as_object().into_iter().flatten();
+        let mut pairs = expected.as_object().into_iter().flatten();
         pairs
-            .find(|(key, usual)| !same(&self.value[key], usual))
+            .find(|(key, expected)| !same(&self.value[key], expected))
             .map_or(Ok(()), |(key, _)| Err(self.unsupported(key)))
     }
 

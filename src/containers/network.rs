@@ -22,7 +22,7 @@ pub struct Component {
     /// What its keys may start with in a single file.
     pub prefixes: &'static [&'static str],
     /// A weight that any copy of it has, by its name in diffusers or its key.
-    pub sign: &'static str,
+    pub marker_key: &'static str,
     /// The other keys of a weight of this name and so many rows, as far as they do not depend on
     /// the network's sizes.
     pub other_keys: fn(&str, usize) -> Vec<Spelling>,
@@ -55,7 +55,11 @@ impl NetworkFiles {
             prefix,
             config: None,
         };
-        component.prefixes.iter().map(under).find(|network| network.shape(component.sign).is_some())
+        component
+            .prefixes
+            .iter()
+            .map(under)
+            .find(|network| network.shape(component.marker_key).is_some())
     }
 
     pub fn part(&self) -> Part {
@@ -104,7 +108,7 @@ impl NetworkFiles {
             .map(|(key, view)| (format!("{}{key}", self.prefix), view))
             .collect();
         let mut places = keys.iter().flat_map(|key| self.files.iter().map(move |file| (file, key)));
-        let usual = || {
+        let default_place = || {
             let is_single_file = self.config.is_none() && !self.prefix.ends_with("transformer.");
             (
                 &self.files[0],
@@ -112,7 +116,7 @@ impl NetworkFiles {
             )
         };
         let (file, (key, view)) =
-            places.find(|(file, (key, _))| file.shape(key).is_some()).unwrap_or_else(usual);
+            places.find(|(file, (key, _))| file.shape(key).is_some()).unwrap_or_else(default_place);
         (file, key.clone(), *view)
     }
 

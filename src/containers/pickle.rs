@@ -130,8 +130,10 @@ impl Pickle {
 
     /// What is added to an instance of an unknown class is dropped with it.
     fn extend(&mut self, items: Vec<Id>) -> Option<()> {
-        if let Object::List(own) | Object::Dict(own) = &mut self.objects[*self.stack.last()?] {
-            own.extend(items);
+        if let Object::List(container) | Object::Dict(container) =
+            &mut self.objects[*self.stack.last()?]
+        {
+            container.extend(items);
         }
         Some(())
     }

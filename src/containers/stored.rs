@@ -201,8 +201,8 @@ impl StoredTensor {
     /// Stops the pages that were read from counting as this process's memory.
     pub fn release(&self) {
         // The system maps a page's neighbours with it, and those of other tensors must go too.
-        let start = self.range.start.saturating_sub(AROUND);
-        let end = self.range.end + AROUND;
+        let start = self.range.start.saturating_sub(MAX_FAULT_BYTES);
+        let end = self.range.end + MAX_FAULT_BYTES;
         system::release_pages(&self.map, start..end.min(self.map.len()));
     }
 
@@ -214,12 +214,13 @@ impl StoredTensor {
 }
 
 /// The most that one page fault maps.
-const AROUND: usize = 2 << 20;
+const MAX_FAULT_BYTES: usize = 2 << 20;
 
 /// Has the system read tensors into its own cache, which is no part of this process's memory.
 pub fn read_ahead(tensors: Vec<StoredTensor>) {
-    let advise =
-        move || tensors.into_iter().for_each(|own| system::read_pages_ahead(&own.map, own.range));
+    let advise = move || {
+        tensors.into_iter().for_each(|tensor| system::read_pages_ahead(&tensor.map, tensor.range))
+    };
     // Without the thread, the pages are simply read when they are needed.
     std::thread::Builder::new().spawn(advise).ok();
 }

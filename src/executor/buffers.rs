@@ -7,9 +7,9 @@ use lorakiln_shaders::{DType, Device, Tensor, pointwise};
 use super::load::Executor;
 use crate::adapters::Trainable;
 
-/// Neighbouring stages share a bank up to this many values. A bank is copied whole, so this also
-/// bounds what a copy takes on the host.
-const MOST: usize = 1 << 23;
+/// Neighbouring stages share a buffer up to this many values. A buffer is copied whole, so this
+/// also bounds what a copy takes on the host.
+const MAX_BUFFER_VALUES: usize = 1 << 23;
 
 pub struct ParameterBuffer {
     /// Its part of the LoRA's flat list.
@@ -27,8 +27,8 @@ impl ParameterBuffer {
         Self { range, values, gradient }
     }
 
-    /// The banks of the adapters that do not come and go with their stage.
-    pub fn staying(executor: &Executor, lora: Trainable, trains: bool) -> Vec<Self> {
+    /// The buffers of the adapters that do not come and go with their stage.
+    pub fn resident(executor: &Executor, lora: Trainable, trains: bool) -> Vec<Self> {
         let Executor { model, plan, device, .. } = *executor;
         let stays = |number: &usize| {
             let stage = model.stages.iter().position(|stage| stage.number == Some(*number));
@@ -39,7 +39,9 @@ impl ParameterBuffer {
         let numbers = (0..lora.adapters.stages()).filter(stays);
         for (range, _) in numbers.filter_map(|number| lora.adapters.of_stage(number)) {
             match ranges.last_mut() {
-                Some(last) if last.end == range.start && range.end - last.start <= MOST => {
+                Some(last)
+                    if last.end == range.start && range.end - last.start <= MAX_BUFFER_VALUES =>
+                {
                     last.end = range.end
                 }
                 _ => ranges.push(range),

@@ -55,7 +55,7 @@ impl<'a> Executor<'a> {
         };
         for (stage, plan) in plan.stages.iter().enumerate() {
             let weights = match plan.weights {
-                Home::Device => Some(executor.brought(stage)),
+                Home::Device => Some(executor.on_device(stage)),
                 Home::Host => Some(executor.weights(stage).collect()),
                 Home::File => None,
             };
@@ -68,21 +68,17 @@ impl<'a> Executor<'a> {
 
     /// Starts passes that share one LoRA.
     pub fn start<'r>(&'r self, lora: Option<Trainable<'r>>) -> Run<'r> {
-        Run::new(
-            self,
-            lora,
-            None,
-            lora.map_or(Vec::new(), |lora| ParameterBuffer::staying(self, lora, false)),
-        )
+        let buffers = lora.map_or(Vec::new(), |lora| ParameterBuffer::resident(self, lora, false));
+        Run::new(self, lora, None, buffers)
     }
 
     /// Starts passes whose gradients by what is trained are added to `gradient`.
     pub fn start_training<'r>(&'r self, lora: Trainable<'r>, gradient: &'r mut [f32]) -> Run<'r> {
-        Run::new(self, Some(lora), Some(gradient), ParameterBuffer::staying(self, lora, true))
+        Run::new(self, Some(lora), Some(gradient), ParameterBuffer::resident(self, lora, true))
     }
 
     /// Starts passes whose whole LoRA is in `buffers` already, where its gradient stays.
-    pub fn go_on_training<'r>(
+    pub fn continue_training<'r>(
         &'r self,
         adapters: &'r Adapters,
         buffers: Vec<ParameterBuffer>,
@@ -102,17 +98,17 @@ impl<'a> Executor<'a> {
     }
 
     /// A stage's weights on the device, in order with its kernels.
-    pub fn brought(&self, stage: usize) -> Vec<Tensor> {
+    pub fn on_device(&self, stage: usize) -> Vec<Tensor> {
         if self.device.is_cpu() {
             return self.weights(stage).collect();
         }
-        let mut room = self.room_for(stage);
-        self.send(stage, &mut room, Stream::Main);
-        room
+        let mut slot = self.allocate(stage);
+        self.send(stage, &mut slot, Stream::Main);
+        slot
     }
 
-    /// Room on the device for a stage's weights. Those that live there are their own room.
-    pub fn room_for(&self, stage: usize) -> Vec<Tensor> {
+    /// A slot on the device for a stage's weights. Resident weights are returned as they are.
+    pub fn allocate(&self, stage: usize) -> Vec<Tensor> {
         if self.plan.stages[stage].weights == Home::Device && stage < self.held.len() {
             return self.weights(stage).collect();
         }
@@ -123,20 +119,23 @@ impl<'a> Executor<'a> {
             .collect()
     }
 
-    /// Starts copying a stage's weights into their room: straight from the mapped file, where that
+    /// Starts copying a stage's weights into their slot: straight from the mapped file, where that
     /// has them as the device wants them.
-    pub fn send(&self, stage: usize, room: &mut [Tensor], stream: Stream) {
+    pub fn send(&self, stage: usize, slot: &mut [Tensor], stream: Stream) {
         if let Some(Some(held)) = self.held.get(stage) {
-            return room.iter_mut().zip(held).for_each(|(room, own)| room.fill_from(own, stream));
+            for (tensor, weight) in slot.iter_mut().zip(held) {
+                tensor.fill_from(weight, stream);
+            }
+            return;
         }
         let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
-        for (room, (weight, storage)) in room.iter_mut().zip(weights) {
+        for (tensor, (weight, storage)) in slot.iter_mut().zip(weights) {
             // A dry run allows for the copy on the host that converting takes, and opens no file.
-            let mut fill = |bytes: &[u8]| room.fill_with(bytes, stream);
+            let mut fill = |bytes: &[u8]| tensor.fill_with(bytes, stream);
             if !self.device.is_dry() && self.source.lend(weight, *storage, &mut fill) {
                 self.count_read(weight);
             } else {
-                room.fill_from(&self.read(weight, *storage), stream);
+                tensor.fill_from(&self.read(weight, *storage), stream);
             }
         }
     }

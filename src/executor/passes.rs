@@ -20,7 +20,7 @@ enum Saved {
     Recording(Recording),
     Inputs(Vec<Tensor>),
     /// Its inputs, on the host.
-    Parked(Vec<Tensor>),
+    Offloaded(Vec<Tensor>),
 }
 
 /// Passes that share one LoRA, such as the micro-batches of a step.
@@ -60,8 +60,8 @@ impl<'a> Run<'a> {
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
             let adapted = run.adapters(index).is_some() || run.trains_weights(index);
-            run.tracked
-                .push(trains && (adapted || stage.inputs.iter().any(|input| run.tracked[*input])));
+            let has_tracked_input = stage.inputs.iter().any(|input| run.tracked[*input]);
+            run.tracked.push(trains && (adapted || has_tracked_input));
         }
         run
     }
@@ -82,10 +82,11 @@ impl<'a> Run<'a> {
     ) -> Result<Tensor, DeviceError> {
         let Executor { device, graphs, .. } = self.executor;
         // They are sent even where nothing is dropped, so that a rehearsal need not know.
-        let seeds = Vec::from_iter(dropouts.iter().map(|own| own.seed as f32));
+        let seeds = Vec::from_iter(dropouts.iter().map(|dropout| dropout.seed as f32));
         let seeds = Tensor::from_values(device, &[seeds.len()], DType::F32, &seeds);
         let rates = dropouts[0].rates;
         self.dropout = (rates != [0.0; 3]).then(|| (seeds.clone(), rates));
+
         let buffers =
             self.buffers.iter().flat_map(|buffer| buffer.gradient.iter().chain([&buffer.values]));
         let uses = inputs.iter().chain([&targets, &seeds]).chain(buffers).cloned().collect();
@@ -117,9 +118,9 @@ impl<'a> Run<'a> {
 
     /// Adds the gradients that were summed on the device to the host's.
     pub fn finish(mut self) -> Result<(), DeviceError> {
-        std::mem::take(&mut self.buffers)
-            .into_iter()
-            .try_for_each(|buffer| self.collect(buffer))?;
+        for buffer in std::mem::take(&mut self.buffers) {
+            self.collect(buffer)?;
+        }
         self.executor.device.status()
     }
 
@@ -129,16 +130,15 @@ impl<'a> Run<'a> {
 
     fn forward(&self, inputs: Vec<Tensor>) -> (Vec<Tensor>, Vec<(usize, Saved)>) {
         let Executor { model, plan, device, tick, .. } = *self.executor;
-        let uses = model
-            .stages
-            .iter()
-            .enumerate()
-            .flat_map(|(index, stage)| stage.inputs.iter().map(move |value| (*value, index)));
-        let last_use: HashMap<_, _> =
-            uses.chain(model.outputs.iter().map(|(_, value)| (*value, usize::MAX))).collect();
+        let mut last_use = HashMap::new();
+        for (index, stage) in model.stages.iter().enumerate() {
+            last_use.extend(stage.inputs.iter().map(|value| (*value, index)));
+        }
+        last_use.extend(model.outputs.iter().map(|(_, value)| (*value, usize::MAX)));
+
         let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
         // Values on the host, so that one that several stages need is copied once.
-        let mut parked = HashMap::new();
+        let mut offloaded = HashMap::new();
         let mut saved = Vec::new();
         let mut prefetcher = Prefetcher::new(
             self.executor,
@@ -155,13 +155,14 @@ impl<'a> Run<'a> {
                 .map(take)
                 .map(|input| input.expect("a value lives until its last use"))
                 .collect();
+
             let choice =
                 self.tracked[model.inputs.len() + index].then_some(plan.stages[index].activations);
-            let mut park = |inputs: &[Tensor], copy: &dyn Fn(&Tensor) -> Tensor| {
+            let mut offload = |inputs: &[Tensor], copy: &dyn Fn(&Tensor) -> Tensor| {
                 let once = |(value, input): (&usize, &Tensor)| {
-                    parked.entry(*value).or_insert_with(|| copy(input)).clone()
+                    offloaded.entry(*value).or_insert_with(|| copy(input)).clone()
                 };
-                Saved::Parked(stage.inputs.iter().zip(inputs).map(once).collect())
+                Saved::Offloaded(stage.inputs.iter().zip(inputs).map(once).collect())
             };
             let mut leaving = None;
             match choice {
@@ -170,10 +171,11 @@ impl<'a> Run<'a> {
                     leaving = Some(inputs.clone())
                 }
                 Some(Activations::Offload) => {
-                    saved.push((index, park(&inputs, &|input| input.to(device.host()))))
+                    saved.push((index, offload(&inputs, &|input| input.to(device.host()))))
                 }
                 Some(Activations::Keep) | None => {}
             }
+
             let out = prefetcher.with(index, |weights, _| {
                 let streamed = self.stream(index, false);
                 let buffer =
@@ -190,10 +192,13 @@ impl<'a> Run<'a> {
                 saved.push((index, Saved::Recording(recording)));
                 out
             });
-            saved.extend(leaving.map(|inputs| (index, park(&inputs, &Tensor::download_async))));
+            if let Some(inputs) = leaving {
+                saved.push((index, offload(&inputs, &Tensor::download_async)));
+            }
             values.push(Some(out));
             tick();
         }
+
         let outputs = model.outputs.iter().map(|(_, value)| values[*value].take());
         (outputs.map(|output| output.expect("an output lives to the end")).collect(), saved)
     }
@@ -207,7 +212,7 @@ impl<'a> Run<'a> {
         let mut gradients: Vec<Option<Tensor>> = vec![None; self.tracked.len() - 1];
         gradients.push(Some(grad));
         let order = saved.iter_mut().rev().map(|(index, saved)| match saved {
-            Saved::Parked(inputs) => (*index, std::mem::take(inputs)),
+            Saved::Offloaded(inputs) => (*index, std::mem::take(inputs)),
             _ => (*index, Vec::new()),
         });
         let mut prefetcher = Prefetcher::new(self.executor, order);
@@ -217,11 +222,11 @@ impl<'a> Run<'a> {
                 .take()
                 .expect("every stage leads to the output");
             let mut streamed = self.stream(index, true);
-            let own = self.buffer_of(index);
+            let resident = self.buffer_of(index);
             let mut buffers = std::mem::take(&mut self.buffers);
-            let mut of_weights = vec![None; model.stages[index].weights.len()];
-            let of_inputs = prefetcher.with(index, |weights, returned| {
-                let buffer = streamed.as_mut().or(own.map(|own| &mut buffers[own]));
+            let mut weight_gradients = vec![None; model.stages[index].weights.len()];
+            let input_gradients = prefetcher.with(index, |weights, returned| {
+                let buffer = streamed.as_mut().or(resident.map(|number| &mut buffers[number]));
                 let (values, sum) = buffer
                     .map(|buffer| ((&buffer.values, buffer.range.start), buffer.gradient.as_mut()))
                     .unzip();
@@ -229,32 +234,36 @@ impl<'a> Run<'a> {
                 let recording = match saved {
                     Saved::Recording(recording) => recording,
                     Saved::Inputs(inputs) => self.record(index, bound, inputs).1,
-                    Saved::Parked(_) => self.record(index, bound, returned).1,
+                    Saved::Offloaded(_) => self.record(index, bound, returned).1,
                 };
                 recording.backward(
                     grad,
                     bound,
-                    Gradients { adapters: sum.flatten(), weights: &mut of_weights },
+                    Gradients { adapters: sum.flatten(), weights: &mut weight_gradients },
                 )
             });
-            for (&value, gradient) in model.stages[index].inputs.iter().zip(of_inputs) {
-                gradients[value] = gradients[value]
-                    .take()
-                    .into_iter()
-                    .chain(gradient)
-                    .reduce(|a, b| pointwise::add(&a, &b));
+
+            for (&value, gradient) in model.stages[index].inputs.iter().zip(input_gradients) {
+                gradients[value] = match (gradients[value].take(), gradient) {
+                    (Some(earlier), Some(gradient)) => Some(pointwise::add(&earlier, &gradient)),
+                    (earlier, gradient) => earlier.or(gradient),
+                };
             }
             self.buffers = buffers;
-            streamed.into_iter().try_for_each(|buffer| self.collect(buffer))?;
-            for (weight, gradient) in model.stages[index].weights.iter().zip(of_weights) {
-                let place = self.place_of(weight).zip(gradient);
-                place.into_iter().try_for_each(|(range, own)| self.add_to_host(range, &own))?;
+            if let Some(buffer) = streamed {
+                self.collect(buffer)?;
+            }
+            for (weight, gradient) in model.stages[index].weights.iter().zip(weight_gradients) {
+                if let Some((range, gradient)) = self.place_of(weight).zip(gradient) {
+                    self.add_to_host(range, &gradient)?;
+                }
             }
             tick();
         }
-        let of_inputs = model.inputs.iter().zip(gradients);
+
+        let input_gradients = model.inputs.iter().zip(gradients);
         self.embedding_gradients =
-            of_inputs.filter_map(|(role, own)| Some((*role, own?))).collect();
+            input_gradients.filter_map(|(role, gradient)| Some((*role, gradient?))).collect();
         Ok(())
     }
 
@@ -323,7 +332,9 @@ impl<'a> Run<'a> {
         let device = self.executor.device;
         let gradient = gradient.to(device.host());
         device.status()?;
-        if let (Some(sum), false) = (&mut self.gradient, device.is_dry()) {
+        if let Some(sum) = &mut self.gradient
+            && !device.is_dry()
+        {
             let sum = &mut sum[range];
             let values = gradient.values();
             let pairs = (&mut *sum, &*values).into_par_iter().with_min_len(1 << 16);

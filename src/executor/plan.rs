@@ -51,7 +51,7 @@ pub struct Plan {
 
 impl Plan {
     /// Keeps everything on the device.
-    pub fn roomy(stages: usize, micro_batch: usize) -> Self {
+    pub fn all_on_device(stages: usize, micro_batch: usize) -> Self {
         Self {
             stages: vec![StagePlan::default(); stages],
             micro_batch,

@@ -8,7 +8,7 @@ use super::plan::Home;
 pub struct Prefetcher<'a> {
     executor: &'a Executor<'a>,
     /// The stages still to come that need something sent, last first, with their offloaded inputs.
-    coming: Vec<(usize, Vec<Tensor>)>,
+    pending: Vec<(usize, Vec<Tensor>)>,
     /// The second slot: the weights and then the inputs of the next of those.
     ahead: Option<Vec<Tensor>>,
 }
@@ -22,12 +22,12 @@ impl<'a> Prefetcher<'a> {
         let needs_sending = |(stage, inputs): &(usize, Vec<Tensor>)| {
             executor.plan.stages[*stage].weights != Home::Device || !inputs.is_empty()
         };
-        Self { executor, coming: order.rev().filter(needs_sending).collect(), ahead: None }
+        Self { executor, pending: order.rev().filter(needs_sending).collect(), ahead: None }
     }
 
     /// Whether the two streams will be joined before `stage`, and copies may then run beside it.
     pub fn overlaps(&self, stage: usize) -> bool {
-        self.executor.plan.overlap && self.coming.last().is_some_and(|(next, _)| *next == stage)
+        self.executor.plan.overlap && self.pending.last().is_some_and(|(next, _)| *next == stage)
     }
 
     /// Calls `compute` with the weights and the offloaded inputs of the next stage in the order.
@@ -39,23 +39,25 @@ impl<'a> Prefetcher<'a> {
         let executor = self.executor;
         let device = self.executor.device;
         let overlaps = self.overlaps(stage);
-        let parked = self
-            .coming
+        let offloaded = self
+            .pending
             .pop_if(|(next, _)| *next == stage)
             .map(|(_, inputs)| inputs)
             .unwrap_or_default();
+
         let from_file = |stage: &usize| executor.plan.stages[*stage].weights == Home::File;
         if from_file(&stage) {
-            let mut later = self.coming.iter().rev().map(|(stage, _)| *stage).filter(from_file);
+            let mut later = self.pending.iter().rev().map(|(stage, _)| *stage).filter(from_file);
             // With a second slot, the next stage is read during this one, so the disk is two ahead.
-            later.nth(overlaps.into()).into_iter().for_each(|stage| executor.read_ahead(stage));
+            if let Some(later) = later.nth(overlaps.into()) {
+                executor.read_ahead(later);
+            }
         }
+
         let send_now = || {
-            executor
-                .brought(stage)
-                .into_iter()
-                .chain(parked.into_iter().map(|own| own.to(device)))
-                .collect()
+            let mut tensors = executor.on_device(stage);
+            tensors.extend(offloaded.into_iter().map(|input| input.to(device)));
+            tensors
         };
         let mut weights: Vec<_> = self.ahead.take_if(|_| overlaps).unwrap_or_else(send_now);
         let inputs = weights.split_off(executor.model.stages[stage].weights.len());
@@ -64,19 +66,20 @@ impl<'a> Prefetcher<'a> {
             // uses freed memory. So the second slot may be filled while this stage computes.
             device.join_streams();
         }
-        let Some((next, parked)) = self.coming.last().filter(|_| overlaps) else {
+        let Some((next, offloaded)) = self.pending.last().filter(|_| overlaps) else {
             return compute(&weights, inputs);
         };
 
-        let mut slot = executor.room_for(*next);
+        let mut slot = executor.allocate(*next);
         let count = slot.len();
-        slot.extend(parked.iter().map(|input| Tensor::empty(device, input.shape(), input.dtype())));
+        slot.extend(
+            offloaded.iter().map(|input| Tensor::empty(device, input.shape(), input.dtype())),
+        );
         let result = compute(&weights, inputs);
         executor.send(*next, &mut slot[..count], Stream::Async);
-        slot[count..]
-            .iter_mut()
-            .zip(parked)
-            .for_each(|(room, own)| room.fill_from(own, Stream::Async));
+        for (tensor, input) in slot[count..].iter_mut().zip(offloaded) {
+            tensor.fill_from(input, Stream::Async);
+        }
         self.ahead = Some(slot);
         result
     }

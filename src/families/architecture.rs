@@ -73,8 +73,8 @@ impl Architecture {
         self.networks.guidance() == Guidance::ClassifierFree
     }
 
-    /// The guidance to draw with, unless the user sets one. The usual push burns the colours of a
-    /// model made for small pictures.
+    /// The guidance to draw with, unless the user sets one. The preset's oversaturates the
+    /// colours of a model made for small pictures.
     pub fn guidance(&self) -> f32 {
         if self.is_classifier_free() && self.resolution < 256 { 2.0 } else { self.preset.guidance }
     }

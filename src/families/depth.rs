@@ -12,7 +12,7 @@ pub const SIDE: &str = "default_processing_resolution";
 
 pub const PIPELINE: &str = "MarigoldDepthPipeline";
 
-/// The weight that is widened, so that the denoiser is also given the picture.
+/// The weight whose inputs are doubled, so that the denoiser is also given the picture.
 pub const FIRST_LAYER: &str = "conv_in.weight";
 /// The remedy for a model that cannot learn depth.
 pub const USE_CAPABLE: &str = "choose Stable Diffusion 2 or 1.x";

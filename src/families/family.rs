@@ -11,6 +11,8 @@ use crate::config::Sampler;
 use crate::containers::{Component, NetworkFiles, TensorFile};
 use crate::diffusion::Objective;
 
+type ReadFolder = fn(&Path) -> Result<(Architecture, Option<usize>)>;
+
 /// Models that share their code: one kind of denoiser, and one way of reading its files.
 pub struct Family {
     pub name: &'static str,
@@ -26,7 +28,7 @@ pub struct Family {
     pub read_file: fn(&NetworkFiles) -> Result<Architecture>,
     /// The same from the configs in a diffusers folder, with the side of the latents that it was
     /// trained on, if they tell. The weights need not be there yet.
-    pub read_folder: fn(&Path) -> Result<(Architecture, Option<usize>)>,
+    pub read_folder: ReadFolder,
     /// The preset that an adapter's file is for, if its modules tell.
     pub adapted_preset: fn(&TensorFile, &Index) -> Option<&'static Preset>,
 

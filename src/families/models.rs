@@ -61,13 +61,13 @@ impl Models {
     }
 
     /// Trains every weight that a step uses in the networks that are wanted, the denoiser's first.
-    pub fn full(&self, is_wanted: impl Fn(Part) -> bool, is_narrow: bool) -> Adapters {
+    pub fn full(&self, is_wanted: impl Fn(Part) -> bool, is_bf16: bool) -> Adapters {
         let of_part = |part: Part| {
             self.tables.iter().chain(self.joint.weights()).filter(move |weight| weight.part == part)
         };
         let weights =
             self.trainable.iter().copied().filter(|part| is_wanted(*part)).flat_map(of_part);
-        FullWeights::new(weights.cloned(), is_narrow).into()
+        FullWeights::new(weights.cloned(), is_bf16).into()
     }
 
     /// Adapts each layer of the denoiser and the text encoders for which `choose` has a spec.

@@ -15,7 +15,7 @@ pub const COMPONENT: Component = Component {
     title: "VAE",
     subfolder: "vae",
     prefixes: &["first_stage_model.", "vae.", ""],
-    sign: "encoder.conv_in.weight",
+    marker_key: "encoder.conv_in.weight",
     // Only the decoder's blocks are numbered by the levels, and sizing reads none of those.
     other_keys: |name, _| other_keys(name, 4),
     is_renamed_in_files: true,
@@ -26,12 +26,12 @@ pub const COMPONENT: Component = Component {
 
 /// The sizes of the VAE in `files`, for the model at `model`. The denoiser was trained on latents
 /// of one scale, whichever VAE makes them now.
-pub fn read(model: &Path, files: &NetworkFiles, usual: &VaeConfig) -> Result<VaeConfig> {
+pub fn read(model: &Path, files: &NetworkFiles, default: &VaeConfig) -> Result<VaeConfig> {
     let config = model.join("vae/config.json");
     let original = if config.is_file() {
-        from_config(&JsonConfig::read(&config)?, usual)?
+        from_config(&JsonConfig::read(&config)?, default)?
     } else {
-        usual.clone()
+        default.clone()
     };
     let vae = match &files.config {
         Some(config) => from_config(config, &original)?,
@@ -91,7 +91,7 @@ pub fn split_block(name: &str) -> Option<(&str, usize, &str, usize, &str)> {
     Some((way, block.parse().ok()?, kind, index.parse().ok()?, rest))
 }
 
-fn from_config(config: &JsonConfig, usual: &VaeConfig) -> Result<VaeConfig> {
+fn from_config(config: &JsonConfig, default: &VaeConfig) -> Result<VaeConfig> {
     let projected = config.or("use_quant_conv", true)?;
     config.expect(json!({
         "_class_name": "AutoencoderKL", "act_fn": "silu", "in_channels": 3, "out_channels": 3, "latents_mean": null,
@@ -102,13 +102,13 @@ fn from_config(config: &JsonConfig, usual: &VaeConfig) -> Result<VaeConfig> {
         widths: config.required("block_out_channels")?,
         resnets: config.or("layers_per_block", 1)?,
         groups: config.or("norm_num_groups", 32)?,
-        scale: config.or("scaling_factor", usual.scale)?,
+        scale: config.or("scaling_factor", default.scale)?,
         shift: config.or("shift_factor", 0.0)?,
         projected,
     })
 }
 
-fn from_shapes(files: &NetworkFiles, usual: &VaeConfig) -> Option<VaeConfig> {
+fn from_shapes(files: &NetworkFiles, default: &VaeConfig) -> Option<VaeConfig> {
     let first = |level: usize, resnet: usize| {
         format!("encoder.down_blocks.{level}.resnets.{resnet}.conv1.weight")
     };
@@ -117,6 +117,6 @@ fn from_shapes(files: &NetworkFiles, usual: &VaeConfig) -> Option<VaeConfig> {
         widths: (0..).map_while(|level| files.side(&first(level, 0), 0)).collect(),
         resnets: files.count(|resnet| first(0, resnet)),
         projected: files.shape("quant_conv.weight").is_some(),
-        ..*usual
+        ..*default
     })
 }

@@ -28,13 +28,13 @@ pub struct ClassPictures<'a> {
 impl ClassPictures<'_> {
     /// Adds the class pictures, drawn or not, and repeats the others often enough to match them.
     pub fn add_to(&self, items: &mut Vec<Item>) {
-        let (Some(options), prior) = (self.config.class_folder(), &self.config.prior) else {
-            return;
-        };
+        let Some(options) = self.config.class_folder() else { return };
+        let prior = &self.config.prior;
         let seen: usize = items.iter().map(|item| item.repeats).sum();
         // Those that are held out later must not leave class pictures without a turn.
         let kept = (seen as f32 * (1.0 - self.config.held_out.fraction)) as usize;
         items.iter_mut().for_each(|item| item.repeats *= prior.pictures.div_ceil(kept.max(1)));
+
         let size = [self.resolution; 2];
         let models = &self.checkpoint.models;
         let model = self.checkpoint.digest(models.weights(), |_| 4096);
@@ -62,9 +62,9 @@ impl ClassPictures<'_> {
         let drawing = |item: &Item| {
             let name = blake3::hash(item.path.file_name().unwrap_or_default().as_encoded_bytes());
             let seed = u64::from_le_bytes(std::array::from_fn(|place| name.as_bytes()[place]));
-            let usual =
+            let drawing =
                 Drawing::new(&self.checkpoint.architecture, &item.caption, item.bucket, seed);
-            (item.path.clone(), usual)
+            (item.path.clone(), drawing)
         };
         unread.filter(|item| !item.path.exists()).map(drawing).collect()
     }
@@ -101,10 +101,9 @@ impl ClassPictures<'_> {
                 ))
             };
             let drawn = sample::draw_with(session, tokenizer, no_lora, &drawings, tick, &progress)?;
-            group
-                .iter()
-                .zip(drawn)
-                .try_for_each(|((path, _), drawn)| picture::write_png(path, &drawn))?;
+            for ((path, _), drawn) in group.iter().zip(drawn) {
+                picture::write_png(path, &drawn)?;
+            }
         }
         Ok(true)
     }
@@ -143,6 +142,7 @@ pub fn read<'a>(
         item.scaled = item.size.map(|side| side * item.bucket[0] / item.size[0].min(item.size[1]));
         used.insert(item.path.clone());
     }
+
     let files = fs::read_dir(folder).into_iter().flatten().flatten();
     let others = files
         .filter(|file| !used.contains(&file.path()) && picture::measure(&file.path()).is_ok())

@@ -18,12 +18,15 @@ pub fn times(job: &Job, task: Task) -> usize {
     let class = job.missing_class_pictures();
     let samples = previews * drawings.len() + class.len();
     let seen = steps * config.batch;
-    let pipeline = |drawing: &Drawing| {
-        drawing.steps * (1 + usize::from(drawing.push(&job.checkpoint.architecture).is_some()))
+    let passes = |drawing: &Drawing| {
+        drawing.steps * (1 + usize::from(drawing.cfg_scale(&job.checkpoint.architecture).is_some()))
     };
+
     match task {
         Task::EncodeText if !job.caches_text() => 2 * samples,
-        Task::EncodeText if job.folders.iter().any(|own| own.mixes_tags()) => 2 * samples + seen,
+        Task::EncodeText if job.folders.iter().any(|folder| folder.mixes_tags()) => {
+            2 * samples + seen
+        }
         Task::EncodeText => {
             2 * samples
                 + BTreeSet::from_iter(job.dataset.items.iter().map(|item| &item.caption)).len()
@@ -31,12 +34,12 @@ pub fn times(job: &Job, task: Task) -> usize {
         Task::EncodeImage => {
             let views =
                 job.dataset.all().map(|item| 1 + usize::from(job.folders[item.folder].flip));
-            let crops = job.folders.iter().any(|own| own.random_crop);
+            let crops = job.folders.iter().any(|folder| folder.random_crop);
             (1 + usize::from(config.is_depth())) * if crops { seen } else { views.sum() }
         }
         Task::Denoise => {
-            previews * drawings.iter().map(|(drawing, _)| pipeline(drawing)).sum::<usize>()
-                + class.iter().map(|(_, drawing)| pipeline(drawing)).sum::<usize>()
+            previews * drawings.iter().map(|(drawing, _)| passes(drawing)).sum::<usize>()
+                + class.iter().map(|(_, drawing)| passes(drawing)).sum::<usize>()
                 + 4 * job.dataset.held_out.len() * due(&|step| job.calendar().measures_at(step))
         }
         Task::Decode => samples,
@@ -48,22 +51,26 @@ pub fn times(job: &Job, task: Task) -> usize {
 /// its lists on the disk.
 pub fn host_seconds(job: &Job, workload: &Workload, training: &Phase) -> f64 {
     let on_disk = 2.0 * workload.lists.on_disk(training.spill) as f64 / CostRates::FILE;
-    if job.config.full { full::optimizer_seconds(&job) + on_disk } else { 0.0 }
+    if job.config.full { full::optimizer_seconds(job) + on_disk } else { 0.0 }
 }
 
-/// The seconds of a step and of the whole run, if the job-check has measured this device.
+/// The seconds of a step and of the whole run, if the self-check has measured this device.
 pub fn estimate(job: &Job, workload: &Workload, placement: &Placement) -> Option<[f64; 2]> {
     let Placement { adapter, target, phases, .. } = placement;
-    (adapter.is_some() || target.is_cpu()).then_some(())?;
+    if adapter.is_none() && !target.is_cpu() {
+        return None;
+    }
     let speeds = speeds::measured(adapter.as_ref(), target.dtype)?;
-    let [mut step, mut whole] = [0.0; 2];
+
+    let mut step = 0.0;
+    let mut whole = 0.0;
     for phase in phases {
         let mut seconds = workload.seconds(target, phase, speeds);
         if phase.task == Task::Train {
-            seconds += host_seconds(&job, workload, phase);
+            seconds += host_seconds(job, workload, phase);
             step = seconds;
         }
-        whole += seconds * times(&job, phase.task) as f64;
+        whole += seconds * times(job, phase.task) as f64;
     }
     Some([step, whole])
 }

@@ -83,9 +83,9 @@ impl<'a> Encodings<'a> {
             job.dataset.all().map(|item| item.plain_caption(&job.folders)).collect();
         let prompts = job.previews().prompts();
         let texts =
-            captions.iter().chain(prompts.iter().map(|own| &own.prompt)).map(String::as_str);
+            captions.iter().chain(prompts.iter().map(|sample| &sample.prompt)).map(String::as_str);
         self.tokenizer.report_cuts(&job.checkpoint.architecture, texts, session.request.report);
-        if job.folders.iter().any(|own| own.mixes_tags()) {
+        if job.folders.iter().any(|folder| folder.mixes_tags()) {
             let steady =
                 job.dataset.items.iter().filter(|item| !job.folders[item.folder].mixes_tags());
             captions = steady
@@ -93,7 +93,7 @@ impl<'a> Encodings<'a> {
                 .map(|item| item.plain_caption(&job.folders))
                 .collect();
         }
-        captions.extend(job.folders.iter().any(|own| own.drops_captions()).then(String::new));
+        captions.extend(job.folders.iter().any(|folder| folder.drops_captions()).then(String::new));
         let captions = self.missing_texts(captions, tick);
 
         let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
@@ -276,8 +276,9 @@ impl<'a> Encodings<'a> {
     fn passing_bytes(&self) -> usize {
         let folders = &self.job.folders;
         let (text, picture) = self.bytes_each();
-        let mixes = self.job.caches_text() && folders.iter().any(|own| own.mixes_tags());
-        usize::from(mixes) * text + usize::from(folders.iter().any(|own| own.random_crop)) * picture
+        let mixes = self.job.caches_text() && folders.iter().any(|folder| folder.mixes_tags());
+        usize::from(mixes) * text
+            + usize::from(folders.iter().any(|folder| folder.random_crop)) * picture
     }
 
     fn stretch_steps(&self) -> Option<usize> {

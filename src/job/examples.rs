@@ -49,6 +49,7 @@ fn of(job: &Job, encodings: &Encodings, picture: &BatchItem) -> Result<(Example,
         &latents,
         &generator,
     );
+
     let seed = generator.generator("dropout").random_range(0..1 << 24);
     let cells: f64 = latents.mask.iter().flatten().copied().map(f64::from).sum();
     let dropout = Dropout { rates: config.adapter.dropouts(), seed };
@@ -68,7 +69,7 @@ pub fn held_out_loss(
     let plain = LossOptions { guidance: job.config.loss.guidance, ..LossOptions::default() };
     let mut sum = 0.0;
     // Only one model is loaded at a time, so some texts are read, and then their pictures measured.
-    for (first, items) in (0..).step_by(HELD).zip(items.chunks(HELD)) {
+    for (first, items) in (0..).step_by(HELD_OUT_GROUP).zip(items.chunks(HELD_OUT_GROUP)) {
         let picture = |(place, item)| {
             let generator = SampleGenerator { seed: job.config.seed, step: 0, place };
             BatchItem {
@@ -97,7 +98,8 @@ pub fn held_out_loss(
             for timestep in TIMESTEPS {
                 let input = DenoiserInput { timestep, ..input.clone() };
                 let example = Example::drawn(&plain, schedule, input, &latents, &picture.generator);
-                sum += example.loss(&pipeline.denoise(&run, &example.input).map_err(from_device)?);
+                let prediction = pipeline.denoise(&run, &example.input).map_err(from_device)?;
+                sum += example.loss(&prediction);
             }
         }
     }
@@ -105,7 +107,7 @@ pub fn held_out_loss(
 }
 
 /// The held-out pictures whose encodings are in memory at a time.
-pub const HELD: usize = 16;
+pub const HELD_OUT_GROUP: usize = 16;
 
 /// An input that lacks its timestep, and latents: drawn from the VAE's posterior, or for depth
 /// its means.
@@ -129,6 +131,7 @@ fn input_and_latents(
             Vec::new(),
         ),
     };
+
     let latents = Latents {
         values,
         cells: architecture.cells(item.bucket),

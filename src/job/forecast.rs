@@ -18,7 +18,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
         if count == 0 { String::new() } else { format!("; {count} {what}") }
     };
     let prior = items.iter().filter(|item| job.folders[item.folder].regularization).count();
-    let resolution = |own: &Pictures| match own.resolution.unwrap_or([job.resolution(); 2]) {
+    let resolution = |folder: &Pictures| match folder.resolution.unwrap_or([job.resolution(); 2]) {
         [width, height] if width == height => width.to_string(),
         [width, height] => format!("{width}x{height}"),
     };
@@ -26,6 +26,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
     let accumulated = config
         .accumulated
         .map(|times| format!(" (the config's {} times {times} accumulated)", config.batch / times));
+
     let mut about = vec![
         format!(
             "Data: {} in {}, at {} px{}{}.",
@@ -50,8 +51,9 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
         (missing > 0)
             .then(|| format!("First the model draws {}.", plural(missing, "class picture"))),
     );
+
     let mut forecast = placement.forecast(request, job.steps(), about);
-    if let Some([step, whole]) = duration::estimate(&job, &request.workload, placement) {
+    if let Some([step, whole]) = duration::estimate(job, &request.workload, placement) {
         forecast.seconds = Some(whole);
         forecast.description.push(format!(
             "At the speeds that the job-check measured, a step takes about {step:.2} s and the run about {:.2} hours ({}).",
@@ -71,8 +73,8 @@ fn describe_whole(job: &Job) -> String {
             millions(all - start)
         )
     });
-    let narrow = if job.config.optimizer.bf16_weights { " in bf16" } else { "" };
-    format!("{:.1} million weights{narrow}{}", millions(all), text.unwrap_or_default())
+    let precision = if job.config.optimizer.bf16_weights { " in bf16" } else { "" };
+    format!("{:.1} million weights{precision}{}", millions(all), text.unwrap_or_default())
 }
 
 fn describe_lora(job: &Job) -> String {

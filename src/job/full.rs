@@ -13,7 +13,7 @@ use crate::planner::Lists;
 use crate::train::optimizer::{Optimizer, tensor_shapes, window};
 
 /// The values on which a rehearsal times the optimizer.
-const TIMED: usize = 1 << 24;
+const MAX_TIMED_VALUES: usize = 1 << 24;
 
 /// The checkpoint that has these trained `values`.
 pub fn save<'a>(job: &'a Job, values: &'a [f32]) -> Save<'a> {
@@ -29,7 +29,7 @@ pub fn save<'a>(job: &'a Job, values: &'a [f32]) -> Save<'a> {
 
 /// Fails now if a full fine-tune's result could not be written.
 pub fn check_output(job: &Job, report: &dyn Fn(Event)) -> Result {
-    if job.config.full { save(&job, &[]).check(&job.config.out, report) } else { Ok(()) }
+    if job.config.full { save(job, &[]).check(&job.config.out, report) } else { Ok(()) }
 }
 
 /// Zeros, in memory or in a nameless file beside the result.
@@ -59,15 +59,15 @@ pub fn memory(job: &Job) -> (Lists, usize) {
         gradient: 4 * job.adapters.len() as u64,
         window: 20 * window as u64,
     };
-    // Saving has a weight widened, then in its file's order, and then narrowed.
-    let passing =
+    // Saving holds a weight in f32, then in its file's order, and then in the file's type.
+    let temporary =
         (12 * job.adapters.full.largest()).max(if options.bf16_weights { 4 * window } else { 0 });
     match options.kind {
         // It goes through all its lists at once.
         OptimizerKind::Prodigy => {
-            (Lists::default(), passing + job.state_bytes() + lists.gradient as usize)
+            (Lists::default(), temporary + job.state_bytes() + lists.gradient as usize)
         }
-        _ => (lists, passing),
+        _ => (lists, temporary),
     }
 }
 
@@ -77,7 +77,7 @@ pub fn optimizer_seconds(job: &Job) -> f64 {
     let mut count = 0;
     let mut shapes = tensor_shapes(&job.adapters);
     shapes.retain(|shape| {
-        let fits = count + shape.count() <= TIMED;
+        let fits = count + shape.count() <= MAX_TIMED_VALUES;
         count += if fits { shape.count() } else { 0 };
         fits
     });

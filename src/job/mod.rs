@@ -196,14 +196,14 @@ impl Job {
 
     /// The side of the run's square: as it is set, or the largest of its folders', or the model's.
     pub fn resolution(&self) -> usize {
-        let usual = self.checkpoint.architecture.resolution;
+        let default = self.checkpoint.architecture.resolution;
         let side_multiple = self.checkpoint.architecture.side_multiple();
-        let side = |own: &Pictures| {
-            own.resolution.map_or(usual, |[width, height]| {
+        let side = |folder: &Pictures| {
+            folder.resolution.map_or(default, |[width, height]| {
                 (width * height).isqrt() / side_multiple * side_multiple
             })
         };
-        self.config.resolution.or(self.folders.iter().map(side).max()).unwrap_or(usual)
+        self.config.resolution.or(self.folders.iter().map(side).max()).unwrap_or(default)
     }
 
     /// The bytes of the run's state.

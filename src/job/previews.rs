@@ -35,17 +35,17 @@ impl Previews<'_> {
     pub fn drawings(&self) -> Vec<(Drawing, f32)> {
         let architecture = self.architecture;
         let trigger = self.config.trigger.as_deref();
-        let drawing = |(index, own): (u64, SamplePrompt)| {
-            let text = trigger
-                .map_or(own.prompt.clone(), |trigger| own.prompt.replace("[trigger]", trigger));
-            let seed = own.seed.unwrap_or(self.config.seed.wrapping_add(index));
-            let usual = Drawing::new(architecture, &text, self.size_of(&own), seed);
-            let steps = own.steps.unwrap_or(usual.steps);
-            let sampler = own.sampler.filter(|own| self.has_sampler(*own));
-            (
-                Drawing { negative: own.negative, steps, guidance: own.guidance, sampler, ..usual },
-                own.strength.unwrap_or(1.0),
-            )
+        let drawing = |(index, prompt): (u64, SamplePrompt)| {
+            let text = trigger.map_or(prompt.prompt.clone(), |trigger| {
+                prompt.prompt.replace("[trigger]", trigger)
+            });
+            let seed = prompt.seed.unwrap_or(self.config.seed.wrapping_add(index));
+            let default = Drawing::new(architecture, &text, self.size_of(&prompt), seed);
+            let steps = prompt.steps.unwrap_or(default.steps);
+            let sampler = prompt.sampler.filter(|sampler| self.has_sampler(*sampler));
+            let strength = prompt.strength.unwrap_or(1.0);
+            let SamplePrompt { negative, guidance, .. } = prompt;
+            (Drawing { negative, steps, guidance, sampler, ..default }, strength)
         };
         (0..).zip(self.prompts()).map(drawing).collect()
     }
@@ -54,8 +54,10 @@ impl Previews<'_> {
     pub fn report_limits(&self, report: &dyn Fn(Event)) {
         let prompts = self.prompts();
         let Preset { name, family, .. } = self.architecture.preset;
-        if let Some(sampler) =
-            prompts.iter().filter_map(|own| own.sampler).find(|own| !self.has_sampler(*own))
+        if let Some(sampler) = prompts
+            .iter()
+            .filter_map(|prompt| prompt.sampler)
+            .find(|sampler| !self.has_sampler(*sampler))
         {
             report(Event::notice(format!(
                 "samples use {}, as {name} has no {}",
@@ -64,7 +66,7 @@ impl Previews<'_> {
             )));
         }
         if !self.architecture.is_classifier_free()
-            && prompts.iter().any(|own| own.negative.is_some())
+            && prompts.iter().any(|prompt| prompt.negative.is_some())
         {
             report(Event::notice(format!("a negative prompt has no effect on {name}")));
         }
@@ -85,13 +87,8 @@ impl Previews<'_> {
         for alike in self.drawings().chunk_by(|(_, a), (_, b)| a == b) {
             let adapters = lora.adapters.clone().at_strength(alike[0].1);
             let drawings: Vec<_> = alike.iter().map(|(drawing, _)| drawing.clone()).collect();
-            for drawn in sample::draw(
-                session,
-                tokenizer,
-                Trainable { adapters: &adapters, ..lora },
-                &drawings,
-                tick,
-            )? {
+            let lora = Trainable { adapters: &adapters, ..lora };
+            for drawn in sample::draw(session, tokenizer, lora, &drawings, tick)? {
                 number += 1;
                 let path = folder.join(format!("step{step:08}-{number}.png"));
                 picture::write_png(&path, &drawn)?;

@@ -33,7 +33,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
         tasks: tasks.into_iter().filter(|(_, sizes)| !sizes.is_empty()).collect(),
         batch: job.config.batch,
         held: held(job),
-        lists: if job.config.full { full::memory(&job).0 } else { Lists::default() },
+        lists: if job.config.full { full::memory(job).0 } else { Lists::default() },
         device_optimizer: (job.config.optimizer.runs_on_gpus() && !job.config.full)
             .then(|| optimizer::spec(&job.config.optimizer, &job.adapters)),
         ..Workload::new(&job.checkpoint, &job.adapters, &[], &[])
@@ -55,7 +55,7 @@ fn held(job: &Job) -> u64 {
     let all = || job.dataset.all();
     let stored = job.config.saving.lora_precision().dtype();
     let states = match job.config.full {
-        true => full::memory(&job).1,
+        true => full::memory(job).1,
         false => state_memory(job.state_bytes(), job.adapters.len(), stored),
     };
     // Decoding, flattening and scaling hold up to 16 bytes for each pixel of the largest picture.
@@ -70,7 +70,7 @@ fn held(job: &Job) -> u64 {
         .iter()
         .map(|(drawing, _)| 3 * drawing.size[0] * drawing.size[1])
         .sum();
-    let measured = job.dataset.held_out.iter().take(examples::HELD);
+    let measured = job.dataset.held_out.iter().take(examples::HELD_OUT_GROUP);
     let text = architecture.context_len();
     let measured: usize = measured.map(|item| 5 * (text + architecture.latents(item.bucket))).sum();
     (states

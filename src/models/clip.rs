@@ -66,7 +66,7 @@ impl ClipConfig {
         }
     }
 
-    /// About the least that a file can describe, for tests and the self-check.
+    /// About the smallest that a file can describe, for tests and the self-check.
     pub fn tiny(&self, layers: usize) -> Self {
         Self {
             width: 8,
@@ -87,9 +87,9 @@ impl ClipConfig {
         })
     }
 
-    /// Appends the layers, and returns `words`, the summed embeddings, and then each layer's states.
-    pub fn layers(&self, model: &mut Model, words: Value) -> Vec<Value> {
-        let mut states = vec![words];
+    /// Appends the layers, and returns `embeddings` and then each layer's states.
+    pub fn layers(&self, model: &mut Model, embeddings: Value) -> Vec<Value> {
+        let mut states = vec![embeddings];
         for i in 0..self.layers {
             let path = format!("text_model.encoder.layers.{i}");
             states.push(model.stage(&path, [states[i]], |w| Layer::new(w, self), Layer::forward));
@@ -101,15 +101,19 @@ impl ClipConfig {
         Norm::layer(w.at("text_model.final_layer_norm"), self.width, self.epsilon)
     }
 
-    /// Appends the summary of each text: its state at the token that `ends` marks.
+    /// Appends the pooled output of each text: its state at the token that `ends` marks.
     pub fn pool(&self, model: &mut Model, states: Value, ends: Value) -> Value {
         let build = |w: &Scope| {
             let project = || Linear::unbiased(w.at("text_projection"), self.width, self.projection);
             (self.final_norm(w), (self.projection > 0).then(project))
         };
         model.stage("", [states, ends], build, |(norm, projection), pass, [x, ends]| {
-            let x = norm.forward(pass, pass.pick(x, ends));
-            projection.iter().fold(x, |x, projection| projection.forward(pass, x))
+            let x = pass.pick(x, ends);
+            let x = norm.forward(pass, x);
+            match projection {
+                Some(projection) => projection.forward(pass, x),
+                None => x,
+            }
         })
     }
 }
@@ -141,9 +145,13 @@ impl Layer {
     fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
         let [norm1, norm2] = self.norms;
         let [fc1, fc2] = self.mlp;
-        let x = self.self_attn.onto(pass, norm1.forward(pass, x.clone()), None, x);
-        let inner =
-            pass.activate(self.activation, fc1.forward(pass, norm2.forward(pass, x.clone())));
-        fc2.onto(pass, inner, x)
+
+        let h = norm1.forward(pass, x.clone());
+        let x = self.self_attn.onto(pass, h, None, x);
+
+        let h = norm2.forward(pass, x.clone());
+        let h = fc1.forward(pass, h);
+        let h = pass.activate(self.activation, h);
+        fc2.onto(pass, h, x)
     }
 }

@@ -1,4 +1,4 @@
-//! How a denoiser is told a number, such as the timestep.
+//! The sinusoidal embedding of a number, such as the timestep, and the MLP that follows it.
 
 use lorakiln_shaders::pointwise::Activation::Silu;
 
@@ -13,17 +13,22 @@ pub fn sinusoids(value: f32, count: usize) -> Vec<f32> {
 }
 
 /// Two linear layers with a SiLU between.
-pub struct Embedder([Linear; 2]);
+pub struct Embedder {
+    linear_1: Linear,
+    linear_2: Linear,
+}
 
 impl Embedder {
     pub fn new(w: Scope, inputs: usize, width: usize) -> Self {
-        Self([
-            Linear::new(w.at("linear_1"), inputs, width),
-            Linear::new(w.at("linear_2"), width, width),
-        ])
+        Self {
+            linear_1: Linear::new(w.at("linear_1"), inputs, width),
+            linear_2: Linear::new(w.at("linear_2"), width, width),
+        }
     }
 
     pub fn forward(&self, pass: &Pass, x: Var) -> Var {
-        self.0[1].forward(pass, pass.activate(Silu, self.0[0].forward(pass, x)))
+        let h = self.linear_1.forward(pass, x);
+        let h = pass.activate(Silu, h);
+        self.linear_2.forward(pass, h)
     }
 }

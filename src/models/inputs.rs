@@ -41,7 +41,7 @@ pub struct DenoiserInput {
 }
 
 impl DenoiserInput {
-    /// About a picture that was neither scaled nor cropped, and has no latents yet.
+    /// For a picture that was neither scaled nor cropped, and has no latents yet.
     pub fn new(size: Size, text: Text) -> Self {
         Self {
             size,

@@ -46,13 +46,19 @@ impl Resnet {
 
     /// `x` is [B, H, W, C], and `time`, [B, T], has been through its SiLU.
     pub fn forward(&self, pass: &Pass, x: Var, time: Option<Var>) -> Var {
-        let mut h = self.conv1.forward(pass, self.norm1.forward(pass, x.clone()));
+        let h = self.norm1.forward(pass, x.clone());
+        let mut h = self.conv1.forward(pass, h);
         if let Some((projection, time)) = self.time_emb_proj.zip(time) {
-            h = pass.shift(h, projection.forward(pass, time));
+            let time = projection.forward(pass, time);
+            h = pass.shift(h, time);
         }
+
         let h = self.norm2.forward(pass, h);
         match self.conv_shortcut {
-            Some(shortcut) => shortcut.onto(pass, x, self.conv2.forward(pass, h)),
+            Some(shortcut) => {
+                let h = self.conv2.forward(pass, h);
+                shortcut.onto(pass, x, h)
+            }
             None => self.conv2.onto(pass, h, x),
         }
     }
@@ -73,6 +79,7 @@ impl Head {
     }
 
     pub fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
-        self.conv_out.forward(pass, self.conv_norm_out.forward(pass, x))
+        let h = self.conv_norm_out.forward(pass, x);
+        self.conv_out.forward(pass, h)
     }
 }

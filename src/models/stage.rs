@@ -15,7 +15,7 @@ pub enum Role {
     Time,
     /// The text's states, [B, tokens, C].
     Context,
-    /// The text's summary, [B, C].
+    /// The pooled text embedding, [B, C].
     Pooled,
     /// A text encoder's embeddings, [texts, tokens, C].
     Embeddings(Part),
@@ -94,12 +94,17 @@ impl Model {
     pub fn pruned(mut self) -> Self {
         let first = self.inputs.len();
         let mut needed = vec![false; first + self.stages.len()];
-        self.outputs.iter().for_each(|(_, value)| needed[*value] = true);
+        for (_, value) in &self.outputs {
+            needed[*value] = true;
+        }
         for (index, stage) in self.stages.iter().enumerate().rev() {
             if needed[first + index] {
-                stage.inputs.iter().for_each(|value| needed[*value] = true);
+                for value in &stage.inputs {
+                    needed[*value] = true;
+                }
             }
         }
+
         let mut marks = needed.iter();
         self.inputs.retain(|_| marks.next() == Some(&true));
         self.stages.retain(|_| marks.next() == Some(&true));
@@ -109,10 +114,10 @@ impl Model {
 
     /// `first` and then this model, whose inputs of `roles` are `first`'s outputs.
     pub fn after(mut self, mut first: Self, roles: &[Role]) -> Self {
-        let own = self.inputs.clone();
+        let inputs = self.inputs.clone();
         let before = first.inputs.len() + first.stages.len();
-        first.renumber(|value| own.len() + value);
-        self.renumber(|value| match own.get(value) {
+        first.renumber(|value| inputs.len() + value);
+        self.renumber(|value| match inputs.get(value) {
             Some(role) => {
                 let given =
                     first.outputs.iter().find(|(given, _)| given == role && roles.contains(role));

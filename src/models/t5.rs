@@ -8,7 +8,7 @@ use crate::nn::{Linear, Norm};
 
 const EPSILON: f32 = 1e-6;
 /// Tokens further apart than this share a bucket.
-const FARTHEST: f32 = 128.0;
+const MAX_DISTANCE: f32 = 128.0;
 
 #[derive(Clone, Debug)]
 pub struct T5Config {
@@ -61,13 +61,13 @@ impl T5Config {
         let side = self.buckets / 2;
         let exact = self.buckets / 4;
         let distance = query.abs_diff(key);
-        let far = (distance as f32 / exact as f32).ln() / (FARTHEST / exact as f32).ln();
-        let own = if distance < exact {
+        let far = (distance as f32 / exact as f32).ln() / (MAX_DISTANCE / exact as f32).ln();
+        let bucket = if distance < exact {
             distance
         } else {
             exact + (far * (side - exact) as f32) as usize
         };
-        own.min(side - 1) + if key > query { side } else { 0 }
+        bucket.min(side - 1) + if key > query { side } else { 0 }
     }
 
     /// Appends the encoder, from embeddings to its last states.
@@ -117,10 +117,9 @@ impl Attention {
         let [q, k, v] = Linear::each(self.qkv, pass, h);
         // T5 does not divide its scores by √D.
         let q = pass.scale((self.head_size as f32).sqrt(), q);
-        pass.add(
-            self.out.forward(pass, pass.attend([q, k, v], self.heads, false, Some(position_bias))),
-            x,
-        )
+        let h = pass.attend([q, k, v], self.heads, false, Some(position_bias));
+        let h = self.out.forward(pass, h);
+        pass.add(h, x)
     }
 }
 
@@ -143,7 +142,9 @@ impl FeedForward {
     fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
         let h = self.norm.forward(pass, x.clone());
         let [gate, value] = self.wi.map(|linear| linear.forward(pass, h.clone()));
-        let inner = pass.multiply(pass.activate(Activation::TanhGelu, gate), value);
-        pass.add(self.wo.forward(pass, inner), x)
+        let gate = pass.activate(Activation::TanhGelu, gate);
+        let h = pass.multiply(gate, value);
+        let h = self.wo.forward(pass, h);
+        pass.add(h, x)
     }
 }

@@ -29,7 +29,8 @@ impl Attention {
                 [q, k, v]
             }
         };
-        self.out.onto(pass, pass.attend(qkv, self.heads, self.causal, None), residual)
+        let attended = pass.attend(qkv, self.heads, self.causal, None);
+        self.out.onto(pass, attended, residual)
     }
 }
 
@@ -58,11 +59,19 @@ impl Block {
     /// `x` is [B, H, W, C] and `text` [B, T, context].
     pub fn forward(&self, pass: &Pass, [x, text]: [Var; 2]) -> Var {
         let [norm1, norm2, norm3] = self.norms;
-        let [widen, narrow] = self.ff;
-        let x = self.attn1.onto(pass, norm1.forward(pass, x.clone()), None, x);
-        let x = self.attn2.onto(pass, norm2.forward(pass, x.clone()), Some(text), x);
+        let [ff_in, ff_out] = self.ff;
+
+        let h = norm1.forward(pass, x.clone());
+        let x = self.attn1.onto(pass, h, None, x);
+
+        let h = norm2.forward(pass, x.clone());
+        let x = self.attn2.onto(pass, h, Some(text), x);
+
         pass.rowwise([x], 8 * self.width, move |pass, [x]| {
-            narrow.onto(pass, pass.geglu(widen.forward(pass, norm3.forward(pass, x.clone()))), x)
+            let h = norm3.forward(pass, x.clone());
+            let h = ff_in.forward(pass, h); // [B, H, W, 8 C]
+            let h = pass.geglu(h); // [B, H, W, 4 C]
+            ff_out.onto(pass, h, x)
         })
     }
 }

@@ -70,7 +70,7 @@ impl UnetConfig {
             Model::new(Part::Denoiser, [Latents, Time, Context, Pooled, Self::SIZES]);
         let base = self.widths[0];
         let last = self.widths.len() - 1;
-        let time = self.summary(&mut model, [time, pooled, sizes]);
+        let time = self.time_embedding(&mut model, [time, pooled, sizes]);
         let x = model.stage(
             "",
             [latents],
@@ -87,7 +87,7 @@ impl UnetConfig {
                 skips.push((unet.x, unet.width));
             }
             if level < last {
-                unet.halve(&format!("down_blocks.{level}.downsamplers.0"));
+                unet.downsample(&format!("down_blocks.{level}.downsamplers.0"));
                 skips.push((unet.x, unet.width));
             }
         }
@@ -99,9 +99,8 @@ impl UnetConfig {
         }
 
         for (block, level) in (0..=last).rev().enumerate() {
-            for (i, skip) in
-                skips.split_off(skips.len() - self.resnets() - 1).into_iter().rev().enumerate()
-            {
+            let level_skips = skips.split_off(skips.len() - self.resnets() - 1);
+            for (i, skip) in level_skips.into_iter().rev().enumerate() {
                 unet.joining_resnet(&format!("up_blocks.{block}.resnets.{i}"), level, skip);
                 unet.transformer(
                     &format!("up_blocks.{block}.attentions.{i}"),
@@ -110,9 +109,10 @@ impl UnetConfig {
                 );
             }
             if let Some(&(next_skip, _)) = skips.last() {
-                unet.double(&format!("up_blocks.{block}.upsamplers.0"), next_skip);
+                unet.upsample(&format!("up_blocks.{block}.upsamplers.0"), next_skip);
             }
         }
+
         unet.model.stage(
             "",
             [unet.x],
@@ -123,22 +123,26 @@ impl UnetConfig {
     }
 
     /// The timestep, with any pooled text and sizes, as one vector, through its SiLU.
-    fn summary(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
+    fn time_embedding(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
         let base = self.widths[0];
         let added = self.pooled + 6 * self.size_features;
         let of_time = |w: &Scope| Embedder::new(w.at("time_embedding"), base, 4 * base);
         if added == 0 {
             return model.stage("", [inputs[0]], of_time, |of_time, pass, [time]| {
-                pass.activate(Silu, of_time.forward(pass, time))
+                let embedding = of_time.forward(pass, time);
+                pass.activate(Silu, embedding)
             });
         }
         model.stage(
             "",
             inputs,
             |w| (of_time(w), Embedder::new(w.at("add_embedding"), added, 4 * base)),
-            |(of_time, of_rest), pass, [time, pooled, sizes]| {
-                let rest = of_rest.forward(pass, pass.join(pooled, sizes));
-                pass.activate(Silu, pass.add(of_time.forward(pass, time), rest))
+            |(of_time, of_added), pass, [time, pooled, sizes]| {
+                let added = pass.join(pooled, sizes);
+                let added = of_added.forward(pass, added);
+                let embedding = of_time.forward(pass, time);
+                let embedding = pass.add(embedding, added);
+                pass.activate(Silu, embedding)
             },
         )
     }
@@ -172,7 +176,10 @@ impl Builder<'_> {
             path,
             [self.x, skip, self.time],
             build,
-            |resnet, pass, [x, skip, time]| resnet.forward(pass, pass.join(x, skip), Some(time)),
+            |resnet, pass, [x, skip, time]| {
+                let x = pass.join(x, skip);
+                resnet.forward(pass, x, Some(time))
+            },
         );
     }
 
@@ -196,20 +203,24 @@ impl Builder<'_> {
         let width = self.width;
         let projection = if config.linear_projections { Linear::new } else { Linear::pointwise };
         let norms = Groups { epsilon: 1e-6, ..config.norms() };
-        let h = self.model.stage(
+
+        let mut h = self.model.stage(
             path,
             [self.x],
             |w| (norms.norm(w.at("norm"), width), projection(w.at("proj_in"), width, width)),
-            |(norm, proj_in), pass, [x]| proj_in.forward(pass, norm.forward(pass, x)),
+            |(norm, proj_in), pass, [x]| {
+                let h = norm.forward(pass, x);
+                proj_in.forward(pass, h)
+            },
         );
-        let h = (0..depth).fold(h, |h, block| {
-            self.model.stage(
+        for block in 0..depth {
+            h = self.model.stage(
                 &format!("{path}.transformer_blocks.{block}"),
                 [h, self.text],
                 |w| Block::new(w, width, config.context, config.heads[level]),
                 Block::forward,
-            )
-        });
+            );
+        }
         self.x = self.model.stage(
             path,
             [h, self.x],
@@ -218,7 +229,7 @@ impl Builder<'_> {
         );
     }
 
-    fn halve(&mut self, path: &str) {
+    fn downsample(&mut self, path: &str) {
         let width = self.width;
         self.x = self.model.stage(
             path,
@@ -229,14 +240,15 @@ impl Builder<'_> {
     }
 
     /// Halving rounds an odd side up, so the size to return to is taken from the next skip.
-    fn double(&mut self, path: &str, next_skip: Value) {
+    fn upsample(&mut self, path: &str, next_skip: Value) {
         let width = self.width;
         self.x = self.model.stage(
             path,
             [self.x, next_skip],
             |w| Conv::new(w.at("conv"), width, width),
             |conv, pass, [x, skip]| {
-                conv.forward(pass, pass.enlarge(x, [skip.shape()[1], skip.shape()[2]]))
+                let x = pass.upsample(x, [skip.shape()[1], skip.shape()[2]]);
+                conv.forward(pass, x)
             },
         );
     }

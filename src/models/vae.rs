@@ -3,7 +3,7 @@
 use super::resnet::{Groups, Head, Resnet};
 use super::stage::{Model, Role, Value};
 use super::transformer::Attention;
-use crate::autograd::{Part, Scope};
+use crate::autograd::{Part, Pass, Scope, Var};
 use crate::nn::{Conv, Linear};
 
 #[derive(Clone, Debug)]
@@ -51,6 +51,7 @@ impl VaeConfig {
             |w| Conv::new(w.at("conv_in"), 3, width),
             |conv, pass, [x]| conv.forward(pass, x),
         );
+
         for (level, &next) in self.widths.iter().enumerate() {
             let path = format!("encoder.down_blocks.{level}");
             for i in 0..self.resnets {
@@ -66,6 +67,7 @@ impl VaeConfig {
                 );
             }
         }
+
         let x = self.middle(&mut model, "encoder", x);
         let moments = 2 * self.channels;
         model.stage(
@@ -78,7 +80,8 @@ impl VaeConfig {
                 )
             },
             |(head, quant_conv), pass, x| {
-                quant_conv.iter().fold(head.forward(pass, x), |x, conv| conv.forward(pass, x))
+                let x = head.forward(pass, x);
+                project(*quant_conv, pass, x)
             },
         );
         model.giving(Role::Latents)
@@ -99,10 +102,11 @@ impl VaeConfig {
                 )
             },
             |(post_quant_conv, conv_in), pass, [x]| {
-                conv_in
-                    .forward(pass, post_quant_conv.iter().fold(x, |x, conv| conv.forward(pass, x)))
+                let x = project(*post_quant_conv, pass, x);
+                conv_in.forward(pass, x)
             },
         );
+
         let mut x = self.middle(&mut model, "decoder", x);
         for (block, &next) in self.widths.iter().rev().enumerate() {
             let path = format!("decoder.up_blocks.{block}");
@@ -117,11 +121,13 @@ impl VaeConfig {
                     |w| Conv::new(w.at("upsamplers.0.conv"), width, width),
                     |conv, pass, [x]| {
                         let size = [2 * x.shape()[1], 2 * x.shape()[2]];
-                        conv.forward(pass, pass.enlarge(x, size))
+                        let x = pass.upsample(x, size);
+                        conv.forward(pass, x)
                     },
                 );
             }
         }
+
         model.stage("decoder", [x], |w| Head::new(w, width, 3, self.norms()), Head::forward);
         model.giving(Role::Pixels)
     }
@@ -145,7 +151,8 @@ impl VaeConfig {
                 )
             },
             |(norm, attention), pass, [x]| {
-                attention.onto(pass, norm.forward(pass, x.clone()), None, x)
+                let h = norm.forward(pass, x.clone());
+                attention.onto(pass, h, None, x)
             },
         );
         self.resnet(model, &format!("{half}.mid_block.resnets.1"), x, [width; 2])
@@ -172,5 +179,13 @@ impl VaeConfig {
 
     fn norms(&self) -> Groups {
         Groups { count: self.groups, epsilon: 1e-6 }
+    }
+}
+
+/// `x` through the 1 × 1 convolution beside the latents, if the model has one.
+fn project(conv: Option<Linear>, pass: &Pass, x: Var) -> Var {
+    match conv {
+        Some(conv) => conv.forward(pass, x),
+        None => x,
     }
 }

@@ -17,40 +17,42 @@ impl Pass<'_> {
     ) -> Var {
         let Limit::Chunks(limit) = self.bound.limit else { return layers(self, inputs) };
         let tokens = inputs[0].shape().split_last().map_or(vec![], |(_, rest)| rest.to_vec());
-        let each = (limit / (widest * self.bound.dtype.size())).max(1);
-        let all = tokens.iter().product::<usize>();
-        if all <= each {
+        let chunk_rows = (limit / (widest * self.bound.dtype.size())).max(1);
+        let total_rows = tokens.iter().product::<usize>();
+        if total_rows <= chunk_rows {
             return layers(self, inputs);
         }
+
         let (wholes, nodes): (Vec<_>, Vec<_>) = inputs.into_iter().map(Var::into_parts).unzip();
         let forward = move |pass: &Pass, inputs: Vec<Var>| match inputs.try_into() {
             Ok(inputs) => layers(pass, inputs),
             Err(_) => unreachable!("each input has its chunk"),
         };
-        let out = in_chunks(&tokens, each, |rows| {
-            let bound = Bindings { chunk: Some((rows.start, all)), ..self.bound };
-            vec![bound.run(wholes.iter().map(|whole| chunk(whole, &rows)).collect(), forward)]
+        let out = in_chunks(&tokens, chunk_rows, |rows| {
+            let bound = Bindings { chunk: Some((rows.start, total_rows)), ..self.bound };
+            let inputs = wholes.iter().map(|whole| chunk(whole, &rows)).collect();
+            vec![bound.run(inputs, forward)]
         })
         .remove(0);
+
         let tracked = nodes.iter().any(Option::is_some)
             || self.bound.adapters.is_some()
             || self.bound.trains_weights;
         self.result(out, tracked, move |grad, backward| {
-            let gradients = in_chunks(&tokens, each, |rows| {
-                let bound = Bindings { chunk: Some((rows.start, all)), ..backward.bound };
+            let gradients = in_chunks(&tokens, chunk_rows, |rows| {
+                let bound = Bindings { chunk: Some((rows.start, total_rows)), ..backward.bound };
                 let inputs = wholes.iter().map(|whole| (chunk(whole, &rows), true)).collect();
                 let (_, recording) = bound.record(inputs, forward);
                 let gradients =
-                    recording.backward(chunk(&grad, &rows), bound, backward.sums.again());
+                    recording.backward(chunk(&grad, &rows), bound, backward.sums.reborrow());
                 gradients
                     .into_iter()
                     .map(|gradient| gradient.expect("the layers use their inputs"))
                     .collect()
             });
-            nodes
-                .into_iter()
-                .zip(gradients)
-                .for_each(|(node, gradient)| backward.add(node, || gradient));
+            for (node, gradient) in nodes.into_iter().zip(gradients) {
+                backward.add(node, || gradient);
+            }
         })
     }
 }
@@ -59,16 +61,16 @@ fn chunk(x: &Tensor, rows: &Range<usize>) -> Tensor {
     layout::narrow(&x.clone().reshape(&[x.rows(), x.width()]), 0, rows.clone())
 }
 
-/// Tensors with the axes `tokens` and then their channels, from `compute` on `each` rows at a time.
+/// Tensors with the axes `tokens` and then their channels, from `compute` on each chunk.
 fn in_chunks(
     tokens: &[usize],
-    each: usize,
+    chunk_rows: usize,
     mut compute: impl FnMut(Range<usize>) -> Vec<Tensor>,
 ) -> Vec<Tensor> {
     let rows = tokens.iter().product::<usize>();
     let mut wholes = Vec::new();
-    for first in (0..rows).step_by(each) {
-        for (index, part) in compute(first..rows.min(first + each)).into_iter().enumerate() {
+    for first in (0..rows).step_by(chunk_rows) {
+        for (index, part) in compute(first..rows.min(first + chunk_rows)).into_iter().enumerate() {
             if first == 0 {
                 wholes.push(Tensor::empty(part.device(), &[rows, part.width()], part.dtype()));
             }

@@ -41,11 +41,11 @@ impl Conv {
         let batch = x.shape()[0];
         let input = [x.shape()[1], x.shape()[2]];
         let output = input.map(|side| (side + self.padding - 2) / self.stride + 1);
-        let shape =
+        let window =
             Convolution { size: 3, stride: self.stride, padding: [self.padding; 2], input, output };
         let result = [batch, output[0], output[1], self.affine.form.outputs()];
         let Some(bands) = pass.bands(&x, result.iter().product()) else {
-            return self.affine.forward(pass, x, Some(shape), residual);
+            return self.affine.forward(pass, x, Some(window), residual);
         };
 
         let plain = self.affine.plain(pass.bound);
@@ -58,7 +58,7 @@ impl Conv {
                 padding,
                 input: [read.len(), input[1]],
                 output: [rows.len(), output[1]],
-                ..shape
+                ..window
             };
             plain(&source.rows(read), Some(band))
         });

@@ -5,7 +5,7 @@ use lorakiln_shaders::norm::{GroupNorm, Moments};
 use lorakiln_shaders::pointwise::{self, Activation};
 use lorakiln_shaders::{DType, Tensor};
 
-use super::ops::summed;
+use super::ops::sum_broadcast;
 use crate::autograd::{Bindings, Form, Gradients, Pass, Scope, Var};
 
 #[derive(Clone, Copy)]
@@ -20,8 +20,8 @@ pub struct Norm {
 
 impl Norm {
     pub fn layer(scope: Scope, channels: usize, epsilon: f32) -> Self {
-        let [weight, bias] =
-            ["weight", "bias"].map(|name| scope.declare(name, Form::Vector(channels)));
+        let weight = scope.declare("weight", Form::Vector(channels));
+        let bias = scope.declare("bias", Form::Vector(channels));
         Self { weight, bias: Some(bias), groups: None, epsilon, silu: false }
     }
 
@@ -61,8 +61,10 @@ impl Norm {
         if let Some(bands) = pass.bands(&x, 0) {
             let mut moments: Option<Moments> = None;
             let bands = bands.measured(|band| {
-                let own = Moments::of(band, groups);
-                moments = Some(moments.take().map_or(own.clone(), |earlier| earlier.merged(&own)));
+                let of_band = Moments::of(band, groups);
+                moments = Some(
+                    moments.take().map_or(of_band.clone(), |earlier| earlier.merged(&of_band)),
+                );
             });
             let moments = moments.expect("a picture has a band");
             let channels = bands.shape[3];
@@ -84,36 +86,41 @@ impl Norm {
                     ),
                     false => grad.clone(),
                 };
-                let [weight, bias] = [1.0, 0.0].map(|value| {
+                let filled = |value: f32| {
                     Tensor::from_values(
                         x.device(),
                         &[x.width()],
                         DType::F32,
                         &vec![value; x.width()],
                     )
-                });
-                let normal = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
-                self.differentiate(&normal, &inner, &mut backward.sums);
+                };
+                let weight = filled(1.0);
+                let bias = filled(0.0);
+                let normalized = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
+                self.differentiate(&normalized, &inner, &mut backward.sums);
             }
             backward.add(node, || kernel.input_gradient(&x, &moments, &grad));
         })
     }
 
-    /// Adds to the gradients of the weight and the bias. `grad` is that of `normal * weight + bias`.
-    fn differentiate(self, normal: &Tensor, grad: &Tensor, sums: &mut Gradients) {
-        sums.add_rows(self.weight, grad, Some(normal));
-        self.bias.into_iter().for_each(|bias| sums.add_rows(bias, grad, None));
+    /// Adds to the gradients of the weight and the bias.
+    /// `grad` is that of `normalized * weight + bias`.
+    fn differentiate(self, normalized: &Tensor, grad: &Tensor, sums: &mut Gradients) {
+        sums.add_rows(self.weight, grad, Some(normalized));
+        if let Some(bias) = self.bias {
+            sums.add_rows(bias, grad, None);
+        }
     }
 
     fn for_groups(self, bound: Bindings, groups: usize) -> GroupNorm {
-        let bias = self.bias.expect("a group norm has a bias");
-        let [weight, bias] = [self.weight, bias].map(|index| bound.weights[index].clone());
+        let weight = bound.weights[self.weight].clone();
+        let bias = bound.weights[self.bias.expect("a group norm has a bias")].clone();
         GroupNorm { groups, epsilon: self.epsilon, weight, bias, silu: self.silu }
     }
 
     fn for_tokens(self, bound: Bindings) -> TokenNorm {
-        let [weight, bias] =
-            [Some(self.weight), self.bias].map(|index| Some(bound.weights[index?].clone()));
+        let weight = Some(bound.weights[self.weight].clone());
+        let bias = self.bias.map(|bias| bound.weights[bias].clone());
         TokenNorm { epsilon: self.epsilon, centred: bias.is_some(), weight, bias, offset: 0.0 }
     }
 }
@@ -122,8 +129,9 @@ impl Pass<'_> {
     /// The layer norm of `x`, times `1 + scale`, plus `shift`, in the pass's type. Those two have
     /// one row for each picture.
     pub fn modulate(&self, x: Var, epsilon: f32, scale: Var, shift: Var) -> Var {
-        let [(x, node), (scale, scale_node), (shift, shift_node)] =
-            [x, scale, shift].map(Var::into_parts);
+        let (x, node) = x.into_parts();
+        let (scale, scale_node) = scale.into_parts();
+        let (shift, shift_node) = shift.into_parts();
         let shape = scale.shape().to_vec();
         let dtype = scale.dtype();
         let norm = TokenNorm {
@@ -135,10 +143,11 @@ impl Pass<'_> {
         };
         let out = norm.apply(&x, self.bound.dtype);
         self.result(out, node.or(scale_node).or(shift_node).is_some(), move |grad, backward| {
-            backward.add(shift_node, || summed(&grad, None, &shape, dtype));
+            backward.add(shift_node, || sum_broadcast(&grad, None, &shape, dtype));
             backward.add(scale_node, || {
-                let normal = TokenNorm { weight: None, bias: None, ..norm }.apply(&x, grad.dtype());
-                summed(&grad, Some(&normal), &shape, dtype)
+                let normalized =
+                    TokenNorm { weight: None, bias: None, ..norm }.apply(&x, grad.dtype());
+                sum_broadcast(&grad, Some(&normalized), &shape, dtype)
             });
             backward.add_onto(node, x.dtype(), |earlier| norm.input_gradient(&x, &grad, earlier));
         })

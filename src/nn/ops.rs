@@ -1,4 +1,4 @@
-//! The arithmetic that has no weights.
+//! The operations that have no weights: sums, products, activations, RoPE and attention.
 
 use lorakiln_shaders::attention::Attention;
 use lorakiln_shaders::pointwise::{self, Activation};
@@ -25,7 +25,10 @@ impl Pass<'_> {
     }
 
     pub fn add_any(&self, x: Var, y: Option<Var>) -> Var {
-        y.into_iter().fold(x, |x, y| self.add(x, y))
+        match y {
+            Some(y) => self.add(x, y),
+            None => x,
+        }
     }
 
     /// Adds each row of `shift`, [B, C], to every pixel of one picture of `x`.
@@ -33,25 +36,19 @@ impl Pass<'_> {
         let (x, node) = x.into_parts();
         let (shift, shift_node) = shift.into_parts();
         let shape = shift.shape().to_vec();
-        self.result(
-            pointwise::add(&x, &shift),
-            node.or(shift_node).is_some(),
-            move |grad, backward| {
-                backward.add(shift_node, || summed(&grad, None, &shape, grad.dtype()));
-                backward.add(node, || grad);
-            },
-        )
+        let out = pointwise::add(&x, &shift);
+        self.result(out, node.or(shift_node).is_some(), move |grad, backward| {
+            backward.add(shift_node, || sum_broadcast(&grad, None, &shape, grad.dtype()));
+            backward.add(node, || grad);
+        })
     }
 
     pub fn activate(&self, activation: Activation, x: Var) -> Var {
         let (x, node) = x.into_parts();
-        self.result(
-            pointwise::activate(activation, &x, None),
-            node.is_some(),
-            move |grad, backward| {
-                backward.add(node, || pointwise::activate(activation, &x, Some(&grad)));
-            },
-        )
+        let out = pointwise::activate(activation, &x, None);
+        self.result(out, node.is_some(), move |grad, backward| {
+            backward.add(node, || pointwise::activate(activation, &x, Some(&grad)));
+        })
     }
 
     /// The first half of the channels times the GELU of the second.
@@ -65,13 +62,10 @@ impl Pass<'_> {
     /// `factor * x`
     pub fn scale(&self, factor: f32, x: Var) -> Var {
         let (x, node) = x.into_parts();
-        self.result(
-            pointwise::convert(factor, &x, x.dtype()),
-            node.is_some(),
-            move |grad, backward| {
-                backward.add(node, || pointwise::convert(factor, &grad, grad.dtype()));
-            },
-        )
+        let out = pointwise::convert(factor, &x, x.dtype());
+        self.result(out, node.is_some(), move |grad, backward| {
+            backward.add(node, || pointwise::convert(factor, &grad, grad.dtype()));
+        })
     }
 
     /// `x * y`, in `x`'s type. `y` has `x`'s shape, or one row for each of its pictures.
@@ -82,23 +76,20 @@ impl Pass<'_> {
         let dtype = x.dtype();
         let x = y_node.map(|_| x);
         self.result(out, x_node.or(y_node).is_some(), move |grad, backward| {
-            backward.add(y_node, || summed(&grad, x.as_ref(), y.shape(), y.dtype()));
+            backward.add(y_node, || sum_broadcast(&grad, x.as_ref(), y.shape(), y.dtype()));
             drop(x);
             backward.add(x_node, || scaling::multiply(&grad, &y, dtype));
         })
     }
 
-    /// Rotary positions: see [`scaling::apply_rope`].
-    pub fn rotate(&self, x: Var, turns: Var) -> Var {
+    /// The rotary position embedding (RoPE): see [`scaling::apply_rope`].
+    pub fn apply_rope(&self, x: Var, rope: Var) -> Var {
         let (x, node) = x.into_parts();
-        let (turns, _) = turns.into_parts();
-        self.result(
-            scaling::apply_rope(&x, &turns, false),
-            node.is_some(),
-            move |grad, backward| {
-                backward.add(node, || scaling::apply_rope(&grad, &turns, true));
-            },
-        )
+        let (rope, _) = rope.into_parts();
+        let out = scaling::apply_rope(&x, &rope, false);
+        self.result(out, node.is_some(), move |grad, backward| {
+            backward.add(node, || scaling::apply_rope(&grad, &rope, true));
+        })
     }
 
     /// Tiled attention over queries, keys and values, each [B, …, H × D]. `bias` is constant.
@@ -107,22 +98,18 @@ impl Pass<'_> {
         let bias = bias.map(|bias| bias.into_parts().0);
         let attention = Attention { q, k, v, heads, causal, bias };
         let attended = attention.forward();
-        self.result(
-            attended.out.clone(),
-            q_node.or(k_node).or(v_node).is_some(),
-            move |grad, backward| {
-                for (node, gradient) in
-                    [q_node, k_node, v_node].into_iter().zip(attention.backward(&attended, &grad))
-                {
-                    backward.add(node, || gradient);
-                }
-            },
-        )
+        let tracked = q_node.or(k_node).or(v_node).is_some();
+        self.result(attended.out.clone(), tracked, move |grad, backward| {
+            let gradients = attention.backward(&attended, &grad);
+            for (node, gradient) in [q_node, k_node, v_node].into_iter().zip(gradients) {
+                backward.add(node, || gradient);
+            }
+        })
     }
 }
 
 /// The gradient of a value of `shape` that was broadcast: `grad`, or `grad * x`, summed over rows.
-pub fn summed(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
+pub fn sum_broadcast(grad: &Tensor, x: Option<&Tensor>, shape: &[usize], dtype: DType) -> Tensor {
     let groups = shape.iter().product::<usize>() / grad.width();
     pointwise::convert(1.0, &scaling::sum_rows(grad, x, groups), dtype).reshape(shape)
 }

@@ -31,8 +31,8 @@ impl Pass<'_> {
     /// The channels of `x` in equal parts.
     pub fn split<const N: usize>(&self, x: Var) -> [Var; N] {
         let last = x.shape().len() - 1;
-        let each = x.shape()[x.shape().len() - 1] / N;
-        std::array::from_fn(|part| self.narrow(x.clone(), last, part * each..(part + 1) * each))
+        let width = x.shape()[last] / N;
+        std::array::from_fn(|part| self.narrow(x.clone(), last, part * width..(part + 1) * width))
     }
 
     /// `parts`, one after another along an axis.
@@ -76,8 +76,8 @@ impl Pass<'_> {
         })
     }
 
-    /// Doubles each pixel both ways. A side of `size` may be one less than double.
-    pub fn enlarge(&self, x: Var, size: [usize; 2]) -> Var {
+    /// Nearest-neighbour upsampling by 2. A side of `size` may be one less than double.
+    pub fn upsample(&self, x: Var, size: [usize; 2]) -> Var {
         let shape = [x.shape()[0], size[0], size[1], x.shape()[3]];
         if let Some(bands) = self.bands(&x, shape.iter().product()) {
             let bands = bands.derive(shape, move |source, rows| {

@@ -39,7 +39,7 @@ impl Pipeline<'_> {
     }
 
     /// Latents in the order that the denoiser takes them.
-    pub fn as_given(&self, size: Size, latents: &[f32]) -> Vec<f32> {
+    pub fn to_denoiser_order(&self, size: Size, latents: &[f32]) -> Vec<f32> {
         match self.patch_order(size) {
             Some(order) => order.into_iter().map(|at| latents[at]).collect(),
             None => latents.to_vec(),
@@ -47,7 +47,7 @@ impl Pipeline<'_> {
     }
 
     /// The denoiser's prediction as [h, w, C].
-    pub fn as_cells(&self, size: Size, prediction: &[f32]) -> Vec<f32> {
+    pub fn to_cell_order(&self, size: Size, prediction: &[f32]) -> Vec<f32> {
         let mut cells = prediction.to_vec();
         for (at, value) in self.patch_order(size).into_iter().flatten().zip(prediction) {
             cells[at] = *value;

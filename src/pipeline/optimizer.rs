@@ -30,15 +30,15 @@ impl<'a> DeviceOptimizer<'a> {
     ) -> Option<Self> {
         let executor = &pipeline.executor;
         executor.plan.device_optimizer.then(|| {
-            let buffers = ParameterBuffer::staying(executor, Trainable { adapters, values }, true);
+            let buffers = ParameterBuffer::resident(executor, Trainable { adapters, values }, true);
             let ranges: Vec<_> = buffers.iter().map(|buffer| buffer.range.clone()).collect();
             let state = State::upload(executor.device, spec, &ranges, stored);
             Self { pipeline, adapters, buffers, state }
         })
     }
 
-    /// Keeps the gradient of `scale` times the loss. Returns the answers and the norm of the loss's
-    /// own gradient.
+    /// Keeps the gradient of `scale` times the loss. Returns the predictions and the norm of the
+    /// unscaled gradient.
     pub fn differentiate(
         &mut self,
         examples: &[Example],
@@ -46,14 +46,17 @@ impl<'a> DeviceOptimizer<'a> {
     ) -> Result<(Vec<Vec<f32>>, f32), DeviceError> {
         let executor = &self.pipeline.executor;
         self.buffers.iter_mut().flat_map(|buffer| &mut buffer.gradient).for_each(pointwise::clear);
-        let mut run = executor.go_on_training(self.adapters, std::mem::take(&mut self.buffers));
+        let mut run = executor.continue_training(self.adapters, std::mem::take(&mut self.buffers));
         let predictions = self.pipeline.accumulate(&mut run, examples, scale);
         self.buffers = run.into_buffers();
+
         let mut sums = pointwise::zeros(executor.device, &[optimizer::PARTIAL_SUMS], DType::F32);
         for gradient in self.buffers.iter().flat_map(|buffer| &buffer.gradient) {
             optimizer::add_squares(gradient, scale.recip(), &mut sums);
         }
-        Ok((predictions?, sums.read()?.into_iter().map(f64::from).sum::<f64>().sqrt() as f32))
+        let predictions = predictions?;
+        let squares: f64 = sums.read()?.into_iter().map(f64::from).sum();
+        Ok((predictions, squares.sqrt() as f32))
     }
 
     /// Takes the step with this `number` down `factor` times the kept gradient. `rates` has the rate
@@ -66,7 +69,7 @@ impl<'a> DeviceOptimizer<'a> {
     ) -> Result<(), DeviceError> {
         let weights = self.buffers.iter_mut().map(|buffer| ParamBuffer {
             values: &mut buffer.values,
-            gradient: buffer.gradient.as_ref().expect("the banks were placed for training"),
+            gradient: buffer.gradient.as_ref().expect("the buffers were placed for training"),
         });
         self.state.step(&mut Vec::from_iter(weights), number, factor, rates)
     }

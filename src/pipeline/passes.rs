@@ -40,11 +40,10 @@ impl<'a> Pipeline<'a> {
         let mut input = DenoiserInput::new([0; 2], Text { tokens, ..Text::default() });
         let outputs = self.infer(&self.executor.start(lora), self.tensors(&[&input]))?;
         for ((role, _), values) in self.executor.model.outputs.iter().zip(outputs) {
-            *(if *role == Role::Context {
-                &mut input.text.context
-            } else {
-                &mut input.text.pooled
-            }) = values;
+            match role {
+                Role::Context => input.text.context = values,
+                _ => input.text.pooled = values,
+            }
         }
         Ok(input.text)
     }
@@ -55,11 +54,14 @@ impl<'a> Pipeline<'a> {
         let vae = &self.checkpoint.architecture.vae;
         let mut moments = self.through_vae(&[1, height, width, 3], pixels)?;
         for cell in moments.chunks_mut(2 * vae.channels) {
-            let (means, spreads) = cell.split_at_mut(vae.channels);
-            means.iter_mut().for_each(|mean| *mean = (*mean - vae.shift) * vae.scale);
-            spreads
-                .iter_mut()
-                .for_each(|spread| *spread = (0.5 * spread.clamp(-30.0, 20.0)).exp() * vae.scale);
+            let (means, deviations) = cell.split_at_mut(vae.channels);
+            for mean in means {
+                *mean = (*mean - vae.shift) * vae.scale;
+            }
+            for value in deviations {
+                let log_variance = value.clamp(-30.0, 20.0);
+                *value = (0.5 * log_variance).exp() * vae.scale;
+            }
         }
         Ok(moments)
     }
@@ -73,13 +75,14 @@ impl<'a> Pipeline<'a> {
         self.through_vae(&[1, height, width, vae.channels], &unscaled)
     }
 
-    /// The denoiser's answer.
+    /// The denoiser's prediction.
     pub fn denoise(&self, run: &Run, input: &DenoiserInput) -> Result<Vec<f32>> {
-        Ok(self.as_cells(input.size, &self.infer(run, self.tensors(&[input]))?[0]))
+        let outputs = self.infer(run, self.tensors(&[input]))?;
+        Ok(self.to_cell_order(input.size, &outputs[0]))
     }
 
     /// Adds to `gradient` that of `scale` times the examples' mean loss, and returns the
-    /// denoiser's answers.
+    /// denoiser's predictions.
     pub fn differentiate(
         &self,
         lora: Trainable,
@@ -106,15 +109,17 @@ impl<'a> Pipeline<'a> {
             let each = self.checkpoint.architecture.latents(size);
             let shape = [group.len(), each, loss::NUMBERS_PER_TARGET];
             let targets = self.stacked(&shape, DType::F32, group.len(), &|place| {
-                examples[group[place]]
-                    .packed_targets(scale / examples.len() as f32, |list| self.as_given(size, list))
+                examples[group[place]].packed_targets(scale / examples.len() as f32, |list| {
+                    self.to_denoiser_order(size, list)
+                })
             });
             let dropouts: Vec<_> = group.iter().map(|index| examples[*index].dropout).collect();
+
             let out =
                 run.differentiate(self.tensors(&inputs), targets, loss::gradient, &dropouts)?;
             self.pass_to_tables(run, &inputs)?;
             for (index, prediction) in group.into_iter().zip(out.read()?.chunks(each)) {
-                predictions[index] = self.as_cells(size, prediction);
+                predictions[index] = self.to_cell_order(size, prediction);
             }
         }
         Ok(predictions)
@@ -154,7 +159,7 @@ impl<'a> Pipeline<'a> {
 }
 
 /// Groups examples of one size. What does not fill a group goes singly, so that a plan has only
-/// two micro-batch sizes to answer for.
+/// two micro-batch sizes to allow for.
 fn micro_batches(examples: &[Example], size: usize) -> Vec<Vec<usize>> {
     let mut by_size = BTreeMap::<Size, Vec<usize>>::new();
     for (index, example) in examples.iter().enumerate() {

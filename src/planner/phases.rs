@@ -40,21 +40,21 @@ pub fn footprint(phases: &[Phase]) -> Footprint {
 }
 
 impl Workload<'_> {
-    /// The fastest plan for each task within `room`, if every task has one. Lists go to the disk
+    /// The fastest plan for each task within `allowed`, if every task has one. Lists go to the disk
     /// only where no plan fits otherwise.
-    pub fn plan(&self, target: &Target, room: MemorySize) -> Option<Vec<Phase>> {
+    pub fn plan(&self, target: &Target, allowed: MemorySize) -> Option<Vec<Phase>> {
         let mut levels = self.lists.levels().iter();
-        let mut phases = levels.find_map(|spill| self.plan_with(*spill, target, room))?;
+        let mut phases = levels.find_map(|spill| self.plan_with(*spill, target, allowed))?;
         for Phase { footprint, spill, .. } in
-            phases.iter_mut().filter(|own| own.task == Task::Train)
+            phases.iter_mut().filter(|phase| phase.task == Task::Train)
         {
             footprint.seconds += 2.0 * self.lists.on_disk(*spill) as f64 / CostRates::FILE;
         }
         Some(phases)
     }
 
-    fn plan_with(&self, spill: Spill, target: &Target, room: MemorySize) -> Option<Vec<Phase>> {
-        let budget = target.budget(room, self.fixed(spill))?;
+    fn plan_with(&self, spill: Spill, target: &Target, allowed: MemorySize) -> Option<Vec<Phase>> {
+        let budget = target.budget(allowed, self.fixed_bytes(spill))?;
         let within = |budget| -> Option<Vec<Phase>> {
             self.tasks
                 .iter()
@@ -62,10 +62,11 @@ impl Workload<'_> {
                 .collect()
         };
         let phases = within(budget)?;
-        let Some(pool) = budget.pool.filter(|_| self.room_for(target, &phases).ram > room.ram)
+        let Some(pool) = budget.pool.filter(|_| self.memory_for(target, &phases).ram > allowed.ram)
         else {
             return Some(phases);
         };
+
         // The arena lasts the whole run, so in one pool it adds to the host's share in every phase.
         // Where that is too much, the pool is divided between the two first.
         let leanest = self.leanest(target);
@@ -74,14 +75,14 @@ impl Workload<'_> {
     }
 
     /// The least memory in which there is a plan.
-    pub fn least(&self, target: &Target) -> MemorySize {
-        let fixed = self.lists.levels().iter().map(|spill| self.fixed(*spill)).min();
-        target.room_for(self.leanest(target), fixed.unwrap_or(0))
+    pub fn min_memory(&self, target: &Target) -> MemorySize {
+        let fixed_bytes = self.lists.levels().iter().map(|spill| self.fixed_bytes(*spill)).min();
+        target.memory_for(self.leanest(target), fixed_bytes.unwrap_or(0))
     }
 
     fn leanest(&self, target: &Target) -> Footprint {
         let each = self.tasks.iter().map(|(task, sizes)| {
-            let (plan, _) = self.solve(*task, &[by_area(sizes)], target, |problem| {
+            let (plan, _) = self.solve(*task, &[largest_by_area(sizes)], target, |problem| {
                 search::leanest(problem, target.shared)
             });
             self.measure(*task, sizes, target, &plan).0
@@ -89,8 +90,8 @@ impl Workload<'_> {
         each.fold(Footprint::default(), Footprint::max)
     }
 
-    pub fn room_for(&self, target: &Target, phases: &[Phase]) -> MemorySize {
-        target.room_for(footprint(phases), self.fixed(spill(phases)))
+    pub fn memory_for(&self, target: &Target, phases: &[Phase]) -> MemorySize {
+        target.memory_for(footprint(phases), self.fixed_bytes(spill(phases)))
     }
 
     /// The variants of kernels that the phases launch on a GPU, at any of their sizes.
@@ -122,7 +123,7 @@ impl Workload<'_> {
         budget: Budget,
         spill: Spill,
     ) -> Option<Phase> {
-        let mut probes = vec![by_area(sizes)];
+        let mut probes = vec![largest_by_area(sizes)];
         loop {
             let (plan, _) =
                 self.solve(task, &probes, target, |problem| search::fastest(problem, budget))?;
@@ -174,7 +175,9 @@ impl Workload<'_> {
             device_optimizer: self.device_optimizer.is_some()
                 && task == Task::Train
                 && !target.shared,
-            costs: &|micro_batch, limit| self.survey(task, sizes[0], target, micro_batch, limit),
+            costs: &|micro_batch, limit| {
+                self.stage_costs(task, sizes[0], target, micro_batch, limit)
+            },
             measure: &|plan| self.measure(task, sizes, target, plan).0,
         })
     }
@@ -194,10 +197,9 @@ impl Workload<'_> {
         let each: Vec<_> = sizes.par_iter().map(at).collect();
         let largest =
             each.iter().zip(sizes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
-        (
-            each.iter().copied().fold(Footprint::default(), Footprint::max),
-            *largest.expect("a task has a size").1,
-        )
+        let (_, largest) = largest.expect("a task has a size");
+        let footprint = each.iter().copied().fold(Footprint::default(), Footprint::max);
+        (footprint, *largest)
     }
 
     fn measure_at(
@@ -212,6 +214,7 @@ impl Workload<'_> {
         let loading = device.take_work();
         let is_full = !self.adapters.full.is_empty();
         self.rehearse(task, &pipeline, size, plan.micro_batch, &mut [])?;
+
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
         let seconds = target.rates.seconds(device.take_work()) * passes_in_step as f64;
         // A full fine-tune's weights change, so each step loads them again.
@@ -230,7 +233,7 @@ impl Workload<'_> {
     }
 
     /// Each stage's costs, from one dry pass that keeps everything.
-    fn survey(
+    fn stage_costs(
         &self,
         task: Task,
         size: Size,
@@ -247,11 +250,13 @@ impl Workload<'_> {
             let kept = device.in_use().saturating_sub(held.replace(device.in_use()));
             ticks.borrow_mut().push((kept, target.rates.seconds(device.take_work())));
         };
-        let plan = Plan { limit, ..Plan::roomy(model.stages.len(), micro_batch) };
+
+        let plan = Plan { limit, ..Plan::all_on_device(model.stages.len(), micro_batch) };
         let pipeline = self.load(task, types, &plan, &device, &tick);
         ticks.borrow_mut().clear();
         self.rehearse(task, &pipeline, size, micro_batch, &mut [])
             .expect("a dry device with no limit refuses nothing");
+
         let adapters = |stage: &Stage| self.adapters.of_stage(stage.number?);
         let cost =
             |(index, (stage, (kept_bytes, forward_seconds))): (usize, (&Stage, _))| StageCost {
@@ -273,12 +278,12 @@ impl Workload<'_> {
     }
 
     /// Host memory outside tensors.
-    fn fixed(&self, spill: Spill) -> u64 {
+    fn fixed_bytes(&self, spill: Spill) -> u64 {
         let architecture = &self.checkpoint.architecture;
         let area = self
             .tasks
             .iter()
-            .map(|(_, sizes)| by_area(sizes))
+            .map(|(_, sizes)| largest_by_area(sizes))
             .map(|[h, w]| h * w)
             .max()
             .unwrap_or(0);
@@ -294,6 +299,6 @@ impl Workload<'_> {
     }
 }
 
-fn by_area(sizes: &[Size]) -> Size {
+fn largest_by_area(sizes: &[Size]) -> Size {
     *sizes.iter().max_by_key(|[height, width]| height * width).expect("a task has a size")
 }

@@ -1,7 +1,7 @@
 //! Picks the fastest plan that fits. It is a pure function of costs and budgets.
 //!
-//! Each means of saving memory, applied to one stage, is a rung of a ladder, ordered by the time
-//! that it costs for each byte that it frees. The planner finds the lowest rung that fits, for
+//! Each technique for saving memory, applied to one stage, is a rung of a ladder, ordered by the
+//! time that it costs for each byte that it frees. The planner finds the lowest rung that fits, for
 //! each micro-batch size and chunk size worth trying, and takes the fastest of those. It trusts
 //! stage costs only for that order: whether a plan fits is always asked of [`Problem::measure`].
 
@@ -113,37 +113,34 @@ impl Ladder {
         let rates = problem.rates;
         let trains = problem.batch.is_some();
         let uses = if trains { 2.0 } else { 1.0 };
-        // Streaming is not free even when it overlaps: each stage waits, and the link has an end.
+        // Streaming is not free even when it overlaps: each stage waits, and bandwidth is limited.
         let stream = uses
             / if shared { CostRates::FILE } else { rates.link }
             / if problem.overlaps { 4.0 } else { 1.0 };
 
         let mut priced = Vec::new();
         // The LoRA then goes both ways at each step. It must come before any adapter streams.
-        priced.extend(
-            problem.device_optimizer.then_some((1.5 / rates.link, Technique::HostOptimizer)),
-        );
+        if problem.device_optimizer {
+            priced.push((1.5 / rates.link, Technique::HostOptimizer));
+        }
         for (stage, cost) in costs.iter().enumerate() {
             let per_byte = |seconds: f64, bytes: u64| seconds / bytes.max(1) as f64;
-            priced.push((
-                stream + per_byte(rates.wait_seconds, cost.weight_bytes),
-                Technique::StreamWeights(stage),
-            ));
+            let price = stream + per_byte(rates.wait_seconds, cost.weight_bytes);
+            priced.push((price, Technique::StreamWeights(stage)));
             if cost.adapter_bytes > 0 {
                 let price =
                     2.0 / rates.link + per_byte(2.0 * rates.wait_seconds, cost.adapter_bytes);
                 priced.push((price, Technique::StreamAdapters(stage)));
             }
             if trains {
-                priced.push((
-                    per_byte(cost.forward_seconds, cost.kept_bytes),
-                    Technique::Recompute(stage),
-                ));
+                let price = per_byte(cost.forward_seconds, cost.kept_bytes);
+                priced.push((price, Technique::Recompute(stage)));
             }
         }
+
         priced.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let mut rungs: Vec<_> = priced.into_iter().map(|(_, means)| means).collect();
-        // Offloading needs recomputing, and is the one means that takes host memory, so it is last.
+        let mut rungs: Vec<_> = priced.into_iter().map(|(_, technique)| technique).collect();
+        // Offloading needs recomputing, and alone takes host memory, so it comes last.
         // The first stages' inputs wait the longest.
         if trains && !shared {
             rungs.extend((0..costs.len()).map(Technique::Offload));
@@ -154,18 +151,18 @@ impl Ladder {
                 limit,
                 overlap: problem.overlaps,
                 device_optimizer: problem.device_optimizer,
-                ..Plan::roomy(costs.len(), micro_batch)
+                ..Plan::all_on_device(costs.len(), micro_batch)
             },
             costs,
             rungs,
         }
     }
 
-    /// The plan that uses the first `height` means.
+    /// The plan that uses the first `height` techniques.
     fn plan(&self, height: usize) -> Plan {
         let mut plan = self.base.clone();
-        for means in &self.rungs[..height] {
-            match *means {
+        for technique in &self.rungs[..height] {
+            match *technique {
                 Technique::HostOptimizer => plan.device_optimizer = false,
                 Technique::Recompute(stage) => {
                     plan.stages[stage].activations = Activations::Recompute
@@ -180,13 +177,14 @@ impl Ladder {
     }
 
     fn lowest_fit(&self, problem: &Problem, budget: Budget) -> Option<(usize, Footprint)> {
-        // A separate host gains nothing from climbing, so it has its say only at the end.
+        // Higher rungs free no memory on a separate host, so its budget is checked only at the end.
         let climbing =
             Budget { host: if budget.shared() { budget.host } else { u64::MAX }, ..budget };
         let fit = |height| {
             Some((height, (problem.measure)(&self.plan(height))))
                 .filter(|(_, footprint)| climbing.holds(*footprint))
         };
+
         let mut found = fit(0).or_else(|| fit(self.rungs.len()))?;
         let mut too_low = 0;
         while too_low + 1 < found.0 {
@@ -209,13 +207,14 @@ impl Ladder {
     ) -> (Plan, Footprint) {
         let from_file = self.plan(height);
         let mut plan = from_file.clone();
-        let mut room = budget.host - footprint.host;
+        let mut spare = budget.host - footprint.host;
         for (stage, cost) in plan.stages.iter_mut().zip(&self.costs) {
-            if stage.weights == Home::File && !budget.shared() && cost.weight_bytes <= room {
+            if stage.weights == Home::File && !budget.shared() && cost.weight_bytes <= spare {
                 stage.weights = Home::Host;
-                room = room - cost.weight_bytes;
+                spare -= cost.weight_bytes;
             }
         }
+
         let with_copies = (plan != from_file)
             .then(|| (problem.measure)(&plan))
             .filter(|footprint| budget.holds(*footprint));

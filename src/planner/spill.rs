@@ -18,7 +18,7 @@ pub struct Lists {
     pub moments: u64,
     pub values: u64,
     pub gradient: u64,
-    /// What is in memory at a time, of those that are.
+    /// What is in memory at a time, of those that are spilled.
     pub window: u64,
 }
 

@@ -86,29 +86,29 @@ impl Target {
         }
     }
 
-    /// An adapter, exactly if it is open as `card`.
-    pub fn gpu(adapter: &Gpu, card: Option<&Card>, precision: Precision) -> Result<Self> {
-        let dtypes = card.map_or(&adapter.dtypes[..], Card::dtypes).to_vec();
+    /// A GPU. Its figures are exact if it is open as `card`, and otherwise expected ones.
+    pub fn gpu(gpu: &Gpu, card: Option<&Card>, precision: Precision) -> Result<Self> {
+        let dtypes = card.map_or(&gpu.dtypes[..], Card::dtypes).to_vec();
         let best = if dtypes.contains(&DType::F16) { DType::F16 } else { DType::F32 };
         let dtype = precision.dtype().unwrap_or(best);
         if card.is_some() && !dtypes.contains(&dtype) {
             return Err(Error::input(
-                format!("{} ({}) has no {dtype}", adapter.name, adapter.model),
+                format!("{} ({}) has no {dtype}", gpu.name, gpu.model),
                 format!("use --precision {best}"),
             ));
         }
-        let units = card.filter(|_| adapter.wants(FastPath::MatmulUnits));
+        let units = card.filter(|_| gpu.wants(FastPath::MatmulUnits));
         let is_on_units =
             |dtype: &DType| units.is_some_and(|card| card.offers(FastPath::MatmulUnits, *dtype));
         Ok(Self {
-            name: adapter.name,
+            name: gpu.name,
             dtype,
             on_units: dtypes.iter().copied().filter(is_on_units).collect(),
             dtypes,
             rates: CostRates::GPU,
-            largest_buffer: card.map_or(adapter.largest_buffer, Card::largest_buffer),
-            shared: adapter.kind != Kind::Discrete,
-            overlaps: adapter.name.backend == Backend::Cuda && adapter.kind == Kind::Discrete,
+            largest_buffer: card.map_or(gpu.largest_buffer, Card::largest_buffer),
+            shared: gpu.kind != Kind::Discrete,
+            overlaps: gpu.name.backend == Backend::Cuda && gpu.kind == Kind::Discrete,
         })
     }
 
@@ -147,20 +147,20 @@ impl Target {
 
     /// All that tensors of `footprint` and `fixed` other bytes on the host come to. The host's
     /// allocator is allowed an eighth more than its tensors.
-    pub fn room_for(&self, footprint: Footprint, fixed: u64) -> MemorySize {
+    pub fn memory_for(&self, footprint: Footprint, fixed: u64) -> MemorySize {
         let tensors = footprint.host + if self.shared { self.arena(footprint) } else { 0 };
         let vram = if self.is_cpu() { 0 } else { self.arena(footprint) + SLACK };
         MemorySize { vram, ram: self.overhead(fixed) + tensors + tensors.div_ceil(8) }
     }
 
-    /// The inverse of [`Self::room_for`], or `None` if `room` leaves nothing for tensors.
-    pub fn budget(&self, room: MemorySize, fixed: u64) -> Option<Budget> {
+    /// The inverse of [`Self::memory_for`], or `None` if `allowed` leaves nothing for tensors.
+    pub fn budget(&self, allowed: MemorySize, fixed: u64) -> Option<Budget> {
         let device = if self.is_cpu() {
             0
         } else {
-            room.vram.checked_sub(SLACK).filter(|arena| *arena >= check::MEMORY)?
+            allowed.vram.checked_sub(SLACK).filter(|arena| *arena >= check::MEMORY)?
         };
-        let host = room.ram.checked_sub(self.overhead(fixed))? * 8 / 9;
+        let host = allowed.ram.checked_sub(self.overhead(fixed))? * 8 / 9;
         Some(Budget { device, host, pool: self.shared.then_some(host) })
     }
 

@@ -47,8 +47,8 @@ impl Drawing {
         }
     }
 
-    /// How hard to push away from a second prediction, if one is needed.
-    pub fn push(&self, architecture: &Architecture) -> Option<f32> {
+    /// The scale of classifier-free guidance, if a second prediction is needed for it.
+    pub fn cfg_scale(&self, architecture: &Architecture) -> Option<f32> {
         let guidance = self.guidance.unwrap_or(architecture.guidance());
         (architecture.is_classifier_free() && guidance != 1.0).then_some(guidance)
     }
@@ -75,7 +75,7 @@ pub fn draw_with(
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<RgbImage>> {
-    let texts = read(session, tokenizer, lora, drawings, tick)?;
+    let texts = encode_prompts(session, tokenizer, lora, drawings, tick)?;
     let all_latents = denoise(session, lora, drawings, texts, tick, progress)?;
     let pipeline = session.load(Task::Decode, tick);
     let decode = |(drawing, latents): (&Drawing, Vec<f32>)| {
@@ -94,7 +94,7 @@ pub fn draw_with(
 }
 
 /// Each picture's prompt, and its negative where it needs one.
-fn read(
+fn encode_prompts(
     session: &Session,
     tokenizer: &Tokenizer,
     lora: Trainable,
@@ -103,12 +103,12 @@ fn read(
 ) -> Result<Vec<(Text, Option<Text>)>> {
     let pipeline = session.load_trained(Task::EncodeText, lora.values, tick);
     let architecture = &pipeline.checkpoint.architecture;
-    let read = |text: &str| {
+    let encode = |text: &str| {
         pipeline.encode_text(Some(lora), tokenizer.encode(architecture, text)).map_err(from_device)
     };
     let both = |drawing: &Drawing| {
-        let prompt = read(&drawing.prompt)?;
-        let negative = match (&drawing.negative, drawing.push(architecture)) {
+        let prompt = encode(&drawing.prompt)?;
+        let negative = match (&drawing.negative, drawing.cfg_scale(architecture)) {
             (_, None) => None,
 
             (None, _) if architecture.preset.has_zero_negative => Some(Text {
@@ -116,7 +116,7 @@ fn read(
                 pooled: vec![0.0; prompt.pooled.len()],
                 ..Text::default()
             }),
-            (negative, _) => Some(read(negative.as_deref().unwrap_or_default())?),
+            (negative, _) => Some(encode(negative.as_deref().unwrap_or_default())?),
         };
         Ok((prompt, negative))
     };
@@ -136,7 +136,8 @@ fn denoise(
     let run = pipeline.executor.start(Some(lora));
     let mut done = 0;
     let total = drawings.iter().map(|drawing| drawing.steps).sum();
-    let one = |(drawing, (prompt, negative)): (&Drawing, (Text, Option<Text>))| {
+
+    let latents_of = |(drawing, (prompt, negative)): (&Drawing, (Text, Option<Text>))| {
         let normal = |purpose, place: &[usize]| {
             random::normal(
                 &mut random::generator(drawing.seed, purpose, place),
@@ -152,7 +153,8 @@ fn denoise(
             architecture.patches(drawing.size),
         );
         let start = drawing.noise.clone().unwrap_or_else(|| normal("picture", &[]));
-        let ask = |noisy: Vec<f32>, timestep: f32| {
+
+        let denoise = |noisy: Vec<f32>, timestep: f32| {
             let input = DenoiserInput {
                 noisy,
                 timestep,
@@ -161,15 +163,15 @@ fn denoise(
             };
             let mut prediction = pipeline.denoise(&run, &input)?;
             if let Some(text) = negative.clone() {
-                let plain = pipeline.denoise(&run, &DenoiserInput { text, ..input })?;
+                let unconditional = pipeline.denoise(&run, &DenoiserInput { text, ..input })?;
                 let guidance = f64::from(guidance);
-                prediction = blend((guidance, 1.0 - guidance), &prediction, &plain);
+                prediction = blend((guidance, 1.0 - guidance), &prediction, &unconditional);
             }
             done += 1;
             progress(done, total);
             Ok(prediction)
         };
-        trajectory.follow(&start, |step| normal("ancestral", &[step]), ask).map_err(from_device)
+        trajectory.follow(&start, |step| normal("ancestral", &[step]), denoise).map_err(from_device)
     };
-    drawings.iter().zip(texts).map(one).collect()
+    drawings.iter().zip(texts).map(latents_of).collect()
 }

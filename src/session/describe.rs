@@ -25,7 +25,7 @@ impl Placement {
         description.extend(about);
         description.push(self.device_line());
         description.extend(self.phases.iter().map(|phase| {
-            format!("{}: {}.", title(phase.task), self.means(phase, &request.workload))
+            format!("{}: {}.", title(phase.task), self.techniques(phase, &request.workload))
         }));
         description.push(self.memory_line());
         let read = self.phase(Task::Train).footprint.read;
@@ -39,6 +39,7 @@ impl Placement {
         description.extend(self.spill_line(written));
         description.push(self.gain_line(request));
         description.extend(self.quantizing_line(request));
+
         Forecast {
             device: self.target.name,
             precision: self.target.precision(),
@@ -84,11 +85,13 @@ impl Placement {
         format!("Device: {} ({model}), in {}.", self.target.name, self.target.dtype)
     }
 
-    fn means(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
+    fn techniques(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
         let all = plan.stages.len();
         let batch = workload.batch;
-        let trains_weights =
-            workload.model(*task).weights().any(|own| workload.adapters.full.range(own).is_some());
+        let trains_weights = workload
+            .model(*task)
+            .weights()
+            .any(|weight| workload.adapters.full.range(weight).is_some());
         let from_source = if trains_weights {
             "stream their weights from the master copy (block swap)"
         } else {
@@ -110,13 +113,14 @@ impl Placement {
             (plan.count(|stage| stage.weights == Home::File), from_source),
             (plan.count(|stage| stage.stream_adapters), "stream their adapters"),
         ];
-        let mut means: Vec<_> = counts
+
+        let mut techniques: Vec<_> = counts
             .iter()
             .filter(|(count, _)| *count > 0)
             .map(|(count, what)| format!("{count} of {all} stages {what}"))
             .collect();
         if *task == Task::Train && plan.micro_batch < batch {
-            means.insert(
+            techniques.insert(
                 0,
                 format!(
                     "each batch of {batch} is split into micro-batches of {} (gradient accumulation)",
@@ -124,7 +128,7 @@ impl Placement {
                 ),
             );
         }
-        means.extend(match plan.limit {
+        techniques.extend(match plan.limit {
             Limit::None => None,
             Limit::Chunks(bytes) => {
                 Some(format!("feed-forward layers run in chunks of {}", describe(bytes as u64)))
@@ -135,15 +139,15 @@ impl Placement {
             )),
         });
         if *task == Task::Train && !self.target.shared && !plan.device_optimizer {
-            means.push("the optimizer runs on the host".into());
+            techniques.push("the optimizer runs on the host".into());
         }
-        if means.is_empty() {
-            means.push(format!(
+        if techniques.is_empty() {
+            techniques.push(format!(
                 "everything stays {}",
                 if self.target.is_cpu() { "in memory" } else { "on the device" }
             ));
         }
-        means.join("; ")
+        techniques.join("; ")
     }
 
     fn spill_line(&self, written: u64) -> Option<String> {
@@ -179,11 +183,14 @@ impl Placement {
     /// Quantizing changes the result, so it is only ever suggested.
     fn quantizing_line(&self, request: &Request) -> Option<String> {
         let now = self.phase(Task::Train);
-        request.workload.adapters.full.is_empty().then_some(())?;
-        now.plan.stages.iter().find(|stage| stage.weights != Home::Device)?;
+        let streams = now.plan.stages.iter().any(|stage| stage.weights != Home::Device);
+        if !streams || !request.workload.adapters.full.is_empty() {
+            return None;
+        }
+
         let smaller = [Quantize::Int8, Quantize::Nf4]
             .into_iter()
-            .skip(request.workload.quantize.map_or(0, |own| own as usize + 1));
+            .skip(request.workload.quantize.map_or(0, |quantize| quantize as usize + 1));
         let offer = |quantize: Quantize| {
             let workload = Workload {
                 quantize: Some(quantize),
@@ -218,26 +225,24 @@ impl Placement {
     fn gain_line(&self, request: &Request) -> String {
         let workload = request.workload.only(Task::Train, self.phase(Task::Train).largest);
         let gain = workload.plan(&self.target, MemorySize::ENDLESS).map(|best| {
-            (
-                self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds,
-                workload.room_for(&self.target, &best),
-            )
+            let gain = self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds;
+            (gain, workload.memory_for(&self.target, &best))
         });
         match gain.filter(|(gain, _)| *gain >= 1.05) {
-            Some((gain, room)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => {
+            Some((gain, needed)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => {
                 format!(
                     "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
-                    describe(room.vram),
-                    describe(room.ram)
+                    describe(needed.vram),
+                    describe(needed.ram)
                 )
             }
-            Some((gain, room)) if self.target.is_cpu() => format!(
+            Some((gain, needed)) if self.target.is_cpu() => format!(
                 "With {} on the host, steps would be about {gain:.1} times as fast.",
-                describe(room.ram)
+                describe(needed.ram)
             ),
-            Some((gain, room)) => format!(
+            Some((gain, needed)) => format!(
                 "With {} on the device, steps would be about {gain:.1} times as fast.",
-                describe(room.vram)
+                describe(needed.vram)
             ),
             None => "More memory would not make steps faster.".into(),
         }

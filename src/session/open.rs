@@ -28,14 +28,14 @@ impl<'a> Session<'a> {
             let placement = request.place()?;
             placed(&request, &placement);
             let name = placement.target.name;
-            let may_widen = request.hardware.precision == Precision::Auto
+            let may_try_f32 = request.hardware.precision == Precision::Auto
                 && placement.target.precision() != Precision::F32;
             // A device that failed outright may only have been reset, so a supervisor tries again.
             let unfit = |kind| {
                 kind == ErrorKind::Unsound || kind == ErrorKind::Device && !request.supervised
             };
             match Self::checked(request.clone(), placement) {
-                Err(error) if unfit(error.kind()) && may_widen => {
+                Err(error) if unfit(error.kind()) && may_try_f32 => {
                     (request.report)(Event::notice(format!("{error}; trying it in f32")));
                     request.only_f32.push(name);
                 }
@@ -62,19 +62,19 @@ impl<'a> Session<'a> {
         let is_full = !session.request.workload.adapters.full.is_empty();
         let step = training.map(|&Phase { types, .. }| {
             let name = format!("{} {types:?}{}", preset.name, if is_full { " full" } else { "" });
-            (
-                name,
-                Box::new(move || super::self_check::whole_step(preset, is_full, device, types))
-                    as _,
-            )
+            let step = move || super::self_check::whole_step(preset, is_full, device, types);
+            (name, Box::new(step) as _)
         });
         let variants = session.request.workload.variants(target, phases);
         let demands =
             Demands { dtype: target.dtype, needs, steps: step.into_iter().collect(), variants };
+
         let count = Cell::new(0);
         let report = session.request.report;
-        let tick =
-            || report(Event::progress("checking kernels", count.replace(count.get() + 1) + 1, 0));
+        let tick = || {
+            count.update(|count| count + 1);
+            report(Event::progress("checking kernels", count.get(), 0))
+        };
         let checker = Checker::new(adapter.as_ref(), device, Records::Used, &tick);
         let verdict = checker.check(demands, &|rejected| report(Event::notice(rejected)));
         match verdict {
@@ -98,7 +98,8 @@ impl<'a> Session<'a> {
 
     fn unchecked(request: Request<'a>, placement: Placement) -> Result<Self> {
         placement.device.reserve(placement.arena()).map_err(from_device)?;
-        let considered = placement.passed_over.as_ref().map_or(placement.room, |(_, room)| *room);
+        let considered =
+            placement.passed_over.as_ref().map_or(placement.room, |(_, budget)| *budget);
         Ok(Self { request, placement, considered: Cell::new(considered) })
     }
 
@@ -140,20 +141,22 @@ impl<'a> Session<'a> {
         if target.is_cpu() && passed_over.is_none() && self.request.had_gpu {
             return settled && self.request.gpus().is_ok_and(|gpus| !gpus.is_empty());
         }
+
         let gpu = adapter.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
-        let room = Request { caps, ..self.request.clone() }.room(gpu, *usage).min(caps.wish);
+        let budget = Request { caps, ..self.request.clone() }.available(gpu, *usage).min(caps.wish);
         let then = self.considered.get();
         let grew = |now: u64, then: u64| now > then + then / 8;
-        if !(gpu.is_some() && grew(room.vram, then.vram) || grew(room.ram, then.ram)) {
+        if !(gpu.is_some() && grew(budget.vram, then.vram) || grew(budget.ram, then.ram)) {
             return false;
         }
-        self.considered.set(room);
+        self.considered.set(budget);
+
         let on_gpu = passed_over.as_ref().and_then(|(gpu, _)| self.request.target(gpu, None).ok());
-        if on_gpu.is_some_and(|target| self.request.workload.plan(&target, room).is_some()) {
+        if on_gpu.is_some_and(|target| self.request.workload.plan(&target, budget).is_some()) {
             return true;
         }
         let now = self.placement.phase(Task::Train).footprint.seconds;
-        let phases = self.request.workload.plan(target, room).unwrap_or_default();
+        let phases = self.request.workload.plan(target, budget).unwrap_or_default();
         phases.iter().any(|phase| phase.task == Task::Train && phase.footprint.seconds < 0.9 * now)
     }
 }

@@ -16,14 +16,14 @@ use crate::size::{MIB, describe};
 /// gives them their memory, outside the arena.
 const EXTRAS: u64 = 512 * MIB;
 /// On CUDA that much is set aside for them, unless the plan would then be slower by more than this.
-const WORTH_EXTRAS: f64 = 1.05;
+const MAX_EXTRAS_SLOWDOWN: f64 = 1.05;
 
 /// What failures have taught about memory, beyond what the drivers say.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Caps {
     /// The GPU has refused more than this.
     pub vram: u64,
-    /// To stay within, as far as any plan can.
+    /// A soft limit, which is passed only if no plan fits within it.
     pub wish: MemorySize,
 }
 
@@ -68,7 +68,7 @@ pub struct Placement {
     pub paths: Vec<FastPath>,
     /// What opening the GPU cost, beyond our slack.
     pub driver_bytes: u64,
-    /// The GPU that had no room, and the memory that there was.
+    /// The GPU that had too little memory, and the memory that there was.
     pub passed_over: Option<(Gpu, MemorySize)>,
 }
 
@@ -96,35 +96,38 @@ impl<'a> Request<'a> {
     pub fn place(&self) -> Result<Placement> {
         let gpus = self.gpus()?;
 
-        let mut full = None;
+        let mut out_of_memory = None;
         let imagined = self
             .hardware
             .vram
             .filter(|_| self.imagine && gpus.is_empty() && self.hardware.device.is_none());
         if let Some(vram) = imagined {
             let target = Target::imagined(self.hardware.precision);
-            let room = MemorySize { vram, ram: self.ram(0) };
-            match self.fit(None, target.dry(), &target, room) {
+            let budget = MemorySize { vram, ram: self.ram(0) };
+            match self.fit(None, target.dry(), &target, budget) {
                 Some(placement) => return Ok(placement),
-                None => full = Some((None, target, room)),
+                None => out_of_memory = Some((None, target, budget)),
             }
         }
+
         let may_move_on = self.hardware.device.is_none() || self.had_gpu;
         for gpu in gpus {
             // WGSL is there for a card whose own backend is faulty. It has no more memory.
-            if full.is_some() && gpu.name.backend == Backend::WebGpu {
+            if out_of_memory.is_some() && gpu.name.backend == Backend::WebGpu {
                 continue;
             }
             match self.try_gpu(&gpu) {
                 Ok(Ok(placement)) => return Ok(placement),
-                Ok(Err((target, room))) => full = full.or(Some((Some(gpu), target, room))),
+                Ok(Err((target, budget))) => {
+                    out_of_memory = out_of_memory.or(Some((Some(gpu), target, budget)))
+                }
                 Err(error) if error.kind() == ErrorKind::Device && may_move_on => {
                     (self.report)(Event::notice(error))
                 }
                 Err(error) => return Err(error),
             }
         }
-        self.fall_back(full)
+        self.fall_back(out_of_memory)
     }
 
     /// The GPUs to try, best first.
@@ -138,17 +141,17 @@ impl<'a> Request<'a> {
     }
 
     /// The memory that a GPU, or else the CPU, could be given if we let go of what we hold.
-    pub fn room(&self, gpu: Option<&Gpu>, held: MemorySize) -> MemorySize {
+    pub fn available(&self, gpu: Option<&Gpu>, held: MemorySize) -> MemorySize {
         let free =
             gpu.and_then(Gpu::memory).map(|memory| (memory.free + held.vram).min(memory.total));
         // The desktop and other programs go on allocating.
         let free = free.map_or(MemorySize::ENDLESS.vram, |free| free - (free / 16).min(512 * MIB));
-        let asked = self.hardware.vram.unwrap_or(u64::MAX).min(self.caps.vram);
+        let limit = self.hardware.vram.unwrap_or(u64::MAX).min(self.caps.vram);
         MemorySize {
             vram: if self.imagine && self.hardware.vram.is_some() {
-                asked
+                limit
             } else {
-                asked.min(free)
+                limit.min(free)
             },
             ram: self.ram(held.ram),
         }
@@ -166,11 +169,11 @@ impl<'a> Request<'a> {
 
     fn ram(&self, held: u64) -> u64 {
         let free = device::free_ram() + held;
-        let asked = self.hardware.ram.unwrap_or(u64::MAX).min(MemorySize::ENDLESS.ram);
+        let limit = self.hardware.ram.unwrap_or(u64::MAX).min(MemorySize::ENDLESS.ram);
         if self.imagine && self.hardware.ram.is_some() {
-            asked
+            limit
         } else {
-            asked.min(free - free / 16)
+            limit.min(free - free / 16)
         }
     }
 
@@ -178,18 +181,20 @@ impl<'a> Request<'a> {
     fn try_gpu(&self, gpu: &Gpu) -> Result<Result<Placement, (Target, MemorySize)>> {
         let before = gpu.memory();
         let unopened = self.target(gpu, None)?;
-        let mut room = self.room(Some(gpu), MemorySize { vram: 0, ram: 0 });
-        if unopened.budget(room, 0).is_none() {
-            return Ok(Err((unopened, room)));
+        let mut budget = self.available(Some(gpu), MemorySize { vram: 0, ram: 0 });
+        if unopened.budget(budget, 0).is_none() {
+            return Ok(Err((unopened, budget)));
         }
+
         (self.opening)(gpu.name);
         let card: Card = match gpu.open() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                return Ok(Err((unopened, MemorySize { vram: 0, ..room })));
+                return Ok(Err((unopened, MemorySize { vram: 0, ..budget })));
             }
             opened => opened?,
         };
         let target = self.target(gpu, Some(&card))?;
+
         let taken = before.zip(gpu.memory()).map_or(0, |(before, after)| {
             match before.ours.zip(after.ours) {
                 Some((before, after)) => after.saturating_sub(before),
@@ -198,10 +203,13 @@ impl<'a> Request<'a> {
         });
         // wgpu's first block is part of our slack, and the rest is the driver's.
         let driver_bytes = taken.saturating_sub(FIRST_BLOCK);
-        room = room
-            .min(self.room(Some(gpu), MemorySize { vram: taken - driver_bytes, ram: room.ram }));
-        let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, room);
-        Ok(placement.map(|placement| Placement { driver_bytes, ..placement }).ok_or((target, room)))
+        budget = budget.min(
+            self.available(Some(gpu), MemorySize { vram: taken - driver_bytes, ram: budget.ram }),
+        );
+        let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, budget);
+        Ok(placement
+            .map(|placement| Placement { driver_bytes, ..placement })
+            .ok_or((target, budget)))
     }
 
     fn fit(
@@ -209,29 +217,34 @@ impl<'a> Request<'a> {
         adapter: Option<Gpu>,
         device: Device,
         target: &Target,
-        room: MemorySize,
+        budget: MemorySize,
     ) -> Option<Placement> {
-        let plan = |room: MemorySize| Some((room, self.workload.plan(target, room)?));
-        let wished = match self.caps.wish {
-            MemorySize::ENDLESS => room,
-            wish => room.min(wish.max(self.workload.least(target))),
+        let plan = |budget: MemorySize| Some((budget, self.workload.plan(target, budget)?));
+        let preferred = match self.caps.wish {
+            MemorySize::ENDLESS => budget,
+            wish => budget.min(wish.max(self.workload.min_memory(target))),
         };
-        let (room, phases) =
-            if wished == room { plan(room) } else { plan(wished).or_else(|| plan(room)) }?;
+        let (budget, phases) = if preferred == budget {
+            plan(budget)
+        } else {
+            plan(preferred).or_else(|| plan(budget))
+        }?;
+
         let is_wanted = |path: &FastPath| adapter.as_ref().is_some_and(|gpu| gpu.wants(*path));
         let with_extras =
-            adapter.as_ref().and_then(|gpu| self.with_extras(gpu, target, room, &phases));
+            adapter.as_ref().and_then(|gpu| self.with_extras(gpu, target, budget, &phases));
         let extras = if with_extras.is_some() { EXTRAS } else { 0 };
         let paths = FastPath::ALL.into_iter().filter(is_wanted);
         let paths = paths.filter(|path| extras > 0 || !FastPath::EXTRAS.contains(path)).collect();
         let phases = with_extras.unwrap_or(phases);
-        let MemorySize { vram, ram } = self.workload.room_for(target, &phases);
+
+        let MemorySize { vram, ram } = self.workload.memory_for(target, &phases);
         Some(Placement {
             adapter,
             device,
             target: target.clone(),
             phases,
-            room,
+            room: budget,
             usage: MemorySize { vram: vram + extras, ram: ram + extras },
             paths,
             driver_bytes: 0,
@@ -239,35 +252,39 @@ impl<'a> Request<'a> {
         })
     }
 
-    /// Plans that leave room for [`EXTRAS`], if training is to have them. `best` leaves none aside.
+    /// Plans that leave room for [`EXTRAS`], if training is to have them. `best` sets none aside.
     fn with_extras(
         &self,
         gpu: &Gpu,
         target: &Target,
-        room: MemorySize,
+        budget: MemorySize,
         best: &[Phase],
     ) -> Option<Vec<Phase>> {
         let step = |phases: &[Phase]| {
-            Some(phases.iter().find(|own| own.task == Task::Train)?.footprint.seconds)
+            Some(phases.iter().find(|phase| phase.task == Task::Train)?.footprint.seconds)
         };
         let fastest = step(best).filter(|_| !self.plain && gpu.wants(FastPath::Replay))?;
         let rest = MemorySize {
-            vram: room.vram.saturating_sub(EXTRAS),
-            ram: room.ram.saturating_sub(EXTRAS),
+            vram: budget.vram.saturating_sub(EXTRAS),
+            ram: budget.ram.saturating_sub(EXTRAS),
         };
-        let usage = self.workload.room_for(target, best);
+        let usage = self.workload.memory_for(target, best);
         let is_cuda = gpu.name.backend == Backend::Cuda;
         if usage.min(rest) == usage || is_cuda && gpu.insists_on(FastPath::Replay) {
             return Some(best.into());
         }
         // Elsewhere there is no library, and a recording saves too little.
         let phases = is_cuda.then(|| self.workload.plan(target, rest))??;
-        (step(&phases)? <= WORTH_EXTRAS * fastest).then_some(phases)
+        (step(&phases)? <= MAX_EXTRAS_SLOWDOWN * fastest).then_some(phases)
     }
 
-    fn fall_back(&self, full: Option<(Option<Gpu>, Target, MemorySize)>) -> Result<Placement> {
-        let shortage =
-            full.as_ref().map(|(gpu, target, room)| self.shortage(gpu.as_ref(), target, *room));
+    fn fall_back(
+        &self,
+        out_of_memory: Option<(Option<Gpu>, Target, MemorySize)>,
+    ) -> Result<Placement> {
+        let shortage = out_of_memory
+            .as_ref()
+            .map(|(gpu, target, budget)| self.shortage(gpu.as_ref(), target, *budget));
         let gone = || Error::device("the GPU has gone away").of_kind(ErrorKind::OutOfMemory);
         let shortage = shortage.or_else(|| self.had_gpu.then(gone));
         let asked_for = self.hardware.device == Some(DeviceName::CPU);
@@ -281,11 +298,12 @@ impl<'a> Request<'a> {
             }
             _ => {}
         }
+
         let target = Target::cpu(self.hardware.precision);
-        let room = MemorySize { vram: 0, ram: self.ram(0) };
+        let budget = MemorySize { vram: 0, ram: self.ram(0) };
         let placement = self
-            .fit(None, Device::cpu(), &target, room)
-            .ok_or_else(|| self.too_large(&target, room))?;
+            .fit(None, Device::cpu(), &target, budget)
+            .ok_or_else(|| self.too_large(&target, budget))?;
         match shortage {
             Some(error) => (self.report)(Event::notice(format!(
                 "{error}; running on the CPU, which is much slower"
@@ -299,48 +317,48 @@ impl<'a> Request<'a> {
             None => {}
         }
         Ok(Placement {
-            passed_over: full.and_then(|(gpu, _, room)| Some((gpu?, room))),
+            passed_over: out_of_memory.and_then(|(gpu, _, budget)| Some((gpu?, budget))),
             ..placement
         })
     }
 
-    fn shortage(&self, gpu: Option<&Gpu>, target: &Target, room: MemorySize) -> Error {
-        let least = self.workload.least(target);
+    fn shortage(&self, gpu: Option<&Gpu>, target: &Target, budget: MemorySize) -> Error {
+        let needed = self.workload.min_memory(target);
         let name = target.name;
-        let ever = gpu
+        let vram_limit = gpu
             .and_then(Gpu::memory)
-            .map_or(room.vram, |memory| memory.total)
+            .map_or(budget.vram, |memory| memory.total)
             .min(self.hardware.vram.unwrap_or(u64::MAX));
-        if least.vram >= MemorySize::ENDLESS.vram {
+        if needed.vram >= MemorySize::ENDLESS.vram {
             let message = format!(
                 "{name} has no buffer large enough for this work: its largest is {}",
                 describe(target.largest_buffer)
             );
             Error::input(message, "use smaller pictures, or --precision f16")
-        } else if least.vram > room.vram {
+        } else if needed.vram > budget.vram {
             let message = format!(
                 "this work needs at least {} on {name}, and may have {}",
-                describe(least.vram),
-                describe(room.vram)
+                describe(needed.vram),
+                describe(budget.vram)
             );
             let error = Error::input(
                 message,
                 "close other programs that use the GPU, raise --vram, or use the CPU",
             );
             // Another program may give memory back, but the user's own limit will not move.
-            if least.vram <= ever || self.hardware.vram.is_none() {
+            if needed.vram <= vram_limit || self.hardware.vram.is_none() {
                 error.of_kind(ErrorKind::OutOfMemory)
             } else {
                 error
             }
         } else {
-            self.too_large(target, room)
+            self.too_large(target, budget)
         }
     }
 
     /// The refusal for a host that is too small, with what would fit instead.
-    fn too_large(&self, target: &Target, room: MemorySize) -> Error {
-        let least = self.workload.least(target).ram;
+    fn too_large(&self, target: &Target, budget: MemorySize) -> Error {
+        let needed = self.workload.min_memory(target).ram;
         let longest = self
             .workload
             .tasks
@@ -350,8 +368,8 @@ impl<'a> Request<'a> {
             .max()
             .unwrap_or(0);
         let mut smaller = [768, 512, 384, 256, 128, 64].into_iter().filter(|side| *side < longest);
-        let fitting =
-            smaller.find(|side| self.workload.at_resolution(*side).least(target).ram <= room.ram);
+        let fitting = smaller
+            .find(|side| self.workload.at_resolution(*side).min_memory(target).ram <= budget.ram);
         let instead = fitting
             .map(|side| format!(", or use pictures of {side} px, which would fit"))
             .unwrap_or_default();
@@ -359,12 +377,12 @@ impl<'a> Request<'a> {
             format!(
                 "on {} this work needs at least {} of host memory, and may have {}",
                 target.name,
-                describe(least),
-                describe(room.ram)
+                describe(needed),
+                describe(budget.ram)
             ),
             format!(
                 "it would fit in {}: close other programs or raise --ram{instead}",
-                describe(least)
+                describe(needed)
             ),
         )
     }

@@ -63,7 +63,7 @@ fn distance(
     let workload = Workload::new(&checkpoint, &adapters, &[Task::Train], &[SIZE]);
     let stage = StagePlan { activations: Activations::Recompute, ..StagePlan::default() };
     let stages = workload.model(Task::Train).stages.len();
-    let plan = Plan { stages: vec![stage; stages], ..Plan::roomy(stages, 2) };
+    let plan = Plan { stages: vec![stage; stages], ..Plan::all_on_device(stages, 2) };
 
     let step = |device: &Device, types| {
         let pipeline = workload.load(Task::Train, types, &plan, device, &|| ());

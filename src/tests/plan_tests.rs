@@ -27,8 +27,12 @@ use crate::train::{AdapterTrainer, Gradient, LossScale, targets};
 
 const F32: Types = Types { activations: DType::F32, native: [true; 3], quantize: None };
 
-static TINY: LazyLock<Fixture> =
-    LazyLock::new(|| Fixture::new(tiny(), |config| (config.rank, config.alpha) = (3, Some(2.0))));
+static TINY: LazyLock<Fixture> = LazyLock::new(|| {
+    Fixture::new(tiny(), |config| {
+        config.rank = 3;
+        config.alpha = Some(2.0);
+    })
+});
 static SD15: LazyLock<Fixture> =
     LazyLock::new(|| Fixture::new(SD1.architecture(Scale::Published), |_| ()));
 
@@ -75,13 +79,13 @@ impl Fixture {
             .collect();
         let pipeline = self.workload(&[], &[], 1).load(Task::Train, types, plan, device, &|| ());
         let lora = Trainable { adapters: &self.adapters, values: &values };
-        let mut slopes = vec![1.0; values.len()];
-        Gradient::of(&pipeline, lora, examples, scale, &mut slopes).unwrap();
-        slopes
+        let mut flat_gradient = vec![1.0; values.len()];
+        Gradient::of(&pipeline, lora, examples, scale, &mut flat_gradient).unwrap();
+        flat_gradient
     }
 
     fn plain_gradient(&self, examples: &[Example]) -> Vec<f32> {
-        let plan = Plan::roomy(self.stages(), examples.len());
+        let plan = Plan::all_on_device(self.stages(), examples.len());
         self.gradient(&Device::cpu(), F32, &plan, examples, &mut LossScale::default())
     }
 }
@@ -116,9 +120,9 @@ fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
 fn every_plan_gives_the_same_gradient() {
     let mut examples = TINY.examples(&[[20, 28], [24, 16], [20, 28], [20, 28]]);
     let whole = TINY.plain_gradient(&examples);
-    (0..)
-        .zip(&mut examples)
-        .for_each(|(seed, example)| example.dropout = Dropout { rates: [0.1; 3], seed });
+    for (seed, example) in (0..).zip(&mut examples) {
+        example.dropout = Dropout { rates: [0.1; 3], seed };
+    }
     let plain = TINY.plain_gradient(&examples);
     assert!(distance(&whole, &plain) > 0.1);
     for (device, cases) in
@@ -162,7 +166,7 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
     let options = Default::default();
     let border = TINY.adapters.modules[3].parameters().next().unwrap().1.start;
     let learn = |device: &Device, device_optimizer| {
-        let plan = Plan { device_optimizer, ..Plan::roomy(TINY.stages(), 1) };
+        let plan = Plan { device_optimizer, ..Plan::all_on_device(TINY.stages(), 1) };
         let pipeline = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, device, &|| ());
         let mut optimizer = Optimizer::new(
             TINY.adapters.first_values(0, &|_| unreachable!()),
@@ -198,18 +202,22 @@ fn a_streamed_step_is_replayed_with_the_same_gradient_in_fewer_launches() {
     device.card().unwrap().turn_on(lorakiln_shaders::FastPath::Replay);
     let stage =
         StagePlan { activations: Activations::Offload, weights: Home::Host, stream_adapters: true };
-    let plan =
-        Plan { stages: vec![stage; TINY.stages()], overlap: true, ..Plan::roomy(TINY.stages(), 1) };
+    let plan = Plan {
+        stages: vec![stage; TINY.stages()],
+        overlap: true,
+        ..Plan::all_on_device(TINY.stages(), 1)
+    };
     let pipeline = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, &device, &|| ());
     let values = Vec::from_iter(
-        normal(&mut generator(1, "lora", &[]), TINY.adapters.len()).iter().map(|own| 0.1 * own),
+        normal(&mut generator(1, "lora", &[]), TINY.adapters.len()).iter().map(|value| 0.1 * value),
     );
     let launches = Vec::from_iter(TINY.examples(&[[16, 16]; 3]).chunks(1).map(|example| {
         let lora = Trainable { adapters: &TINY.adapters, values: &values };
-        let mut slopes = values.clone();
+        let mut flat_gradient = values.clone();
         device.take_work();
-        Gradient::of(&pipeline, lora, example, &mut LossScale::default(), &mut slopes).unwrap();
-        assert!(distance(&slopes, &TINY.plain_gradient(example)) < 1e-4);
+        Gradient::of(&pipeline, lora, example, &mut LossScale::default(), &mut flat_gradient)
+            .unwrap();
+        assert!(distance(&flat_gradient, &TINY.plain_gradient(example)) < 1e-4);
         device.take_work().launches
     }));
     assert!(4 * launches[2] < launches[0], "{launches:?}");
@@ -218,29 +226,32 @@ fn a_streamed_step_is_replayed_with_the_same_gradient_in_fewer_launches() {
 #[test]
 fn with_dropout_the_gradient_is_still_the_slope_of_the_loss() {
     let mut examples = TINY.examples(&[[16, 16], [16, 16]]);
-    (0..)
-        .zip(&mut examples)
-        .for_each(|(seed, example)| example.dropout = Dropout { rates: [0.3; 3], seed });
-    let plan = Plan::roomy(TINY.stages(), 2);
+    for (seed, example) in (0..).zip(&mut examples) {
+        example.dropout = Dropout { rates: [0.3; 3], seed };
+    }
+    let plan = Plan::all_on_device(TINY.stages(), 2);
     let device = Device::cpu();
     let pipeline = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, &device, &|| ());
     let at = |values: &[f32]| {
         let lora = Trainable { adapters: &TINY.adapters, values };
-        let mut slopes = vec![0.0; values.len()];
-        (
-            Gradient::of(&pipeline, lora, &examples, &mut LossScale::default(), &mut slopes)
-                .unwrap(),
-            slopes,
-        )
+        let mut flat_gradient = vec![0.0; values.len()];
+        let scale = &mut LossScale::default();
+        let gradient = Gradient::of(&pipeline, lora, &examples, scale, &mut flat_gradient).unwrap();
+        (gradient, flat_gradient)
     };
     let values = crate::random::uniform(&mut generator(1, "", &[]), TINY.adapters.len(), 0.1);
-    let (gradient, slopes) = at(&values);
+    let (gradient, flat_gradient) = at(&values);
     let step = 0.02;
-    let [ahead, behind] = [step, -step].map(|step| {
-        at(&crate::diffusion::blend((1.0, step / f64::from(gradient.norm)), &values, &slopes))
-            .0
-            .loss
-    });
+    let loss_at = |step: f64| {
+        let moved = crate::diffusion::blend(
+            (1.0, step / f64::from(gradient.norm)),
+            &values,
+            &flat_gradient,
+        );
+        at(&moved).0.loss
+    };
+    let ahead = loss_at(step);
+    let behind = loss_at(-step);
     assert!(((ahead - behind) / (2.0 * step as f32) / gradient.norm - 1.0).abs() < 0.01);
 }
 
@@ -250,21 +261,21 @@ fn bands_leave_no_seams() {
     let pixels = normal(&mut generator(2, "", &[]), 44 * 20 * 3);
     let latents = normal(&mut generator(3, "", &[]), 11 * 5 * 4);
     let both_ways = |device: &Device, limit| {
-        let plan =
-            |model: &crate::models::Model| Plan { limit, ..Plan::roomy(model.stages.len(), 1) };
+        let plan = |model: &crate::models::Model| Plan {
+            limit,
+            ..Plan::all_on_device(model.stages.len(), 1)
+        };
         let encoder = plan(&TINY.checkpoint.models.encoder);
         let decoder = plan(&TINY.checkpoint.models.decoder);
         let encoded = workload
             .load(Task::EncodeImage, F32, &encoder, device, &|| ())
             .encode([44, 20], &pixels)
             .unwrap();
-        (
-            encoded,
-            workload
-                .load(Task::Decode, F32, &decoder, device, &|| ())
-                .decode([44, 20], &latents)
-                .unwrap(),
-        )
+        let decoded = workload
+            .load(Task::Decode, F32, &decoder, device, &|| ())
+            .decode([44, 20], &latents)
+            .unwrap();
+        (encoded, decoded)
     };
     let whole = both_ways(&Device::cpu(), Limit::None);
     for (device, limits) in gpu()
@@ -292,15 +303,16 @@ fn a_planned_run_takes_exactly_its_forecast_and_keeps_its_budget() {
         .map(|target| Target { shared: false, ..target })
         .unwrap();
     let plain = TINY.plain_gradient(&examples);
-    let least = workload.least(&target).vram;
-    let roomy =
-        workload.room_for(&target, &workload.plan(&target, MemorySize::ENDLESS).unwrap()).vram;
-    let result =
-        TestRunner::new(seeded(3)).run(&(least..roomy, any::<bool>()), |(vram, overlaps)| {
+    let least = workload.min_memory(&target).vram;
+    let unconstrained =
+        workload.memory_for(&target, &workload.plan(&target, MemorySize::ENDLESS).unwrap()).vram;
+    let result = TestRunner::new(seeded(3)).run(
+        &(least..unconstrained, any::<bool>()),
+        |(vram, overlaps)| {
             let target = Target { overlaps, ..target.clone() };
             let phases =
                 workload.plan(&target, MemorySize { vram, ..MemorySize::ENDLESS }).unwrap();
-            prop_assert!(workload.room_for(&target, &phases).vram <= vram);
+            prop_assert!(workload.memory_for(&target, &phases).vram <= vram);
             // With not a byte to spare, a forecast that was too low would fail the run.
             let device = open(&gpu, phases[0].footprint.device);
             let gradient = TINY.gradient(
@@ -312,7 +324,8 @@ fn a_planned_run_takes_exactly_its_forecast_and_keeps_its_budget() {
             );
             prop_assert!(distance(&gradient, &plain) < 1e-4);
             Ok(())
-        });
+        },
+    );
     result.unwrap();
 }
 
@@ -333,12 +346,13 @@ fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
                 largest_buffer,
                 ..Target::imagined(Precision::Auto)
             };
-            let least = workload.least(&target);
+            let least = workload.min_memory(&target);
             let above = |least: u64, share: f64| least + (share.powi(3) * 4e9) as u64;
-            let room = MemorySize { vram: above(least.vram, vram), ram: above(least.ram, ram) };
-            let taken = workload.room_for(&target, &workload.plan(&target, room).expect("a plan"));
-            prop_assert_eq!(taken.min(room), taken);
-            let too_little = MemorySize { vram: least.vram / 10 * 9, ..room };
+            let allowed = MemorySize { vram: above(least.vram, vram), ram: above(least.ram, ram) };
+            let taken =
+                workload.memory_for(&target, &workload.plan(&target, allowed).expect("a plan"));
+            prop_assert_eq!(taken.min(allowed), taken);
+            let too_little = MemorySize { vram: least.vram / 10 * 9, ..allowed };
             // With one pool, the least is that of the sum, and not of either part.
             prop_assert!(shared || workload.plan(&target, too_little).is_none());
             Ok(())
@@ -348,15 +362,15 @@ fn full_size_plans_keep_any_budget_and_exist_for_all_above_the_least() {
 }
 
 #[test]
-fn as_the_budget_shrinks_each_means_comes_into_use_and_time_rises() {
+fn as_the_budget_shrinks_each_technique_comes_into_use_and_time_rises() {
     let workload = SD15.workload(&[Task::Train], &[[1024, 1024]], 2);
     let target = Target::imagined(Precision::Auto);
     let planned = |vram, ram| workload.plan(&target, MemorySize { vram, ram }).unwrap().remove(0);
-    let least = workload.least(&target);
+    let least = workload.min_memory(&target);
     let phases = [64 << 30, 6 << 30, 3 << 30, 2 << 30, 1 << 30, least.vram]
         .map(|vram| planned(vram, MemorySize::ENDLESS.ram));
     assert!(phases.is_sorted_by(|a, b| a.footprint.seconds < b.footprint.seconds));
-    assert_eq!(phases[0].plan, Plan::roomy(phases[0].plan.stages.len(), 2));
+    assert_eq!(phases[0].plan, Plan::all_on_device(phases[0].plan.stages.len(), 2));
 
     let leanest = &phases[5].plan;
     assert!(leanest.micro_batch == 1 && matches!(leanest.limit, Limit::Chunks(_)));
@@ -372,8 +386,8 @@ fn as_the_budget_shrinks_each_means_comes_into_use_and_time_rises() {
 fn batch_32_fits_where_batch_1_does_and_has_the_gradient_of_the_unsplit_batch() {
     let target = Target::cpu(Precision::F32);
     let [one, many] = [1, 32].map(|batch| TINY.workload(&[Task::Train], &[[32, 32]], batch));
-    let room = one.room_for(&target, &one.plan(&target, MemorySize::ENDLESS).unwrap());
-    let phase = many.plan(&target, room).unwrap().remove(0);
+    let allowed = one.memory_for(&target, &one.plan(&target, MemorySize::ENDLESS).unwrap());
+    let phase = many.plan(&target, allowed).unwrap().remove(0);
     assert!(phase.plan.micro_batch < 32);
 
     let device = Device::cpu();
@@ -386,7 +400,7 @@ fn batch_32_fits_where_batch_1_does_and_has_the_gradient_of_the_unsplit_batch() 
     let card = Target::imagined(Precision::Auto);
     let sizes = [[512, 512]];
     let [one, many] = [1, 32].map(|batch| SD15.workload(&[Task::Train], &sizes, batch));
-    assert_eq!(one.least(&card).vram, many.least(&card).vram);
+    assert_eq!(one.min_memory(&card).vram, many.min_memory(&card).vram);
 }
 
 #[test]
@@ -395,7 +409,7 @@ fn a_step_that_overflows_f16_is_redone_at_a_lower_scale() {
     examples[0].target.iter_mut().for_each(|target| *target *= 300.0);
     let half = Types { activations: DType::F16, ..F32 };
     let mut scale = LossScale::default();
-    let plan = Plan::roomy(TINY.stages(), 1);
+    let plan = Plan::all_on_device(TINY.stages(), 1);
     let gradient = TINY.gradient(&Device::cpu(), half, &plan, &examples, &mut scale);
     assert!(scale.factor < LossScale::default().factor);
     assert!(distance(&gradient, &TINY.plain_gradient(&examples)) < 2e-2);
@@ -424,9 +438,9 @@ fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_pa
         let gradient = |plan: &Plan| {
             fixture.gradient(&device, types, plan, &examples, &mut LossScale::default())
         };
-        let roomy = gradient(&Plan::roomy(fixture.stages(), 1));
+        let unconstrained = gradient(&Plan::all_on_device(fixture.stages(), 1));
         let result = TestRunner::new(seeded(8)).run(&any_plan(fixture.stages()), |plan| {
-            prop_assert!(distance(&gradient(&plan), &roomy) < 1e-4);
+            prop_assert!(distance(&gradient(&plan), &unconstrained) < 1e-4);
             prop_assert_eq!(device.in_use(), 0);
             Ok(())
         });
@@ -443,10 +457,10 @@ fn the_published_models_fit_their_small_cards() {
         let mut architecture = preset.architecture(Scale::Published);
         architecture.networks.fit_prompt(75 * runs);
         let fixture = Fixture::new(architecture, |config| config.adapter.text = runs > 1);
-        let room = MemorySize { vram: vram << 30, ram: ram << 30 };
+        let allowed = MemorySize { vram: vram << 30, ram: ram << 30 };
         let phases = fixture
             .workload(&all, &[[1024; 2]], batch)
-            .plan(&Target::imagined(Precision::Auto), room)
+            .plan(&Target::imagined(Precision::Auto), allowed)
             .unwrap();
         // Only FLUX is larger than the host, and packed it is not.
         assert_eq!(phases[2].footprint.read > 0, preset.name == FLUX1.name);
@@ -455,7 +469,7 @@ fn the_published_models_fit_their_small_cards() {
             ..fixture.workload(&[Task::Train], &[[512; 2]], 1)
         };
         assert_eq!(
-            packed.plan(&Target::imagined(Precision::Auto), room).unwrap()[0].footprint.read,
+            packed.plan(&Target::imagined(Precision::Auto), allowed).unwrap()[0].footprint.read,
             0
         );
     }

@@ -23,7 +23,7 @@ pub const COMPONENT: Component = Component {
         "text_encoders.clip_l.transformer.",
         "",
     ],
-    sign: TOKEN_TABLE,
+    marker_key: TOKEN_TABLE,
     other_keys,
     is_renamed_in_files: true,
     lora_prefixes: &["lora_te_", "lora_te1_", "text_encoder_"],
@@ -78,7 +78,7 @@ impl Clip {
     }
 
     /// The tokens in one run.
-    fn places(&self) -> usize {
+    fn run_len(&self) -> usize {
         if self.is_bare { 2 } else { self.config.positions }
     }
 
@@ -117,7 +117,7 @@ impl TextEncoder for Clip {
     }
 
     fn capacity(&self) -> usize {
-        self.runs * (self.places() - 2)
+        self.runs * (self.run_len() - 2)
     }
 
     fn max_tokens(&self) -> usize {
@@ -138,14 +138,14 @@ impl TextEncoder for Clip {
 
     /// As in kohya's trainer, each run has its own start and end.
     fn pad(&self, ids: &[usize], [start, end]: [usize; 2]) -> Tokens {
-        let per_run = self.places() - 2;
+        let per_run = self.run_len() - 2;
         let padding = if self.config.pads_with_zero { 0 } else { end };
         let mut padded = Vec::new();
         for run in 0..self.runs {
             padded.push(start);
             padded.extend(ids.iter().skip(run * per_run).take(per_run));
             padded.push(end);
-            padded.resize((run + 1) * self.places(), padding);
+            padded.resize((run + 1) * self.run_len(), padding);
         }
         Tokens { ids: padded, len: ids.len().min(per_run) + 2 }
     }
@@ -155,30 +155,33 @@ impl TextEncoder for Clip {
     }
 
     fn input<'a>(&'a self, role: Role, count: usize, look_up: LookUp<'a>) -> InputTensor<'a> {
-        let per_text = self.runs * self.places();
+        let per_text = self.runs * self.run_len();
         if role == self.end_tokens() {
             return InputTensor::new(&[count, count * per_text], move |input, place| {
                 let end = place * per_text + input.text.tokens[self.index].len - 1;
                 (0..count * per_text).map(|row| f32::from(row == end)).collect()
             });
         }
-        InputTensor::new(&[count * self.runs, self.places(), self.config.width], move |input, _| {
-            let [tokens, positions] = self.config.tables(self.index);
-            let tokens = look_up(&tokens, &input.text.tokens[self.index].ids);
-            let positions = look_up(&positions, &Vec::from_iter(0..self.places()));
-            tokens
-                .iter()
-                .zip(positions.iter().cycle())
-                .map(|(token, position)| token + position)
-                .collect()
-        })
+        InputTensor::new(
+            &[count * self.runs, self.run_len(), self.config.width],
+            move |input, _| {
+                let [tokens, positions] = self.config.tables(self.index);
+                let tokens = look_up(&tokens, &input.text.tokens[self.index].ids);
+                let positions = look_up(&positions, &Vec::from_iter(0..self.run_len()));
+                tokens
+                    .iter()
+                    .zip(positions.iter().cycle())
+                    .map(|(token, position)| token + position)
+                    .collect()
+            },
+        )
     }
 
     fn summed_rows(&self, ids: &[usize]) -> Vec<(Weight, Vec<usize>)> {
         let [tokens, positions] = self.config.tables(self.index);
         vec![
             (tokens, ids.into()),
-            (positions, (0..self.places()).cycle().take(ids.len()).collect()),
+            (positions, (0..self.run_len()).cycle().take(ids.len()).collect()),
         ]
     }
 
@@ -204,10 +207,10 @@ pub fn join_runs(pass: &Pass, x: Var, runs: usize) -> Var {
     pass.chain((0..runs).map(|run| pass.narrow(x.clone(), 1, kept(run))), 1)
 }
 
-fn from_config(config: &JsonConfig, usual: &ClipConfig) -> Result<ClipConfig> {
+fn from_config(config: &JsonConfig, default: &ClipConfig) -> Result<ClipConfig> {
     config.expect(json!({ "model_type": "clip_text_model" }))?;
     Ok(ClipConfig {
-        vocabulary: config.or("vocab_size", usual.vocabulary)?,
+        vocabulary: config.or("vocab_size", default.vocabulary)?,
         positions: config.or("max_position_embeddings", 77)?,
         width: config.required("hidden_size")?,
         inner_width: config.required("intermediate_size")?,
@@ -219,8 +222,8 @@ fn from_config(config: &JsonConfig, usual: &ClipConfig) -> Result<ClipConfig> {
             _ => return Err(config.unsupported("hidden_act")),
         },
         epsilon: config.or("layer_norm_eps", 1e-5)?,
-        projection: if usual.projection > 0 { config.required("projection_dim")? } else { 0 },
-        pads_with_zero: usual.pads_with_zero,
+        projection: if default.projection > 0 { config.required("projection_dim")? } else { 0 },
+        pads_with_zero: default.pads_with_zero,
     })
 }
 

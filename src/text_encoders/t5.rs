@@ -17,7 +17,7 @@ pub const COMPONENT: Component = Component {
     title: "T5 text encoder",
     subfolder: "text_encoder_2",
     prefixes: &["text_encoders.t5xxl.transformer.", ""],
-    sign: "encoder.final_layer_norm.weight",
+    marker_key: "encoder.final_layer_norm.weight",
     other_keys,
     is_renamed_in_files: false,
     lora_prefixes: &["lora_te3_", "lora_te2_", "text_encoder_2_"],
@@ -194,7 +194,7 @@ fn check_config(config: &JsonConfig) -> Result {
     }
 }
 
-fn sizes_from_shapes(files: &NetworkFiles, usual: &T5Config) -> Option<T5Config> {
+fn sizes_from_shapes(files: &NetworkFiles, default: &T5Config) -> Option<T5Config> {
     let inner = |layer: usize| format!("encoder.block.{layer}.layer.1.DenseReluDense.wi_0.weight");
     let [vocabulary, width] = files.shape("shared.weight")?[..] else { return None };
     let [buckets, heads] =
@@ -212,7 +212,7 @@ fn sizes_from_shapes(files: &NetworkFiles, usual: &T5Config) -> Option<T5Config>
             .checked_div(heads)?,
         layers: files.count(inner),
         buckets,
-        ..*usual
+        ..*default
     })
 }
 

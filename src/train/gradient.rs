@@ -25,13 +25,13 @@ impl Default for LossScale {
 }
 
 impl LossScale {
-    const CALM_STEPS: usize = 500;
-    const MOST: f32 = 16_777_216.0;
+    const GROWTH_INTERVAL: usize = 500;
+    const MAX_FACTOR: f32 = 16_777_216.0;
 
-    fn after_sound_step(&mut self) {
+    fn after_finite_step(&mut self) {
         self.calm += 1;
-        if self.calm == Self::CALM_STEPS {
-            *self = Self { factor: (2.0 * self.factor).min(Self::MOST), calm: 0 };
+        if self.calm == Self::GROWTH_INTERVAL {
+            *self = Self { factor: (2.0 * self.factor).min(Self::MAX_FACTOR), calm: 0 };
         }
     }
 }
@@ -52,12 +52,13 @@ impl Gradient {
         scale: &mut LossScale,
         values: &mut [f32],
     ) -> Result<Self> {
-        Self::sound(pipeline, examples, scale, |factor| {
+        Self::with_loss_scaling(pipeline, examples, scale, |factor| {
             for piece in values.chunks_mut(PIECE) {
                 piece.par_chunks_mut(1 << 16).for_each(|part| part.fill(0.0));
                 release(piece);
             }
             let predictions = pipeline.differentiate(lora, examples, factor, values)?;
+
             let unscale = |part: &mut [f32]| {
                 part.iter_mut().for_each(|value| *value /= factor);
                 part.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>()
@@ -72,9 +73,9 @@ impl Gradient {
         })
     }
 
-    /// `attempt` takes the loss's scale, and gives the answers and the gradient's norm.
+    /// `attempt` takes the loss's scale, and gives the predictions and the gradient's norm.
     /// A batch that overflows f16 is done again at half the scale, so that none is ever skipped.
-    pub fn sound(
+    pub fn with_loss_scaling(
         pipeline: &Pipeline,
         examples: &[Example],
         scale: &mut LossScale,
@@ -91,7 +92,7 @@ impl Gradient {
             let loss = (losses.sum::<f64>() / examples.len() as f64) as f32;
             if loss.is_finite() && norm.is_finite() {
                 if scaled {
-                    scale.after_sound_step();
+                    scale.after_finite_step();
                 }
                 return Ok(Self { loss, norm, predictions });
             }

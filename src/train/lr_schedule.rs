@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use crate::config::{LrSchedule, ScheduleOptions};
 
 /// Where a polynomial ends.
-const LEAST_RATE: f64 = 1e-7;
+const MIN_RATE: f64 = 1e-7;
 
 /// The steps over which the rate rises. By default a twentieth of the run, and at most 100.
 pub fn warmup(options: &ScheduleOptions, steps: usize) -> usize {
@@ -38,8 +38,8 @@ pub fn share(options: &ScheduleOptions, peak: f32, step: usize, steps: usize) ->
                 .powf(((before - rise) as f64 / length as f64).min(1.0))
         }
         LrSchedule::Polynomial => {
-            let least = (LEAST_RATE / f64::from(peak)).min(1.0);
-            least + (1.0 - least) * (1.0 - progress).powf(options.power.unwrap_or(1.0).into())
+            let floor = (MIN_RATE / f64::from(peak)).min(1.0);
+            floor + (1.0 - floor) * (1.0 - progress).powf(options.power.unwrap_or(1.0).into())
         }
     }) as f32
 }
@@ -62,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn the_usual_rate_rises_to_its_peak_then_falls_and_is_never_zero() {
+    fn the_default_rate_rises_to_its_peak_then_falls_and_is_never_zero() {
         let rates: Vec<f32> =
             (1..=200).map(|step| share(&ScheduleOptions::default(), 1.0, step, 200)).collect();
         assert_eq!([rates[0], rates[9], rates[10], rates[105]], [0.1, 1.0, 1.0, 0.5]);

@@ -48,7 +48,7 @@ impl<'a> AdapterTrainer<'a> {
             return Ok(gradient.loss);
         };
         let mut unscale = 1.0;
-        let gradient = Gradient::sound(self.pipeline, examples, scale, |factor| {
+        let gradient = Gradient::with_loss_scaling(self.pipeline, examples, scale, |factor| {
             unscale = factor.recip();
             resident.differentiate(examples, factor)
         })?;

@@ -74,7 +74,7 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
                     && checkpoint.models.is_trainable(weight.part)
                     && weight.name.contains(".layers.")
             }
-            // As it was widened, it cannot tell the picture from the noisy depth.
+            // Its inputs were doubled, and until trained it cannot tell picture from depth.
             _ if architecture.is_depth() && weight.name == depth::FIRST_LAYER => true,
             _ => {
                 is_candidate(weight)

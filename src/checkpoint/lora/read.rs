@@ -225,20 +225,20 @@ impl Alphas {
 
     fn of_layer(&self, weight: &Weight, rank: usize) -> f32 {
         let setting = |name: &str| {
-            let own =
+            let of_network =
                 self.config.get(format!("{}.{name}", self.preset.component(weight.part).subfolder));
-            own.unwrap_or(&self.config[name])
+            of_network.unwrap_or(&self.config[name])
         };
         let is_ending = |ending: &str| {
             format!(".{}", weight.layer())
                 .ends_with(&format!(".{}", ending.trim_start_matches('^')))
         };
-        let own = setting("alpha_pattern")
+        let pattern = setting("alpha_pattern")
             .as_object()
             .into_iter()
             .flatten()
             .find(|(ending, _)| is_ending(ending));
-        let alpha = own
+        let alpha = pattern
             .map_or(setting("lora_alpha"), |(_, alpha)| alpha)
             .as_f64()
             .map_or(rank as f32, |alpha| alpha as f32);

@@ -90,7 +90,8 @@ impl Save<'_> {
         let root = &self.checkpoint.path;
         let index = self.read(INDEX).unwrap_or_default();
         let is_wanted = |name: &str| {
-            let is_written = self.saved_networks().any(|own| own.component.subfolder == name);
+            let is_written =
+                self.saved_networks().any(|network| network.component.subfolder == name);
             let is_part = index.get(name).is_some_and(Value::is_array)
                 || ["scheduler", "tokenizer", "tokenizer_2"].contains(&name);
             is_part && !is_written || name.to_uppercase().starts_with("LICEN")
@@ -117,7 +118,7 @@ impl Save<'_> {
         let is_new_to_depth = architecture.is_depth() && !depth::is_folder_of_one(path);
         let is_same = config.get("prediction_type").and_then(Value::as_str).unwrap_or("epsilon")
             == kind
-            && config.get("rescale_betas_zero_snr").is_some_and(|own| own == true)
+            && config.get("rescale_betas_zero_snr").is_some_and(|value| value == true)
                 == schedule.zero_snr;
         merge(
             &mut config,
@@ -143,8 +144,8 @@ impl Save<'_> {
             // A copy from Hugging Face may lack a part that training has no use for.
             let parts = index
                 .iter_mut()
-                .filter(|(name, own)| own.is_array() && !written.join(name).is_dir());
-            parts.for_each(|(_, own)| *own = json!([null, null]));
+                .filter(|(name, value)| value.is_array() && !written.join(name).is_dir());
+            parts.for_each(|(_, value)| *value = json!([null, null]));
             return Some(index);
         }
         let mut index = index.filter(|_| depth::is_folder_of_one(path)).unwrap_or_else(|| {
@@ -171,9 +172,9 @@ impl Save<'_> {
 /// nulls, are a scheduler's defaults and are left to it.
 fn settings(config: &JsonConfig) -> Map<String, Value> {
     let mut all = config.value.as_object().cloned().unwrap_or_default();
-    all.retain(|key, own| {
+    all.retain(|key, value| {
         key != "_name_or_path"
-            && !(own.is_null() && ["lambda_min_clipped", "sigma_max", "s_max"].contains(&&**key))
+            && !(value.is_null() && ["lambda_min_clipped", "sigma_max", "s_max"].contains(&&**key))
     });
     all
 }

@@ -29,7 +29,7 @@ pub struct Save<'a> {
     pub values: &'a [f32],
     /// `None` leaves each tensor as wide as it was.
     pub precision: Option<DType>,
-    /// That of the pictures that it was trained on.
+    /// The longest side of the pictures that it was trained on.
     pub longest_side: usize,
     pub metadata: BTreeMap<String, String>,
 }
@@ -90,10 +90,10 @@ impl Save<'_> {
                 "the result will not hold the {title} of `{file}`; use the two together"
             )));
         }
-        let own = self
-            .own_files()
+        let left_out = self
+            .model_files()
             .flat_map(|file| file.keys().filter(|key| tensors::kept(file, key).is_none()));
-        if let [first, rest @ ..] = &own.collect::<Vec<_>>()[..] {
+        if let [first, rest @ ..] = &left_out.collect::<Vec<_>>()[..] {
             report(Event::notice(format!(
                 "the result will leave out {} tensors that training does not keep true, such as `{first}`",
                 rest.len() + 1
@@ -105,9 +105,9 @@ impl Save<'_> {
     /// What it will take on the disk.
     pub fn bytes(&self) -> usize {
         let findings = Findings::default();
-        let own =
-            self.own_files().flat_map(|file| self.tensors(file, &findings)).map(|own| own.len);
-        own.sum::<usize>() + if self.checkpoint.path.is_dir() { self.copied_bytes() } else { 0 }
+        let tensors = self.model_files().flat_map(|file| self.tensors(file, &findings));
+        let tensor_bytes: usize = tensors.map(|tensor| tensor.len).sum();
+        tensor_bytes + if self.checkpoint.path.is_dir() { self.copied_bytes() } else { 0 }
     }
 
     /// The result appears all at once, just after `make_way` is called.
@@ -135,7 +135,7 @@ impl Save<'_> {
                     "lower --lr, or add --set saving.precision=f32",
                 ));
             }
-            // An empty folder is nobody's result.
+            // An empty folder holds no earlier result, so it is simply removed.
             fs::remove_dir(path).ok();
             make_way()?;
             system::rename(&draft, path).map_err(|error| Error::writing(path, error))
@@ -156,9 +156,9 @@ impl Save<'_> {
         let is_stale = |key: &str| {
             ["ss_", "sshs_", "modelspec.hash"].iter().any(|start| key.starts_with(start))
         };
-        let own = file.all_metadata().filter(|(key, _)| !is_stale(key));
+        let inherited = file.all_metadata().filter(|(key, _)| !is_stale(key));
         let mut metadata: BTreeMap<_, _> =
-            own.map(|(key, value)| (key.clone(), value.clone())).collect();
+            inherited.map(|(key, value)| (key.clone(), value.clone())).collect();
         let mut tensors = self.tensors(file, findings);
         let schedule = &architecture.schedule;
         if !architecture.family().is_flow {
@@ -195,10 +195,14 @@ impl Save<'_> {
     }
 
     /// The model's files of weights, each once, without any that were given beside it.
-    fn own_files(&self) -> impl Iterator<Item = &TensorFile> {
+    fn model_files(&self) -> impl Iterator<Item = &TensorFile> {
         let Checkpoint { path, networks, .. } = self.checkpoint;
-        let networks = networks.iter().filter(move |own| {
-            if path.is_dir() { self.checkpoint.owns(own) } else { own.part() == Part::Denoiser }
+        let networks = networks.iter().filter(move |network| {
+            if path.is_dir() {
+                self.checkpoint.owns(network)
+            } else {
+                network.part() == Part::Denoiser
+            }
         });
         networks.flat_map(|network| &network.files)
     }

@@ -24,7 +24,7 @@ pub fn in_file_order(form: Form, values: &[f32]) -> Vec<f32> {
     }
 }
 
-/// A copy of a tensor, unless it is an old average of the weights, which some tools would load in
+/// A copy of a tensor, unless it is an old EMA of the weights, which some tools would load in
 /// place of the trained ones, or has a type that safetensors lacks.
 pub fn kept<'a>(file: &TensorFile, key: &str) -> Option<LazyTensor<'a>> {
     file.copy(key).filter(|_| !key.starts_with("model_ema."))
@@ -38,27 +38,32 @@ impl Save<'_> {
     ) -> Vec<LazyTensor<'a>> {
         let mut trained = HashMap::<String, Vec<Trained>>::new();
         for (weight, range) in &self.full.weights {
-            let (own, key, view) = self
+            let (source, key, view) = self
                 .checkpoint
                 .network(weight.part)
                 .locate(self.checkpoint.architecture.spellings(weight));
-            if own.path == file.path {
+            if source.path == file.path {
                 trained.entry(key).or_default().push((weight, range, view));
             }
         }
+
         let tensor = |key: &'a str| {
             let copy = kept(file, key)?;
             let parts = trained.remove(key).unwrap_or_default();
-            let (Some(Kind::Float(own)), Ok(stored)) = (file.kind(key), file.get(key)) else {
+            let (Some(Kind::Float(stored_dtype)), Ok(stored)) = (file.kind(key), file.get(key))
+            else {
                 return Some(copy);
             };
             let is_weight = key.ends_with("weight") || key.ends_with("bias") || !parts.is_empty();
-            let dtype = self.precision.filter(|_| is_weight && stored.scale == 1.0).unwrap_or(*own);
-            if parts.is_empty() && dtype == *own {
+            let dtype = self
+                .precision
+                .filter(|_| is_weight && stored.scale == 1.0)
+                .unwrap_or(*stored_dtype);
+            if parts.is_empty() && dtype == *stored_dtype {
                 return Some(copy);
             }
             let shape = match parts[..] {
-                // It may have been widened.
+                // A depth model's first convolution has more inputs than the file's.
                 [(weight @ Weight { form: Form::Kernel { .. }, .. }, ..)] => {
                     weight.form.file_shape()
                 }
@@ -83,33 +88,29 @@ impl Save<'_> {
         dtype: DType,
         findings: &Findings,
     ) {
-        let mut own = in_file_order(weight.form, &self.full.read(self.values, range.clone()));
+        let mut trained = in_file_order(weight.form, &self.full.read(self.values, range.clone()));
         release(self.full.bytes(self.values, range.clone()));
-        let len = own.len();
+        let len = trained.len();
         let mut start = 0;
         match view {
             View::Whole => tensor.resize(len, 0.0),
             View::Rows { start: row, len: rows, .. } => start = row * (len / rows),
-            View::Transposed => own = transpose(&own, weight.form.inputs()),
-            View::Swapped => own.rotate_left(len / 2),
+            View::Transposed => trained = transpose(&trained, weight.form.inputs()),
+            View::Swapped => trained.rotate_left(len / 2),
         }
-        let most = if dtype == DType::F16 { half::f16::MAX.into() } else { half::bf16::MAX.into() };
-        findings
-            .overflowed
-            .update(|earlier| earlier || !own.iter().all(|value| value.abs() <= most));
+
+        let max = if dtype == DType::F16 { half::f16::MAX.into() } else { half::bf16::MAX.into() };
+        let overflows = || !trained.iter().all(|value| value.abs() <= max);
+        findings.overflowed.update(|earlier| earlier || overflows());
+
         let rounded = |value: f32| match dtype {
             DType::F32 => value,
             DType::F16 => half::f16::from_f32(value).into(),
             DType::BF16 => half::bf16::from_f32(value).into(),
         };
         let earlier = &mut tensor[start..start + len];
-        findings.moved.update(|moved| {
-            moved
-                || own
-                    .iter()
-                    .zip(&*earlier)
-                    .any(|(own, earlier)| rounded(*own) != rounded(*earlier))
-        });
-        earlier.copy_from_slice(&own);
+        let differs = |(new, old): (&f32, &f32)| rounded(*new) != rounded(*old);
+        findings.moved.update(|moved| moved || trained.iter().zip(&*earlier).any(differs));
+        earlier.copy_from_slice(&trained);
     }
 }

@@ -63,8 +63,8 @@ fn from_shapes(files: &NetworkFiles) -> Option<FluxConfig> {
 
 fn from_config(config: &JsonConfig) -> Result<FluxConfig> {
     let dev = FluxConfig::dev();
-    let blocks = |key: &str, usual| {
-        Some(config.or(key, usual)?)
+    let blocks = |key: &str, default| {
+        Some(config.or(key, default)?)
             .filter(|count| *count <= 256)
             .ok_or_else(|| config.unsupported(key))
     };

@@ -83,9 +83,7 @@ pub fn original(name: &str, rows: usize, config: &FluxConfig) -> Spelling {
     };
     // The last modulation has its shift first there, and its scale first in diffusers.
     in_block().unwrap_or_else(|| {
-        (
-            respell(name, &OTHERS),
-            if name.starts_with("norm_out") { View::Swapped } else { View::Whole },
-        )
+        let view = if name.starts_with("norm_out") { View::Swapped } else { View::Whole };
+        (respell(name, &OTHERS), view)
     })
 }

@@ -67,7 +67,7 @@ static TRANSFORMER: Component = Component {
     title: "denoiser",
     subfolder: "transformer",
     prefixes: &["model.diffusion_model.", ""],
-    sign: "x_embedder.weight",
+    marker_key: "x_embedder.weight",
     other_keys: |name, rows| vec![keys::original(name, rows, &FluxConfig::dev())],
     is_renamed_in_files: true,
     lora_prefixes: detect::DENOISER_LORA_PREFIXES,

@@ -15,7 +15,7 @@ pub struct FluxConfig {
     /// Channels of a patch of 2 × 2 latent cells.
     pub channels: usize,
     pub heads: usize,
-    /// The channels of a head that turn with each of the three coordinates.
+    /// The channels of a head that RoPE rotates by each of the three coordinates.
     pub axes: [usize; 3],
     pub inner_width: usize,
     pub double_blocks: usize,
@@ -68,64 +68,53 @@ impl FluxConfig {
         );
         let width = self.width();
         let attention = JointAttention { heads: self.heads, masked };
-        let summary = self.summary(&mut model, [time, guidance, pooled]);
+        let conditioning = self.conditioning(&mut model, [time, guidance, pooled]);
         let mut linear = |path: &str, x: Value, inputs: usize| {
             let build = |w: &Scope| Linear::new(w.at(path), inputs, width).wide();
             model.stage("", [x], build, |linear, pass, [x]| linear.forward(pass, x))
         };
-        let mut streams = [
-            linear("context_embedder", text, self.context),
-            linear("x_embedder", latents, self.channels),
-        ];
+        let mut txt = linear("context_embedder", text, self.context);
+        let mut img = linear("x_embedder", latents, self.channels);
+
         // [B, parts × C], from which a block takes its shifts, scales and gates.
         let modulation_stage = |model: &mut Model, path: String, parts: usize| {
             let build = |w: &Scope| Linear::new(w.at("linear"), width, parts * width);
-            model.stage(&path, [summary], build, |linear, pass, [x]| linear.forward(pass, x))
+            model.stage(&path, [conditioning], build, |linear, pass, [x]| linear.forward(pass, x))
         };
 
         for i in 0..self.double_blocks {
             let path = format!("transformer_blocks.{i}");
-            let modulations = ["norm1_context", "norm1"]
-                .map(|norm| modulation_stage(&mut model, format!("{path}.{norm}"), 6));
+            let txt_mod = modulation_stage(&mut model, format!("{path}.norm1_context"), 6);
+            let img_mod = modulation_stage(&mut model, format!("{path}.norm1"), 6);
             let attended = model.stage(
                 &path,
-                [streams[0], streams[1], modulations[0], modulations[1], rope, mask],
-                |w| [Projections::for_text(w, self), Projections::new(w, self)],
-                move |projections,
-                      pass,
-                      [text, picture, text_modulation, modulation, rope, mask]| {
-                    let [text, picture] = [(0, text, text_modulation), (1, picture, modulation)]
-                        .map(|(stream, x, modulation)| {
-                            let [shift, scale, _, _, _, _] = pass.split(modulation);
-                            projections[stream]
-                                .forward(pass, pass.modulate(x, EPSILON, scale, shift))
-                        });
-                    let mut picture = picture.into_iter();
-                    let qkv =
-                        text.map(|text| pass.chain([text].into_iter().chain(picture.next()), 1));
-                    attention.forward(pass, qkv, rope, mask)
-                },
+                [txt, img, txt_mod, img_mod, rope, mask],
+                |w| DoubleAttention::new(w, self, attention),
+                DoubleAttention::forward,
             );
-            streams = [0, 1].map(|stream| {
-                let build = |w: &Scope| Stream::new(w, self, stream == 0);
-                model.stage(
-                    &path,
-                    [streams[stream], attended, modulations[stream]],
-                    build,
-                    Stream::forward,
-                )
-            });
+            txt = model.stage(
+                &path,
+                [txt, attended, txt_mod],
+                |w| Stream::new(w, self, true),
+                Stream::forward,
+            );
+            img = model.stage(
+                &path,
+                [img, attended, img_mod],
+                |w| Stream::new(w, self, false),
+                Stream::forward,
+            );
         }
 
-        let mut x = model.stage("", streams, |_| (), |(), pass, streams| pass.chain(streams, 1));
+        let mut x = model.stage("", [txt, img], |_| (), |(), pass, streams| pass.chain(streams, 1));
         for i in 0..self.single_blocks {
             let path = format!("single_transformer_blocks.{i}");
             let modulation = modulation_stage(&mut model, format!("{path}.norm"), 3);
             x = model.stage(
                 &path,
                 [x, modulation, rope, mask],
-                |w| Single::new(w, self, attention),
-                Single::forward,
+                |w| SingleBlock::new(w, self, attention),
+                SingleBlock::forward,
             );
         }
 
@@ -137,15 +126,16 @@ impl FluxConfig {
             move |proj_out, pass, [x, modulation]| {
                 let [scale, shift] = pass.split(modulation);
                 let patches = tokens..x.shape()[1];
-                proj_out
-                    .forward(pass, pass.modulate(pass.narrow(x, 1, patches), EPSILON, scale, shift))
+                let img = pass.narrow(x, 1, patches);
+                let h = pass.modulate(img, EPSILON, scale, shift);
+                proj_out.forward(pass, h)
             },
         );
         model.giving(Latents)
     }
 
     /// The timestep, the guidance and the pooled text as one vector, through its SiLU.
-    fn summary(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
+    fn conditioning(&self, model: &mut Model, inputs: [Value; 3]) -> Value {
         let build = |w: &Scope| {
             let embedder = |name: &str, inputs| Embedder::new(w.at(name), inputs, self.width());
             let time = embedder("timestep_embedder", Self::FEATURES);
@@ -159,9 +149,12 @@ impl FluxConfig {
             |(of_time, of_guidance, of_text), pass, [time, guidance, pooled]| {
                 let mut sum = of_time.forward(pass, time);
                 if let Some(of_guidance) = of_guidance {
-                    sum = pass.add(sum, of_guidance.forward(pass, guidance));
+                    let guidance = of_guidance.forward(pass, guidance);
+                    sum = pass.add(sum, guidance);
                 }
-                pass.activate(Silu, pass.add(sum, of_text.forward(pass, pooled)))
+                let pooled = of_text.forward(pass, pooled);
+                let sum = pass.add(sum, pooled);
+                pass.activate(Silu, sum)
             },
         )
     }
@@ -238,9 +231,15 @@ impl Projections {
     fn forward(&self, pass: &Pass, x: Var) -> [Var; 3] {
         let heads = [x.shape().iter().product::<usize>() / self.head_size, self.head_size];
         let shape = x.shape().to_vec();
+        let norm_heads = |norm: Norm, x: Var| {
+            let x = pass.reshape(x, &heads); // [B × L × H, D]
+            let x = norm.forward(pass, x);
+            pass.reshape(x, &shape) // [B, L, C]
+        };
+
         let [q, k, v] = Linear::each(self.qkv, pass, x);
-        let [q, k] = [(q, self.norms[0]), (k, self.norms[1])]
-            .map(|(x, norm)| pass.reshape(norm.forward(pass, pass.reshape(x, &heads)), &shape));
+        let q = norm_heads(self.norms[0], q);
+        let k = norm_heads(self.norms[1], k);
         [q, k, v]
     }
 }
@@ -254,8 +253,38 @@ struct JointAttention {
 
 impl JointAttention {
     fn forward(self, pass: &Pass, [q, k, v]: [Var; 3], rope: Var, mask: Var) -> Var {
-        let [q, k] = [q, k].map(|x| pass.rotate(x, rope.clone()));
+        let q = pass.apply_rope(q, rope.clone());
+        let k = pass.apply_rope(k, rope.clone());
         pass.attend([q, k, v], self.heads, false, self.masked.then_some(mask))
+    }
+}
+
+/// The first half of a double block: each stream's projections, then their joint attention.
+struct DoubleAttention {
+    txt: Projections,
+    img: Projections,
+    attention: JointAttention,
+}
+
+impl DoubleAttention {
+    fn new(w: &Scope, config: &FluxConfig, attention: JointAttention) -> Self {
+        Self { txt: Projections::for_text(w, config), img: Projections::new(w, config), attention }
+    }
+
+    /// `txt` is [B, T, C], `img` is [B, L, C], and the result is [B, T + L, C].
+    fn forward(&self, pass: &Pass, [txt, img, txt_mod, img_mod, rope, mask]: [Var; 6]) -> Var {
+        let qkv = |projections: &Projections, x: Var, modulation: Var| {
+            let [shift, scale, _, _, _, _] = pass.split(modulation);
+            let h = pass.modulate(x, EPSILON, scale, shift);
+            projections.forward(pass, h)
+        };
+        let [txt_q, txt_k, txt_v] = qkv(&self.txt, txt, txt_mod);
+        let [img_q, img_k, img_v] = qkv(&self.img, img, img_mod);
+
+        let q = pass.chain([txt_q, img_q], 1);
+        let k = pass.chain([txt_k, img_k], 1);
+        let v = pass.chain([txt_v, img_v], 1);
+        self.attention.forward(pass, [q, k, v], rope, mask)
     }
 }
 
@@ -285,24 +314,31 @@ impl Stream {
         }
     }
 
-    /// `x` is [B, own tokens, C] and `attended` [B, all tokens, C].
+    /// `x` is [B, this stream's tokens, C], and `attended` [B, all tokens, C].
     fn forward(&self, pass: &Pass, [x, attended, modulation]: [Var; 3]) -> Var {
         let [_, _, gate, shift, scale, ff_gate] = pass.split(modulation);
-        let [widen, narrow] = self.ff;
-        let own = x.shape()[1];
-        let all = attended.shape()[1];
-        let attended = pass.narrow(attended, 1, if self.is_text { 0..own } else { all - own..all });
-        let x = pass.add(pass.multiply(self.out.forward(pass, attended), gate), x);
+        let [ff_in, ff_out] = self.ff;
+        let tokens = x.shape()[1];
+        let start = if self.is_text { 0 } else { attended.shape()[1] - tokens };
+
+        let h = pass.narrow(attended, 1, start..start + tokens);
+        let h = self.out.forward(pass, h);
+        let h = pass.multiply(h, gate);
+        let x = pass.add(h, x);
+
         let h = pass.modulate(x.clone(), EPSILON, scale, shift);
-        let fed = pass.rowwise([h], self.inner_width, move |pass, [h]| {
-            narrow.forward(pass, pass.activate(TanhGelu, widen.forward(pass, h)))
+        let h = pass.rowwise([h], self.inner_width, move |pass, [h]| {
+            let h = ff_in.forward(pass, h);
+            let h = pass.activate(TanhGelu, h);
+            ff_out.forward(pass, h)
         });
-        pass.add(pass.multiply(fed, ff_gate), x)
+        let h = pass.multiply(h, ff_gate);
+        pass.add(h, x)
     }
 }
 
 /// A block whose attention and feed-forward layer run side by side.
-struct Single {
+struct SingleBlock {
     projections: Projections,
     proj_mlp: Linear,
     proj_out: Linear,
@@ -310,7 +346,7 @@ struct Single {
     widest: usize,
 }
 
-impl Single {
+impl SingleBlock {
     fn new(w: &Scope, config: &FluxConfig, attention: JointAttention) -> Self {
         let width = config.width();
         let widest = config.width() + config.inner_width;
@@ -326,15 +362,18 @@ impl Single {
     fn forward(&self, pass: &Pass, [x, modulation, rope, mask]: [Var; 4]) -> Var {
         let [shift, scale, gate] = pass.split(modulation);
         let &Self { proj_mlp, proj_out, .. } = self;
+
         let h = pass.modulate(x.clone(), EPSILON, scale, shift);
-        let attended =
-            self.attention.forward(pass, self.projections.forward(pass, h.clone()), rope, mask);
+        let qkv = self.projections.forward(pass, h.clone());
+        let attended = self.attention.forward(pass, qkv, rope, mask);
+
         let out = pass.rowwise([attended, h], self.widest, move |pass, [attended, h]| {
-            proj_out.forward(
-                pass,
-                pass.join(attended, pass.activate(TanhGelu, proj_mlp.forward(pass, h))),
-            )
+            let mlp = proj_mlp.forward(pass, h);
+            let mlp = pass.activate(TanhGelu, mlp);
+            let both = pass.join(attended, mlp);
+            proj_out.forward(pass, both)
         });
-        pass.add(pass.multiply(out, gate), x)
+        let out = pass.multiply(out, gate);
+        pass.add(out, x)
     }
 }

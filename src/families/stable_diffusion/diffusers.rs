@@ -30,8 +30,8 @@ pub fn read(folder: &Path) -> Result<(Architecture, Option<usize>)> {
         _ => Version::Sd1,
     };
     // Early copies of Stable Diffusion say 32 where they mean 64. diffusers corrects them too.
-    let least = if unet.widths == Version::Sd1.unet().widths { 64 } else { 1 };
-    let cells = config.or("sample_size", 64usize)?.clamp(least, 512);
+    let min_cells = if unet.widths == Version::Sd1.unet().widths { 64 } else { 1 };
+    let cells = config.or("sample_size", 64usize)?.clamp(min_cells, 512);
     let schedule = schedule(&JsonConfig::read(&folder.join(SCHEDULER))?)?;
     Ok((version.architecture(unet, schedule), Some(cells)))
 }
@@ -68,11 +68,12 @@ fn unet(config: &JsonConfig) -> Result<UnetConfig> {
     let widths: Vec<usize> = config.required("block_out_channels")?;
     let resnets: usize = config.or("layers_per_block", 2)?;
     let last = widths.len().saturating_sub(1);
+
     const DEPTHS: &str = "transformer_layers_per_block";
     let forward: Each<Each<usize>> = config.or(DEPTHS, Each::All(1))?;
     let backward: Option<Each<Each<usize>>> =
         config.optional("reverse_transformer_layers_per_block")?;
-    let way =
+    let depths_of =
         |key: &str, plain: &str, places: usize, depth: &dyn Fn(usize, usize) -> Option<usize>| {
             let kinds: Vec<String> = config.required(key)?;
             if kinds.len() != widths.len()
@@ -92,11 +93,12 @@ fn unet(config: &JsonConfig) -> Result<UnetConfig> {
                 .collect::<Option<Vec<_>>>()
                 .ok_or_else(|| config.unsupported(DEPTHS))
         };
-    let on_the_way_up = |block, place| {
+    let up_depth = |block, place| {
         backward
             .as_ref()
-            .map_or_else(|| forward.at(last - block, place), |own| own.at(block, place))
+            .map_or_else(|| forward.at(last - block, place), |reverse| reverse.at(block, place))
     };
+
     let size_features: usize = if config.value["addition_embed_type"].is_null() {
         0
     } else {
@@ -107,6 +109,7 @@ fn unet(config: &JsonConfig) -> Result<UnetConfig> {
     } else {
         0usize
     };
+
     Ok(UnetConfig {
         channels: config.or("out_channels", 4)?,
         is_depth: false,
@@ -115,7 +118,7 @@ fn unet(config: &JsonConfig) -> Result<UnetConfig> {
             Each::All(heads) => vec![heads; widths.len()],
             Each::Listed(heads) => heads,
         },
-        down: way("down_block_types", "DownBlock2D", resnets, &|level, place| {
+        down: depths_of("down_block_types", "DownBlock2D", resnets, &|level, place| {
             forward.at(level, place)
         })?,
         middle: match config.value["mid_block_type"].as_str() {
@@ -125,7 +128,7 @@ fn unet(config: &JsonConfig) -> Result<UnetConfig> {
             Some("UNetMidBlock2D") => 0,
             Some(_) => return Err(config.unsupported("mid_block_type")),
         },
-        up: way("up_block_types", "UpBlock2D", resnets.saturating_add(1), &on_the_way_up)?,
+        up: depths_of("up_block_types", "UpBlock2D", resnets.saturating_add(1), &up_depth)?,
         linear_projections: config.or("use_linear_projection", false)?,
         context: config.required("cross_attention_dim")?,
         pooled: added.saturating_sub(size_features.saturating_mul(6)),

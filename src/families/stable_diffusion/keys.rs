@@ -31,7 +31,7 @@ pub fn original(name: &str, config: &UnetConfig) -> String {
         return respell(&name, &others);
     };
     let first = block * (config.resnets() + 1);
-    let last = block * (config.resnets() + 1) + config.resnets();
+    let last = first + config.resnets();
     let place = usize::from(kind == "attentions");
     match (way, kind) {
         ("down_blocks", "downsamplers") => {

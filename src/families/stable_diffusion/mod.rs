@@ -35,7 +35,7 @@ static UNET: Component = Component {
     title: "denoiser",
     subfolder: "unet",
     prefixes: &["model.diffusion_model.", ""],
-    sign: "time_embed.0.weight",
+    marker_key: "time_embed.0.weight",
     other_keys: |_, _| Vec::new(),
     is_renamed_in_files: true,
     lora_prefixes: detect::DENOISER_LORA_PREFIXES,

@@ -51,7 +51,10 @@ impl Networks for StableDiffusion {
                 "",
                 [from_end(&states, first.skip)],
                 |w| first.config.final_norm(w),
-                move |norm, pass, [x]| clip::join_runs(pass, norm.forward(pass, x), runs),
+                move |norm, pass, [x]| {
+                    let x = norm.forward(pass, x);
+                    clip::join_runs(pass, x, runs)
+                },
             );
             return Model { outputs: vec![(Role::Context, context)], ..model };
         };
@@ -67,7 +70,10 @@ impl Networks for StableDiffusion {
             "",
             [from_end(&first_states, 2), from_end(&second_states, 2)],
             |_| (),
-            move |(), pass, [a, b]| clip::join_runs(pass, pass.join(a, b), runs),
+            move |(), pass, [first, second]| {
+                let x = pass.join(first, second);
+                clip::join_runs(pass, x, runs)
+            },
         );
         let pooled = second.config.pool(&mut model, from_end(&second_states, 1), end_tokens);
         Model { outputs: vec![(Role::Context, context), (Role::Pooled, pooled)], ..model }

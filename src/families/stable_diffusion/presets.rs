@@ -119,11 +119,11 @@ impl Version {
 
     /// SD2's is that of 2.1 at 768 px.
     pub fn schedule(self) -> Schedule {
-        let usual = Schedule::latent_diffusion();
+        let default = Schedule::latent_diffusion();
         match self {
-            Self::Sd1 => usual,
-            Self::Sd2 => Schedule { objective: Objective::Velocity, ..usual },
-            Self::Sdxl => Schedule { spacing: Some(Spacing::Leading), ..usual },
+            Self::Sd1 => default,
+            Self::Sd2 => Schedule { objective: Objective::Velocity, ..default },
+            Self::Sdxl => Schedule { spacing: Some(Spacing::Leading), ..default },
         }
     }
 
@@ -150,8 +150,8 @@ impl Version {
     }
 
     fn vae(self) -> VaeConfig {
-        let usual = VaeConfig::kl_f8();
-        if self == Self::Sdxl { VaeConfig { scale: 0.13025, ..usual } } else { usual }
+        let default = VaeConfig::kl_f8();
+        if self == Self::Sdxl { VaeConfig { scale: 0.13025, ..default } } else { default }
     }
 
     pub fn networks(self, scale: Scale) -> StableDiffusion {

@@ -90,21 +90,21 @@ fn unet(files: &NetworkFiles, version: Version) -> Option<UnetConfig> {
 
 fn schedule(version: Version, files: &NetworkFiles) -> Schedule {
     let file = &files.files[0];
-    let usual = version.schedule();
-    let told = match file.metadata("modelspec.prediction_type") {
+    let default = version.schedule();
+    let declared = match file.metadata("modelspec.prediction_type") {
         _ if file.shape("v_pred").is_some() => Some(true),
         Some("v" | "v_prediction") => Some(true),
         Some("epsilon") => Some(false),
         _ => None,
     };
-    let guessed = told.is_none() && version == Version::Sd2;
-    let is_velocity = told.unwrap_or_else(|| guessed && looks_like_velocity(files));
+    let guessed = declared.is_none() && version == Version::Sd2;
+    let is_velocity = declared.unwrap_or_else(|| guessed && looks_like_velocity(files));
     Schedule {
         objective: if is_velocity { Objective::Velocity } else { Objective::Epsilon },
         guessed,
         zero_snr: file.shape("ztsnr").is_some(),
-        spacing: depth::is_file_of_one(file).then_some(Spacing::Trailing).or(usual.spacing),
-        ..usual
+        spacing: depth::is_file_of_one(file).then_some(Spacing::Trailing).or(default.spacing),
+        ..default
     }
 }
 

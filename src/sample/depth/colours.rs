@@ -15,7 +15,8 @@ pub fn coloured(depth: &DepthImage) -> RgbImage {
         let at = 10.0 * depth[(x, y)][0].clamp(0.0, 1.0);
         let [below, above] =
             [at.floor(), at.ceil()].map(|at| SPECTRAL[at as usize].to_be_bytes().map(f32::from));
-        Rgb([1, 2, 3]
-            .map(|own| (below[own] + at.fract() * (above[own] - below[own])).round() as u8))
+        Rgb([1, 2, 3].map(|channel| {
+            (below[channel] + at.fract() * (above[channel] - below[channel])).round() as u8
+        }))
     })
 }

@@ -12,14 +12,14 @@ pub fn merge(mut members: Vec<Vec<f32>>) -> Vec<f32> {
     if members.len() == 1 {
         return members.remove(0);
     }
-    members.iter_mut().for_each(|own| stretch(own));
+    members.iter_mut().for_each(|member| normalize(member));
     for _ in 0..ROUNDS {
         let middle = median(&members);
-        for own in &mut members {
-            let (scale, shift) = fit(own.iter().copied().zip(middle.iter().copied()));
-            // One that disagrees with the rest is not turned inside out, or flattened for good.
+        for member in &mut members {
+            let (scale, shift) = fit(member.iter().copied().zip(middle.iter().copied()));
+            // One that disagrees with the rest is left as it is, and not inverted or flattened.
             if scale > 0.0 {
-                own.iter_mut().for_each(|value| *value = scale * *value + shift);
+                member.iter_mut().for_each(|value| *value = scale * *value + shift);
             }
         }
     }
@@ -31,19 +31,18 @@ fn median(members: &[Vec<f32>]) -> Vec<f32> {
     let mut values = Vec::new();
     let at = |place: usize| {
         values.clear();
-        values.extend(members.iter().map(|own| own[place]));
+        values.extend(members.iter().map(|member| member[place]));
         *values.select_nth_unstable_by((members.len() - 1) / 2, f32::total_cmp).1
     };
     let mut middle: Vec<f32> = (0..members[0].len()).map(at).collect();
-    stretch(&mut middle);
+    normalize(&mut middle);
     middle
 }
 
-fn stretch(values: &mut [f32]) {
-    let (least, most) = values
-        .iter()
-        .fold((f32::MAX, f32::MIN), |(least, most), own| (least.min(*own), most.max(*own)));
-    values.iter_mut().for_each(|value| *value = (*value - least) / (most - least).max(1e-6));
+fn normalize(values: &mut [f32]) {
+    let min = values.iter().copied().fold(f32::MAX, f32::min);
+    let max = values.iter().copied().fold(f32::MIN, f32::max);
+    values.iter_mut().for_each(|value| *value = (*value - min) / (max - min).max(1e-6));
 }
 
 #[cfg(test)]
@@ -55,9 +54,10 @@ mod tests {
     fn scales_shifts_and_each_members_own_blunder_are_undone() {
         let truth: Vec<f32> = (0..=1000).map(|place| place as f32 / 1000.0).collect();
         let member = |number: usize| {
-            let mut own: Vec<_> = truth.iter().map(|own| 0.1 * number as f32 * own + 0.3).collect();
-            own[100 * number] = (number % 2) as f32;
-            own
+            let mut values: Vec<_> =
+                truth.iter().map(|depth| 0.1 * number as f32 * depth + 0.3).collect();
+            values[100 * number] = (number % 2) as f32;
+            values
         };
         assert!(distance(&merge((1..=5).map(member).collect()), &truth) < 0.03);
     }

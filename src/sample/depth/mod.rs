@@ -38,7 +38,7 @@ pub struct Predictor<'a> {
 
 /// The size at which a picture is seen, with its longer side at `side` unless that is 0.
 pub fn scaled(size: Size, side: usize) -> Size {
-    if side == 0 { size } else { size.map(|own| (own * side / size[0].max(size[1])).max(1)) }
+    if side == 0 { size } else { size.map(|length| (length * side / size[0].max(size[1])).max(1)) }
 }
 
 pub fn padded(size: Size, side_multiple: usize) -> Size {
@@ -57,24 +57,24 @@ impl Predictor<'_> {
     pub fn predict(&self, pictures: &[RgbImage], tick: &dyn Fn()) -> Result<Vec<DepthImage>> {
         let session = self.session;
         let architecture = &self.session.request.workload.checkpoint.architecture;
-        let size = |own: &RgbImage| {
+        let size = |image: &RgbImage| {
             padded(
-                [own.height(), own.width()].map(|side| side as usize),
+                [image.height(), image.width()].map(|side| side as usize),
                 architecture.side_multiple(),
             )
         };
         let pipeline = session.load(Task::EncodeImage, &|| ());
         let channels = architecture.vae.channels;
-        let encode = |own: &RgbImage| {
-            let [height, width] = size(own).map(|side| side as u32);
+        let encode = |image: &RgbImage| {
+            let [height, width] = size(image).map(|side| side as u32);
             let whole = RgbImage::from_fn(width, height, |x, y| {
-                own[(x.min(own.width() - 1), y.min(own.height() - 1))]
+                image[(x.min(image.width() - 1), y.min(image.height() - 1))]
             });
             let moments =
-                pipeline.encode(size(own), &picture::to_values(&whole)).map_err(from_device)?;
+                pipeline.encode(size(image), &picture::to_values(&whole)).map_err(from_device)?;
             let picture =
                 moments.chunks(2 * channels).flat_map(|cell| &cell[..channels]).copied().collect();
-            Ok(DenoiserInput { picture, ..DenoiserInput::new(size(own), self.text.clone()) })
+            Ok(DenoiserInput { picture, ..DenoiserInput::new(size(image), self.text.clone()) })
         };
         let inputs = pictures.iter().map(encode).collect::<Result<Vec<_>>>()?;
         drop(pipeline);
@@ -90,7 +90,7 @@ impl Predictor<'_> {
                 .noise
                 .as_ref()
                 .map_or_else(|| normal(0), |all| all[member * count..][..count].into());
-            let ask = |noisy, timestep| {
+            let denoise = |noisy, timestep| {
                 tick();
                 pipeline
                     .denoise(&run, &DenoiserInput { noisy, timestep, ..input.clone() })
@@ -99,10 +99,9 @@ impl Predictor<'_> {
             let schedule = &architecture.schedule;
             let steps = self.defaults.steps;
             match self.defaults.is_distilled {
-                true => consistency::sample(schedule, steps, start, normal, ask),
-                false => {
-                    Trajectory::new(schedule, Sampler::Ddim, steps, 0).follow(&start, normal, ask)
-                }
+                true => consistency::sample(schedule, steps, start, normal, denoise),
+                false => Trajectory::new(schedule, Sampler::Ddim, steps, 0)
+                    .follow(&start, normal, denoise),
             }
         };
         let members = |input| (0..self.ensemble).map(|number| member(input, number)).collect();
@@ -111,9 +110,9 @@ impl Predictor<'_> {
         drop(pipeline);
 
         let pipeline = session.load(Task::Decode, &|| ());
-        let merge = |(own, members): (&RgbImage, Vec<Vec<f32>>)| {
+        let merge = |(image, members): (&RgbImage, Vec<Vec<f32>>)| {
             let decode = |latents: &Vec<f32>| {
-                let pixels = pipeline.decode(size(own), latents).map_err(from_device)?;
+                let pixels = pipeline.decode(size(image), latents).map_err(from_device)?;
                 if !pixels.iter().all(|value| value.is_finite()) {
                     return Err(Error::new(
                         ErrorKind::Unsound,
@@ -121,14 +120,14 @@ impl Predictor<'_> {
                         "try --precision f32, or check the model",
                     ));
                 }
-                let rows = pixels.chunks(3 * size(own)[1]).take(own.height() as usize);
-                let pixels = rows.flat_map(|row| row.chunks(3).take(own.width() as usize));
+                let rows = pixels.chunks(3 * size(image)[1]).take(image.height() as usize);
+                let pixels = rows.flat_map(|row| row.chunks(3).take(image.width() as usize));
                 Ok(pixels
                     .map(|pixel| 0.5 + 0.5 * (pixel.iter().sum::<f32>() / 3.0).clamp(-1.0, 1.0))
                     .collect())
             };
             let merged = ensemble::merge(members.iter().map(decode).collect::<Result<_>>()?);
-            Ok(DepthImage::from_raw(own.width(), own.height(), merged)
+            Ok(DepthImage::from_raw(image.width(), image.height(), merged)
                 .expect("each pixel has a depth"))
         };
         pictures.iter().zip(all_latents).map(merge).collect()

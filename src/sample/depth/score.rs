@@ -14,26 +14,26 @@ pub struct Score {
 
 impl Score {
     /// Over the valid pixels of `truth`, whose valid `range` the prediction is clipped to.
-    pub fn of(prediction: &[f32], truth: &DepthMap, [least, most]: [f32; 2]) -> Self {
+    pub fn of(prediction: &[f32], truth: &DepthMap, [min, max]: [f32; 2]) -> Self {
         let pairs = prediction
             .iter()
             .copied()
             .zip(truth.metres.iter().copied())
-            .filter(|(_, own)| truth.is_valid(*own));
+            .filter(|(_, depth)| truth.is_valid(*depth));
         let (scale, shift) = fit(pairs.clone());
         let count = pairs.clone().count() as f64;
         let mut score = Self::default();
-        for (own, truth) in pairs {
-            let own = (scale * own + shift).clamp(least, most).max(1e-6);
-            score.abs_rel += f64::from((own - truth).abs() / truth) / count;
-            score.delta1 += f64::from((own / truth).max(truth / own) < 1.25) / count;
+        for (predicted, truth) in pairs {
+            let predicted = (scale * predicted + shift).clamp(min, max).max(1e-6);
+            score.abs_rel += f64::from((predicted - truth).abs() / truth) / count;
+            score.delta1 += f64::from((predicted / truth).max(truth / predicted) < 1.25) / count;
         }
         score
     }
 
     pub fn mean(all: &[Self]) -> Self {
         let mean = |part: fn(&Self) -> f64| all.iter().map(part).sum::<f64>() / all.len() as f64;
-        Self { abs_rel: mean(|own| own.abs_rel), delta1: mean(|own| own.delta1) }
+        Self { abs_rel: mean(|score| score.abs_rel), delta1: mean(|score| score.delta1) }
     }
 }
 

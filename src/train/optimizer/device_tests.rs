@@ -58,8 +58,8 @@ const SHAPES: [(usize, usize, usize); 9] = [
     (4100, 1, 1),
     (1, 1, 1),
 ];
-/// The tensors at which the second bank and the second rate start.
-const SECOND_BANK: usize = 3;
+/// The tensors at which the second buffer and the second rate start.
+const SECOND_BUFFER: usize = 3;
 const SECOND_RATE: usize = 5;
 
 fn configured(settings: &str) -> OptimizerOptions {
@@ -140,7 +140,7 @@ impl Run {
 
     /// Sends the state, takes the steps and reads it back. Returns the last step's work.
     fn on_device(&mut self, device: &Device, steps: usize) -> Work {
-        let buffers = self.halves(SECOND_BANK);
+        let buffers = self.halves(SECOND_BUFFER);
         let send = |list: &[f32]| {
             buffers.clone().map(|buffer| {
                 Tensor::from_values(device, &[buffer.len()], DType::F32, &list[buffer])
@@ -231,9 +231,9 @@ fn each_optimizer_takes_the_hosts_steps_on_a_device_and_moves_between_the_two() 
     }
 }
 
-/// The second rate divides a bank, so there are three runs of tensors in two banks.
+/// The second rate divides a buffer, so there are three runs of tensors in two buffers.
 #[test]
-fn a_step_takes_a_few_launches_for_each_bank_and_only_prodigy_waits() {
+fn a_step_takes_a_few_launches_for_each_buffer_and_only_prodigy_waits() {
     let Some(gpu) = gpu() else { return };
     let device = open(&gpu, 16 * MIB);
     for (kind, (launches, waits)) in

@@ -1,8 +1,8 @@
 //! The optimizer's lists on the host, and a step that takes them a window at a time.
 
+mod bf16;
 #[cfg(test)]
 mod device_tests;
-mod narrow;
 mod shape;
 pub mod spec;
 #[cfg(test)]
@@ -32,12 +32,12 @@ pub struct Optimizer {
     pub first: HostBuffer,
     pub second: HostBuffer,
     pub extra: HostBuffer,
-    /// The values' moving average, if one is kept.
+    /// The values' EMA, if one is kept.
     pub average: HostBuffer,
 }
 
 /// One tensor's part of each list, as it is stored.
-struct Share<'a> {
+struct Segment<'a> {
     /// Its place in the flat list.
     start: usize,
     shape: Shape,
@@ -82,7 +82,7 @@ impl Optimizer {
         [&mut self.values, &mut self.first, &mut self.second, &mut self.extra, &mut self.average]
     }
 
-    /// Those of [`Self::lists`].
+    /// The lengths of [`Self::lists`].
     pub fn lengths(options: &OptimizerOptions, shapes: &[Shape]) -> [usize; 5] {
         let algorithm = algorithm(options);
         let moment =
@@ -120,43 +120,47 @@ impl Optimizer {
                 gradient,
             );
         }
+
         // Only Adafactor needs a tensor whole.
         let pieces: Vec<_> = match options.kind {
             OptimizerKind::Adafactor => shapes.into(),
             _ => shapes.iter().copied().flat_map(shape::pieces).collect(),
         };
-        let mut shares = self.shares(options, &pieces, gradient, rates);
+        let mut segments = self.segments(options, &pieces, gradient, rates);
+
         let mut is_finite = true;
-        let mut rest = &mut shares[..];
+        let mut rest = &mut segments[..];
         let window = window(shapes);
-        while let Some(first) = rest.first().map(|share| share.start) {
-            let count =
-                rest.partition_point(|share| share.start + share.shape.count() <= first + window);
+        while let Some(first) = rest.first().map(|segment| segment.start) {
+            let count = rest
+                .partition_point(|segment| segment.start + segment.shape.count() <= first + window);
             let group = rest.split_off_mut(..count).expect("the group is among the rest");
-            let take = |share: &mut Share| share.step(options, number, factor);
+            let take = |segment: &mut Segment| segment.step(options, number, factor);
             is_finite &= group.par_iter_mut().map(take).reduce(|| true, |a, b| a & b);
-            group.iter().for_each(Share::release);
+            group.iter().for_each(Segment::release);
         }
         is_finite
     }
 
-    fn shares<'a>(
+    fn segments<'a>(
         &'a mut self,
         options: &OptimizerOptions,
         shapes: &[Shape],
         gradient: &'a mut [f32],
         rates: &LearningRates,
-    ) -> Vec<Share<'a>> {
+    ) -> Vec<Segment<'a>> {
         const MADE: &str = "the lists were made for these shapes";
         let mut values: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values);
         let mut start = 0;
         let mut lists = [gradient, &mut self.first, &mut self.second, &mut self.average];
-        let share = |&shape: &Shape| {
+        let segment = |&shape: &Shape| {
             let len = shape.count();
             let [first, second] = algorithm(options).moments(shape);
-            let [gradient, first, second, average] =
-                [(0, len), (1, first), (2, second), (3, options.ema_decay.map_or(0, |_| len))]
-                    .map(|(list, len)| lists[list].split_off_mut(..len).expect(MADE));
+            let mut take = |list: usize, len: usize| lists[list].split_off_mut(..len).expect(MADE);
+            let gradient = take(0, len);
+            let first = take(1, first);
+            let second = take(2, second);
+            let average = take(3, options.ema_decay.map_or(0, |_| len));
             let values =
                 values.split_off_mut(..len * if options.bf16_weights { 2 } else { 4 }).expect(MADE);
             let (_, rate) = rates
@@ -164,7 +168,7 @@ impl Optimizer {
                 .find(|(range, _)| range.contains(&start))
                 .expect("every value has a rate");
             start += len;
-            Share {
+            Segment {
                 start: start - len,
                 shape,
                 rate: *rate,
@@ -175,16 +179,16 @@ impl Optimizer {
                 average,
             }
         };
-        shapes.iter().map(share).collect()
+        shapes.iter().map(segment).collect()
     }
 }
 
-impl Share<'_> {
-    /// Prodigy has stepped already, and needs only the average. Returns whether the values are finite.
+impl Segment<'_> {
+    /// Prodigy has stepped already, and needs only the EMA. Returns whether the values are finite.
     fn step(&mut self, options: &OptimizerOptions, number: usize, factor: f32) -> bool {
-        let mut wide = if options.bf16_weights { narrow::widen(self.values) } else { Vec::new() };
+        let mut in_f32 = if options.bf16_weights { bf16::to_f32(self.values) } else { Vec::new() };
         let values = if options.bf16_weights {
-            &mut wide[..]
+            &mut in_f32[..]
         } else {
             bytemuck::cast_slice_mut(self.values)
         };
@@ -196,7 +200,7 @@ impl Share<'_> {
         }
         let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
         if options.bf16_weights {
-            narrow::round(&wide, self.values, number, self.start);
+            bf16::round(&in_f32, self.values, number, self.start);
         }
         is_finite
     }

@@ -167,7 +167,7 @@ fn each_loss_option_trains_as_in_pytorch() {
                 .collect();
             losses.push(example.loss(&prediction) as f32);
             let [prediction, targets] = [prediction, example.packed_targets(1.0, <[f32]>::to_vec)]
-                .map(|own| Values::from_values(&device, &[own.len()], DType::F32, &own));
+                .map(|list| Values::from_values(&device, &[list.len()], DType::F32, &list));
             for (place, slope) in pointwise::loss_gradient(&prediction, &targets)
                 .read()
                 .unwrap()

@@ -1,18 +1,18 @@
-//! Master weights in bf16. Rounding at random keeps, on average, steps too small for its precision.
+//! Master weights in bf16. Stochastic rounding keeps, on average, steps too small for it.
 
-pub fn widen(stored: &[u8]) -> Vec<f32> {
+pub fn to_f32(stored: &[u8]) -> Vec<f32> {
     let halves: &[u16] = bytemuck::cast_slice(stored);
     halves.iter().map(|half| f32::from_bits(u32::from(*half) << 16)).collect()
 }
 
-/// Chance is a hash of the step and of each value's place, counted from `start`, so a resumed run
-/// rounds as an unbroken one does.
+/// The noise is a hash of the step and of each value's place, counted from `start`, so a resumed
+/// run rounds as an unbroken one does.
 pub fn round(values: &[f32], stored: &mut [u8], step: usize, start: usize) {
     let halves: &mut [u16] = bytemuck::cast_slice_mut(stored);
     let key = mix(step as u32);
     for ((half, value), place) in halves.iter_mut().zip(values).zip(start..) {
-        let chance = mix(mix(place as u32) ^ key) >> 16;
-        *half = (value.to_bits().wrapping_add(chance) >> 16) as u16;
+        let noise = mix(mix(place as u32) ^ key) >> 16;
+        *half = (value.to_bits().wrapping_add(noise) >> 16) as u16;
     }
 }
 
@@ -34,7 +34,7 @@ mod tests {
         for step in 1..=1000 {
             values.iter_mut().for_each(|value| *value += 1e-4);
             round(&values, bytemuck::cast_slice_mut(&mut stored), step, 7);
-            values = widen(bytemuck::cast_slice(&stored));
+            values = to_f32(bytemuck::cast_slice(&stored));
         }
         for (first, expected) in [(0, 1.1), (1, -0.9)] {
             let mean = values[first..].iter().step_by(2).sum::<f32>() / 2000.0;
