@@ -120,7 +120,7 @@ pub(crate) fn from_panic(payload: &dyn Any) -> Error {
 }
 
 /// Whether a driver's message says that memory ran out. Each backend has its own words.
-pub(crate) fn speaks_of_memory(message: &str) -> bool {
+pub(crate) fn is_out_of_memory_message(message: &str) -> bool {
     let letters: String =
         message.to_lowercase().chars().filter(char::is_ascii_alphabetic).collect();
     ["outofmemory", "outofdevicememory", "notenoughmemory", "allocatebuffer", "enoughmemoryfor"]
@@ -131,7 +131,7 @@ pub(crate) fn speaks_of_memory(message: &str) -> bool {
 fn from_driver(message: &str) -> Error {
     let words: Vec<_> = message.split_whitespace().collect();
     let line: String = words.join(" ").chars().take(240).collect();
-    if speaks_of_memory(message) {
+    if is_out_of_memory_message(message) {
         out_of_memory("the device ran out of memory")
     } else {
         Error::device(format!("the device failed: {line}"))

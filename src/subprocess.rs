@@ -24,11 +24,11 @@ pub enum Helper {
     /// Loads one backend's drivers.
     Probe,
     /// Checks one device for `doctor`.
-    Examiner,
+    Doctor,
 }
 
 impl Helper {
-    pub const ALL: [Self; 3] = [Self::Worker, Self::Probe, Self::Examiner];
+    pub const ALL: [Self; 3] = [Self::Worker, Self::Probe, Self::Doctor];
 
     pub fn argument(self) -> &'static str {
         ["--lorakiln-worker", "--lorakiln-probe", "--lorakiln-examiner"][self as usize]
@@ -36,14 +36,14 @@ impl Helper {
 
     /// The command that starts it, with stdin and stdout piped. The process ends when stdin closes.
     pub fn command(self) -> io::Result<Command> {
-        let mut command = system::own_program()?;
+        let mut command = system::current_program_command()?;
         command.arg(self.argument()).stdin(Stdio::piped()).stdout(Stdio::piped());
         Ok(command)
     }
 
     /// Starts a helper for `subject`, and passes each of its replies to `on_reply`. An error says
     /// how it failed. Being silent for longer than `timeout` is a failure.
-    pub fn ask<T: DeserializeOwned + Send + 'static>(
+    pub fn run<T: DeserializeOwned + Send + 'static>(
         self,
         subject: &str,
         timeout: Duration,
@@ -100,7 +100,7 @@ pub fn is_enabled() -> bool {
     ENABLED.load(Ordering::Relaxed)
 }
 
-/// The other end of [`Helper::ask`].
+/// The other end of [`Helper::run`].
 pub fn serve<T: Serialize>(
     mut input: impl Read + Send + 'static,
     work: impl FnOnce(&dyn Fn(T)),

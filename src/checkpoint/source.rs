@@ -2,7 +2,7 @@
 
 use super::Checkpoint;
 use crate::autograd::{Form, Storage, Types, Weight, WeightSource};
-use crate::containers::{Kind, StoredTensor, read_ahead, widen};
+use crate::containers::{Kind, StoredTensor, decode_unaligned, read_ahead};
 use crate::random;
 use std::borrow::Cow;
 
@@ -164,7 +164,7 @@ fn fill_kernel(
         if stored_dtype == dtype {
             to.copy_from_slice(row)
         } else {
-            dtype.encode(&widen(stored_dtype, row), to)
+            dtype.encode(&decode_unaligned(stored_dtype, row), to)
         }
     });
 }

@@ -27,7 +27,7 @@ pub struct Kind {
     class_data: Option<PathBuf>,
     /// The weight of their loss, and of that of --reg-data [default: 1]
     #[arg(long, value_name = "X")]
-    prior_loss_weight: Option<f32>,
+    prior_weight: Option<f32>,
 }
 
 impl Kind {
@@ -49,6 +49,6 @@ impl Kind {
         }
         over(&mut config.prior.pictures, self.class_pictures);
         over(&mut config.prior.folder, self.class_data);
-        over(&mut config.loss.prior_loss_weight, self.prior_loss_weight);
+        over(&mut config.loss.prior_loss_weight, self.prior_weight);
     }
 }

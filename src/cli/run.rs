@@ -134,7 +134,7 @@ struct Reports {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "OptimizerSpec")]
+#[command(next_help_heading = "Recipe")]
 struct Recipe {
     /// [default: adamw]
     #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]

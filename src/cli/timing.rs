@@ -1,6 +1,6 @@
 //! What `bench` measured, as a table.
 
-use crate::commands::{Rate, Share, Timing};
+use crate::commands::{KernelTiming, Rate, Timing};
 use crate::config::word;
 use crate::size;
 
@@ -28,8 +28,8 @@ pub fn describe(timing: &Timing) -> String {
 }
 
 /// One row of the table.
-fn describe_share(share: &Share, step_seconds: f64) -> String {
-    let Share { name, calls, seconds, flops, bytes } = *share;
+fn describe_share(share: &KernelTiming, step_seconds: f64) -> String {
+    let KernelTiming { name, calls, seconds, flops, bytes } = *share;
     let rate = |count: f64| {
         if count > 0.0 { format!("{:.1}", count / seconds / 1e9) } else { String::new() }
     };

@@ -40,7 +40,7 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
             terminal.show(event);
             recorder.add(event).unwrap_or_else(warn);
         }
-        if STOP.load(Ordering::Relaxed) || recorder.is_asked_to_stop() {
+        if STOP.load(Ordering::Relaxed) || recorder.is_stop_requested() {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

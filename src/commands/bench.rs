@@ -37,14 +37,14 @@ pub struct Timing {
     /// Between the host and the device.
     pub moved_bytes: u64,
     /// From one more step, in which each call is timed alone. The slowest is first.
-    pub breakdown: Vec<Share>,
+    pub breakdown: Vec<KernelTiming>,
     /// What the breakdown leaves of a step: the host's own work, and gaps between launches.
     pub idle_seconds: f64,
 }
 
 /// One kind of kernel or copy.
 #[derive(Debug, Serialize)]
-pub struct Share {
+pub struct KernelTiming {
     pub name: &'static str,
     pub calls: u64,
     pub seconds: f64,
@@ -162,10 +162,10 @@ impl StandIn {
         let workload = Workload::new(&self.checkpoint, &self.adapters, &[Task::Train], &[[16; 2]]);
         let request = Request::new(workload, hardware, report);
         let mut placement = request.place()?;
-        let Placement { target, room, usage, .. } = &placement;
+        let Placement { target, budget, usage, .. } = &placement;
         let budget = match target.is_cpu() {
-            true => room.ram.saturating_sub(usage.ram),
-            false => room.vram.saturating_sub(usage.vram) + placement.arena(),
+            true => budget.ram.saturating_sub(usage.ram),
+            false => budget.vram.saturating_sub(usage.vram) + placement.arena(),
         };
         let needed = needed(target, budget)?;
         let footprint = &mut placement.phases[0].footprint;
@@ -214,7 +214,7 @@ fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
     report(Event::progress("timing", runs, runs + 1));
     let (result, profile) = device.profile(run);
     result?;
-    let share = |(name, Totals { calls, seconds, flops, bytes })| Share {
+    let share = |(name, Totals { calls, seconds, flops, bytes })| KernelTiming {
         name,
         calls,
         seconds,

@@ -125,7 +125,7 @@ fn write(item: &Item, base: &Path, suffix: &str) -> Result {
         path.push(ending);
         PathBuf::from(path)
     };
-    let (colours, mask) = item.see(item.middle())?;
+    let (colours, mask) = item.load(item.centre_crop())?;
     picture::write_png(&path(".png"), &colours)?;
     mask.iter().try_for_each(|mask| picture::write_png(&path(".mask.png"), mask))
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::data::output_name;
 use super::sample::read_noise;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
-use crate::config::{LONGEST_SIDE, Subfolders, TrainConfig, check_range};
+use crate::config::{MAX_SIDE, Subfolders, TrainConfig, check_range};
 use crate::data::{
     DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Item, Listing, Mask, Reader, picture,
 };
@@ -61,16 +61,16 @@ pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Re
     let max_steps =
         if defaults.is_distilled { consistency::DISTILLED_STEPS } else { Schedule::STEPS };
     check_range("--steps", defaults.steps, 1..=max_steps)?;
-    check_range("--resolution", defaults.side, 0..=LONGEST_SIDE)?;
+    check_range("--resolution", defaults.side, 0..=MAX_SIDE)?;
     let side = defaults.side;
     let steps = defaults.steps;
-    let is_too_long = |item: &&Item| item.size.iter().any(|length| *length > LONGEST_SIDE);
+    let is_too_long = |item: &&Item| item.size.iter().any(|length| *length > MAX_SIDE);
     if side == 0
         && let Some(item) = items.iter().find(is_too_long)
     {
         return Err(Error::file(
             &item.path,
-            format!("is longer than {LONGEST_SIDE} pixels"),
+            format!("is longer than {MAX_SIDE} pixels"),
             "leave --resolution 0 out",
         ));
     }
@@ -122,8 +122,9 @@ pub fn run(depth: &Depth, show: &dyn Fn(DepthRow), report: &dyn Fn(Event)) -> Re
         ))
     };
     for (items, names) in items.chunks(GROUP).zip(names.chunks(GROUP)) {
-        let resize =
-            |item: &Item| Ok(depth::resized(&item.whole()?, depth::scaled(item.size, side)));
+        let resize = |item: &Item| {
+            Ok(depth::resized(&item.load_original()?, depth::scaled(item.size, side)))
+        };
         let predictions =
             predictor.predict(&items.iter().map(resize).collect::<Result<Vec<_>>>()?, &tick)?;
         for ((item, name), prediction) in items.iter().zip(names).zip(predictions) {

@@ -31,7 +31,7 @@ pub fn list(report: &dyn Fn(Event)) -> Vec<Listing> {
     found.failures.iter().for_each(|failure| report(Event::notice(failure)));
     let best =
         device::select(found.clone(), None).ok().and_then(|(gpus, _)| Some(gpus.first()?.name));
-    let cards = device::cards(found.adapters);
+    let cards = device::cards(found.gpus);
     let cpu = Listing {
         device: DeviceName::CPU,
         card: cards.len(),

@@ -85,7 +85,7 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
         let subject = serde_json::json!([device, hardware.precision]).to_string();
         let mut precision = None;
         let mut count = 0;
-        let ending = Helper::Examiner.ask(&subject, TIMEOUT, |finding| match finding {
+        let ending = Helper::Doctor.run(&subject, TIMEOUT, |finding| match finding {
             Finding::Tick(dtype) => {
                 count += 1;
                 report(Event::progress(&format!("checking {device} in {dtype}"), count, 0));

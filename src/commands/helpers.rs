@@ -23,6 +23,6 @@ pub fn enable_worker_process() {
     match role {
         Helper::Worker => run::serve(input),
         Helper::Probe => subprocess::serve(input, |send| device::probe::serve(&subject, send)),
-        Helper::Examiner => subprocess::serve(input, |send| super::doctor::serve(&subject, send)),
+        Helper::Doctor => subprocess::serve(input, |send| super::doctor::serve(&subject, send)),
     }
 }

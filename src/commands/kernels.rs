@@ -39,7 +39,7 @@ const CASES: &[(Kernel, &[usize])] = {
         (AttentionGradient, &[1, 10, 4096, 64]),
         (AttentionGradient, &[1, 20, 1024, 64]),
         (AttentionGradient, &[1, 24, 4608, 128]),
-        (Gpu, &[4608, 3072, 16]),
+        (Adapter, &[4608, 3072, 16]),
         (GroupNorm, &[1, 128, 128, 320]),
         (LayerNorm, &[4608, 3072]),
         (Geglu, &[4096, 5120]),
@@ -58,7 +58,7 @@ pub enum Kernel {
     /// Rows, depth and columns.
     Matmul,
     MatmulInputGradient,
-    Gpu,
+    Adapter,
     /// Batch, height, width, inputs and outputs, for a 3 × 3 kernel.
     Convolution,
     ConvolutionInputGradient,
@@ -198,8 +198,8 @@ impl Kernel {
     fn prepare(self, device: &Device, shape: &[usize], dtype: DType) -> Box<dyn Fn()> {
         let new = |shape: &[usize]| made_up(device, shape, dtype);
         match (self, shape) {
-            (Self::Matmul | Self::MatmulInputGradient | Self::Gpu, &[rows, depth, columns]) => {
-                let matmul_dtype = if self == Self::Gpu { DType::F32 } else { dtype };
+            (Self::Matmul | Self::MatmulInputGradient | Self::Adapter, &[rows, depth, columns]) => {
+                let matmul_dtype = if self == Self::Adapter { DType::F32 } else { dtype };
                 let x = new(&[rows, depth]);
                 let weight = made_up(device, &[depth * columns], matmul_dtype);
                 Box::new(move || {

@@ -13,7 +13,7 @@ pub mod plan;
 pub mod replay;
 pub mod sample;
 
-pub use self::bench::{Share, Timing};
+pub use self::bench::{KernelTiming, Timing};
 pub use self::depth::DepthRow;
 pub use self::devices::Listing;
 pub use self::doctor::{Check, Report};

@@ -29,7 +29,7 @@ pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Forecast
     let placement = request.place()?;
     cancel::check()?;
     let mut forecast = forecast::of(&job, &request, &placement);
-    if forecast.seconds.is_none() && (placement.adapter.is_some() || placement.target.is_cpu()) {
+    if forecast.seconds.is_none() && (placement.gpu.is_some() || placement.target.is_cpu()) {
         let line = "The run's time can be forecast once `lorakiln doctor` or a first run has measured this device.";
         forecast.description.push(line.into());
     }

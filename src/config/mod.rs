@@ -37,7 +37,7 @@ pub use self::train::{Fallback, TrainConfig};
 use crate::error::{Error, Result};
 
 /// The longest side of a picture that is trained on or drawn.
-pub(crate) const LONGEST_SIDE: usize = 4096;
+pub(crate) const MAX_SIDE: usize = 4096;
 
 /// Fails unless `value` lies in `range`. `flag` names the setting in the message.
 pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(
@@ -89,7 +89,7 @@ fn in_file(path: &Path, error: Error) -> Error {
 
 /// Fails unless a picture's side is within the limits and a multiple of `factor`.
 pub(crate) fn check_side(flag: &str, side: usize, factor: usize) -> Result {
-    check_range(flag, side, 2 * factor..=LONGEST_SIDE)?;
+    check_range(flag, side, 2 * factor..=MAX_SIDE)?;
     if side.is_multiple_of(factor) {
         return Ok(());
     }

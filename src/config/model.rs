@@ -74,7 +74,7 @@ impl ModelOptions {
     }
 
     /// The flags that are set, of those that only some families take.
-    pub(crate) fn particular_flags(&self) -> impl Iterator<Item = &'static str> {
+    pub(crate) fn family_specific_flags(&self) -> impl Iterator<Item = &'static str> {
         let flags = [
             ("--prediction", self.prediction.is_some()),
             ("--zero-snr", self.zero_snr == Some(true)),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST_SIDE, check_range, marks};
+use super::{MAX_SIDE, check_range, marks};
 use crate::error::Result;
 
 /// A folder of pictures, and how they are cropped and captioned.
@@ -155,7 +155,7 @@ impl Pictures {
     pub(crate) fn check(&self) -> Result {
         check_range("a folder's repeats", self.repeats, 1..=100_000)?;
         for side in self.resolution.into_iter().flatten() {
-            check_range("a side of a folder's resolution", side, 16..=LONGEST_SIDE)?;
+            check_range("a side of a folder's resolution", side, 16..=MAX_SIDE)?;
         }
         let max_side = self.max_bucket_side.unwrap_or(1 << 16);
         check_range("the buckets' longest side", max_side, 16..=1 << 16)?;

@@ -7,7 +7,7 @@ use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sampler;
-use super::{LONGEST_SIDE, check_range, marks};
+use super::{MAX_SIDE, check_range, marks};
 use crate::error::Result;
 
 /// What is saved, and how.
@@ -122,7 +122,7 @@ impl SavePrecision {
 impl SamplePrompt {
     pub(super) fn check(&self) -> Result {
         for side in self.width.into_iter().chain(self.height) {
-            check_range("a side of a sample picture", side, 16..=LONGEST_SIDE)?;
+            check_range("a side of a sample picture", side, 16..=MAX_SIDE)?;
         }
         check_range("a sample's steps", self.steps.unwrap_or(1), 1..=1000)?;
         check_range("a sample's guidance", self.guidance.unwrap_or(0.0), 0.0..=100.0)?;

@@ -67,8 +67,8 @@ fn kohyas_toml_is_honoured_with_its_own_defaults_and_its_flags_win() {
             "adapter.conv_rank": 2, "adapter.conv_alpha": 1.0, "adapter.dropout": 0.1, "adapter.rank_dropout": 0.1,
             "optimizer.kind": "adamw8bit", "optimizer.beta2": 0.99, "optimizer.weight_decay": 0.1,
             "schedule": { "shape": "restarts", "warm_up": 40.0, "cycles": 2, "power": null, "decay_steps": null, "final_share": null },
-            "loss.min_snr": 5.0, "loss.multires_levels": 4, "loss.guidance": 1.0, "pictures.flip": true,
-            "pictures.most_side": 1024, "pictures.keep_tags": 1, "saving.precision": "bf16",
+            "loss.min_snr": 5.0, "loss.multires_iterations": 4, "loss.guidance": 1.0, "pictures.flip": true,
+            "pictures.max_bucket_side": 1024, "pictures.keep_tags": 1, "saving.precision": "bf16",
         }),
     );
     assert_eq!(
@@ -105,8 +105,8 @@ fn of_the_guis_widgets_only_those_in_use_count() {
             "epochs": 4, "resolution": 512, "learning_rate": 0.001, "adapter.text_learning_rate": null,
             "adapter.conv_rank": null, "adapter.layers": ["single_blocks."], "model_options.quantize": "int8",
             "model_options.max_tokens": 24, "optimizer.kind": "adafactor", "optimizer.adafactor.relative_step": false,
-            "schedule.warm_up": 0.1, "flow.shift": 3.0, "flow.timesteps": "sigmoid", "loss.min_snr": null,
-            "loss.multires_levels": 0, "loss.input_noise": 0.1, "samples.skip_first": true, "samples.every_epochs": 1,
+            "schedule.warmup": 0.1, "flow.shift": 3.0, "flow.timesteps": "sigmoid", "loss.min_snr": null,
+            "loss.multires_iterations": 0, "loss.input_perturbation": 0.1, "samples.skip_first": true, "samples.every_epochs": 1,
             "samples.prompts.0.prompt": "a red star", "samples.prompts.0.height": 48, "samples.prompts.0.guidance": 3.5,
         }),
     );

@@ -239,7 +239,7 @@ impl TrainConfig {
         }
 
         check_range("--batch", self.batch, 1..=4096)?;
-        check_range("`accumulated`", self.accumulated.unwrap_or(1), 1..=self.batch)?;
+
         check_range("--rank", self.rank, 1..=1024)?;
         check_positive("--alpha", self.alpha())?;
         check_positive("--lr", self.learning_rate)?;

@@ -26,7 +26,7 @@ use memmap2::Mmap;
 pub use self::folder::{INDEX, SCHEDULER};
 pub use self::json::JsonConfig;
 pub use self::network::{Component, NetworkFiles, Spelling, is_same_shape, respell};
-pub use self::stored::{Kind, StoredTensor, View, read_ahead, widen};
+pub use self::stored::{Kind, StoredTensor, View, decode_unaligned, read_ahead};
 pub use self::writer::{LazyTensor, Safetensors};
 use crate::error::{Error, Result};
 

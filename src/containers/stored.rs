@@ -169,9 +169,9 @@ impl StoredTensor {
     /// The values in whole blocks of its [`Self::bytes`].
     pub fn decode(&self, bytes: &[u8]) -> Vec<f32> {
         match self.kind {
-            Kind::Float(dtype) if self.scale == 1.0 => widen(dtype, bytes),
+            Kind::Float(dtype) if self.scale == 1.0 => decode_unaligned(dtype, bytes),
             Kind::Float(dtype) => {
-                widen(dtype, bytes).into_iter().map(|value| value * self.scale).collect()
+                decode_unaligned(dtype, bytes).into_iter().map(|value| value * self.scale).collect()
             }
             Kind::Packed(format) => {
                 let (count, size) = format.block();
@@ -226,7 +226,7 @@ pub fn read_ahead(tensors: Vec<StoredTensor>) {
 }
 
 /// Decodes bytes that need not be aligned, as those in a file need not be.
-pub fn widen(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+pub fn decode_unaligned(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     let mut words = vec![0u32; bytes.len().div_ceil(4)];
     let aligned = &mut cast_slice_mut(&mut words)[..bytes.len()];
     aligned.copy_from_slice(bytes);

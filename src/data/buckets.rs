@@ -1,6 +1,6 @@
 //! Aspect-ratio buckets, as kohya's trainer makes them.
 
-use crate::config::{LONGEST_SIDE, Pictures, check_side};
+use crate::config::{MAX_SIDE, Pictures, check_side};
 use crate::error::{Error, Result};
 use crate::models::Size;
 
@@ -83,8 +83,7 @@ impl Buckets {
                 let scaled =
                     if size[0] * size[1] <= area { size } else { shrunk(size, area, step) };
                 // A picture that is narrower than any bucket is enlarged, and not dropped.
-                let bucket =
-                    scaled.map(|side| (side.min(LONGEST_SIDE) / step * step).max(min_side));
+                let bucket = scaled.map(|side| (side.min(MAX_SIDE) / step * step).max(min_side));
                 let covers = scaled[0] >= bucket[0] && scaled[1] >= bucket[1];
                 (bucket, if covers { scaled } else { covering(size, bucket) })
             }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
 
-use crate::containers::widen;
+use crate::containers::decode_unaligned;
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -55,7 +55,7 @@ impl Cache {
     pub fn get(&self, key: Key) -> Option<Vec<f32>> {
         let bytes = fs::read(self.path(key)).ok()?;
         let (values, hash) = bytes.split_last_chunk::<32>()?;
-        (blake3::hash(values) == *hash).then(|| widen(DType::F32, values))
+        (blake3::hash(values) == *hash).then(|| decode_unaligned(DType::F32, values))
     }
 
     pub fn put(&self, key: Key, values: &[f32]) -> Result {
@@ -69,14 +69,14 @@ impl Cache {
 }
 
 /// Encodings that are used once, in a file that has no name and so outlives no run.
-pub struct Passing {
+pub struct TemporaryCache {
     folder: PathBuf,
     file: File,
     /// Where each starts, and how many values it has.
     spans: HashMap<Key, (u64, usize)>,
 }
 
-impl Passing {
+impl TemporaryCache {
     pub fn new(folder: &Path) -> Result<Self> {
         let file = tempfile::tempfile_in(folder).map_err(|error| Error::writing(folder, error))?;
         Ok(Self { folder: folder.into(), file, spans: HashMap::new() })

@@ -68,17 +68,17 @@ impl Item {
     }
 
     /// The centre crop, without a flip.
-    pub fn middle(&self) -> Augmentation {
+    pub fn centre_crop(&self) -> Augmentation {
         Augmentation { crop: self.excess().map(|excess| excess / 2), flipped: false }
     }
 
     /// The crop's offset from the top and from the left, after any flip.
-    pub fn cut(&self, Augmentation { crop: [top, left], flipped }: Augmentation) -> Size {
+    pub fn crop_offset(&self, Augmentation { crop: [top, left], flipped }: Augmentation) -> Size {
         [top, if flipped { self.excess()[1] - left } else { left }]
     }
 
     /// The picture as the trainer sees it, and its mask, both of its bucket's size.
-    pub fn see(&self, augmentation: Augmentation) -> Result<(RgbImage, Option<GrayImage>)> {
+    pub fn load(&self, augmentation: Augmentation) -> Result<(RgbImage, Option<GrayImage>)> {
         let (colours, alpha) = read_again(&self.path, &self.digest)?;
         let mut fitted = picture::fit(&colours, self.scaled, self.bucket, augmentation.crop);
         drop(colours);
@@ -102,7 +102,7 @@ impl Item {
     }
 
     /// Its depth map as the trainer sees it, if it has one.
-    pub fn see_depth(&self, augmentation: Augmentation) -> Result<Option<DepthMap>> {
+    pub fn load_depth(&self, augmentation: Augmentation) -> Result<Option<DepthMap>> {
         Ok(self.depth()?.map(|map| map.augmented(self, augmentation)))
     }
 
@@ -114,7 +114,7 @@ impl Item {
     }
 
     /// The picture as its file has it.
-    pub fn whole(&self) -> Result<RgbImage> {
+    pub fn load_original(&self) -> Result<RgbImage> {
         Ok(read_again(&self.path, &self.digest)?.0)
     }
 

@@ -15,7 +15,7 @@ pub mod picture;
 mod reader;
 
 pub use self::buckets::{DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE};
-pub use self::cache::{Cache, Key, Passing};
+pub use self::cache::{Cache, Key, TemporaryCache};
 pub use self::dataset::Dataset;
 pub use self::depth::DepthMap;
 pub use self::item::{Augmentation, Item, Mask};

@@ -9,7 +9,7 @@ use crate::hardware::{Backend, DeviceName};
 #[derive(Clone, Default)]
 pub struct Found {
     /// Whether they can be used or not.
-    pub adapters: Vec<Gpu>,
+    pub gpus: Vec<Gpu>,
     /// How drivers failed as they were loaded. Their backends have no GPUs.
     pub failures: Vec<String>,
 }
@@ -26,9 +26,9 @@ pub fn discover(only: Option<Backend>) -> Found {
             Err(failure) if found.failures.contains(&failure) => {}
             Err(failure) => found.failures.push(failure),
             Ok(driver) if backend == Backend::Cuda => {
-                found.adapters.extend(driver.into_iter().flat_map(cuda::gpus))
+                found.gpus.extend(driver.into_iter().flat_map(cuda::gpus))
             }
-            Ok(_) => found.adapters.extend(graphics::gpus(backend)),
+            Ok(_) => found.gpus.extend(graphics::gpus(backend)),
         }
     }
     found
@@ -64,7 +64,7 @@ pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Gpu>, Vec<String>)>
 
 /// [`candidates`], among the GPUs in `found`.
 pub fn select(
-    Found { adapters: mut found, failures }: Found,
+    Found { gpus: mut found, failures }: Found,
     choice: Option<DeviceName>,
 ) -> Result<(Vec<Gpu>, Vec<String>)> {
     const REMEDY: &str = "run `lorakiln devices` to see what there is, or leave out --device";
@@ -103,7 +103,7 @@ mod tests {
     use crate::error::ErrorKind;
 
     fn all(gpus: &[Gpu]) -> Found {
-        Found { adapters: gpus.into(), failures: vec![] }
+        Found { gpus: gpus.into(), failures: vec![] }
     }
 
     fn gpu(name: &str, kind: Kind, problem: Option<&str>) -> Gpu {

@@ -85,7 +85,7 @@ impl Gpu {
         };
         let device = device.map_err(|cause| {
             let error = Error::device(format!("{} cannot be opened: {cause}", self.name));
-            if crate::error::speaks_of_memory(&cause) {
+            if crate::error::is_out_of_memory_message(&cause) {
                 error.of_kind(ErrorKind::OutOfMemory)
             } else {
                 error

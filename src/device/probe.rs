@@ -34,7 +34,7 @@ pub fn probe(backend: Backend, is_named: bool) -> Finding {
     let mut driver = None;
     let timeout = if is_named { LONG_TIMEOUT } else { TIMEOUT };
     let start = std::time::Instant::now();
-    let finding = Helper::Probe.ask(&name, timeout, |found| driver = Some(found)).map(|()| driver);
+    let finding = Helper::Probe.run(&name, timeout, |found| driver = Some(found)).map(|()| driver);
     let finding = finding.map_err(|how| format!("a driver for {name} {how}"));
     if finding.is_ok() || start.elapsed() >= timeout {
         known.push((backend, finding.clone()));
@@ -45,7 +45,7 @@ pub fn probe(backend: Backend, is_named: bool) -> Finding {
 /// Runs in the helper process, and makes every call to the drivers that discovery will make.
 pub fn serve(backend: &str, report: &dyn Fn(Driver)) {
     let Ok(DeviceName { backend, .. }) = backend.parse() else { return };
-    for gpu in super::discover(Some(backend)).adapters {
+    for gpu in super::discover(Some(backend)).gpus {
         // CUDA's query may need a context, which takes a second to make.
         if backend != Backend::Cuda {
             gpu.memory();

@@ -32,7 +32,7 @@ pub struct Family {
     /// The preset that an adapter's file is for, if its modules tell.
     pub adapted_preset: fn(&TensorFile, &Index) -> Option<&'static Preset>,
 
-    /// Those that it takes of [`ModelOptions::particular_flags`].
+    /// Those that it takes of [`ModelOptions::family_specific_flags`].
     pub flags: &'static [&'static str],
     /// Whether its objective is flow matching.
     pub is_flow: bool,

@@ -13,7 +13,8 @@ pub fn apply(
     report: &dyn Fn(Event),
 ) -> Result {
     let Architecture { preset, networks, schedule, resolution, .. } = architecture;
-    if let Some(flag) = options.particular_flags().find(|flag| !preset.family.flags.contains(flag))
+    if let Some(flag) =
+        options.family_specific_flags().find(|flag| !preset.family.flags.contains(flag))
     {
         return Err(Error::input(format!("{flag} is not for {}", preset.name), "leave it out"));
     }

@@ -42,7 +42,7 @@ pub fn extension(path: &Path) -> String {
 }
 
 /// Fails if the disk of `folder` says that it has no room for `bytes`, which `what` will take.
-pub fn check_room(folder: &Path, bytes: u64, what: &str, remedy: &str) -> Result {
+pub fn check_disk_space(folder: &Path, bytes: u64, what: &str, remedy: &str) -> Result {
     // Some network drives say that they have no size at all.
     let stats = fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0);
     let Some(free) = stats.map(|stats| stats.available_space()).filter(|free| *free < bytes) else {

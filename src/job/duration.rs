@@ -56,11 +56,11 @@ pub fn host_seconds(job: &Job, workload: &Workload, training: &Phase) -> f64 {
 
 /// The seconds of a step and of the whole run, if the self-check has measured this device.
 pub fn estimate(job: &Job, workload: &Workload, placement: &Placement) -> Option<[f64; 2]> {
-    let Placement { adapter, target, phases, .. } = placement;
-    if adapter.is_none() && !target.is_cpu() {
+    let Placement { gpu, target, phases, .. } = placement;
+    if gpu.is_none() && !target.is_cpu() {
         return None;
     }
-    let speeds = speeds::measured(adapter.as_ref(), target.dtype)?;
+    let speeds = speeds::measured(gpu.as_ref(), target.dtype)?;
 
     let mut step = 0.0;
     let mut whole = 0.0;

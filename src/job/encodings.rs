@@ -12,7 +12,7 @@ use std::thread;
 use super::Job;
 use crate::autograd::Weight;
 use crate::checkpoint::{Checkpoint, Tokenizer};
-use crate::data::{Augmentation, Cache, Item, Key, Loader, Passing, picture};
+use crate::data::{Augmentation, Cache, Item, Key, Loader, TemporaryCache, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 use crate::files;
@@ -44,7 +44,7 @@ impl PictureCache {
 
     /// Whether the picture has been encoded before, and so can be decoded.
     pub fn knows(&self, item: &Item) -> bool {
-        self.cache.has(self.key(item, item.middle()))
+        self.cache.has(self.key(item, item.centre_crop()))
     }
 
     fn key(&self, item: &Item, augmentation: Augmentation) -> Key {
@@ -65,7 +65,7 @@ pub struct Encodings<'a> {
     /// A hash of their weights and settings.
     text_encoders: OnceCell<String>,
     /// The last step of the present stretch, and its encodings.
-    stretch: Option<(usize, Passing)>,
+    stretch: Option<(usize, TemporaryCache)>,
 }
 
 impl<'a> Encodings<'a> {
@@ -98,10 +98,11 @@ impl<'a> Encodings<'a> {
 
         let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
         let flipped = steady.clone().filter(|item| job.folders[item.folder].flip);
-        let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.middle()));
+        let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.centre_crop()));
         let pictures = self.missing_pictures(
-            pictures
-                .chain(flipped.map(|item| (item, Augmentation { flipped: true, ..item.middle() }))),
+            pictures.chain(
+                flipped.map(|item| (item, Augmentation { flipped: true, ..item.centre_crop() })),
+            ),
             tick,
         );
 
@@ -111,7 +112,7 @@ impl<'a> Encodings<'a> {
             + self
                 .stretch_steps()
                 .map_or(0, |steps| steps * job.config.batch * self.passing_bytes());
-        files::check_room(
+        files::check_disk_space(
             &files::cache_folder(),
             needed as u64,
             "the encodings",
@@ -141,7 +142,7 @@ impl<'a> Encodings<'a> {
             batch.iter().map(|picture| (picture.item, picture.augmentation)),
             tick,
         );
-        let mut passing = Passing::new(&files::cache_folder())?;
+        let mut passing = TemporaryCache::new(&files::cache_folder())?;
         self.encode(session, &captions, &pictures, tick, &mut |key, values| {
             passing.put(key, values)
         })?;
@@ -229,7 +230,7 @@ impl<'a> Encodings<'a> {
         thread::scope(|scope| {
             scope.spawn(move || {
                 pictures.iter().try_for_each(|(item, augmentation)| {
-                    sender.send((item.see(*augmentation), item.see_depth(*augmentation))).ok()
+                    sender.send((item.load(*augmentation), item.load_depth(*augmentation))).ok()
                 })
             });
             for (index, ((item, augmentation), (seen, depth))) in

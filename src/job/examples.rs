@@ -75,7 +75,7 @@ pub fn held_out_loss(
             BatchItem {
                 item,
                 generator,
-                augmentation: item.middle(),
+                augmentation: item.centre_crop(),
                 caption: item.plain_caption(&job.folders),
             }
         };
@@ -140,7 +140,12 @@ fn input_and_latents(
     };
     let input = DenoiserInput::new(item.bucket, encodings.text(caption)?);
     Ok((
-        DenoiserInput { picture, original: item.size, crop: item.cut(*augmentation), ..input },
+        DenoiserInput {
+            picture,
+            original: item.size,
+            crop: item.crop_offset(*augmentation),
+            ..input
+        },
         latents,
     ))
 }

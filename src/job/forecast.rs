@@ -25,6 +25,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
     let resolutions: BTreeSet<_> = job.folders.iter().map(resolution).collect();
     let accumulated = config
         .accumulated
+        .filter(|times| *times > 1)
         .map(|times| format!(" (the config's {} times {times} accumulated)", config.batch / times));
 
     let mut about = vec![
@@ -56,7 +57,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
     if let Some([step, whole]) = duration::estimate(job, &request.workload, placement) {
         forecast.seconds = Some(whole);
         forecast.description.push(format!(
-            "At the speeds that the job-check measured, a step takes about {step:.2} s and the run about {:.2} hours ({}).",
+            "At the speeds that the self-check measured, a step takes about {step:.2} s and the run about {:.2} hours ({}).",
             whole / 3600.0,
             indicatif::HumanDuration(std::time::Duration::from_secs_f64(whole))
         ));

@@ -36,7 +36,7 @@ pub fn check_output(job: &Job, report: &dyn Fn(Event)) -> Result {
 pub fn list(job: &Job, len: usize, is_on_disk: bool) -> Result<HostBuffer> {
     let folder = files::folder(&job.config.out);
     if is_on_disk {
-        files::check_room(
+        files::check_disk_space(
             folder,
             4 * len as u64,
             "a list that memory has no room for",

@@ -13,7 +13,7 @@ use crate::train::optimizer;
 
 /// A larger state is kept in a nameless file beside the LoRA. The system's folder for such files
 /// may itself be in memory.
-pub const MOST_IN_MEMORY: usize = 1 << 30;
+pub const MAX_IN_MEMORY: usize = 1 << 30;
 
 pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     let mut drawn: BTreeSet<_> =
@@ -46,7 +46,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
 
 /// Whether a state of so many bytes is kept on the disk.
 pub fn is_state_on_disk(bytes: usize) -> bool {
-    bytes > MOST_IN_MEMORY
+    bytes > MAX_IN_MEMORY
 }
 
 /// Host memory outside tensors.

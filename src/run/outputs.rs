@@ -75,7 +75,7 @@ impl<'a> Outputs<'a> {
 
         let class_pictures = job.class_pictures().disk_bytes(job.missing_class_pictures().len());
         let bytes = (results + class_pictures + states * state_bytes + samples) as u64 + MIB;
-        files::check_room(
+        files::check_disk_space(
             files::folder(self.out),
             bytes,
             "the run's files",

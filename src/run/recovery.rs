@@ -66,7 +66,7 @@ impl Recovery {
             ErrorKind::OutOfMemory if gpu.is_some() => {
                 // A card that could not even be opened has no room at all.
                 assignment.caps.vram = if attempt.placed.is_some() { usage.vram - 1 } else { 0 };
-                assignment.caps.wish.vram = less(usage.vram);
+                assignment.caps.soft_limit.vram = less(usage.vram);
                 return Ok("planning again with less memory");
             }
             _ => {}
@@ -77,15 +77,16 @@ impl Recovery {
         // Causes that differ only in a detail must not keep a run going round for ever.
         if repeats < MAX_TRIES && self.causes.len() < 3 * MAX_TRIES {
             if error.kind() != ErrorKind::Unsound && attempt.placed.is_some() {
-                let vram = if gpu.is_some() { less(usage.vram) } else { assignment.caps.wish.vram };
+                let vram =
+                    if gpu.is_some() { less(usage.vram) } else { assignment.caps.soft_limit.vram };
                 // What a leaner GPU plan frees moves to the host, so the host is not squeezed too
                 // unless it may have been the cause.
                 let ram = if gpu.is_none() || attempt.killed {
                     less(usage.ram)
                 } else {
-                    assignment.caps.wish.ram
+                    assignment.caps.soft_limit.ram
                 };
-                assignment.caps.wish = MemorySize { vram, ram };
+                assignment.caps.soft_limit = MemorySize { vram, ram };
             }
             return Ok("trying again");
         }

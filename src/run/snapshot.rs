@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn a_large_snapshot_is_on_the_disk_and_leaves_no_file_behind() {
         let folder = tempfile::tempdir().unwrap();
-        for len in [5, workload::MOST_IN_MEMORY + 1] {
+        for len in [5, workload::MAX_IN_MEMORY + 1] {
             let mut snapshot =
                 Snapshot::new(1, len, &folder.path().join("x"), |to| to.write_all(b"state"))
                     .unwrap();

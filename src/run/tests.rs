@@ -212,7 +212,7 @@ fn the_same_failure_three_times_ends_the_run_unless_it_moved_on_between() {
     assert!(fail(&mut recovery) && fail(&mut recovery));
     recovery.made_progress();
     assert_eq!([(); 3].map(|()| fail(&mut recovery)), [true, true, false]);
-    assert_eq!(assignment.caps.wish.vram, 3000);
+    assert_eq!(assignment.caps.soft_limit.vram, 3000);
 }
 
 #[test]
@@ -223,7 +223,7 @@ fn refusals_lower_the_budget_and_never_end_the_run() {
             .after(Error::device("full").of_kind(ErrorKind::OutOfMemory), attempt, &mut assignment)
             .unwrap();
     }
-    assert_eq!((assignment.caps.vram, assignment.caps.wish.vram), (3999, 3000));
+    assert_eq!((assignment.caps.vram, assignment.caps.soft_limit.vram), (3999, 3000));
 }
 
 #[test]

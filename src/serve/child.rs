@@ -27,7 +27,7 @@ pub struct ChildCommand {
 impl ChildCommand {
     pub fn start(folder: &Path, configure: impl FnOnce(&mut Command)) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let mut command = system::own_program()?;
+            let mut command = system::current_program_command()?;
             let errors = tempfile::tempfile()?;
             command.current_dir(folder).stdin(Stdio::null()).stderr(errors.try_clone()?);
             configure(&mut command);

@@ -177,6 +177,6 @@ pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
     let [height, width] = item.scaled.map(|side| side as u32);
     let is_large = colours.width() > width && colours.height() > height;
     let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
-    let fitted = picture::fit(&colours, item.scaled, item.bucket, item.middle().crop);
+    let fitted = picture::fit(&colours, item.scaled, item.bucket, item.centre_crop().crop);
     Ok(picture::jpeg(&fitted))
 }

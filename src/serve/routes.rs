@@ -11,10 +11,10 @@ use oxhttp::model::{Body, HeaderValue, Method, StatusCode};
 use serde_json::json;
 
 use super::form::{Form, ParsedForm};
-use super::http::{HttpResult, Refusal, Request, Response, body, header, query};
-use super::{Site, browse, captions, http, pictures, preview, view};
+use super::http::{self, HttpResult, Refusal, Request, Response, body, header, query};
+use super::{Site, browse, captions, pictures, preview, view};
 use crate::commands::devices;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::files;
 use crate::models::Size;
 use crate::run::journal::report;
@@ -179,7 +179,7 @@ fn enqueue(site: &Site, ParsedForm { config, .. }: ParsedForm) -> HttpResult<Str
     }
     match preview::forecast(&config, &|_| ()) {
         // The run before it may hold that memory now.
-        Err(error) if error.kind() != crate::ErrorKind::OutOfMemory => Err(error.into()),
+        Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error.into()),
         _ => site.runs.add(&config),
     }
 }

@@ -45,8 +45,8 @@ impl Placement {
             precision: self.target.precision(),
             vram_bytes: self.usage.vram + self.driver_bytes,
             ram_bytes: self.usage.ram,
-            vram_budget_bytes: known(self.room.vram).map(|bytes| bytes + self.driver_bytes),
-            ram_budget_bytes: known(self.room.ram),
+            vram_budget_bytes: known(self.budget.vram).map(|bytes| bytes + self.driver_bytes),
+            ram_budget_bytes: known(self.budget.ram),
             disk_bytes_per_step: read,
             disk_bytes_written_per_step: written,
             steps,
@@ -77,7 +77,7 @@ impl Placement {
     }
 
     fn device_line(&self) -> String {
-        let model = match &self.adapter {
+        let model = match &self.gpu {
             Some(gpu) => gpu.model.clone(),
             None if self.target.is_cpu() => format!("{} threads", rayon::current_num_threads()),
             None => "a card that is not there".into(),
@@ -168,14 +168,14 @@ impl Placement {
             Some(allowed) => format!("{} of {}", describe(used), describe(allowed)),
             None => describe(used),
         };
-        let host = format!("{} on the host", share(self.usage.ram, self.room.ram));
+        let host = format!("{} on the host", share(self.usage.ram, self.budget.ram));
         if self.target.is_cpu() {
             return format!("Peak memory: {host}.");
         }
         let pool = if self.target.shared { ", counted again in" } else { ", and" };
         format!(
             "Peak memory: {} on the device (the driver takes {} more){pool} {host}.",
-            share(self.usage.vram, self.room.vram),
+            share(self.usage.vram, self.budget.vram),
             describe(self.driver_bytes)
         )
     }
@@ -196,7 +196,7 @@ impl Placement {
                 quantize: Some(quantize),
                 ..request.workload.only(Task::Train, now.largest)
             };
-            let then = workload.plan(&self.target, self.room)?[0].footprint;
+            let then = workload.plan(&self.target, self.budget)?[0].footprint;
             let gain = now.footprint.seconds / then.seconds;
             let ends_reading = now.footprint.read > 0 && then.read == 0;
             let gains = [

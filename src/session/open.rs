@@ -55,7 +55,7 @@ impl<'a> Session<'a> {
     /// Takes a placement's memory and runs the self-check. Wrong results are [`ErrorKind::Unsound`].
     pub fn checked(request: Request<'a>, placement: Placement) -> Result<Self> {
         let session = Self::unchecked(request, placement)?;
-        let Placement { adapter, device, phases, target, paths, .. } = &session.placement;
+        let Placement { gpu, device, phases, target, paths, .. } = &session.placement;
         let needs = session.request.workload.needs(phases, paths);
         let preset = session.request.workload.checkpoint.architecture.preset;
         let training = phases.iter().find(|phase| phase.task == Task::Train && !target.is_cpu());
@@ -75,7 +75,7 @@ impl<'a> Session<'a> {
             count.update(|count| count + 1);
             report(Event::progress("checking kernels", count.get(), 0))
         };
-        let checker = Checker::new(adapter.as_ref(), device, Records::Used, &tick);
+        let checker = Checker::new(gpu.as_ref(), device, Records::Used, &tick);
         let verdict = checker.check(demands, &|rejected| report(Event::notice(rejected)));
         match verdict {
             Ok(()) => Ok(session),
@@ -91,15 +91,15 @@ impl<'a> Session<'a> {
     /// be done, and are otherwise all on.
     pub fn for_rehearsal(request: Request<'a>, placement: Placement) -> Result<Self> {
         let session = Self::unchecked(request, placement)?;
-        let Placement { adapter, device, paths, target, .. } = &session.placement;
-        Checker::new(adapter.as_ref(), device, Records::Read, &|| ()).rehearse(target.dtype, paths);
+        let Placement { gpu, device, paths, target, .. } = &session.placement;
+        Checker::new(gpu.as_ref(), device, Records::Read, &|| ()).rehearse(target.dtype, paths);
         Ok(session)
     }
 
     fn unchecked(request: Request<'a>, placement: Placement) -> Result<Self> {
         placement.device.reserve(placement.arena()).map_err(from_device)?;
         let considered =
-            placement.passed_over.as_ref().map_or(placement.room, |(_, budget)| *budget);
+            placement.passed_over.as_ref().map_or(placement.budget, |(_, budget)| *budget);
         Ok(Self { request, placement, considered: Cell::new(considered) })
     }
 
@@ -126,7 +126,7 @@ impl<'a> Session<'a> {
     pub fn vram_held(&self) -> u64 {
         let by_driver = self
             .placement
-            .adapter
+            .gpu
             .as_ref()
             .filter(|_| !self.placement.target.shared)
             .and_then(|gpu| gpu.memory()?.ours);
@@ -137,13 +137,14 @@ impl<'a> Session<'a> {
     /// Once the run has `settled`, what earlier failures taught no longer counts.
     pub fn could_be_faster(&self, settled: bool) -> bool {
         let caps = if settled { Caps::NONE } else { self.request.caps };
-        let Placement { adapter, target, usage, passed_over, .. } = &self.placement;
+        let Placement { gpu, target, usage, passed_over, .. } = &self.placement;
         if target.is_cpu() && passed_over.is_none() && self.request.had_gpu {
             return settled && self.request.gpus().is_ok_and(|gpus| !gpus.is_empty());
         }
 
-        let gpu = adapter.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
-        let budget = Request { caps, ..self.request.clone() }.available(gpu, *usage).min(caps.wish);
+        let gpu = gpu.as_ref().or(passed_over.as_ref().map(|(gpu, _)| gpu));
+        let budget =
+            Request { caps, ..self.request.clone() }.available(gpu, *usage).min(caps.soft_limit);
         let then = self.considered.get();
         let grew = |now: u64, then: u64| now > then + then / 8;
         if !(gpu.is_some() && grew(budget.vram, then.vram) || grew(budget.ram, then.ram)) {

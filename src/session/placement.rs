@@ -24,11 +24,11 @@ pub struct Caps {
     /// The GPU has refused more than this.
     pub vram: u64,
     /// A soft limit, which is passed only if no plan fits within it.
-    pub wish: MemorySize,
+    pub soft_limit: MemorySize,
 }
 
 impl Caps {
-    pub const NONE: Self = Self { vram: MemorySize::ENDLESS.vram, wish: MemorySize::ENDLESS };
+    pub const NONE: Self = Self { vram: MemorySize::ENDLESS.vram, soft_limit: MemorySize::ENDLESS };
 }
 
 #[derive(Clone)]
@@ -57,12 +57,12 @@ pub struct Request<'a> {
 /// A device, open but holding no memory yet, and the plans that fit it.
 pub struct Placement {
     /// `None` for the CPU, and for an imagined card.
-    pub adapter: Option<Gpu>,
+    pub gpu: Option<Gpu>,
     pub device: Device,
     pub target: Target,
     pub phases: Vec<Phase>,
     /// What the plans were allowed, and what they take.
-    pub room: MemorySize,
+    pub budget: MemorySize,
     pub usage: MemorySize,
     /// The faster paths to try.
     pub paths: Vec<FastPath>,
@@ -214,15 +214,15 @@ impl<'a> Request<'a> {
 
     fn fit(
         &self,
-        adapter: Option<Gpu>,
+        gpu: Option<Gpu>,
         device: Device,
         target: &Target,
         budget: MemorySize,
     ) -> Option<Placement> {
         let plan = |budget: MemorySize| Some((budget, self.workload.plan(target, budget)?));
-        let preferred = match self.caps.wish {
+        let preferred = match self.caps.soft_limit {
             MemorySize::ENDLESS => budget,
-            wish => budget.min(wish.max(self.workload.min_memory(target))),
+            soft_limit => budget.min(soft_limit.max(self.workload.min_memory(target))),
         };
         let (budget, phases) = if preferred == budget {
             plan(budget)
@@ -230,9 +230,9 @@ impl<'a> Request<'a> {
             plan(preferred).or_else(|| plan(budget))
         }?;
 
-        let is_wanted = |path: &FastPath| adapter.as_ref().is_some_and(|gpu| gpu.wants(*path));
+        let is_wanted = |path: &FastPath| gpu.as_ref().is_some_and(|gpu| gpu.wants(*path));
         let with_extras =
-            adapter.as_ref().and_then(|gpu| self.with_extras(gpu, target, budget, &phases));
+            gpu.as_ref().and_then(|gpu| self.with_extras(gpu, target, budget, &phases));
         let extras = if with_extras.is_some() { EXTRAS } else { 0 };
         let paths = FastPath::ALL.into_iter().filter(is_wanted);
         let paths = paths.filter(|path| extras > 0 || !FastPath::EXTRAS.contains(path)).collect();
@@ -240,11 +240,11 @@ impl<'a> Request<'a> {
 
         let MemorySize { vram, ram } = self.workload.memory_for(target, &phases);
         Some(Placement {
-            adapter,
+            gpu,
             device,
             target: target.clone(),
             phases,
-            room: budget,
+            budget,
             usage: MemorySize { vram: vram + extras, ram: ram + extras },
             paths,
             driver_bytes: 0,
@@ -402,7 +402,7 @@ impl Placement {
 
     /// Whether it is the CPU, or a GPU that is only emulated.
     pub fn is_slow(&self) -> bool {
-        self.adapter.as_ref().is_none_or(Gpu::emulates)
+        self.gpu.as_ref().is_none_or(Gpu::emulates)
     }
 
     pub fn arena(&self) -> u64 {

@@ -17,7 +17,7 @@ pub use awake::Awake;
 pub use unix::*;
 
 /// Starts this program again. On Linux that works even after its file has been replaced.
-pub fn own_program() -> io::Result<Command> {
+pub fn current_program_command() -> io::Result<Command> {
     let path = env::current_exe()?;
     let is_gone = cfg!(target_os = "linux") && !path.exists();
     Ok(Command::new(if is_gone { "/proc/self/exe".into() } else { path }))

@@ -29,7 +29,7 @@ pub fn was_killed(status: ExitStatus) -> bool {
 /// Gives this process these variables. The dynamic loader reads them only at startup, so the
 /// program is executed again. If that fails, it goes on without them.
 pub fn adopt_environment(variables: &[(&str, OsString)]) {
-    if let Ok(mut program) = super::own_program() {
+    if let Ok(mut program) = super::current_program_command() {
         drop(program.args(env::args_os().skip(1)).envs(variables.iter().cloned()).exec());
     }
 }

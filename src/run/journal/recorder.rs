@@ -91,7 +91,7 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn is_asked_to_stop(&mut self) -> bool {
+    pub fn is_stop_requested(&mut self) -> bool {
         if self.checked.elapsed() < CHECK_EVERY {
             return false;
         }
