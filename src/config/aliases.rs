@@ -71,3 +71,23 @@ pub fn rename(group: &str, table: &mut Map<String, Value>) -> Result {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{TrainConfig, native};
+
+    /// A program may have stored a config through serde, which knows only the fields' own aliases.
+    #[test]
+    fn each_alias_is_also_that_of_its_field() {
+        let config = native::tree(&TrainConfig::new("", "", ""));
+        for (earlier, present) in ALIASES {
+            let (group, name) = earlier.rsplit_once('.').unwrap();
+            let mut both = config.clone();
+            let value = config.pointer(&native::pointer(present)).unwrap().clone();
+            both.pointer_mut(&native::pointer(group)).unwrap()[name] = value;
+            let error = serde_json::from_value::<TrainConfig>(both).unwrap_err();
+            assert!(error.to_string().starts_with("duplicate field"), "{earlier}: {error}");
+        }
+    }
+}

@@ -168,3 +168,17 @@ fn each_family_trains_samples_and_resumes_and_either_naming_holds_the_same_lora(
         );
     }
 }
+
+#[test]
+fn a_run_resumes_with_t5s_tokenizer_from_anywhere_but_not_with_another() {
+    let place = with_families();
+    let train = |flags: &str| {
+        let usual = "--data subject --resolution 32 --rank 2 --lr 1e-2 --max-tokens 24";
+        place.run(&format!("train --model flux {usual} --out x.safetensors {flags}")).succeeded()
+    };
+    train("--steps 1");
+    fs::copy(place.at("flux/tokenizer_2/tokenizer.json"), place.at("t5.json")).unwrap();
+    train("--steps 2 --t5-tokenizer t5.json").said("resuming after step 1");
+    edit(&place.at("t5.json"), "red", "rod");
+    train("--steps 2 --t5-tokenizer t5.json").said("differs in --t5-tokenizer");
+}

@@ -59,8 +59,7 @@ fn a_program_sets_what_a_config_file_can() {
     assert_eq!(config.set("loss.huber_d=1").unwrap_err().remedy(), "did you mean `loss.huber_c`?");
     lorakiln::train(&config, |_| ControlFlow::Continue(())).unwrap();
 
-    let flags =
-        "--optimizer lion --lr 1e-3 --ema 0.5 --flip --set loss.kind=huber --set loss.huber_c=0.3";
+    let flags = "--optimizer lion --ema 0.5 --flip --set loss.kind=huber --set loss.huber_c=0.3";
     place.run(&format!("{TRAIN} --steps 3 {flags}")).succeeded();
     assert_eq!(place.changes("ours.safetensors"), place.changes("lora.safetensors"));
     let printed = TrainConfig::open(place.at("ours.lorakiln.toml"), |_| ()).unwrap();
