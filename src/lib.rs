@@ -127,7 +127,8 @@ pub fn sample(config: &SampleConfig, observe: impl FnMut(&Event)) -> Result {
 }
 
 /// The same as [`sample()`], until `cancel` is cancelled. It then ends with
-/// [`ErrorKind::Interrupted`], within one stage of the model, and writes no file.
+/// [`ErrorKind::Interrupted`], within one stage of the model, and writes no file. A device's
+/// self-check that is under way is finished first.
 pub fn sample_cancellable(
     config: &SampleConfig,
     cancel: &CancelToken,

@@ -1,5 +1,6 @@
 //! The folders that the user named, outside which nothing is read or written.
 
+use std::collections::BTreeSet;
 use std::path::{self, Component, Path, PathBuf};
 
 use oxhttp::model::StatusCode;
@@ -109,10 +110,9 @@ impl Folders {
             folders: pictures,
             ..config.clone()
         };
-        walk::paths(&rest)
-            .iter()
-            .chain(&beside)
-            .try_for_each(|path| self.confine_setting(folder, path))
+        // Each folder is walked for links, so one that is named twice is taken once.
+        let paths: BTreeSet<_> = walk::paths(&rest).into_iter().chain(beside).collect();
+        paths.iter().try_for_each(|path| self.confine_setting(folder, path))
     }
 
     fn confine_setting(&self, folder: &Path, path: &Path) -> HttpResult<()> {
