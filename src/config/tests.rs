@@ -66,7 +66,7 @@ fn kohyas_toml_is_honoured_with_its_own_defaults_and_its_flags_win() {
             "model_options.clip_skip": 2, "model_options.max_tokens": 150, "adapter.text_learning_rate": 0.0005,
             "adapter.conv_rank": 2, "adapter.conv_alpha": 1.0, "adapter.dropout": 0.1, "adapter.rank_dropout": 0.1,
             "optimizer.kind": "adamw8bit", "optimizer.beta2": 0.99, "optimizer.weight_decay": 0.1,
-            "schedule": { "shape": "restarts", "warm_up": 40.0, "cycles": 2, "power": null, "decay_steps": null, "final_share": null },
+            "schedule": { "shape": "restarts", "warmup": 40.0, "cycles": 2, "power": null, "decay_steps": null, "final_lr_ratio": null },
             "loss.min_snr": 5.0, "loss.multires_iterations": 4, "loss.guidance": 1.0, "pictures.flip": true,
             "pictures.max_bucket_side": 1024, "pictures.keep_tags": 1, "saving.precision": "bf16",
         }),
