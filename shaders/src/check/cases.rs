@@ -153,7 +153,7 @@ impl Trial<'_> {
         )
     }
 
-    /// When modulated, `x` is f32 and each picture has weights of the trial's type, as in FLUX.
+    /// When modulated, `x` is f32 and each picture has weights of the trial's type.
     pub fn token_norm(
         &self,
         shape: [usize; 3],
@@ -262,7 +262,7 @@ impl Trial<'_> {
         )
     }
 
-    /// `x` may be wider than the trial's type, as FLUX's residual stream is.
+    /// `x` may be wider than the trial's type, as a transformer's residual stream may be.
     pub fn scaling(
         &self,
         shape @ [batch, tokens, width]: [usize; 3],

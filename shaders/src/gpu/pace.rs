@@ -93,7 +93,7 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// FLUX's attention at 1024 px, and its deepest matmul.
+    /// The attention of the largest model at 1024 px, and its deepest matmul.
     const JOBS: [(usize, usize); 2] = [(864, 4 * 128 * 4608 * 128), (864, 2 * 128 * 128 * 15360)];
 
     #[test]

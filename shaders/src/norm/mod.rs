@@ -44,7 +44,7 @@ impl Sets {
         self.pictures * self.groups
     }
 
-    /// The channels that a GPU's unit moves at a time. Stable Diffusion's narrowest groups have ten.
+    /// The channels that a GPU's unit moves at a time. A UNet's narrowest groups have ten.
     fn lanes(self) -> usize {
         1 << self.channels.trailing_zeros().min(2)
     }

@@ -14,7 +14,7 @@ pub enum Activation {
     Gelu,
     /// CLIP's `x * sigmoid(1.702 x)`.
     QuickGelu,
-    /// The approximation by tanh, which FLUX and T5 have.
+    /// The approximation by tanh, as in T5.
     TanhGelu,
 }
 
