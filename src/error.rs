@@ -17,6 +17,9 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     remedy: String,
+    /// The step of the state on disk, for a run that ended early.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    step: Option<usize>,
 }
 
 /// The sort of thing that went wrong.
@@ -40,7 +43,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display, remedy: impl Display) -> Self {
-        Self { kind, message: message.to_string(), remedy: remedy.to_string() }
+        Self { kind, message: message.to_string(), remedy: remedy.to_string(), step: None }
     }
 
     pub(crate) fn input(message: impl Display, remedy: impl Display) -> Self {
@@ -81,6 +84,10 @@ impl Error {
 
     pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
+    }
+
+    pub(crate) fn saved_at(self, step: usize) -> Self {
+        Self { step: Some(step), ..self }
     }
 
     /// The sort of failure.

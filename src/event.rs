@@ -42,6 +42,12 @@ pub enum Event {
         learning_rate: f32,
         /// How long it took.
         seconds: f64,
+        /// The epoch that it is in, counted from 1.
+        #[serde(default)]
+        epoch: usize,
+        /// About how long the rest of the run will take, with its sample pictures.
+        #[serde(default)]
+        seconds_left: Option<f64>,
     },
     /// The loss of the held-out pictures was measured, with the same noise and timesteps as before.
     #[non_exhaustive]

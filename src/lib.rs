@@ -82,7 +82,7 @@ pub use config::{
     AdapterOptions, Fallback, FlowOptions, HeldOut, HuberSchedule, LossKind, LossOptions,
     LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures, Prediction, Prior,
     Quantize, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving, ScheduleOptions,
-    Subfolders, Timesteps, TrainConfig, Weighting,
+    Start, Subfolders, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};
@@ -99,7 +99,11 @@ pub fn train(
     config: &TrainConfig,
     mut observe: impl FnMut(&Event) -> ControlFlow<()>,
 ) -> Result<Outcome> {
-    run::supervise(config, &mut |event| event.map_or(ControlFlow::Continue(()), &mut observe), None)
+    run::supervise(
+        config,
+        &mut |event| event.map_or(ControlFlow::Continue(()), &mut observe),
+        run::Hooks::default(),
+    )
 }
 
 /// Says where [`train()`] would run and in how much memory, reading only headers.

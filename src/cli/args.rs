@@ -78,6 +78,11 @@ pub enum Command {
     },
     /// Set up, watch and judge runs in the browser
     Serve(Serve),
+    /// Tell a run that is under way to save now, and to draw its sample pictures
+    Save {
+        /// The run's --out
+        out: PathBuf,
+    },
     /// Draw a picture
     Sample(Picture),
     /// Predict depth with a Marigold model, and score it
@@ -119,7 +124,7 @@ pub enum Command {
         #[arg(long, value_parser = word::<Quantize>(&["int8", "nf4"]))]
         quantize: Option<Quantize>,
     },
-    /// Say what a checkpoint or a LoRA is, and look for damage
+    /// Say what a checkpoint, a LoRA or a run's state is, and look for damage
     Inspect {
         /// A file of weights, or a diffusers folder
         file: PathBuf,
@@ -157,7 +162,23 @@ impl ValueEnum for Benchmark {
 
 impl Command {
     pub fn may_use_a_gpu(&self) -> bool {
-        !matches!(self, Self::Data { .. } | Self::Inspect { .. } | Self::Completions { .. })
+        !matches!(
+            self,
+            Self::Data { .. } | Self::Save { .. } | Self::Inspect { .. } | Self::Completions { .. }
+        )
+    }
+
+    /// Whether its objects are events. Programs read those of the others as rows, or as one report.
+    pub fn prints_events(&self) -> bool {
+        !matches!(
+            self,
+            Self::Data { .. }
+                | Self::Bench { .. }
+                | Self::Inspect { .. }
+                | Self::Devices
+                | Self::Doctor
+                | Self::Completions { .. }
+        )
     }
 }
 

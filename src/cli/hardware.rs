@@ -4,7 +4,7 @@ use crate::commands::{Check, Listing, Report};
 use crate::size::describe;
 
 /// Each card once, with its backends below it.
-pub fn cards(listings: &[Listing]) -> String {
+pub fn cards(listings: &[Listing]) -> Vec<String> {
     let mut lines = Vec::new();
     for backends in listings.chunk_by(|a, b| a.card == b.card) {
         let free = backends.iter().find_map(|backend| backend.free_bytes);
@@ -12,7 +12,7 @@ pub fn cards(listings: &[Listing]) -> String {
         lines.push(format!("{} ({}), {free} free", backends[0].name, backends[0].kind));
         lines.extend(backends.iter().map(describe_backend));
     }
-    lines.join("\n")
+    lines
 }
 
 fn describe_backend(backend: &Listing) -> String {
@@ -26,7 +26,7 @@ fn describe_backend(backend: &Listing) -> String {
     format!("  {:9} {remarks}", backend.device).trim_end().to_owned()
 }
 
-pub fn report(report: &Report) -> String {
+pub fn report(report: &Report) -> Vec<String> {
     let Report { version, system, processor, .. } = report;
     let toolkit = report.cuda_toolkit.as_deref().unwrap_or("none in use");
     let mut lines = vec![
@@ -35,12 +35,12 @@ pub fn report(report: &Report) -> String {
         format!("CUDA toolkit: {toolkit}"),
     ];
     lines.extend(report.failures.iter().cloned());
-    lines.extend([String::new(), cards(&report.devices), String::new()]);
-    lines.extend(report.checks.iter().map(describe_check));
-    lines.join("\n")
+    lines.extend([vec![String::new()], cards(&report.devices), vec![String::new()]].concat());
+    lines.extend(report.checks.iter().flat_map(describe_check));
+    lines
 }
 
-fn describe_check(check: &Check) -> String {
+fn describe_check(check: &Check) -> Vec<String> {
     let verdict = match &check.failure {
         Some(failure) => format!("FAILED: {failure}"),
         None if check.paths.is_empty() => format!("passed in {:.0} s", check.seconds),
@@ -50,5 +50,5 @@ fn describe_check(check: &Check) -> String {
 
     let mut lines = vec![format!("{:9} {precision:5} {verdict}", check.device)];
     lines.extend(check.rejected.iter().map(|rejected| format!("{:16}{rejected}", "")));
-    lines.join("\n")
+    lines
 }

@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 
 use crate::commands::Inspection;
 
-pub fn describe(path: &Path, found: &Inspection) -> String {
+pub fn describe(path: &Path, found: &Inspection) -> Vec<String> {
     let networks: Vec<_> = found.networks.iter().copied().collect();
     let mut rows = vec![
         ("file", format!("{} ({})", path.display(), found.container)),
@@ -27,11 +27,8 @@ pub fn describe(path: &Path, found: &Inspection) -> String {
     rows.extend(found.damage.iter().map(|damage| ("damage", damage.clone())));
     rows.extend(found.damage.is_empty().then(|| ("damage", "none found".into())));
 
-    // Control characters in a file's metadata must not reach the terminal.
-    let line = |(name, value): (&str, String)| {
-        format!("{name:20}{}", value.replace(char::is_control, " "))
-    };
-    rows.into_iter().filter(|(_, value)| !value.is_empty()).map(line).collect::<Vec<_>>().join("\n")
+    let line = |(name, value): (&str, String)| format!("{name:20}{value}");
+    rows.into_iter().filter(|(_, value)| !value.is_empty()).map(line).collect()
 }
 
 fn tally(counts: &BTreeMap<impl Display, usize>, noun: &str) -> String {

@@ -6,12 +6,16 @@ mod flags;
 mod hardware;
 mod inspection;
 mod kind;
+mod question;
 mod run;
 mod serve;
 mod terminal;
 mod timing;
 mod training;
 
+use crate::commands::save;
+use crate::config::given;
+use std::ffi::OsString;
 use std::process::{self, ExitCode};
 use std::time::Duration;
 
@@ -60,10 +64,11 @@ pub fn run_command_line() -> ExitCode {
     system::on_console_closing(stop);
 
     let terminal = Terminal::new(arguments.json);
+    terminal::print_failures_as_events(arguments.json && arguments.command.prints_events());
     let result = run(arguments, flags, &terminal);
-    terminal.clear();
+    terminal.clear_progress();
     let Err(error) = result else { return ExitCode::SUCCESS };
-    print_error(&error);
+    terminal.fail(&error);
     ExitCode::from(match error.kind() {
         ErrorKind::BadInput => 2,
         ErrorKind::Interrupted => INTERRUPTED,
@@ -83,7 +88,8 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             demo::compare(&config, outcome.device, report)?;
         }
         Command::Train(run) => {
-            let config = with_hardware(run.config(flags, report)?);
+            let config =
+                with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
             train(&config, terminal)?;
         }
         Command::Data { source, export, folder } => {
@@ -93,10 +99,12 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             terminal.remark(&summary);
         }
         Command::Plan { run, measure } => {
-            let config = with_hardware(run.config(flags, report)?);
+            let config =
+                with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
             let report = &|event| match event {
-                Event::Plan(forecast) => terminal
-                    .result(&Event::Plan(forecast.clone()), &forecast.description.join("\n")),
+                Event::Plan(forecast) => {
+                    terminal.long_result(&Event::Plan(forecast.clone()), &forecast.description)
+                }
                 event => terminal.show(&event),
             };
             if !measure {
@@ -116,6 +124,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             );
             terminal.result(&measured, &summary);
         }
+        Command::Save { out } => save::run(&out, report)?,
         Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
         Command::Depth(flags) => flags.run(hardware, terminal)?,
         Command::Replay { model, lora, batch, out, full: _ } => {
@@ -124,7 +133,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         }
         Command::Inspect { file } => {
             let found = inspect(&file, report)?;
-            terminal.result(&found, &inspection::describe(&file, &found));
+            terminal.long_result(&found, &inspection::describe(&file, &found));
             if !found.damage.is_empty() {
                 return Err(Error::file(
                     &file,
@@ -144,7 +153,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 )),
                 Benchmark::Attention => bench::attention(size, batch, &hardware, report),
             }?;
-            terminal.result(&timing, &timing::describe(&timing));
+            terminal.long_result(&timing, &timing::describe(&timing));
         }
         Command::Bench { small, .. } => {
             let show = |rate| terminal.result(&rate, &timing::describe_rate(&rate));
@@ -155,12 +164,12 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             let listings = devices::list(report);
             match arguments.json {
                 true => listings.iter().for_each(|listing| terminal.result(listing, "")),
-                false => terminal.result(&listings, &hardware::cards(&listings)),
+                false => terminal.long_result(&listings, &hardware::cards(&listings)),
             }
         }
         Command::Doctor => {
             let found = doctor::run(&hardware, report)?;
-            terminal.result(&found, &hardware::report(&found));
+            terminal.long_result(&found, &hardware::report(&found));
             if found.checks.iter().any(|check| check.failure.is_some()) {
                 return Err(Error::new(
                     ErrorKind::Device,
@@ -173,10 +182,24 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "lorakiln", &mut script);
             let script = String::from_utf8_lossy(&script);
-            terminal.result(&script, script.trim_end());
+            terminal.script(&script);
         }
     }
     Ok(())
+}
+
+/// The command's words, but for those that a run may be resumed or planned with or without.
+fn settings_words() -> impl Iterator<Item = Vec<u8>> {
+    let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart"];
+    let with_values = ["--device", "--precision", "--vram", "--ram"];
+    let mut is_value = false;
+    let counts = move |word: &OsString| {
+        let word = word.to_string_lossy();
+        let flag = word.split('=').next().unwrap_or_default();
+        let follows_flag = std::mem::replace(&mut is_value, with_values.contains(&&*word));
+        !(follows_flag || with_values.contains(&flag) || switches.contains(&&*word))
+    };
+    std::env::args_os().skip(1).filter(counts).map(OsString::into_encoded_bytes)
 }
 
 fn describe_row(row: &data::Row) -> String {

@@ -1,5 +1,6 @@
 //! The flags of a run. Each overrides what its config says.
 
+use crate::config::Start;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -52,6 +53,12 @@ pub struct Run {
     /// What to do while no plan fits the GPU [default: cpu]
     #[arg(long, value_parser = word::<Fallback>(&["cpu", "wait", "stop"]))]
     fallback: Option<Fallback>,
+    /// Go on with the stored run although its pictures, captions or settings have changed
+    #[arg(long = "continue", conflicts_with = "restart")]
+    continues: bool,
+    /// Start afresh, and set the stored run aside with all its files
+    #[arg(long)]
+    restart: bool,
     #[command(flatten)]
     folder: Folder,
     #[command(flatten)]
@@ -180,7 +187,7 @@ struct Adapter {
     /// Leave out those whose names contain one of these
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
     skip_layers: Option<Vec<String>>,
-    /// Go on from this LoRA, with its layers, ranks and alphas
+    /// Go on from this LoRA or a run's state, with its layers, ranks and alphas
     #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha"])]
     from_lora: Option<PathBuf>,
     /// How the file names its tensors [default: kohya]
@@ -241,6 +248,8 @@ impl Run {
         over(&mut config.alpha, self.alpha);
         over(&mut config.seed, self.seed);
         over(&mut config.fallback, self.fallback);
+        over(&mut config.start, self.continues.then_some(Start::Continue));
+        over(&mut config.start, self.restart.then_some(Start::Restart));
 
         self.kind.apply(&mut config);
         self.recipe.apply(&mut config);

@@ -1,4 +1,4 @@
-//! Prints results to stdout, and progress to stderr.
+//! Prints results to stdout, and progress to stderr. All of it goes through [`escape`].
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -7,14 +7,19 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::event::{Event, Forecast, Unit};
 use crate::size::describe;
+use serde_json::json;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Where stderr is not a terminal, progress is a plain line this often.
 const LINE_EVERY: Duration = Duration::from_secs(10);
 /// The weight of the newest step in the loss and the speed that are shown.
 const SMOOTHING: f64 = 0.05;
+
+/// Whether failures are events on stdout too. A signal or a panic can end the program on any thread.
+static PRINTS_EVENTS: AtomicBool = AtomicBool::new(false);
 
 pub struct Terminal {
     json: bool,
@@ -46,22 +51,38 @@ impl Terminal {
         }
     }
 
-    /// Prints a result as JSON or in words.
+    /// Prints a result as JSON, or as one line of words.
     pub fn result(&self, value: &impl Serialize, words: &str) {
-        let json = serde_json::to_string(value).expect("results are plain data");
-        let line = if self.json { &json } else { words };
+        self.long_result(value, &[words]);
+    }
+
+    /// The same with several lines.
+    pub fn long_result(&self, value: &impl Serialize, lines: &[impl AsRef<str>]) {
+        let text = match self.json {
+            true => escape(&serde_json::to_string(value).expect("results are plain data")),
+            false => Vec::from_iter(lines.iter().map(|line| escape(line.as_ref()))).join("\n"),
+        };
         // A reader that has gone away must not end a run.
-        self.bar.suspend(|| writeln!(io::stdout(), "{line}")).ok();
+        self.bar.suspend(|| writeln!(io::stdout(), "{text}")).ok();
+    }
+
+    /// Prints a shell's script, which holds no text of the user's, and whose tabs must stay.
+    pub fn script(&self, script: &str) {
+        match self.json {
+            true => self.result(&script, ""),
+            false => _ = writeln!(io::stdout(), "{}", script.trim_end()),
+        }
     }
 
     pub fn show(&self, event: &Event) {
         match event {
             Event::Plan(forecast) => {
-                self.remark(&forecast.description.join("\n"));
+                forecast.description.iter().for_each(|line| self.remark(line));
                 self.run.replace(Run { forecast: Some(forecast.clone()), ..Run::default() });
             }
             Event::Notice { message } => {
-                self.remark(&format!("note: {message}"));
+                let label = if message.starts_with("warning: ") { "" } else { "note: " };
+                self.remark(&format!("{label}{message}"));
                 if self.run.borrow().forecast.is_none() {
                     return self.early_notices.borrow_mut().push(event.clone());
                 }
@@ -74,7 +95,9 @@ impl Terminal {
                 };
                 return self.progress(task, *done, *total, amount);
             }
-            Event::Step { step, loss, seconds, .. } => self.step(*step, *loss, *seconds),
+            Event::Step { step, loss, seconds, epoch, seconds_left, .. } => {
+                self.step([*step, *epoch], *loss, *seconds, seconds_left.unwrap_or(0.0))
+            }
             Event::HeldOut { step, loss } => {
                 self.remark(&format!("held-out loss after step {step}: {loss:.5}"))
             }
@@ -91,17 +114,30 @@ impl Terminal {
 
         if self.json {
             self.result(event, "");
-            for notice in self.early_notices.take() {
-                self.result(&notice, "");
-            }
+            self.print_early_notices();
         }
     }
 
-    pub fn clear(&self) {
+    fn print_early_notices(&self) {
+        for notice in self.early_notices.take() {
+            self.result(&notice, "");
+        }
+    }
+
+    /// Takes the progress bar away until there is more progress.
+    pub fn clear_progress(&self) {
         self.bar.finish_and_clear();
     }
 
-    fn step(&self, step: usize, loss: f32, seconds: f64) {
+    /// Prints the error that ends a command, after any notices that were waiting for a plan.
+    pub fn fail(&self, error: &Error) {
+        if PRINTS_EVENTS.load(Ordering::Relaxed) {
+            self.print_early_notices();
+        }
+        print_error(error);
+    }
+
+    fn step(&self, [step, epoch]: [usize; 2], loss: f32, seconds: f64, seconds_left: f64) {
         let mut run = self.run.borrow_mut();
         run.steps_seen += 1;
         run.loss += (f64::from(loss) - run.loss) * SMOOTHING.max(1.0 / f64::from(run.steps_seen));
@@ -112,10 +148,10 @@ impl Terminal {
         let Some(Forecast { steps, device, vram_bytes, ram_bytes, .. }) = run.forecast else {
             return;
         };
-        let left = HumanDuration(Duration::from_secs_f64(run.seconds * (steps - step) as f64));
+        let left = HumanDuration(Duration::try_from_secs_f64(seconds_left).unwrap_or_default());
         let memory = describe(if vram_bytes > 0 { vram_bytes } else { ram_bytes });
         let status = format!(
-            "{step}/{steps}  loss {:.4}  {:.2} s/step  {left:#} left  {device} {memory}",
+            "{step}/{steps}  epoch {epoch}  loss {:.4}  {:.2} s/step  {left:#} left  {device} {memory}",
             run.loss, run.seconds
         );
         drop(run);
@@ -124,11 +160,14 @@ impl Terminal {
 
     fn progress(&self, task: &str, done: u64, total: u64, status: String) {
         if !self.bar.is_hidden() {
+            if self.bar.is_finished() {
+                self.bar.reset();
+            }
             self.bar.update(|state| {
                 state.set_len(if total == 0 { u64::MAX } else { total });
                 state.set_pos(done);
             });
-            self.bar.set_prefix(task.to_owned());
+            self.bar.set_prefix(escape(task));
             return self.bar.set_message(status);
         }
 
@@ -139,11 +178,42 @@ impl Terminal {
         }
     }
 
+    /// Prints one line.
     pub fn remark(&self, text: &str) {
-        self.bar.suspend(|| writeln!(io::stderr(), "{text}")).ok();
+        self.bar.suspend(|| writeln!(io::stderr(), "{}", escape(text))).ok();
     }
 }
 
+/// From now on a failure is an event on stdout too, or is not.
+pub fn print_failures_as_events(prints: bool) {
+    PRINTS_EVENTS.store(prints, Ordering::Relaxed);
+}
+
 pub fn print_error(error: &Error) {
-    writeln!(io::stderr(), "error: {error}\n help: {}", error.remedy()).ok();
+    let [message, remedy] = [&error.to_string(), error.remedy()].map(escape);
+    writeln!(io::stderr(), "error: {message}\n help: {remedy}").ok();
+    print_failure_event(error);
+}
+
+pub fn print_failure_event(error: &Error) {
+    if PRINTS_EVENTS.swap(false, Ordering::Relaxed) {
+        let mut event = json!(error);
+        event["event"] =
+            if error.kind() == ErrorKind::Interrupted { "interrupted" } else { "error" }.into();
+        writeln!(io::stdout(), "{}", escape(&event.to_string())).ok();
+    }
+}
+
+/// Spells out each character that a terminal would obey rather than show, as a file's name, a
+/// caption or a config may hold any. The spelling is JSON's, so a line of JSON keeps its meaning.
+pub fn escape(text: &str) -> String {
+    let turns_text = |c: char| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() || turns_text(c) {
+            true => escaped += &format!("\\u{:04x}", u32::from(c)),
+            false => escaped.push(c),
+        }
+    }
+    escaped
 }

@@ -4,7 +4,7 @@ use crate::commands::{KernelTiming, Rate, Timing};
 use crate::config::word;
 use crate::size;
 
-pub fn describe(timing: &Timing) -> String {
+pub fn describe(timing: &Timing) -> Vec<String> {
     let Timing { device, seconds_per_step: step, launches, waits, .. } = *timing;
     let tensors = size::describe(timing.peak_tensor_bytes);
     let vram = size::describe(timing.peak_vram_bytes);
@@ -16,15 +16,16 @@ pub fn describe(timing: &Timing) -> String {
             "{:.0} GFLOP/s, with {launches} launches, {waits} waits and {moved} copied in a step",
             timing.flops / step / 1e9
         ),
+        String::new(),
         format!(
-            "\n{:24}{:>7}{:>10}{:>7}{:>11}{:>9}",
+            "{:24}{:>7}{:>10}{:>7}{:>11}{:>9}",
             "", "calls", "seconds", "share", "GFLOP/s", "GB/s"
         ),
     ];
     lines.extend(timing.breakdown.iter().map(|share| describe_share(share, step)));
     let idle_percent = 100.0 * timing.idle_seconds / step;
     lines.push(format!("{:31}{:10.4}{idle_percent:6.1}%", "idle", timing.idle_seconds));
-    lines.join("\n")
+    lines
 }
 
 /// One row of the table.

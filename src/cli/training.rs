@@ -4,11 +4,13 @@ use std::ops::ControlFlow;
 use std::process;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::terminal::Terminal;
+use super::question;
+use super::terminal::{self, Terminal};
 use crate::config::TrainConfig;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::run::journal::Recorder;
+use crate::run::{Hooks, Question};
 
 pub const INTERRUPTED: u8 = 130;
 
@@ -20,6 +22,13 @@ static STOP: AtomicBool = AtomicBool::new(false);
 /// The first request lets a run save itself, and the second does not wait.
 pub fn stop() {
     if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
+        let message = "interrupted without waiting to save";
+        let error = Error::new(
+            ErrorKind::Interrupted,
+            message,
+            "a run resumes from its last state on disk",
+        );
+        terminal::print_failure_event(&error);
         process::exit(INTERRUPTED.into());
     }
 }
@@ -46,7 +55,9 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
             ControlFlow::Continue(())
         }
     };
-    let outcome = crate::run::supervise(config, &mut observe, None);
+    let ask = |question: &Question| question::ask(question, terminal);
+    let hooks = Hooks { ask: question::is_possible().then_some(&ask), ..Hooks::default() };
+    let outcome = crate::run::supervise(config, &mut observe, hooks);
 
     // On stdout, `done` stays the last event.
     match recorder.end(outcome.as_ref().err()) {

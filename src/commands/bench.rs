@@ -93,7 +93,9 @@ pub fn step(
     let mut scale = LossScale::default();
     let mut trainer = AdapterTrainer::new(&pipeline, &adapters, &options, &optimizer);
     let rates = [(0..adapters.len(), 1e-4)];
-    time(&session, || trainer.step(&mut optimizer, &mut scale, &examples, &rates).map(drop))
+    time(&session, || {
+        trainer.step(&mut optimizer, &mut scale, &examples, &rates, &|| Ok(())).map(drop)
+    })
 }
 
 /// Random latents, noise and text, which differ with `index`.

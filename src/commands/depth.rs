@@ -1,5 +1,6 @@
 //! Depth maps of a folder of pictures, and their scores against the truth.
 
+use crate::job::state::trained;
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -153,8 +154,11 @@ fn open(
     let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
     let is_depth = checkpoint.architecture.is_depth();
     checkpoint.turn_to_depth()?;
-    let loaded =
-        lora.as_ref().map(|path| lora::read(path, &checkpoint)).transpose()?.unwrap_or_default();
+    let loaded = lora
+        .as_ref()
+        .map(|path| trained::read_lora(path, &checkpoint))
+        .transpose()?
+        .unwrap_or_default();
     if is_depth || loaded.adapters.modules.iter().any(|module| module.layers[0].name == FIRST_LAYER)
     {
         return Ok((checkpoint, loaded));

@@ -1,5 +1,7 @@
 //! Says what a checkpoint or a LoRA is, and whether it is damaged.
 
+use crate::job::state::{self, Unreadable, trained};
+use crate::run::metadata;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -16,7 +18,7 @@ use crate::event::Event;
 use crate::families::{self, detect};
 
 /// The metadata that tells how a LoRA was trained.
-const SETTINGS: [&str; 24] = [
+const SETTINGS: [&str; 26] = [
     "ss_sd_model_name",
     "ss_base_model_version",
     "ss_network_module",
@@ -37,6 +39,8 @@ const SETTINGS: [&str; 24] = [
     "ss_clip_skip",
     "ss_max_token_length",
     "ss_seed",
+    "ss_training_started_at",
+    "lorakiln_changes",
     "ss_training_comment",
     "modelspec.prediction_type",
     "modelspec.trigger_phrase",
@@ -73,7 +77,9 @@ pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
         container: if path.is_dir() { "folder" } else { files[0].container() },
         ..Inspection::default()
     };
-    if files[0].keys().any(keys::is_of_an_adapter) {
+    if state::is_state(&files[0]) {
+        found.describe_state(&files[0]);
+    } else if files[0].keys().any(keys::is_of_an_adapter) {
         found.describe_adapter(&files[0]);
     } else {
         found.describe_model(path, &files[0]);
@@ -126,6 +132,51 @@ impl Inspection {
             );
             self.objection = opened.err().map(|error| format!("{error}; {}", error.remedy()));
         }
+    }
+
+    /// Its settings have the names that its saves would give them.
+    fn describe_state(&mut self, file: &TensorFile) {
+        self.kind = "run state";
+        let state = match trained::check(file) {
+            Ok(state) => state,
+            Err(Unreadable::Damaged) => {
+                return self
+                    .damage
+                    .push("it does not match the checksum that it was saved with".into());
+            }
+            Err(Unreadable::Newer) => {
+                return self.objection = Some("it was written by a newer lorakiln".into());
+            }
+        };
+        let record = &state.record;
+        let shape = trained::shape(&state);
+        let networks = ["denoiser", "text encoder"].into_iter().zip(trained::networks(&state));
+        self.networks =
+            networks.filter_map(|(name, is_trained)| is_trained.then_some(name)).collect();
+        self.family = record.family.clone();
+        for module in &record.layout {
+            *self.ranks.entry(module.rank).or_default() += 1;
+            *self.alphas.entry(module.alpha.to_string()).or_default() += 1;
+        }
+        let setting = |name: &str| state.settings.get(name).cloned();
+        let has_rank = !shape.full && shape.adapter.from.is_none();
+        let settings = [
+            ("ss_steps", Some(state.optimizer.step.to_string())),
+            ("ss_max_train_steps", record.steps.map(|steps| steps.to_string())),
+            ("ss_training_started_at", Some(state.started.to_string())),
+            ("ss_network_dim", setting("--rank").filter(|_| has_rank)),
+            ("ss_network_alpha", setting("--alpha").filter(|_| has_rank)),
+            ("ss_resolution", setting("--resolution")),
+            ("ss_total_batch_size", setting("--batch")),
+            ("ss_learning_rate", setting("--lr")),
+            ("ss_seed", setting("--seed")),
+            (
+                "lorakiln_trains",
+                Some(if shape.full { "the whole model" } else { "an adapter" }.into()),
+            ),
+        ];
+        let settings = settings.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        self.settings = settings.chain(metadata::changes(&state)).collect();
     }
 
     fn describe_adapter(&mut self, file: &TensorFile) {

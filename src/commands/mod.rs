@@ -12,6 +12,7 @@ pub mod kernels;
 pub mod plan;
 pub mod replay;
 pub mod sample;
+pub mod save;
 
 pub use self::bench::{KernelTiming, Timing};
 pub use self::depth::DepthRow;

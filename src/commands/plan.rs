@@ -1,5 +1,8 @@
 //! Forecasts a run's memory and time, or measures them in a rehearsal.
 
+use crate::config::Start;
+use crate::files::run::RunFiles;
+use crate::run::{Beginning, Stored};
 use std::time::Instant;
 
 use serde::Serialize;
@@ -23,12 +26,13 @@ pub struct Measured {
 }
 
 pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Forecast> {
-    let job = Job::open(config, report)?;
+    let (job, start) = open(config, report)?;
     let request = Request { imagine: true, ..workload::request(&job, report) };
     cancel::check()?;
     let placement = request.place()?;
     cancel::check()?;
     let mut forecast = forecast::of(&job, &request, &placement);
+    forecast.description.extend(start);
     if forecast.seconds.is_none() && (placement.gpu.is_some() || placement.target.is_cpu()) {
         let line = "The run's time can be forecast once `lorakiln doctor` or a first run has measured this device.";
         forecast.description.push(line.into());
@@ -38,11 +42,39 @@ pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Forecast
 
 /// Reports the plan, then runs each phase at its largest size, on zeros.
 pub fn measure(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Measured> {
-    let job = Job::open(config, report)?;
+    let (job, start) = open(config, report)?;
     let request = workload::request(&job, report);
     let placement = request.place()?;
-    report(Event::Plan(forecast::of(&job, &request, &placement)));
+    let mut forecast = forecast::of(&job, &request, &placement);
+    forecast.description.extend(start);
+    report(Event::Plan(forecast));
     rehearse(&job, &Session::for_rehearsal(request, placement)?)
+}
+
+/// The job, and in words what `train` would do with a run that is stored under its name. Only then
+/// are the pictures read beyond their headers.
+fn open(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<(Job, Vec<String>)> {
+    let files = RunFiles::of(&config.out);
+    let has_files = [files.state(), files.rescued().state(), config.out.clone()]
+        .iter()
+        .any(|path| path.exists());
+    if config.out.file_name().is_none() || !has_files && files.aside_numbers().is_empty() {
+        return Ok((Job::open(config, report)?, Vec::new()));
+    }
+    if let (Err(error), false) = (Stored::current(&files), config.start == Start::Restart) {
+        let line = format!("Start: `train` would refuse, as {error}; {}.", error.remedy());
+        return Ok((Job::open(config, report)?, vec![line]));
+    }
+    let open = |config: &TrainConfig| {
+        let mut job = Job::open_verified(config, report, &cancel::check)?;
+        if job.missing_class_pictures().is_empty() {
+            job.read_class_pictures(report)?;
+        }
+        Ok(job)
+    };
+    let beginning = Beginning::decide(config, &open, None, report)?;
+    let lines = beginning.forecast();
+    Ok((beginning.job, lines))
 }
 
 pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {

@@ -1,5 +1,6 @@
 //! One picture from a prompt.
 
+use crate::job::state::trained;
 use std::path::{Path, PathBuf};
 
 use image::RgbImage;
@@ -69,7 +70,7 @@ pub fn draw(
     let noise =
         config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
     let loaded = match &config.lora {
-        Some(path) => lora::read(path, &checkpoint)?,
+        Some(path) => trained::read_lora(path, &checkpoint)?,
         None => lora::Loaded::default(),
     };
     let adapters = loaded.adapters.at_strength(config.strength);

@@ -6,6 +6,7 @@ mod document;
 pub mod file;
 mod flow;
 pub mod foreign;
+pub mod given;
 mod kinds;
 mod loss;
 mod marks;
@@ -33,7 +34,7 @@ pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleO
 pub use self::pictures::{Pictures, Subfolders};
 pub use self::reports::{HeldOut, SamplePrompt, Samples, SavePrecision, Saving};
 pub use self::sample::{SampleConfig, Sampler};
-pub use self::train::{Fallback, TrainConfig};
+pub use self::train::{Fallback, Start, TrainConfig};
 use crate::error::{Error, Result};
 
 /// The longest side of a picture that is trained on or drawn.

@@ -89,6 +89,7 @@ pub fn print(config: &TrainConfig) -> String {
     settings[VERSION_KEY] = VERSION.into();
     // `accumulated` is only reported to the user, and is not a setting to read back.
     settings["accumulated"].take();
+    settings["start"].take();
     let text = as_toml(settings).and_then(|table| toml::to_string(&table).ok());
     text.expect("settings are a table of plain values")
 }
@@ -251,4 +252,14 @@ fn blank_unset_folder_keys(table: &mut Map<String, Value>) {
             *value = "".into();
         }
     }
+}
+
+/// The config that [`print`] gave `text` for, in this release or an earlier one.
+pub fn parse(text: &str) -> Result<TrainConfig> {
+    read(toml::from_str(text).map_err(|error| Error::input(error.message(), ""))?)
+}
+
+/// Whether two configs agree in all that may change what a run learns, paths included.
+pub fn learn_alike(a: &TrainConfig, b: &TrainConfig) -> bool {
+    learned(a, b).values().all(String::is_empty)
 }

@@ -117,6 +117,36 @@ pub struct TrainConfig {
         serialize_with = "marks::not_learned"
     )]
     pub accumulated: Option<usize>,
+    /// What to do with a run that is stored under `out`. It holds for one call, so no file has it.
+    #[serde(
+        default,
+        skip_serializing_if = "Start::is_auto",
+        serialize_with = "marks::not_learned"
+    )]
+    pub start: Start,
+    /// A hash of the command and of the configs that these settings were read from.
+    #[serde(skip)]
+    pub(crate) given: Option<String>,
+}
+
+/// What a run does with one that is stored under its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Start {
+    /// Resume it if nothing that it learns from has changed, and otherwise start afresh.
+    #[default]
+    Auto,
+    /// Go on from its step and its optimizer's state, with whatever has changed.
+    Continue,
+    /// Set it aside, and start afresh.
+    Restart,
+}
+
+impl Start {
+    pub(crate) fn is_auto(&self) -> bool {
+        *self == Self::Auto
+    }
 }
 
 /// What a run does when no plan fits the GPU.
@@ -173,6 +203,8 @@ impl TrainConfig {
             samples: Samples::default(),
             held_out: HeldOut::default(),
             accumulated: None,
+            start: Start::Auto,
+            given: None,
         }
     }
 
@@ -204,14 +236,7 @@ impl TrainConfig {
         self.alpha.unwrap_or(self.rank as f32)
     }
 
-    /// The run's length, for `pictures` pictures with their repeats.
-    pub(crate) fn steps(&self, pictures: usize) -> usize {
-        let default = (100 * pictures).clamp(1000, 3000).max(pictures).div_ceil(self.batch);
-        let from_epochs = self.epochs.map(|epochs| epochs * pictures.div_ceil(self.batch));
-        self.steps.or(from_epochs).unwrap_or(default)
-    }
-
-    pub(super) fn has_sample_prompts(&self) -> bool {
+    pub(crate) fn has_sample_prompts(&self) -> bool {
         !self.sample_prompts.is_empty() || !self.samples.prompts.is_empty()
     }
 

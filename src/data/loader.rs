@@ -51,10 +51,17 @@ pub struct Loader<'a> {
     folders: &'a [Pictures],
     order: BatchOrder<'a>,
     epoch_steps: usize,
+    /// What is added to a step to give its place among the epochs.
+    shift: isize,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(config: &'a TrainConfig, dataset: &'a Dataset, folders: &'a [Pictures]) -> Self {
+    pub fn new(
+        config: &'a TrainConfig,
+        dataset: &'a Dataset,
+        folders: &'a [Pictures],
+        shift: isize,
+    ) -> Self {
         let order = BatchOrder::new(dataset, config.batch, config.seed);
         Self {
             config,
@@ -62,12 +69,13 @@ impl<'a> Loader<'a> {
             folders,
             order,
             epoch_steps: dataset.epoch_len().div_ceil(config.batch),
+            shift,
         }
     }
 
     /// The batch of `step`, counted from 1.
     pub fn batch(&mut self, step: usize) -> Vec<BatchItem<'a>> {
-        let indices = self.order.batch(step).to_vec();
+        let indices = self.order.batch(step.saturating_add_signed(self.shift)).to_vec();
         let generator = |place| SampleGenerator { seed: self.config.seed, step, place };
         indices
             .into_iter()
@@ -86,7 +94,7 @@ impl<'a> Loader<'a> {
             flipped: options.flip && generator.uniform("flip") < 0.5,
         };
 
-        let epoch = generator.step.div_ceil(self.epoch_steps);
+        let epoch = generator.step.saturating_add_signed(self.shift).div_ceil(self.epoch_steps);
         let is_dropped = generator.uniform("caption") < options.caption_dropout
             || options.caption_dropout_epochs.is_some_and(|every| epoch.is_multiple_of(every));
         let trigger = self.config.trigger.as_deref().unwrap_or_default().trim();

@@ -90,6 +90,11 @@ impl Example {
         example
     }
 
+    /// The loss of a model that has learned nothing, and predicts zeros.
+    pub fn loss_of_zeros(&self) -> f64 {
+        self.loss(&vec![0.0; self.target.len()])
+    }
+
     pub fn loss(&self, prediction: &[f32]) -> f64 {
         let cost = |((prediction, target), weight): ((&f32, &f32), f32)| {
             let square = f64::from(prediction - target).powi(2);

@@ -1,6 +1,7 @@
 //! Reading text as people save it, and writing files so that no failure leaves half of one.
 
 pub mod any_path;
+pub mod run;
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -131,9 +132,26 @@ pub fn remove_drafts(path: &Path) {
     }
 }
 
+/// Whether `path` still names the open `file`.
+pub fn is_open_at(file: &fs::File, path: &Path) -> bool {
+    let open = file.try_clone().and_then(same_file::Handle::from_file);
+    path.is_file()
+        && open.is_ok_and(|open| same_file::Handle::from_path(path).is_ok_and(|at| at == open))
+}
+
+/// A hidden file beside `path` that serves `purpose` for it. Its name is short however long that of
+/// `path` is.
+pub fn hidden(path: &Path, purpose: &str) -> PathBuf {
+    let hash = short_hash(path.file_name().unwrap_or_default());
+    path.with_file_name(format!(".lorakiln-{purpose}-{hash}"))
+}
+
+fn short_hash(name: &std::ffi::OsStr) -> String {
+    blake3::hash(name.as_encoded_bytes()).to_hex()[..12].into()
+}
+
 fn draft_prefix(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-    format!(".lorakiln-{}-", &blake3::hash(name).to_hex()[..12])
+    format!(".lorakiln-{}-", short_hash(path.file_name().unwrap_or_default()))
 }
 
 fn draft(path: &Path) -> Result<NamedTempFile> {

@@ -1,6 +1,8 @@
 //! How long a run is, and after which steps it saves, draws and measures.
 
 use crate::config::{HeldOut, TrainConfig};
+use crate::files::run::Number;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy)]
 pub struct Calendar<'a> {
@@ -9,54 +11,127 @@ pub struct Calendar<'a> {
     pub epoch_len: usize,
     /// Whether any pictures are held out.
     pub holds_out: bool,
+    pub shift: Shift,
+}
+
+/// What is added to a step to give its place in the run as it is now. It keeps a run that was
+/// continued with other pictures or another batch as far along as it was.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shift {
+    pub in_epochs: isize,
+    pub in_default_length: isize,
+}
+
+/// What a run's pictures and batch decide of its length.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lengths {
+    pub epoch: usize,
+    /// The steps of a run that sets no length.
+    pub default: usize,
+}
+
+impl Lengths {
+    /// For an epoch of so many `pictures`, with their repeats.
+    pub fn new(pictures: usize, batch: usize) -> Self {
+        let seen = (100 * pictures).clamp(1000, 3000).max(pictures);
+        Self { epoch: pictures.div_ceil(batch), default: seen.div_ceil(batch) }
+    }
+}
+
+impl Shift {
+    /// The shift once the lengths have changed after `step` steps.
+    pub fn after_change(self, step: usize, from: Lengths, to: Lengths) -> Self {
+        let rescaled = |shift: isize, from: usize, to: usize| {
+            let place =
+                step.saturating_add_signed(shift) as u128 * to as u128 / from.max(1) as u128;
+            place as isize - step as isize
+        };
+        Self {
+            in_epochs: rescaled(self.in_epochs, from.epoch, to.epoch),
+            in_default_length: rescaled(self.in_default_length, from.default, to.default),
+        }
+    }
 }
 
 impl Calendar<'_> {
     pub fn steps(self) -> usize {
-        self.config.steps(self.epoch_len)
+        let (length, shift) = match (self.config.steps, self.config.epochs) {
+            (Some(steps), _) => (steps, 0),
+            (None, Some(epochs)) => (epochs * self.epoch_steps(), self.shift.in_epochs),
+            (None, None) => (self.lengths().default, self.shift.in_default_length),
+        };
+        length.saturating_sub_signed(shift)
+    }
+
+    pub fn lengths(self) -> Lengths {
+        Lengths::new(self.epoch_len, self.config.batch)
     }
 
     pub fn epoch_steps(self) -> usize {
-        self.epoch_len.div_ceil(self.config.batch)
+        self.lengths().epoch
     }
 
-    /// The steps between the saves by steps, and between those by epochs.
-    pub fn save_periods(self) -> [Option<usize>; 2] {
-        self.periods(self.config.save_every, self.config.saving.every_epochs)
+    /// The epoch that `step` is in. Both are counted from 1.
+    pub fn epoch(self, step: usize) -> usize {
+        step.saturating_add_signed(self.shift.in_epochs).div_ceil(self.epoch_steps())
     }
 
-    /// Whether an extra save is made after `step` steps.
+    /// The numbered saves that are due after `step` steps. The last step always has one.
+    pub fn saves(self, step: usize) -> Vec<Number> {
+        let by_epochs = self.ends_epochs(step, self.config.saving.every_epochs);
+        let by_steps = divides(self.config.save_every, step) || step == self.steps() && !by_epochs;
+        let saves = [(by_steps, Number::Step(step)), (by_epochs, Number::Epoch(self.epoch(step)))];
+        saves.into_iter().filter_map(|(is_due, save)| is_due.then_some(save)).collect()
+    }
+
+    /// Whether a save is made then, before the run's result.
     pub fn saves_at(self, step: usize) -> bool {
-        step < self.steps() && divides(self.save_periods(), step)
+        step < self.steps() && !self.saves(step).is_empty()
     }
 
-    /// Whether sample pictures are drawn then.
-    pub fn samples_at(self, step: usize) -> bool {
-        let TrainConfig { samples, sample_every, sample_prompts, .. } = self.config;
-        let periods = self.periods(*sample_every, samples.every_epochs);
-        let is_due = if step == 0 {
-            !samples.skip_first
-        } else {
-            step == self.steps() || divides(periods, step)
+    /// Whether the run would write `save` after `step`.
+    pub fn will_save(self, save: Number, step: usize) -> bool {
+        let due = match save {
+            Number::Step(due) => due,
+            Number::Epoch(epoch) => {
+                epoch.saturating_mul(self.epoch_steps()).saturating_sub_signed(self.shift.in_epochs)
+            }
         };
-        is_due && !(sample_prompts.is_empty() && samples.prompts.is_empty())
+        step < due && due <= self.steps() && self.saves(due).contains(&save)
+    }
+
+    pub fn has_prompts(self) -> bool {
+        self.config.has_sample_prompts()
+    }
+
+    /// Whether sample pictures are drawn after `step` steps.
+    pub fn samples_at(self, step: usize) -> bool {
+        let TrainConfig { samples, sample_every, .. } = self.config;
+        let is_due = match step {
+            0 => !samples.skip_first,
+            _ => self.is_due(step, *sample_every, samples.every_epochs),
+        };
+        is_due && self.has_prompts()
     }
 
     /// Whether the held-out pictures are measured then.
     pub fn measures_at(self, step: usize) -> bool {
         let HeldOut { every, every_epochs, .. } = self.config.held_out;
         let tenth = every_epochs.is_none().then(|| self.steps().div_ceil(10));
-        let is_due =
-            step == self.steps() || divides(self.periods(every.or(tenth), every_epochs), step);
-        is_due && self.holds_out
+        self.holds_out && self.is_due(step, every.or(tenth), every_epochs)
     }
 
-    /// The steps from one time to the next, for something that is due by steps or by epochs.
-    fn periods(self, steps: Option<usize>, epochs: Option<usize>) -> [Option<usize>; 2] {
-        [steps, epochs.map(|epochs| epochs * self.epoch_steps())]
+    /// For something that is due by steps or by epochs, and at the end.
+    fn is_due(self, step: usize, every: Option<usize>, every_epochs: Option<usize>) -> bool {
+        step == self.steps() || divides(every, step) || self.ends_epochs(step, every_epochs)
+    }
+
+    fn ends_epochs(self, step: usize, every: Option<usize>) -> bool {
+        let period = every.map(|epochs| epochs * self.epoch_steps());
+        divides(period, step.saturating_add_signed(self.shift.in_epochs))
     }
 }
 
-fn divides(periods: [Option<usize>; 2], step: usize) -> bool {
-    periods.into_iter().flatten().any(|period| step.is_multiple_of(period))
+fn divides(period: Option<usize>, step: usize) -> bool {
+    period.is_some_and(|period| step.is_multiple_of(period))
 }

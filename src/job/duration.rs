@@ -18,9 +18,7 @@ pub fn times(job: &Job, task: Task) -> usize {
     let class = job.missing_class_pictures();
     let samples = previews * drawings.len() + class.len();
     let seen = steps * config.batch;
-    let passes = |drawing: &Drawing| {
-        drawing.steps * (1 + usize::from(drawing.cfg_scale(&job.checkpoint.architecture).is_some()))
-    };
+    let passes = |drawing: &Drawing| passes(job, drawing);
 
     match task {
         Task::EncodeText if !job.caches_text() => 2 * samples,
@@ -40,11 +38,30 @@ pub fn times(job: &Job, task: Task) -> usize {
         Task::Denoise => {
             previews * drawings.iter().map(|(drawing, _)| passes(drawing)).sum::<usize>()
                 + class.iter().map(|(_, drawing)| passes(drawing)).sum::<usize>()
-                + 4 * job.dataset.held_out.len() * due(&|step| job.calendar().measures_at(step))
+                + held_out_passes(job) * due(&|step| job.calendar().measures_at(step))
         }
         Task::Decode => samples,
         Task::Train => steps,
     }
+}
+
+/// The denoiser's passes for one step's sample pictures, each counted by its share of the area that
+/// is trained on.
+pub fn preview_passes(job: &Job) -> f64 {
+    let drawings = job.previews().drawings();
+    let pixels = drawings
+        .iter()
+        .map(|(drawing, _)| passes(job, drawing) * drawing.size[0] * drawing.size[1]);
+    pixels.sum::<usize>() as f64 / job.resolution().pow(2) as f64
+}
+
+/// The denoiser's passes for one measurement of the held-out pictures.
+pub fn held_out_passes(job: &Job) -> usize {
+    4 * job.dataset.held_out.len()
+}
+
+fn passes(job: &Job, drawing: &Drawing) -> usize {
+    drawing.steps * (1 + usize::from(drawing.cfg_scale(&job.checkpoint.architecture).is_some()))
 }
 
 /// What a full fine-tune's step takes on the host: its optimizer, and by the planner's estimate

@@ -205,6 +205,9 @@ impl<'a> Encodings<'a> {
         tick: &dyn Fn(),
         keep: &mut dyn FnMut(Key, &[f32]) -> Result,
     ) -> Result {
+        // What a replaced model gave must not be cached under the first one's hash.
+        let mut keep =
+            |key, values: &[f32]| self.job.model_files.check().and_then(|()| keep(key, values));
         let report = session.request.report;
         let vae = &self.job.checkpoint.architecture.vae;
         let factor = vae.factor();

@@ -3,31 +3,38 @@
 
 mod calendar;
 mod class_pictures;
+pub mod clock;
 pub mod duration;
 mod encodings;
 pub mod examples;
 pub mod fingerprint;
 pub mod forecast;
 pub mod full;
+mod model_files;
+pub mod pictures;
 mod previews;
+pub mod state;
 pub mod workload;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use self::calendar::Calendar;
+pub use self::calendar::{Calendar, Lengths, Shift};
 use self::class_pictures::ClassPictures;
-pub use self::encodings::{Encodings, PictureCache};
+pub use self::encodings::Encodings;
+use self::encodings::PictureCache;
 pub use self::fingerprint::Fingerprint;
+pub use self::model_files::ModelFiles;
 use self::previews::Previews;
 use crate::adapters::Adapters;
-use crate::checkpoint::{Checkpoint, lora};
-use crate::config::{FlowOptions, OptimizerKind, Pictures, TrainConfig, check_side};
+use crate::checkpoint::Checkpoint;
+use crate::config::{FlowOptions, Pictures, TrainConfig, check_side};
 use crate::data::{Dataset, Item, Listing, Loader, Reader};
 use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families;
+use crate::files::run::RunFiles;
 use crate::models::Role;
 use crate::sample::Drawing;
 use crate::train::optimizer::{Optimizer, tensor_shapes};
@@ -40,45 +47,89 @@ pub struct Job {
     /// What an item's `folder` counts among.
     pub folders: Vec<Pictures>,
     pub adapters: Adapters,
+    pub files: RunFiles,
+    pub shift: Shift,
+    /// What the dataset was made from, and a hash of the files that those were read from. A worker
+    /// has neither.
+    pub found: Vec<Item>,
+    pub sources: Option<String>,
+    /// It watches nothing in a job that is only planned.
+    pub model_files: ModelFiles,
     epoch_len: usize,
 }
 
 impl Job {
     /// Checks the settings, and reads the headers of the model and the pictures.
     pub fn open(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Self> {
-        Self::open_sifted(config, report, |_, _, items| Ok(items))
+        Self::read(config, report, None)
     }
 
-    /// The same, with the pictures that `sift` leaves.
-    pub fn open_sifted(
+    /// The same, with all that it takes to tell this run from another: the pictures are hashed, and
+    /// damaged ones left out. An error from `check_stop` ends that.
+    pub fn open_verified(
         config: &TrainConfig,
         report: &dyn Fn(Event),
-        sift: impl FnOnce(&Checkpoint, &Reader, Vec<Item>) -> Result<Vec<Item>>,
+        check_stop: &dyn Fn() -> Result,
+    ) -> Result<Self> {
+        Self::read(config, report, Some(check_stop))
+    }
+
+    fn read(
+        config: &TrainConfig,
+        report: &dyn Fn(Event),
+        verifying: Option<&dyn Fn() -> Result>,
     ) -> Result<Self> {
         config.check()?;
         // A mistyped folder should not cost a download first, nor a wrong setting the reading of
         // every picture.
         let listings = Listing::all(config)?;
         let checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
-        let job = Self::new(config.clone(), checkpoint, Dataset::default())?;
+        let mut job = Self::new(config.clone(), checkpoint, Dataset::default())?;
         let side_multiple = job.checkpoint.architecture.side_multiple();
         config
             .resolution
             .map(|side| check_side("--resolution", side, side_multiple))
             .transpose()?;
         job.previews().report_limits(report);
-        if config.optimizer.kind == OptimizerKind::Prodigy && config.learning_rate < 0.1 {
-            report(Event::notice("Prodigy finds its own step, and is meant to have a rate near 1"));
-        }
+        job.peak_rates().doubt().into_iter().for_each(|doubt| report(Event::notice(doubt)));
         let skip = |path: &Path, flaw: &str| {
             report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
         };
         let reader = Reader { config, report, skip: &skip };
-        let items = reader.scan(listings, job.resolution(), side_multiple)?;
-        let mut items = sift(&job.checkpoint, &reader, items)?;
-        job.class_pictures().add_to(&mut items);
-        let dataset = Dataset::new(items, &reader)?;
-        Ok(Self { epoch_len: dataset.epoch_len(), dataset, ..job })
+        if verifying.is_some() {
+            job.model_files = ModelFiles::of(&job.checkpoint)?;
+            job.sources = Some(pictures::sources(config, &listings));
+        }
+        let mut items = reader.scan(listings, job.resolution(), side_multiple)?;
+        if let Some(check_stop) = verifying {
+            let cache = PictureCache::open(&job.checkpoint)?;
+            items = reader.verify(items, |item| cache.knows(item), check_stop)?;
+            job.found = items.clone();
+        }
+        job.make_dataset(items, &reader).map(|()| job)
+    }
+
+    /// Trains on `items` in place of what was found. Any class pictures stay as they are.
+    pub fn replace_pictures(&mut self, items: Vec<Item>) -> Result {
+        let config = self.config.clone();
+        let earlier = self.dataset.items.clone();
+        self.found = items.clone();
+        self.make_dataset(items, &Reader { config: &config, report: &|_| (), skip: &|_, _| () })?;
+        let class = self.class_pictures();
+        let drawn = earlier.iter().filter(|item| class.is_class(item));
+        let mut items = Vec::clone(&self.dataset.items);
+        for (item, drawn) in items.iter_mut().filter(|item| class.is_class(item)).zip(drawn) {
+            *item = Item { repeats: item.repeats, ..drawn.clone() };
+        }
+        self.dataset.items = items.into();
+        Ok(())
+    }
+
+    fn make_dataset(&mut self, mut items: Vec<Item>, reader: &Reader) -> Result {
+        self.class_pictures().add_to(&mut items);
+        self.dataset = Dataset::new(items, reader)?;
+        self.epoch_len = self.dataset.epoch_len();
+        Ok(())
     }
 
     pub fn new(
@@ -114,7 +165,7 @@ impl Job {
         let options = &config.adapter;
         let adapters = match &options.from {
             Some(path) => {
-                let loaded = lora::read(path, &checkpoint)?;
+                let loaded = state::trained::read_lora(path, &checkpoint)?;
                 loaded.check_trainable(path, &checkpoint.architecture)?;
                 if options.text_learning_rate.is_some() && loaded.adapters.text_start().is_none() {
                     return Err(Error::file(
@@ -130,7 +181,19 @@ impl Job {
         };
         let folders = config.all_pictures();
         let epoch_len = dataset.epoch_len();
-        let job = Self { config, checkpoint, dataset, folders, adapters, epoch_len };
+        let job = Self {
+            files: RunFiles::of(&config.out),
+            shift: Shift::default(),
+            found: Vec::new(),
+            sources: None,
+            model_files: ModelFiles::default(),
+            config,
+            checkpoint,
+            dataset,
+            folders,
+            adapters,
+            epoch_len,
+        };
         job.adapters.kind().check(&job.config.adapter)?;
         job.peak_rates().check()?;
         Ok(job)
@@ -140,6 +203,11 @@ impl Job {
     pub fn caches_text(&self) -> bool {
         self.adapters.text_start().is_none()
             || self.checkpoint.models.joint.inputs.contains(&Role::Context)
+    }
+
+    /// Whether its result and its saves are folders.
+    pub fn saves_folders(&self) -> bool {
+        self.config.full && self.checkpoint.path.is_dir()
     }
 
     /// The optimizer steps in the whole run.
@@ -152,6 +220,7 @@ impl Job {
             config: &self.config,
             epoch_len: self.epoch_len,
             holds_out: !self.dataset.held_out.is_empty(),
+            shift: self.shift,
         }
     }
 
@@ -160,7 +229,7 @@ impl Job {
     }
 
     pub fn loader(&self) -> Loader<'_> {
-        Loader::new(&self.config, &self.dataset, &self.folders)
+        Loader::new(&self.config, &self.dataset, &self.folders, self.shift.in_epochs)
     }
 
     pub fn previews(&self) -> Previews<'_> {
@@ -168,6 +237,7 @@ impl Job {
             config: &self.config,
             architecture: &self.checkpoint.architecture,
             resolution: self.resolution(),
+            files: &self.files,
         }
     }
 

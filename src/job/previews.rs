@@ -1,5 +1,6 @@
 //! The sample pictures of a run.
 
+use crate::files::run::{RunFiles, SAMPLES};
 use std::fs;
 
 use crate::adapters::Trainable;
@@ -19,6 +20,7 @@ pub struct Previews<'a> {
     pub architecture: &'a Architecture,
     /// The side of a picture whose size is not set.
     pub resolution: usize,
+    pub files: &'a RunFiles,
 }
 
 impl Previews<'_> {
@@ -81,7 +83,7 @@ impl Previews<'_> {
         step: usize,
         tick: &dyn Fn(),
     ) -> Result {
-        let folder = files::beside(&self.config.out, "-samples");
+        let folder = self.files.with(SAMPLES);
         fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
         let mut number = 0;
         for alike in self.drawings().chunk_by(|(_, a), (_, b)| a == b) {
@@ -91,6 +93,11 @@ impl Previews<'_> {
             for drawn in sample::draw(session, tokenizer, lora, &drawings, tick)? {
                 number += 1;
                 let path = folder.join(format!("step{step:08}-{number}.png"));
+                // A step that is taken again after a kill may draw something else.
+                let earlier = picture::read(&path).and_then(|bytes| picture::decode(&bytes));
+                if earlier.is_ok_and(|(earlier, _)| earlier != drawn) {
+                    files::set_aside(&path)?;
+                }
                 picture::write_png(&path, &drawn)?;
                 (session.request.report)(Event::Saved { path });
             }

@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::panic::{self, AssertUnwindSafe};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{self, Child};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::pace::Pause;
 use super::snapshot::Snapshot;
-use super::state::State;
 use super::worker;
 use crate::config::TrainConfig;
 use crate::containers::Safetensors;
@@ -26,7 +26,10 @@ use crate::data::Dataset;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
 use crate::files::any_path;
+use crate::files::run::RunFiles;
 use crate::hardware::{DeviceName, Precision};
+use crate::job::state::State;
+use crate::job::{ModelFiles, Shift};
 use crate::planner::MemorySize;
 use crate::session::Caps;
 use crate::subprocess::{self, Helper};
@@ -42,7 +45,10 @@ pub struct Assignment {
     /// The model's file or folder.
     #[serde(with = "any_path")]
     pub model: PathBuf,
+    pub model_files: ModelFiles,
+    pub files: RunFiles,
     pub dataset: Dataset,
+    pub shift: Shift,
     pub caps: Caps,
     /// How long the caps hold.
     pub caps_last: Duration,
@@ -54,6 +60,8 @@ pub struct Assignment {
     pub sampled: Option<usize>,
     /// Whether only to draw the class pictures that are missing.
     pub only_class: bool,
+    /// Whether someone is there to make room, if a run that is stopped has no place for its state.
+    pub is_attended: bool,
     /// Which allocation is to fail, in tests of recovery.
     pub refuse_allocation: Option<u64>,
 }
@@ -79,6 +87,10 @@ pub enum Report {
     OnHost(bool),
     /// It comes with the state after so many steps, or with the outline of one that is on disk.
     State(usize),
+    /// The last state is the one that [`Order::Save`] asked for.
+    Answered,
+    /// A pause is over, and took so many seconds.
+    Paused(Pause, f64),
     End(Ending),
 }
 
@@ -93,22 +105,33 @@ pub enum Ending {
     Failed(Error),
 }
 
+/// What a supervisor tells its worker. Between processes each is one byte.
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// The run's files are its own now, so it may read and write them.
+    Proceed,
+    /// Save and sample after the step under way.
+    Save,
+    /// Save after the step under way, and end. It also ends a thread, which cannot be killed.
+    Dismiss,
+}
+
+/// Whether each order has been given.
+pub type Orders = Arc<[AtomicBool; 3]>;
+
 pub type Message = (Report, Option<Box<Snapshot>>);
 type Deliver = dyn Fn(Report, Option<&State>);
 
 /// The worker's end.
 pub struct Uplink {
     deliver: Box<Deliver>,
-    dismissed: Arc<AtomicBool>,
+    orders: Orders,
     last_beat: Cell<Instant>,
 }
 
 impl Uplink {
-    pub fn new(
-        dismissed: Arc<AtomicBool>,
-        deliver: impl Fn(Report, Option<&State>) + 'static,
-    ) -> Self {
-        Self { deliver: Box::new(deliver), dismissed, last_beat: Cell::new(Instant::now()) }
+    pub fn new(orders: Orders, deliver: impl Fn(Report, Option<&State>) + 'static) -> Self {
+        Self { deliver: Box::new(deliver), orders, last_beat: Cell::new(Instant::now()) }
     }
 
     pub fn send(&self, report: Report) {
@@ -134,9 +157,22 @@ impl Uplink {
         result
     }
 
-    /// Whether to stop after this step. It is also what ends a thread, which cannot be killed.
     pub fn is_dismissed(&self) -> bool {
-        self.dismissed.load(Ordering::Relaxed)
+        self.orders[Order::Dismiss as usize].load(Ordering::Relaxed)
+    }
+
+    /// Whether a save has been asked for since this was last called.
+    pub fn is_asked_to_save(&self) -> bool {
+        self.orders[Order::Save as usize].swap(false, Ordering::Relaxed)
+    }
+
+    /// Waits for [`Order::Proceed`]. Returns false if it is dismissed instead.
+    pub fn may_proceed(&self) -> bool {
+        while !self.orders[Order::Proceed as usize].load(Ordering::Acquire) && !self.is_dismissed()
+        {
+            thread::sleep(Duration::from_millis(5));
+        }
+        !self.is_dismissed()
     }
 }
 
@@ -144,22 +180,22 @@ impl Uplink {
 pub struct Downlink {
     pub messages: Receiver<Message>,
     process: Option<Child>,
-    dismissed: Arc<AtomicBool>,
+    orders: Orders,
 }
 
 impl Downlink {
     pub fn start(assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
-        let out = assignment.config.out.clone();
-        let mut link = Self { messages, process: None, dismissed: Arc::default() };
+        let files = assignment.files.clone();
+        let mut link = Self { messages, process: None, orders: Arc::default() };
         if !subprocess::is_enabled() {
             let assignment = assignment.clone();
             let state = snapshot.state(true)?;
-            let dismissed = link.dismissed.clone();
+            let orders = link.orders.clone();
             thread::spawn(move || {
-                let link = Uplink::new(dismissed, move |report, state| {
-                    let snapshot = state.map(|state| Snapshot::of(state, &out));
+                let link = Uplink::new(orders, move |report, state| {
+                    let snapshot = state.map(|state| Snapshot::of(state, &files));
                     sender.send(message(report, snapshot)).ok();
                 });
                 let ending = panic::catch_unwind(AssertUnwindSafe(|| {
@@ -187,7 +223,7 @@ impl Downlink {
             child.stdout.take().expect("the worker's output is piped"),
         );
         thread::spawn(move || {
-            while let Some(message) = receive(&mut output, &out) {
+            while let Some(message) = receive(&mut output, &files) {
                 if sender.send(message).is_err() {
                     break;
                 }
@@ -200,12 +236,11 @@ impl Downlink {
         Ok(link)
     }
 
-    /// Asks the worker to send its state after the step under way, and to end.
-    pub fn dismiss(&mut self) {
-        self.dismissed.store(true, Ordering::Relaxed);
+    pub fn order(&mut self, order: Order) {
+        self.orders[order as usize].store(true, Ordering::Release);
         // A worker that has died is noticed by its silence.
         if let Some(input) = self.process.as_mut().and_then(|child| child.stdin.as_mut()) {
-            input.write_all(&[MARK]).ok();
+            input.write_all(&[order as u8]).ok();
         }
     }
 
@@ -233,7 +268,7 @@ impl Downlink {
 
 impl Drop for Downlink {
     fn drop(&mut self) {
-        self.dismissed.store(true, Ordering::Relaxed);
+        self.orders[Order::Dismiss as usize].store(true, Ordering::Relaxed);
         if let Some(child) = &mut self.process {
             // It may have ended already. Once it is reaped, its memory is free for the next.
             child.kill().and_then(|()| child.wait()).ok();
@@ -257,14 +292,16 @@ pub fn serve(input: impl Read + Send + 'static) -> ! {
     let Some((assignment, state)) = start() else { process::exit(1) };
 
     // The supervisor keeps our input open for as long as it lives, however it dies.
-    let dismissed = Arc::<AtomicBool>::default();
-    let flag = dismissed.clone();
+    let orders = Orders::default();
+    let given = orders.clone();
     thread::spawn(move || {
-        input.bytes().map_while(Result::ok).for_each(|_| flag.store(true, Ordering::Relaxed));
+        let flags =
+            input.bytes().map_while(Result::ok).filter_map(|order| given.get(usize::from(order)));
+        flags.for_each(|flag| flag.store(true, Ordering::Release));
         process::exit(1)
     });
 
-    let link = Uplink::new(dismissed, |report, state| {
+    let link = Uplink::new(orders, |report, state| {
         let file = state.map(State::file);
         let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
         let len = file.as_ref().map_or(0, Safetensors::len);
@@ -282,11 +319,11 @@ fn message(report: Report, snapshot: Option<Result<Snapshot>>) -> Message {
 }
 
 /// `None` once the worker is gone, even if that is in the middle of a state.
-fn receive(from: &mut impl BufRead, out: &Path) -> Option<Message> {
+fn receive(from: &mut impl BufRead, files: &RunFiles) -> Option<Message> {
     let (report, len) = read_head(from)?;
     let Report::State(step) = report else { return Some((report, None)) };
     let mut body = from.take(len as u64);
-    let snapshot = Snapshot::new(step, len, out, |to| io::copy(&mut body, to).map(drop));
+    let snapshot = Snapshot::new(step, len, files, |to| io::copy(&mut body, to).map(drop));
     (snapshot.is_err() || body.limit() == 0).then(|| message(report, Some(snapshot)))
 }
 

@@ -5,16 +5,24 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::clock;
-use super::state::State;
 use crate::adapters::Module;
 use crate::config::{LrSchedule, OptimizerKind, word};
 use crate::job::Job;
+use crate::job::clock;
+use crate::job::state::State;
 use crate::train::warmup;
 
 /// What a LoRA says even with minimal metadata: what tools need to load it, and which run's save it is.
-const MINIMAL: [&str; 5] =
-    ["lorakiln_", "ss_network_", "ss_v2", "ss_base_model_version", "ss_training_started_at"];
+const MINIMAL: [&str; 8] = [
+    "lorakiln_lora_version",
+    "lorakiln_version",
+    "ss_steps",
+    "ss_max_train_steps",
+    "ss_network_",
+    "ss_v2",
+    "ss_base_model_version",
+    "ss_training_started_at",
+];
 
 /// Only the last part of each path is recorded, as people share these files.
 pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
@@ -68,7 +76,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         ("ss_max_token_length", &or_none(None)),
         ("ss_seed", &config.seed),
         ("ss_steps", &step),
-        ("ss_epoch", &step.div_ceil(job.calendar().epoch_steps())),
+        ("ss_epoch", &job.calendar().epoch(step)),
         ("ss_max_train_steps", &job.steps()),
         ("ss_num_train_images", &job.dataset.epoch_len()),
         ("ss_total_batch_size", &config.batch),
@@ -108,11 +116,18 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         .chain(architecture.networks.lora_metadata(architecture.schedule.objective))
         .chain(network_module.map(|module| ("ss_network_module", module.into())))
         .chain(config.trigger.clone().map(|trigger| ("modelspec.trigger_phrase", trigger)))
+        .chain(changes(state))
         .map(|(key, value)| (key.to_owned(), value));
     let is_kept = |(key, _): &(String, _)| {
         !config.saving.minimal_metadata || MINIMAL.iter().any(|start| key.starts_with(start))
     };
     all.filter(is_kept).chain(config.saving.metadata.clone()).collect()
+}
+
+/// The entry that lists what was changed each time that the run was continued.
+pub fn changes(state: &State) -> Option<(&'static str, String)> {
+    let changes = &state.record.changes;
+    (!changes.is_empty()).then(|| ("lorakiln_changes", json!(changes).to_string()))
 }
 
 /// As kohya's trainer spells it.

@@ -1,21 +1,32 @@
-//! A training run from start to end: a worker that takes the steps, a supervisor that outlives its
-//! failures, and the files that they write.
+//! A training run from start to end: how it starts, a worker that takes the steps, a supervisor that
+//! outlives its failures, and the files that they write.
 
-pub mod clock;
+mod aside;
+mod difference;
 mod full_trainer;
+mod health;
+mod inputs;
 pub mod journal;
 mod link;
-mod lock;
-mod metadata;
+pub mod lock;
+pub mod metadata;
 mod outputs;
+mod pace;
 mod recovery;
+mod rescue;
+pub mod saves;
+mod silence;
 mod snapshot;
-mod state;
+mod start;
+mod stored;
 mod supervisor;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
+mod training;
 mod worker;
 
 pub use self::link::serve;
-pub use self::supervisor::supervise;
+pub use self::start::{Beginning, Question};
+pub use self::stored::Stored;
+pub use self::training::{Hooks, supervise};

@@ -1,13 +1,13 @@
 //! The supervisor's copy of a run's state, as the bytes of its file.
 
 use std::io::{self, Read, Seek, Write};
-use std::path::Path;
 
 use tempfile::SpooledTempFile;
 
-use super::state::State;
+use super::rescue;
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::run::RunFiles;
+use crate::job::state::State;
 use crate::job::workload;
 
 pub struct Snapshot {
@@ -17,23 +17,25 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Takes the `len` bytes that `write` gives, for the run that writes `out`.
+    /// Takes the `len` bytes that `write` gives, for the run of these `files`.
     pub fn new(
         step: usize,
         len: usize,
-        out: &Path,
+        files: &RunFiles,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<Self> {
-        let max_in_memory = if workload::is_state_on_disk(len) { 0 } else { usize::MAX };
-        let mut bytes = SpooledTempFile::new_in(max_in_memory, files::folder(out));
+        let mut bytes = match workload::is_state_on_disk(len) {
+            true => SpooledTempFile::new_in(0, rescue::scratch_folder(files, len)),
+            false => SpooledTempFile::new(usize::MAX),
+        };
         let written = bytes.set_len(len as u64).and_then(|()| write(&mut bytes));
-        written.map_err(|error| Error::writing(&files::beside(out, ".state"), error))?;
+        written.map_err(|error| Error::writing(&files.state(), error))?;
         Ok(Self { step, len, bytes })
     }
 
-    pub fn of(state: &State, out: &Path) -> Result<Self> {
+    pub fn of(state: &State, files: &RunFiles) -> Result<Self> {
         let file = state.file();
-        Self::new(state.optimizer.step, file.len(), out, |to| file.write(to))
+        Self::new(state.optimizer.step, file.len(), files, |to| file.write(to))
     }
 
     pub fn reader(&mut self) -> io::Result<impl Read> {
@@ -66,8 +68,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         for len in [5, workload::MAX_IN_MEMORY + 1] {
             let mut snapshot =
-                Snapshot::new(1, len, &folder.path().join("x"), |to| to.write_all(b"state"))
-                    .unwrap();
+                Snapshot::new(1, len, &RunFiles::of(&folder.path().join("x")), |to| {
+                    to.write_all(b"state")
+                })
+                .unwrap();
             let mut start = [0; 5];
             snapshot.reader().unwrap().read_exact(&mut start).unwrap();
             assert_eq!((&start, snapshot.bytes.is_rolled()), (b"state", len > 5));

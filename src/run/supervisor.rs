@@ -1,136 +1,75 @@
 //! Keeps a run's last good state, writes its files, and replaces each worker that fails.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
-use std::ops::ControlFlow;
 use std::sync::mpsc::RecvTimeoutError;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use super::link::{Assignment, Downlink, Ending, Report};
+use super::link::{Assignment, Downlink, Ending, Order, Report};
 use super::lock::RunLock;
 use super::outputs::Outputs;
+use super::pace::Pace;
 use super::recovery::{Attempt, FIRST_CAPS_DURATION, MAX_CAPS_DURATION, Recovery};
+use super::silence::{POLL, Silence};
 use super::snapshot::Snapshot;
-use super::state::State;
+use super::start::Course;
 use super::tensorboard::Log;
-use crate::config::{Fallback, TrainConfig};
+use super::{aside, journal, rescue};
+use crate::config::{Fallback, Start};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
+use crate::files::run::JOURNAL;
 use crate::hardware::DeviceName;
-use crate::job::{Job, PictureCache, full};
+use crate::job::Job;
+use crate::job::state::State;
 use crate::session::Caps;
 use crate::subprocess;
 
 const WRITE_EVERY: Duration = Duration::from_secs(600);
-/// How often the caller is asked whether to stop.
-const POLL: Duration = Duration::from_millis(100);
+
 /// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
 const FIRST_HANG_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a run that is stopped waits for the step under way, if steps would otherwise be lost.
 const GRACE: Duration = Duration::from_secs(30);
 
-/// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
-///
-/// `refuse_allocation` makes the first worker fail, for tests.
-pub fn supervise(
-    config: &TrainConfig,
-    observe: &mut dyn FnMut(Option<&Event>) -> ControlFlow<()>,
-    refuse_allocation: Option<u64>,
-) -> Result<Outcome> {
-    let observe = RefCell::new(observe);
-    let shown_notices = RefCell::new(HashSet::new());
-    let stopped = Cell::new(false);
-    let show = |event: Option<&Event>| {
-        if observe.borrow_mut()(event).is_break() {
-            stopped.set(true);
-        }
-    };
-    // Each new worker would repeat the notices of the last.
-    let report = |event: Event| match &event {
-        Event::Notice { message } if !shown_notices.borrow_mut().insert(message.clone()) => {}
-        _ => show(Some(&event)),
-    };
-    let wants_stop = || {
-        show(None);
-        stopped.get()
-    };
-
-    config.check()?;
-    let _lock = RunLock::new(config, &report)?;
-    let mut outputs = Outputs::new(config, &report);
-    // An absent device should not wait for every picture to be read.
-    if config.hardware.device.is_some() {
-        crate::device::candidates(config.hardware.device)?;
-    }
-    let mut job = Job::open_sifted(config, &report, |checkpoint, reader, items| {
-        let cache = PictureCache::open(checkpoint)?;
-        let check_stop = || {
-            if wants_stop() { Err(interrupted(0)) } else { Ok(()) }
-        };
-        reader.verify(items, |item| cache.knows(item), check_stop)
-    })?;
-
-    full::check_output(&job, &report)?;
-    let caller =
-        Caller { show: &|event| show(Some(&event)), report: &report, wants_stop: &wants_stop };
-    if !job.missing_class_pictures().is_empty() {
-        outputs.check_disk_space(&job, 0)?;
-        let mut drawing =
-            Supervisor::new(&job, Outputs::new(config, &report), None, State::default(), caller)?;
-        drawing.assignment.only_class = true;
-        drawing.run()?;
-    }
-    job.read_class_pictures(&report)?;
-
-    let state = outputs.resume(&job)?;
-    outputs.check_disk_space(&job, state.optimizer.step)?;
-    let log = config
-        .saving
-        .log
-        .as_ref()
-        .map(|root| Log::open(root, config, state.started, state.optimizer.step));
-    let mut supervisor = Supervisor::new(&job, outputs, log.transpose()?, state, caller)?;
-    supervisor.assignment.refuse_allocation = refuse_allocation;
-    let outcome = supervisor.run().and_then(|outcome| supervisor.write_lora().map(|()| outcome));
-    // The error that ended the run matters more than a state that cannot be written.
-    if let Err(error) = supervisor.write_state() {
-        report(Event::notice(error));
-    }
-    outcome.inspect(|outcome| report(Event::Done(outcome.clone())))
-}
-
-struct Supervisor<'a> {
+pub struct Supervisor<'a> {
     job: &'a Job,
     outputs: Outputs<'a>,
-    log: Option<Log>,
-    assignment: Assignment,
+    pub log: Option<Log>,
+    pub assignment: Assignment,
+    /// How the run starts, until its files have been made ready for that.
+    course: Option<&'a Course>,
+    started: u64,
     /// The last good state. A full fine-tune's worker writes its own files, and sends outlines.
     state: Snapshot,
-    /// The step of the state on disk.
+    /// The step of the state on disk, and whether that is out of date in another way.
     written_step: usize,
+    is_written_stale: bool,
     /// When writing the state was last tried.
     written_at: Instant,
     /// The latest step that the caller has been told of.
     reported: usize,
+    pace: Pace<'a>,
     recovery: Recovery,
     hang_timeout: Duration,
     caller: Caller<'a>,
 }
 
 #[derive(Clone, Copy)]
-struct Caller<'a> {
+pub struct Caller<'a> {
     /// Unlike `report`, this repeats a notice.
-    show: &'a dyn Fn(Event),
-    report: &'a dyn Fn(Event),
-    wants_stop: &'a dyn Fn() -> bool,
+    pub show: &'a dyn Fn(Event),
+    pub report: &'a dyn Fn(Event),
+    pub wants_stop: &'a dyn Fn() -> bool,
+    /// Whether someone is there to make room on a disk.
+    pub is_attended: bool,
+    pub lock: &'a RunLock,
 }
 
 impl<'a> Supervisor<'a> {
-    fn new(
+    /// Without a `course` it only draws the class pictures that are missing.
+    pub fn new(
         job: &'a Job,
-        outputs: Outputs<'a>,
-        log: Option<Log>,
+        course: Option<&'a Course>,
         state: State,
         caller: Caller<'a>,
     ) -> Result<Self> {
@@ -138,36 +77,103 @@ impl<'a> Supervisor<'a> {
         let assignment = Assignment {
             config: job.config.clone(),
             model: job.checkpoint.path.clone(),
+            model_files: job.model_files.clone(),
+            files: job.files.clone(),
             dataset: job.dataset.clone(),
+            shift: job.shift,
             caps: Caps::NONE,
             caps_last: FIRST_CAPS_DURATION,
             avoid: Vec::new(),
             had_gpu: false,
             plain: false,
             sampled: (step > 0).then_some(step),
-            only_class: false,
+            only_class: course.is_none(),
+            is_attended: caller.is_attended,
             refuse_allocation: None,
         };
         Ok(Self {
             job,
-            outputs,
-            log,
+            outputs: Outputs::new(job, step, caller.report),
+            log: None,
             assignment,
-            state: Snapshot::of(&state, &job.config.out)?,
+            course,
+            started: state.started,
+            state: Snapshot::of(&state, &job.files)?,
             written_step: step,
+            is_written_stale: false,
             written_at: Instant::now(),
             reported: step,
+            pace: Pace::new(job, step),
             recovery: Recovery::default(),
             hang_timeout: FIRST_HANG_TIMEOUT,
             caller,
         })
     }
 
-    fn run(&mut self) -> Result<Outcome> {
+    /// Runs the job to its end. However it ends, all that can be saved is.
+    pub fn run(&mut self) -> Result<Outcome> {
+        let Caller { report, wants_stop, is_attended, .. } = self.caller;
+        let warn = |error| report(Event::notice(error));
+        let outcome = self.follow_workers().and_then(|outcome| {
+            match rescue::persist(report, wants_stop, || self.write_lora()) {
+                Err(error) if error.kind() == ErrorKind::BadInput => Err(interrupted()),
+                written => written.map(|()| outcome),
+            }
+        });
+        let error = match outcome {
+            Ok(outcome) => {
+                self.write_state().unwrap_or_else(warn);
+                return Ok(outcome);
+            }
+            Err(error) => error,
+        };
+        // The state is first, as time may be short. The error that ended the run matters more
+        // than any of these.
+        if self.course.is_none() {
+            rescue::persist(report, &|| !is_attended, || self.write_state()).unwrap_or_else(warn);
+            if error.kind() != ErrorKind::Unsound {
+                self.write_lora().unwrap_or_else(warn);
+            }
+        }
+        Err(self.explain(error))
+    }
+
+    /// Says truly how much of a run that ended early is on the disk.
+    fn explain(&self, error: Error) -> Error {
+        let kept = if self.job.config.full { self.step() } else { self.written_step };
+        let lost = (kept < self.reported)
+            .then(|| format!("steps {} to {} could not be saved", kept + 1, self.reported));
+        if error.kind() != ErrorKind::Interrupted {
+            let saved = format!("the run is saved after step {kept}");
+            lost.or((kept > 0).then_some(saved))
+                .into_iter()
+                .for_each(|text| (self.caller.report)(Event::notice(text)));
+            return error.saved_at(kept);
+        }
+        let is_restart = self.job.config.start == Start::Restart && self.course.is_none();
+        let again = format!(
+            "run the same command again{}",
+            if is_restart { ", without --restart," } else { "" }
+        );
+        let (message, remedy) = match (lost, kept) {
+            (None, 0) => return interrupted().saved_at(0),
+            (None, _) => (format!("interrupted after step {kept}"), format!("{again} to resume")),
+            (Some(lost), 0) => {
+                (format!("interrupted, and {lost}"), format!("{again} to start over"))
+            }
+            (Some(lost), _) => {
+                (format!("interrupted, and {lost}"), format!("{again} to resume after step {kept}"))
+            }
+        };
+        Error::new(ErrorKind::Interrupted, message, remedy).saved_at(kept)
+    }
+
+    fn follow_workers(&mut self) -> Result<Outcome> {
         let mut waiting_since = None;
         loop {
             let mut attempt = Attempt::default();
             let began = Instant::now();
+            self.job.model_files.check_present()?;
             let ending = self.watch(&mut attempt)?;
             self.assignment.refuse_allocation = None;
             if !matches!(ending, Ending::NoRoom(_)) {
@@ -175,8 +181,8 @@ impl<'a> Supervisor<'a> {
             }
             match ending {
                 Ending::Finished(outcome) => return Ok(outcome),
-                Ending::Dismissed => return Err(interrupted(self.step())),
-                _ if (self.caller.wants_stop)() => return Err(interrupted(self.step())),
+                Ending::Dismissed => return Err(interrupted()),
+                _ if (self.caller.wants_stop)() => return Err(interrupted()),
                 Ending::MemoryReturned => {
                     (self.caller.show)(Event::notice(
                         "there may be room for a faster plan now; trying it",
@@ -188,11 +194,14 @@ impl<'a> Supervisor<'a> {
                         (self.caller.show)(Event::notice(format!("{error}; waiting for memory")));
                     }
                     self.uncap_after(*waiting_since.get_or_insert(began));
-                    self.write_state()?;
+                    self.write_state()
+                        .unwrap_or_else(|error| (self.caller.report)(Event::notice(error)));
                     self.pause(Duration::from_secs(2))?;
                 }
                 Ending::NoRoom(error) => return Err(error),
                 Ending::Failed(error) => {
+                    // A file that is overwritten under its map gives wrong numbers, or kills the worker.
+                    self.job.model_files.check()?;
                     let cause = error.to_string();
                     self.assignment.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.assignment)?;
@@ -211,13 +220,20 @@ impl<'a> Supervisor<'a> {
         let mut link = Downlink::start(&self.assignment, &mut self.state)?;
         let mut silence = Silence::default();
         let mut stopped = None;
+        let request = journal::save_path(&self.job.files.with(JOURNAL));
+        let mut is_asked = false;
+        let mut is_at_work = false;
         loop {
+            if !is_asked && request.exists() {
+                is_asked = true;
+                link.order(Order::Save);
+            }
             if (self.caller.wants_stop)() {
                 if stopped.is_none() {
-                    link.dismiss();
-                    if self.job.config.full && self.step() < self.reported {
+                    link.order(Order::Dismiss);
+                    if self.job.config.full && is_at_work {
                         (self.caller.show)(Event::notice(
-                            "stopping once this step is done and the state is saved",
+                            "stopping once this step is done and the model is saved",
                         ));
                     }
                     self.write_state()
@@ -227,7 +243,7 @@ impl<'a> Supervisor<'a> {
                 let is_safe = self.step() >= self.reported;
                 // A thread cannot be killed, and must not write once the run's lock is gone.
                 let may_leave = match self.job.config.full || self.assignment.only_class {
-                    true => is_safe && subprocess::is_enabled(),
+                    true => !is_at_work && subprocess::is_enabled(),
                     false => is_safe || waited >= GRACE,
                 };
                 if may_leave {
@@ -248,21 +264,14 @@ impl<'a> Supervisor<'a> {
                 }
                 Err(RecvTimeoutError::Timeout) => continue,
             };
-            silence = Silence { polls: 0, busy_then: None, ..silence };
+            silence.end();
 
             match report {
                 Report::Beat => {}
                 Report::OnHost(is_on_host) => silence.is_on_host = is_on_host,
-                Report::Event(Event::Step { step, .. }) if step <= self.reported => {}
                 Report::Event(event) => {
-                    if let Event::Step { step, .. } = event {
-                        self.reported = step;
-                    }
-                    if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(&event)) {
-                        (self.caller.report)(Event::notice(format!("{error}; the log ends here")));
-                        self.log = None;
-                    }
-                    (self.caller.report)(event);
+                    is_at_work |= matches!(event, Event::Step { .. });
+                    self.pass_on(event);
                 }
                 Report::Opening(device) => {
                     attempt.device = Some(device);
@@ -272,6 +281,14 @@ impl<'a> Supervisor<'a> {
                     attempt.device = Some(device);
                     attempt.placed = Some((precision, usage));
                     silence.slow = slow;
+                    self.pace.replan();
+                    if stopped.is_some() && self.course.is_some() && subprocess::is_enabled() {
+                        return Ok(Ending::Dismissed);
+                    }
+                    if stopped.is_none() {
+                        self.take_name()?;
+                        link.order(Order::Proceed);
+                    }
                 }
                 Report::Trusted => {
                     attempt.trusted = true;
@@ -286,9 +303,49 @@ impl<'a> Supervisor<'a> {
                         self.keep(*snapshot);
                     }
                 }
+                Report::Answered => {
+                    self.write(true);
+                    // One that cannot be removed would be answered at every step.
+                    is_asked = fs::remove_file(&request).is_err() && request.exists();
+                }
+                Report::Paused(pause, seconds) => self.pace.paused(pause, seconds),
                 Report::End(ending) => return Ok(ending),
             }
         }
+    }
+
+    /// Makes the run's files its own. That waits for a plan, so that a run that cannot even start
+    /// moves nothing.
+    fn take_name(&mut self) -> Result {
+        let Some(course) = self.course else { return Ok(()) };
+        aside::make_way(self.job, course, self.caller.report)?;
+        self.course = None;
+        match course {
+            Course::Afresh(_) => return self.outputs.write_config(&self.job.files),
+            // A change is recorded at once, and a rescued state comes home.
+            Course::Continue(..) => self.is_written_stale = true,
+            Course::Resume(stored) => {
+                self.is_written_stale = stored.files == self.job.files.rescued()
+            }
+        }
+        self.write(false);
+        Ok(())
+    }
+
+    /// Gives the caller an event of the worker's, unless it is a step that was taken again.
+    fn pass_on(&mut self, mut event: Event) {
+        if let Event::Step { step, seconds, seconds_left, .. } = &mut event {
+            if *step <= self.reported {
+                return;
+            }
+            self.reported = *step;
+            *seconds_left = Some(self.pace.after_step(*step, *seconds));
+        }
+        if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(&event)) {
+            (self.caller.report)(Event::notice(format!("{error}; the log ends here")));
+            self.log = None;
+        }
+        (self.caller.report)(event);
     }
 
     fn step(&self) -> usize {
@@ -302,31 +359,39 @@ impl<'a> Supervisor<'a> {
         self.state = state;
         let step = self.step();
         let saves = self.job.calendar().saves_at(step);
-        if saves || step == self.job.steps() || self.written_at.elapsed() >= WRITE_EVERY {
-            // A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
-            // The LoRA is first, so that a run that is killed between the two does not go on without it.
-            let lora = if saves { self.write_lora() } else { Ok(()) };
-            let state = self.write_state();
-            for error in [lora, state].into_iter().filter_map(Result::err) {
-                (self.caller.report)(Event::notice(error));
-            }
+        let is_due =
+            self.job.calendar().samples_at(step) || self.written_at.elapsed() >= WRITE_EVERY;
+        if saves || is_due || step == self.job.steps() {
+            self.write(saves);
         }
+    }
+
+    /// A full disk, or a LoRA that has not moved yet, is no reason to end the run here.
+    fn write(&mut self, with_lora: bool) {
+        // The LoRA is first, so that a run that is killed between the two does not go on without it.
+        let lora = if with_lora { self.write_lora() } else { Ok(()) };
+        let state = self.write_state();
+        for error in [lora, state].into_iter().filter_map(Result::err) {
+            (self.caller.report)(Event::notice(error));
+        }
+        self.caller.lock.renew();
     }
 
     fn write_state(&mut self) -> Result {
         self.written_at = Instant::now();
-        if self.written_step < self.step() && !self.job.config.full {
-            self.outputs.write_state(self.job, |file| self.state.copy(file))?;
+        if (self.written_step < self.step() || self.is_written_stale) && !self.job.config.full {
+            self.outputs.write_state(self.started, |file| self.state.copy(file))?;
             self.written_step = self.step();
+            self.is_written_stale = false;
         }
         Ok(())
     }
 
     fn write_lora(&mut self) -> Result {
-        if self.job.config.full {
+        if self.job.config.full || !self.outputs.lacks_save(self.step()) {
             return Ok(());
         }
-        self.outputs.write_lora(self.job, self.state.state(false)?)
+        self.outputs.write_lora(self.state.state(false)?)
     }
 
     /// Lifts the memory caps once they have expired. Any that follow hold four times as long.
@@ -341,7 +406,7 @@ impl<'a> Supervisor<'a> {
         let start = Instant::now();
         while start.elapsed() < length {
             if (self.caller.wants_stop)() {
-                return Err(interrupted(self.step()));
+                return Err(interrupted());
             }
             thread::sleep(POLL);
         }
@@ -349,40 +414,10 @@ impl<'a> Supervisor<'a> {
     }
 }
 
-/// Time without a message. It is counted in polls, so that a computer's sleep adds nothing.
-#[derive(Default)]
-struct Silence {
-    polls: u32,
-    /// The worker's processor time after the first second.
-    busy_then: Option<u64>,
-    slow: bool,
-    is_on_host: bool,
-}
-
-impl Silence {
-    /// A worker that waits for a lost device is idle. One that is busy may be compiling, or have a
-    /// long stage on a slow device, and gets longer.
-    fn is_a_hang(&mut self, link: &Downlink, hang_timeout: Duration) -> bool {
-        self.polls += 1;
-        if self.polls == 10 {
-            self.busy_then = link.busy_milliseconds();
-        }
-        let length = POLL * self.polls;
-        if self.is_on_host || length < hang_timeout || !self.polls.is_multiple_of(10) {
-            return false;
-        }
-        let idle = self
-            .busy_then
-            .zip(link.busy_milliseconds())
-            .is_some_and(|(then, now)| now.saturating_sub(then) < 250);
-        idle || length >= hang_timeout * if self.slow { 100 } else { 2 }
-    }
-}
-
-fn interrupted(step: usize) -> Error {
+pub fn interrupted() -> Error {
     Error::new(
         ErrorKind::Interrupted,
-        format!("interrupted after step {step}"),
-        "run the same command again to resume",
+        "interrupted before any step was taken",
+        "run the same command again",
     )
 }

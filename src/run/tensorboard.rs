@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::clock;
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::job::clock;
 
 pub struct Log {
     path: PathBuf,

@@ -10,13 +10,13 @@ use proptest::test_runner::TestRunner;
 
 use super::link::Assignment;
 use super::recovery::{Attempt, Recovery};
-use super::state::{State, Unreadable};
 use super::*;
 use crate::config::{TrainConfig, native};
 use crate::data::Dataset;
 use crate::error::{Error, ErrorKind};
 use crate::event::Event;
 use crate::hardware::{DeviceName, Precision};
+use crate::job::state::{State, Unreadable};
 use crate::job::{Job, fingerprint, workload};
 use crate::planner::MemorySize;
 use crate::session::{Caps, Session};
@@ -60,7 +60,7 @@ fn finish(config: &TrainConfig, refuse_allocation: Option<u64>) -> (State, Vec<S
         }
         ControlFlow::Continue(())
     };
-    supervise(config, &mut observe, refuse_allocation).unwrap();
+    supervise(config, &mut observe, Hooks { refuse_allocation, ask: None }).unwrap();
     assert_eq!(steps, [1, 2]);
     let state = read(&fs::read(config.out.with_extension("state")).unwrap()).unwrap();
     fs::remove_file(config.out.with_extension("state"))
@@ -103,7 +103,7 @@ fn a_run_that_is_stopped_after_every_step_ends_bit_for_bit_as_an_unbroken_one() 
                 Some(Event::Step { .. }) if stops => ControlFlow::Break(()),
                 _ => ControlFlow::Continue(()),
             };
-            let runs = (1..20).find(|_| match supervise(&config, &mut observe, None) {
+            let runs = (1..20).find(|_| match supervise(&config, &mut observe, Hooks::default()) {
                 Err(error) if error.kind() == crate::ErrorKind::Interrupted => false,
                 outcome => outcome.unwrap().steps == 5,
             });
@@ -177,7 +177,7 @@ fn a_state_survives_its_file_and_any_damage_is_noticed() {
     let version = br#""lorakiln_state_version":""#;
     let at =
         bytes.windows(version.len()).position(|window| window == version).unwrap() + version.len();
-    bytes[at] = b'3';
+    bytes[at] = b'4';
     assert_eq!(read(&bytes), Err(Unreadable::Newer));
 }
 
@@ -194,6 +194,10 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
         plain: false,
         sampled: None,
         only_class: false,
+        is_attended: false,
+        files: Default::default(),
+        model_files: Default::default(),
+        shift: Default::default(),
         refuse_allocation: None,
     };
     (

@@ -4,15 +4,17 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::full_trainer::FullTrainer;
+use super::health::{Losses, Movement};
 use super::link::{Assignment, Ending, Report, Uplink};
-use super::state::State;
+use super::pace::Pause;
 use crate::adapters::Trainable;
 use crate::checkpoint::Checkpoint;
 use crate::data::Loader;
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
-use crate::job::{Encodings, Job, examples, forecast, workload};
+use crate::job::state::State;
+use crate::job::{Encodings, Job, examples, forecast, state, workload};
 use crate::planner::Task;
 use crate::session::{Request, Session};
 use crate::system::Awake;
@@ -44,9 +46,13 @@ fn attempt(
     let report = |event| link.send(Report::Event(event));
     let checkpoint =
         Checkpoint::open(&assignment.model, &assignment.config.model_options, &report)?;
-    let job = Job::new(assignment.config, checkpoint, assignment.dataset)?;
+    assignment.model_files.check()?;
+    let mut job = Job::new(assignment.config, checkpoint, assignment.dataset)?;
+    job.model_files = assignment.model_files;
+    job.files = assignment.files;
+    job.shift = assignment.shift;
     let is_outline = job.config.full || assignment.only_class;
-    if !is_outline && job.adapters.len() != state.optimizer.values.len() {
+    if !is_outline && state.record.layout != state::layout(&job.adapters) {
         return Err(Error::input(
             "the model or --from-lora changed while the run was going",
             "run the command again",
@@ -96,6 +102,9 @@ fn attempt(
         return Ok(if is_done { finished(&session, 0) } else { Ending::Dismissed });
     }
     encodings.complete(&session, &|| link.beat())?;
+    if !link.may_proceed() {
+        return Ok(Ending::Dismissed);
+    }
 
     let open = || {
         link.on_host(|| {
@@ -110,18 +119,25 @@ fn attempt(
         encodings,
         loader: job.loader(),
         link,
+        losses: Losses::new(&job),
+        movement: Movement::new(&job, &state.optimizer.values),
         state,
         full_trainer,
+        is_sample_asked: false,
         next_send: now,
         next_check: now + CHECK_EVERY,
         uncap_at: now + assignment.caps_last,
     };
     let ending = worker.run(assignment.sampled);
-    // A device's failure leaves the host's state intact, so the steps since the last save are kept.
-    if let (Err(error), Some(full_trainer)) = (&ending, &mut worker.full_trainer)
-        && error.kind() != ErrorKind::Unsound
-    {
-        full_trainer.write_state(&worker.state);
+    match (&ending, &mut worker.full_trainer) {
+        (Ok(Ending::Dismissed), Some(full_trainer)) => {
+            full_trainer.stop(&worker.state, assignment.is_attended)
+        }
+        // A device's failure leaves the host's state intact, so the steps since the last save are kept.
+        (Err(error), Some(full_trainer)) if error.kind() != ErrorKind::Unsound => {
+            full_trainer.write_state(&worker.state)
+        }
+        _ => {}
     }
     ending
 }
@@ -141,6 +157,7 @@ enum Stepper<'a, 'b> {
 impl Stepper<'_, '_> {
     fn step(
         &mut self,
+        job: &Job,
         session: &Session,
         state: &mut State,
         examples: &[Example],
@@ -148,9 +165,18 @@ impl Stepper<'_, '_> {
     ) -> Result<f32> {
         match self {
             Self::Lora(trainer) => {
-                trainer.step(&mut state.optimizer, &mut state.scale, examples, rates)
+                let confirm = || job.model_files.check();
+                trainer.step(&mut state.optimizer, &mut state.scale, examples, rates, &confirm)
             }
             Self::Full(full_trainer) => full_trainer.step(session, state, examples, rates),
+        }
+    }
+
+    /// Brings `state` up to date with the steps that were taken.
+    fn settle(&self, state: &mut State) -> Result {
+        match self {
+            Self::Lora(trainer) => trainer.settle(&mut state.optimizer),
+            Self::Full(_) => Ok(()),
         }
     }
 }
@@ -163,6 +189,11 @@ struct Worker<'a> {
     link: &'a Uplink,
     state: State,
     full_trainer: Option<FullTrainer<'a>>,
+    losses: Losses,
+    /// `None` once the first steps have been judged.
+    movement: Option<Movement>,
+    /// Whether pictures have been asked for, beside those that are due.
+    is_sample_asked: bool,
     next_send: Instant,
     next_check: Instant,
     /// When the memory caps from earlier failures expire.
@@ -175,7 +206,9 @@ impl Worker<'_> {
         loop {
             let step = self.state.optimizer.step;
             let is_new = sampled.is_none_or(|sampled| sampled < step);
+            self.job.model_files.check()?;
             if is_new && self.job.calendar().measures_at(step) {
+                let start = Instant::now();
                 let lora = Trainable {
                     adapters: &self.job.adapters,
                     values: self.state.optimizer.result(),
@@ -189,17 +222,28 @@ impl Worker<'_> {
                 )?;
                 // JSON cannot hold a loss that is not finite, and the next step halts on it.
                 self.link.send(Report::Event(Event::HeldOut { step, loss: loss.min(f32::MAX) }));
+                self.link.send(Report::Paused(Pause::HeldOut, start.elapsed().as_secs_f64()));
+                if let Some(warning) = self.losses.after_held_out(step, loss) {
+                    self.link.send(Report::Event(Event::notice(warning)));
+                }
             }
-            if is_new && self.job.calendar().samples_at(step) {
+            if std::mem::take(&mut self.is_sample_asked)
+                || is_new && self.job.calendar().samples_at(step)
+            {
+                let start = Instant::now();
                 self.link.send(Report::Sampling(Some(step)));
                 self.sample(step)?;
                 self.link.send(Report::Sampling(None));
+                self.link.send(Report::Paused(Pause::Samples, start.elapsed().as_secs_f64()));
             }
             if step == self.job.steps() {
-                if let Some(full_trainer) = &self.full_trainer {
-                    full_trainer.write_checkpoint(&self.state)?;
+                if let Some(full_trainer) = &mut self.full_trainer {
+                    full_trainer.finish(&self.state)?;
                 }
                 return Ok(finished(&self.session, step));
+            }
+            if self.link.is_dismissed() {
+                return Ok(Ending::Dismissed);
             }
             if let Some(ending) = self.train()? {
                 return Ok(ending);
@@ -240,15 +284,37 @@ impl Worker<'_> {
             let batch = self.loader.batch(step);
             let examples = examples::of_step(job, &self.encodings, &batch)?;
             let rates = job.peak_rates().at(step, job.steps());
-            let loss = stepper.step(&self.session, &mut self.state, &examples, &rates)?;
+            let loss = match stepper.step(job, &self.session, &mut self.state, &examples, &rates) {
+                // The model has changed, and the steps before this one are sound.
+                Err(error) if error.kind() == ErrorKind::BadInput && !job.config.full => {
+                    stepper.settle(&mut self.state)?;
+                    link.send_state(&self.state);
+                    return Err(error);
+                }
+                result => result?,
+            };
+            let seconds = start.elapsed().as_secs_f64();
+            let epoch = job.calendar().epoch(step);
             let event = Event::Step {
                 step,
                 loss,
                 learning_rate: rates[0].1,
-                seconds: start.elapsed().as_secs_f64(),
+                seconds,
+                epoch,
+                seconds_left: None,
             };
+            if let Some(movement) =
+                self.movement.take_if(|movement| movement.is_due(job, step, &examples))
+            {
+                stepper.settle(&mut self.state)?;
+                movement.check(job, step, &self.state.optimizer.values)?;
+            }
 
-            let pauses = step == job.steps()
+            let asked = link.is_asked_to_save();
+            self.is_sample_asked = asked && job.calendar().has_prompts();
+
+            let pauses = self.is_sample_asked
+                || step == job.steps()
                 || step == last_prepared
                 || job.calendar().samples_at(step)
                 || job.calendar().measures_at(step);
@@ -261,6 +327,7 @@ impl Worker<'_> {
                     .then_some(Ending::MemoryReturned);
             }
             let is_due = pauses
+                || asked
                 || ending.is_some()
                 || job.calendar().saves_at(step)
                 || Instant::now() >= self.next_send;
@@ -278,8 +345,18 @@ impl Worker<'_> {
                 Stepper::Lora(_) => link.send(Report::Event(event)),
                 Stepper::Full(full_trainer) => {
                     link.send(Report::Event(event));
-                    full_trainer.write_due(&self.state, ending.is_some() || step == job.steps());
+                    full_trainer.write_due(
+                        &self.state,
+                        ending.is_some() || step == job.steps(),
+                        asked,
+                    );
                 }
+            }
+            if asked {
+                link.send(Report::Answered);
+            }
+            if let Some(warning) = self.losses.after_step(step, loss, &examples) {
+                link.send(Report::Event(Event::notice(warning)));
             }
             if pauses || ending.is_some() {
                 return Ok(ending);

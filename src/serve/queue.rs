@@ -1,5 +1,6 @@
 //! Starts each queued run in turn, as a `lorakiln train` of its own.
 
+use crate::config::word;
 use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
@@ -57,6 +58,7 @@ fn train(
     let file = temporary(".toml", native::print(&config).as_bytes())?;
     let mut child = ChildCommand::start(&folder, |command| {
         command.arg("train").arg(file.path()).stdout(Stdio::null());
+        command.args((!config.start.is_auto()).then(|| format!("--{}", word(config.start))));
     })?;
     remark(&format!("Training {name}."));
 

@@ -1,5 +1,6 @@
 //! Which request does what. `docs/web.md` has the same list.
 
+use crate::config::Start;
 use std::io::{self, Read};
 use std::path::{MAIN_SEPARATOR, Path};
 
@@ -128,8 +129,17 @@ fn route_run(site: &Site, request: &mut Request, id: &str, route: (&str, &[&str]
             let state = runs.with(id, |run| run.stop().map(|()| run.state()))?;
             http::json(&json!({"state": state}))
         }
-        ("POST", ["resume"]) => {
-            let state = runs.with(id, |run| run.resume(folders).map(|()| run.state()))?;
+        ("POST", ["save"]) => {
+            let state = runs.with(id, |run| run.save().map(|()| run.state()))?;
+            http::json(&json!({"state": state}))
+        }
+        ("POST", [action @ ("resume" | "continue" | "restart")]) => {
+            let start = match *action {
+                "continue" => Start::Continue,
+                "restart" => Start::Restart,
+                _ => Start::Auto,
+            };
+            let state = runs.with(id, |run| run.resume(start, folders).map(|()| run.state()))?;
             http::json(&json!({"state": state}))
         }
         ("GET", ["sample"]) => {

@@ -1,7 +1,10 @@
 //! The runs under the named folders, whoever started them, and the state of each.
 
+use crate::config::Start;
+use crate::files::run::{LOCK, RunFiles};
+use crate::run::lock;
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -140,7 +143,14 @@ impl Run {
         Ok(())
     }
 
-    pub fn resume(&mut self, folders: &Folders) -> HttpResult<()> {
+    pub fn save(&self) -> HttpResult<()> {
+        if self.state() != State::Running {
+            return Err(Refusal::conflict("the run is not under way", "reload the page"));
+        }
+        Ok(journal::request_save(&self.history.path)?)
+    }
+
+    pub fn resume(&mut self, start: Start, folders: &Folders) -> HttpResult<()> {
         if !matches!(self.state(), State::Stopped | State::Failed) {
             return Err(Refusal::conflict(
                 "the run is neither stopped nor failed",
@@ -149,7 +159,8 @@ impl Run {
         }
         let (config, folder) = self.config_and_folder()?;
         folders.confine_run(config, folder)?;
-        journal::mark(&self.history.path, &Mark::Queued(RunSpec::new(config, folder)))?;
+        let config = TrainConfig { start, ..config.clone() };
+        journal::mark(&self.history.path, &Mark::Queued(RunSpec::new(&config, folder)))?;
         self.refresh();
         Ok(())
     }
@@ -228,7 +239,7 @@ impl Runs {
         let mut known = self.all();
         let earlier = index::id(&path).and_then(|id| Some(known.runs.get(&id)?.state()));
         let is_free = !out.exists()
-            && !files::beside(out, ".state").exists()
+            && !RunFiles::of(out).state().exists()
             && !is_locked(&History::new(path.clone()))
             && (!path.exists()
                 || matches!(earlier, Some(State::Stopped | State::Failed))
@@ -266,10 +277,5 @@ pub fn is_locked(history: &History) -> bool {
             spec.process != std::process::id() && usage::ram(spec.process).is_some()
         })
     };
-    let Ok(lock) = File::open(files::beside(&history.path, ".lock")) else { return false };
-    match lock.try_lock_shared() {
-        Ok(()) => false,
-        Err(TryLockError::WouldBlock) => true,
-        Err(TryLockError::Error(_)) => is_alive(),
-    }
+    lock::is_held(&files::beside(&history.path, LOCK)).unwrap_or_else(is_alive)
 }

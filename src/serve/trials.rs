@@ -19,7 +19,7 @@ use super::http::{HttpResult, Refusal};
 use super::runs::Run;
 use crate::config::{ModelOptions, TrainConfig, check_range, native, word};
 use crate::error::{Error, Result};
-use crate::run::clock;
+use crate::job::clock;
 
 /// How many pictures are kept, over all runs.
 const MAX_TRIALS: usize = 48;

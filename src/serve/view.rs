@@ -50,6 +50,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "ram_bytes": live_spec.and_then(|spec| usage::ram(spec.process)),
         "peak_vram_bytes": history.outcome.as_ref().map(|outcome| outcome.peak_vram_bytes),
         "seconds_per_step": history.seconds_per_step(),
+        "seconds_left": history.seconds_left,
         "seconds_spent": history.seconds_spent(),
         "curve": history.curve(MAX_POINTS),
         "held_out": held_out,

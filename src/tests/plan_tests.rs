@@ -178,7 +178,9 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
             device.take_work();
             let examples = &examples[step % 2..][..1];
             let rates = [(0..border, 1e-3), (border..len, 3e-3)];
-            trainer.step(&mut optimizer, &mut LossScale::default(), examples, &rates).unwrap();
+            trainer
+                .step(&mut optimizer, &mut LossScale::default(), examples, &rates, &|| Ok(()))
+                .unwrap();
         }
         let work = device.take_work();
         trainer.settle(&mut optimizer).unwrap();

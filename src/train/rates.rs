@@ -1,5 +1,6 @@
 //! The learning rate of each network that a run trains.
 
+use crate::config::word;
 use crate::error::Result;
 use std::ops::Range;
 
@@ -31,6 +32,24 @@ impl PeakRates<'_> {
         let share =
             lr_schedule::share(&self.config.schedule, self.config.learning_rate, step, steps);
         self.by_range().into_iter().map(|(range, peak)| (range, peak * share)).collect()
+    }
+
+    /// A warning, if the rate is one that only another optimizer wants.
+    pub fn doubt(self) -> Option<String> {
+        let TrainConfig { optimizer, learning_rate, .. } = self.config;
+        let adafactor = &optimizer.adafactor;
+        match (optimizer.kind, *learning_rate < 0.1) {
+            (OptimizerKind::Prodigy, true) => {
+                Some("Prodigy finds its own step, and is meant to have a rate near 1".into())
+            }
+            (OptimizerKind::Prodigy, false) | (_, true) => None,
+            _ if adafactor.relative_step || adafactor.scale_parameter => None,
+            (kind, false) => Some(format!(
+                "a rate of {learning_rate} suits Prodigy, and with {} it will probably wreck the run; the usual --lr is {}",
+                word(kind),
+                self.config.default_learning_rate()
+            )),
+        }
     }
 
     /// Refuses rates that could not be honoured.

@@ -32,18 +32,21 @@ impl<'a> AdapterTrainer<'a> {
         Self { pipeline, adapters, options, shapes: spec.shapes, resident: resident.map(Box::new) }
     }
 
-    /// Returns the loss. The optimizer's lists may lag until [`Self::settle`].
+    /// Returns the loss. The optimizer's lists may lag until [`Self::settle`]. `confirm` may still
+    /// refuse the gradient, and then no step is taken.
     pub fn step(
         &mut self,
         optimizer: &mut Optimizer,
         scale: &mut LossScale,
         examples: &[Example],
         rates: &LearningRates,
+        confirm: &dyn Fn() -> Result,
     ) -> Result<f32> {
         let Some(resident) = &mut self.resident else {
             let lora = Trainable { adapters: self.adapters, values: &optimizer.values };
             let mut values = vec![0.0; lora.values.len()];
             let gradient = Gradient::of(self.pipeline, lora, examples, scale, &mut values)?;
+            confirm()?;
             optimizer.apply(self.options, &self.shapes, &mut values, gradient.norm, rates);
             return Ok(gradient.loss);
         };
@@ -52,6 +55,7 @@ impl<'a> AdapterTrainer<'a> {
             unscale = factor.recip();
             resident.differentiate(examples, factor)
         })?;
+        confirm()?;
         let factor = unscale * optimizer::clipping(self.options, gradient.norm);
         resident.update(optimizer.step + 1, factor, rates).map_err(from_device)?;
         optimizer.step += 1;

@@ -24,6 +24,11 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    /// One that comes from no LoRA file, and so has no keys.
+    pub fn new(adapters: Adapters, values: Vec<f32>) -> Self {
+        Self { adapters, values, keys: Vec::new() }
+    }
+
     pub fn lora(&self) -> Trainable<'_> {
         Trainable { adapters: &self.adapters, values: &self.values }
     }

@@ -208,16 +208,13 @@ impl Save<'_> {
     }
 }
 
-/// What a saved file, or a saved folder's denoiser, says under `key`.
-pub fn metadata(path: &Path, key: &str) -> Option<String> {
+/// A saved file, or a saved folder's denoiser, which has its metadata.
+pub fn open(path: &Path) -> Option<TensorFile> {
     let in_folder = |family: &&Family| {
         path.join(family.denoiser.subfolder).join(&weight_names(Part::Denoiser)[0])
     };
-    let file = [path.into()]
-        .into_iter()
-        .chain(FAMILIES.iter().map(in_folder))
-        .find_map(|path| TensorFile::open(&path).ok())?;
-    file.metadata(key).map(Into::into)
+    let mut paths = [path.into()].into_iter().chain(FAMILIES.iter().map(in_folder));
+    paths.find_map(|path| TensorFile::open(&path).ok())
 }
 
 /// Removes what a killed run left of its writing to `path`, be that a file or a folder.
@@ -227,7 +224,7 @@ pub fn remove_drafts(path: &Path) {
     files::remove_drafts(path);
 }
 
-fn draft(path: &Path) -> std::path::PathBuf {
-    let name = blake3::hash(path.file_name().unwrap_or_default().as_encoded_bytes());
-    files::folder(path).join(format!(".lorakiln-model-{}", &name.to_hex()[..12]))
+/// Where a whole model is put together before it appears at `path`.
+pub fn draft(path: &Path) -> std::path::PathBuf {
+    files::hidden(path, "model")
 }

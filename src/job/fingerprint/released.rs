@@ -1,7 +1,10 @@
 //! The entries of the fingerprint that stored runs already hold. Their names and their texts are
 //! part of the run state's format, so nothing here may change, and new settings need nothing here.
 
+use super::Fingerprint;
+use crate::config::TrainConfig;
 use serde::Serialize;
+use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Checkpoint, lora};
 use crate::config::{FlowOptions, Timesteps, aliases, word};
@@ -67,6 +70,20 @@ const OPTIONAL: [&str; 16] = [
     "--max-tokens",
 ];
 
+pub const PICTURES: &str = "the pictures or captions";
+
+/// The entries that decide which numbers a LoRA has, and what each of them means.
+pub const LAYOUT: [&str; 8] = [
+    "--rank",
+    "--alpha",
+    "--conv-rank or --conv-alpha",
+    "adapter.text_only",
+    "--dora",
+    "--layers",
+    "--skip-layers",
+    "--from-lora",
+];
+
 pub fn covers(key: &str) -> bool {
     COVERED.split_whitespace().any(|covered| covered == key)
 }
@@ -81,11 +98,11 @@ pub fn is_default_if_absent(name: &str) -> bool {
 pub fn entries(job: &Job) -> Result<Vec<(&'static str, String)>> {
     let Job { config, checkpoint, .. } = job;
     let adapter = &config.adapter;
-    let from = adapter.from.as_deref().map(lora::open).transpose()?;
+    let from = adapter.from.as_deref().map(lora_hash).transpose()?;
     let switch = |is_on: bool| is_on.then(|| "true".to_owned());
     let entries = [
         ("the model", Some(model(checkpoint))),
-        ("the pictures or captions", Some(pictures(&job.dataset))),
+        (PICTURES, Some(pictures(&job.dataset))),
         ("--resolution", Some(job.resolution().to_string())),
         ("--batch", Some(config.batch.to_string())),
         ("--rank", Some(config.rank.to_string())),
@@ -115,10 +132,42 @@ pub fn entries(job: &Job) -> Result<Vec<(&'static str, String)>> {
         ("--dora", switch(adapter.dora)),
         ("--layers", quoted(&adapter.layers)),
         ("--skip-layers", quoted(&adapter.skip_layers)),
-        ("--from-lora", from.map(|file| blake3::hash(file.data()).to_string())),
+        ("--from-lora", from),
         ("the timesteps", timesteps(&config.flow)),
     ];
     Ok(entries.into_iter().filter_map(|(name, text)| Some((name, text?))).collect())
+}
+
+/// A config with the settings that a stored run's layers follow from. Its `adapter.from` only says
+/// whether there was one.
+pub fn shape(stored: &Fingerprint) -> TrainConfig {
+    let has = |name: &str| stored.get(name).is_some_and(|text| !text.is_empty());
+    let word = |name: &str, place: usize| stored.get(name)?.split(' ').nth(place);
+    let texts = |name: &str| stored.get(name).and_then(|text| serde_json::from_str(text).ok());
+    let mut config = TrainConfig::new("", "", "");
+    config.full = has("--full");
+    config.rank = word("--rank", 0).and_then(|rank| rank.parse().ok()).unwrap_or(config.rank);
+    config.alpha = word("--alpha", 0).and_then(|alpha| alpha.parse().ok());
+    let adapter = &mut config.adapter;
+    adapter.text = has("--text-lora or --text-lr");
+    adapter.text_only = has("adapter.text_only");
+    adapter.dora = has("--dora");
+    adapter.conv_rank = word("--conv-rank or --conv-alpha", 0).and_then(|rank| rank.parse().ok());
+    adapter.conv_alpha =
+        word("--conv-rank or --conv-alpha", 1).and_then(|alpha| alpha.parse().ok());
+    adapter.layers = texts("--layers").unwrap_or_default();
+    adapter.skip_layers = texts("--skip-layers").unwrap_or_default();
+    adapter.from = has("--from-lora").then(PathBuf::new);
+    config
+}
+
+/// Whether a stored run started from the LoRA at `path`.
+pub fn started_from(stored: &Fingerprint, path: &Path) -> bool {
+    lora_hash(path).is_ok_and(|hash| stored.get("--from-lora") == Some(&hash))
+}
+
+fn lora_hash(path: &Path) -> Result<String> {
+    Ok(blake3::hash(lora::open(path)?.data()).to_string())
 }
 
 fn model(checkpoint: &Checkpoint) -> String {
@@ -127,7 +176,7 @@ fn model(checkpoint: &Checkpoint) -> String {
     checkpoint.models.all().map(digest).concat()
 }
 
-fn pictures(dataset: &Dataset) -> String {
+pub fn pictures(dataset: &Dataset) -> String {
     let mut hasher = blake3::Hasher::new();
     for item in dataset.items.iter() {
         hasher.update(&item.digest);

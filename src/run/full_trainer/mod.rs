@@ -10,13 +10,15 @@ use lorakiln_shaders::optimizer::Shape;
 
 use super::link::Uplink;
 use super::outputs::Outputs;
-use super::state::State;
+use super::rescue;
+use super::stored::Stored;
 use crate::adapters::Trainable;
 use crate::autograd::{Storage, WeightSource};
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::host_buffer::{HostBuffer, release};
+use crate::job::state::State;
 use crate::job::{Job, full};
 use crate::planner::{Spill, Task};
 use crate::session::Session;
@@ -36,8 +38,8 @@ pub struct FullTrainer<'a> {
     outputs: Outputs<'a>,
     shapes: Vec<Shape>,
     gradient: HostBuffer,
-    /// The step of the state on disk.
-    written_step: usize,
+    /// The step of the state on disk, unless that is out of date in another way.
+    written_step: Option<usize>,
     next_write: Instant,
 }
 
@@ -50,18 +52,33 @@ impl<'a> FullTrainer<'a> {
         link: &'a Uplink,
         report: &'a dyn Fn(Event),
     ) -> Result<Self> {
-        let mut outputs = Outputs::new(&job.config, report);
         let shapes = tensor_shapes(&job.adapters);
+        // While the supervisor's outline may be of an earlier step, the settings are its to say.
+        let is_ours = |stored: &Stored| stored.state.started == state.started;
+        let stored = Stored::current(&job.files)?.filter(is_ours);
+        if stored.is_none() && state.optimizer.step > 0 {
+            return Err(Error::file(
+                &job.files.state(),
+                "is gone, and the run cannot go on without it",
+                "put it back, and run the command again",
+            ));
+        }
         let mut lists = <[HostBuffer; 5]>::default();
-        let lengths = Optimizer::lengths(&job.config.optimizer, &shapes);
+        let lengths = stored
+            .as_ref()
+            .map_or(Optimizer::lengths(&job.config.optimizer, &shapes), |stored| stored.lengths);
         for (index, len) in lengths.into_iter().enumerate() {
             let spills_from = if index == 0 { Spill::Values } else { Spill::Moments };
             lists[index] = full::list(job, len, spill >= spills_from)?;
         }
         let gradient = full::list(job, job.adapters.len(), spill >= Spill::Gradient)?;
-
-        if outputs.has_state(job, state)? {
-            *state = outputs.read_state_into(lists)?;
+        if let Some(stored) = &stored {
+            let State { optimizer, scale, .. } = stored.read_into(lists)?;
+            state.optimizer = optimizer;
+            state.scale = scale;
+            state.optimizer.fit_ema(&job.config.optimizer, |len| {
+                full::list(job, len, spill >= Spill::Moments)
+            })?;
         } else {
             let full = &job.adapters.full;
             let bytes = bytemuck::cast_slice_mut(&mut lists[0]);
@@ -74,9 +91,27 @@ impl<'a> FullTrainer<'a> {
         }
         link.send_state(&state.outline());
 
-        let written_step = state.optimizer.step;
+        let step = state.optimizer.step;
+        let outputs = Outputs::new(job, step, report);
         let next_write = next_state(job, Duration::ZERO);
-        Ok(Self { job, link, report, outputs, shapes, gradient, written_step, next_write })
+        let mut trainer = Self {
+            job,
+            link,
+            report,
+            outputs,
+            shapes,
+            gradient,
+            written_step: Some(step),
+            next_write,
+        };
+        // A change is recorded at once, and a rescued state comes home.
+        if stored.is_some_and(|stored| {
+            stored.files != job.files || stored.state.record.changes != state.record.changes
+        }) {
+            trainer.written_step = None;
+            trainer.write_state(state);
+        }
+        Ok(trainer)
     }
 
     /// Returns the loss. Only an [`ErrorKind::Unsound`] failure may have changed the state.
@@ -95,6 +130,7 @@ impl<'a> FullTrainer<'a> {
         let Gradient { loss, norm, .. } =
             Gradient::of(&pipeline, lora, examples, scale, &mut self.gradient)?;
         drop(pipeline);
+        self.job.model_files.check()?;
 
         let apply = || {
             optimizer.apply(
@@ -115,39 +151,70 @@ impl<'a> FullTrainer<'a> {
         Ok(loss)
     }
 
-    /// Writes what is due after a step. A full disk is no reason to end the run here.
-    pub fn write_due(&mut self, state: &State, is_last: bool) {
-        let saves = self.job.calendar().saves_at(state.optimizer.step);
+    /// Writes what is due after a step, or was `asked` for. A full disk is no reason to end the run
+    /// here.
+    pub fn write_due(&mut self, state: &State, is_last: bool, asked: bool) {
+        let saves = asked || self.job.calendar().saves_at(state.optimizer.step);
         // The save is first, so that a run that is killed between the two does not go on without it.
         if saves {
-            self.write_checkpoint(state)
-                .unwrap_or_else(|error| (self.report)(Event::notice(error)));
+            self.save(state);
         }
         if saves || is_last || Instant::now() >= self.next_write {
             self.write_state(state);
         }
     }
 
-    pub fn write_checkpoint(&self, state: &State) -> Result {
-        (self.report)(Event::progress("saving the model", 0, 0));
-        self.link.on_host(|| self.outputs.write_checkpoint(self.job, state))
+    /// Writes the run's result, and waits for as long as it has no place.
+    pub fn finish(&mut self, state: &State) -> Result {
+        let Self { job, link, report, .. } = *self;
+        job.model_files.check()?;
+        link.on_host(|| {
+            rescue::persist(report, &|| link.is_dismissed(), || self.write_checkpoint(state))
+        })
+    }
+
+    /// Writes all that a run that is stopped leaves. The state is first, as time may be short.
+    pub fn stop(&mut self, state: &State, is_patient: bool) {
+        let Self { link, report, .. } = *self;
+        link.on_host(|| rescue::persist(report, &|| !is_patient, || self.try_write_state(state)))
+            .unwrap_or_else(|error| report(Event::notice(error)));
+        self.save(state);
     }
 
     pub fn write_state(&mut self, state: &State) {
-        if self.written_step == state.optimizer.step {
-            return;
+        let link = self.link;
+        link.on_host(|| self.try_write_state(state))
+            .unwrap_or_else(|error| (self.report)(Event::notice(error)));
+    }
+
+    fn save(&mut self, state: &State) {
+        let Self { job, link, report, .. } = *self;
+        // What is not trained is copied from the model's files.
+        let saved =
+            job.model_files.check().and_then(|()| link.on_host(|| self.write_checkpoint(state)));
+        saved.unwrap_or_else(|error| report(Event::notice(error)));
+    }
+
+    fn write_checkpoint(&mut self, state: &State) -> Result {
+        if !self.outputs.lacks_save(state.optimizer.step) {
+            return Ok(());
+        }
+        (self.report)(Event::progress("saving the model", 0, 0));
+        self.outputs.write_checkpoint(state)
+    }
+
+    fn try_write_state(&mut self, state: &State) -> Result {
+        if self.written_step == Some(state.optimizer.step) {
+            return Ok(());
         }
         (self.report)(Event::progress("saving the run's state", 0, 0));
         let start = Instant::now();
-        let write = || self.outputs.write_state(self.job, |to| state.file().write(to));
-        match self.link.on_host(write) {
-            Ok(()) => {
-                self.written_step = state.optimizer.step;
-                self.link.send_state(&state.outline());
-            }
-            Err(error) => (self.report)(Event::notice(error)),
-        }
+        let written = self.outputs.write_state(state.started, |to| state.file().write(to));
         self.next_write = next_state(self.job, start.elapsed());
+        written?;
+        self.written_step = Some(state.optimizer.step);
+        self.link.send_state(&state.outline());
+        Ok(())
     }
 }
 

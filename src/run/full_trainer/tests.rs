@@ -18,8 +18,8 @@ use crate::families::{Models, Scale};
 use crate::hardware::DeviceName;
 use crate::job::workload;
 use crate::models::{DenoiserInput, Text};
-use crate::run::supervisor::supervise;
 use crate::run::tests::short_run;
+use crate::run::{Hooks, supervise};
 use crate::testing::{distance, write_single};
 
 fn full_run(folder: &Path, settings: &str) -> TrainConfig {
@@ -162,9 +162,15 @@ fn stops_and_refused_memory_change_no_bit_of_the_result() {
                     }
                     _ => ControlFlow::Continue(()),
                 };
-                let runs = (1..20).find(|_| match supervise(&config, &mut observe, refusal) {
-                    Err(error) if error.kind() == ErrorKind::Interrupted => false,
-                    outcome => outcome.unwrap().steps == 4,
+                let runs = (1..20).find(|_| {
+                    match supervise(
+                        &config,
+                        &mut observe,
+                        Hooks { refuse_allocation: refusal, ask: None },
+                    ) {
+                        Err(error) if error.kind() == ErrorKind::Interrupted => false,
+                        outcome => outcome.unwrap().steps == 4,
+                    }
                 });
                 assert_eq!(runs.unwrap() > 1, stops);
                 assert!(

@@ -1,5 +1,6 @@
 //! A run's history, read from its journal. Each refresh reads only the lines that are new.
 
+use crate::files::run::{SAMPLES, without_old};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -32,6 +33,8 @@ pub struct History {
     pub time: u64,
     /// Its output is beside the journal, wherever that has been moved to.
     pub config: Option<TrainConfig>,
+    /// The folder of its output, as its config and its events spell it.
+    folder: Option<PathBuf>,
     pub phase: Phase,
     /// Why the journal cannot be used.
     pub error: Option<Error>,
@@ -43,6 +46,8 @@ pub struct History {
     pub plan: Option<Forecast>,
     pub task: Option<Task>,
     pub outcome: Option<Outcome>,
+    /// As the latest step estimated it.
+    pub seconds_left: Option<f64>,
     steps: Vec<Step>,
     /// By step, the loss and the attempt that measured it.
     pub held_out: BTreeMap<usize, (f32, usize)>,
@@ -172,8 +177,10 @@ impl History {
         if self.spec.is_none() || !matches!(self.phase, Phase::Queued) {
             self.time = spec.time;
         }
-        let config = spec.read().map(|config| TrainConfig {
-            out: self.path.with_file_name(config.out.file_name().unwrap_or_default()),
+        let config = spec.read();
+        self.folder = config.as_ref().ok().map(|config| files::folder(&config.out).into());
+        let config = config.map(|config| TrainConfig {
+            out: self.path.with_file_name(self.present_name(&config.out)),
             ..config
         });
         self.error = config.as_ref().err().map(|error| {
@@ -207,7 +214,8 @@ impl History {
             Event::Progress { task, done, total, unit } => {
                 self.task = (done != total).then_some(Task { name: task, done, total, unit });
             }
-            Event::Step { step, loss, seconds, .. } => {
+            Event::Step { step, loss, seconds, seconds_left, .. } => {
+                self.seconds_left = seconds_left;
                 if !self.has_stepped {
                     self.forget_from(step);
                 }
@@ -239,11 +247,10 @@ impl History {
         }
     }
 
-    /// Only a file's name counts, so a journal can name nothing outside its own folder.
+    /// Only a file's name counts, so a journal can name nothing outside its own folder. A save
+    /// that was rescued into another is left out.
     fn add_file(&mut self, path: &Path) {
-        let Some(name) = path.file_name().map(|name| name.to_string_lossy().into_owned()) else {
-            return;
-        };
+        let name = self.present_name(path);
         let numbers = |name: &str| {
             let (step, prompt) =
                 name.strip_prefix("step")?.strip_suffix(".png")?.split_once('-')?;
@@ -251,13 +258,23 @@ impl History {
         };
         if let Some(key) = numbers(&name) {
             self.samples.insert(key, (name, self.attempt));
-        } else if files::extension(path) != "png" {
+        } else if files::extension(path) != "png"
+            && self.folder.as_deref() == Some(files::folder(path))
+        {
             let step = self.step_of(&name).unwrap_or(self.step());
             self.saves.insert(name, (step, self.attempt));
         }
     }
 
-    /// The step of a save before the last. It may be reported before its step is.
+    /// The name that a file has now that its run may have been set aside, or brought back.
+    fn present_name(&self, path: &Path) -> String {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let ending = without_old(&name).strip_prefix(&without_old(&self.name())).map(String::from);
+        let ending = ending.filter(|ending| ending.is_empty() || ending.starts_with(['.', '-']));
+        ending.map_or(name.into(), |ending| self.name() + &ending)
+    }
+
+    /// The step of a numbered save. It may be reported before its step is.
     fn step_of(&self, save: &str) -> Option<usize> {
         let ending = save.strip_prefix(&self.name())?.strip_prefix('-')?;
         if let Some(step) = ending.strip_prefix("step") {
@@ -321,7 +338,7 @@ impl History {
     }
 
     pub fn sample_path(&self, name: &str) -> PathBuf {
-        files::beside(&self.path, "-samples").join(name)
+        files::beside(&self.path, SAMPLES).join(name)
     }
 
     /// Whether the run's saves are whole models.

@@ -8,6 +8,7 @@ pub mod index;
 mod recorder;
 pub mod report;
 
+use crate::files::run::{JOURNAL, RunFiles};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -16,11 +17,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::history::{History, Phase};
 pub use self::recorder::Recorder;
-use super::clock;
-use crate::config::{TrainConfig, native};
+use crate::config::{Start, TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::files::any_path;
+use crate::job::clock;
 
 pub const EXTENSION: &str = "journal";
 const VERSION: u64 = 1;
@@ -46,6 +47,8 @@ pub struct RunSpec {
     pub folder: PathBuf,
     /// In lorakiln's TOML.
     pub config: String,
+    #[serde(default, skip_serializing_if = "Start::is_auto")]
+    start: Start,
 }
 
 impl RunSpec {
@@ -56,18 +59,18 @@ impl RunSpec {
             process: std::process::id(),
             folder: folder.into(),
             config: native::print(config),
+            start: config.start,
         }
     }
 
     fn read(&self) -> Result<TrainConfig> {
-        let unreadable = |error: toml::de::Error| Error::input(error.message(), "");
-        native::read(toml::from_str(&self.config).map_err(unreadable)?)
+        native::parse(&self.config).map(|config| TrainConfig { start: self.start, ..config })
     }
 }
 
 /// The journal of the run that writes `out`.
 pub fn path(out: &Path) -> PathBuf {
-    files::beside(out, &format!(".{EXTENSION}"))
+    RunFiles::of(out).with(JOURNAL)
 }
 
 /// Whether a file starts as a journal does. Other programs use its extension too.
@@ -79,8 +82,17 @@ pub fn is_journal(path: &Path) -> bool {
 
 /// The file whose presence asks the run of `journal` to save and stop, as no signal can on Windows.
 pub fn stop_path(journal: &Path) -> PathBuf {
-    let name = journal.file_name().unwrap_or_default().as_encoded_bytes();
-    journal.with_file_name(format!(".lorakiln-stop-{}", &blake3::hash(name).to_hex()[..12]))
+    files::hidden(journal, "stop")
+}
+
+/// The file whose presence asks it to save and to draw its sample pictures. The run removes it once
+/// it has saved.
+pub fn save_path(journal: &Path) -> PathBuf {
+    files::hidden(journal, "save")
+}
+
+pub fn request_save(journal: &Path) -> Result {
+    files::write(&save_path(journal), b"")
 }
 
 pub fn request_stop(journal: &Path) -> Result {

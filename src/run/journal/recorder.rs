@@ -1,14 +1,16 @@
 //! Keeps the journal of a run in this process, and writes its report.
 
+use crate::files;
+use std::env;
 use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{env, mem};
 
-use super::history::History;
+use super::history::{History, Phase};
 use super::{Mark, RunSpec, index, report};
 use crate::config::TrainConfig;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 
 /// How often a task's progress is written down, and a request to stop is looked for.
@@ -18,17 +20,16 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 pub struct Recorder<'a> {
     config: &'a TrainConfig,
     path: PathBuf,
-    journal: Journal,
+    /// It is opened with the first plan, so that a run that is refused leaves no file and touches no
+    /// other run's. A run that was queued has its journal already, and shows its progress there.
+    file: Option<File>,
+    is_queued: bool,
+    /// The events before the first plan, which is `None` from then on.
+    early: Option<Vec<Event>>,
+    is_lost: bool,
     has_stepped: bool,
     progressed: Option<Instant>,
     checked: Instant,
-}
-
-enum Journal {
-    /// With the notices so far. A run that is refused leaves no file, and touches no other run's.
-    Unopened(Vec<Event>),
-    Open(File),
-    Lost,
 }
 
 impl<'a> Recorder<'a> {
@@ -36,10 +37,15 @@ impl<'a> Recorder<'a> {
         let path = super::path(&config.out);
         // A request to stop that is there already was meant for an earlier run.
         fs::remove_file(super::stop_path(&path)).ok();
+        let mut history = History::new(path.clone());
+        history.catch_up();
         Self {
             config,
             path,
-            journal: Journal::Unopened(Vec::new()),
+            file: None,
+            is_queued: history.spec.is_some() && matches!(history.phase, Phase::Queued),
+            early: Some(Vec::new()),
+            is_lost: false,
             has_stepped: false,
             progressed: None,
             checked: Instant::now(),
@@ -48,6 +54,9 @@ impl<'a> Recorder<'a> {
 
     /// Fails at most once, after which nothing more is recorded. The run should go on.
     pub fn add(&mut self, event: &Event) -> Result {
+        if self.is_lost {
+            return Ok(());
+        }
         self.has_stepped |= matches!(event, Event::Step { .. });
         if let Event::Progress { done, total, .. } = event {
             if done != total && self.progressed.is_some_and(|then| then.elapsed() < PROGRESS_EVERY)
@@ -57,7 +66,8 @@ impl<'a> Recorder<'a> {
             self.progressed = Some(Instant::now());
         }
         self.write(event).map_err(|error| {
-            self.journal = Journal::Lost;
+            self.file = None;
+            self.is_lost = true;
             let cause = format!(
                 "cannot be written: {error}; the page and the report will lack the rest of this run"
             );
@@ -65,29 +75,56 @@ impl<'a> Recorder<'a> {
         })
     }
 
-    fn write(&mut self, event: &Event) -> std::io::Result<()> {
-        if let Journal::Unopened(early) = &mut self.journal {
-            match event {
-                Event::Plan(_) => {}
-                // The run holds its lock by now, so the journal is its own.
-                Event::Progress { .. } if self.path.exists() => {}
-                Event::Progress { .. } => return Ok(()),
-                _ => {
-                    early.push(event.clone());
-                    return Ok(());
-                }
+    fn write(&mut self, event: &Event) -> io::Result<()> {
+        match (event, &mut self.early) {
+            (Event::Plan(_), Some(_)) => {
+                self.leave_if_set_aside()?;
+                self.begin()?;
+                self.early = None;
             }
+            // The run holds its lock by now, so the journal is its own.
+            (Event::Progress { .. }, Some(_)) if self.is_queued => self.begin()?,
+            (Event::Progress { .. }, Some(_)) => {}
+            (_, Some(early)) => early.push(event.clone()),
+            (_, None) => self.follow_folder(),
+        }
+        self.file.as_mut().map_or(Ok(()), |file| super::add(file, event))
+    }
+
+    /// Opens the journal, unless it is open.
+    fn begin(&mut self) -> io::Result<()> {
+        if self.file.is_none() {
             let mut file = super::open(&self.path)?;
             super::add(&mut file, &Mark::Began(RunSpec::new(self.config, &env::current_dir()?)))?;
-            for event in mem::take(early) {
-                super::add(&mut file, &event)?;
-            }
+            self.early.iter().flatten().try_for_each(|event| super::add(&mut file, event))?;
             index::add(&self.path);
-            self.journal = Journal::Open(file);
+            self.file = Some(file);
         }
-        match &mut self.journal {
-            Journal::Open(file) => super::add(file, event),
-            _ => Ok(()),
+        Ok(())
+    }
+
+    /// A run that starts afresh has its first plan once the journal has gone with the earlier run.
+    fn leave_if_set_aside(&mut self) -> io::Result<()> {
+        let Some(mut earlier) = self.file.take_if(|file| !files::is_open_at(file, &self.path))
+        else {
+            return Ok(());
+        };
+        let error = Error::new(ErrorKind::Interrupted, "set aside for another run", "resume it");
+        super::add(&mut earlier, &Mark::Ended { error: Some(error) })
+    }
+
+    /// Copies a journal that went with its folder into the one that the run has made in its place.
+    /// Until that works, the lines go on into the first.
+    fn follow_folder(&mut self) {
+        let Some(file) = self.file.as_mut().filter(|_| !self.path.exists()) else { return };
+        let copied = files::folder(&self.path).is_dir()
+            && files::write_with(&self.path, |to| {
+                file.rewind().and_then(|()| io::copy(file, to)).map(drop)
+            })
+            .is_ok();
+        if let Some(Ok(copy)) = copied.then(|| super::open(&self.path)) {
+            *file = copy;
+            index::add(&self.path);
         }
     }
 
@@ -100,10 +137,15 @@ impl<'a> Recorder<'a> {
     }
 
     /// Closes the journal. If the run has just finished, writes its report and says where.
-    pub fn end(self, error: Option<&Error>) -> Result<Option<PathBuf>> {
-        let Journal::Open(mut file) = self.journal else { return Ok(None) };
+    pub fn end(mut self, error: Option<&Error>) -> Result<Option<PathBuf>> {
+        if self.early.is_none() {
+            self.follow_folder();
+        }
+        let Some(mut file) = self.file else { return Ok(None) };
         fs::remove_file(super::stop_path(&self.path)).ok();
-        let is_due = error.is_none() && (self.has_stepped || !report::path(&self.path).exists());
+        let is_due = error.is_none()
+            && files::is_open_at(&file, &self.path)
+            && (self.has_stepped || !report::path(&self.path).exists());
         let report = is_due.then(|| {
             let mut history = History::new(self.path.clone());
             history.catch_up();

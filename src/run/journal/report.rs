@@ -17,15 +17,17 @@ use crate::size::describe;
 
 const STYLE: [&str; 2] =
     [include_str!("../../../web/theme.css"), include_str!("../../../web/report.css")];
+const GENERATOR: &str = r#"<meta name="generator" content="lorakiln "#;
 /// These keep the file small enough to send.
 const MAX_COLUMNS: usize = 12;
 const MAX_SIDE: u32 = 512;
 
 pub fn path(journal: &Path) -> PathBuf {
-    files::beside(journal, ".report.html")
+    files::beside(journal, files::run::REPORT)
 }
 
-/// An earlier run's report is kept under another name.
+/// It replaces the report from before the run was extended, of which it holds all. Any other file
+/// of its name is kept under another.
 pub fn write(history: &History) -> Result<PathBuf> {
     let path = path(&history.path);
     let name = escape(&history.name());
@@ -55,7 +57,7 @@ pub fn write(history: &History) -> Result<PathBuf> {
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="generator" content="lorakiln {}">
+{GENERATOR}{}">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{name} · lorakiln</title>
 <style>{}</style>
@@ -68,7 +70,8 @@ pub fn write(history: &History) -> Result<PathBuf> {
         escape(&summary(history)),
     );
 
-    if path.exists() {
+    let is_report = || files::read_text(&path, 1 << 30).is_ok_and(|text| text.contains(GENERATOR));
+    if path.exists() && !(path.is_file() && is_report()) {
         files::set_aside(&path)?;
     }
     files::write(&path, html.as_bytes()).map(|()| path)

@@ -301,7 +301,9 @@ fn a_planned_run_of_each_optimizer_takes_exactly_its_forecast_and_learns_as_on_t
             let mut optimizer = Optimizer::new(start.clone(), &options, &tensor_shapes(&adapters));
             let mut trainer = AdapterTrainer::new(&pipeline, &adapters, &options, &optimizer);
             for _ in 0..2 {
-                trainer.step(&mut optimizer, &mut LossScale::default(), &examples, &rates).unwrap();
+                trainer
+                    .step(&mut optimizer, &mut LossScale::default(), &examples, &rates, &|| Ok(()))
+                    .unwrap();
             }
             trainer.settle(&mut optimizer).unwrap();
             let moved = optimizer.result().iter().zip(&start).map(|(value, start)| value - start);

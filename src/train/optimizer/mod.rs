@@ -8,6 +8,7 @@ pub mod spec;
 #[cfg(test)]
 mod tests;
 
+use crate::error::Result;
 use std::ops::Range;
 
 pub use lorakiln_shaders::optimizer::Shape;
@@ -67,11 +68,30 @@ impl Optimizer {
         if let Algorithm::Prodigy(prodigy) = algorithm(options) {
             prodigy.init(&self.values, &mut self.extra);
         }
+        self.begin_ema();
+        self
+    }
+
+    /// Begins or drops the EMA of a run that goes on with other `options`. `zeros` makes a list.
+    pub fn fit_ema(
+        &mut self,
+        options: &OptimizerOptions,
+        zeros: impl FnOnce(usize) -> Result<HostBuffer>,
+    ) -> Result {
+        if options.ema_decay.is_none() {
+            self.average = HostBuffer::default();
+        } else if self.average.is_empty() {
+            self.average = zeros(self.values.len())?;
+            self.begin_ema();
+        }
+        Ok(())
+    }
+
+    fn begin_ema(&mut self) {
         for (average, values) in self.average.chunks_mut(1 << 22).zip(self.values.chunks(1 << 22)) {
             average.copy_from_slice(values);
             [&*average, values].into_iter().for_each(release);
         }
-        self
     }
 
     pub fn lists(&self) -> [&[f32]; 5] {

@@ -1,0 +1,148 @@
+//! How a job differs from a stored run, and whether that run could go on as the job.
+
+use std::fmt;
+
+use super::stored::Stored;
+use crate::config::native;
+use crate::data::Item;
+use crate::error::Result;
+use crate::job::state::{self, State};
+use crate::job::{Fingerprint, Job, Lengths, fingerprint, pictures};
+use crate::train::optimizer::{Optimizer, tensor_shapes};
+
+/// The entries without which a state's numbers mean something else, beside a LoRA's layout.
+const FIXED: [&str; 4] = ["the model", "--full", "optimizer.kind", "optimizer.bf16_weights"];
+/// A longer value, such as a hash, is not shown.
+const MAX_SHOWN: usize = 24;
+
+#[derive(Default)]
+pub struct Difference {
+    /// By the names that the user knows.
+    settings: Vec<String>,
+    /// The same, with their values where those tell anything.
+    pub changes: Vec<String>,
+    /// Phrases that name the files.
+    pictures: Vec<String>,
+    /// Why the run cannot go on, and what to do instead.
+    pub obstacle: Option<(String, String)>,
+    /// Whether the job has taken the stored run's pictures, as the same files now read otherwise.
+    pub is_read_as_before: bool,
+}
+
+impl Difference {
+    /// Gives `job` the stored run's order of pictures and its place among the epochs, and compares
+    /// the two. `found` is the job's pictures as it read them, and `settings` its fingerprint.
+    pub fn between(
+        job: &mut Job,
+        found: &[Item],
+        settings: &mut Fingerprint,
+        stored: &Stored,
+    ) -> Result<Self> {
+        let earlier = stored.state.items();
+        let original = earlier
+            .as_ref()
+            .filter(|earlier| is_original_reading(job, found, &stored.state, earlier));
+        let items = match (original, &earlier) {
+            (Some(original), _) => original.clone(),
+            (None, Some(earlier)) => pictures::in_stored_order(found, earlier),
+            (None, None) => found.into(),
+        };
+        job.replace_pictures(items)?;
+        settings.insert(fingerprint::PICTURES.into(), fingerprint::pictures(&job.dataset));
+        let record = &stored.state.record;
+        // A state before version 3 knows its batch, and not how many pictures it had.
+        let batch = stored.state.settings.get("--batch").and_then(|batch| batch.parse().ok());
+        let guessed = || Lengths::new(job.dataset.epoch_len(), batch.unwrap_or(1).max(1));
+        let lengths = record.lengths.unwrap_or_else(guessed);
+        job.shift = record.shift.after_change(stored.step(), lengths, job.calendar().lengths());
+
+        let mut names = fingerprint::differences(&stored.state.settings, settings);
+        let changes =
+            names.iter().map(|name| change(name, &stored.state.settings, settings)).collect();
+        let obstacle = obstacle(job, stored, &names);
+        let has_other_pictures = names.iter().any(|name| name == fingerprint::PICTURES);
+        let pictures = earlier.as_ref().filter(|_| has_other_pictures);
+        let pictures = pictures.map_or(Vec::new(), |earlier| pictures::differences(found, earlier));
+        names.extend((stored.step() > job.steps()).then(|| "--steps".into()));
+        Ok(Self {
+            settings: names,
+            changes,
+            pictures,
+            obstacle,
+            is_read_as_before: original.is_some(),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.settings.is_empty()
+    }
+}
+
+/// Follows the words "differs in".
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.settings.join(" and "))?;
+        if self.pictures.is_empty() { Ok(()) } else { write!(f, " ({})", self.pictures.join("; ")) }
+    }
+}
+
+/// Whether the same files under the same settings gave the stored run other pictures or captions.
+/// Only lorakiln itself can have changed then.
+fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> bool {
+    let has_same_settings =
+        || state.record.config().is_some_and(|config| native::learn_alike(&config, &job.config));
+    let json = |items: &[Item]| serde_json::to_vec(items).ok();
+    state.record.sources == job.sources
+        && json(&pictures::in_stored_order(found, earlier)) != json(earlier)
+        && earlier.iter().all(|item| item.folder < job.folders.len())
+        && has_same_settings()
+        && pictures::are_intact(earlier, found)
+}
+
+fn change(name: &str, stored: &Fingerprint, present: &Fingerprint) -> String {
+    let [from, to] = [stored, present].map(|settings| match settings.get(name) {
+        Some(text) if !text.is_empty() => text.as_str(),
+        _ => "its default",
+    });
+    match from.len().max(to.len()) <= MAX_SHOWN {
+        true => format!("{name} from {from} to {to}"),
+        false => name.into(),
+    }
+}
+
+fn obstacle(job: &Job, stored: &Stored, names: &[String]) -> Option<(String, String)> {
+    let layout = &stored.state.record.layout;
+    let has_same_layout = !layout.is_empty() && *layout == state::layout(&job.adapters);
+    let is_fixed = |name: &&String| {
+        FIXED.contains(&name.as_str())
+            || !has_same_layout && fingerprint::LAYOUT.contains(&name.as_str())
+    };
+    let mut fixed = Vec::from_iter(names.iter().filter(is_fixed).cloned());
+    // An EMA, which is the last list, can be begun or dropped.
+    let lengths = Optimizer::lengths(&job.config.optimizer, &tensor_shapes(&job.adapters));
+    if fixed.is_empty() && lengths[..4] != stored.lengths[..4] {
+        let is_text = lengths[0] != stored.lengths[0];
+        fixed.push(
+            if is_text { "the networks that are trained" } else { "what the optimizer remembers" }
+                .into(),
+        );
+    }
+    let step = stored.step();
+    if !fixed.is_empty() {
+        let instead = match job.config.full {
+            true => "one of its saves as --model".into(),
+            false => format!("--from-lora {}", stored.files.state().display()),
+        };
+        return Some((
+            format!("{} cannot change in the middle of a run", fixed.join(" and ")),
+            format!(
+                "undo that, add --restart, or start a new run with {instead} and another --out"
+            ),
+        ));
+    }
+    (step >= job.steps()).then(|| {
+        let cause =
+            format!("it has taken {step} steps, and this run is {} steps long", job.steps());
+        (cause, "raise --steps or --epochs, or add --restart".into())
+    })
+}

@@ -1,0 +1,284 @@
+//! Decides what becomes of a run that is stored under a job's name. Nothing is written here.
+
+use std::path::PathBuf;
+
+use super::difference::Difference;
+use super::saves::{self, SaveInfo};
+use super::stored::Stored;
+use super::{aside, inputs};
+use crate::config::{Start, TrainConfig, native};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::files::run::RunFiles;
+use crate::host_buffer::HostBuffer;
+use crate::job::state::{Change, State};
+use crate::job::{Fingerprint, Job, Shift, clock, fingerprint};
+
+/// What the user is asked when a stored run differs.
+pub struct Question {
+    /// A sentence that says how.
+    pub difference: String,
+    pub step: usize,
+    /// Why the run cannot be continued.
+    pub obstacle: Option<String>,
+}
+
+/// Gives [`Start::Auto`] if nobody answers.
+pub type Ask<'a> = &'a dyn Fn(&Question) -> Result<Start>;
+
+pub enum Course {
+    /// With the stored run that differs, unless there is none or it was not looked at.
+    Afresh(Option<(Stored, Difference)>),
+    /// The stored run may be one that was set aside.
+    Resume(Stored),
+    Continue(Stored, Difference),
+}
+
+/// A job, and how it starts.
+pub struct Beginning {
+    pub job: Job,
+    pub course: Course,
+    settings: Fingerprint,
+    /// What is read as an earlier release read it.
+    originals: Vec<&'static str>,
+}
+
+impl Beginning {
+    /// `open` gives a config's job, with its pictures hashed.
+    pub fn decide(
+        config: &TrainConfig,
+        open: &dyn Fn(&TrainConfig) -> Result<Job>,
+        ask: Option<Ask>,
+        report: &dyn Fn(Event),
+    ) -> Result<Self> {
+        let files = RunFiles::of(&config.out);
+        let current = if config.start == Start::Restart { None } else { Stored::current(&files)? };
+        let original = current.as_ref().and_then(|stored| original_reading(config, stored));
+        let job = open(original.as_ref().unwrap_or(config))?;
+        let mut beginning = Self::afresh(job, report)?;
+        beginning.choose(current, ask)?;
+        match (original, beginning.course.stored()) {
+            (Some(_), Some(_)) => beginning.originals.insert(0, "its config"),
+            (Some(_), None) => {
+                beginning =
+                    Self { course: beginning.course, ..Self::afresh(open(config)?, report)? }
+            }
+            (None, _) => {}
+        }
+        inputs::check_saves(&beginning.job, beginning.step())?;
+        Ok(beginning)
+    }
+
+    fn afresh(job: Job, report: &dyn Fn(Event)) -> Result<Self> {
+        let settings = fingerprint::of(&job, report)?;
+        Ok(Self { job, course: Course::Afresh(None), settings, originals: Vec::new() })
+    }
+
+    fn choose(&mut self, current: Option<Stored>, ask: Option<Ask>) -> Result {
+        let Self { job, settings, .. } = self;
+        let mut start = job.config.start;
+        if start == Start::Restart {
+            return Ok(());
+        }
+        let found = job.found.clone();
+        let files = job.files.clone();
+        let mut compare = |stored: &Stored| Difference::between(job, &found, settings, stored);
+        let current = current.map(|stored| Ok((compare(&stored)?, stored))).transpose()?;
+
+        // With --continue, an earlier run is taken up only if it has come further.
+        let least_step = match &current {
+            Some((difference, _)) if difference.is_empty() => usize::MAX,
+            Some((Difference { obstacle: None, .. }, stored)) if start == Start::Continue => {
+                stored.step() + 1
+            }
+            _ => 0,
+        };
+        let mut earlier: Option<Stored> = None;
+        for stored in
+            (least_step < usize::MAX).then(|| Stored::earlier(&files)).into_iter().flatten()
+        {
+            let is_further = stored.step() >= earlier.as_ref().map_or(least_step, Stored::step);
+            if is_further && compare(&stored)?.is_empty() {
+                earlier = Some(stored);
+            }
+        }
+
+        self.course = match (earlier, current) {
+            (Some(stored), _) => Course::Resume(stored),
+            (None, None) => Course::Afresh(None),
+            (None, Some((difference, stored))) if difference.is_empty() => Course::Resume(stored),
+            (None, Some((difference, stored))) => {
+                if let (Start::Auto, Some(ask)) = (start, ask) {
+                    start = ask(&Question {
+                        difference: differs(&stored, &difference),
+                        step: stored.step(),
+                        obstacle: difference.obstacle.clone().map(|(cause, _)| cause),
+                    })?;
+                }
+                match (start, &difference.obstacle) {
+                    (Start::Continue, Some((cause, remedy))) => {
+                        let cause = format!("holds a run that cannot be continued, as {cause}");
+                        return Err(Error::file(&stored.files.state(), cause, remedy));
+                    }
+                    (Start::Continue, None) => Course::Continue(stored, difference),
+                    _ => Course::Afresh(Some((stored, difference))),
+                }
+            }
+        };
+
+        // The job is still as the last comparison left it.
+        if let Some(stored) = self.course.stored() {
+            let is_read_as_before = compare(stored)?.is_read_as_before;
+            self.originals.extend(is_read_as_before.then_some("its pictures and captions"));
+            return Ok(());
+        }
+        job.shift = Shift::default();
+        job.replace_pictures(found)?;
+        settings.insert(fingerprint::PICTURES.into(), fingerprint::pictures(&job.dataset));
+        Ok(())
+    }
+
+    /// The steps that have been taken.
+    pub fn step(&self) -> usize {
+        self.course.stored().map_or(0, Stored::step)
+    }
+
+    /// The state that the run starts with. Of a full fine-tune's there is only the outline.
+    pub fn state(&self) -> Result<State> {
+        let Self { job, course, settings, .. } = self;
+        let Some(stored) = course.stored() else {
+            return Ok(State {
+                started: new_start_time(&job.files),
+                ..State::first(job, settings.clone())?
+            });
+        };
+        let mut state = stored.state.outline();
+        if !job.config.full {
+            let zeros = |len: usize| HostBuffer::from(vec![0.0; len]);
+            state = stored.read_into(stored.lengths.map(zeros))?;
+            state.optimizer.fit_ema(&job.config.optimizer, |len| Ok(zeros(len)))?;
+        }
+        if let Course::Continue(_, Difference { changes, .. }) = course {
+            state.record.changes.push(Change { step: stored.step(), changed: changes.clone() });
+        }
+        Ok(state.adopted(job, settings.clone()))
+    }
+
+    /// What is about to happen, as notices.
+    pub fn notices(&self) -> Vec<String> {
+        let job = &self.job;
+        let place = format!("after step {} of {}", self.step(), job.steps());
+        let main = match &self.course {
+            Course::Afresh(None) => (job.config.start == Start::Continue).then(|| {
+                format!(
+                    "there is no `{}` to continue, so the run starts at its first step",
+                    job.files.state().display()
+                )
+            }),
+            Course::Afresh(Some((stored, difference))) => {
+                Some(format!("starting afresh, as {}", differs(stored, difference)))
+            }
+            Course::Resume(stored) if stored.files == job.files => {
+                Some(format!("resuming {place}"))
+            }
+            Course::Resume(stored) => Some(format!(
+                "resuming {place}, from `{}`, which has these settings",
+                stored.files.state().display()
+            )),
+            Course::Continue(stored, difference) => {
+                Some(format!("continuing {place}, though {}", differs(stored, difference)))
+            }
+        };
+        main.into_iter().chain(self.original_reading()).collect()
+    }
+
+    /// What `train` would do, as lines of a plan.
+    pub fn forecast(&self) -> Vec<String> {
+        let job = &self.job;
+        let place = format!("after step {} of {}", self.step(), job.steps());
+        let aside =
+            || format!("set aside under the name `{}`", job.files.next_aside().with("").display());
+        let main = match &self.course {
+            Course::Afresh(None) if !aside::has_run(job) => None,
+            Course::Afresh(None) => {
+                Some(format!("starts afresh, and the earlier run of this name is {}", aside()))
+            }
+            Course::Afresh(Some((stored, difference))) => Some(format!(
+                "starts afresh, as {}. That run, at step {}, is {}. {}",
+                differs(stored, difference),
+                stored.step(),
+                aside(),
+                match &difference.obstacle {
+                    Some((cause, _)) => format!("It cannot be continued, as {cause}"),
+                    None =>
+                        "To go on with it instead, add --continue; a terminal asks first".into(),
+                }
+            )),
+            Course::Resume(stored) if saves::is_finished(job, &stored.files, &stored.state) => {
+                Some(format!(
+                    "is already finished, and `{}` is left as it is",
+                    stored.files.out.display()
+                ))
+            }
+            Course::Resume(stored) => {
+                Some(format!("resumes {place}, from `{}`", stored.files.state().display()))
+            }
+            Course::Continue(stored, difference) => {
+                Some(format!("continues {place}, though {}", differs(stored, difference)))
+            }
+        };
+        let reading = self.original_reading().map(|reading| format!("Reading: {reading}."));
+        main.map(|main| format!("Start: this run {main}.")).into_iter().chain(reading).collect()
+    }
+
+    fn original_reading(&self) -> Option<String> {
+        (!self.originals.is_empty()).then(|| {
+            format!(
+                "this lorakiln would read {} otherwise, and the run keeps the reading that it began with; --restart takes the new one",
+                self.originals.join(", and ")
+            )
+        })
+    }
+}
+
+impl Course {
+    /// The run that goes on.
+    pub fn stored(&self) -> Option<&Stored> {
+        match self {
+            Self::Afresh(_) => None,
+            Self::Resume(stored) | Self::Continue(stored, _) => Some(stored),
+        }
+    }
+}
+
+fn differs(stored: &Stored, difference: &Difference) -> String {
+    format!("the run in `{}` differs in {difference}", stored.files.state().display())
+}
+
+/// The stored run's own config, if the same command and files now give another.
+fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig> {
+    let record = &stored.state.record;
+    let original =
+        record.config().filter(|_| config.given.is_some() && config.given == record.given)?;
+    let TrainConfig { out, hardware, start, given, accumulated, .. } = config.clone();
+    (!native::learn_alike(&original, config)).then(|| TrainConfig {
+        out,
+        hardware,
+        start,
+        given,
+        accumulated,
+        ..original
+    })
+}
+
+/// Now, unless another run of this name started as late, which its saves could not be told from.
+fn new_start_time(files: &RunFiles) -> u64 {
+    let states = Stored::at(files).ok().flatten().into_iter().chain(Stored::earlier(files));
+    let asides = files.aside_numbers().into_iter().map(|number| files.aside(number));
+    let saves = asides.chain([files.clone()]).flat_map(|files| -> Vec<PathBuf> {
+        files.saves().pop().map(|(_, path)| path).into_iter().chain([files.out]).collect()
+    });
+    let saves = saves.filter_map(|path| Some(SaveInfo::of(&path)?.started));
+    let times = states.map(|stored| stored.state.started).chain(saves);
+    times.map(|started| started.saturating_add(1)).fold(clock::seconds(), u64::max)
+}

@@ -1,0 +1,90 @@
+//! A run from its config to its outcome.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+use super::lock::RunLock;
+use super::start::{Ask, Beginning};
+use super::supervisor::{Caller, Supervisor, interrupted};
+use super::tensorboard::Log;
+use super::{outputs, saves};
+use crate::config::TrainConfig;
+use crate::error::Result;
+use crate::event::{Event, Outcome};
+use crate::job::state::State;
+use crate::job::{Job, full};
+
+#[derive(Clone, Copy, Default)]
+pub struct Hooks<'a> {
+    /// Asks the user, where one is there.
+    pub ask: Option<Ask<'a>>,
+    /// Makes the first worker fail, for tests.
+    pub refuse_allocation: Option<u64>,
+}
+
+/// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
+pub fn supervise(
+    config: &TrainConfig,
+    observe: &mut dyn FnMut(Option<&Event>) -> ControlFlow<()>,
+    hooks: Hooks,
+) -> Result<Outcome> {
+    let observe = RefCell::new(observe);
+    let shown_notices = RefCell::new(HashSet::new());
+    let stopped = Cell::new(false);
+    let show = |event: Option<&Event>| {
+        if observe.borrow_mut()(event).is_break() {
+            stopped.set(true);
+        }
+    };
+    // Each new worker would repeat the notices of the last.
+    let report = |event: Event| match &event {
+        Event::Notice { message } if !shown_notices.borrow_mut().insert(message.clone()) => {}
+        _ => show(Some(&event)),
+    };
+    let wants_stop = || {
+        show(None);
+        stopped.get()
+    };
+
+    config.check()?;
+    let lock = RunLock::new(config, &report)?;
+    // An absent device should not wait for every picture to be read.
+    if config.hardware.device.is_some() {
+        crate::device::candidates(config.hardware.device)?;
+    }
+    let caller = Caller {
+        show: &|event| show(Some(&event)),
+        report: &report,
+        wants_stop: &wants_stop,
+        is_attended: hooks.ask.is_some(),
+        lock: &lock,
+    };
+    let beginning = Beginning::decide(config, &|config| open(config, caller), hooks.ask, &report)?;
+    let Beginning { job, course, .. } = &beginning;
+    let state = beginning.state()?;
+    beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
+    let step = state.optimizer.step;
+    if !saves::is_finished(job, &job.files, &state) {
+        outputs::check_disk_space(job, step)?;
+    }
+    let log =
+        job.config.saving.log.as_ref().map(|root| Log::open(root, config, state.started, step));
+
+    let mut supervisor = Supervisor::new(job, Some(course), state, caller)?;
+    supervisor.log = log.transpose()?;
+    supervisor.assignment.refuse_allocation = hooks.refuse_allocation;
+    supervisor.run().inspect(|outcome| report(Event::Done(outcome.clone())))
+}
+
+/// The job, with its pictures verified and any class pictures drawn.
+fn open(config: &TrainConfig, caller: Caller) -> Result<Job> {
+    let check_stop = || if (caller.wants_stop)() { Err(interrupted()) } else { Ok(()) };
+    let mut job = Job::open_verified(config, caller.report, &check_stop)?;
+    full::check_output(&job, caller.report)?;
+    if !job.missing_class_pictures().is_empty() {
+        outputs::check_disk_space(&job, 0)?;
+        Supervisor::new(&job, None, State::default(), caller)?.run()?;
+    }
+    job.read_class_pictures(caller.report).map(|()| job)
+}
