@@ -54,7 +54,10 @@ function show(run, act) {
   say(part("run-state"), STATES[state]);
   part("run-state").className = `state ${state}`;
   const result = state === "finished" ? run.columns.findLast(({ save }) => save) : undefined;
-  render(part("actions"), [state, result, run.has_report], () => [
+  render(part("actions"), [state, result, run.has_report, step > 0], () => [
+    state === "running" &&
+      step > 0 &&
+      button({ "data-key": "save" }, () => act("save"), "Save and sample now"),
     ["queued", "running", "stopping"].includes(state) &&
       button(
         { "data-key": "act", "aria-disabled": state === "stopping" && "true" },
@@ -62,7 +65,11 @@ function show(run, act) {
         "Stop",
       ),
     ["stopped", "failed"].includes(state) &&
-      button({ "data-key": "act", class: "primary" }, () => act("resume"), "Resume"),
+      step > 0 &&
+      button({ "data-key": "restart" }, () => act("restart"), "Start afresh"),
+    // A caption that was edited meanwhile must not cost the steps so far.
+    ["stopped", "failed"].includes(state) &&
+      button({ "data-key": "act", class: "primary" }, () => act(step > 0 ? "continue" : "resume"), "Resume"),
     run.has_report &&
       h("a", { class: "button", href: address(`runs/${run.id}/report`), target: "_blank" }, "Report"),
     result &&
@@ -107,11 +114,11 @@ function activity({ state, task, plan }) {
 }
 
 /** @param {Run} run */
-function timing({ state, step, steps, seconds_per_step: each, seconds_spent }) {
+function timing({ state, step, steps, seconds_per_step: each, seconds_spent, seconds_left }) {
   if (each === null || steps === null) return "";
   const speed = each >= 1 ? `${each.toFixed(2)} s a step` : `${(1 / each).toFixed(1)} steps a second`;
   if (state === "finished") return `${duration(seconds_spent)} of training · ${speed}`;
-  return `About ${duration(each * Math.max(0, steps - step))} left · ${speed}`;
+  return `About ${duration(seconds_left ?? each * Math.max(0, steps - step))} left · ${speed}`;
 }
 
 /**

@@ -99,6 +99,7 @@ export type Run = Summary & {
   ram_bytes: number | null;
   peak_vram_bytes: number | null;
   seconds_per_step: number | null;
+  seconds_left: number | null;
   seconds_spent: number;
   curve: Point[];
   held_out: { step: number; loss: number }[];

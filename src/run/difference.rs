@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::stored::Stored;
-use crate::config::native;
+use crate::config::{HeldOut, TrainConfig, native};
 use crate::data::Item;
 use crate::error::Result;
 use crate::job::state::{self, State};
@@ -62,7 +62,7 @@ impl Difference {
         let obstacle = obstacle(job, stored, &names);
         let has_other_pictures = names.iter().any(|name| name == fingerprint::PICTURES);
         let pictures = earlier.as_ref().filter(|_| has_other_pictures);
-        let pictures = pictures.map_or(Vec::new(), |earlier| pictures::differences(found, earlier));
+        let pictures = pictures.map_or(Vec::new(), |earlier| other_pictures(job, found, &stored.state, earlier));
         names.extend((stored.step() > job.steps()).then(|| "--steps".into()));
         Ok(Self {
             settings: names,
@@ -97,6 +97,22 @@ fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item
         && earlier.iter().all(|item| item.folder < job.folders.len())
         && has_same_settings()
         && pictures::are_intact(earlier, found)
+}
+
+/// Names the files that differ, or else what makes another dataset of the same files.
+fn other_pictures(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> Vec<String> {
+    let mut phrases = pictures::differences(found, earlier);
+    if let (true, Some(config)) = (phrases.is_empty(), state.record.config()) {
+        let split = |config: &TrainConfig| {
+            let HeldOut { fraction, seed, .. } = config.held_out;
+            (fraction > 0.0).then_some((fraction, seed.unwrap_or(config.seed)))
+        };
+        phrases.push(match split(&config) != split(&job.config) {
+            true => "--held-out leaves out other pictures".into(),
+            false => "the class pictures are others".into(),
+        });
+    }
+    phrases
 }
 
 fn change(name: &str, stored: &Fingerprint, present: &Fingerprint) -> String {

@@ -12,7 +12,7 @@ pub const IF_UNMOVED: &str = "raise --lr, or check that the model is not damaged
 
 /// A sound model's loss is well under half of what predicting zeros would give, and a wrecked one's
 /// is about all of it. That shows in a few pictures, whatever their timesteps.
-const COLLAPSE: (usize, f64) = (8, 0.8);
+const COLLAPSE: (usize, f64) = (12, 0.9);
 /// A slower decline takes this many pictures to stand out from their timesteps, and this factor.
 const DECLINE: (usize, f64) = (100, 2.5);
 /// The held-out loss has the same noise each time, so a smaller factor is sure.
