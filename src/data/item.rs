@@ -13,6 +13,8 @@ use crate::models::Size;
 
 /// A picture that is enlarged by more than this factor counts as upscaled.
 const UPSCALED_ABOVE: f64 = 1.05;
+/// A picture that loses more than this share of its area counts as heavily cropped.
+const HEAVILY_CROPPED_ABOVE: f64 = 0.25;
 
 /// One picture. A run may have hundreds of thousands, so this is kept small.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,6 +62,17 @@ impl Item {
     /// Whether it is enlarged enough to warn of.
     pub fn is_upscaled(&self) -> bool {
         self.scale() > UPSCALED_ABOVE
+    }
+
+    /// The share of its area that is cut away to fit its bucket.
+    pub fn cropped_share(&self) -> f64 {
+        let area = |[height, width]: Size| (height * width) as f64;
+        1.0 - area(self.bucket) / area(self.scaled)
+    }
+
+    /// Whether enough is cut away to warn of.
+    pub fn is_heavily_cropped(&self) -> bool {
+        self.cropped_share() > HEAVILY_CROPPED_ABOVE
     }
 
     /// How much larger than its bucket it is, once scaled.

@@ -106,7 +106,7 @@ impl Schedule {
 
     pub fn describe(&self) -> String {
         let objective = match self.objective {
-            Objective::Epsilon => "epsilon (the noise)",
+            Objective::Epsilon => "noise prediction (epsilon)",
             Objective::Velocity => "v-prediction",
             Objective::Flow => "flow matching",
         };

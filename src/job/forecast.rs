@@ -2,18 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::{Job, duration};
+use super::{Job, duration, full};
 use crate::autograd::Part;
-use crate::config::{Pictures, word};
+use crate::checkpoint::lora;
+use crate::config::{LrSchedule, OptimizerKind, Pictures, word};
 use crate::data::Dataset;
 use crate::event::Forecast;
 use crate::session::{Placement, Request};
+use crate::train::warmup;
+
+/// About what a LoRA's metadata takes, apart from its captions' tags.
+const METADATA_BYTES: usize = 1500;
 
 pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
     let config = &job.config;
     let Dataset { items, held_out } = &job.dataset;
-    let plural =
-        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let aside = |count: usize, what: &str| {
         if count == 0 { String::new() } else { format!("; {count} {what}") }
     };
@@ -38,13 +41,18 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
             aside(held_out.len(), "more held out"),
         ),
         format!(
-            "Run: {} of batch {}{}, with {} at a rate of {}, for {}.",
+            "Run: {} of batch {}{}, which is {}.",
             plural(job.steps(), "step"),
             config.batch,
             accumulated.unwrap_or_default(),
-            word(config.optimizer.kind),
-            config.learning_rate,
-            if config.full { describe_whole(job) } else { describe_lora(job) }
+            describe_epochs(job),
+        ),
+        format!("Learning rate: {}.", describe_rate(job)),
+        format!(
+            "Result: {}, in {} of about {}.",
+            if config.full { describe_whole(job) } else { describe_lora(job) },
+            if config.full && job.checkpoint.path.is_dir() { "a folder" } else { "a file" },
+            describe_size(result_bytes(job)),
         ),
     ];
     let missing = job.missing_class_pictures().len();
@@ -56,38 +64,148 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
     let mut forecast = placement.forecast(request, job.steps(), about);
     if let Some([step, whole]) = duration::estimate(job, &request.workload, placement) {
         forecast.seconds = Some(whole);
-        forecast.description.push(format!(
-            "At the speeds that the self-check measured, a step takes about {step:.2} s and the run about {:.2} hours ({}).",
-            whole / 3600.0,
-            indicatif::HumanDuration(std::time::Duration::from_secs_f64(whole))
-        ));
+        let time = describe_time(step, whole);
+        forecast.description.push(format!("Time: {time}, going by a short test of this device."));
     }
     forecast
+}
+
+/// How long a run and each of its steps take, from their seconds.
+pub fn describe_time(step: f64, whole: f64) -> String {
+    let whole = match whole {
+        ..90.0 => plural(whole.round().max(1.0) as usize, "second"),
+        ..5400.0 => plural((whole / 60.0).round() as usize, "minute"),
+        _ => format!("{:.1} hours", whole / 3600.0),
+    };
+    let step = if step < 0.01 { "under 0.01".into() } else { format!("{step:.2}") };
+    format!("about {whole} in all, at {step} s a step")
+}
+
+/// To about three digits. [`crate::size::describe`] rounds up to whole MiB, which is too coarse here.
+fn describe_size(bytes: usize) -> String {
+    let kib = bytes as f64 / 1024.0;
+    let (amount, unit) = match kib {
+        ..1024.0 => (kib, "KiB"),
+        ..1_048_576.0 => (kib / 1024.0, "MiB"),
+        _ => (kib / 1_048_576.0, "GiB"),
+    };
+    let decimals = usize::from(amount < 100.0) + usize::from(amount < 10.0);
+    format!("{amount:.decimals$} {unit}")
+}
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn describe_epochs(job: &Job) -> String {
+    let steps = job.steps();
+    let epoch_steps = job.calendar().epoch_steps();
+    let epochs = match steps.is_multiple_of(epoch_steps) {
+        true => plural(steps / epoch_steps, "epoch"),
+        false if steps < epoch_steps => "less than one epoch".into(),
+        false => format!("about {:.1} epochs", steps as f64 / epoch_steps as f64),
+    };
+    let shown = job.dataset.epoch_len();
+    let repeats =
+        (shown > job.dataset.items.len()).then(|| format!(" ({shown} pictures, counting repeats)"));
+    format!("{epochs} of {}{}", plural(epoch_steps, "step"), repeats.unwrap_or_default())
+}
+
+fn describe_rate(job: &Job) -> String {
+    let config = &job.config;
+    let optimizer = word(config.optimizer.kind);
+    if config.optimizer.kind == OptimizerKind::Adafactor && config.optimizer.adafactor.relative_step
+    {
+        return format!("chosen by {optimizer} at each step, as `relative_step` is on");
+    }
+
+    let rate = config.learning_rate;
+    let second = config.adapter.second_text_learning_rate;
+    let peaks = match (job.peak_rates().text(), second) {
+        (None, _) => rate.to_string(),
+        (Some(text), None) if config.adapter.text_only => text.to_string(),
+        (Some(text), None) => format!("{rate} ({text} for the text encoder)"),
+        (Some(text), Some(second)) => format!("{rate} ({text} and {second} for the text encoders)"),
+    };
+    let course = match config.schedule.shape.unwrap_or(LrSchedule::Cosine) {
+        LrSchedule::Constant => "stays constant".into(),
+        LrSchedule::Linear => "falls in a straight line".into(),
+        LrSchedule::Cosine => "falls along a cosine".into(),
+        LrSchedule::Restarts => {
+            format!(
+                "falls along a cosine in {}",
+                plural(config.schedule.cycles.unwrap_or(1), "cycle")
+            )
+        }
+        LrSchedule::Polynomial => {
+            format!("falls along a polynomial of power {}", config.schedule.power.unwrap_or(1.0))
+        }
+        LrSchedule::Exponential => "falls exponentially".into(),
+    };
+    let schedule = match warmup(&config.schedule, job.steps()) {
+        0 => format!("{course}, with no warm-up"),
+        rise if rise >= job.steps() => {
+            format!(
+                "is still rising when the run ends, as its warm-up has {}",
+                plural(rise, "step")
+            )
+        }
+        rise => format!("warms up for {}, and then {course}", plural(rise, "step")),
+    };
+    format!("{peaks}, with {optimizer}. It {schedule}")
+}
+
+/// What the run's result will take on the disk.
+fn result_bytes(job: &Job) -> usize {
+    let config = &job.config;
+    if config.full {
+        return full::save(job, &[]).bytes();
+    }
+    let dtype = config.saving.lora_precision().dtype();
+    let tensors =
+        lora::file_len(&job.adapters, &job.checkpoint.architecture, config.adapter.naming, dtype);
+    if config.saving.minimal_metadata {
+        return tensors;
+    }
+    // The metadata counts each folder's tags, in JSON that is quoted once more.
+    let tags = job
+        .dataset
+        .items
+        .iter()
+        .flat_map(|item| item.caption.split(',').map(|tag| (item.path.parent(), tag.trim())));
+    let tag_bytes: usize = BTreeSet::from_iter(tags).iter().map(|(_, tag)| tag.len() + 7).sum();
+    tensors + METADATA_BYTES + tag_bytes
 }
 
 fn describe_whole(job: &Job) -> String {
     let all = job.adapters.len();
     let millions = |count: usize| count as f64 / 1e6;
-    let text = job.adapters.text_start().zip(job.peak_rates().text()).map(|(start, rate)| {
-        format!(
-            ", {:.1} million of them in the text encoder at a rate of {rate}",
-            millions(all - start)
-        )
-    });
+    let text = job
+        .adapters
+        .text_start()
+        .map(|start| format!(", {:.1} million of them in the text encoder", millions(all - start)));
     let precision = if job.config.optimizer.bf16_weights { " in bf16" } else { "" };
-    format!("{:.1} million weights{precision}{}", millions(all), text.unwrap_or_default())
+    format!(
+        "the whole model, with {:.1} million weights trained{precision}{}",
+        millions(all),
+        text.unwrap_or_default()
+    )
 }
 
 fn describe_lora(job: &Job) -> String {
     let modules = &job.adapters.modules;
-    let ranks: BTreeSet<_> = modules.iter().map(|module| module.spec.rank).collect();
-    let ranks: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    let mut shapes: Vec<_> =
+        modules.iter().map(|module| (module.spec.rank, module.spec.alpha)).collect();
+    shapes.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    shapes.dedup();
+    let shape = |(rank, alpha): &(usize, f32)| format!("rank {rank} and alpha {alpha}");
+    let shapes = match &shapes[..] {
+        [first, _, .., last] => format!("{} up to {}", shape(first), shape(last)),
+        few => few.iter().map(shape).collect::<Vec<_>>().join(", or "),
+    };
     let kind = job.adapters.kind().name();
     let in_text = modules.iter().filter(|module| module.part() != Part::Denoiser).count();
-    let text = job
-        .peak_rates()
-        .text()
-        .map(|rate| format!(", {in_text} of them in the text encoder at a rate of {rate}"));
+    let text = (in_text > 0).then(|| format!(", {in_text} of them in the text encoder"));
     let from = job
         .config
         .adapter
@@ -95,10 +213,27 @@ fn describe_lora(job: &Job) -> String {
         .as_ref()
         .map(|path| format!(", going on from `{}`", path.display()));
     format!(
-        "a {kind} of rank {} on {} layers{}{}",
-        ranks.join(" or "),
-        modules.len(),
+        "a {kind} of {shapes} on {}{}{}",
+        plural(modules.len(), "layer"),
         text.unwrap_or_default(),
         from.unwrap_or_default()
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_told_in_the_unit_that_suits_it() {
+        let told = [(0.001, 0.2), (0.5, 89.0), (1.0, 600.0), (3.0, 9000.0)]
+            .map(|(step, whole)| describe_time(step, whole));
+        let expected = [
+            "about 1 second in all, at under 0.01 s a step",
+            "about 89 seconds in all, at 0.50 s a step",
+            "about 10 minutes in all, at 1.00 s a step",
+            "about 2.5 hours in all, at 3.00 s a step",
+        ];
+        assert_eq!(told, expected);
+    }
 }

@@ -9,6 +9,7 @@ mod encodings;
 pub mod examples;
 pub mod fingerprint;
 pub mod forecast;
+pub mod framing;
 pub mod full;
 mod model_files;
 pub mod pictures;
@@ -106,7 +107,9 @@ impl Job {
             items = reader.verify(items, |item| cache.knows(item), check_stop)?;
             job.found = items.clone();
         }
-        job.make_dataset(items, &reader).map(|()| job)
+        job.make_dataset(items, &reader)?;
+        framing::warn(&job.dataset, &job.folders, report);
+        Ok(job)
     }
 
     /// Trains on `items` in place of what was found. Any class pictures stay as they are.

@@ -15,7 +15,7 @@ impl Placement {
         let packed = request
             .workload
             .quantize
-            .map(|quantize| format!(", with its transformers packed to {}", word(quantize)));
+            .map(|quantize| format!(", with its transformers quantized to {}", word(quantize)));
         let mut description = vec![format!(
             "Model: {}{}. Objective: {}.",
             architecture.name(),
@@ -23,7 +23,7 @@ impl Placement {
             architecture.schedule.describe()
         )];
         description.extend(about);
-        description.push(self.device_line());
+        description.push(self.device_line(request));
         description.extend(self.phases.iter().map(|phase| {
             format!("{}: {}.", title(phase.task), self.techniques(phase, &request.workload))
         }));
@@ -76,13 +76,21 @@ impl Placement {
             .collect()
     }
 
-    fn device_line(&self) -> String {
-        let model = match &self.gpu {
-            Some(gpu) => gpu.model.clone(),
-            None if self.target.is_cpu() => format!("{} threads", rayon::current_num_threads()),
-            None => "a card that is not there".into(),
-        };
-        format!("Device: {} ({model}), in {}.", self.target.name, self.target.dtype)
+    fn device_line(&self, request: &Request) -> String {
+        let name = self.target.name;
+        let precision = self.target.dtype;
+        match &self.gpu {
+            Some(gpu) => format!("Device: {} ({name}), computing in {precision}.", gpu.model),
+            None if self.target.is_cpu() => {
+                let threads = rayon::current_num_threads();
+                let ending = if threads == 1 { "" } else { "s" };
+                format!("Device: the CPU, with {threads} thread{ending}, computing in {precision}.")
+            }
+            None => format!(
+                "Device: a GPU with {}, as --vram says, computing in {precision}. This computer has no usable GPU, so the plan is for one that has.",
+                describe(request.hardware.vram.unwrap_or(self.budget.vram))
+            ),
+        }
     }
 
     fn techniques(&self, Phase { plan, task, .. }: &Phase, workload: &Workload) -> String {
@@ -93,7 +101,7 @@ impl Placement {
             .weights()
             .any(|weight| workload.adapters.full.range(weight).is_some());
         let from_source = if trains_weights {
-            "stream their weights from the master copy (block swap)"
+            "stream their weights from the copy that is being trained (block swap)"
         } else {
             "stream their weights from the file (block swap)"
         };
@@ -104,11 +112,11 @@ impl Placement {
             ),
             (
                 plan.count(|stage| stage.activations == Activations::Offload),
-                "keep their inputs on the host (activation offload)",
+                "keep their inputs in RAM (activation offload)",
             ),
             (
                 plan.count(|stage| stage.weights == Home::Host),
-                "stream their weights from the host (block swap)",
+                "stream their weights from RAM (block swap)",
             ),
             (plan.count(|stage| stage.weights == Home::File), from_source),
             (plan.count(|stage| stage.stream_adapters), "stream their adapters"),
@@ -139,12 +147,12 @@ impl Placement {
             )),
         });
         if *task == Task::Train && !self.target.shared && !plan.device_optimizer {
-            techniques.push("the optimizer runs on the host".into());
+            techniques.push("the optimizer runs on the CPU".into());
         }
         if techniques.is_empty() {
             techniques.push(format!(
                 "everything stays {}",
-                if self.target.is_cpu() { "in memory" } else { "on the device" }
+                if self.target.is_cpu() { "in memory" } else { "on the GPU" }
             ));
         }
         techniques.join("; ")
@@ -158,25 +166,33 @@ impl Placement {
             Spill::Gradient => "the optimizer's state, the master weights and the gradient",
         };
         Some(format!(
-            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more memory would end it, and a leaner optimizer or --bf16-weights lessen it.",
+            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more RAM would end it, and a leaner optimizer or --bf16-weights would lessen it.",
             describe(written)
         ))
     }
 
     fn memory_line(&self) -> String {
-        let share = |used: u64, allowed: u64| match known(allowed) {
-            Some(allowed) => format!("{} of {}", describe(used), describe(allowed)),
-            None => describe(used),
+        let share = |used: u64, memory: &str, allowed: u64| match known(allowed) {
+            Some(allowed) => {
+                format!("{} of {memory} ({} available)", describe(used), describe(allowed))
+            }
+            None => format!("{} of {memory}", describe(used)),
         };
-        let host = format!("{} on the host", share(self.usage.ram, self.budget.ram));
+        let ram = share(self.usage.ram, "RAM", self.budget.ram);
         if self.target.is_cpu() {
-            return format!("Peak memory: {host}.");
+            return format!("Peak memory: {ram}.");
         }
-        let pool = if self.target.shared { ", counted again in" } else { ", and" };
+        let shared = if self.target.shared {
+            " This GPU uses the RAM, so the second amount includes the first."
+        } else {
+            ""
+        };
+        let driver = (self.driver_bytes > 0)
+            .then(|| format!(" The GPU's driver takes {} more.", describe(self.driver_bytes)));
         format!(
-            "Peak memory: {} on the device (the driver takes {} more){pool} {host}.",
-            share(self.usage.vram, self.budget.vram),
-            describe(self.driver_bytes)
+            "Peak memory: {}, and {ram}.{shared}{}",
+            share(self.usage.vram, "GPU memory", self.budget.vram),
+            driver.unwrap_or_default()
         )
     }
 
@@ -200,7 +216,7 @@ impl Placement {
             let gain = now.footprint.seconds / then.seconds;
             let ends_reading = now.footprint.read > 0 && then.read == 0;
             let gains = [
-                ends_reading.then(|| "end that reading".into()),
+                ends_reading.then(|| "end the reading from the disk".into()),
                 (gain >= 1.5).then(|| format!("make steps about {gain:.1} times as fast")),
             ];
             let gains: Vec<String> = gains.into_iter().flatten().collect();
@@ -231,17 +247,17 @@ impl Placement {
         match gain.filter(|(gain, _)| *gain >= 1.05) {
             Some((gain, needed)) if self.spill() > Spill::Nothing && !self.target.is_cpu() => {
                 format!(
-                    "With {} on the device and {} on the host, steps would be about {gain:.1} times as fast.",
+                    "With {} of GPU memory and {} of RAM, steps would be about {gain:.1} times as fast.",
                     describe(needed.vram),
                     describe(needed.ram)
                 )
             }
             Some((gain, needed)) if self.target.is_cpu() => format!(
-                "With {} on the host, steps would be about {gain:.1} times as fast.",
+                "With {} of RAM, steps would be about {gain:.1} times as fast.",
                 describe(needed.ram)
             ),
             Some((gain, needed)) => format!(
-                "With {} on the device, steps would be about {gain:.1} times as fast.",
+                "With {} of GPU memory, steps would be about {gain:.1} times as fast.",
                 describe(needed.vram)
             ),
             None => "More memory would not make steps faster.".into(),

@@ -134,7 +134,7 @@ fn each_family_trains_samples_and_resumes_and_either_naming_holds_the_same_lora(
         ),
         (
             "sdxl",
-            "epsilon",
+            "noise prediction (epsilon)",
             "sdxl_base_v1-0",
             "lora_unet_middle_block_1_transformer_blocks_1_attn2_to_k",
         ),

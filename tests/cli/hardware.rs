@@ -63,7 +63,7 @@ fn the_doctor_checks_each_precision_and_names_no_folder() {
 }
 
 #[test]
-fn plan_tells_the_hours_once_the_device_has_been_measured() {
+fn plan_tells_the_time_once_the_device_has_been_measured() {
     let place = Place::new();
     let run = |words: &str| {
         let mut command = place.lorakiln(words);
@@ -76,7 +76,7 @@ fn plan_tells_the_hours_once_the_device_has_been_measured() {
     assert!(plan(100)["seconds"].is_null());
     run("doctor --precision f32");
     let plans = [100, 200, 300].map(plan);
-    assert!(plans[0]["description"].to_string().contains(" hours"));
+    assert!(plans[0]["description"].to_string().contains(" in all, at "));
     let [short, middle, long] = plans.map(|plan| plan["seconds"].as_f64().unwrap());
     assert!(short < middle && ((long - middle) / (middle - short) - 1.0).abs() < 1e-6);
 }

@@ -18,7 +18,8 @@ fn each_kind_of_config_trains_given_only_paths_resolution_and_length() {
         |words: &str| place.run(&format!("train {words} --resolution 32 --steps 3")).succeeded();
 
     let ran = train("kohya.toml --model sd2 --data subject");
-    ran.said("3 steps of batch 2 (the config's 1 times 2 accumulated), with adamw8bit");
+    ran.said("3 steps of batch 2 (the config's 1 times 2 accumulated), which is");
+    ran.said(", with adamw8bit. It ");
     assert_eq!(
         metadata(&place.at("made/here/mine.safetensors"))["ss_training_comment"],
         "a comment"
@@ -34,7 +35,7 @@ fn each_kind_of_config_trains_given_only_paths_resolution_and_length() {
 
     train("datasets.toml --model model --out sets.safetensors")
         .said("25 pictures in 1 bucket, at 32 px; 1 of them for regularization");
-    train("gui.json --model flux --data subject --out gui.safetensors").said("packed to int8");
+    train("gui.json --model flux --data subject --out gui.safetensors").said("quantized to int8");
     assert_eq!(
         image::image_dimensions(place.at("gui-samples/step00000003-1.png")).unwrap(),
         (32, 48)

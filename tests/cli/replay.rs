@@ -45,7 +45,7 @@ fn vulkan_agrees_with_diffusers_with_room_and_with_the_least_memory() {
     if has("vulkan") {
         let place = Place::new();
         agrees(&place, "--device vulkan --precision f32", F32)
-            .said("Training: everything stays on the device");
+            .said("Training: everything stays on the GPU");
         agrees(&place, "--device vulkan --precision f32 --vram 16MiB", F32)
             .said("stages stream their weights");
     }

@@ -6,4 +6,4 @@ mod write;
 
 pub use self::names::paths;
 pub use self::read::{Loaded, open, read};
-pub use self::write::{data_hash, write};
+pub use self::write::{data_hash, file_len, write};

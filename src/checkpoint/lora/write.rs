@@ -6,7 +6,7 @@ use lorakiln_shaders::DType;
 use sha2::{Digest, Sha256};
 
 use super::names;
-use crate::adapters::{AdapterSpec, Module, Side, Trainable, keys};
+use crate::adapters::{AdapterSpec, Adapters, Module, Side, Trainable, keys};
 use crate::config::Naming;
 use crate::containers::{LazyTensor, Safetensors, View};
 use crate::families::Architecture;
@@ -35,6 +35,17 @@ pub fn write(
     // They may be gigabytes, and the run's budget has room for one copy.
     drop(bytes);
     (file.with_metadata(&metadata).to_bytes(), hash)
+}
+
+/// The length of that file without its metadata.
+pub fn file_len(
+    adapters: &Adapters,
+    architecture: &Architecture,
+    naming: Naming,
+    dtype: DType,
+) -> usize {
+    let tensors = tensors(Trainable { adapters, values: &[] }, architecture, naming, dtype);
+    Safetensors::new(tensors, &BTreeMap::new()).len()
 }
 
 pub fn data_hash(bytes: &[u8]) -> String {
