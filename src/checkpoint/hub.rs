@@ -38,7 +38,7 @@ pub fn id(name: &Path) -> Option<&str> {
 
 /// The folder of the diffusers model `id`, if all of it is in the cache. The hub is not asked.
 pub fn cached(id: &str) -> Option<PathBuf> {
-    Hub { offline: true, ..Hub::from_environment() }.fetch_model(id, &[], &|_| ()).ok()
+    Hub::offline().fetch_model(id, &[], &|_| ()).ok()
 }
 
 pub struct Hub {
@@ -94,6 +94,11 @@ impl Hub {
                 .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase())),
             agent: agent.build().into(),
         }
+    }
+
+    /// One that only looks in the cache.
+    pub fn offline() -> Self {
+        Self { offline: true, ..Self::from_environment() }
     }
 
     /// The folder of a diffusers model, but for the networks that are `given` elsewhere.

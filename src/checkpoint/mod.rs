@@ -41,20 +41,35 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a single file, a diffusers folder or a Hugging Face id. Only headers are read.
     pub fn open(name: &Path, options: &ModelOptions, report: &dyn Fn(Event)) -> Result<Self> {
-        Self::read(name, options, report).map_err(families::with_supported_names)
+        Self::read(name, options, hub::Hub::from_environment, report)
+            .map_err(families::with_supported_names)
     }
 
-    fn read(name: &Path, options: &ModelOptions, report: &dyn Fn(Event)) -> Result<Self> {
+    /// The same, but a Hugging Face id must be in the cache, as nothing is downloaded.
+    pub fn open_offline(
+        name: &Path,
+        options: &ModelOptions,
+        report: &dyn Fn(Event),
+    ) -> Result<Self> {
+        Self::read(name, options, hub::Hub::offline, report).map_err(families::with_supported_names)
+    }
+
+    fn read(
+        name: &Path,
+        options: &ModelOptions,
+        client: fn() -> hub::Hub,
+        report: &dyn Fn(Event),
+    ) -> Result<Self> {
         let mut given = Vec::new();
         for (flag, name) in options.networks() {
             let component = families::components()
                 .find(|component| component.flag == Some(flag))
                 .expect("some family takes each flag");
-            let fetch = |id| hub::Hub::from_environment().fetch_network(id, component, report);
+            let fetch = |id| client().fetch_network(id, component, report);
             given.push((flag, hub::id(name).map_or_else(|| Ok(name.into()), fetch)?));
         }
         let path = match hub::id(name) {
-            Some(id) => hub::Hub::from_environment().fetch_model(id, &given, report)?,
+            Some(id) => client().fetch_model(id, &given, report)?,
             None if name.exists() => name.to_owned(),
             None => {
                 let remedy = "give a checkpoint, a diffusers folder or a Hugging Face id";
