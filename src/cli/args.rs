@@ -8,7 +8,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::depth::Depth;
 use super::flags::{Model, Picture, over};
-use super::run::{Folder, Run};
+use super::folder::Folder;
+use super::run::Run;
 use super::serve::Serve;
 use crate::config::{Quantize, TrainConfig};
 use crate::families::{self, Preset};
@@ -67,12 +68,14 @@ pub enum Command {
     },
     /// Show what a run would train on, and warn of what looks wrong
     Data {
-        /// The folder of pictures, or a config
+        /// The folder of pictures, or a config; its model, or --model, decides the buckets
         #[arg(value_name = "DIR")]
         source: PathBuf,
         /// Write each picture here, as the trainer sees it
         #[arg(long, value_name = "DIR")]
         export: Option<PathBuf>,
+        #[command(flatten)]
+        model: Model,
         #[command(flatten)]
         folder: Folder,
     },

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::hardware::Hardware;
 
-#[derive(Args)]
+#[derive(Args, Clone, Default, PartialEq)]
 pub struct Model {
     /// A checkpoint (.safetensors, .ckpt or GGUF), a diffusers folder or a Hugging Face id
     #[arg(long)]
@@ -87,6 +87,10 @@ pub struct Picture {
 }
 
 impl Model {
+    pub fn is_named(&self) -> bool {
+        self.model.is_some()
+    }
+
     /// Overrides what a config says.
     pub fn apply(self, model: &mut PathBuf, options: &mut ModelOptions, report: &dyn Fn(Event)) {
         let parts = [

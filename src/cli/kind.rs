@@ -7,7 +7,7 @@ use clap::Args;
 use super::flags::over;
 use crate::config::TrainConfig;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Full fine-tunes and DreamBooth")]
 pub struct Kind {
     /// Train the model's own weights, in place of a LoRA

@@ -3,6 +3,7 @@
 mod args;
 mod depth;
 mod flags;
+mod folder;
 mod hardware;
 mod inspection;
 mod kind;
@@ -17,10 +18,8 @@ use crate::commands::save;
 use crate::config::given;
 use std::ffi::OsString;
 use std::process::{self, ExitCode};
-use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
-use indicatif::HumanDuration;
 
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
@@ -32,14 +31,13 @@ use crate::config::foreign::Flags;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::Event;
 use crate::hardware::Hardware;
+use crate::job::forecast::describe_time;
 use crate::size::describe;
 use crate::{device, system};
 
 /// Runs the `lorakiln` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    let flags = Flags::extract(&mut words);
-    let arguments = Arguments::parse_from(words);
+    let (arguments, flags) = parse(std::env::args_os().collect());
     let arguments = match arguments.command {
         Command::Train(_) | Command::Plan { .. } | Command::Data { .. } => arguments,
         // No other command takes kohya's flags, and clap says so.
@@ -76,6 +74,18 @@ pub fn run_command_line() -> ExitCode {
     })
 }
 
+/// Parts a command line into lorakiln's arguments and kohya's flags.
+fn parse(mut words: Vec<OsString>) -> (Arguments, Flags) {
+    let mut flags = Flags::extract(&mut words);
+    // In `data --resume photos`, the folder is not the flag's value.
+    let lacks_word = Arguments::try_parse_from(&words)
+        .is_err_and(|error| error.kind() == clap::error::ErrorKind::MissingRequiredArgument);
+    if lacks_word {
+        words.extend(flags.give_back_resume_value());
+    }
+    (Arguments::parse_from(words), flags)
+}
+
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
     let hardware = arguments.hardware.over(Hardware::default());
     let report = &|event| terminal.show(&event);
@@ -92,10 +102,11 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
             train(&config, terminal)?;
         }
-        Command::Data { source, export, folder } => {
-            let config = with_hardware(folder.config(source, flags, report)?);
+        Command::Data { source, export, model, folder } => {
+            let needs_model = model.is_named();
+            let config = with_hardware(folder.config(source, model, flags, report)?);
             let show = |row| terminal.result(&row, &describe_row(&row));
-            let summary = data::run(&config, export.as_deref(), &show, report)?;
+            let summary = data::run(&config, needs_model, export.as_deref(), &show, report)?;
             terminal.remark(&summary);
         }
         Command::Plan { run, measure } => {
@@ -114,14 +125,11 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             }
 
             let measured = plan::measure(&config, report)?;
-            let peak = describe(measured.peak_vram_bytes);
-            let step = measured.seconds_per_step;
-            let duration = HumanDuration(Duration::from_secs_f64(measured.seconds));
-            let hours = measured.seconds / 3600.0;
-            let summary = format!(
-                "Measured: a peak of {peak} on the GPU, {step:.2} s a step, and {hours:.2} hours \
-                 for the run (about {duration})."
-            );
+            let time = describe_time(measured.seconds_per_step, measured.seconds);
+            let summary = match measured.peak_vram_bytes {
+                0 => format!("Measured: {time}."),
+                peak => format!("Measured: {time}, with a peak of {} on the GPU.", describe(peak)),
+            };
             terminal.result(&measured, &summary);
         }
         Command::Save { out } => save::run(&out, report)?,

@@ -1,31 +1,31 @@
 //! The flags of a run. Each overrides what its config says.
 
 use crate::config::Start;
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::args::word;
 use super::flags::{Model, over};
+use super::folder::{Folder, is_dataset};
 use super::kind::Kind;
-use crate::config::foreign::Flags;
+use crate::config::foreign::{Flags, Resume};
 use crate::config::{
-    Fallback, LrSchedule, Naming, OptimizerKind, Pictures, Sources, Timesteps, TrainConfig,
-    foreign, native,
+    Fallback, LrSchedule, Naming, OptimizerKind, Sources, Timesteps, TrainConfig, check_range,
+    foreign,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::event::Event;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Run {
     /// A config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit; kohya's flags may follow
     config: Option<PathBuf>,
     #[command(flatten)]
     model: Model,
-    /// The folder of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML
+    /// The folder of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML; may be repeated
     #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
+    data: Vec<PathBuf>,
     /// The LoRA to write; with --full a checkpoint, which is a folder if the model is one
     #[arg(long, value_name = "FILE.safetensors")]
     out: Option<PathBuf>,
@@ -73,57 +73,16 @@ pub struct Run {
     flow: Flow,
 }
 
-/// Those that `data` takes too.
-#[derive(Args)]
-pub struct Folder {
-    /// The side of a square picture, or W,H; other shapes get the same area [default: the model's own]
-    #[arg(long, value_name = "N", value_parser = super::flags::sides)]
-    resolution: Option<(usize, usize)>,
-    /// The caption of pictures that have none
-    #[arg(long, visible_alias = "instance-prompt", value_name = "TEXT")]
-    caption: Option<String>,
-    /// A word to put at the start of each caption that lacks it
-    #[arg(long, value_name = "WORD")]
-    trigger: Option<String>,
-    /// Any setting of docs/settings.md, such as loss.kind=huber; may be repeated
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// Go on without these settings of another trainer's config
-    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
-    ignore: Vec<String>,
-    /// Regularization pictures, which show the subject's class
-    #[arg(long, help_heading = "Pictures", value_name = "DIR")]
-    reg_data: Option<PathBuf>,
-    /// Pictures of the same names, white where the loss counts
-    #[arg(long, help_heading = "Pictures", value_name = "DIR")]
-    masks: Option<PathBuf>,
-    /// Learn depth from 16-bit PNGs of the same names, or from a list of `picture depth` pairs
-    #[arg(long, help_heading = "Pictures", value_name = "DIR|FILE")]
-    depth: Option<PathBuf>,
-    /// Mirror each picture half of the time
-    #[arg(long, help_heading = "Pictures")]
-    flip: bool,
-    /// Shuffle each caption's tags, which commas part
-    #[arg(long, help_heading = "Pictures")]
-    shuffle_tags: bool,
-    /// Leave the first N tags in place
-    #[arg(long, help_heading = "Pictures", value_name = "N")]
-    keep_tags: Option<usize>,
-    /// The chance that a picture is trained without its caption
-    #[arg(long, help_heading = "Pictures", value_name = "X")]
-    caption_dropout: Option<f32>,
-    /// The share of the pictures whose loss is measured, and that are not trained on
-    #[arg(long, help_heading = "Pictures", value_name = "X")]
-    held_out: Option<f32>,
-}
-
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Saves and samples")]
 struct Reports {
     /// Also save the LoRA after every N steps
     #[arg(long, value_name = "N")]
     save_every: Option<usize>,
-    /// Keep only the last N of those saves
+    /// Also save it after every N epochs
+    #[arg(long, value_name = "N")]
+    save_every_epochs: Option<usize>,
+    /// Keep only the last N saves by steps, and the last N by epochs
     #[arg(long, value_name = "N")]
     keep_saves: Option<usize>,
     /// Draw this before the first step and after the last; may be repeated
@@ -135,12 +94,15 @@ struct Reports {
     /// Also draw the prompts after every N steps
     #[arg(long, value_name = "N")]
     sample_every: Option<usize>,
+    /// Also draw them after every N epochs
+    #[arg(long, value_name = "N")]
+    sample_every_epochs: Option<usize>,
     /// Write logs for TensorBoard in this folder
     #[arg(long, value_name = "DIR")]
     log: Option<PathBuf>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Recipe")]
 struct Recipe {
     /// [default: adamw]
@@ -163,7 +125,7 @@ struct Recipe {
     ema: Option<f32>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "LoRA")]
 struct Adapter {
     /// Adapt the CLIP text encoders too, or with --full train them
@@ -195,7 +157,7 @@ struct Adapter {
     naming: Option<Naming>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "FLUX's timesteps")]
 struct Flow {
     /// How the share of noise is drawn [default: sigmoid]
@@ -213,23 +175,37 @@ struct Flow {
 }
 
 impl Run {
-    pub fn config(self, flags: Flags, report: &dyn Fn(Event)) -> Result<TrainConfig> {
-        let is_dataset = |path: &PathBuf| path.is_file() && crate::files::extension(path) == "toml";
-        let datasets = self.data.clone().filter(is_dataset);
+    pub fn config(self, mut flags: Flags, report: &dyn Fn(Event)) -> Result<TrainConfig> {
+        let resume = Resume::take(&mut flags, &self.folder.ignore);
+        // `--ignore` is for the config if there is one, and otherwise for a dataset TOML.
         let has_config = self.config.is_some() || !flags.is_empty();
-        let ignore = if has_config || datasets.is_none() { &self.folder.ignore[..] } else { &[] };
-        let mut config = Sources { file: self.config.as_deref(), flags, ignore }.read(report)?;
-        match (datasets, self.data) {
-            (Some(file), _) => foreign::kohya_datasets(
-                &file,
-                &mut config,
-                &self.folder.ignore[ignore.len()..],
-                report,
-            )?,
-            (None, Some(folder)) => move_pictures(&mut config, folder, false)?,
-            (None, None) => {}
-        }
+        let ignored = self.folder.ignore.clone();
+        let (ignore, ignore_in_dataset) =
+            match has_config || !self.data.iter().any(|path| is_dataset(path)) {
+                true => (&ignored[..], &[][..]),
+                false => (&[][..], &ignored[..]),
+            };
+        let sources = Sources { file: self.config.as_deref(), flags, ignore };
+        let (config, swap) = sources.read_with_swap(report)?;
 
+        let mut again = self.clone();
+        // It may be a pipe, which can be read only once.
+        again.reports.sample_prompts = None;
+        let config = self.apply(config, ignore_in_dataset, report)?;
+        resume.explain(&config, report)?;
+        if let Some(swap) = swap {
+            swap.warn(&config, |ours| again.apply(ours, ignore_in_dataset, &|_| ()), report);
+        }
+        Ok(config)
+    }
+
+    fn apply(
+        self,
+        mut config: TrainConfig,
+        ignore_in_dataset: &[String],
+        report: &dyn Fn(Event),
+    ) -> Result<TrainConfig> {
+        self.folder.name_data(&mut config, &self.data, ignore_in_dataset, report)?;
         self.model.apply(&mut config.model, &mut config.model_options, report);
         over(&mut config.out, self.out);
         if self.steps.or(self.epochs).is_some() {
@@ -261,68 +237,17 @@ impl Run {
     }
 }
 
-impl Folder {
-    /// The run of a folder of pictures, or of any config.
-    pub fn config(
-        self,
-        source: PathBuf,
-        flags: Flags,
-        report: &dyn Fn(Event),
-    ) -> Result<TrainConfig> {
-        let file = source.is_file().then_some(&*source);
-        let mut config = Sources { file, flags, ignore: &self.ignore }.read(report)?;
-        if file.is_none() {
-            move_pictures(&mut config, source, false)?;
-        }
-        self.apply(config, report)
-    }
-
-    fn apply(self, mut config: TrainConfig, report: &dyn Fn(Event)) -> Result<TrainConfig> {
-        if let Some(folder) = self.reg_data {
-            move_pictures(&mut config, folder, true)?;
-        }
-        over(&mut config.caption, self.caption);
-        over(&mut config.trigger, self.trigger);
-        over(&mut config.held_out.fraction, self.held_out);
-
-        let mut dropped_bucket_limits = false;
-        for pictures in config.folders.iter_mut().chain([&mut config.pictures]) {
-            pictures.flip |= self.flip;
-            pictures.shuffle_tags |= self.shuffle_tags;
-            over(&mut pictures.keep_tags, self.keep_tags);
-            over(&mut pictures.caption_dropout, self.caption_dropout);
-            over(&mut pictures.masks, self.masks.clone().filter(|_| !pictures.regularization));
-            over(&mut pictures.depth, self.depth.clone());
-
-            let Some((width, height)) = self.resolution else { continue };
-            config.resolution = (width == height).then_some(width);
-            pictures.resolution = (width != height).then_some([width, height]);
-            if pictures.min_bucket_side.is_some_and(|min| min > width.min(height))
-                || pictures.max_bucket_side.is_some_and(|max| max < width.max(height))
-            {
-                pictures.min_bucket_side = None;
-                pictures.max_bucket_side = None;
-                pictures.bucket_step = None;
-                dropped_bucket_limits |= pictures.buckets;
-            }
-        }
-        if dropped_bucket_limits {
-            report(Event::notice(
-                "the config's limits on buckets are left out, as --resolution lies beyond them",
-            ));
-        }
-
-        if self.resolution.is_some() {
-            // A folder that was listed at several resolutions now has one.
-            config.folders.dedup();
-        }
-        self.set.iter().try_fold(config, |config, setting| native::set(config, setting))
-    }
-}
-
 impl Reports {
     fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) -> Result {
+        for (flag, epochs) in [
+            ("--save-every-epochs", self.save_every_epochs),
+            ("--sample-every-epochs", self.sample_every_epochs),
+        ] {
+            check_range(flag, epochs.unwrap_or(1), 1..=1_000_000_000)?;
+        }
         over(&mut config.save_every, self.save_every);
+        over(&mut config.saving.every_epochs, self.save_every_epochs);
+        over(&mut config.samples.every_epochs, self.sample_every_epochs);
         over(&mut config.saving.keep, self.keep_saves);
         over(&mut config.saving.keep_epochs, self.keep_saves);
         over(&mut config.saving.log, self.log);
@@ -378,40 +303,4 @@ impl Flow {
         over(&mut config.flow.scale, self.timestep_scale);
         over(&mut config.flow.mean, self.timestep_mean);
     }
-}
-
-/// Points the config's training pictures, or its regularization pictures, to `folder`.
-fn move_pictures(config: &mut TrainConfig, folder: PathBuf, regularization: bool) -> Result {
-    let is_moved = |pictures: &Pictures| pictures.regularization == regularization;
-    let named: BTreeSet<_> = config
-        .folders
-        .iter()
-        .filter(|pictures| is_moved(pictures))
-        .map(|pictures| &pictures.folder)
-        .collect();
-    match named.len() {
-        count if !regularization && (count == 0 || config.data != PathBuf::new()) => {
-            config.data = folder
-        }
-        0 => config.folders.push(Pictures {
-            folder,
-            regularization,
-            masks: None,
-            metadata: None,
-            ..config.pictures.clone()
-        }),
-        1 => {
-            for pictures in config.folders.iter_mut().filter(|pictures| is_moved(pictures)) {
-                pictures.folder = folder.clone();
-            }
-        }
-        count => {
-            let message = format!(
-                "the config names {count} folders, so `{}` cannot stand for them",
-                folder.display()
-            );
-            return Err(Error::input(message, "change their paths in the config"));
-        }
-    }
-    Ok(())
 }

@@ -6,12 +6,14 @@ use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
 use serde::Serialize;
 
+use crate::checkpoint::{Checkpoint, hub};
 use crate::config::{TrainConfig, check_side};
 use crate::data::{
     DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, picture,
 };
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::job::{Job, framing};
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -34,9 +36,11 @@ pub enum Row {
 }
 
 /// Shows each file, reports what looks wrong, and returns a summary. With `export`, writes each
-/// picture there as the trainer sees it.
+/// picture there as the trainer sees it. Unless it `needs_model`, a model that cannot be opened is
+/// only reported.
 pub fn run(
     config: &TrainConfig,
+    needs_model: bool,
     export: Option<&Path>,
     show: &dyn Fn(Row),
     report: &dyn Fn(Event),
@@ -44,8 +48,8 @@ pub fn run(
     config.check_settings()?;
     let listings = Listing::all(config)?;
     let folders = config.all_pictures();
-    let resolution = config.resolution.unwrap_or(DEFAULT_RESOLUTION);
-    check_side("--resolution", resolution, DEFAULT_SIDE_MULTIPLE)?;
+    let (resolution, side_multiple) = sides(config, needs_model, report)?;
+    config.resolution.map(|side| check_side("--resolution", side, side_multiple)).transpose()?;
     if let Some(export) = export {
         for options in &folders {
             check_outside(export, &options.folder)?;
@@ -58,7 +62,7 @@ pub fn run(
         report,
         skip: &|path, flaw| show(Row::Skipped { file: name(path), skipped: flaw.into() }),
     };
-    let items = reader.scan(listings, resolution, DEFAULT_SIDE_MULTIPLE)?;
+    let items = reader.scan(listings, resolution, side_multiple)?;
     let items = reader.verify(items, |_| false, || Ok(()))?;
     let dataset = Dataset::new(items, &reader)?;
 
@@ -86,8 +90,57 @@ pub fn run(
             write(item, &export.join(output_name(&item.path, &config.data)), &suffix)?;
         }
     }
-    warn(&dataset, report);
+    warn_of_duplicates(&dataset, report);
+    framing::warn(&dataset, &folders, report);
     Ok(summary(&dataset))
+}
+
+/// The run's resolution, and what its buckets' sides are multiples of.
+fn sides(
+    config: &TrainConfig,
+    needs_model: bool,
+    report: &dyn Fn(Event),
+) -> Result<(usize, usize)> {
+    let is_assumed = config.resolution.is_none()
+        && config.all_pictures().iter().any(|folder| folder.resolution.is_none());
+    let assumption = match is_assumed {
+        true => format!("a resolution of {DEFAULT_RESOLUTION} px is assumed"),
+        false => "the run's buckets may differ a little from these".into(),
+    };
+
+    if config.model != PathBuf::new() {
+        match open_model(config, report) {
+            Ok(job) => return Ok((job.resolution(), job.checkpoint.architecture.side_multiple())),
+            Err(error) if needs_model => return Err(error),
+            Err(error) => report(Event::notice(format!(
+                "the model cannot be opened, so {assumption}: {error}"
+            ))),
+        }
+    } else if is_assumed {
+        report(Event::notice(format!(
+            "no model is named, so {assumption}; add --model to see a run's true buckets"
+        )));
+    }
+    Ok((config.resolution.unwrap_or(DEFAULT_RESOLUTION), DEFAULT_SIDE_MULTIPLE))
+}
+
+/// A job with the config's model and folders. It has none of the recipe, whose faults are no reason
+/// not to show pictures.
+fn open_model(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Job> {
+    let opened = Checkpoint::open_offline(&config.model, &config.model_options, report);
+    let checkpoint = opened.map_err(|error| match hub::id(&config.model) {
+        Some(id) if hub::cached(id).is_none() => Error::input(
+            format!("`{id}` is neither a path nor downloaded, and `data` downloads nothing"),
+            "let `lorakiln plan` download it, or give --resolution in place of --model",
+        ),
+        _ => error,
+    })?;
+    let pictures = TrainConfig {
+        resolution: config.resolution,
+        folders: config.all_pictures(),
+        ..TrainConfig::new("", "", "")
+    };
+    Job::new(pictures, checkpoint, Dataset::default())
 }
 
 /// `path` within `root` as it is shown, with forward slashes on every system.
@@ -130,7 +183,7 @@ fn write(item: &Item, base: &Path, suffix: &str) -> Result {
     mask.iter().try_for_each(|mask| picture::write_png(&path(".mask.png"), mask))
 }
 
-fn warn(dataset: &Dataset, report: &dyn Fn(Event)) {
+fn warn_of_duplicates(dataset: &Dataset, report: &dyn Fn(Event)) {
     let mut items: Vec<_> = dataset.all().collect();
     items.sort_by(|a, b| (a.digest, &a.path).cmp(&(b.digest, &b.path)));
     items.dedup_by(|a, b| a.path == b.path);
@@ -141,16 +194,6 @@ fn warn(dataset: &Dataset, report: &dyn Fn(Event)) {
             "{} files are duplicates of one picture: {}",
             same.len(),
             names.join(", ")
-        )));
-    }
-
-    let upscaled = || dataset.all().filter(|item| item.is_upscaled());
-    if let Some(worst) = upscaled().max_by(|a, b| a.scale().total_cmp(&b.scale())) {
-        report(Event::notice(format!(
-            "{} pictures are upscaled, `{}` by {:.1} times; the LoRA may learn their blur, so use larger ones or a lower --resolution",
-            upscaled().count(),
-            worst.path.display(),
-            worst.scale(),
         )));
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Map;
 
-use super::foreign::Flags;
+use super::foreign::{Flags, Swap};
 use super::train::TrainConfig;
 use super::{document, foreign, in_file, native};
 use crate::error::{Error, Result};
@@ -22,6 +22,11 @@ pub struct Sources<'a> {
 
 impl Sources<'_> {
     pub fn read(self, report: &dyn Fn(Event)) -> Result<TrainConfig> {
+        self.read_with_swap(report).map(|(config, _)| config)
+    }
+
+    /// Also says whether kohya's flags have brought kohya's defaults to a command of lorakiln's.
+    pub fn read_with_swap(self, report: &dyn Fn(Event)) -> Result<(TrainConfig, Option<Swap>)> {
         let Self { file, mut flags, ignore } = self;
         let named = flags.take_path("config_file");
         let path = match (file, &named) {
@@ -48,6 +53,7 @@ impl Sources<'_> {
             table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
         let is_native = !is_toolkit && !foreign::is_gui(&table) && native::recognizes(&table)
             || path.is_none() && flags.is_empty();
+        let swap = Swap::find(&table, &flags, ignore);
         let config = if (is_native || is_toolkit) && !flags.is_empty() {
             Err(Error::input(
                 "kohya's flags go only with kohya's configs",
@@ -63,7 +69,7 @@ impl Sources<'_> {
             foreign::kohya(table, flags, ignore, report)
         };
 
-        let checked = config.and_then(|config| config.check_settings().map(|()| config));
+        let checked = config.and_then(|config| config.check_settings().map(|()| (config, swap)));
         checked.map_err(|error| match path {
             Some(path) => in_file(path, error),
             None => error,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use super::resume;
 use super::settings::{Settings, as_text};
 use crate::config::spelling;
 
@@ -32,8 +33,12 @@ const TAKING_CONFIG_FILES: [&str; 6] = [
     "t5_tokenizer",
 ];
 
-#[derive(Default)]
-pub struct Flags(Vec<(String, Value)>);
+#[derive(Clone, Default)]
+pub struct Flags {
+    pub(super) given: Vec<(String, Value)>,
+    /// Whether a `--resume` that was taken out turns off that of the config.
+    pub(super) unsets_resume: bool,
+}
 
 impl Flags {
     /// Takes kohya's flags and their values out of a command line, and leaves ours.
@@ -67,29 +72,46 @@ impl Flags {
                 !word.starts_with("--") && (!is_config || TAKING_CONFIG_FILES.contains(&name))
             };
             let mut values: Vec<Value> = inline_value.into_iter().map(Into::into).collect();
-            while let Some(value) =
-                remaining.next_if(|word| inline_value.is_none() && is_value(word))
-            {
+            let is_taken = |word: &OsString, count: usize| {
+                name != resume::FLAG || count == 0 && resume::may_be_value(word, words)
+            };
+            while let Some(value) = remaining.next_if(|word| {
+                inline_value.is_none() && is_value(word) && is_taken(word, values.len())
+            }) {
                 values.push(value.to_string_lossy().into());
             }
             let value =
                 if values.len() > 1 { values.into() } else { values.pop().unwrap_or(true.into()) };
             flags.push((name.into(), value));
         }
-        Self(flags)
+        Self { given: flags, unsets_resume: false }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.given.is_empty()
     }
 
     pub fn take_path(&mut self, name: &str) -> Option<PathBuf> {
-        let (_, value) = self.0.extract_if(.., |(flag, _)| flag == name).last()?;
+        let (_, value) = self.given.extract_if(.., |(flag, _)| flag == name).last()?;
         Some(spelling::path(&as_text(&value)))
     }
 
+    /// Leaves `--resume` bare, and returns the word that followed it.
+    pub fn give_back_resume_value(&mut self) -> Option<OsString> {
+        let is_resume = |(name, value): &&mut (_, Value)| name == resume::FLAG && value.is_string();
+        let (_, value) = self.given.iter_mut().find(is_resume)?;
+        Some(as_text(&std::mem::replace(value, true.into())).into())
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.given.iter().any(|(flag, _)| flag == name)
+    }
+
     pub(super) fn apply(self, settings: &mut Settings) {
-        for (name, value) in self.0 {
+        if self.unsets_resume {
+            settings.take(resume::FLAG);
+        }
+        for (name, value) in self.given {
             settings.insert(&name, value);
         }
     }

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::flags::Flags;
 use super::prompts::Scale;
 use super::settings::Settings;
-use super::{flags, gui, kohya_data, optimizer, prompts};
+use super::{flags, gui, kohya_data, optimizer, prompts, resume};
 use crate::config::*;
 use crate::error::Result;
 use crate::event::Event;
@@ -30,7 +30,7 @@ const FOR_STABLE_DIFFUSION: &str = "vae v_parameterization zero_terminal_snr cli
 const REFUSED: &str = "train_t5xxl split_qkv use_tucker use_cp use_scalar train_norm rs_lora wd_on_output *block_dims
     *block_alphas *_lr_weight loraplus_* network_args.*_dim in_dims ggpo_* network_reg_* rank_dropout_scale
     preset=full scale_weight_norms base_weights lr_scheduler_type lr_scheduler_args v_pred_like_loss
-    stop_text_encoder_training resume initial_epoch initial_step save_n_epoch_ratio train_text_encoder";
+    stop_text_encoder_training initial_epoch initial_step save_n_epoch_ratio train_text_encoder";
 
 pub fn read(
     table: Map<String, Value>,
@@ -38,13 +38,22 @@ pub fn read(
     ignore: &[String],
     report: &dyn Fn(Event),
 ) -> Result<TrainConfig> {
-    let mut settings = Settings::ignoring(ignore);
     let is_gui = gui::is_gui(&table);
-    let is_datasets_alone =
-        flags.is_empty() && table.keys().all(|key| ["general", "datasets"].contains(&&**key));
+    let (config, settings) = translate(table, flags, ignore);
+    settings.finish(is_gui, report).map(|()| config)
+}
+
+/// The config as far as it is understood, and the settings that know what was not.
+pub(super) fn translate(
+    table: Map<String, Value>,
+    flags: Flags,
+    ignore: &[String],
+) -> (TrainConfig, Settings) {
+    let mut settings = Settings::ignoring(ignore);
+    let is_datasets_alone = flags.is_empty() && kohya_data::lacks_recipe(&table);
 
     let mut prompt_text = None;
-    if is_gui {
+    if gui::is_gui(&table) {
         prompt_text = gui::translate(table, &mut settings);
     } else {
         // The names of sections mean nothing.
@@ -68,7 +77,7 @@ pub fn read(
     } else {
         recipe(&mut settings, &mut config, prompt_text);
     }
-    settings.finish(is_gui, report).map(|()| config)
+    (config, settings)
 }
 
 fn recipe(settings: &mut Settings, config: &mut TrainConfig, prompt_text: Option<Value>) {
@@ -91,6 +100,7 @@ fn recipe(settings: &mut Settings, config: &mut TrainConfig, prompt_text: Option
     outputs(settings, config);
     samples(settings, config, is_flux, prompt_text);
 
+    resume::read(settings);
     settings.skip(NEEDLESS);
     settings.skip("base_weights_multiplier block_lr_zero_threshold network_args.verbose network_args.bypass_mode");
     settings.refuse(REFUSED);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::settings::Settings;
 use crate::config::pictures::{Pictures, Subfolders};
@@ -10,6 +10,11 @@ use crate::config::train::TrainConfig;
 use crate::config::{document, in_file};
 use crate::error::{Error, Result};
 use crate::event::Event;
+
+/// Whether a config holds nothing but datasets.
+pub fn lacks_recipe(table: &Map<String, Value>) -> bool {
+    table.keys().all(|key| ["general", "datasets"].contains(&&**key))
+}
 
 /// Replaces the pictures of `config` by those of a dataset TOML.
 pub fn read_alone(

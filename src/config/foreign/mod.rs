@@ -1,12 +1,15 @@
 //! Other trainers' configs. Each setting is honoured, reported as needless, or refused by name.
 
+mod counterparts;
 mod flags;
 mod gui;
 mod kohya;
 mod kohya_data;
 mod optimizer;
 mod prompts;
+mod resume;
 mod settings;
+mod swap;
 mod toolkit;
 
 pub use kohya::read as kohya;
@@ -16,3 +19,5 @@ pub use toolkit::read as toolkit;
 
 pub use self::flags::Flags;
 pub use self::gui::is_gui;
+pub use self::resume::Resume;
+pub use self::swap::Swap;
