@@ -21,6 +21,7 @@ const OF_PICTURES = [
   "data",
   "out",
   "resolution",
+  "repeats",
   "trigger",
   "caption",
   "held-out",

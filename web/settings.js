@@ -70,6 +70,7 @@ export class Settings {
     const prompts = form["sample-prompt"];
     if (Array.isArray(prompts) && prompts.length > 0) {
       form["sample-every"] = form["save-every"];
+      form["sample-every-epochs"] = form["save-every-epochs"];
       if (!form.trigger)
         form["sample-prompt"] = prompts.map((prompt) => prompt.replace(/\[trigger\],? ?/g, ""));
     }

@@ -18,11 +18,12 @@ use crate::hardware::{Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
 const PATHS: [&str; 7] = ["model", "vae", "clip-l", "t5", "t5-tokenizer", "data", "out"];
-const SETTINGS: [&str; 24] = [
+const SETTINGS: [&str; 27] = [
     "trigger",
     "caption",
     "resolution",
     "steps",
+    "repeats",
     "batch",
     "rank",
     "alpha",
@@ -35,7 +36,9 @@ const SETTINGS: [&str; 24] = [
     "held-out",
     "seed",
     "save-every",
+    "save-every-epochs",
     "sample-every",
+    "sample-every-epochs",
     "sample-prompt",
     "quantize",
     "device",

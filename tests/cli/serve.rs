@@ -581,3 +581,18 @@ fn a_journal_of_version_1_is_read_and_damaged_or_newer_ones_say_so() {
     assert!(newer["state"] == "failed" && newer["error"].to_string().contains("a newer lorakiln"));
     assert_eq!(server.get("api/runs").json().as_array().unwrap().len(), 3);
 }
+
+#[test]
+fn a_form_takes_repeats_saves_by_epochs_and_several_folders_that_are_each_confined() {
+    let place = Place::new();
+    let outside = Place::new();
+    copy(&place.at("subject"), &place.at("more"));
+    let server = Server::start(&place, "");
+    let changes = json!({"data": ["subject", "more"], "repeats": 3, "save-every-epochs": 2});
+    let preview = server.send("POST", "api/plan", &form(changes)).json();
+    assert!(preview["forecast"]["description"].to_string().contains("72 pictures, counting"));
+    assert!(preview["config"].as_str().unwrap().contains("every_epochs = 2"));
+
+    let changes = json!({"data": ["subject", outside.at("subject")]});
+    assert_eq!(server.send("POST", "api/plan", &form(changes)).status, 403);
+}
