@@ -41,7 +41,7 @@ pub fn run_command_line() -> ExitCode {
     let arguments = match arguments.command {
         Command::Train(_) | Command::Plan { .. } | Command::Data { .. } => arguments,
         // No other command takes kohya's flags, and clap says so.
-        _ => Arguments::parse(),
+        _ => parse_or_exit(std::env::args_os().collect()),
     };
 
     if arguments.command.may_use_a_gpu() {
@@ -83,7 +83,26 @@ fn parse(mut words: Vec<OsString>) -> (Arguments, Flags) {
     if lacks_word {
         words.extend(flags.give_back_resume_value());
     }
-    (Arguments::parse_from(words), flags)
+    (parse_or_exit(words), flags)
+}
+
+fn parse_or_exit(words: Vec<OsString>) -> Arguments {
+    let error = match Arguments::try_parse_from(&words) {
+        Ok(arguments) => return arguments,
+        Err(error) => error,
+    };
+    let has = |word: &str| words.iter().any(|given| given == word);
+    if error.use_stderr() && has("--json") && (has("train") || has("plan")) {
+        let text = error.to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        terminal::print_failures_as_events(true);
+        terminal::print_failure_event(&Error::input(cause, "see --help"));
+    }
+    // clap quotes a word as it is, so it gets each as it is to be shown.
+    let escaped = words.iter().map(|word| terminal::escape(&word.to_string_lossy()));
+    let is_plain =
+        escaped.clone().zip(&words).all(|(escaped, word)| escaped == word.to_string_lossy());
+    Arguments::try_parse_from(escaped).err().filter(|_| !is_plain).unwrap_or(error).exit()
 }
 
 fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
@@ -107,7 +126,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             let config = with_hardware(folder.config(source, model, flags, report)?);
             let show = |row| terminal.result(&row, &describe_row(&row));
             let summary = data::run(&config, needs_model, export.as_deref(), &show, report)?;
-            terminal.remark(&summary);
+            summary.iter().for_each(|line| terminal.remark(line));
         }
         Command::Plan { run, measure } => {
             let config =

@@ -44,7 +44,7 @@ pub fn run(
     export: Option<&Path>,
     show: &dyn Fn(Row),
     report: &dyn Fn(Event),
-) -> Result<String> {
+) -> Result<[String; 2]> {
     config.check_settings()?;
     let listings = Listing::all(config)?;
     let folders = config.all_pictures();
@@ -198,7 +198,7 @@ fn warn_of_duplicates(dataset: &Dataset, report: &dyn Fn(Event)) {
     }
 }
 
-fn summary(dataset: &Dataset) -> String {
+fn summary(dataset: &Dataset) -> [String; 2] {
     let mut buckets = BTreeMap::<_, usize>::new();
     for item in dataset.items.iter() {
         let [height, width] = item.bucket;
@@ -211,8 +211,8 @@ fn summary(dataset: &Dataset) -> String {
     let pictures = dataset.items.len();
     let held = dataset.held_out.len();
     let epoch = dataset.epoch_len();
-    format!(
-        "Pictures: {pictures}, and {held} held out. An epoch has {epoch}, with repeats.\nBuckets: {}.",
-        buckets.join(", ")
-    )
+    [
+        format!("Pictures: {pictures}, and {held} held out. An epoch has {epoch}, with repeats."),
+        format!("Buckets: {}.", buckets.join(", ")),
+    ]
 }

@@ -51,7 +51,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
         format!(
             "Result: {}, in {} of about {}.",
             if config.full { describe_whole(job) } else { describe_lora(job) },
-            if config.full && job.checkpoint.path.is_dir() { "a folder" } else { "a file" },
+            if job.saves_folders() { "a folder" } else { "a file" },
             describe_size(result_bytes(job)),
         ),
     ];
@@ -98,7 +98,7 @@ fn plural(count: usize, noun: &str) -> String {
 }
 
 fn describe_epochs(job: &Job) -> String {
-    let steps = job.steps();
+    let steps = job.steps().saturating_add_signed(job.shift.in_epochs);
     let epoch_steps = job.calendar().epoch_steps();
     let epochs = match steps.is_multiple_of(epoch_steps) {
         true => plural(steps / epoch_steps, "epoch"),

@@ -62,7 +62,8 @@ impl Difference {
         let obstacle = obstacle(job, stored, &names);
         let has_other_pictures = names.iter().any(|name| name == fingerprint::PICTURES);
         let pictures = earlier.as_ref().filter(|_| has_other_pictures);
-        let pictures = pictures.map_or(Vec::new(), |earlier| other_pictures(job, found, &stored.state, earlier));
+        let pictures = pictures
+            .map_or(Vec::new(), |earlier| other_pictures(job, found, &stored.state, earlier));
         names.extend((stored.step() > job.steps()).then(|| "--steps".into()));
         Ok(Self {
             settings: names,

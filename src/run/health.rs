@@ -171,3 +171,36 @@ fn watched(values: &[f32]) -> Vec<f32> {
     crate::host_buffer::each_piece(values, take).ok();
     watched
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::models::{DenoiserInput, Text};
+    use crate::run::tests::short_run;
+
+    /// The step of the first warning, for losses that are given as shares of that of zeros.
+    fn first_warning(share: impl Fn(usize) -> f32) -> Option<usize> {
+        let folder = tempfile::tempdir().unwrap();
+        let mut losses = Losses::new(&Job::open(&short_run(folder.path()), &|_| ()).unwrap());
+        let examples = [Example::new(DenoiserInput::new([16, 16], Text::default()), vec![1.0; 16])];
+        let warned = Vec::from_iter(
+            (1..2000).filter(|step| losses.after_step(*step, share(*step), &examples).is_some()),
+        );
+        assert!(warned.len() <= 1);
+        warned.first().copied()
+    }
+
+    #[test]
+    fn a_collapse_and_a_slow_decline_are_told_from_the_timesteps_noise() {
+        let noisy = |step: usize| [0.01, 0.02, 0.9, 0.05, 0.3, 0.002, 0.1][step % 7];
+        assert_eq!(first_warning(noisy), None);
+        assert!(matches!(
+            first_warning(|step| if step > 500 { 1.0 } else { noisy(step) }),
+            Some(501..=512)
+        ));
+        assert!(matches!(
+            first_warning(|step| noisy(step) + if step > 500 { 0.4 } else { 0.0 }),
+            Some(501..=600)
+        ));
+    }
+}

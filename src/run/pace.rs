@@ -82,3 +82,28 @@ impl Pause {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::TrainConfig;
+    use crate::run::tests::short_run;
+
+    #[test]
+    fn the_time_left_counts_the_sample_pictures_that_are_still_due() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = TrainConfig {
+            steps: Some(10),
+            sample_every: Some(4),
+            sample_prompts: vec!["a".into()],
+            ..short_run(folder.path())
+        };
+        let job = Job::open(&config, &|_| ()).unwrap();
+        let mut pace = Pace::new(&job, 2);
+        // Twenty guided steps are forty passes, until one round has been timed.
+        assert!((pace.after_step(3, 3.0) - (7.0 * 3.0 + 3.0 * 40.0)).abs() < 1e-9);
+        pace.paused(Pause::Samples, 100.0);
+        let left = [4, 5, 8, 9, 10].map(|step| pace.after_step(step, 1.0));
+        assert_eq!(left, [306.0, 205.0, 202.0, 101.0, 100.0]);
+    }
+}

@@ -143,7 +143,10 @@ impl<'a> Supervisor<'a> {
         let kept = if self.job.config.full { self.step() } else { self.written_step };
         let lost = (kept < self.reported)
             .then(|| format!("steps {} to {} could not be saved", kept + 1, self.reported));
-        if error.kind() == ErrorKind::Unsound { return error.saved_at(kept); } else if error.kind() != ErrorKind::Interrupted { let saved = format!("the run is saved after step {kept}");
+        if error.kind() == ErrorKind::Unsound {
+            return error.saved_at(kept);
+        } else if error.kind() != ErrorKind::Interrupted {
+            let saved = format!("the run is saved after step {kept}");
             lost.or((kept > 0).then_some(saved))
                 .into_iter()
                 .for_each(|text| (self.caller.report)(Event::notice(text)));

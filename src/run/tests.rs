@@ -247,3 +247,82 @@ fn automatic_f16_that_overflows_gives_way_to_f32() {
         .unwrap();
     assert_eq!(assignment.config.hardware.precision, Precision::F32);
 }
+
+/// The notices of a run that ends well, and the state that it leaves.
+fn run_to_end(config: &TrainConfig) -> (String, State) {
+    let mut notices = String::new();
+    let mut observe = |event: Option<&Event>| {
+        if let Some(Event::Notice { message }) = event {
+            notices += message;
+        }
+        ControlFlow::Continue(())
+    };
+    supervise(config, &mut observe, Hooks::default()).unwrap();
+    (notices, read(&fs::read(config.out.with_extension("state")).unwrap()).unwrap())
+}
+
+fn steady_run(folder: &Path, steps: usize) -> TrainConfig {
+    let config = TrainConfig { steps: Some(steps), ..short_run(folder) };
+    native::set(config, "schedule.shape=constant").unwrap()
+}
+
+#[test]
+fn a_run_keeps_its_config_if_a_later_release_reads_the_same_command_otherwise() {
+    let folder = tempfile::tempdir().unwrap();
+    let unbroken = steady_run(folder.path(), 4);
+    let first = TrainConfig {
+        out: folder.path().join("x.safetensors"),
+        given: Some("a".into()),
+        ..unbroken.clone()
+    };
+    let mut stop = |event: Option<&Event>| match event {
+        Some(Event::Step { .. }) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    supervise(&first, &mut stop, Hooks::default()).unwrap_err();
+
+    let corrected = TrainConfig { alpha: Some(16.0), ..first };
+    let (notices, state) = run_to_end(&corrected);
+    assert!(
+        notices.contains("resuming") && notices.contains("read its config otherwise"),
+        "{notices}"
+    );
+    assert_eq!(state.optimizer, run_to_end(&unbroken).1.optimizer);
+
+    // The user's own change is one, and a run that starts afresh is read as it is now.
+    let (notices, state) =
+        run_to_end(&TrainConfig { given: Some("b".into()), ..corrected.clone() });
+    assert!(
+        notices.contains("differs in --alpha") && state.settings["--alpha"] == "16",
+        "{notices}"
+    );
+    fs::write(folder.path().join("pictures/16.txt"), "new").unwrap();
+    let again = TrainConfig { given: Some("b".into()), alpha: Some(8.0), ..corrected };
+    assert_eq!(run_to_end(&again).1.settings["--alpha"], "8");
+}
+
+#[test]
+fn a_run_keeps_its_captions_if_a_later_release_reads_the_same_files_otherwise() {
+    let folder = tempfile::tempdir().unwrap();
+    let whole = steady_run(folder.path(), 4);
+    let caption = folder.path().join("pictures/16.txt");
+    fs::write(&caption, "garbled").unwrap();
+    let unbroken =
+        run_to_end(&TrainConfig { out: folder.path().join("x.safetensors"), ..whole.clone() }).1;
+    let mut stored = run_to_end(&TrainConfig { steps: Some(2), ..whole.clone() }).1;
+
+    // The state is now that of a release which made "garbled" of this file.
+    fs::write(&caption, "read well").unwrap();
+    stored.record.sources = Job::open_verified(&whole, &|_| (), &|| Ok(())).unwrap().sources;
+    fs::write(whole.out.with_extension("state"), stored.file().to_bytes()).unwrap();
+    let (notices, state) = run_to_end(&whole);
+    assert!(
+        notices.contains("after step 2") && notices.contains("its pictures and captions otherwise"),
+        "{notices}"
+    );
+    assert_eq!(state.optimizer, unbroken.optimizer);
+
+    fs::write(&caption, "read will").unwrap();
+    let (notices, _) = run_to_end(&whole);
+    assert!(notices.contains("starting afresh") && notices.contains("16.txt"), "{notices}");
+}

@@ -12,14 +12,6 @@ fn weights(place: &Place, model: &str) -> Vec<f32> {
     read(&place.at(model).join(UNET)).into_values().flat_map(|(_, values)| values).collect()
 }
 
-fn names(place: &Place, folder: &str) -> Vec<String> {
-    let files = fs::read_dir(place.at(folder)).unwrap();
-    let mut names: Vec<_> =
-        files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
-    names.sort();
-    names
-}
-
 #[test]
 fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
     let place = Place::new();
@@ -34,14 +26,15 @@ fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
         "tuned",
         "tuned-samples",
         "tuned-step00000002",
+        "tuned-step00000003",
         "tuned.journal",
         "tuned.lorakiln.toml",
         "tuned.report.html",
         "tuned.state",
     ];
     assert_eq!(
-        (names(&place, ""), names(&place, "tuned")),
-        (left.map(String::from).into(), names(&place, "model"))
+        (place.names(""), place.names("tuned")),
+        (left.map(String::from).into(), place.names("model"))
     );
     for (part, is_trained) in [
         (UNET, true),
@@ -65,7 +58,10 @@ fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
     assert!(place.run(&format!("{FULL} --steps 3 {flags}")).succeeded().steps().is_empty());
     assert!(!place.at("tuned.old-1").exists());
     assert_eq!(place.run(&format!("{FULL} --steps 4 {flags}")).succeeded().steps(), [4]);
-    assert!(weights(&place, "tuned") != weights(&place, "tuned.old-1"));
+    assert!(
+        weights(&place, "tuned") != weights(&place, "tuned-step00000003")
+            && !place.at("tuned.old-1").exists()
+    );
 }
 
 #[test]
@@ -116,6 +112,10 @@ fn a_run_resumes_after_sigterm_and_after_being_killed() {
                     .unwrap();
             }
         });
+        assert!(
+            status.is_none()
+                || place.at(&format!("tuned-step{:08}", ran.steps().last().unwrap())).exists()
+        );
         assert!(ran.status == status && (ran.steps()[0] > 3) == status.is_none(), "{}", ran.stderr);
     }
     assert!(place.run(&words).succeeded().steps()[0] > 10);
@@ -131,9 +131,9 @@ fn class_pictures_are_drawn_once_and_trained_on() {
     let first = place.run(&format!("{TRAIN} {class}")).succeeded();
     first.said("drawing 15 class pictures");
     // The 12 pictures are seen twice, and the class's as often in all.
-    assert_eq!((first.steps().len(), names(&place, "class").len()), (24, 15));
+    assert_eq!((first.steps().len(), place.names("class").len()), (24, 15));
 
-    let lost = place.at("class").join(&names(&place, "class")[3]);
+    let lost = place.at("class").join(&place.names("class")[3]);
     let bytes = fs::read(&lost).and_then(|bytes| fs::remove_file(&lost).map(|()| bytes)).unwrap();
     copy(&place.at("subject/00.png"), &place.at("class/mine.png"));
     let second = place.run(&format!("{FULL} {class} --prior-weight 0")).succeeded();
@@ -163,6 +163,6 @@ fn what_cannot_work_is_refused_before_any_step() {
     ] {
         let ran = place.run(&FULL.replace(from, to));
         ran.said(cause);
-        assert_eq!((ran.status, names(&place, "").len()), (Some(2), 2), "{to}");
+        assert_eq!((ran.status, place.names("").len()), (Some(2), 2), "{to}");
     }
 }

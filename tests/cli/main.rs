@@ -3,6 +3,7 @@
 mod adapters;
 #[cfg(target_os = "linux")]
 mod card;
+mod changing;
 mod data;
 mod depth;
 mod errors;
@@ -11,7 +12,10 @@ mod families;
 mod flags;
 mod full;
 mod hardware;
+#[cfg(target_os = "linux")]
+mod histories;
 mod hub;
+mod keeping;
 mod library;
 mod recipes;
 mod released;
@@ -21,3 +25,4 @@ mod serve;
 mod supervision;
 mod support;
 mod training;
+mod warnings;

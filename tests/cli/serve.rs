@@ -533,7 +533,7 @@ fn a_run_from_the_command_line_is_shown_and_resumed_after_a_kill() {
 
     // Running it again changes nothing. Starting afresh replaces the history, and keeps the report.
     place.run(&words).succeeded();
-    assert!(!place.at("lora.report.old-1.html").exists());
+    assert!(!place.at("lora.old-1.report.html").exists());
     assert_eq!(server.get(&run).json()["columns"], finished["columns"]);
     place
         .run(&format!("{TRAIN} --steps 7 --seed 1 --set saving.every_epochs=1"))
@@ -545,8 +545,48 @@ fn a_run_from_the_command_line_is_shown_and_resumed_after_a_kill() {
         [json!([1, 2, 3, 4, 5, 6, 7]), json!([6, 7])]
     );
     assert!(
-        fs::read_to_string(place.at("lora.report.old-1.html")).unwrap().contains("60 steps in")
+        fs::read_to_string(place.at("lora.old-1.report.html")).unwrap().contains("60 steps in")
     );
+    let aside = server.find("lora.old-1");
+    assert_eq!(each(&server.get(&aside).json()["columns"], "step"), json!([0, 40, 50, 60]));
+    assert!(
+        server.get(&format!("{aside}/save?name=lora.old-1.safetensors")).body
+            == fs::read(place.at("lora.old-1.safetensors")).unwrap()
+    );
+    server.get(&format!("{aside}/save?name=lora.safetensors")).refused(404, "no such save");
+}
+
+#[test]
+fn the_page_saves_a_run_continues_it_after_an_edit_and_starts_it_afresh() {
+    let place = Place::new();
+    let server = Server::start(&place, "");
+    let run = server.queue(&form(json!({"steps": 100000})));
+    let act = |action: &str| server.send("POST", &format!("{run}/{action}"), &json!({}));
+    let has_save = |run: &Value| {
+        run["columns"].as_array().unwrap().iter().any(|column| column["save"].is_string())
+    };
+    let has_said = |text: &'static str| move |run: &Value| run["notes"].to_string().contains(text);
+    assert!(server.wait(&run, has_stepped)["seconds_left"].as_f64().unwrap() > 0.0);
+    act("save").json();
+    assert_eq!(server.wait(&run, has_save)["state"], "running");
+    act("stop").json();
+    let stopped_at = server.wait(&run, is("stopped"))["step"].clone();
+    act("save").refused(409, "not under way");
+
+    fs::write(place.at("subject/03.txt"), "a sks, mended").unwrap();
+    act("continue").json();
+    server.wait(&run, has_said("continuing after step"));
+    server.wait(&run, |run| run["step"].as_u64() > stopped_at.as_u64());
+    act("stop").json();
+    let continued = server.wait(&run, is("stopped"));
+
+    act("restart").json();
+    server.wait(&run, has_said("lora.old-1"));
+    act("stop").json();
+    server.wait(&run, is("stopped"));
+    let aside = server.get(&server.find("lora.old-1")).json();
+    assert_eq!([&aside["state"], &aside["step"]], [&continued["state"], &continued["step"]]);
+    assert!(has_save(&aside));
 }
 
 #[test]

@@ -45,14 +45,38 @@ impl Place {
         self.0.path().join(path)
     }
 
-    /// `program` with `words`, split at spaces, in which `+` stands for a space. The cache is shared
-    /// between tests, and the hub is out of reach.
+    /// The names in a folder, in order.
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let files = fs::read_dir(self.at(folder)).unwrap();
+        let mut names =
+            Vec::from_iter(files.map(|file| file.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    /// Each file under a folder, by its path there.
+    pub fn contents(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let root = self.at(folder);
+        let files = walkdir::WalkDir::new(&root).into_iter().map(Result::unwrap);
+        let read = |file: walkdir::DirEntry| {
+            let name =
+                file.path().strip_prefix(&root).unwrap().to_str().unwrap().replace('\\', "/");
+            (name, fs::read(file.path()).unwrap())
+        };
+        files.filter(|file| file.file_type().is_file()).map(read).collect()
+    }
+
+    /// `program` with `words`, split at spaces, in which `+` stands for a space.
     pub fn command(&self, program: impl AsRef<Path>, words: &str) -> Command {
-        let mut command = Command::new(program.as_ref());
+        let mut command = self.program(program);
+        command.args(words.split_whitespace().map(|word| word.replace('+', " "))).arg("--json");
         command
-            .args(words.split_whitespace().map(|word| word.replace('+', " ")))
-            .arg("--json")
-            .current_dir(self.0.path());
+    }
+
+    /// `program` in this folder. The cache is shared between tests, and the hub is out of reach.
+    pub fn program(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(self.0.path());
         command.env("LORAKILN_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
         command
             .env("HF_HOME", self.at("hf"))

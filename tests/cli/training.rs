@@ -61,6 +61,7 @@ fn the_lora_has_kohyas_keys_and_metadata_and_saves_and_samples_come_when_due() {
             "lora-step00000004.safetensors",
             &samples[1],
             &samples[2],
+            "lora-step00000005.safetensors",
             "lora.safetensors"
         ]
     );
@@ -102,7 +103,7 @@ fn a_seed_repeats_exactly_and_an_earlier_lora_is_never_lost() {
     assert!(!place.at("lora.old-1.safetensors").exists());
 
     assert_eq!(train("--steps 5").steps(), [4, 5]);
-    assert_eq!(place.changes("lora.old-1.safetensors"), first);
+    assert_eq!(place.changes("lora-step00000003.safetensors"), first);
     train("--steps 3 --seed 1")
         .said("starting afresh, as the run in `lora.state` differs in --seed and --steps");
     assert!(

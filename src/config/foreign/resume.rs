@@ -37,10 +37,10 @@ impl Resume {
     /// Says that the flag is needless, or refuses a state that is not this run's.
     pub fn explain(self, config: &TrainConfig, report: &dyn Fn(Event)) -> Result {
         let absolute = |path: &Path| std::path::absolute(path).ok();
-        let own = [config.out.clone(), files::beside(&config.out, ".state")];
+        let known = [config.out.clone(), files::run::RunFiles::of(&config.out).state()];
         for value in self.0.iter().filter(|value| names_state(value)) {
             let path = spelling::path(&as_text(value));
-            if own.iter().all(|own| absolute(own) != absolute(&path)) {
+            if known.iter().all(|known| absolute(known) != absolute(&path)) {
                 return Err(Error::input(
                     format!(
                         "--resume cannot go on from `{}`: lorakiln resumes only its own state, beside --out",

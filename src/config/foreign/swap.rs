@@ -105,13 +105,13 @@ impl Swap {
             let needed = settings
                 .iter()
                 .filter(|(key, value)| has_counterpart || unchanged.get(*key) != Some(value));
-            let own: Vec<_> = needed.map(|(key, value)| spell(key, value)).collect();
-            match own.is_empty() {
+            let usual: Vec<_> = needed.map(|(key, value)| spell(key, value)).collect();
+            match usual.is_empty() {
                 true if name == resume::FLAG => {
                     needless.push(format!("--{name} with its --ignore"))
                 }
                 true => needless.push(format!("--{name}")),
-                false => replaced.push(format!("{} for --{name}", own.join(" and "))),
+                false => replaced.push(format!("{} for --{name}", usual.join(" and "))),
             }
         }
         let clauses = [("use", replaced), ("leave out", needless)].into_iter();
@@ -122,14 +122,14 @@ impl Swap {
 
     /// Each setting that nobody asked for and that differs from `ours`, with both values.
     fn defaults_in_force(&self, config: &TrainConfig, ours: &TrainConfig) -> Vec<String> {
-        let own = leaves(ours);
+        let usual = leaves(ours);
         let is_typed =
             |key: &str| self.typed.iter().any(|(_, settings)| settings.contains_key(key));
         let has_dataset = self.typed.iter().any(|(name, _)| name == "dataset_config");
         let is_from_dataset =
             |key: &str| has_dataset && (key == "batch" || key.starts_with("held_out."));
 
-        let mut defaults = Vec::from_iter(differences(&leaves(config), &own));
+        let mut defaults = Vec::from_iter(differences(&leaves(config), &usual));
         defaults.retain(|(key, value)| {
             !is_typed(key) && !is_from_dataset(key) && has_effect(key, value, config, ours)
         });
@@ -138,7 +138,7 @@ impl Swap {
         });
         let describe = |(key, value): &(String, Value)| {
             let name = counterparts::flag(key).unwrap_or(key);
-            let instead = own_value(key, own.get(key).unwrap_or(&Value::Null), config, ours);
+            let instead = usual_value(key, usual.get(key).unwrap_or(&Value::Null), config, ours);
             format!("{name} {} (lorakiln: {instead})", show(value))
         };
         defaults.iter().map(describe).collect()
@@ -149,11 +149,11 @@ impl Swap {
 fn has_effect(key: &str, value: &Value, config: &TrainConfig, ours: &TrainConfig) -> bool {
     if let Some(name) = key.strip_prefix("pictures.") {
         // A dataset TOML gives its folders values of their own.
-        let own_folders = ours.all_pictures();
+        let usual_folders = ours.all_pictures();
         return config.all_pictures().iter().enumerate().any(|(index, folder)| {
-            let own = own_folders.get(index).filter(|own| own.folder == folder.folder);
+            let usual = usual_folders.get(index).filter(|usual| usual.folder == folder.folder);
             native::tree(folder)[name] == *value
-                && own.is_none_or(|own| native::tree(own)[name] != *value)
+                && usual.is_none_or(|usual| native::tree(usual)[name] != *value)
                 && (folder.buckets || !name.contains("bucket_"))
         });
     }
@@ -166,7 +166,7 @@ fn has_effect(key: &str, value: &Value, config: &TrainConfig, ours: &TrainConfig
 }
 
 /// lorakiln's value in words, as for some keys it follows from the rest of the run.
-fn own_value(key: &str, value: &Value, config: &TrainConfig, ours: &TrainConfig) -> String {
+fn usual_value(key: &str, value: &Value, config: &TrainConfig, ours: &TrainConfig) -> String {
     let words = match key {
         "learning_rate" => return config.default_learning_rate().to_string(),
         _ if !value.is_null() && value != "" => return show(value),
