@@ -22,12 +22,11 @@ static STOP: AtomicBool = AtomicBool::new(false);
 /// The first request lets a run save itself, and the second does not wait.
 pub fn stop() {
     if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
-        let message = "interrupted without waiting to save";
-        let error = Error::new(
-            ErrorKind::Interrupted,
-            message,
-            "a run resumes from its last state on disk",
-        );
+        let message = match TRAINING.load(Ordering::Relaxed) {
+            true => "interrupted without waiting to save",
+            false => "interrupted",
+        };
+        let error = Error::new(ErrorKind::Interrupted, message, "run the command again");
         terminal::print_failure_event(&error);
         process::exit(INTERRUPTED.into());
     }

@@ -70,7 +70,7 @@ pub fn draw(
     let noise =
         config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
     let loaded = match &config.lora {
-        Some(path) => trained::read_lora(path, &checkpoint)?,
+        Some(path) => trained::read(path, &checkpoint, config.strength == 1.0)?,
         None => lora::Loaded::default(),
     };
     let adapters = loaded.adapters.at_strength(config.strength);

@@ -17,6 +17,8 @@ const UPSCALED_ABOVE: f64 = 1.05;
 const HEAVILY_CROPPED_ABOVE: f64 = 0.25;
 
 /// One picture. A run may have hundreds of thousands, so this is kept small.
+///
+/// A run's state lists its pictures in this form, so a new field needs a `#[serde(default)]`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Item {
     #[serde(with = "any_path")]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 
@@ -26,8 +26,8 @@ pub struct Outputs<'a> {
     job: &'a Job,
     /// The steps that had been taken when this was made.
     first_step: usize,
-    /// The latest step whose weights have been saved since.
-    saved_step: Option<usize>,
+    /// The latest step whose weights have been saved since, and where.
+    saved: Option<(usize, PathBuf)>,
     report: &'a dyn Fn(Event),
 }
 
@@ -68,7 +68,7 @@ pub fn check_disk_space(job: &Job, step: usize) -> Result {
 
 impl<'a> Outputs<'a> {
     pub fn new(job: &'a Job, first_step: usize, report: &'a dyn Fn(Event)) -> Self {
-        Self { job, first_step, saved_step: None, report }
+        Self { job, first_step, saved: None, report }
     }
 
     /// Writes the state of the run that `started` then.
@@ -125,9 +125,22 @@ impl<'a> Outputs<'a> {
         files::write(&path, text.as_bytes())
     }
 
+    /// The step of the state on disk of the run that `started` then, or 0. The user may have deleted
+    /// the last one that was written.
+    pub fn stored_step(&self, started: u64) -> usize {
+        let both = [self.job.files.clone(), self.job.files.rescued()];
+        let stored = both.iter().filter_map(|files| Stored::at(files).ok()?);
+        stored
+            .filter(|stored| stored.state.started == started)
+            .map(|stored| stored.step())
+            .max()
+            .unwrap_or(0)
+    }
+
     /// Whether the weights of `step` are still to be saved.
     pub fn lacks_save(&self, step: usize) -> bool {
-        step > 0 && self.saved_step != Some(step)
+        step > 0
+            && !self.saved.as_ref().is_some_and(|(saved, path)| *saved == step && path.exists())
     }
 
     pub fn write_lora(&mut self, state: State) -> Result {
@@ -193,6 +206,7 @@ impl<'a> Outputs<'a> {
         let save = Save { job, started: state.started, step, hash, write, report };
         let out = job.files.out.display();
         let was_over = step == self.first_step && step == job.steps();
+        let mut path = job.files.out.clone();
         if was_over && (saves::is_finished(job, &job.files, state) || save.is_at(&job.files.out)) {
             report(Event::notice(format!(
                 "Already finished, so `{out}` is left as it is. Raise --steps to train on, or move it away to have it written again"
@@ -205,7 +219,7 @@ impl<'a> Outputs<'a> {
                     .filter(|other| other.state.started != state.started);
                 match other.filter(|_| *files == job.files) {
                     Some(_) => Err(Error::file(&files.out, "now belongs to another run", "")),
-                    None => save.put(files),
+                    None => save.put(files).map(|first| path = first),
                 }
             })?;
             if among != job.files && step == job.steps() {
@@ -215,7 +229,7 @@ impl<'a> Outputs<'a> {
                 )));
             }
         }
-        self.saved_step = Some(step);
+        self.saved = Some((step, path));
         Ok(())
     }
 }

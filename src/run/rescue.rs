@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -91,13 +91,15 @@ fn make_private(folder: &Path) -> Result {
     made.and_then(|()| restrict(folder)).map_err(|error| Error::writing(folder, error))
 }
 
-/// Leaves a file or a folder to its owner alone. On Windows, the user's cache folder is so already.
-fn restrict(path: &Path) -> std::io::Result<()> {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::PermissionsExt;
-        let mode = if path.is_dir() { 0o700 } else { 0o600 };
-        fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
-    }
-    path.metadata().map(drop)
+/// Leaves a file or a folder to its owner alone.
+#[cfg(unix)]
+fn restrict(path: &Path) -> io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    fs::set_permissions(path, fs::Permissions::from_mode(if path.is_dir() { 0o700 } else { 0o600 }))
+}
+
+/// On Windows, all in the user's cache folder is theirs alone already.
+#[cfg(not(unix))]
+fn restrict(_: &Path) -> io::Result<()> {
+    Ok(())
 }

@@ -96,8 +96,8 @@ impl Save<'_> {
     }
 
     /// Writes it under each name that its step is due, or else under its step, and the last step
-    /// as the result too. Saves beyond the number to keep are removed.
-    pub fn put(&self, files: &RunFiles) -> Result {
+    /// as the result too. Saves beyond the number to keep are removed. Returns the first name.
+    pub fn put(&self, files: &RunFiles) -> Result<PathBuf> {
         let job = self.job;
         let mut numbers = job.calendar().saves(self.step);
         if numbers.is_empty() {
@@ -124,7 +124,7 @@ impl Save<'_> {
         if self.step < job.steps() {
             self.prune(files).unwrap_or_else(|error| (self.report)(Event::notice(error)));
         }
-        Ok(())
+        Ok(first.clone())
     }
 
     /// A whole model is too large to have twice, so its other names are hard links.

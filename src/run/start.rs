@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use super::difference::Difference;
 use super::saves::{self, SaveInfo};
 use super::stored::Stored;
-use super::{aside, inputs};
+use super::{aside, inputs, lock};
 use crate::config::{Start, TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::files::run::RunFiles;
+use crate::files::run::{LOCK, RunFiles};
 use crate::host_buffer::HostBuffer;
 use crate::job::state::{Change, State};
 use crate::job::{Fingerprint, Job, Shift, clock, fingerprint};
@@ -98,7 +98,8 @@ impl Beginning {
             (least_step < usize::MAX).then(|| Stored::earlier(&files)).into_iter().flatten()
         {
             let is_further = stored.step() >= earlier.as_ref().map_or(least_step, Stored::step);
-            if is_further && compare(&stored)?.is_empty() {
+            let is_at_work = || lock::is_held(&stored.files.with(LOCK)) == Some(true);
+            if is_further && !is_at_work() && compare(&stored)?.is_empty() {
                 earlier = Some(stored);
             }
         }
@@ -144,7 +145,20 @@ impl Beginning {
     }
 
     /// The state that the run starts with. Of a full fine-tune's there is only the outline.
-    pub fn state(&self) -> Result<State> {
+    pub fn take_state(&mut self) -> Result<State> {
+        let state = self.state()?;
+        // The lists of pictures may be long, and the state has the one that is still needed.
+        self.job.found = Vec::new();
+        if let Course::Afresh(Some((stored, _)))
+        | Course::Resume(stored)
+        | Course::Continue(stored, _) = &mut self.course
+        {
+            stored.state.pictures = Default::default();
+        }
+        Ok(state)
+    }
+
+    fn state(&self) -> Result<State> {
         let Self { job, course, settings, .. } = self;
         let Some(stored) = course.stored() else {
             return Ok(State {

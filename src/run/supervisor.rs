@@ -41,9 +41,8 @@ pub struct Supervisor<'a> {
     started: u64,
     /// The last good state. A full fine-tune's worker writes its own files, and sends outlines.
     state: Snapshot,
-    /// The step of the state on disk, and whether that is out of date in another way.
-    written_step: usize,
-    is_written_stale: bool,
+    /// Whether the state on disk is to be written again even at the same step.
+    is_stored_stale: bool,
     /// When writing the state was last tried.
     written_at: Instant,
     /// The latest step that the caller has been told of.
@@ -99,8 +98,7 @@ impl<'a> Supervisor<'a> {
             course,
             started: state.started,
             state: Snapshot::of(&state, &job.files)?,
-            written_step: step,
-            is_written_stale: false,
+            is_stored_stale: false,
             written_at: Instant::now(),
             reported: step,
             pace: Pace::new(job, step),
@@ -129,18 +127,20 @@ impl<'a> Supervisor<'a> {
         };
         // The state is first, as time may be short. The error that ended the run matters more
         // than any of these.
-        if self.course.is_none() {
-            rescue::persist(report, &|| !is_attended, || self.write_state()).unwrap_or_else(warn);
-            if error.kind() != ErrorKind::Unsound {
-                self.write_lora().unwrap_or_else(warn);
-            }
+        rescue::persist(report, &|| !is_attended, || self.write_state()).unwrap_or_else(warn);
+        if error.kind() != ErrorKind::Unsound {
+            self.write_lora().unwrap_or_else(warn);
         }
         Err(self.explain(error))
     }
 
     /// Says truly how much of a run that ended early is on the disk.
     fn explain(&self, error: Error) -> Error {
-        let kept = if self.job.config.full { self.step() } else { self.written_step };
+        let kept = if self.course.is_some() {
+            self.step()
+        } else {
+            self.outputs.stored_step(self.started)
+        };
         let lost = (kept < self.reported)
             .then(|| format!("steps {} to {} could not be saved", kept + 1, self.reported));
         if error.kind() == ErrorKind::Unsound {
@@ -325,9 +325,9 @@ impl<'a> Supervisor<'a> {
         match course {
             Course::Afresh(_) => return self.outputs.write_config(&self.job.files),
             // A change is recorded at once, and a rescued state comes home.
-            Course::Continue(..) => self.is_written_stale = true,
+            Course::Continue(..) => self.is_stored_stale = true,
             Course::Resume(stored) => {
-                self.is_written_stale = stored.files == self.job.files.rescued()
+                self.is_stored_stale = stored.files == self.job.files.rescued()
             }
         }
         self.write(false);
@@ -381,16 +381,18 @@ impl<'a> Supervisor<'a> {
 
     fn write_state(&mut self) -> Result {
         self.written_at = Instant::now();
-        if (self.written_step < self.step() || self.is_written_stale) && !self.job.config.full {
+        if self.job.config.full || self.course.is_some() {
+            return Ok(());
+        }
+        if self.is_stored_stale || self.outputs.stored_step(self.started) < self.step() {
             self.outputs.write_state(self.started, |file| self.state.copy(file))?;
-            self.written_step = self.step();
-            self.is_written_stale = false;
+            self.is_stored_stale = false;
         }
         Ok(())
     }
 
     fn write_lora(&mut self) -> Result {
-        if self.job.config.full || !self.outputs.lacks_save(self.step()) {
+        if self.job.config.full || self.course.is_some() || !self.outputs.lacks_save(self.step()) {
             return Ok(());
         }
         self.outputs.write_lora(self.state.state(false)?)

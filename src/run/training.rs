@@ -60,9 +60,10 @@ pub fn supervise(
         is_attended: hooks.ask.is_some(),
         lock: &lock,
     };
-    let beginning = Beginning::decide(config, &|config| open(config, caller), hooks.ask, &report)?;
+    let mut beginning =
+        Beginning::decide(config, &|config| open(config, caller), hooks.ask, &report)?;
+    let state = beginning.take_state()?;
     let Beginning { job, course, .. } = &beginning;
-    let state = beginning.state()?;
     beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
     let step = state.optimizer.step;
     if !saves::is_finished(job, &job.files, &state) {

@@ -191,7 +191,7 @@ fn a_state_is_drawn_with_trained_from_and_inspected_as_its_lora_is() {
     );
     place
         .run("sample --model sd2 --lora flux.state --prompt a --out x.png")
-        .said("holds no LoRA for this");
+        .said("was not trained on this");
     let mut bytes = fs::read(place.at("model.state")).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;
@@ -206,11 +206,19 @@ fn a_state_is_drawn_with_trained_from_and_inspected_as_its_lora_is() {
 #[test]
 fn a_full_fine_tune_continues_and_is_found_again() {
     let place = Place::new();
-    let full = "train --model model --data subject --out tuned --resolution 32 --full --optimizer adafactor";
+    let full = "train --model model --data subject --out tuned --resolution 32 --full --optimizer adafactor --set saving.precision=f32";
     place.run(&format!("{full} --steps 2")).succeeded();
     let ran = place.run(&format!("{full} --steps 3 --lr 2e-5 --ema 0.5 --continue")).succeeded();
     assert_eq!(ran.steps(), [3]);
     let third = place.contents("tuned");
+    let [from_state, from_model] =
+        ["--model model --lora tuned.state", "--model tuned"].map(|flags| {
+            place
+                .run(&format!("sample {flags} --prompt a+sks --size 32 --steps 2 --out x.png"))
+                .succeeded();
+            fs::read(place.at("x.png")).unwrap()
+        });
+    assert!(from_state == from_model);
     assert_eq!(place.run(&format!("{full} --steps 1")).succeeded().steps(), [1]);
     assert!(place.contents("tuned.old-1") == third);
     assert_eq!(

@@ -187,10 +187,34 @@ mod under_way {
         assert!(
             ran.status == Some(130) && ending["event"] == "interrupted" && ending["step"] == last
         );
-        let save = last_saved(&place, &ran);
-        assert!(save.ends_with(format!("lora-step{last:08}.safetensors")));
+        let save = place.at(&format!("lora-step{last:08}.safetensors"));
         assert_eq!(metadata(&save)["ss_steps"], last.to_string());
         place.run("save lora.safetensors").said("is not being trained now");
+    }
+
+    #[test]
+    fn a_run_that_is_stopped_as_its_folder_goes_writes_that_step_again() {
+        let place = Place::new();
+        fs::create_dir(place.at("out")).unwrap();
+        let flags = "--steps 9 --save-every 2 --sample-every 2 --set samples.skip_first=true";
+        fs::write(place.at("slow.toml"), "[[samples.prompts]]\nprompt = 'a'\nsteps = 1000")
+            .unwrap();
+        let words = format!("{} slow.toml {flags}", TRAIN.replace("lora.", "out/lora."));
+        let ran = watch(place.lorakiln(&words), |event, child| {
+            // The picture of step 2 takes long, so no later step writes anything.
+            if is_step(event, 2) {
+                while !place.at("out/lora.state").exists() {
+                    std::thread::yield_now();
+                }
+                fs::rename(place.at("out"), place.at("moved")).unwrap();
+                signal("INT", child.id());
+            }
+        });
+        ran.said("interrupted after step 2");
+        assert!(
+            place.at("out/lora.state").exists()
+                && place.at("out/lora-step00000002.safetensors").exists()
+        );
     }
 
     #[test]

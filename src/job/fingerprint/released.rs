@@ -146,6 +146,7 @@ pub fn shape(stored: &Fingerprint) -> TrainConfig {
     let texts = |name: &str| stored.get(name).and_then(|text| serde_json::from_str(text).ok());
     let mut config = TrainConfig::new("", "", "");
     config.full = has("--full");
+    config.optimizer.bf16_weights = has("optimizer.bf16_weights");
     config.rank = word("--rank", 0).and_then(|rank| rank.parse().ok()).unwrap_or(config.rank);
     config.alpha = word("--alpha", 0).and_then(|alpha| alpha.parse().ok());
     let adapter = &mut config.adapter;

@@ -19,13 +19,18 @@ use crate::train::targets;
 
 /// A LoRA's file, or the LoRA in a run's state.
 pub fn read_lora(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
+    read(path, checkpoint, false)
+}
+
+/// The same, or with `may_be_full` the weights in a full fine-tune's state.
+pub fn read(path: &Path, checkpoint: &Checkpoint, may_be_full: bool) -> Result<Loaded> {
     let file = lora::open(path)?;
     if !is_state(&file) {
         return lora::read(path, checkpoint);
     }
     let (state, result) = State::check(&file).map_err(|why| unreadable(path, &why))?;
     let config = shape(&state);
-    if config.full {
+    if config.full && !may_be_full {
         return Err(Error::file(
             path,
             "is the state of a full fine-tune, which is no LoRA",
@@ -33,6 +38,7 @@ pub fn read_lora(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
         ));
     }
     let adapters = match &state.record.layout[..] {
+        [] if config.full => targets::whole(&config, checkpoint)?,
         [] if config.adapter.from.is_some() => first_lora(path, &state, checkpoint)?,
         [] => targets::choose(&config, checkpoint)?,
         layout => laid_out(layout, checkpoint),
@@ -42,7 +48,8 @@ pub fn read_lora(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
     let is_whole =
         state.record.layout.is_empty() || record::layout(&adapters) == state.record.layout;
     if !is_whole || len != values.count() {
-        let cause = format!("holds no LoRA for this {} model", checkpoint.architecture.preset.name);
+        let cause =
+            format!("was not trained on this {} model", checkpoint.architecture.preset.name);
         return Err(Error::file(path, cause, "give the model that its run was trained on"));
     }
     Ok(Loaded::new(adapters, values.values()))

@@ -38,8 +38,8 @@ pub struct FullTrainer<'a> {
     outputs: Outputs<'a>,
     shapes: Vec<Shape>,
     gradient: HostBuffer,
-    /// The step of the state on disk, unless that is out of date in another way.
-    written_step: Option<usize>,
+    /// Whether the state on disk is to be written again even at the same step.
+    is_stored_stale: bool,
     next_write: Instant,
 }
 
@@ -94,23 +94,13 @@ impl<'a> FullTrainer<'a> {
         let step = state.optimizer.step;
         let outputs = Outputs::new(job, step, report);
         let next_write = next_state(job, Duration::ZERO);
-        let mut trainer = Self {
-            job,
-            link,
-            report,
-            outputs,
-            shapes,
-            gradient,
-            written_step: Some(step),
-            next_write,
-        };
         // A change is recorded at once, and a rescued state comes home.
-        if stored.is_some_and(|stored| {
+        let is_stored_stale = stored.is_some_and(|stored| {
             stored.files != job.files || stored.state.record.changes != state.record.changes
-        }) {
-            trainer.written_step = None;
-            trainer.write_state(state);
-        }
+        });
+        let mut trainer =
+            Self { job, link, report, outputs, shapes, gradient, is_stored_stale, next_write };
+        trainer.write_state(state);
         Ok(trainer)
     }
 
@@ -204,7 +194,8 @@ impl<'a> FullTrainer<'a> {
     }
 
     fn try_write_state(&mut self, state: &State) -> Result {
-        if self.written_step == Some(state.optimizer.step) {
+        if !self.is_stored_stale && self.outputs.stored_step(state.started) >= state.optimizer.step
+        {
             return Ok(());
         }
         (self.report)(Event::progress("saving the run's state", 0, 0));
@@ -212,7 +203,7 @@ impl<'a> FullTrainer<'a> {
         let written = self.outputs.write_state(state.started, |to| state.file().write(to));
         self.next_write = next_state(self.job, start.elapsed());
         written?;
-        self.written_step = Some(state.optimizer.step);
+        self.is_stored_stale = false;
         self.link.send_state(&state.outline());
         Ok(())
     }
