@@ -1,7 +1,6 @@
 //! The JSON configs of a diffusers folder. A setting that would change the maths is refused.
 
 use crate::error::Result;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -9,6 +8,10 @@ use serde_json::Value;
 
 use super::USE_SUPPORTED;
 use crate::error::Error;
+use crate::files;
+
+/// Many times the largest, which are tokenizers.
+const MAX_BYTES: u64 = 64 << 20;
 
 /// A JSON object in a file.
 pub struct JsonConfig {
@@ -18,13 +21,14 @@ pub struct JsonConfig {
 
 impl JsonConfig {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(|error| {
+        path.metadata().map_err(|error| {
             Error::file(
                 path,
                 format!("cannot be read: {}", error.kind()),
                 "fetch the model again, whole",
             )
         })?;
+        let bytes = files::read_plain(path, MAX_BYTES)?;
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         // Python writes these words, which JSON does not have.
         let words = [": -Infinity", ": Infinity", ": NaN"];

@@ -14,7 +14,6 @@ mod torch;
 pub mod writer;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -29,6 +28,7 @@ pub use self::network::{Component, NetworkFiles, Spelling, is_same_shape, respel
 pub use self::stored::{Kind, StoredTensor, View, decode_unaligned, read_ahead};
 pub use self::writer::{LazyTensor, Safetensors};
 use crate::error::{Error, Result};
+use crate::files;
 
 /// The remedy for a model that cannot be trained. Opening a checkpoint spells it out.
 pub const USE_SUPPORTED: &str = "choose a checkpoint of a supported family";
@@ -68,7 +68,7 @@ impl TensorFile {
         if path.is_dir() {
             return Err(Error::file(path, "is a folder", "name a .safetensors file"));
         }
-        let file = File::open(path).map_err(|error| Error::reading(path, &error))?;
+        let file = files::open_plain(path)?;
         // SAFETY: nothing in lorakiln writes to a mapped file. If another program shortens it, the
         // process is killed, which a training run survives.
         let map = unsafe { Mmap::map(&file) }.map_err(|error| Error::reading(path, &error))?;

@@ -16,6 +16,7 @@ pub const MAX_BYTES: u64 = 1 << 20;
 
 /// The lines of a caption file that are not blank.
 pub fn lines(path: &Path) -> Result<Vec<String>> {
+    files::check_plain(path)?;
     Ok(files::read_text(path, MAX_BYTES)?
         .split(['\r', '\n'])
         .map(str::trim)

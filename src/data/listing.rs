@@ -8,7 +8,7 @@ use walkdir::{DirEntry, WalkDir};
 use crate::config::{Pictures, TrainConfig};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::files::extension;
+use crate::files::{LinkVisits, extension};
 
 /// Files that systems and trainers leave among pictures.
 const IGNORED_EXTENSIONS: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "toml"];
@@ -85,11 +85,11 @@ fn list(folder: &Path, excluded: &[PathBuf]) -> Result<Vec<PathBuf>> {
     };
 
     let mut files = Vec::new();
+    let mut links = LinkVisits::default();
     for entry in WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted) {
         match entry {
-            Ok(entry)
-                if entry.file_type().is_dir()
-                    || IGNORED_EXTENSIONS.contains(&&*extension(entry.path())) => {}
+            Ok(entry) if entry.file_type().is_dir() => links.count(&entry)?,
+            Ok(entry) if IGNORED_EXTENSIONS.contains(&&*extension(entry.path())) => {}
             // Copied, as the entry's own path has spare capacity that would stay allocated.
             Ok(entry) => files.push(entry.path().to_owned()),
             // A link that leads nowhere is named later, as a file that cannot be read.

@@ -2,33 +2,25 @@
 
 pub mod any_path;
 pub mod run;
+mod links;
+mod plain;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use encoding_rs::{UTF_8, WINDOWS_1252};
 use tempfile::NamedTempFile;
 
+pub use self::links::LinkVisits;
+pub use self::plain::{check_plain, open_plain, read_file_or_pipe, read_plain};
 use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::system;
 
-/// Reads a file of at most `max_bytes`, in UTF-8, UTF-16 or Windows-1252.
+/// Reads a file or a pipe of at most `max_bytes`, in UTF-8, UTF-16 or Windows-1252.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    let fits = fs::File::open(path).and_then(|file| {
-        let is_small = file.metadata()?.len() <= max_bytes;
-        Ok(is_small && file.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 <= max_bytes)
-    });
-    if !fits.map_err(|error| Error::reading(path, &error))? {
-        return Err(Error::file(
-            path,
-            format!("is larger than such a file may be, {}", describe(max_bytes)),
-            "check that it is the right file",
-        ));
-    }
-
+    let bytes = read_file_or_pipe(path, max_bytes)?;
     let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
     let (text, _, damaged) = encoding.decode(&bytes);
     if damaged || text.contains('\0') {
@@ -76,6 +68,7 @@ pub fn check_writable(path: &Path, inputs: &[&Path]) -> Result {
     if path.is_dir() || path.file_name().is_none() {
         return Err(Error::file(path, "is a folder", "name a file to write"));
     }
+    check_plain(path)?;
     if !folder(path).exists() {
         let cause =
             format!("cannot be written: the folder `{}` does not exist", folder(path).display());

@@ -62,6 +62,7 @@ impl Folders {
     pub fn confine_all(&self, path: impl AsRef<Path>) -> HttpResult<PathBuf> {
         let absolute = self.confine(path)?;
         let mut entries = WalkDir::new(&absolute).follow_links(true).min_depth(1).into_iter();
+        let mut links = files::LinkVisits::default();
         while let Some(entry) = entries.next() {
             // Whoever reads the folder names what cannot be read.
             let Ok(entry) = entry else { continue };
@@ -72,6 +73,8 @@ impl Folders {
             if entry.file_type().is_dir() && entry.file_name().as_encoded_bytes().starts_with(b".")
             {
                 entries.skip_current_dir();
+            } else {
+                links.count(&entry)?;
             }
         }
         Ok(absolute)

@@ -1,6 +1,5 @@
 //! Reads requests, and builds responses and errors.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::error::{Error, ErrorKind};
+use crate::files;
 
 pub type Request = oxhttp::model::Request<Body>;
 pub type Response = oxhttp::model::Response<Body>;
@@ -97,8 +97,7 @@ pub fn json(value: &impl Serialize) -> Response {
 
 /// Streams a file, which may be far larger than memory.
 pub fn file(content_type: &'static str, path: &Path) -> HttpResult {
-    let opened = File::open(path).ok().filter(|_| path.is_file());
-    let opened = opened.ok_or_else(|| Refusal::missing("file"))?;
+    let opened = files::open_plain(path).map_err(|_| Refusal::missing("file"))?;
     Ok(bytes(content_type, Body::from_read(opened)))
 }
 

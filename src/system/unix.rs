@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::ExitStatus;
@@ -32,6 +33,11 @@ pub fn adopt_environment(variables: &[(&str, OsString)]) {
     if let Ok(mut program) = super::current_program_command() {
         drop(program.args(env::args_os().skip(1)).envs(variables.iter().cloned()).exec());
     }
+}
+
+/// Whether opening `path` may wait for another program to open it too.
+pub fn is_pipe(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.file_type().is_fifo())
 }
 
 /// Moves a file, in place of any that has its new name.

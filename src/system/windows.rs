@@ -67,6 +67,11 @@ pub fn adopt_environment(variables: &[(&str, OsString)]) {
     }
 }
 
+/// Windows opens a pipe, or fails to, without waiting.
+pub fn is_pipe(_: &Path) -> bool {
+    false
+}
+
 /// Virus scanners and the indexer hold each new file for a moment, so this tries for two seconds.
 /// A file that is mapped cannot be replaced, but it can be moved out of the way.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {

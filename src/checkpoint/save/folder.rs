@@ -45,7 +45,7 @@ impl Save<'_> {
     /// Each network gets one file of safetensors, whatever shards, variants or pickles it came in.
     pub(super) fn write_folder(&self, to: &Path, findings: &Findings) -> io::Result<()> {
         let Checkpoint { path, architecture, .. } = self.checkpoint;
-        for inner in self.copied() {
+        for inner in self.copied().map_err(io::Error::other)? {
             fs::create_dir_all(files::folder(&to.join(&inner)))?;
             let mut copy = fs::File::create_new(to.join(&inner))?;
             io::copy(&mut fs::File::open(path.join(&inner))?, &mut copy)
@@ -73,9 +73,11 @@ impl Save<'_> {
         self.index(to).map_or(Ok(()), |index| write_json(&to.join(INDEX), index))
     }
 
+    /// Files that cannot be listed are refused by [`Self::check`].
     pub(super) fn copied_bytes(&self) -> usize {
         let files = self
             .copied()
+            .unwrap_or_default()
             .into_iter()
             .filter_map(|inner| fs::metadata(self.checkpoint.path.join(inner)).ok());
         files.map(|file| file.len() as usize).sum()
@@ -86,7 +88,7 @@ impl Save<'_> {
     }
 
     /// The licences, and the files of the pipeline's other parts, by their paths within the model.
-    fn copied(&self) -> Vec<PathBuf> {
+    pub(super) fn copied(&self) -> Result<Vec<PathBuf>> {
         let root = &self.checkpoint.path;
         let index = self.read(INDEX).unwrap_or_default();
         let is_wanted = |name: &str| {
@@ -97,15 +99,20 @@ impl Save<'_> {
             is_part && !is_written || name.to_uppercase().starts_with("LICEN")
         };
         let walk = WalkDir::new(root).follow_links(true).into_iter();
-        let files = walk
+        let entries = walk
             .filter_entry(|entry| {
                 entry.depth() != 1 || is_wanted(&entry.file_name().to_string_lossy())
             })
             .flatten();
-        files
-            .filter(|entry| entry.file_type().is_file())
-            .filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.into()))
-            .collect()
+        let mut links = files::LinkVisits::default();
+        let mut copied = Vec::new();
+        for entry in entries {
+            links.count(&entry)?;
+            if entry.file_type().is_file() {
+                copied.extend(entry.path().strip_prefix(root).map(PathBuf::from));
+            }
+        }
+        Ok(copied)
     }
 
     /// The scheduler's settings, if the model no longer has the objective that they tell.

@@ -83,6 +83,9 @@ impl Save<'_> {
                 "is the name of a file, and the model is a folder, as its fine-tune will be";
             return Err(Error::file(out, cause, "name a folder as --out"));
         }
+        if path.is_dir() {
+            self.copied()?;
+        }
         for network in networks.iter().filter(|network| !self.checkpoint.owns(network)) {
             let title = network.component.title;
             let file = network.path().display();

@@ -61,8 +61,10 @@ fn fill(folder: &Path, toolkit: &Toolkit, with_headers: bool) -> io::Result<()> 
         system::link(file, &library("cublasLt")).ok();
     }
     for headers in toolkit.headers.iter().filter(|_| with_headers) {
+        let mut links = files::LinkVisits::default();
         for file in WalkDir::new(headers).follow_links(true) {
             let file = file?;
+            links.count(&file).map_err(io::Error::other)?;
             let name = folder
                 .join("include")
                 .join(file.path().strip_prefix(headers).map_err(io::Error::other)?);
