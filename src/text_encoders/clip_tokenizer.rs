@@ -1,18 +1,24 @@
 //! CLIP's tokenizer: the checkpoint's own, or else the one in the binary.
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
 use unicode_normalization::UnicodeNormalization;
 
-use super::Tokenize;
+use super::{Tokenize, start_of};
 use crate::containers::JsonConfig;
 use crate::error::{Error, Result};
+use crate::files;
 
 /// Every byte has two tokens, one of them for the end of a word. Each merge adds one.
 const BYTE_TOKENS: usize = 512;
+const MAX_MERGES_BYTES: u64 = 64 << 20;
+/// More than CLIP's longest context, which is 225.
+const ENOUGH_TOKENS: usize = 256;
+/// Merging takes a time that grows with the square of a word's length. CLIP's longest token has 32
+/// bytes, so this much of a word has enough tokens.
+const MAX_WORD_BYTES: usize = 32 * ENOUGH_TOKENS;
 
 pub struct ClipTokenizer(instant_clip_tokenizer::Tokenizer);
 
@@ -32,7 +38,13 @@ impl ClipTokenizer {
 impl Tokenize for ClipTokenizer {
     fn ids(&self, text: &str) -> Vec<usize> {
         let mut tokens = Vec::new();
-        self.0.encode(&text.nfc().collect::<String>(), &mut tokens);
+        // No token spans a space.
+        for word in text.nfc().collect::<String>().split_whitespace() {
+            self.0.encode(start_of(word, MAX_WORD_BYTES), &mut tokens);
+            if tokens.len() >= ENOUGH_TOKENS {
+                break;
+            }
+        }
         tokens.into_iter().map(|token| token.to_u16().into()).collect()
     }
 
@@ -48,7 +60,8 @@ impl Tokenize for ClipTokenizer {
 fn from_folder(folder: &Path) -> Result<instant_clip_tokenizer::Tokenizer> {
     let path = folder.join("merges.txt");
     let (merges, vocabulary): (Vec<String>, Value) = if path.exists() {
-        let text = fs::read_to_string(&path).map_err(|error| Error::reading(&path, &error))?;
+        let bytes = files::read_plain(&path, MAX_MERGES_BYTES)?;
+        let text = String::from_utf8_lossy(&bytes);
         let rules = text.lines().filter(|line| !line.is_empty() && !line.contains("#version"));
         (rules.map(Into::into).collect(), JsonConfig::read(&folder.join("vocab.json"))?.value)
     } else {
@@ -98,6 +111,21 @@ mod tests {
     use crate::models::ClipConfig;
     use crate::text_encoders::TextEncoder;
     use crate::text_encoders::clip::Clip;
+
+    #[test]
+    fn a_long_text_starts_with_the_tokens_that_all_of_it_would() {
+        let tokenizer = ClipTokenizer::of(Path::new("no model")).unwrap();
+        let kept = Clip::new(0, ClipConfig::large()).max_tokens() + 1;
+        for part in ["a", "-", "ãâ", "猫が座る。", "It's ΟΔΟΣ\u{3000}12,\tdogs'  's <end_of_text> "]
+        {
+            let text = part.repeat(2 * MAX_WORD_BYTES / part.len());
+            let mut whole = Vec::new();
+            tokenizer.0.encode(&text, &mut whole);
+            let whole: Vec<usize> = whole.iter().map(|token| token.to_u16().into()).collect();
+            let ids = tokenizer.ids(&text);
+            assert!(ids.len() < whole.len() && ids[..kept] == whole[..kept], "{part}");
+        }
+    }
 
     #[test]
     fn the_built_in_tokenizer_gives_clips_ids_and_counts_what_it_cuts() {

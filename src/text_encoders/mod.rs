@@ -66,8 +66,14 @@ pub trait TextEncoder: Debug + Send + Sync {
     fn fingerprint(&self, source: &TokenizerSource) -> Result<Vec<(&'static str, String)>>;
 }
 
+/// The start of `text` that is tokenized, if `max_bytes` are enough to fill an encoder.
+fn start_of(text: &str, max_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(max_bytes)]
+}
+
 pub trait Tokenize {
-    /// A text's tokens, without a start, an end or padding.
+    /// A text's tokens, without a start, an end or padding. Those far past the most that the
+    /// encoder can read may be left out.
     fn ids(&self, text: &str) -> Vec<usize>;
 
     fn start_and_end(&self) -> [usize; 2];

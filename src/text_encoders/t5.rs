@@ -1,14 +1,14 @@
 //! T5 as a checkpoint's text encoder. It runs once for each caption, and is never trained.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::{LookUp, TextEncoder, Tokenize, TokenizerSource};
+use super::{LookUp, TextEncoder, Tokenize, TokenizerSource, start_of};
 use crate::autograd::{Part, Weight};
 use crate::containers::{Component, JsonConfig, NetworkFiles, Spelling, View, respell};
 use crate::error::{Error, Result};
+use crate::files;
 use crate::models::{DenoiserInput, InputTensor, Role, T5Config, Text, Tokens};
 
 /// A checkpoint's second text encoder.
@@ -27,6 +27,9 @@ pub const COMPONENT: Component = Component {
 
 /// An open repository with T5's vocabulary, which single files lack.
 const TOKENIZER_SOURCE: &str = "google/flan-t5-small";
+const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
+/// This is 128 bytes for each token of the longest context.
+const MAX_TEXT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub struct T5 {
@@ -124,7 +127,7 @@ impl TextEncoder for T5 {
 
     fn fingerprint(&self, source: &TokenizerSource) -> Result<Vec<(&'static str, String)>> {
         let path = find_tokenizer(source)?;
-        let tokenizer = fs::read(&path).map_err(|error| Error::reading(&path, &error))?;
+        let tokenizer = files::read_file_or_pipe(&path, MAX_TOKENIZER_BYTES)?;
         Ok(vec![
             ("--max-tokens", self.capacity().to_string()),
             ("--t5-tokenizer", blake3::hash(&tokenizer).to_string()),
@@ -137,8 +140,10 @@ struct T5Tokenizer(tokenizers::Tokenizer);
 impl Tokenize for T5Tokenizer {
     /// SentencePiece drops the space at a text's ends, which its `tokenizer.json` does not say.
     fn ids(&self, text: &str) -> Vec<usize> {
-        let encoding =
-            self.0.encode_fast(text.trim(), false).expect("it has a token for the unknown");
+        let encoding = self
+            .0
+            .encode_fast(start_of(text.trim(), MAX_TEXT_BYTES), false)
+            .expect("it has a token for the unknown");
         encoding.get_ids().iter().map(|id| *id as usize).collect()
     }
 
@@ -168,7 +173,7 @@ fn find_tokenizer(&TokenizerSource { model, options, fetch }: &TokenizerSource) 
 }
 
 fn read_tokenizer(path: &Path) -> Result<tokenizers::Tokenizer> {
-    let bytes = fs::read(path).map_err(|error| Error::reading(path, &error))?;
+    let bytes = files::read_file_or_pipe(path, MAX_TOKENIZER_BYTES)?;
     let read = || {
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(bytes).ok()?;
         tokenizer.with_padding(None).with_truncation(None).ok()?;
