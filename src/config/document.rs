@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::extent;
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -25,17 +26,26 @@ pub fn parse(path: &Path, text: &str) -> Result<Value> {
         _ => "TOML",
     };
 
-    let read = |text: &str| match format {
-        "JSON" => serde_json::from_str(text).map_err(|error| error.to_string()),
-        "YAML" => serde_norway::from_str(text).map_err(|error| error.to_string()),
-        _ => toml::from_str(text).map_err(|error| describe_toml_error(text, &error)),
+    let too_large = |excess| Error::file(path, excess, "check that it is the right file");
+    // The outer error is a limit that the text passes, and the inner a fault of syntax.
+    let read = |text: &str| -> Result<Result<Value, String>> {
+        let tree = match format {
+            "JSON" => serde_json::from_str(text).map_err(|error| error.to_string()),
+            "YAML" => {
+                extent::check_yaml(text).map_err(too_large)?;
+                serde_norway::from_str(text).map_err(|error| error.to_string())
+            }
+            _ => toml::from_str(text).map_err(|error| describe_toml_error(text, &error)),
+        };
+        tree.iter().try_for_each(extent::check).map_err(too_large)?;
+        Ok(tree)
     };
 
-    let cause = match read(text) {
+    let cause = match read(text)? {
         Ok(tree) => return Ok(tree),
         Err(cause) => cause,
     };
-    read(&with_escaped_backslashes(text)).map_err(|_| {
+    read(&with_escaped_backslashes(text))?.map_err(|_| {
         Error::file(
             path,
             format!("is not valid {format}: {cause}"),

@@ -3,6 +3,7 @@
 mod adapter;
 pub mod aliases;
 mod document;
+mod extent;
 pub mod file;
 mod flow;
 pub mod foreign;

@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 
 const VERSION_KEY: &str = "lorakiln_config_version";
 const VERSION: u64 = 1;
+/// More than there are settings. Each key copies them all, and dotted keys into a list or into
+/// `saving.metadata` could be of any number.
+const MAX_KEYS: usize = 500;
 /// Top-level keys that kohya's configs have too.
 const SHARED_WITH_KOHYA: [&str; 5] =
     ["resolution", "seed", "learning_rate", "sample_prompts", "optimizer"];
@@ -147,7 +150,13 @@ fn fill<T: Serialize + DeserializeOwned>(default: T, table: Map<String, Value>) 
     let given = leaves("", table.into(), &is_leaf);
 
     let mut settings = default;
-    for (key, value) in &given {
+    for (count, (key, value)) in given.iter().enumerate() {
+        if count == MAX_KEYS {
+            return Err(Error::input(
+                format!("it has more than {MAX_KEYS} dotted keys, such as `{key}`"),
+                "give each list and table as one value",
+            ));
+        }
         settings = put(&settings, key, value)?;
     }
     Ok(settings)

@@ -9,6 +9,9 @@ use crate::config::spelling;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
+/// Several times the settings that any trainer has. Each is compared with every known name.
+const MAX_UNKNOWN_NAMES: usize = 2000;
+
 /// Reading a value removes it, so that what is left at the end is unknown to the reader. Errors are
 /// held until [`Self::finish`], so that a reader can be a plain list of assignments.
 #[derive(Default)]
@@ -222,7 +225,7 @@ impl Settings {
             ));
         }
 
-        let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+        let last_part = |key: &str| name(key).to_owned();
         // Refusals come first, since a job of another kind also has many unknown settings.
         if !self.refused.is_empty() {
             let (keys, names): (BTreeSet<_>, Vec<_>) =
@@ -237,9 +240,9 @@ impl Settings {
             spelling::nearest(key, self.known.iter().map(String::as_str)).map(last_part)
         };
         // A misspelled key may be set to false or to 0 on purpose, as in `train_unett: false`.
-        let matters = |(key, value): &(&String, &Value)| {
-            !is_neutral(value) || !is_generated && guess(key).is_some()
-        };
+        let typos = if is_generated { BTreeSet::new() } else { self.likely_typos()? };
+        let matters =
+            |(key, value): &(&String, &Value)| !is_neutral(value) || typos.contains(name(key));
         let unknown: Vec<_> =
             self.values.iter().filter(matters).map(|(key, _)| key).take(300).collect();
         if let (Some(key), false) = (unknown.first(), is_generated) {
@@ -273,11 +276,33 @@ impl Settings {
         Ok(())
     }
 
+    /// The names left over that are close to a known one. The entries of a list repeat their
+    /// names, so each is compared only once.
+    fn likely_typos(&self) -> Result<BTreeSet<&str>> {
+        let known: BTreeSet<_> = self.known.iter().map(|key| name(key)).collect();
+        let mut names: BTreeSet<_> = self.values.keys().map(|key| name(key)).collect();
+        if names.len() > MAX_UNKNOWN_NAMES {
+            return Err(Error::input(
+                format!(
+                    "it has more than {MAX_UNKNOWN_NAMES} settings that lorakiln does not know"
+                ),
+                "check that it is the right file",
+            ));
+        }
+        names.retain(|name| spelling::nearest(name, known.iter().copied()).is_some());
+        Ok(names)
+    }
+
     fn take_matching(&mut self, pattern: &str) -> Vec<(String, Value)> {
         if !pattern.contains('*') {
             self.known.insert(pattern.into());
         }
-        self.values.extract_if(.., |key, _| matches(pattern, key)).collect()
+        // A pattern for one entry of a list is a whole key. Searching all keys for each entry would
+        // take the square of their number.
+        let is_for_entry = pattern.split('.').any(|part| part.parse::<usize>().is_ok());
+        let start = pattern.split('*').next().filter(|_| is_for_entry).unwrap_or_default();
+        let range = start.to_owned()..format!("{start}{}", char::MAX);
+        self.values.extract_if(range, |key, _| matches(pattern, key)).collect()
     }
 
     fn parsed<T>(
@@ -296,6 +321,11 @@ impl Settings {
         }
         parsed
     }
+}
+
+/// The last part of a dotted key.
+fn name(key: &str) -> &str {
+    key.rsplit('.').next().unwrap_or_default()
 }
 
 /// Whether `pattern` matches the key, or what follows one of its dots. One `*` stands for anything.

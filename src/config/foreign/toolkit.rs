@@ -1,13 +1,15 @@
 //! Reads ai-toolkit's YAML. What it leaves out has ai-toolkit's default, and not ours.
 
+use std::collections::HashMap;
 use std::env;
+use std::ffi::OsString;
 
 use serde_json::{Map, Value};
 
 use super::prompts::Scale;
 use super::settings::{Settings, as_text};
 use super::{optimizer, prompts};
-use crate::config::*;
+use crate::config::{extent, *};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -41,8 +43,11 @@ pub fn read(
 
     let mut settings = Settings::ignoring(ignore);
     let mut rest = Value::from(table);
-    substitute(&mut process, &name)?;
-    substitute(&mut rest, &name)?;
+    let mut placeholders =
+        Placeholders { name: &name, variables: env::vars_os().collect(), added: 0 };
+    placeholders.fill(&mut process)?;
+    placeholders.fill(&mut rest)?;
+    extent::check(&process).map_err(too_large)?;
     let lists =
         ["prompts", "samples"].map(|key| process.get_mut("sample")?.as_object_mut()?.remove(key));
     settings.insert("", rest);
@@ -70,30 +75,56 @@ pub fn read(
     settings.finish(false, report).map(|()| config)
 }
 
-/// Fills in `[name]` and `${VARIABLE}`.
-fn substitute(tree: &mut Value, name: &str) -> Result {
-    match tree {
-        Value::Array(list) => list.iter_mut().try_for_each(|item| substitute(item, name)),
-        Value::Object(table) => table.values_mut().try_for_each(|value| substitute(value, name)),
-        Value::String(text) => {
-            let mut parts = text.split("${");
-            let mut expanded = parts.next().unwrap_or_default().to_owned();
-            for part in parts {
-                let (variable, rest) = part.split_once('}').unwrap_or((part, ""));
-                let (_, value) =
-                    env::vars_os().find(|(key, _)| key == variable).ok_or_else(|| {
-                        Error::input(
-                            format!("the variable `{variable}` is not set"),
-                            "set it, or write its value in the config",
-                        )
-                    })?;
-                expanded += &(value.to_string_lossy() + rest);
-            }
-            *text = expanded.replace("[name]", name);
-            Ok(())
+/// What `[name]` and `${VARIABLE}` stand for.
+struct Placeholders<'a> {
+    name: &'a str,
+    variables: HashMap<OsString, OsString>,
+    /// The bytes that have been filled in.
+    added: usize,
+}
+
+impl Placeholders<'_> {
+    fn fill(&mut self, tree: &mut Value) -> Result {
+        match tree {
+            Value::Array(list) => list.iter_mut().try_for_each(|item| self.fill(item)),
+            Value::Object(table) => table.values_mut().try_for_each(|value| self.fill(value)),
+            Value::String(text) => self.filled(text).map(|filled| *text = filled),
+            _ => Ok(()),
         }
-        _ => Ok(()),
     }
+
+    fn filled(&mut self, text: &str) -> Result<String> {
+        let mut parts = text.split("${");
+        let mut expanded = parts.next().unwrap_or_default().to_owned();
+        for part in parts {
+            let (variable, rest) = part.split_once('}').unwrap_or((part, ""));
+            let value = self.variables.get(&OsString::from(variable)).ok_or_else(|| {
+                Error::input(
+                    format!("the variable `{variable}` is not set"),
+                    "set it, or write its value in the config",
+                )
+            })?;
+            expanded += &(value.to_string_lossy() + rest);
+            self.count(value.len())?;
+        }
+        self.count(expanded.matches("[name]").count().saturating_mul(self.name.len()))?;
+        Ok(expanded.replace("[name]", self.name))
+    }
+
+    fn count(&mut self, bytes: usize) -> Result {
+        self.added = self.added.saturating_add(bytes);
+        if self.added > extent::MAX_UNFOLDED_BYTES {
+            return Err(too_large(extent::too_much_text()));
+        }
+        Ok(())
+    }
+}
+
+fn too_large(excess: extent::Excess) -> Error {
+    Error::input(
+        format!("with its `[name]` and variables filled in, it {excess}"),
+        "shorten the name, or use it less often",
+    )
 }
 
 fn model(settings: &mut Settings, config: &mut TrainConfig) {
