@@ -131,12 +131,27 @@ pub fn damaged(bytes: Vec<u8>, within: usize) -> impl Strategy<Value = Vec<u8>> 
 
 thread_local! {
     static LARGEST: Cell<usize> = const { Cell::new(0) };
+    /// The bytes that this thread holds, and the most that it has held.
+    static HELD: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
 }
 
 /// The result of `work`, and the most bytes that it asked for at once on this thread.
 pub fn largest_allocation<R>(work: impl FnOnce() -> R) -> (R, usize) {
     LARGEST.set(0);
     (work(), LARGEST.get())
+}
+
+/// The most bytes that `work` held together on this thread.
+pub fn peak_memory(work: impl FnOnce()) -> usize {
+    HELD.set((0, 0));
+    work();
+    HELD.get().1 as usize
+}
+
+fn count_held(bytes: isize) {
+    let (held, peak) = HELD.get();
+    let held = held.saturating_add(bytes);
+    HELD.set((held, peak.max(held)));
 }
 
 struct Watched;
@@ -148,17 +163,20 @@ static ALLOCATOR: Watched = Watched;
 unsafe impl GlobalAlloc for Watched {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         LARGEST.set(LARGEST.get().max(layout.size()));
+        count_held(layout.size() as isize);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         LARGEST.set(LARGEST.get().max(layout.size()));
+        count_held(layout.size() as isize);
         // SAFETY: the caller's promise.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        count_held(-(layout.size() as isize));
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(memory, layout) }
     }

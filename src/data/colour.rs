@@ -1,5 +1,7 @@
 //! Turns a picture's colours into sRGB, which the models were trained on.
 
+use std::borrow::Cow;
+
 use image::{DynamicImage, RgbImage};
 use moxcms::{ColorProfile, DataColorSpace, Layout, TransformOptions};
 
@@ -9,9 +11,12 @@ pub fn in_srgb(picture: DynamicImage, profile: Option<&[u8]>) -> RgbImage {
     let converted = profile.and_then(|bytes| {
         let profile = ColorProfile::new_from_slice(bytes).ok()?;
         let (layout, values) = match profile.color_space {
-            DataColorSpace::Rgb => (Layout::Rgb, picture.to_rgb8().into_raw()),
+            DataColorSpace::Rgb => match picture.as_rgb8() {
+                Some(colours) => (Layout::Rgb, Cow::Borrowed(&**colours)),
+                None => (Layout::Rgb, picture.to_rgb8().into_raw().into()),
+            },
             DataColorSpace::Gray if !picture.color().has_color() => {
-                (Layout::Gray, picture.to_luma8().into_raw())
+                (Layout::Gray, picture.to_luma8().into_raw().into())
             }
             _ => return None,
         };

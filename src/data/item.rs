@@ -6,6 +6,7 @@ use image::{GrayImage, Luma, RgbImage, imageops};
 use serde::{Deserialize, Serialize};
 
 use super::depth::{DepthFile, DepthMap};
+use super::footprint::Header;
 use super::picture;
 use crate::error::{Error, Result};
 use crate::files::any_path;
@@ -35,6 +36,8 @@ pub struct Item {
     /// A hash of the file, once that has been verified.
     pub digest: [u8; 32],
     pub mask: Option<Box<Mask>>,
+    /// The most memory that it and its mask take on their way from their files to its bucket.
+    pub decoding_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -90,6 +93,31 @@ impl Item {
     /// The crop's offset from the top and from the left, after any flip.
     pub fn crop_offset(&self, Augmentation { crop: [top, left], flipped }: Augmentation) -> Size {
         [top, if flipped { self.excess()[1] - left } else { left }]
+    }
+
+    /// Works out `decoding_bytes` from the picture's `header` and its mask's.
+    pub(super) fn forecast_decoding(&mut self, header: &Header) {
+        // A picture whose mask cannot be read is left out before it is loaded.
+        let mask = match self.mask.as_deref() {
+            Some(Mask::File(path, _)) => picture::header(path)
+                .ok()
+                .map(|mask| (mask.file_bytes, mask.mask_bytes(self.scaled, self.bucket))),
+            Some(Mask::Depth(file)) => {
+                picture::header(&file.path).ok().map(|map| (map.file_bytes, map.depth_bytes()))
+            }
+            Some(Mask::Alpha) | None => None,
+        };
+        let (mask_file_bytes, mask_bytes) = mask.unwrap_or_default();
+        // Each is decoded while the other's file is held, and the mask while any alpha is too.
+        let with_picture = header.fitting_bytes(self.scaled, self.bucket) + mask_file_bytes;
+        let with_mask = mask_bytes + header.file_bytes + header.alpha_bytes();
+        self.decoding_bytes = with_picture.max(with_mask);
+    }
+
+    /// The most memory that loading it takes, while the picture before it is being encoded.
+    pub fn loading_bytes(&self) -> u64 {
+        // Each of the two has its colours, and a mask or a depth in metres.
+        self.decoding_bytes + 2 * (3 + 4) * (self.bucket[0] * self.bucket[1]) as u64
     }
 
     /// The picture as the trainer sees it, and its mask, both of its bucket's size.

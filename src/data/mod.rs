@@ -6,6 +6,9 @@ pub mod caption;
 mod colour;
 mod dataset;
 pub mod depth;
+mod footprint;
+#[cfg(test)]
+mod footprint_tests;
 mod item;
 mod listing;
 mod loader;

@@ -16,6 +16,7 @@ use image::{
 };
 
 use super::colour;
+use super::footprint::{self, Header};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::models::Size;
@@ -32,8 +33,13 @@ pub type Flaw = String;
 
 /// The picture's upright size. Only its header is read.
 pub fn measure(path: &Path) -> Result<Size, Flaw> {
-    let file = check_length(path).and_then(|()| File::open(path).map_err(unreadable))?;
-    let (decoder, orientation) = open(BufReader::new(file))?;
+    header(path).map(|header| header.size)
+}
+
+pub fn header(path: &Path) -> Result<Header, Flaw> {
+    let file_bytes = check_length(path)?;
+    let file = || File::open(path).map(BufReader::new).map_err(unreadable);
+    let (mut decoder, orientation, format) = open(file()?)?;
     let (width, height) = decoder.dimensions();
     let is_rotated = matches!(
         orientation,
@@ -43,18 +49,26 @@ pub fn measure(path: &Path) -> Result<Size, Flaw> {
             | Orientation::Rotate270FlipH
     );
     let size = if is_rotated { [width, height] } else { [height, width] };
-    Ok(size.map(|side| side as usize))
+    Ok(Header {
+        size: size.map(|side| side as usize),
+        file_bytes,
+        colour: decoder.color_type(),
+        is_rotated,
+        has_profile: decoder.icc_profile().is_ok_and(|profile| profile.is_some()),
+        scratch_bytes: footprint::scratch_bytes(format, &decoder, &mut file()?, file_bytes),
+    })
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Flaw> {
-    check_length(path).and_then(|()| fs::read(path).map_err(unreadable))
+    check_length(path).and_then(|_| fs::read(path).map_err(unreadable))
 }
 
+/// [`Header::decoding_bytes`] counts the copies that this makes.
 pub fn decode(bytes: &[u8]) -> Result<Decoded, Flaw> {
     if is_truncated_jpeg(bytes) {
         return Err("is damaged: it ends before the picture does".into());
     }
-    let (mut decoder, orientation) = open(Cursor::new(bytes))?;
+    let (mut decoder, orientation, _) = open(Cursor::new(bytes))?;
     let profile = decoder.icc_profile().ok().flatten();
     let mut picture = DynamicImage::from_decoder(decoder).map_err(flaw)?;
     picture.apply_orientation(orientation);
@@ -136,10 +150,11 @@ where
 
 fn open<'a>(
     source: impl BufRead + Seek + 'a,
-) -> Result<(impl ImageDecoder + 'a, Orientation), Flaw> {
+) -> Result<(impl ImageDecoder + 'a, Orientation, Option<ImageFormat>), Flaw> {
     let mut reader =
         ImageReader::new(source).with_guessed_format().map_err(|error| flaw(error.into()))?;
     reader.no_limits();
+    let format = reader.format();
     let mut decoder = reader.into_decoder().map_err(flaw)?;
     let (width, height) = decoder.dimensions();
     if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
@@ -149,17 +164,17 @@ fn open<'a>(
         ));
     }
     let orientation = decoder.orientation().map_err(flaw)?;
-    Ok((decoder, orientation))
+    Ok((decoder, orientation, format))
 }
 
-fn check_length(path: &Path) -> Result<(), Flaw> {
+fn check_length(path: &Path) -> Result<u64, Flaw> {
     match fs::metadata(path).map_err(unreadable)? {
         file if !file.is_file() => Err("is not a plain file".into()),
         file if file.len() == 0 => Err("is empty".into()),
         file if file.len() > MAX_BYTES => {
             Err(format!("is larger than the limit, {} GiB", MAX_BYTES >> 30))
         }
-        _ => Ok(()),
+        file => Ok(file.len()),
     }
 }
 

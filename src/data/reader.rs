@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::buckets::Buckets;
 use super::depth::DepthFile;
+use super::footprint::Header;
 use super::item::{Item, Mask};
 use super::listing::{Listing, Sidecars, no_pictures};
 use super::metadata::Metadata;
@@ -15,10 +16,11 @@ use crate::config::{Pictures, Subfolders, TrainConfig};
 use crate::error::Result;
 use crate::event::Event;
 use crate::files::extension;
-use crate::models::Size;
 
-/// The most pixels that are decoded at once, unless one picture has more.
-const MAX_PIXELS_AT_ONCE: u64 = 64 << 20;
+/// The most memory for pictures that are decoded at once, unless one takes more.
+const MAX_BYTES_AT_ONCE: u64 = 256 << 20;
+/// The headers that are read between two looks at whether to stop.
+const GROUP: usize = 1024;
 
 pub struct Reader<'a> {
     pub config: &'a TrainConfig,
@@ -55,14 +57,14 @@ impl Reader<'_> {
             .config
             .hardware
             .ram
-            .map_or(MAX_PIXELS_AT_ONCE, |ram| MAX_PIXELS_AT_ONCE.min(ram / 64));
+            .map_or(MAX_BYTES_AT_ONCE, |ram| MAX_BYTES_AT_ONCE.min(ram / 4));
         let total = items.len();
         let mut is_usable = Vec::new();
         while is_usable.len() < total {
             check_stop()?;
             let rest = &mut items[is_usable.len()..];
             let sums = rest.iter().take(256).scan(0, |sum, item| {
-                *sum += (item.size[0] * item.size[1]) as u64;
+                *sum += item.decoding_bytes;
                 Some(*sum)
             });
             let count = sums.take_while(|sum| *sum <= budget).count().max(1);
@@ -93,21 +95,23 @@ impl Reader<'_> {
         let first = items.len();
         let mut captions = Captions::gather(&options, &mut files)?;
         let mut masks = Sidecars::new(masks);
-        let sizes: Vec<_> = measure_all(&files)?;
+        let headers = read_headers(&files)?;
+        let mut used_headers = Vec::new();
         let mut uncaptioned = Tally::default();
         let mut unmasked = Tally::default();
         items.reserve_exact(files.len());
 
-        for (path, size) in files.into_iter().zip(sizes) {
+        for (path, header) in files.into_iter().zip(headers) {
             let written =
                 if options.depth.is_some() { None } else { captions.take(&path, self.report)? };
             let relative = path.strip_prefix(&options.folder).unwrap_or(&path);
-            let found = size.and_then(|size| Ok((size, subfolder(relative, options.subfolders)?)));
+            let found =
+                header.and_then(|header| Ok((header, subfolder(relative, options.subfolders)?)));
             let is_listed = options.metadata.is_none() || written.is_some();
             let found = found.and_then(|found| {
                 is_listed.then_some(found).ok_or("is not in the metadata file".into())
             });
-            let (size, (repeats, folder_caption)) = match found {
+            let (header, (repeats, folder_caption)) = match found {
                 Ok(found) => found,
                 Err(flaw) => {
                     (self.skip)(&path, &flaw);
@@ -147,6 +151,8 @@ impl Reader<'_> {
             let mask = mask.map(Box::new);
             unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
 
+            let size = header.size;
+            used_headers.push(header);
             let (bucket, scaled) = buckets.fit(size);
             let repeats = repeats * options.repeats;
             items.push(Item {
@@ -159,7 +165,13 @@ impl Reader<'_> {
                 bucket,
                 digest: [0; 32],
                 mask,
+                decoding_bytes: 0,
             });
+        }
+        for (items, headers) in items[first..].chunks_mut(GROUP).zip(used_headers.chunks(GROUP)) {
+            cancel::check()?;
+            let pairs = items.par_iter_mut().zip(headers);
+            pairs.for_each(|(item, header)| item.forecast_decoding(header));
         }
 
         let count = items.len() - first;
@@ -313,12 +325,12 @@ fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture:
     .map_err(of_mask)
 }
 
-/// Each picture's size, or its flaw. A folder on a slow disk takes long, so this can be cancelled.
-fn measure_all(files: &[PathBuf]) -> Result<Vec<Result<Size, String>>> {
-    let mut sizes = Vec::with_capacity(files.len());
-    for group in files.chunks(1024) {
+/// Each picture's header or flaw. A folder on a slow disk takes long, so this can be cancelled.
+fn read_headers(files: &[PathBuf]) -> Result<Vec<Result<Header, String>>> {
+    let mut headers = Vec::with_capacity(files.len());
+    for group in files.chunks(GROUP) {
         cancel::check()?;
-        sizes.par_extend(group.par_iter().map(|path| picture::measure(path)));
+        headers.par_extend(group.par_iter().map(|path| picture::header(path)));
     }
-    Ok(sizes)
+    Ok(headers)
 }

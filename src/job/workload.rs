@@ -58,8 +58,7 @@ fn held(job: &Job) -> u64 {
         true => full::memory(job).1,
         false => state_memory(job.state_bytes(), job.adapters.len(), stored),
     };
-    // Decoding, flattening and scaling hold up to 16 bytes for each pixel of the largest picture.
-    let picture = all().map(|item| 16 * item.size[0] * item.size[1]).max().unwrap_or(0);
+    let picture = all().map(Item::loading_bytes).max().unwrap_or(0) as usize;
     // Both processes have the list, and the worker an order and what is still to encode.
     let list: usize = all()
         .map(|item| 3 * (size_of::<Item>() + item.path.as_os_str().len() + item.caption.len()))
