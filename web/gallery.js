@@ -124,8 +124,6 @@ export class Gallery {
     const first = this.page * PAGE;
     const wanted = new Set(this.chosen.slice(first, first + PAGE));
     const known = new Map([...this.tiles.values(), ...this.unsaved].map((tile) => [tile.picture.path, tile]));
-    // Pictures that are no longer shown must not hold up those that are.
-    for (const [path, tile] of this.tiles) if (!wanted.has(path)) tile.image.removeAttribute("src");
     this.tiles = new Map();
     for (const picture of this.pictures.filter(({ path }) => wanted.has(path))) {
       const tile = known.get(picture.path) ?? new Tile(picture, this.unsaved, this.load);

@@ -4,6 +4,23 @@
 import { address, get, problemOf, send } from "./api.js";
 import { h, render, say, showProblem } from "./dom.js";
 
+/** The server cannot tell that a request was dropped, so few are made at once, and none is dropped. */
+const MAX_LOADING = 3;
+/** The tiles in or near the window. @type {Set<Tile>} */
+const near = new Set();
+/** @type {Set<Tile>} */
+const loading = new Set();
+
+function loadThumbnails() {
+  for (const tile of near) {
+    const source = address("thumbnail", tile.query());
+    if (loading.size >= MAX_LOADING) return;
+    if (loading.has(tile) || tile.image.getAttribute("src") === source) continue;
+    loading.add(tile);
+    Object.assign(tile.image, { src: source, hidden: false });
+  }
+}
+
 export class Tile {
   /**
    * @param {Picture} picture
@@ -18,7 +35,7 @@ export class Tile {
     /** The caption on disk, and the one that the server last listed. */
     this.written = picture.caption;
     this.listed = picture.caption;
-    this.image = h("img", { alt: "", loading: "lazy", decoding: "async", fetchpriority: "low" });
+    this.image = h("img", { alt: "", decoding: "async", fetchpriority: "low" });
     this.editor = h("textarea", { rows: 3, dir: "auto", "aria-label": `Caption of ${picture.file}` });
     this.editor.value = picture.caption;
     this.facts = h("div", { class: "facts" });
@@ -48,7 +65,20 @@ export class Tile {
       if (event.key === "Escape") this.editor.value = this.written;
       save();
     });
+    const loadNext = () => {
+      loading.delete(this);
+      loadThumbnails();
+    };
+    const onMoved = (/** @type {IntersectionObserverEntry[]} */ entries) => {
+      if (entries.at(-1)?.isIntersecting) near.add(this);
+      else near.delete(this);
+      // Each tile is told in turn, and those that have just left must not start to load.
+      setTimeout(loadThumbnails);
+    };
+    new IntersectionObserver(onMoved, { rootMargin: "100%" }).observe(this.element);
+    this.image.addEventListener("load", loadNext);
     this.image.addEventListener("error", () => {
+      loadNext();
       this.image.hidden = true;
       get("thumbnail", this.query()).catch((error) => showProblem(this.problem, problemOf(error)));
     });
@@ -63,8 +93,7 @@ export class Tile {
   show(picture) {
     const { caption, trained_caption, size, bucket, repeats, warnings } = picture;
     this.picture = picture;
-    const source = address("thumbnail", this.query());
-    if (this.image.getAttribute("src") !== source) Object.assign(this.image, { src: source, hidden: false });
+    if (near.has(this)) setTimeout(loadThumbnails);
     if (caption !== this.listed && !this.unsaved.has(this)) {
       this.written = caption;
       if (this.editor.value !== caption) this.editor.value = caption;

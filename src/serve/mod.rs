@@ -5,6 +5,7 @@
 
 mod access;
 mod browse;
+mod budget;
 mod captions;
 mod child;
 mod folders;

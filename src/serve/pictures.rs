@@ -9,6 +9,7 @@ use image::imageops;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::budget::Budget;
 use super::preview::{collect_notices, with_local_model};
 use crate::checkpoint::Checkpoint;
 use crate::commands::data::relative_name;
@@ -20,6 +21,9 @@ use crate::error::{Error, Result};
 use crate::models::Size;
 
 const THUMBNAIL_SIDE: usize = 320;
+
+/// For the pictures that are being decoded, as each request has a thread of its own.
+static DECODING: Budget = Budget::new(256 << 20);
 
 #[derive(Serialize)]
 pub struct Survey {
@@ -166,9 +170,14 @@ fn duplicates(items: &[&Item], stamps: &[Stamp]) -> HashMap<usize, usize> {
 
 /// A small JPEG of the `bucket` in the middle of the picture, once that is `scaled`.
 pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
+    let unusable = |cause| Error::file(path, cause, "replace it, or the run will leave it out");
+    // A JPEG's header is read with its whole file.
+    let reading = DECODING.take(path.metadata().map_or(0, |file| file.len()));
+    let header = picture::header(path).map_err(unusable)?;
+    drop(reading);
+    let _decoding = DECODING.take(header.decoding_bytes());
     let decoded = picture::read(path).and_then(|bytes| picture::decode(&bytes));
-    let (colours, _) = decoded
-        .map_err(|cause| Error::file(path, cause, "replace it, or the run will leave it out"))?;
+    let (colours, _) = decoded.map_err(unusable)?;
     let longest = bucket[0].max(bucket[1]);
     let shrunk =
         |size: Size| size.map(|side| (side * THUMBNAIL_SIDE.min(longest) / longest).max(1));
