@@ -17,6 +17,8 @@ mod histories;
 mod hub;
 mod keeping;
 mod library;
+#[cfg(target_os = "linux")]
+mod limits;
 mod recipes;
 mod released;
 mod replay;
