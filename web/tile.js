@@ -4,7 +4,7 @@
 import { address, get, problemOf, send } from "./api.js";
 import { h, render, say, showProblem } from "./dom.js";
 
-/** The server cannot tell that a request was dropped, so few are made at once, and none is dropped. */
+/** The server finishes a thumbnail that it has begun, so few are asked for at once, and none is dropped. */
 const MAX_LOADING = 3;
 /** The tiles in or near the window. @type {Set<Tile>} */
 const near = new Set();

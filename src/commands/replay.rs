@@ -49,6 +49,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         .chain(replay.lora.as_deref())
         .collect();
     files::check_writable(&replay.out, &inputs)?;
+    files::check_not_within(&replay.out, &inputs)?;
 
     let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
     let architecture = &checkpoint.architecture;

@@ -17,6 +17,7 @@ pub fn read(path: &Path) -> Result<Value> {
 
 /// The extension of `path` decides the format. With any other extension, the text does.
 pub fn parse(path: &Path, text: &str) -> Result<Value> {
+    super::given::add(text);
     let format = match files::extension(path).as_str() {
         "json" => "JSON",
         "yaml" | "yml" => "YAML",

@@ -96,7 +96,7 @@ impl Item {
     }
 
     /// Works out `decoding_bytes` from the picture's `header` and its mask's.
-    pub(super) fn forecast_decoding(&mut self, header: &Header) {
+    pub fn forecast_decoding(&mut self, header: &Header) {
         // A picture whose mask cannot be read is left out before it is loaded.
         let mask = match self.mask.as_deref() {
             Some(Mask::File(path, _)) => picture::header(path)

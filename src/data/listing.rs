@@ -7,7 +7,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::config::{Pictures, TrainConfig};
 use crate::error::{Error, Result};
-use crate::files;
+use crate::files::run::{ENDINGS, RunFiles};
 use crate::files::{LinkVisits, extension};
 
 /// Files that systems and trainers leave among pictures.
@@ -33,8 +33,10 @@ impl Listing {
             return Err(Error::input("no pictures are named", "add --data with their folder"));
         }
 
-        let outputs = ["-samples", ".journal", ".report.html"]
-            .map(|ending| files::beside(&config.out, ending));
+        let run = RunFiles::of(&config.out);
+        let runs =
+            run.aside_numbers().into_iter().map(|number| run.aside(number)).chain([run.clone()]);
+        let outputs = Vec::from_iter(runs.flat_map(|run| ENDINGS.map(|ending| run.with(ending))));
         let mut excluded = vec![&config.out];
         excluded.extend(&outputs);
         excluded.extend(&config.saving.log);

@@ -1,9 +1,9 @@
 //! Reading text as people save it, and writing files so that no failure leaves half of one.
 
 pub mod any_path;
-pub mod run;
 mod links;
 mod plain;
+pub mod run;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -83,6 +83,25 @@ pub fn check_writable(path: &Path, inputs: &[&Path]) -> Result {
         ));
     }
     draft(path).map(drop)
+}
+
+/// Fails if `path` is a file within one of the folders among `inputs`, such as a model's.
+pub fn check_not_within(path: &Path, inputs: &[&Path]) -> Result {
+    // A model in Hugging Face's cache is links to files elsewhere, so the folder is what counts.
+    if path.exists() && inputs.iter().any(|input| is_within(folder(path), input)) {
+        return Err(Error::file(
+            path,
+            "is also an input, and would be overwritten",
+            "choose another output",
+        ));
+    }
+    Ok(())
+}
+
+/// Whether `inner` is `outer` or lies in it, once links are followed.
+pub fn is_within(inner: &Path, outer: &Path) -> bool {
+    let both = inner.canonicalize().ok().zip(outer.canonicalize().ok());
+    both.is_some_and(|(inner, outer)| inner.starts_with(outer))
 }
 
 /// Moves the file at `path` to the first free name of the form `name.old-1.extension`.

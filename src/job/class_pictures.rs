@@ -140,6 +140,7 @@ pub fn read<'a>(
         item.size = [colours.height(), colours.width()].map(|side| side as usize);
         item.digest = digest.into();
         item.scaled = item.size.map(|side| side * item.bucket[0] / item.size[0].min(item.size[1]));
+        picture::header(&item.path).iter().for_each(|header| item.forecast_decoding(header));
         used.insert(item.path.clone());
     }
 

@@ -15,6 +15,9 @@ use crate::train::optimizer;
 /// may itself be in memory.
 pub const MAX_IN_MEMORY: usize = 1 << 30;
 
+/// About what a state takes to list a picture, beside its path and its caption.
+const ITEM_JSON_BYTES: usize = 280;
+
 pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     let mut drawn: BTreeSet<_> =
         job.previews().drawings().iter().map(|(drawing, _)| drawing.size).collect();
@@ -60,9 +63,12 @@ fn held(job: &Job) -> u64 {
     };
     let picture = all().map(Item::loading_bytes).max().unwrap_or(0) as usize;
     // Both processes have the list, and the worker an order and what is still to encode.
-    let list: usize = all()
-        .map(|item| 3 * (size_of::<Item>() + item.path.as_os_str().len() + item.caption.len()))
-        .sum();
+    // So has each state, as JSON.
+    let each = |item: &Item| {
+        let text = item.path.as_os_str().len() + item.caption.len();
+        3 * (size_of::<Item>() + text) + 3 * (ITEM_JSON_BYTES + text)
+    };
+    let list: usize = all().map(each).sum();
     let samples: usize = job
         .previews()
         .drawings()

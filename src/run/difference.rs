@@ -92,12 +92,17 @@ impl fmt::Display for Difference {
 fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> bool {
     let has_same_settings =
         || state.record.config().is_some_and(|config| native::learn_alike(&config, &job.config));
-    let json = |items: &[Item]| serde_json::to_vec(items).ok();
+    let is_alike = |now: Vec<Item>| now.iter().map(reading).eq(earlier.iter().map(reading));
     state.record.sources == job.sources
-        && json(&pictures::in_stored_order(found, earlier)) != json(earlier)
+        && !is_alike(pictures::in_stored_order(found, earlier))
         && earlier.iter().all(|item| item.folder < job.folders.len())
         && has_same_settings()
         && pictures::are_intact(earlier, found)
+}
+
+/// All of a picture that decides what it teaches.
+fn reading(item: &Item) -> impl PartialEq {
+    (item.digest, item.mask_digest(), &item.caption, item.repeats, item.scaled, item.bucket)
 }
 
 /// Names the files that differ, or else what makes another dataset of the same files.

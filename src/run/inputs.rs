@@ -6,8 +6,8 @@ use crate::checkpoint::save;
 use crate::config::{TrainConfig, walk};
 use crate::containers::TensorFile;
 use crate::error::{Error, Result};
-use crate::files;
 use crate::files::run::{ENDINGS, Number, RunFiles, SAMPLES};
+use crate::files::{self, is_within};
 use crate::job::Job;
 
 const OTHER_OUT: &str = "choose another --out";
@@ -29,6 +29,8 @@ pub fn check(config: &TrainConfig, files: &RunFiles) -> Result {
         files::check_writable(out, &inputs)?;
     }
     check_name(files, is_folder)?;
+    let mut plain = ENDINGS.into_iter().filter(|ending| *ending != SAMPLES);
+    plain.try_for_each(|ending| files::check_plain(&files.with(ending)))?;
 
     // A run that an earlier release began there is let finish.
     let mut models = config.model_options.files().into_iter().chain([config.model.clone()]);
@@ -55,8 +57,8 @@ pub fn check(config: &TrainConfig, files: &RunFiles) -> Result {
     }
     for (flag, folder) in [("--log", &config.saving.log), ("--class-data", &config.prior.folder)] {
         let Some(folder) = folder else { continue };
-        let is_beside = real(files::folder(folder))
-            .is_some_and(|real_folder| Some(real_folder) == real(files.folder()));
+        let is_beside =
+            same_file::is_same_file(files::folder(folder), files.folder()).unwrap_or(false);
         if is_beside && folder.file_name().is_some_and(|name| files.includes(name)) {
             let cause = format!("is named by {flag}, and is also one of the run's own files");
             return Err(Error::file(folder, cause, format!("choose another {flag}")));
@@ -120,12 +122,4 @@ fn all(config: &TrainConfig) -> Vec<PathBuf> {
     config.saving.log = None;
     config.prior.folder = None;
     walk::paths(&config)
-}
-
-fn is_within(inner: &Path, outer: &Path) -> bool {
-    real(inner).zip(real(outer)).is_some_and(|(inner, outer)| inner.starts_with(outer))
-}
-
-fn real(path: &Path) -> Option<PathBuf> {
-    path.canonicalize().ok()
 }

@@ -68,7 +68,7 @@ impl Drop for RunLock {
 
 /// Whether a process holds the lock at `path`. `None` on a drive that has no locks.
 pub fn is_held(path: &Path) -> Option<bool> {
-    let Ok(lock) = File::open(path) else { return Some(false) };
+    let Ok(lock) = files::open_plain(path) else { return Some(false) };
     match lock.try_lock_shared() {
         Ok(()) => Some(false),
         Err(TryLockError::WouldBlock) => Some(true),

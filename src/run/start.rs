@@ -275,7 +275,7 @@ fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig
     let original =
         record.config().filter(|_| config.given.is_some() && config.given == record.given)?;
     let TrainConfig { out, hardware, start, given, accumulated, .. } = config.clone();
-    (!native::learn_alike(&original, config)).then(|| TrainConfig {
+    (!native::learn_alike(&original, config)).then_some(TrainConfig {
         out,
         hardware,
         start,

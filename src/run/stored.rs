@@ -1,5 +1,6 @@
 //! Finds and reads the states that are stored under a run's name.
 
+use crate::files;
 use std::fs::File;
 use std::io::ErrorKind::NotFound;
 use std::path::PathBuf;
@@ -62,6 +63,7 @@ fn read<T>(
     path: PathBuf,
     read: impl FnOnce(File, u64) -> Result<T, Unreadable>,
 ) -> Result<Option<T>> {
+    files::check_plain(&path)?;
     let stored = match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
         Err(error) if error.kind() == NotFound => return Ok(None),
         Err(error) => return Err(Error::reading(&path, &error)),

@@ -25,9 +25,23 @@ impl Budget {
     pub fn take(&self, bytes: u64) -> Share<'_> {
         let _turn = self.turn.lock();
         let in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_full = |in_use: &mut u64| *in_use > 0 && *in_use + bytes > self.max_bytes;
+        let is_full = |in_use: &mut u64| !self.fits(*in_use, bytes);
         *self.freed.wait_while(in_use, is_full).unwrap_or_else(PoisonError::into_inner) += bytes;
         Share { budget: self, bytes }
+    }
+
+    /// The same, unless that would have to wait.
+    pub fn try_take(&self, bytes: u64) -> Option<Share<'_>> {
+        let _turn = self.turn.try_lock().ok()?;
+        let mut in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        self.fits(*in_use, bytes).then(|| {
+            *in_use += bytes;
+            Share { budget: self, bytes }
+        })
+    }
+
+    fn fits(&self, in_use: u64, bytes: u64) -> bool {
+        in_use == 0 || in_use + bytes <= self.max_bytes
     }
 }
 

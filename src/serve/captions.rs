@@ -34,6 +34,7 @@ pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> HttpResult<P
     let file = folders.confine(caption_path(&picture)?)?;
     // A link stays a link.
     let real = file.canonicalize().unwrap_or(file.clone());
+    files::check_plain(&real)?;
     let earlier =
         if real.exists() { files::read_text(&real, caption::MAX_BYTES)? } else { String::new() };
     let rest = earlier.trim_start();

@@ -1,5 +1,6 @@
 //! The folders that the user named, outside which nothing is read or written.
 
+use crate::files::run::{ENDINGS, RunFiles};
 use std::collections::BTreeSet;
 use std::path::{self, Component, Path, PathBuf};
 
@@ -91,8 +92,9 @@ impl Folders {
 
     /// Checks the same of all that the run reads and writes.
     pub fn confine_run(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
-        let beside = ["-samples", ".journal", ".state", ".lock", ".lorakiln.toml"];
-        let beside = beside.map(|ending| files::beside(&config.out, ending));
+        let outputs = RunFiles::of(&folder.join(&config.out));
+        let is_named = config.out != Path::new("");
+        let beside = ENDINGS.into_iter().filter(|_| is_named).map(|ending| outputs.with(ending));
         let pictures = config.all_pictures();
         for options in &pictures {
             let Some(depth) = &options.depth else { continue };

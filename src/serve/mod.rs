@@ -16,6 +16,7 @@ mod preview;
 mod queue;
 mod routes;
 mod runs;
+mod thumbnails;
 mod trials;
 mod usage;
 pub mod view;

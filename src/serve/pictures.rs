@@ -5,11 +5,9 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use image::imageops;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::budget::Budget;
 use super::preview::{collect_notices, with_local_model};
 use crate::checkpoint::Checkpoint;
 use crate::commands::data::relative_name;
@@ -17,13 +15,8 @@ use crate::config::{TrainConfig, check_side};
 use crate::data::{
     DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, caption, picture,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::models::Size;
-
-const THUMBNAIL_SIDE: usize = 320;
-
-/// For the pictures that are being decoded, as each request has a thread of its own.
-static DECODING: Budget = Budget::new(256 << 20);
 
 #[derive(Serialize)]
 pub struct Survey {
@@ -94,12 +87,12 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     let trigger = config.trigger.as_deref().unwrap_or_default().trim();
     let describe = |(index, item): (usize, &&Item)| {
         let text = Some(&item.caption).filter(|text| !text.is_empty()).or(config.caption.as_ref());
-        let kept =
-            (item.bucket[0] * item.bucket[1]) as f64 / (item.scaled[0] * item.scaled[1]) as f64;
+
         let warnings = [
             item.caption.is_empty().then(|| "No caption of its own".into()),
             item.is_upscaled().then(|| format!("Upscaled {:.1} times", item.scale())),
-            (kept < 0.75).then(|| format!("{:.0}% is cropped away", 100.0 * (1.0 - kept))),
+            item.is_heavily_cropped()
+                .then(|| format!("{:.0}% is cropped away", 100.0 * item.cropped_share())),
             originals
                 .get(&index)
                 .map(|first| format!("Duplicate of {}", name(&items[*first].path))),
@@ -166,26 +159,4 @@ fn duplicates(items: &[&Item], stamps: &[Stamp]) -> HashMap<usize, usize> {
         }
     }
     originals
-}
-
-/// A small JPEG of the `bucket` in the middle of the picture, once that is `scaled`.
-pub fn thumbnail(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
-    let unusable = |cause| Error::file(path, cause, "replace it, or the run will leave it out");
-    // A JPEG's header is read with its whole file.
-    let reading = DECODING.take(path.metadata().map_or(0, |file| file.len()));
-    let header = picture::header(path).map_err(unusable)?;
-    drop(reading);
-    let _decoding = DECODING.take(header.decoding_bytes());
-    let decoded = picture::read(path).and_then(|bytes| picture::decode(&bytes));
-    let (colours, _) = decoded.map_err(unusable)?;
-    let longest = bucket[0].max(bucket[1]);
-    let shrunk =
-        |size: Size| size.map(|side| (side * THUMBNAIL_SIDE.min(longest) / longest).max(1));
-    let item = Item { scaled: shrunk(scaled), bucket: shrunk(bucket), ..Item::default() };
-    // The trainer's filter is slow on a whole photo, so a plain one shrinks it first.
-    let [height, width] = item.scaled.map(|side| side as u32);
-    let is_large = colours.width() > width && colours.height() > height;
-    let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
-    let fitted = picture::fit(&colours, item.scaled, item.bucket, item.centre_crop().crop);
-    Ok(picture::jpeg(&fitted))
 }

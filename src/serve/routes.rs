@@ -1,5 +1,6 @@
 //! Which request does what. `docs/web.md` has the same list.
 
+use super::thumbnails;
 use crate::config::Start;
 use std::io::{self, Read};
 use std::path::{MAIN_SEPARATOR, Path};
@@ -102,8 +103,7 @@ fn route(site: &Site, request: &mut Request) -> HttpResult {
         ("POST", ["api", "pictures"]) => http::json(&pictures::survey(&form(request)?.config)?),
         ("GET", ["api", "thumbnail"]) => {
             let path = folders.confine(query(request, "path").unwrap_or_default())?;
-            let jpeg =
-                pictures::thumbnail(&path, size(request, "scaled")?, size(request, "bucket")?)?;
+            let jpeg = thumbnails::body(path, size(request, "scaled")?, size(request, "bucket")?)?;
             http::with_header(http::bytes("image/jpeg", jpeg), CACHE_CONTROL, CACHE_FOR_A_DAY)
         }
         ("PUT", ["api", "caption"]) => {

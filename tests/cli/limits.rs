@@ -197,6 +197,13 @@ fn pipes_and_devices_are_not_taken_for_files() {
             refuses(&place, &format!("{words} {file}"), &format!("`{file}`"), cause);
         }
     }
+    for name in
+        ["lora.state", "lora.journal", "lora.lock", "lora.lorakiln.toml", "lora.report.html"]
+    {
+        pipe_at(&place, name);
+        refuses(&place, &format!("{TRAIN} --steps 1"), name, "is a pipe");
+        fs::remove_file(place.at(name)).unwrap();
+    }
     refuses(&place, "plan zero", "`zero`", "is a device");
     refuses(&place, &format!("{PLAN} --set pictures.metadata=zero"), "`zero`", "is a device");
     refuses(&place, "plan pipe", "`pipe`", "is a pipe that nothing writes to");

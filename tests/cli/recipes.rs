@@ -31,7 +31,7 @@ fn each_kind_of_config_trains_given_only_paths_resolution_and_length() {
                 .contains("secret")
     );
     // The printed config is the same run.
-    place.run("train made/here/mine.lorakiln.toml").succeeded().said("resuming after step 3 of 3");
+    place.run("train made/here/mine.lorakiln.toml").succeeded().said("Already finished");
 
     train("datasets.toml --model model --out sets.safetensors")
         .said("25 pictures in 1 bucket, at 32 px; 1 of them for regularization");
@@ -167,7 +167,13 @@ fn only_a_runs_own_saves_are_removed_and_an_edited_config_is_kept() {
 #[test]
 fn a_run_whose_saves_no_disk_could_hold_does_not_start() {
     let ran = Place::new().run(&format!("{TRAIN} --steps 1000000000 --save-every 1"));
-    assert!(ran.status == Some(2) && ran.events.is_empty());
+    assert!(
+        ran.status == Some(2)
+            && ran
+                .events
+                .iter()
+                .all(|event| event["event"] == "error" || event["event"] == "notice")
+    );
     ran.said("free, and the run's files will take");
 }
 
@@ -181,4 +187,28 @@ fn a_state_of_format_version_2_still_opens() {
     assert!(
         distance(&place.changes("run.safetensors"), &place.changes("finished.safetensors")) < 0.02
     );
+}
+
+/// The fixtures are from `train` with this config, stopped after its second step, continued with
+/// another batch up to its third, and then finished.
+#[test]
+fn a_state_of_format_version_3_still_opens() {
+    let place = Place::new();
+    copy(&project("tests/fixtures/version-3"), &place.at(""));
+    for extension in ["png", "txt"] {
+        let [from, to] = ["00", "zz"].map(|name| place.at(&format!("subject/{name}.{extension}")));
+        fs::rename(from, to).unwrap();
+    }
+    place
+        .run("sample --model model --lora run.state --prompt a --size 32 --steps 1 --out x.png")
+        .succeeded();
+    let ran = place.run("train run.toml").succeeded();
+    assert_eq!(ran.steps(), [4, 5, 6, 7]);
+    assert!(
+        distance(&place.changes("run.safetensors"), &place.changes("finished.safetensors")) < 0.02
+    );
+    assert!(
+        metadata(&place.at("run.safetensors"))["lorakiln_changes"].contains("--batch from 2 to 3")
+    );
+    assert!(!ran.stderr.contains("otherwise"), "{}", ran.stderr);
 }

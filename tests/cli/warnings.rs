@@ -101,9 +101,7 @@ fn escape_codes_in_names_captions_and_configs_do_not_reach_the_terminal() {
     {
         for json in [&[][..], &["--json"]] {
             let mut command = place.program(BINARY);
-            command
-                .args(words.split(' ').map(|word| word.replace("CODE", code)))
-                .args(json);
+            command.args(words.split(' ').map(|word| word.replace("CODE", code))).args(json);
             let output = command.output().unwrap();
             let shown = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
             assert!(shown.contains("\\u001b") || !json.is_empty(), "{words}: {shown}");

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::prompts::Scale;
 use super::settings::{Settings, as_text};
 use super::{optimizer, prompts};
-use crate::config::{extent, *};
+use crate::config::{extent, given, *};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -105,6 +105,7 @@ impl Placeholders<'_> {
                 )
             })?;
             expanded += &(value.to_string_lossy() + rest);
+            given::add(value.as_encoded_bytes());
             self.count(value.len())?;
         }
         self.count(expanded.matches("[name]").count().saturating_mul(self.name.len()))?;

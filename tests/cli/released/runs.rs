@@ -43,6 +43,43 @@ fn compare(ours: &Tensors, theirs: &Tensors) {
     }
 }
 
+#[test]
+fn a_stored_state_is_drawn_with_as_the_lora_of_its_step_is() {
+    for name in ["adamw", "prodigy", "flow-mode", "from-lora", "text-only"] {
+        let place = with_families();
+        copy(&project("tests/fixtures/released/runs").join(name), &place.at(""));
+        let config: toml::Table = fixture(&format!("runs/{name}/run.toml")).parse().unwrap();
+        // The release printed it beside the state.
+        copy(&place.at("run.toml"), &place.at("run.lorakiln.toml"));
+        let draw = |lora: &str| {
+            let model = config["model"].as_str().unwrap();
+            place.run(&format!("sample --model {model} --lora {lora} --prompt a --size 32 --steps 2 --out x.png")).succeeded();
+            fs::read(place.at("x.png")).unwrap()
+        };
+        let from_state = draw("run.state");
+        let step =
+            place.run("inspect run.state").succeeded().events[0]["settings"]["ss_steps"].clone();
+        let flags = "--naming kohya --set saving.precision=f32";
+        place
+            .run(&format!("train run.toml --steps {} {flags}", step.as_str().unwrap()))
+            .succeeded();
+        assert!(from_state == draw("run.safetensors"), "{name}");
+    }
+}
+
+#[test]
+fn a_stored_run_continues_and_keeps_the_name_that_it_shared() {
+    let place = with_families();
+    let stored = project("tests/fixtures/released/runs/adamw");
+    copy(&stored, &place.at(""));
+    copy(&stored.join("run.state"), &place.at("m-v1.state"));
+    let config = fixture("runs/adamw/run.toml").replace("run.safetensors", "m-v1.5");
+    fs::write(place.at("m-v1.lorakiln.toml"), config).unwrap();
+    assert_eq!(place.run("train run.toml --out m-v1.6").succeeded().steps()[0], 1);
+    assert!(place.run("train run.toml --out m-v1.5").succeeded().steps()[0] > 1);
+    assert!(place.run("train run.toml --lr 1e-5 --continue").succeeded().steps()[0] > 1);
+}
+
 /// A test for each run, under its folder's name.
 macro_rules! runs {
     ($($name:ident)*) => {
