@@ -203,7 +203,7 @@ fn a_state_of_format_version_3_still_opens() {
         .run("sample --model model --lora run.state --prompt a --size 32 --steps 1 --out x.png")
         .succeeded();
     let ran = place.run("train run.toml").succeeded();
-    assert_eq!(ran.steps(), [4, 5, 6, 7]);
+    assert_eq!(ran.steps(), [4, 5, 6, 7, 8, 9]);
     assert!(
         distance(&place.changes("run.safetensors"), &place.changes("finished.safetensors")) < 0.02
     );
