@@ -106,7 +106,8 @@ pub fn train(
     )
 }
 
-/// Says where [`train()`] would run and in how much memory, reading only headers.
+/// Says where [`train()`] would run and in how much memory. It reads only headers, unless a run is
+/// stored under the same name: the pictures are then hashed, to say whether that would be resumed.
 ///
 /// [`Hardware::vram`] and [`Hardware::ram`] may be more than there is, to plan for another machine.
 pub fn plan(config: &TrainConfig, observe: impl FnMut(&Event)) -> Result<Forecast> {

@@ -14,8 +14,6 @@ mod terminal;
 mod timing;
 mod training;
 
-use crate::commands::save;
-use crate::config::given;
 use std::ffi::OsString;
 use std::process::{self, ExitCode};
 
@@ -24,10 +22,12 @@ use clap::{CommandFactory, Parser};
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
+use crate::commands::save;
 use crate::commands::{
     Replay, bench, data, demo, devices, doctor, inspect, kernels, plan, replay, sample,
 };
 use crate::config::foreign::Flags;
+use crate::config::given;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::Event;
 use crate::hardware::Hardware;
@@ -218,7 +218,8 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
 /// The command's words, but for those that a run may be resumed or planned with or without.
 fn settings_words() -> impl Iterator<Item = Vec<u8>> {
     let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart"];
-    let with_values = ["--device", "--precision", "--vram", "--ram"];
+    let with_values = Vec::from_iter("--device --precision --vram --ram --fallback --out --steps --epochs --naming --log --save-every \
+        --save-every-epochs --keep-saves --sample-prompt --sample-every --sample-every-epochs".split(' '));
     let mut is_value = false;
     let counts = move |word: &OsString| {
         let word = word.to_string_lossy();

@@ -1,6 +1,5 @@
 //! The flags of a run. Each overrides what its config says.
 
-use crate::config::Start;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -9,6 +8,7 @@ use super::args::word;
 use super::flags::{Model, over};
 use super::folder::{Folder, is_dataset};
 use super::kind::Kind;
+use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
     Fallback, LrSchedule, Naming, OptimizerKind, Sources, Timesteps, TrainConfig, check_range,

@@ -2,16 +2,16 @@
 
 use std::cell::RefCell;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::error::{Error, ErrorKind};
 use crate::event::{Event, Forecast, Unit};
 use crate::size::describe;
-use serde_json::json;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Where stderr is not a terminal, progress is a plain line this often.
 const LINE_EVERY: Duration = Duration::from_secs(10);

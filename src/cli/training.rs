@@ -44,7 +44,6 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
     let mut recorder = Recorder::new(config);
     let mut observe = |event: Option<&Event>| {
         if let Some(event) = event {
-            TRAINING.fetch_or(matches!(event, Event::Plan(_)), Ordering::Relaxed);
             terminal.show(event);
             recorder.add(event).unwrap_or_else(warn);
         }
@@ -55,7 +54,11 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
         }
     };
     let ask = |question: &Question| question::ask(question, terminal);
-    let hooks = Hooks { ask: question::is_possible().then_some(&ask), ..Hooks::default() };
+    let hooks = Hooks {
+        ask: question::is_possible().then_some(&ask),
+        before_writing: Some(&|| TRAINING.store(true, Ordering::Relaxed)),
+        refuse_allocation: None,
+    };
     let outcome = crate::run::supervise(config, &mut observe, hooks);
 
     // On stdout, `done` stays the last event.

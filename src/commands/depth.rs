@@ -1,6 +1,5 @@
 //! Depth maps of a folder of pictures, and their scores against the truth.
 
-use crate::job::state::trained;
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -21,6 +20,7 @@ use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::families::FIRST_LAYER;
 use crate::files;
+use crate::job::state::trained;
 use crate::planner::{Task, Workload};
 use crate::sample::depth::{self, DepthImage, Predictor, Score};
 use crate::session::{Request, Session};

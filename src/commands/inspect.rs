@@ -1,7 +1,5 @@
 //! Says what a checkpoint or a LoRA is, and whether it is damaged.
 
-use crate::job::state::{self, Unreadable, trained};
-use crate::run::metadata;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -16,6 +14,8 @@ use crate::containers::{Kind, NetworkFiles, TensorFile};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{self, detect};
+use crate::job::state::{self, Unreadable, trained};
+use crate::run::metadata;
 
 /// The metadata that tells how a LoRA was trained.
 const SETTINGS: [&str; 26] = [

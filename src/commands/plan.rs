@@ -1,18 +1,18 @@
 //! Forecasts a run's memory and time, or measures them in a rehearsal.
 
-use crate::config::Start;
-use crate::files::run::RunFiles;
-use crate::run::{Beginning, Stored};
 use std::time::Instant;
 
 use serde::Serialize;
 
 use crate::cancel;
+use crate::config::Start;
 use crate::config::TrainConfig;
 use crate::error::{Result, from_device};
 use crate::event::{Event, Forecast};
+use crate::files::run::RunFiles;
 use crate::job::{Job, duration, forecast, full, workload};
 use crate::planner::{Spill, Task};
+use crate::run::{Beginning, Stored};
 use crate::session::{Request, Session};
 
 /// What a rehearsal found.

@@ -1,6 +1,5 @@
 //! One picture from a prompt.
 
-use crate::job::state::trained;
 use std::path::{Path, PathBuf};
 
 use image::RgbImage;
@@ -14,6 +13,7 @@ use crate::diffusion::Schedule;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Architecture, Guidance, Preset};
+use crate::job::state::trained;
 use crate::models::Size;
 use crate::planner::{Task, Workload};
 use crate::sample::{self, Drawing};

@@ -7,7 +7,8 @@ use std::{fs, thread};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files::run::{JOURNAL, LOCK, RunFiles};
-use crate::run::{Stored, journal, lock, saves};
+use crate::run::saves::SaveInfo;
+use crate::run::{Stored, journal, lock};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -22,29 +23,28 @@ pub fn run(out: &Path, report: &dyn Fn(Event)) -> Result {
             "give the --out of a run that is under way",
         ));
     }
+    let step_before = Stored::current(&files)?.map_or(0, |stored| stored.step());
     let journal = files.with(JOURNAL);
     journal::request_save(&journal)?;
     report(Event::notice("the run saves after the step that is under way"));
     while journal::save_path(&journal).exists() && is_running() {
         thread::sleep(POLL);
     }
-    // A run that ended first has saved too, and has left the request.
+    // A run that ended first has left the request.
     fs::remove_file(journal::save_path(&journal)).ok();
 
-    let started = Stored::current(&files)?.map(|stored| stored.state.started);
-    let all = [files.rescued(), files].map(|files| files.saves()).concat();
-    let steps = all.into_iter().filter_map(|(_, path)| {
-        let save = saves::SaveInfo::of(&path).filter(|save| Some(save.started) == started)?;
-        Some((save.step, path))
-    });
-    let unsaved = || {
-        Error::file(
-            out,
-            "has no save yet",
-            "see what its run says, and try again after a few steps",
-        )
+    let state = Stored::current(&files)?.map(|stored| stored.state);
+    let is_new = |save: &SaveInfo| {
+        let is_of_run = state.as_ref().filter(|state| state.started == save.started);
+        is_of_run
+            .is_some_and(|state| save.step > Some(step_before) || save.step == state.record.steps)
     };
-    let (_, path) = steps.max().ok_or_else(unsaved)?;
+    let all = [files.rescued(), files].map(|files| files.saves()).concat();
+    let new = all
+        .into_iter()
+        .filter_map(|save| Some((SaveInfo::of_numbered(&save).filter(is_new)?.step, save.1)));
+    let unsaved = || Error::file(out, "got no new save", "see what its run says");
+    let (_, path) = new.max().ok_or_else(unsaved)?;
     report(Event::Saved { path });
     Ok(())
 }

@@ -35,11 +35,18 @@ impl Default for Prior {
 impl TrainConfig {
     pub(crate) fn class_folder(&self) -> Option<Pictures> {
         (!self.prior.class_prompts.is_empty()).then(|| Pictures {
-            folder: self.prior.folder.clone().unwrap_or_else(|| files::beside(&self.out, "-class")),
+            folder: self.prior.folder.clone().unwrap_or_else(|| self.default_class_folder()),
             regularization: true,
             flip: self.pictures.flip,
             ..Pictures::default()
         })
+    }
+
+    /// A run that was set aside shares it with the run that has its name now.
+    fn default_class_folder(&self) -> PathBuf {
+        let beside = files::beside(&self.out, "-class");
+        let name = beside.file_name().and_then(|name| name.to_str()).filter(|_| !beside.exists());
+        name.map_or(beside.clone(), |name| beside.with_file_name(files::run::without_old(name)))
     }
 
     pub(crate) fn is_depth(&self) -> bool {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::reports::SamplePrompt;
@@ -271,4 +271,16 @@ pub fn parse(text: &str) -> Result<TrainConfig> {
 /// Whether two configs agree in all that may change what a run learns, paths included.
 pub fn learn_alike(a: &TrainConfig, b: &TrainConfig) -> bool {
     learned(a, b).values().all(String::is_empty)
+}
+
+/// `config` with each setting that may change what a run learns as `other` has it.
+pub fn with_learned(config: &TrainConfig, other: &TrainConfig) -> Option<TrainConfig> {
+    let present = tree(config);
+    let mut merged = tree(other);
+    for key in walk::marked(config, marks::NOT_LEARNED) {
+        let slot = key.split('.').fold(&mut merged, |table, name| &mut table[name]);
+        *slot = present.pointer(&pointer(&key))?.clone();
+    }
+    let merged = TrainConfig::deserialize(&merged).ok()?;
+    Some(TrainConfig { given: config.given.clone(), ..merged })
 }

@@ -1,6 +1,5 @@
 //! The JSON configs of a diffusers folder. A setting that would change the maths is refused.
 
-use crate::error::Result;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -8,6 +7,7 @@ use serde_json::Value;
 
 use super::USE_SUPPORTED;
 use crate::error::Error;
+use crate::error::Result;
 use crate::files;
 
 /// Many times the largest, which are tokenizers.

@@ -19,6 +19,8 @@ pub const SAMPLES: &str = "-samples";
 pub const ENDINGS: [&str; 6] = [STATE, JOURNAL, LOCK, CONFIG, REPORT, SAMPLES];
 
 const WEIGHTS: &str = ".safetensors";
+/// Comes before a number in the names of a run whose usual ones are taken.
+const SPARE: &str = ".run-";
 /// Comes before the number of a run that was set aside.
 const OLD: &str = ".old-";
 
@@ -49,18 +51,20 @@ impl RunFiles {
         // The first release took any extension off, and its runs keep their files.
         let short = super::beside(out, "");
         let usual = if is_weights(out) { &short } else { &whole };
-        let spare = with(&whole, ".run");
+        let spares = (2..).map(|number| with(&whole, &format!("{SPARE}{number}")));
 
-        let is_ours = |stem: &&PathBuf| match owner(stem) {
+        let is_ours = |stem: &PathBuf| match owner(stem) {
             Some(owner) => owner == without_old(&name(out)),
-            None => *stem == &short && is_orphan(stem),
+            None => *stem == short && is_orphan(stem),
         };
-        let is_free = |stem: &&PathBuf| owner(stem).is_none();
-        let ours = [usual, &whole, &spare].into_iter().find(is_ours);
-        let legacy = || Some(&short).filter(|short| is_ours(short) && !with(usual, STATE).exists());
-        let free = || [usual, &whole].into_iter().find(is_free);
-        let stem = ours.or_else(legacy).or_else(free).unwrap_or(&spare);
-        Self::new(out.into(), stem.clone())
+        let is_legacy = is_ours(&short) && !with(usual, STATE).exists();
+        // One that was taken when this run began may have been given up since.
+        let ours =
+            [usual.clone(), whole.clone()].into_iter().chain(spares.clone().take(1)).find(is_ours);
+        let mut stems = [usual.clone(), whole.clone()].into_iter().chain(spares);
+        let first_free = || stems.find(|stem| owner(stem).is_none() || is_ours(stem));
+        let stem = ours.or(is_legacy.then(|| short.clone())).or_else(first_free);
+        Self::new(out.into(), stem.expect("numbers do not run out"))
     }
 
     fn new(out: PathBuf, stem: PathBuf) -> Self {
@@ -132,7 +136,16 @@ impl RunFiles {
     /// The next run to be set aside. Its number is above all that are taken, so that it is never
     /// mixed with what is left of another.
     pub fn next_aside(&self) -> Self {
-        self.aside(self.aside_numbers().last().map_or(1, |last| last.saturating_add(1)))
+        let first = self.aside_numbers().last().map_or(1, |last| last.saturating_add(1));
+        // A disk that ignores case may have it under another spelling.
+        let is_free = |aside: &Self| {
+            !aside.out.exists() && ENDINGS.iter().all(|ending| !aside.with(ending).exists())
+        };
+        (first..=usize::MAX)
+            .chain(1..)
+            .map(|number| self.aside(number))
+            .find(is_free)
+            .expect("numbers do not run out")
     }
 
     /// The same names in the run's rescue folder, which may not exist.
@@ -167,7 +180,8 @@ impl Number {
             Some(digits) => Self::Step(digits.parse().ok()?),
             None => Self::Epoch(ending.strip_prefix('-')?.parse().ok()?),
         };
-        (number.ending() == ending).then_some(number)
+        // Eight digits are a date.
+        (number.ending() == ending && !matches!(number, Self::Epoch(1_000_000..))).then_some(number)
     }
 }
 
@@ -188,8 +202,8 @@ fn owner(stem: &Path) -> Option<String> {
     let out = config.get("out")?.as_str()?.trim_end_matches(['/', '\\']);
     let out = without_old(out.rsplit(['/', '\\']).next()?);
     let stem = without_old(&name(stem));
-    let stems = [out.clone(), name(&super::beside(Path::new(&out), "")), format!("{out}.run")];
-    stems.contains(&stem).then_some(out)
+    let is_spare = stem.starts_with(&format!("{out}{SPARE}"));
+    (is_spare || stem == out || stem == name(&super::beside(Path::new(&out), ""))).then_some(out)
 }
 
 /// Whether there is a state whose config is gone, and that no result of its own name explains.
@@ -225,7 +239,7 @@ mod tests {
 
     #[test]
     fn no_two_results_share_a_state() {
-        let outs = ["m", "m.safetensors", "m.sft", "m.5", "m.5.safetensors", "m.run"];
+        let outs = ["m", "m.safetensors", "m.sft", "m.5", "m.5.safetensors", "m.run-2"];
         for first in 0..outs.len() {
             let folder = tempfile::tempdir().unwrap();
             let start = |out: &&'static str| {
@@ -260,7 +274,7 @@ mod tests {
             assert_eq!(RunFiles::of(&aside.out), aside);
             assert_eq!(files.next_aside(), files.aside(3));
             assert!(files.includes(aside.with(SAMPLES).file_name().unwrap()));
-            assert!(!files.includes("me-2024".as_ref()));
+            assert!(!files.includes("me-2024".as_ref()) && !files.includes("me-20240101".as_ref()));
         }
     }
 }

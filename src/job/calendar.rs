@@ -1,8 +1,9 @@
 //! How long a run is, and after which steps it saves, draws and measures.
 
+use serde::{Deserialize, Serialize};
+
 use crate::config::{HeldOut, TrainConfig};
 use crate::files::run::Number;
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy)]
 pub struct Calendar<'a> {

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::path::Path;
 
-use crate::config::TrainConfig;
+use crate::config::{Pictures, TrainConfig, native};
 use crate::data::{Item, Listing, caption, picture};
-
 use crate::files;
 
 /// The files that are named of each kind of difference.
@@ -43,10 +42,10 @@ pub fn sources(config: &TrainConfig, listings: &[Listing]) -> String {
 }
 
 /// `present` in the order of `stored`, whatever its files are called now. New pictures come last.
-pub fn in_stored_order(present: &[Item], stored: &[Item]) -> Vec<Item> {
-    let places = pair(present, stored);
+pub fn in_stored_order(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<Item> {
+    let places = pair(present, stored, folders);
     let mut placed = Vec::from_iter(present.iter().zip(places));
-    placed.sort_by_key(|(item, place)| (item.folder, place.unwrap_or(usize::MAX)));
+    placed.sort_by_key(|(_, place)| place.unwrap_or(usize::MAX));
     placed.into_iter().map(|(item, _)| item.clone()).collect()
 }
 
@@ -62,10 +61,10 @@ pub fn are_intact(stored: &[Item], present: &[Item]) -> bool {
 }
 
 /// What differs, as phrases that name the files.
-pub fn differences(present: &[Item], stored: &[Item]) -> Vec<String> {
+pub fn differences(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<String> {
     let mut is_kept = vec![false; stored.len()];
     let mut kinds: [Vec<String>; 6] = Default::default();
-    for (item, place) in present.iter().zip(pair(present, stored)) {
+    for (item, place) in present.iter().zip(pair(present, stored, folders)) {
         let name = format!("`{}`", item.path.display());
         let Some(place) = place else {
             kinds[0].push(format!("{name} is new"));
@@ -108,10 +107,17 @@ fn first_few(mut phrases: Vec<String>) -> Vec<String> {
 
 /// For each of `present`, its place among `stored`: by all that it teaches, or else by its picture
 /// alone, or else by its file's name.
-fn pair(present: &[Item], stored: &[Item]) -> Vec<Option<usize>> {
+fn pair(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<Option<usize>> {
+    let mut first_alike = HashMap::new();
+    let kind = |(index, folder): (usize, &Pictures)| {
+        let settings = native::tree(&Pictures { folder: Default::default(), ..folder.clone() });
+        *first_alike.entry(settings.to_string()).or_insert(index)
+    };
+    let kinds = folders.iter().enumerate().map(kind).collect();
     let mut pairing = Pairing {
         present,
         stored,
+        kinds,
         places: vec![None; present.len()],
         taken: vec![false; stored.len()],
     };
@@ -124,22 +130,25 @@ fn pair(present: &[Item], stored: &[Item]) -> Vec<Option<usize>> {
 struct Pairing<'a> {
     present: &'a [Item],
     stored: &'a [Item],
+    /// For each folder, the first that has its settings.
+    kinds: Vec<usize>,
     places: Vec<Option<usize>>,
     taken: Vec<bool>,
 }
 
 impl<'a> Pairing<'a> {
-    /// Pairs those of one folder that are still single and share a key, in their order.
+    /// Pairs those that are still single and share a key and a kind of folder, in their order.
     fn by<K: Hash + Eq>(&mut self, key: impl Fn(&'a Item) -> K) {
+        let key = |item: &'a Item| (self.kinds.get(item.folder), key(item));
         let mut free = HashMap::<_, Vec<usize>>::new();
         for (place, item) in self.stored.iter().enumerate().rev().filter(|(at, _)| !self.taken[*at])
         {
-            free.entry((item.folder, key(item))).or_default().push(place);
+            free.entry(key(item)).or_default().push(place);
         }
         let singles =
             self.present.iter().zip(&mut self.places).filter(|(_, place)| place.is_none());
         for (item, place) in singles {
-            *place = free.get_mut(&(item.folder, key(item))).and_then(Vec::pop);
+            *place = free.get_mut(&key(item)).and_then(Vec::pop);
             place.inspect(|place| self.taken[*place] = true);
         }
     }

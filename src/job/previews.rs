@@ -1,7 +1,7 @@
 //! The sample pictures of a run.
 
-use crate::files::run::{RunFiles, SAMPLES};
 use std::fs;
+use std::path::PathBuf;
 
 use crate::adapters::Trainable;
 use crate::checkpoint::Tokenizer;
@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Architecture, Preset};
 use crate::files;
+use crate::files::run::{RunFiles, SAMPLES};
 use crate::models::Size;
 use crate::sample::{self, Drawing};
 use crate::session::Session;
@@ -92,7 +93,7 @@ impl Previews<'_> {
             let lora = Trainable { adapters: &adapters, ..lora };
             for drawn in sample::draw(session, tokenizer, lora, &drawings, tick)? {
                 number += 1;
-                let path = folder.join(format!("step{step:08}-{number}.png"));
+                let path = self.path(step, number);
                 // A step that is taken again after a kill may draw something else.
                 let earlier = picture::read(&path).and_then(|bytes| picture::decode(&bytes));
                 if earlier.is_ok_and(|(earlier, _)| earlier != drawn) {
@@ -103,6 +104,15 @@ impl Previews<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the pictures of `step` are not all there, as when a run was stopped while it drew them.
+    pub fn are_missing(&self, step: usize) -> bool {
+        !self.path(step, self.prompts().len()).exists()
+    }
+
+    fn path(&self, step: usize, number: usize) -> PathBuf {
+        self.files.with(SAMPLES).join(format!("step{step:08}-{number}.png"))
     }
 
     fn size_of(&self, prompt: &SamplePrompt) -> Size {

@@ -52,6 +52,15 @@ pub fn is_state_on_disk(bytes: usize) -> bool {
     bytes > MAX_IN_MEMORY
 }
 
+/// About what a state takes to list the job's pictures.
+pub fn listing_bytes(job: &Job) -> usize {
+    job.dataset.all().map(|item| ITEM_JSON_BYTES + text_bytes(item)).sum()
+}
+
+fn text_bytes(item: &Item) -> usize {
+    item.path.as_os_str().len() + item.caption.len()
+}
+
 /// Host memory outside tensors.
 fn held(job: &Job) -> u64 {
     let architecture = &job.checkpoint.architecture;
@@ -62,13 +71,10 @@ fn held(job: &Job) -> u64 {
         false => state_memory(job.state_bytes(), job.adapters.len(), stored),
     };
     let picture = all().map(Item::loading_bytes).max().unwrap_or(0) as usize;
-    // Both processes have the list, and the worker an order and what is still to encode.
-    // So has each state, as JSON.
-    let each = |item: &Item| {
-        let text = item.path.as_os_str().len() + item.caption.len();
-        3 * (size_of::<Item>() + text) + 3 * (ITEM_JSON_BYTES + text)
-    };
-    let list: usize = all().map(each).sum();
+    // Both processes have the list, and the worker an order and what is still to encode. Each
+    // state has it too.
+    let each = |item: &Item| size_of::<Item>() + text_bytes(item);
+    let list = 3 * (all().map(each).sum::<usize>() + listing_bytes(job));
     let samples: usize = job
         .previews()
         .drawings()

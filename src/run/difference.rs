@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::stored::Stored;
-use crate::config::{HeldOut, TrainConfig, native};
+use crate::config::{HeldOut, TrainConfig, foreign, native};
 use crate::data::Item;
 use crate::error::Result;
 use crate::job::state::{self, State};
@@ -21,8 +21,8 @@ pub struct Difference {
     settings: Vec<String>,
     /// The same, with their values where those tell anything.
     pub changes: Vec<String>,
-    /// Phrases that name the files.
-    pictures: Vec<String>,
+    /// Phrases that say more, and name the files.
+    details: Vec<String>,
     /// Why the run cannot go on, and what to do instead.
     pub obstacle: Option<(String, String)>,
     /// Whether the job has taken the stored run's pictures, as the same files now read otherwise.
@@ -44,7 +44,7 @@ impl Difference {
             .filter(|earlier| is_original_reading(job, found, &stored.state, earlier));
         let items = match (original, &earlier) {
             (Some(original), _) => original.clone(),
-            (None, Some(earlier)) => pictures::in_stored_order(found, earlier),
+            (None, Some(earlier)) => pictures::in_stored_order(found, earlier, &job.folders),
             (None, None) => found.into(),
         };
         job.replace_pictures(items)?;
@@ -62,13 +62,19 @@ impl Difference {
         let obstacle = obstacle(job, stored, &names);
         let has_other_pictures = names.iter().any(|name| name == fingerprint::PICTURES);
         let pictures = earlier.as_ref().filter(|_| has_other_pictures);
-        let pictures = pictures
+        let mut details = pictures
             .map_or(Vec::new(), |earlier| other_pictures(job, found, &stored.state, earlier));
-        names.extend((stored.step() > job.steps()).then(|| "--steps".into()));
+        details.extend(
+            names.iter().filter_map(|key| Some(format!("{key} is set by {}", foreign::flag(key)?))),
+        );
+        if stored.step() > job.steps() {
+            names.push("--steps".into());
+            details.push(format!("it has taken {} steps already", stored.step()));
+        }
         Ok(Self {
             settings: names,
             changes,
-            pictures,
+            details,
             obstacle,
             is_read_as_before: original.is_some(),
         })
@@ -83,7 +89,7 @@ impl Difference {
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.settings.join(" and "))?;
-        if self.pictures.is_empty() { Ok(()) } else { write!(f, " ({})", self.pictures.join("; ")) }
+        if self.details.is_empty() { Ok(()) } else { write!(f, " ({})", self.details.join("; ")) }
     }
 }
 
@@ -94,7 +100,7 @@ fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item
         || state.record.config().is_some_and(|config| native::learn_alike(&config, &job.config));
     let is_alike = |now: Vec<Item>| now.iter().map(reading).eq(earlier.iter().map(reading));
     state.record.sources == job.sources
-        && !is_alike(pictures::in_stored_order(found, earlier))
+        && !is_alike(pictures::in_stored_order(found, earlier, &job.folders))
         && earlier.iter().all(|item| item.folder < job.folders.len())
         && has_same_settings()
         && pictures::are_intact(earlier, found)
@@ -107,7 +113,7 @@ fn reading(item: &Item) -> impl PartialEq {
 
 /// Names the files that differ, or else what makes another dataset of the same files.
 fn other_pictures(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> Vec<String> {
-    let mut phrases = pictures::differences(found, earlier);
+    let mut phrases = pictures::differences(found, earlier, &job.folders);
     if let (true, Some(config)) = (phrases.is_empty(), state.record.config()) {
         let split = |config: &TrainConfig| {
             let HeldOut { fraction, seed, .. } = config.held_out;

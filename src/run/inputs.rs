@@ -2,20 +2,26 @@
 
 use std::path::{Path, PathBuf};
 
+use super::saves::SaveInfo;
 use crate::checkpoint::save;
-use crate::config::{TrainConfig, walk};
+use crate::config::{Pictures, TrainConfig, walk};
 use crate::containers::TensorFile;
 use crate::error::{Error, Result};
-use crate::files::run::{ENDINGS, Number, RunFiles, SAMPLES};
+use crate::files::run::{ENDINGS, Number, RunFiles, SAMPLES, STATE};
 use crate::files::{self, is_within};
 use crate::job::Job;
 
 const OTHER_OUT: &str = "choose another --out";
 
+/// Whether the result will be a folder, as far as that shows before the model is opened.
+pub fn is_folder(config: &TrainConfig) -> bool {
+    config.full && !config.model.is_file()
+}
+
 /// Refuses an `--out` that the run could not have without harm.
 pub fn check(config: &TrainConfig, files: &RunFiles) -> Result {
     let out = &config.out;
-    let is_folder = config.full && !config.model.is_file();
+    let is_folder = is_folder(config);
     let inputs = all(config);
     let inputs = Vec::from_iter(inputs.iter().map(PathBuf::as_path));
     if is_folder {
@@ -25,10 +31,13 @@ pub fn check(config: &TrainConfig, files: &RunFiles) -> Result {
         if holds_input(config, out) {
             return Err(Error::file(out, "holds an input, which would be moved", OTHER_OUT));
         }
+    } else if out.to_string_lossy().ends_with(std::path::is_separator) {
+        return Err(Error::file(out, "is the name of a folder", "name a file to write"));
     } else {
         files::check_writable(out, &inputs)?;
     }
     check_name(files, is_folder)?;
+    check_class_folder(config)?;
     let mut plain = ENDINGS.into_iter().filter(|ending| *ending != SAMPLES);
     plain.try_for_each(|ending| files::check_plain(&files.with(ending)))?;
 
@@ -91,6 +100,23 @@ pub fn holds_input(config: &TrainConfig, path: &Path) -> bool {
     path.exists() && all(config).iter().any(|input| is_within(input, path))
 }
 
+/// Class pictures that were drawn among the subject's would be taken for the subject next time.
+fn check_class_folder(config: &TrainConfig) -> Result {
+    let Some(class) = config.class_folder() else { return Ok(()) };
+    let is_shared = |other: &Pictures| {
+        !other.regularization
+            && same_file::is_same_file(&other.folder, &class.folder).unwrap_or(false)
+    };
+    match config.all_pictures().iter().any(is_shared) {
+        true => Err(Error::file(
+            &class.folder,
+            "holds the pictures to learn, and the class pictures would be drawn among them",
+            "choose another --class-data",
+        )),
+        false => Ok(()),
+    }
+}
+
 /// The result may not have the name of a file that some run keeps beside its own.
 fn check_name(files: &RunFiles, is_folder: bool) -> Result {
     let out = &files.out;
@@ -104,16 +130,14 @@ fn check_name(files: &RunFiles, is_folder: bool) -> Result {
             if is_folder { "give it another ending" } else { "end the name in .safetensors" },
         ));
     }
-    let numbered = name.rfind('-').filter(|at| Number::parse(&name[*at..]).is_some());
-    let other =
-        numbered.map(|at| out.with_file_name(format!("{}{}", &name[..at], files::run::STATE)));
-    match other.filter(|other| other.exists() && !files.state().exists()) {
-        Some(other) => {
-            let cause = format!("has the name of a save of the run in `{}`", other.display());
-            Err(Error::file(out, cause, OTHER_OUT))
-        }
-        None => Ok(()),
-    }
+    let other_run = name.rfind('-').and_then(|at| {
+        let save = SaveInfo::of_numbered(&(Number::parse(&name[at..])?, out.clone()));
+        let state = out.with_file_name(format!("{}{STATE}", &name[..at]));
+        (save.is_some() && state.exists() && !files.state().exists()).then_some(state)
+    });
+    other_run.map_or(Ok(()), |state| {
+        Err(Error::file(out, format!("is a save of the run in `{}`", state.display()), OTHER_OUT))
+    })
 }
 
 /// Every file and folder that the run reads.

@@ -20,7 +20,7 @@ pub struct RunLock {
 impl RunLock {
     pub fn new(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Self> {
         let out = &config.out;
-        let is_folder = config.full && !config.model.is_file();
+        let is_folder = inputs::is_folder(config);
         if *out == PathBuf::new() {
             return Err(Error::input(
                 "no output is named",

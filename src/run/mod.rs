@@ -7,6 +7,7 @@ mod full_trainer;
 mod health;
 mod inputs;
 pub mod journal;
+mod keeper;
 mod link;
 pub mod lock;
 pub mod metadata;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 
 use super::saves::{self, Save};
-use super::stored::Stored;
+use super::stored;
 use super::{metadata, rescue};
 use crate::adapters::Trainable;
 use crate::checkpoint::lora;
@@ -34,7 +34,7 @@ pub struct Outputs<'a> {
 /// Fails now if the disk has no room for what the run will write after `step`.
 pub fn check_disk_space(job: &Job, step: usize) -> Result {
     let saving = &job.config.saving;
-    let state_bytes = job.state_bytes();
+    let state_bytes = job.state_bytes() + workload::listing_bytes(job);
     let by_epochs = saving.every_epochs.map(|epochs| epochs * job.calendar().epoch_steps());
     // A save is written before the oldest goes.
     let saves_left = |(period, keep): (Option<usize>, Option<usize>)| {
@@ -78,21 +78,21 @@ impl<'a> Outputs<'a> {
         mut write: impl FnMut(&mut File) -> io::Result<()>,
     ) -> Result {
         let home = &self.job.files;
-        let is_of_run = |files: &RunFiles| {
-            Stored::at(files).ok()?.map(|stored| stored.state.started == started)
-        };
+        let is_of_run =
+            |files: &RunFiles| stored::peek(files).map(|state| state.started == started);
         let among = rescue::write(home, self.report, |files| {
             // While the run's folder was gone, nothing kept a second run from its name.
             match is_of_run(files) {
                 Some(false) if files == home => {
                     return Err(Error::file(&files.state(), "now belongs to another run", ""));
                 }
-                Some(false) => saves::set_aside(self.job, &files.state(), self.report)?,
+                Some(false) => saves::displace(self.job, &files.state(), self.report)?,
                 _ => {}
             }
             files::remove_drafts(&files.state());
+            let config = self.write_config(files);
             files::write_with(&files.state(), &mut write)?;
-            self.write_config(files).unwrap_or_else(|error| (self.report)(Event::notice(error)));
+            config.unwrap_or_else(|error| (self.report)(Event::notice(error)));
             Ok(())
         })?;
         let rescued = home.rescued();
@@ -119,7 +119,7 @@ impl<'a> Outputs<'a> {
             if earlier.as_ref() == Some(&text) {
                 return Ok(());
             } else if !earlier.as_ref().is_some_and(is_printed) || !files.state().exists() {
-                saves::set_aside(self.job, &path, self.report)?;
+                saves::displace(self.job, &path, self.report)?;
             }
         }
         files::write(&path, text.as_bytes())
@@ -129,12 +129,8 @@ impl<'a> Outputs<'a> {
     /// the last one that was written.
     pub fn stored_step(&self, started: u64) -> usize {
         let both = [self.job.files.clone(), self.job.files.rescued()];
-        let stored = both.iter().filter_map(|files| Stored::at(files).ok()?);
-        stored
-            .filter(|stored| stored.state.started == started)
-            .map(|stored| stored.step())
-            .max()
-            .unwrap_or(0)
+        let states = both.iter().filter_map(stored::peek).filter(|state| state.started == started);
+        states.map(|state| state.optimizer.step).max().unwrap_or(0)
     }
 
     /// Whether the weights of `step` are still to be saved.
@@ -209,14 +205,11 @@ impl<'a> Outputs<'a> {
         let mut path = job.files.out.clone();
         if was_over && (saves::is_finished(job, &job.files, state) || save.is_at(&job.files.out)) {
             report(Event::notice(format!(
-                "Already finished, so `{out}` is left as it is. Raise --steps to train on, or move it away to have it written again"
+                "Already finished, so `{out}` is not written again. Raise --steps to train on, or move it away for a new copy"
             )));
         } else {
             let among = rescue::write(&job.files, report, |files| {
-                let other = Stored::at(files)
-                    .ok()
-                    .flatten()
-                    .filter(|other| other.state.started != state.started);
+                let other = stored::peek(files).filter(|other| other.started != state.started);
                 match other.filter(|_| *files == job.files) {
                     Some(_) => Err(Error::file(&files.out, "now belongs to another run", "")),
                     None => save.put(files).map(|first| path = first),

@@ -56,6 +56,16 @@ impl SaveInfo {
         })
     }
 
+    /// The same for a numbered save, unless its number is no step or epoch of its own, but part of a
+    /// name that the user gave it.
+    pub fn of_numbered((number, path): &(Number, PathBuf)) -> Option<Self> {
+        Self::of(path).filter(|save| match (*number, save.step) {
+            (Number::Step(number), Some(step)) => number == step,
+            (Number::Epoch(epoch), Some(step)) => epoch <= step,
+            (_, None) => true,
+        })
+    }
+
     /// Whether its run ended there.
     fn has_ended(&self) -> bool {
         self.steps.is_some() && self.steps == self.step
@@ -110,7 +120,11 @@ impl Save<'_> {
         let paths = Vec::from_iter(result.into_iter().chain(numbered));
 
         let first = &paths[0];
-        if !self.is_at(first) {
+        if !first.exists() && !job.config.full && self.is_at(&files.out) {
+            files::write_with(first, |to| {
+                io::copy(&mut fs::File::open(&files.out)?, to).map(drop)
+            })?;
+        } else if !self.is_at(first) {
             (self.write)(first, &|| self.make_way(files, first))?;
         }
         for path in &paths[1..] {
@@ -155,14 +169,17 @@ impl Save<'_> {
         }
         let earlier = SaveInfo::of_run(path, self.started).filter(|_| path == files.out);
         let Some(step) = earlier.and_then(|earlier| earlier.step) else {
-            return set_aside(self.job, path, self.report);
+            let is_kept = path == files.out
+                && path.is_file()
+                && files.saves().iter().any(|(_, save)| is_copy(path, save));
+            return if is_kept { Ok(()) } else { displace(self.job, path, self.report) };
         };
         let numbered = files.save(Number::Step(step), path.is_dir());
         if find(files, self.started, step).is_some_and(|save| is_copy(path, &save)) {
             // A file is replaced all at once, and a folder cannot be.
             if path.is_dir() { remove(path) } else { Ok(()) }
         } else if numbered.exists() {
-            set_aside(self.job, path, self.report)
+            displace(self.job, path, self.report)
         } else {
             system::rename(path, &numbered).map_err(|error| Error::writing(&numbered, error))?;
             (self.report)(Event::Saved { path: numbered });
@@ -170,7 +187,7 @@ impl Save<'_> {
         }
     }
 
-    /// Only this run's regular saves count. One that it ended on, or was stopped on, stays.
+    /// Only this run's regular saves count. One that it ended on stays.
     fn prune(&self, files: &RunFiles) -> Result {
         let job = self.job;
         let saving = &job.config.saving;
@@ -179,16 +196,22 @@ impl Save<'_> {
             (saving.keep_epochs, saving.every_epochs, false),
         ] {
             let Some((keep, period)) = keep.zip(period) else { continue };
-            let is_regular = |(number, path): &(Number, PathBuf)| {
+            let is_regular = |numbered @ (number, path): &(Number, PathBuf)| {
                 let is_due = match *number {
                     Number::Step(step) => by_steps && step.is_multiple_of(period),
-                    Number::Epoch(epoch) => !by_steps && epoch.is_multiple_of(period),
+                    Number::Epoch(epoch) => {
+                        !by_steps
+                            && epoch.is_multiple_of(period)
+                            && epoch <= job.calendar().epoch(self.step)
+                    }
                 };
                 let is_ours = |save: SaveInfo| {
-                    !save.has_ended() && save.step.is_none_or(|step| step <= self.step)
+                    save.started == self.started
+                        && !save.has_ended()
+                        && save.step.is_none_or(|step| step <= self.step)
                 };
                 is_due
-                    && SaveInfo::of_run(path, self.started).is_some_and(is_ours)
+                    && SaveInfo::of_numbered(numbered).is_some_and(is_ours)
                     && !inputs::is_foreign(&job.config, path)
             };
             let regular = files.saves().into_iter().filter(is_regular);
@@ -203,7 +226,7 @@ impl Save<'_> {
 }
 
 /// Moves one file out of the way. A result takes a number that no run has.
-pub fn set_aside(job: &Job, path: &Path, report: &dyn Fn(Event)) -> Result {
+pub fn displace(job: &Job, path: &Path, report: &dyn Fn(Event)) -> Result {
     let kept = match path == job.files.out {
         true => {
             let kept = job.files.next_aside().out;

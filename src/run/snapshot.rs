@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use tempfile::SpooledTempFile;
 
 use super::rescue;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::files::run::RunFiles;
 use crate::job::state::State;
 use crate::job::workload;
@@ -51,7 +51,8 @@ impl Snapshot {
         let len = self.len as u64;
         let state = self.reader().ok().and_then(|from| State::read(from, len, whole).ok());
         state.ok_or_else(|| {
-            Error::input(
+            Error::new(
+                ErrorKind::Device,
                 "the run's last state cannot be read back from the disk",
                 "check the disk, and run the command again",
             )

@@ -1,10 +1,8 @@
 //! Decides what becomes of a run that is stored under a job's name. Nothing is written here.
 
-use std::path::PathBuf;
-
 use super::difference::Difference;
 use super::saves::{self, SaveInfo};
-use super::stored::Stored;
+use super::stored::{self, Stored};
 use super::{aside, inputs, lock};
 use crate::config::{Start, TrainConfig, native};
 use crate::error::{Error, Result};
@@ -82,13 +80,22 @@ impl Beginning {
         }
         let found = job.found.clone();
         let files = job.files.clone();
+        let current = current
+            .map(|stored| Ok((Difference::between(job, &found, settings, &stored)?, stored)))
+            .transpose()?;
+        let length = job.steps();
         let mut compare = |stored: &Stored| Difference::between(job, &found, settings, stored);
-        let current = current.map(|stored| Ok((compare(&stored)?, stored))).transpose()?;
 
-        // With --continue, an earlier run is taken up only if it has come further.
+        // An earlier run of these settings gives way to a present one that could go on, unless it has
+        // come further. If both have these settings, it must also be the one of this length.
+        let is_this_long =
+            |stored: &Stored| stored.state.record.steps.is_none_or(|steps| steps == length);
+        let is_a_tie = matches!(&current, Some((difference, _)) if difference.is_empty());
         let least_step = match &current {
-            Some((difference, _)) if difference.is_empty() => usize::MAX,
-            Some((Difference { obstacle: None, .. }, stored)) if start == Start::Continue => {
+            Some((_, stored)) if is_a_tie && is_this_long(stored) => usize::MAX,
+            Some((difference, stored))
+                if is_a_tie || start == Start::Continue && difference.obstacle.is_none() =>
+            {
                 stored.step() + 1
             }
             _ => 0,
@@ -99,7 +106,11 @@ impl Beginning {
         {
             let is_further = stored.step() >= earlier.as_ref().map_or(least_step, Stored::step);
             let is_at_work = || lock::is_held(&stored.files.with(LOCK)) == Some(true);
-            if is_further && !is_at_work() && compare(&stored)?.is_empty() {
+            if is_further
+                && (!is_a_tie || is_this_long(&stored))
+                && !is_at_work()
+                && compare(&stored)?.is_empty()
+            {
                 earlier = Some(stored);
             }
         }
@@ -173,6 +184,7 @@ impl Beginning {
             state.optimizer.fit_ema(&job.config.optimizer, |len| Ok(zeros(len)))?;
         }
         if let Course::Continue(_, Difference { changes, .. }) = course {
+            state.record.given.clear();
             state.record.changes.push(Change { step: stored.step(), changed: changes.clone() });
         }
         Ok(state.adopted(job, settings.clone()))
@@ -228,21 +240,40 @@ impl Beginning {
                         "To go on with it instead, add --continue; a terminal asks first".into(),
                 }
             )),
-            Course::Resume(stored) if saves::is_finished(job, &stored.files, &stored.state) => {
+            Course::Resume(stored)
+                if stored.files == job.files
+                    && saves::is_finished(job, &job.files, &stored.state) =>
+            {
                 Some(format!(
                     "is already finished, and `{}` is left as it is",
                     stored.files.out.display()
                 ))
             }
             Course::Resume(stored) => {
-                Some(format!("resumes {place}, from `{}`", stored.files.state().display()))
+                let present =
+                    stored::peek(&job.files).filter(|now| now.started != stored.state.started);
+                let swap = present.map(|_| {
+                    format!(". That run takes its name back, and the present one is {}", aside())
+                });
+                Some(format!(
+                    "resumes {place}, from `{}`{}",
+                    stored.files.state().display(),
+                    swap.unwrap_or_default()
+                ))
             }
             Course::Continue(stored, difference) => {
                 Some(format!("continues {place}, though {}", differs(stored, difference)))
             }
         };
         let reading = self.original_reading().map(|reading| format!("Reading: {reading}."));
-        main.map(|main| format!("Start: this run {main}.")).into_iter().chain(reading).collect()
+        let is_unsure = matches!(self.course, Course::Afresh(Some(_)))
+            && !job.missing_class_pictures().is_empty();
+        let doubt = is_unsure.then(|| "The missing class pictures are drawn first, and are no change if they come out as before.".into());
+        main.map(|main| format!("Start: this run {main}."))
+            .into_iter()
+            .chain(doubt)
+            .chain(reading)
+            .collect()
     }
 
     fn original_reading(&self) -> Option<String> {
@@ -272,27 +303,23 @@ fn differs(stored: &Stored, difference: &Difference) -> String {
 /// The stored run's own config, if the same command and files now give another.
 fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig> {
     let record = &stored.state.record;
-    let original =
-        record.config().filter(|_| config.given.is_some() && config.given == record.given)?;
-    let TrainConfig { out, hardware, start, given, accumulated, .. } = config.clone();
-    (!native::learn_alike(&original, config)).then_some(TrainConfig {
-        out,
-        hardware,
-        start,
-        given,
-        accumulated,
-        ..original
-    })
+    let original = record
+        .config()
+        .filter(|_| record.given.iter().any(|given| Some(given) == config.given.as_ref()))?;
+    if native::learn_alike(&original, config) {
+        return None;
+    }
+    native::with_learned(config, &original)
 }
 
 /// Now, unless another run of this name started as late, which its saves could not be told from.
 fn new_start_time(files: &RunFiles) -> u64 {
-    let states = Stored::at(files).ok().flatten().into_iter().chain(Stored::earlier(files));
     let asides = files.aside_numbers().into_iter().map(|number| files.aside(number));
-    let saves = asides.chain([files.clone()]).flat_map(|files| -> Vec<PathBuf> {
-        files.saves().pop().map(|(_, path)| path).into_iter().chain([files.out]).collect()
+    let times = asides.chain([files.clone(), files.rescued()]).flat_map(|files| {
+        let saves =
+            files.saves().pop().map(|(_, path)| path).into_iter().chain([files.out.clone()]);
+        let saves = saves.filter_map(|path| Some(SaveInfo::of(&path)?.started));
+        saves.chain(stored::peek(&files).map(|state| state.started))
     });
-    let saves = saves.filter_map(|path| Some(SaveInfo::of(&path)?.started));
-    let times = states.map(|stored| stored.state.started).chain(saves);
     times.map(|started| started.saturating_add(1)).fold(clock::seconds(), u64::max)
 }

@@ -1,11 +1,11 @@
 //! Finds and reads the states that are stored under a run's name.
 
-use crate::files;
 use std::fs::File;
 use std::io::ErrorKind::NotFound;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
+use crate::files;
 use crate::files::run::RunFiles;
 use crate::host_buffer::HostBuffer;
 use crate::job::state::{Outline, State, Unreadable};
@@ -57,6 +57,11 @@ impl Stored {
         let state = read(self.files.state(), |file, len| State::read_into(file, len, lists))?;
         state.ok_or_else(|| Error::reading(&self.files.state(), &NotFound.into()))
     }
+}
+
+/// The state among `files` without its lists and its pictures, if that much can be read.
+pub fn peek(files: &RunFiles) -> Option<State> {
+    read(files.state(), State::read_header).ok()?
 }
 
 fn read<T>(

@@ -60,11 +60,12 @@ fn finish(config: &TrainConfig, refuse_allocation: Option<u64>) -> (State, Vec<S
         }
         ControlFlow::Continue(())
     };
-    supervise(config, &mut observe, Hooks { refuse_allocation, ask: None }).unwrap();
+    supervise(config, &mut observe, Hooks { refuse_allocation, ..Hooks::default() }).unwrap();
     assert_eq!(steps, [1, 2]);
     let state = read(&fs::read(config.out.with_extension("state")).unwrap()).unwrap();
     fs::remove_file(config.out.with_extension("state"))
         .and_then(|()| fs::remove_file(&config.out))
+        .and_then(|()| fs::remove_file(config.out.with_file_name("lora-step00000002.safetensors")))
         .unwrap();
     (state, notices)
 }

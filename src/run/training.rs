@@ -19,8 +19,17 @@ use crate::job::{Job, full};
 pub struct Hooks<'a> {
     /// Asks the user, where one is there.
     pub ask: Option<Ask<'a>>,
+    /// Is called before the run first touches its files. From then on, ending the program is a kill.
+    pub before_writing: Option<&'a dyn Fn()>,
     /// Makes the first worker fail, for tests.
     pub refuse_allocation: Option<u64>,
+}
+
+impl Hooks<'_> {
+    /// Whether someone is there to make room on a disk.
+    pub fn is_attended(&self) -> bool {
+        self.ask.is_some()
+    }
 }
 
 /// Runs a job to its end. `observe` gets each event, and `None` while nothing happens.
@@ -57,7 +66,7 @@ pub fn supervise(
         show: &|event| show(Some(&event)),
         report: &report,
         wants_stop: &wants_stop,
-        is_attended: hooks.ask.is_some(),
+        hooks,
         lock: &lock,
     };
     let mut beginning =
@@ -74,7 +83,7 @@ pub fn supervise(
 
     let mut supervisor = Supervisor::new(job, Some(course), state, caller)?;
     supervisor.log = log.transpose()?;
-    supervisor.assignment.refuse_allocation = hooks.refuse_allocation;
+
     supervisor.run().inspect(|outcome| report(Event::Done(outcome.clone())))
 }
 

@@ -112,6 +112,10 @@ fn attempt(
         })
     };
     let full_trainer = job.config.full.then(open).transpose()?;
+    let step = state.optimizer.step;
+    // After a failure they are passed over, as they may have been its cause.
+    let is_sample_asked =
+        !assignment.plain && job.calendar().samples_at(step) && job.previews().are_missing(step);
     let now = Instant::now();
     let mut worker = Worker {
         job: &job,
@@ -123,7 +127,7 @@ fn attempt(
         movement: Movement::new(&job, &state.optimizer.values),
         state,
         full_trainer,
-        is_sample_asked: false,
+        is_sample_asked,
         next_send: now,
         next_check: now + CHECK_EVERY,
         uncap_at: now + assignment.caps_last,
@@ -192,7 +196,7 @@ struct Worker<'a> {
     losses: Losses,
     /// `None` once the first steps have been judged.
     movement: Option<Movement>,
-    /// Whether pictures have been asked for, beside those that are due.
+    /// Whether pictures are wanted at this step even if it has none due, or has been sampled.
     is_sample_asked: bool,
     next_send: Instant,
     next_check: Instant,
@@ -238,7 +242,10 @@ impl Worker<'_> {
             }
             if step == self.job.steps() {
                 if let Some(full_trainer) = &mut self.full_trainer {
-                    full_trainer.finish(&self.state)?;
+                    match full_trainer.finish(&self.state) {
+                        Err(_) if self.link.is_dismissed() => return Ok(Ending::Dismissed),
+                        written => written?,
+                    }
                 }
                 return Ok(finished(&self.session, step));
             }

@@ -1,6 +1,5 @@
 //! The folders that the user named, outside which nothing is read or written.
 
-use crate::files::run::{ENDINGS, RunFiles};
 use std::collections::BTreeSet;
 use std::path::{self, Component, Path, PathBuf};
 
@@ -13,6 +12,7 @@ use crate::config::{TrainConfig, spelling, walk};
 use crate::data::depth;
 use crate::error::{Error, Result};
 use crate::files;
+use crate::files::run::{ENDINGS, RunFiles};
 
 #[derive(Clone)]
 pub struct Folders(Vec<Folder>);

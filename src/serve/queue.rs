@@ -1,20 +1,23 @@
 //! Starts each queued run in turn, as a `lorakiln train` of its own.
 
-use crate::config::word;
 use std::process::Stdio;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use super::child::{ChildCommand, temporary};
 use super::http::HttpResult;
 use super::runs::{Run, State};
 use super::{Site, runs};
 use crate::config::native;
+use crate::config::word;
 use crate::error::{Error, Result};
 use crate::run::journal;
 use crate::run::journal::Phase;
 
 const POLL: Duration = Duration::from_millis(200);
+
+/// How long a run that has no plan yet gets to stop by itself. It may be renaming an earlier run.
+const GRACE_POLLS: usize = 15;
 
 pub fn work(site: &Site, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
     while !wants_stop() {
@@ -39,7 +42,7 @@ fn next(site: &Site) -> Option<String> {
 
 fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
     let error = train(site, id, wants_stop, remark).err().map(|refusal| refusal.error);
-    let closed = site.runs.with(id, |run| Ok(close(run, error)?));
+    let closed = site.runs.with(id, |run| Ok(close(run, id, error)?));
     remark(&closed.unwrap_or_else(|refusal| format!("note: {}", refusal.error)));
 }
 
@@ -62,21 +65,26 @@ fn train(
     })?;
     remark(&format!("Training {name}."));
 
+    let mut has_had_plan = false;
+    let mut polls_since_stop = 0;
     loop {
         if let Some(ending) = child.ending() {
             return Ok(ending?);
         }
-        let has_nothing_to_save = site.runs.with(id, |run| {
+        let is_told_to_stop = site.runs.with(id, |run| {
             run.is_told_to_stop |= wants_stop();
+            // The journal may go with its folder.
+            has_had_plan |= run.history.has_plan;
             // A run that is just starting deletes the request, so it is written again if it is gone.
-            if run.is_told_to_stop && !journal::stop_path(&run.history.path).exists() {
-                journal::request_stop(&run.history.path)
+            if run.is_told_to_stop {
+                journal::request_stop(&run.history.path, id)
                     .unwrap_or_else(|error| remark(&format!("note: {error}")));
             }
-            Ok(run.is_told_to_stop && !run.history.has_plan)
+            Ok(run.is_told_to_stop)
         })?;
+        polls_since_stop += usize::from(is_told_to_stop);
         // A download would not look at the request until it is over.
-        if has_nothing_to_save {
+        if !has_had_plan && polls_since_stop > GRACE_POLLS {
             return Err(runs::stopped().into());
         }
         thread::sleep(POLL);
@@ -84,7 +92,7 @@ fn train(
 }
 
 /// Makes sure that the journal records how the child ended, and returns a line that says so.
-fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
+fn close(run: &mut Run, id: &str, error: Option<Error>) -> Result<String> {
     run.is_ours = false;
     let path = run.history.path.clone();
     let name = run.history.name();
@@ -92,7 +100,7 @@ fn close(run: &mut Run, error: Option<Error>) -> Result<String> {
     if runs::is_locked(&run.history) {
         return Ok(format!("{name} is being trained by another process."));
     }
-    fs::remove_file(journal::stop_path(&path)).ok();
+    journal::clear_stop(&path, Some(id));
     if !matches!(run.history.phase, Phase::Ended(_)) {
         let lost = || {
             Error::file(

@@ -1,7 +1,5 @@
 //! Which request does what. `docs/web.md` has the same list.
 
-use super::thumbnails;
-use crate::config::Start;
 use std::io::{self, Read};
 use std::path::{MAIN_SEPARATOR, Path};
 
@@ -14,8 +12,10 @@ use serde_json::json;
 
 use super::form::{Form, ParsedForm};
 use super::http::{self, HttpResult, Refusal, Request, Response, body, header, query};
+use super::thumbnails;
 use super::{Site, browse, captions, pictures, preview, view};
 use crate::commands::devices;
+use crate::config::Start;
 use crate::error::{Error, ErrorKind};
 use crate::files;
 use crate::models::Size;
@@ -126,7 +126,7 @@ fn route_run(site: &Site, request: &mut Request, id: &str, route: (&str, &[&str]
             http::json(&detail)
         }
         ("POST", ["stop"]) => {
-            let state = runs.with(id, |run| run.stop().map(|()| run.state()))?;
+            let state = runs.with(id, |run| run.stop(id).map(|()| run.state()))?;
             http::json(&json!({"state": state}))
         }
         ("POST", ["save"]) => {

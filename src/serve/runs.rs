@@ -1,8 +1,5 @@
 //! The runs under the named folders, whoever started them, and the state of each.
 
-use crate::config::Start;
-use crate::files::run::{LOCK, RunFiles};
-use crate::run::lock;
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,11 +11,14 @@ use walkdir::{DirEntry, WalkDir};
 use super::folders::Folders;
 use super::http::{HttpResult, Refusal};
 use super::usage;
+use crate::config::Start;
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files;
+use crate::files::run::{LOCK, RunFiles};
 use crate::run::journal;
 use crate::run::journal::{History, Mark, Phase, RunSpec, index};
+use crate::run::lock;
 
 /// How far below a named folder a journal is searched for. The index knows of any depth.
 const SEARCH_DEPTH: usize = 5;
@@ -131,11 +131,11 @@ impl Run {
         }
     }
 
-    pub fn stop(&mut self) -> HttpResult<()> {
+    pub fn stop(&mut self, id: &str) -> HttpResult<()> {
         match self.state() {
             State::Queued => self.end(stopped())?,
             State::Running | State::Stopping => {
-                journal::request_stop(&self.history.path)?;
+                journal::request_stop(&self.history.path, id)?;
                 self.is_told_to_stop = true;
             }
             _ => return Err(Refusal::conflict("the run has already ended", "reload the page")),

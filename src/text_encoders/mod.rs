@@ -4,7 +4,6 @@ pub mod clip;
 mod clip_tokenizer;
 pub mod t5;
 
-use crate::error::Result;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +12,7 @@ pub use self::t5::T5;
 use crate::autograd::Weight;
 use crate::config::ModelOptions;
 use crate::containers::NetworkFiles;
+use crate::error::Result;
 use crate::models::{InputTensor, Role, Tokens};
 
 /// Gives some rows of a table of weights, one after another.

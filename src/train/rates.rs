@@ -1,14 +1,14 @@
 //! The learning rate of each network that a run trains.
 
-use crate::config::word;
-use crate::error::Result;
 use std::ops::Range;
 
 use super::lr_schedule;
 use crate::adapters::Adapters;
 use crate::autograd::Part;
+use crate::config::word;
 use crate::config::{OptimizerKind, TrainConfig};
 use crate::error::Error;
+use crate::error::Result;
 
 #[derive(Clone, Copy)]
 pub struct PeakRates<'a> {
@@ -45,7 +45,7 @@ impl PeakRates<'_> {
             (OptimizerKind::Prodigy, false) | (_, true) => None,
             _ if adafactor.relative_step || adafactor.scale_parameter => None,
             (kind, false) => Some(format!(
-                "a rate of {learning_rate} suits Prodigy, and with {} it will probably wreck the run; the usual --lr is {}",
+                "with {}, a rate of {learning_rate} will probably wreck the run; the usual --lr is {}, and only Prodigy takes one near 1",
                 word(kind),
                 self.config.default_learning_rate()
             )),

@@ -104,6 +104,16 @@ fn a_renamed_picture_changes_nothing() {
 }
 
 #[test]
+fn folders_that_are_read_alike_may_change_places() {
+    let place = Place::new();
+    fs::create_dir(place.at("more")).unwrap();
+    fs::rename(place.at("subject/00.png"), place.at("more/00.png")).unwrap();
+    train(&place, "--data more --steps 1").succeeded();
+    let swapped = format!("{} {STEADY} --data subject --steps 2", TRAIN.replace("subject", "more"));
+    assert_eq!(place.run(&swapped).succeeded().steps(), [2]);
+}
+
+#[test]
 fn starting_afresh_sets_the_whole_run_aside_and_its_settings_bring_it_back() {
     let place = Place::new();
     let flags = "--save-every 2 --sample-prompt a+sks --sample-every 2";
@@ -140,6 +150,20 @@ fn starting_afresh_sets_the_whole_run_aside_and_its_settings_bring_it_back() {
     let aside =
         format!("{} {STEADY} --seed 1 --steps 5 --continue", TRAIN.replace("lora.", "lora.old-3."));
     assert_eq!(place.run(&aside).succeeded().steps(), [5]);
+}
+
+#[test]
+fn a_mistyped_length_is_undone_by_the_right_one() {
+    let place = Place::new();
+    train(&place, "--steps 10").succeeded();
+    let first = place.contents("");
+    train(&place, "--steps 1").succeeded().said("run its own command again");
+    assert!(plan(&place, "--steps 10").contains("takes its name back"));
+    train(&place, "--steps 10")
+        .succeeded()
+        .said("is now the result that was `lora.old-1.safetensors`");
+    assert!(place.contents("")["lora.safetensors"] == first["lora.safetensors"]);
+    train(&place, "--steps 10 --restart").succeeded().said("with `--out lora.old-3.safetensors`");
 }
 
 #[test]

@@ -53,6 +53,38 @@ fn extending_a_run_keeps_its_last_step_as_a_numbered_save() {
 }
 
 #[test]
+fn a_result_that_does_not_say_its_step_is_numbered_when_its_run_is_extended() {
+    let place = Place::new();
+    place.run(&format!("{TRAIN} --steps 2")).succeeded();
+    // The first release's minimal metadata had no step, and its last step no numbered save.
+    fs::remove_file(place.at("lora-step00000002.safetensors")).unwrap();
+    let mut bare = fs::read(place.at("lora.safetensors")).unwrap();
+    let at = bare.windows(9).position(|key| key == b"\"ss_steps").unwrap();
+    bare[at + 1] = b'x';
+    fs::write(place.at("lora.safetensors"), &bare).unwrap();
+    place.run(&format!("{TRAIN} --steps 2")).succeeded().said("Already finished");
+    place.run(&format!("{TRAIN} --steps 3")).succeeded();
+    assert!(place.contents("")["lora-step00000002.safetensors"] == bare);
+    assert!(!place.at("lora.old-1.safetensors").exists());
+}
+
+#[test]
+fn a_run_that_was_half_set_aside_is_joined_and_missing_samples_are_drawn() {
+    let place = Place::new();
+    let words = format!("{TRAIN} --steps 2 --sample-prompt a");
+    place.run(&words).succeeded();
+    let sample = "lora-samples/step00000002-1.png";
+    let first = place.contents("");
+    fs::remove_file(place.at(sample)).unwrap();
+    place.run(&words).succeeded().said("Already finished");
+    assert!(place.contents("")[sample] == first[sample]);
+
+    fs::rename(place.at("lora.state"), place.at("lora.old-1.state")).unwrap();
+    place.run(&format!("{words} --seed 1")).succeeded();
+    assert!(place.contents("")["lora.old-1.safetensors"] == first["lora.safetensors"]);
+}
+
+#[test]
 fn no_output_can_be_an_input_or_another_output() {
     let place = Place::new();
     place.run(&format!("{TRAIN} --steps 4 --sample-prompt a+sks")).succeeded();
@@ -72,9 +104,11 @@ fn no_output_can_be_an_input_or_another_output() {
         ("--out model/tuned --full", "inside the model's folder"),
         ("--out subject/00.png", "something other than weights"),
         ("--out run.json run.json", "something other than weights"),
+        ("--out new/", "is the name of a folder"),
+        ("--out x.safetensors --class-prompt a --class-data subject", "another --class-data"),
         ("--out lora.journal", "that the run keeps beside its result"),
         ("--out other.report.html", "that the run keeps beside its result"),
-        ("--out lora-step00000009.safetensors", "a save of the run in `lora.state`"),
+        ("--out lora-step00000004.safetensors", "a save of the run in `lora.state`"),
     ] {
         let ran = place.run(&format!("{usual} --data subject {flags}"));
         ran.said(cause);
@@ -89,6 +123,22 @@ fn no_output_can_be_an_input_or_another_output() {
         .run(&format!("{usual} --data subject --out lora.safetensors --from-lora {input}"))
         .succeeded();
     assert!(place.contents("")[input] == before[input] && place.at("lora.old-1.state").exists());
+}
+
+#[test]
+fn a_copy_with_a_date_in_its_name_is_no_save() {
+    let place = Place::new();
+    let words = format!("{TRAIN} --save-every-epochs 1 --keep-saves 1");
+    place.run(&format!("{words} --epochs 2")).succeeded();
+    let copies = ["lora-20250101.safetensors", "lora-250101.safetensors"];
+    copies.iter().for_each(|name| copy(&place.at("lora-000001.safetensors"), &place.at(name)));
+    place.run(&format!("{words} --epochs 4")).succeeded();
+    assert!(place.at("lora-000003.safetensors").exists());
+    place.run(&format!("{words} --epochs 1 --restart")).succeeded();
+    assert!(copies.iter().all(|name| place.at(name).exists()));
+    place
+        .run(&format!("{} --steps 1", TRAIN.replace("lora.safetensors", "lora-250102.safetensors")))
+        .succeeded();
 }
 
 #[test]

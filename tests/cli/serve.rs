@@ -135,7 +135,7 @@ fn has_stepped(run: &Value) -> bool {
     run["step"].as_u64() > Some(0)
 }
 
-fn each(list: &Value, field: &str) -> Value {
+fn each(list: &Value, field: impl serde_json::value::Index + Copy) -> Value {
     list.as_array().unwrap().iter().map(|own| own[field].clone()).collect()
 }
 
@@ -587,6 +587,33 @@ fn the_page_saves_a_run_continues_it_after_an_edit_and_starts_it_afresh() {
     let aside = server.get(&server.find("lora.old-1")).json();
     assert_eq!([&aside["state"], &aside["step"]], [&continued["state"], &continued["step"]]);
     assert!(has_save(&aside));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_whose_folder_is_gone_is_still_stopped_and_saved() {
+    let place = Place::new();
+    let server = Server::start(&place, "");
+    let run = server.queue(&form(json!({"steps": 100000})));
+    server.wait(&run, has_stepped);
+    fs::rename(place.at("out"), place.at("moved")).unwrap();
+    server.send("POST", &format!("{run}/stop"), &json!({})).json();
+    let step = server.wait(&run, is("stopped"))["step"].as_u64().unwrap();
+    assert!(place.at(&format!("out/lora-step{step:08}.safetensors")).exists());
+}
+
+#[test]
+fn a_picture_stays_with_its_prompt_when_the_prompts_change() {
+    let place = Place::new();
+    for (steps, prompts) in [(1, "cat --sample-prompt owl"), (2, "dog --sample-prompt cat")] {
+        place.run(&format!("{TRAIN} --steps {steps} --sample-prompt {prompts}")).succeeded();
+    }
+    let server = Server::start(&place, "");
+    let run = server.get(&server.find("lora")).json();
+    assert_eq!(run["prompts"], json!(["dog", "cat", "owl"]));
+    let names = |column: usize| each(&run["columns"][column]["samples"], 0);
+    assert_eq!(names(1), json!([null, "step00000001-1.png", "step00000001-2.png"]));
+    assert_eq!(names(2), json!(["step00000002-1.png", "step00000002-2.png", null]));
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn a_run_that_is_being_wrecked_is_warned_of_and_a_sound_one_is_not() {
             ran.stderr
         );
         sign.inspect(|sign| ran.said(sign));
-        assert_eq!(ran.stderr.contains("suits Prodigy"), sign.is_some());
+        assert_eq!(ran.stderr.contains("only Prodigy"), sign.is_some());
     }
 }
 

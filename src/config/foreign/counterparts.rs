@@ -29,6 +29,8 @@ const COUNTERPARTS: &[(&str, &str, &str)] = &[
     ("adapter.layers", "--layers", ""),
     ("adapter.from", "--from-lora", "network_weights"),
     ("optimizer.kind", "--optimizer", "optimizer_type use_8bit_adam use_lion_optimizer"),
+    ("optimizer.ema_decay", "--ema", ""),
+    ("trigger", "--trigger", ""),
     ("optimizer.max_grad_norm", "", "max_grad_norm"),
     ("schedule.shape", "--schedule", "lr_scheduler"),
     ("schedule.warmup", "--warm-up", "lr_warmup_steps"),

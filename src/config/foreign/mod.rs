@@ -12,6 +12,7 @@ mod settings;
 mod swap;
 mod toolkit;
 
+pub use counterparts::flag;
 pub use kohya::read as kohya;
 pub use kohya_data::read_alone as kohya_datasets;
 pub use prompts::read_alone as prompt_file;

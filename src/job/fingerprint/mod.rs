@@ -7,12 +7,11 @@ mod released;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use self::released::{LAYOUT, PICTURES, pictures, shape, started_from};
 use super::Job;
 use crate::config::{Pictures, TrainConfig, aliases, native};
 use crate::error::Result;
 use crate::event::Event;
-
-pub use self::released::{LAYOUT, PICTURES, pictures, shape, started_from};
 
 /// A text for each setting, by the name that the user knows. An empty one stands for the default.
 pub type Fingerprint = BTreeMap<String, String>;

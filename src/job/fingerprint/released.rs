@@ -1,12 +1,13 @@
 //! The entries of the fingerprint that stored runs already hold. Their names and their texts are
 //! part of the run state's format, so nothing here may change, and new settings need nothing here.
 
-use super::Fingerprint;
-use crate::config::TrainConfig;
-use serde::Serialize;
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
+
+use super::Fingerprint;
 use crate::checkpoint::{Checkpoint, lora};
+use crate::config::TrainConfig;
 use crate::config::{FlowOptions, Timesteps, aliases, word};
 use crate::data::Dataset;
 use crate::diffusion::{Objective, Schedule};

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Record, State};
 use crate::containers::{LazyTensor, Safetensors, TensorFile, writer};
-
 use crate::host_buffer::{HostBuffer, PIECE, each_piece, release};
 use crate::train::LossScale;
 use crate::train::optimizer::Optimizer;
@@ -120,6 +119,11 @@ impl State {
         lists: [HostBuffer; 5],
     ) -> Result<Self, Unreadable> {
         Opened::read(&mut from, len)?.fill(from, lists)
+    }
+
+    /// Reads only what its header says, unchecked.
+    pub fn read_header(mut from: impl Read, len: u64) -> Result<Self, Unreadable> {
+        Opened::read(&mut from, len)?.head.state(Default::default(), Vec::new())
     }
 
     /// Reads all but its lists, unchecked.

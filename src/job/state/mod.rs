@@ -44,7 +44,7 @@ impl State {
     /// The same run, as `job` goes on with it.
     pub fn adopted(self, job: &Job, settings: Fingerprint) -> Self {
         let pictures = serde_json::to_vec(&job.found).expect("pictures are plain data");
-        let record = Record::of(job, self.record.changes);
+        let record = self.record.followed_by(job);
         Self { settings, record, pictures: pictures.into(), ..self }
     }
 

@@ -8,6 +8,8 @@ use crate::config::{TrainConfig, native};
 use crate::job::Job;
 use crate::job::calendar::{Lengths, Shift};
 
+const MAX_COMMANDS: usize = 32;
+
 /// A state from before version 3 has the default, which knows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,8 +19,9 @@ pub struct Record {
     pub steps: Option<usize>,
     /// Every setting, in lorakiln's TOML.
     pub config: Option<String>,
-    /// Hashes of what the settings were read from, and of what the pictures were.
-    pub given: Option<String>,
+    /// A hash of each of the latest commands that went on with these settings, with its configs.
+    pub given: Vec<String>,
+    /// A hash of what the pictures were read from.
     pub sources: Option<String>,
     pub lengths: Option<Lengths>,
     pub shift: Shift,
@@ -44,12 +47,17 @@ pub struct Change {
 }
 
 impl Record {
-    pub fn of(job: &Job, changes: Vec<Change>) -> Self {
+    /// What is to be said of `job`, which goes on from a run with this record.
+    pub fn followed_by(self, job: &Job) -> Self {
+        let Self { mut given, changes, .. } = self;
+        given.retain(|earlier| Some(earlier) != job.config.given.as_ref());
+        given.splice(..0, job.config.given.clone());
+        given.truncate(MAX_COMMANDS);
         Self {
             family: Some(job.checkpoint.architecture.name()),
             steps: Some(job.steps()),
             config: Some(native::print(&job.config)),
-            given: job.config.given.clone(),
+            given,
             sources: job.sources.clone(),
             lengths: Some(job.calendar().lengths()),
             shift: job.shift,

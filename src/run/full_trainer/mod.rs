@@ -166,9 +166,14 @@ impl<'a> FullTrainer<'a> {
     /// Writes all that a run that is stopped leaves. The state is first, as time may be short.
     pub fn stop(&mut self, state: &State, is_patient: bool) {
         let Self { link, report, .. } = *self;
-        link.on_host(|| rescue::persist(report, &|| !is_patient, || self.try_write_state(state)))
-            .unwrap_or_else(|error| report(Event::notice(error)));
+        self.write_state(state);
+        // There may be room for the model alone.
         self.save(state);
+        if is_patient {
+            let written =
+                link.on_host(|| rescue::persist(report, &|| false, || self.try_write_state(state)));
+            written.unwrap_or_else(|error| report(Event::notice(error)));
+        }
     }
 
     pub fn write_state(&mut self, state: &State) {

@@ -166,7 +166,7 @@ fn stops_and_refused_memory_change_no_bit_of_the_result() {
                     match supervise(
                         &config,
                         &mut observe,
-                        Hooks { refuse_allocation: refusal, ask: None },
+                        Hooks { refuse_allocation: refusal, ..Hooks::default() },
                     ) {
                         Err(error) if error.kind() == ErrorKind::Interrupted => false,
                         outcome => outcome.unwrap().steps == 4,

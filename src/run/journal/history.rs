@@ -1,7 +1,6 @@
 //! A run's history, read from its journal. Each refresh reads only the lines that are new.
 
-use crate::files::run::{SAMPLES, without_old};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -15,6 +14,7 @@ use crate::containers::TensorFile;
 use crate::error::Error;
 use crate::event::{Event, Forecast, Outcome, Unit};
 use crate::files;
+use crate::files::run::{SAMPLES, without_old};
 use crate::size::describe;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -53,6 +53,8 @@ pub struct History {
     pub held_out: BTreeMap<usize, (f32, usize)>,
     /// By step and by the prompt's number, the file's name and the attempt that drew it.
     pub samples: BTreeMap<(usize, usize), (String, usize)>,
+    /// The prompts that have pictures, and that the config no longer has.
+    former_prompts: Vec<String>,
     /// By the file's name, its step and the attempt that saved it.
     pub saves: BTreeMap<String, (usize, usize)>,
     pub notes: Vec<Note>,
@@ -187,13 +189,37 @@ impl History {
             let cause = format!("holds a config that cannot be read: {error}");
             Error::file(&self.path, cause, "delete it, and run the command again")
         });
+        let earlier = self.prompts();
         self.config = config.ok();
+        self.follow_prompts(&earlier);
         self.spec = Some(spec);
         self.phase = phase;
         self.has_plan = false;
         self.has_stepped = false;
         self.task = None;
         self.outcome = None;
+    }
+
+    /// Keeps each picture with its prompt, which had a row among `earlier`.
+    fn follow_prompts(&mut self, earlier: &[String]) {
+        self.former_prompts.clear();
+        let mut free = Vec::from_iter(self.prompts().into_iter().map(Some));
+        let drawn = BTreeSet::from_iter(self.samples.keys().map(|(_, number)| *number));
+        let mut rows = BTreeMap::new();
+        for (number, prompt) in (1..).zip(earlier).filter(|(number, _)| drawn.contains(number)) {
+            let row =
+                free.iter().position(|free| free.as_ref() == Some(prompt)).unwrap_or_else(|| {
+                    self.former_prompts.push(prompt.clone());
+                    free.push(None);
+                    free.len() - 1
+                });
+            free[row] = None;
+            rows.insert(number, row + 1);
+        }
+        let samples = std::mem::take(&mut self.samples).into_iter();
+        let moved = samples
+            .filter_map(|((step, number), sample)| Some(((step, *rows.get(&number)?), sample)));
+        self.samples = moved.collect();
     }
 
     fn apply_event(&mut self, event: Event) {
@@ -257,6 +283,10 @@ impl History {
             step.parse().ok().zip(prompt.parse().ok())
         };
         if let Some(key) = numbers(&name) {
+            // Another prompt may have had this file before.
+            self.samples
+                .extract_if((key.0, 0)..(key.0, usize::MAX), |_, (known, _)| *known == name)
+                .for_each(drop);
             self.samples.insert(key, (name, self.attempt));
         } else if files::extension(path) != "png"
             && self.folder.as_deref() == Some(files::folder(path))
@@ -326,7 +356,7 @@ impl History {
         self.steps.chunks(width).map(point).collect()
     }
 
-    /// The prompts of the sample pictures, as they are drawn.
+    /// The prompts of the sample pictures, as they are drawn, and then any former ones.
     pub fn prompts(&self) -> Vec<String> {
         let Some(config) = &self.config else { return Vec::new() };
         let all = config
@@ -334,7 +364,9 @@ impl History {
             .iter()
             .chain(config.samples.prompts.iter().map(|sample| &sample.prompt));
         let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
-        all.map(|text| text.replace("[trigger]", trigger)).collect()
+        all.map(|text| text.replace("[trigger]", trigger))
+            .chain(self.former_prompts.iter().cloned())
+            .collect()
     }
 
     pub fn sample_path(&self, name: &str) -> PathBuf {

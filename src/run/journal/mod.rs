@@ -8,7 +8,6 @@ pub mod index;
 mod recorder;
 pub mod report;
 
-use crate::files::run::{JOURNAL, RunFiles};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -21,6 +20,7 @@ use crate::config::{Start, TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::files::any_path;
+use crate::files::run::{JOURNAL, RunFiles};
 use crate::job::clock;
 
 pub const EXTENSION: &str = "journal";
@@ -81,7 +81,7 @@ pub fn is_journal(path: &Path) -> bool {
 }
 
 /// The file whose presence asks the run of `journal` to save and stop, as no signal can on Windows.
-pub fn stop_path(journal: &Path) -> PathBuf {
+fn stop_path(journal: &Path) -> PathBuf {
     files::hidden(journal, "stop")
 }
 
@@ -95,8 +95,24 @@ pub fn request_save(journal: &Path) -> Result {
     files::write(&save_path(journal), b"")
 }
 
-pub fn request_stop(journal: &Path) -> Result {
-    files::write(&stop_path(journal), b"")
+/// The same in the cache, by the run's id in the index, for when its folder cannot be written.
+fn spare_stop_path(id: &str) -> PathBuf {
+    files::cache_folder().join(format!(".stop-{id}"))
+}
+
+/// It may be called again for as long as the run goes on.
+pub fn request_stop(journal: &Path, id: &str) -> Result {
+    if stop_path(journal).exists() {
+        return Ok(());
+    }
+    files::write(&stop_path(journal), b"").or_else(|_| files::write(&spare_stop_path(id), b""))
+}
+
+/// Takes back any request to stop.
+pub fn clear_stop(journal: &Path, id: Option<&str>) {
+    for path in id.map(spare_stop_path).into_iter().chain([stop_path(journal)]) {
+        std::fs::remove_file(path).ok();
+    }
 }
 
 pub fn mark(journal: &Path, mark: &Mark) -> Result {

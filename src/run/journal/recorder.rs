@@ -1,17 +1,17 @@
 //! Keeps the journal of a run in this process, and writes its report.
 
-use crate::files;
 use std::env;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Seek};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::history::{History, Phase};
 use super::{Mark, RunSpec, index, report};
-use crate::config::TrainConfig;
+use crate::config::{TrainConfig, native};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
+use crate::files;
 
 /// How often a task's progress is written down, and a request to stop is looked for.
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
@@ -20,6 +20,8 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 pub struct Recorder<'a> {
     config: &'a TrainConfig,
     path: PathBuf,
+    /// Its id in the index, once the journal is there.
+    id: Option<String>,
     /// It is opened with the first plan, so that a run that is refused leaves no file and touches no
     /// other run's. A run that was queued has its journal already, and shows its progress there.
     file: Option<File>,
@@ -36,14 +38,19 @@ impl<'a> Recorder<'a> {
     pub fn new(config: &'a TrainConfig) -> Self {
         let path = super::path(&config.out);
         // A request to stop that is there already was meant for an earlier run.
-        fs::remove_file(super::stop_path(&path)).ok();
+        let id = index::id(&path);
+        super::clear_stop(&path, id.as_deref());
         let mut history = History::new(path.clone());
         history.catch_up();
         Self {
             config,
             path,
+            id,
             file: None,
-            is_queued: history.spec.is_some() && matches!(history.phase, Phase::Queued),
+            is_queued: matches!(history.phase, Phase::Queued)
+                && history
+                    .config
+                    .is_some_and(|queued| native::print(&queued) == native::print(config)),
             early: Some(Vec::new()),
             is_lost: false,
             has_stepped: false,
@@ -98,6 +105,7 @@ impl<'a> Recorder<'a> {
             super::add(&mut file, &Mark::Began(RunSpec::new(self.config, &env::current_dir()?)))?;
             self.early.iter().flatten().try_for_each(|event| super::add(&mut file, event))?;
             index::add(&self.path);
+            self.id = index::id(&self.path);
             self.file = Some(file);
         }
         Ok(())
@@ -134,6 +142,7 @@ impl<'a> Recorder<'a> {
         }
         self.checked = Instant::now();
         super::stop_path(&self.path).exists()
+            || self.id.as_ref().is_some_and(|id| super::spare_stop_path(id).exists())
     }
 
     /// Closes the journal. If the run has just finished, writes its report and says where.
@@ -142,7 +151,7 @@ impl<'a> Recorder<'a> {
             self.follow_folder();
         }
         let Some(mut file) = self.file else { return Ok(None) };
-        fs::remove_file(super::stop_path(&self.path)).ok();
+        super::clear_stop(&self.path, self.id.as_deref());
         let is_due = error.is_none()
             && files::is_open_at(&file, &self.path)
             && (self.has_stepped || !report::path(&self.path).exists());

@@ -8,7 +8,6 @@ pub mod spec;
 #[cfg(test)]
 mod tests;
 
-use crate::error::Result;
 use std::ops::Range;
 
 pub use lorakiln_shaders::optimizer::Shape;
@@ -19,6 +18,7 @@ pub use self::shape::{tensor_shapes, window};
 use self::spec::algorithm;
 pub use self::spec::spec;
 use crate::config::{OptimizerKind, OptimizerOptions};
+use crate::error::Result;
 use crate::host_buffer::{HostBuffer, release};
 
 /// The learning rate of each part of the flat list.
