@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::config::{OptimizerKind, TrainConfig};
+use crate::config::{OptimizerKind, SavePrecision, TrainConfig};
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
@@ -131,8 +131,9 @@ impl Movement {
         has_no_weight || self.informed >= MIN_STEPS && self.shares >= 1.0
     }
 
-    /// Fails if all the steps after `step`, at the peak rate, would add up to nothing.
-    pub fn check(self, job: &Job, step: usize, values: &[f32]) -> Result {
+    /// Fails if all the steps after `step`, at the peak rate, would add up to nothing that is saved.
+    /// Gives a warning if they add up to next to nothing.
+    pub fn check(self, job: &Job, step: usize, values: &[f32]) -> Result<Option<String>> {
         let stop = |cause: String, remedy| {
             let what = if job.config.full { "model" } else { "LoRA" };
             Err(Error::new(ErrorKind::Unsound, format!("the {what} never moved {cause}"), remedy))
@@ -150,13 +151,15 @@ impl Movement {
             optimizer.kind == OptimizerKind::Prodigy || optimizer.adafactor.relative_step;
         let growth = if is_adaptive { ADAPTIVE_GROWTH } else { 1.0 };
         let reach = moved * growth * (1.0 + (job.steps() - step) as f64 / self.shares);
-        if reach < LEAST_CHANGE {
+        let is_f16 = job.config.saving.lora_precision() == SavePrecision::F16;
+        if reach == 0.0 || is_f16 && reach < LEAST_CHANGE {
             return stop(
                 format!("in its first {} steps, and the rest would not move it either", self.steps),
                 IF_UNMOVED,
             );
         }
-        Ok(())
+        Ok((reach < LEAST_CHANGE)
+            .then(|| format!("warning: this run moves too little to learn anything; {IF_UNMOVED}")))
     }
 }
 

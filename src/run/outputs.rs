@@ -11,7 +11,7 @@ use super::stored;
 use super::{metadata, rescue};
 use crate::adapters::Trainable;
 use crate::checkpoint::lora;
-use crate::config::{SavePrecision, TrainConfig, native};
+use crate::config::{Naming, SavePrecision, TrainConfig, native};
 use crate::containers::writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -203,7 +203,18 @@ impl<'a> Outputs<'a> {
         let out = job.files.out.display();
         let was_over = step == self.first_step && step == job.steps();
         let mut path = job.files.out.clone();
-        if was_over && (saves::is_finished(job, &job.files, state) || save.is_at(&job.files.out)) {
+        // A setting that was only left out asks for nothing.
+        let asks_for_form =
+            job.config.adapter.naming != Naming::default() || job.config.saving.precision.is_some();
+        if was_over && asks_for_form && save.is_other_form() {
+            // Waiting for room would be no use, as the result is safe.
+            save.convert().map_err(|error| error.of_kind(ErrorKind::Device))?;
+            report(Event::notice(format!(
+                "Already finished; `{out}` is written again in the form that you ask for, and the earlier file is kept"
+            )));
+        } else if was_over
+            && (saves::is_finished(job, &job.files, state) || save.is_at(&job.files.out))
+        {
             report(Event::notice(format!(
                 "Already finished, so `{out}` is not written again. Raise --steps to train on, or move it away for a new copy"
             )));

@@ -105,6 +105,20 @@ impl Save<'_> {
         SaveInfo::of_run(path, self.started).is_some_and(|save| save.hash == self.hash)
     }
 
+    /// Whether the result holds this step, but in another naming or precision.
+    pub fn is_other_form(&self) -> bool {
+        let result = SaveInfo::of_run(&self.job.files.out, self.started);
+        result.is_some_and(|result| result.step == Some(self.step) && result.hash != self.hash)
+    }
+
+    /// Replaces such a result. The earlier one stays as its step's numbered save.
+    pub fn convert(&self) -> Result {
+        let files = &self.job.files;
+        (self.write)(&files.out, &|| self.make_way(files, &files.out))?;
+        (self.report)(Event::Saved { path: files.out.clone() });
+        Ok(())
+    }
+
     /// Writes it under each name that its step is due, or else under its step, and the last step
     /// as the result too. Saves beyond the number to keep are removed. Returns the first name.
     pub fn put(&self, files: &RunFiles) -> Result<PathBuf> {

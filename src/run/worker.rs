@@ -264,6 +264,9 @@ impl Worker<'_> {
         let link = self.link;
         let State { optimizer, .. } = &self.state;
         let beat = || link.beat();
+        let warn = |warning: Option<String>| {
+            warning.into_iter().for_each(|warning| link.send(Report::Event(Event::notice(warning))))
+        };
         let last_prepared =
             self.encodings.prepare(&self.session, &mut self.loader, optimizer.step + 1, &beat)?;
         let pipeline;
@@ -314,7 +317,7 @@ impl Worker<'_> {
                 self.movement.take_if(|movement| movement.is_due(job, step, &examples))
             {
                 stepper.settle(&mut self.state)?;
-                movement.check(job, step, &self.state.optimizer.values)?;
+                warn(movement.check(job, step, &self.state.optimizer.values)?);
             }
 
             let asked = link.is_asked_to_save();
@@ -362,9 +365,7 @@ impl Worker<'_> {
             if asked {
                 link.send(Report::Answered);
             }
-            if let Some(warning) = self.losses.after_step(step, loss, &examples) {
-                link.send(Report::Event(Event::notice(warning)));
-            }
+            warn(self.losses.after_step(step, loss, &examples));
             if pauses || ending.is_some() {
                 return Ok(ending);
             }

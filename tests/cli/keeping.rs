@@ -15,11 +15,18 @@ fn a_finished_run_is_left_as_it_is() {
     };
     let finished = results();
     assert!(finished["lora.safetensors"] == finished["lora-step00000003.safetensors"]);
-    for flags in ["", "--naming diffusers"] {
+    for flags in ["", "--set saving.precision=f16"] {
         let ran = place.run(&format!("{words} {flags}")).succeeded();
         ran.said("Already finished");
         assert!(results() == finished && ran.of("saved").is_empty() && ran.of("done").len() == 1);
     }
+
+    place.run(&format!("{words} --naming diffusers")).succeeded();
+    let converted = results();
+    assert!(read(&place.at("lora.safetensors")).keys().all(|key| key.starts_with("unet.")));
+    assert!(converted["lora-step00000003.safetensors"] == finished["lora.safetensors"]);
+    place.run(&words).succeeded();
+    assert!(results() == converted);
 
     // The user may prefer an earlier save.
     copy(&place.at("lora-step00000002.safetensors"), &place.at("lora.safetensors"));

@@ -40,7 +40,7 @@ fn a_run_that_cannot_move_stops_in_its_first_steps_and_a_slow_one_does_not() {
     let long = format!("{USUAL} --steps 5000");
     for words in [
         format!("{long} --lr 1e-30"),
-        format!("{long} --lr 1e-15 --set saving.precision=f32"),
+        format!("{long} --lr 1e-15"),
         format!("{long} --masks black"),
         long.replace("--rank 2", "--from-lora first.safetensors --lr 1e-30"),
         long.replace("--rank 2", "--full --lr 1e-30").replace("lora.safetensors", "tuned"),
@@ -49,6 +49,10 @@ fn a_run_that_cannot_move_stops_in_its_first_steps_and_a_slow_one_does_not() {
         ran.said("never moved");
         assert!(ran.status == Some(1) && ran.steps().len() < 25, "{words}");
     }
+    place
+        .run(&format!("{USUAL} --steps 8 --lr 1e-15 --set saving.precision=f32"))
+        .succeeded()
+        .said("moves too little");
     for flags in
         ["--lr 1e-7 --schedule constant", "--optimizer prodigy", "--schedule linear --warm-up 6"]
     {
