@@ -28,7 +28,10 @@ pub fn sources(config: &TrainConfig, listings: &[Listing]) -> String {
             hasher.update(path.as_os_str().as_encoded_bytes()).update(&file.len().to_le_bytes());
             let extension = files::extension(path);
             let named = options.caption_extension.as_ref().map(|end| end.to_lowercase());
-            let is_text = ["txt", "caption", "json", "jsonl", "csv"].contains(&&*extension)
+            let is_list =
+                [&options.metadata, &options.depth].iter().any(|list| list.as_ref() == Some(path));
+            let is_text = is_list
+                || ["txt", "caption", "json", "jsonl", "csv"].contains(&&*extension)
                 || named.is_some_and(|named| named.trim_start_matches('.') == extension);
             if is_text && file.len() <= MAX_TEXT_BYTES {
                 // One that cannot be read is reported by whatever needs it.

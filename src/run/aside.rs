@@ -19,7 +19,8 @@ pub fn make_way(job: &Job, course: &Course, report: &dyn Fn(Event)) -> Result {
     let Some(stored) = course.stored() else {
         return if has_run(job) { set_aside(job, course, report) } else { Ok(()) };
     };
-    if Stored::current(&job.files)?.is_some_and(|now| now.state.started == stored.state.started) {
+    // Its state is the one at home, or was rescued from there.
+    if Stored::current(&job.files)?.is_some_and(|now| now.files == stored.files) {
         return Ok(());
     }
     // Even a run that took no step has files in the way.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::stored::Stored;
-use crate::config::{HeldOut, TrainConfig, foreign, native};
+use crate::config::{HeldOut, TrainConfig, foreign};
 use crate::data::Item;
 use crate::error::Result;
 use crate::job::state::{self, State};
@@ -96,13 +96,11 @@ impl fmt::Display for Difference {
 /// Whether the same files under the same settings gave the stored run other pictures or captions.
 /// Only lorakiln itself can have changed then.
 fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> bool {
-    let has_same_settings =
-        || state.record.config().is_some_and(|config| native::learn_alike(&config, &job.config));
     let is_alike = |now: Vec<Item>| now.iter().map(reading).eq(earlier.iter().map(reading));
     state.record.sources == job.sources
         && !is_alike(pictures::in_stored_order(found, earlier, &job.folders))
         && earlier.iter().all(|item| item.folder < job.folders.len())
-        && has_same_settings()
+        && state.record.has_settings_of(&job.config)
         && pictures::are_intact(earlier, found)
 }
 

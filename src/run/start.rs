@@ -86,31 +86,10 @@ impl Beginning {
         let length = job.steps();
         let mut compare = |stored: &Stored| Difference::between(job, &found, settings, stored);
 
-        // An earlier run of these settings gives way to a present one that could go on, unless it has
-        // come further. If both have these settings, it must also be the one of this length.
-        let is_this_long =
-            |stored: &Stored| stored.state.record.steps.is_none_or(|steps| steps == length);
-        let is_a_tie = matches!(&current, Some((difference, _)) if difference.is_empty());
-        let least_step = match &current {
-            Some((_, stored)) if is_a_tie && is_this_long(stored) => usize::MAX,
-            Some((difference, stored))
-                if is_a_tie || start == Start::Continue && difference.obstacle.is_none() =>
-            {
-                stored.step() + 1
-            }
-            _ => 0,
-        };
         let mut earlier: Option<Stored> = None;
-        for stored in
-            (least_step < usize::MAX).then(|| Stored::earlier(&files)).into_iter().flatten()
-        {
-            let is_further = stored.step() >= earlier.as_ref().map_or(least_step, Stored::step);
-            let is_at_work = || lock::is_held(&stored.files.with(LOCK)) == Some(true);
-            if is_further
-                && (!is_a_tie || is_this_long(&stored))
-                && !is_at_work()
-                && compare(&stored)?.is_empty()
-            {
+        for stored in rivals(&files, current.as_ref(), start, length) {
+            let is_furthest = earlier.as_ref().is_none_or(|best| stored.step() >= best.step());
+            if is_furthest && compare(&stored)?.is_empty() {
                 earlier = Some(stored);
             }
         }
@@ -296,6 +275,30 @@ impl Course {
     }
 }
 
+/// The runs that were set aside, and that would be taken up in place of the `current` one if they
+/// had the job's settings. The job is `length` steps long.
+fn rivals(
+    files: &RunFiles,
+    current: Option<&(Difference, Stored)>,
+    start: Start,
+    length: usize,
+) -> impl Iterator<Item = Stored> {
+    let is_this_long =
+        move |stored: &Stored| stored.state.record.steps.is_none_or(|steps| steps == length);
+    let is_same = current.is_some_and(|(difference, _)| difference.is_empty());
+    let could_go_on = current.filter(|(difference, _)| {
+        is_same || start == Start::Continue && difference.obstacle.is_none()
+    });
+    let least_step = could_go_on.map_or(0, |(_, stored)| stored.step() + 1);
+    // Between two runs of the same settings, the length tells which is meant.
+    let is_settled = is_same && current.is_some_and(|(_, stored)| is_this_long(stored));
+    let is_rival = move |stored: &Stored| {
+        let is_at_work = lock::is_held(&stored.files.with(LOCK)) == Some(true);
+        stored.step() >= least_step && (!is_same || is_this_long(stored)) && !is_at_work
+    };
+    (!is_settled).then(|| Stored::earlier(files)).into_iter().flatten().filter(is_rival)
+}
+
 fn differs(stored: &Stored, difference: &Difference) -> String {
     format!("the run in `{}` differs in {difference}", stored.files.state().display())
 }
@@ -303,13 +306,11 @@ fn differs(stored: &Stored, difference: &Difference) -> String {
 /// The stored run's own config, if the same command and files now give another.
 fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig> {
     let record = &stored.state.record;
-    let original = record
-        .config()
-        .filter(|_| record.given.iter().any(|given| Some(given) == config.given.as_ref()))?;
-    if native::learn_alike(&original, config) {
+    let is_same_command = record.given.iter().any(|given| Some(given) == config.given.as_ref());
+    if !is_same_command || record.has_settings_of(config) {
         return None;
     }
-    native::with_learned(config, &original)
+    native::with_learned(config, &record.config()?)
 }
 
 /// Now, unless another run of this name started as late, which its saves could not be told from.

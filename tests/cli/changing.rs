@@ -93,13 +93,14 @@ fn only_what_cannot_go_on_is_refused() {
 #[test]
 fn a_renamed_picture_changes_nothing() {
     let (calm, place) = (Place::new(), Place::new());
-    let flags = "--held-out 0.25 --flip";
+    let flags = "--held-out 0.25 --flip --caption=";
     train(&calm, &format!("{flags} --steps 9")).succeeded();
     for (steps, from, to) in [(3, "00", "zz"), (6, "07", "0")] {
         train(&place, &format!("{flags} --steps {steps}")).succeeded();
         rename(&place, from, to);
     }
-    assert_eq!(train(&place, &format!("{flags} --steps 9")).succeeded().steps(), [7, 8, 9]);
+    let ran = train(&place, &format!("{flags} --steps 9")).succeeded();
+    assert!(ran.steps() == [7, 8, 9] && !ran.stderr.contains("otherwise"), "{}", ran.stderr);
     assert_eq!(place.changes("lora.safetensors"), calm.changes("lora.safetensors"));
 }
 

@@ -56,6 +56,7 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
 
   await site.press("Stop");
   await site.shows("#run-state", "Stopped");
+  await page.getByRole("button", { name: "Start afresh" }).waitFor();
   const stoppedAt = await shownStep(site);
   assert(stoppedAt > 0 && stoppedAt < 150, `stopped at ${stoppedAt}`);
   await site.press("Resume");
@@ -66,7 +67,8 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await site.shows("#loss", /Held out [\d.]+ at step 150/);
 
   const heads = await page.locator("#grid thead th div").allInnerTexts();
-  assert.deepEqual(heads, ["Base model", ...[50, 100, 150].map((step) => `Step ${step}`)]);
+  const saves = [...new Set([50, 100, 150, stoppedAt])].sort((a, b) => a - b);
+  assert.deepEqual(heads, ["Base model", ...saves.map((step) => `Step ${step}`)]);
   assert.equal(await page.locator("#grid img").count(), 4 * 4);
   /** @param {string} selector */
   const picture = async (selector) => {
@@ -123,6 +125,30 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   await page.goto(pathToFileURL(site.at("alone.html")).href);
   const widths = await page.evaluate(() => [...document.images].map((image) => image.naturalWidth));
   assert.deepEqual(widths, Array(4 * 4).fill(128));
+});
+
+test("a run is saved as it goes, resumed with another caption, and started afresh", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  await page.goto(site.url);
+  await site.fill("Model", "model");
+  await site.fill("Picture folder", "subject");
+  await site.fill("Steps", "100000");
+  await site.fill("Name", "me");
+  await site.press("Start training");
+  await site.press("Save and sample now");
+  await site.shows("#grid thead", /Step \d+/);
+  await page.setViewportSize({ width: 360, height: 740 });
+  assert(await fitsItsWidth(site));
+  await site.press("Stop");
+  await site.shows("#run-state", "Stopped");
+
+  fs.writeFileSync(site.at("subject/01.txt"), "a sks, mended");
+  await site.press("Resume");
+  await site.shows("#happenings", /Continuing after step.*01\.txt/);
+  await site.press("Stop");
+  await site.press("Start afresh");
+  await site.shows("#happenings", "me.old-1");
 });
 
 test("markup in captions, names and prompts is shown as typed", async (context) => {

@@ -69,6 +69,13 @@ impl Record {
     pub fn config(&self) -> Option<TrainConfig> {
         native::parse(self.config.as_ref()?).ok()
     }
+
+    /// Whether its config learns as `config` does. Both are compared as they are read back, since
+    /// that tidies paths and empty texts.
+    pub fn has_settings_of(&self, config: &TrainConfig) -> bool {
+        let both = self.config().zip(native::parse(&native::print(config)).ok());
+        both.is_some_and(|(ours, theirs)| native::learn_alike(&ours, &theirs))
+    }
 }
 
 pub fn layout(adapters: &Adapters) -> Vec<Module> {
