@@ -185,7 +185,7 @@ mod under_way {
     use super::*;
     use crate::supervision::{children, signal};
 
-    const STEPS: u64 = 60;
+    const STEPS: u64 = 150;
     const UNET: &str = "model/unet/diffusion_pytorch_model.safetensors";
 
     /// Holds the run still at step 6 while `act` changes things. The cache is the place's own.

@@ -84,13 +84,17 @@ impl Visit {
     }
 
     fn wait_for_run(&mut self, holds: impl Fn(&Value) -> bool) -> Value {
+        self.wait("/api/runs/ID", holds)
+    }
+
+    fn wait(&mut self, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
         let start = Instant::now();
         loop {
-            let run = self.get("/api/runs/ID");
-            if holds(&run) {
-                return run;
+            let answer = self.get(route);
+            if holds(&answer) {
+                return answer;
             }
-            assert!(start.elapsed() < Duration::from_secs(300), "still {run}");
+            assert!(start.elapsed() < Duration::from_secs(300), "still {answer}");
             thread::sleep(Duration::from_millis(50));
         }
     }
@@ -174,7 +178,9 @@ fn leave_a_run_at_a_task(place: &Place) -> File {
 }
 
 fn cut_that_run_off(visit: &mut Visit, lock: File) {
-    visit.run = visit.get("/api/runs")[0]["id"].as_str().unwrap().into();
+    // The server searches its folders while it already answers.
+    let runs = visit.wait("/api/runs", |runs| runs[0].is_object());
+    visit.run = runs[0]["id"].as_str().unwrap().into();
     visit.wait_for_run(|run| run["state"] == "running");
     drop(lock);
     visit.wait_for_run(|run| run["state"] == "stopped");
