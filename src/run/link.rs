@@ -102,6 +102,8 @@ pub enum Ending {
     Dismissed,
     /// No plan fits the GPU now, and the CPU is ruled out.
     NoRoom(Error),
+    /// The steps are sound, but they change nothing.
+    Stalled(Error),
     Failed(Error),
 }
 

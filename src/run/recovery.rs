@@ -13,6 +13,7 @@ const MAX_TRIES: usize = 3;
 /// How long the memory caps from the first failure hold, and the most that later ones do.
 pub const FIRST_CAPS_DURATION: Duration = Duration::from_secs(60);
 pub const MAX_CAPS_DURATION: Duration = Duration::from_secs(16 * 60);
+const IN_F32: &str = "going on in f32";
 
 /// What the supervisor knows of one worker.
 #[derive(Clone, Copy, Default)]
@@ -49,20 +50,14 @@ impl Recovery {
         assignment: &mut Assignment,
     ) -> Result<&'static str> {
         let gpu = attempt.device.filter(|device| *device != DeviceName::CPU);
-        let (precision, usage) = attempt.placed.unwrap_or((Precision::Auto, MemorySize::ENDLESS));
+        let usage = attempt.placed.map_or(MemorySize::ENDLESS, |(_, usage)| usage);
         let less = |bytes: u64| bytes / 4 * 3;
         match error.kind() {
             _ if attempt.sampling => return Ok("going on without these sample pictures"),
             ErrorKind::BadInput | ErrorKind::Interrupted => return Err(error),
             // The CPU would repeat itself exactly. A GPU's fault may have been transient.
             ErrorKind::Unsound if gpu.is_none() || !attempt.trusted => return Err(error),
-            ErrorKind::Unsound
-                if precision == Precision::F16
-                    && assignment.config.hardware.precision == Precision::Auto =>
-            {
-                assignment.config.hardware.precision = Precision::F32;
-                return Ok("going on in f32");
-            }
+            ErrorKind::Unsound if widen(attempt, assignment) => return Ok(IN_F32),
             ErrorKind::OutOfMemory if gpu.is_some() => {
                 // A card that could not even be opened has no room at all.
                 assignment.caps.vram = if attempt.placed.is_some() { usage.vram - 1 } else { 0 };
@@ -101,4 +96,25 @@ impl Recovery {
             None => Err(error),
         }
     }
+}
+
+/// As [`Recovery::after`], for a run that cannot move. Only gradients that were lost in f16 could
+/// come out otherwise in another try.
+pub fn after_stall(
+    error: Error,
+    attempt: Attempt,
+    assignment: &mut Assignment,
+) -> Result<&'static str> {
+    widen(attempt, assignment).then_some(IN_F32).ok_or(error)
+}
+
+/// Goes from f16 to f32 where the user has left the choice open, and says whether it did.
+fn widen(attempt: Attempt, assignment: &mut Assignment) -> bool {
+    let asked = &mut assignment.config.hardware.precision;
+    let can_widen =
+        matches!(attempt.placed, Some((Precision::F16, _))) && *asked == Precision::Auto;
+    if can_widen {
+        *asked = Precision::F32;
+    }
+    can_widen
 }

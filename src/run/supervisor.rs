@@ -8,7 +8,7 @@ use super::keeper::Keeper;
 use super::link::{Assignment, Downlink, Ending, Order, Report};
 use super::lock::RunLock;
 use super::pace::Pace;
-use super::recovery::{Attempt, FIRST_CAPS_DURATION, MAX_CAPS_DURATION, Recovery};
+use super::recovery::{self, Attempt, FIRST_CAPS_DURATION, MAX_CAPS_DURATION, Recovery};
 use super::silence::{POLL, Silence};
 use super::start::Course;
 use super::tensorboard::Log;
@@ -127,20 +127,27 @@ impl<'a> Supervisor<'a> {
                     self.pause(Duration::from_secs(2))?;
                 }
                 Ending::NoRoom(error) => return Err(error),
+                Ending::Stalled(error) => {
+                    let cause = error.to_string();
+                    let next = recovery::after_stall(error, attempt, &mut self.assignment)?;
+                    self.tell_of_retry(&cause, next);
+                }
                 Ending::Failed(error) => {
                     // A file that is overwritten under its map gives wrong numbers, or kills the worker.
                     self.job.model_files.check()?;
                     let cause = error.to_string();
                     self.assignment.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.assignment)?;
-                    (self.caller.show)(Event::notice(format!(
-                        "{cause}; {next}, from step {}",
-                        self.keeper.step() + 1
-                    )));
+                    self.tell_of_retry(&cause, next);
                     self.pause(self.recovery.delay())?;
                 }
             }
         }
+    }
+
+    fn tell_of_retry(&self, cause: &str, next: &str) {
+        let step = self.keeper.step() + 1;
+        (self.caller.show)(Event::notice(format!("{cause}; {next}, from step {step}")));
     }
 
     /// Starts a worker and follows it to its end.

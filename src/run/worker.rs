@@ -317,7 +317,10 @@ impl Worker<'_> {
                 self.movement.take_if(|movement| movement.is_due(job, step, &examples))
             {
                 stepper.settle(&mut self.state)?;
-                warn(movement.check(job, step, &self.state.optimizer.values)?);
+                match movement.check(job, step, &self.state.optimizer.values) {
+                    Ok(warning) => warn(warning),
+                    Err(error) => return Ok(Some(Ending::Stalled(error))),
+                }
             }
 
             let asked = link.is_asked_to_save();

@@ -49,6 +49,11 @@ fn a_run_that_cannot_move_stops_in_its_first_steps_and_a_slow_one_does_not() {
         ran.said("never moved");
         assert!(ran.status == Some(1) && ran.steps().len() < 25, "{words}");
     }
+    // A GPU's other faults are tried again.
+    if has("vulkan") {
+        let ran = place.run(&format!("{long} --lr 1e-30 --device vulkan --precision f32"));
+        assert_eq!((ran.status, ran.stderr.matches("never moved").count()), (Some(1), 1));
+    }
     place
         .run(&format!("{USUAL} --steps 8 --lr 1e-15 --set saving.precision=f32"))
         .succeeded()
