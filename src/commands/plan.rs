@@ -58,7 +58,7 @@ fn open(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<(Job, Vec<String
     let has_files = [files.state(), files.rescued().state(), config.out.clone()]
         .iter()
         .any(|path| path.exists());
-    if config.out.file_name().is_none() || !has_files && files.aside_numbers().is_empty() {
+    if config.out.file_name().is_none() || !has_files && files.asides().next().is_none() {
         return Ok((Job::open(config, report)?, Vec::new()));
     }
     if let (Err(error), false) = (Stored::current(&files), config.start == Start::Restart) {

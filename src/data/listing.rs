@@ -34,8 +34,7 @@ impl Listing {
         }
 
         let run = RunFiles::of(&config.out);
-        let runs =
-            run.aside_numbers().into_iter().map(|number| run.aside(number)).chain([run.clone()]);
+        let runs = run.asides().chain([run.clone()]);
         let outputs = Vec::from_iter(runs.flat_map(|run| ENDINGS.map(|ending| run.with(ending))));
         let mut excluded = vec![&config.out];
         excluded.extend(&outputs);

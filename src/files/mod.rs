@@ -144,6 +144,11 @@ pub fn remove_drafts(path: &Path) {
     }
 }
 
+/// Writes a copy of the file `from` as [`write_with`] does.
+pub fn copy(from: &Path, to: &Path) -> Result {
+    write_with(to, |to| io::copy(&mut fs::File::open(from)?, to).map(drop))
+}
+
 /// Whether `path` still names the open `file`.
 pub fn is_open_at(file: &fs::File, path: &Path) -> bool {
     let open = file.try_clone().and_then(same_file::Handle::from_file);

@@ -125,12 +125,17 @@ impl RunFiles {
     }
 
     /// The numbers under which anything has been set aside.
-    pub fn aside_numbers(&self) -> BTreeSet<usize> {
+    fn aside_numbers(&self) -> BTreeSet<usize> {
         let number = |name: OsString| {
             let rest = self.ending_of(&name)?.strip_prefix(OLD)?;
             rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
         };
         self.names().filter_map(number).collect()
+    }
+
+    /// The files of each run that was set aside, the latest last.
+    pub fn asides(&self) -> impl Iterator<Item = Self> {
+        self.aside_numbers().into_iter().map(|number| self.aside(number))
     }
 
     /// The next run to be set aside. Its number is above all that are taken, so that it is never

@@ -64,9 +64,7 @@ fn set_aside(job: &Job, course: &Course, report: &dyn Fn(Event)) -> Result {
     }
     if let Some(rescued) = stored.as_ref().filter(|stored| stored.files != *files) {
         let from = rescued.files.state();
-        files::write_with(&aside.state(), |to| {
-            io::copy(&mut fs::File::open(&from)?, to).map(drop)
-        })?;
+        files::copy(&from, &aside.state())?;
         fs::remove_file(&from).map_err(|error| Error::writing(&from, error))?;
     }
     journal::index::add(&aside.with(JOURNAL));
@@ -99,7 +97,7 @@ fn set_aside(job: &Job, course: &Course, report: &dyn Fn(Event)) -> Result {
 /// The latest run to be set aside, if a kill left some of its files behind. Its state went first.
 fn half_moved(job: &Job) -> Option<RunFiles> {
     let files = &job.files;
-    let aside = files.aside(*files.aside_numbers().last()?);
+    let aside = files.asides().last()?;
     let started = stored::peek(&aside)?.started;
     let left = results(job, files, &aside, |save| save.started == started);
     let is_free = left.iter().all(|(_, to)| !to.exists())

@@ -39,16 +39,14 @@ impl Difference {
         stored: &Stored,
     ) -> Result<Self> {
         let earlier = stored.state.items();
+        let ordered = match &earlier {
+            Some(earlier) => pictures::in_stored_order(found, earlier, &job.folders),
+            None => found.into(),
+        };
         let original = earlier
             .as_ref()
-            .filter(|earlier| is_original_reading(job, found, &stored.state, earlier));
-        let items = match (original, &earlier) {
-            (Some(original), _) => original.clone(),
-            (None, Some(earlier)) => pictures::in_stored_order(found, earlier, &job.folders),
-            (None, None) => found.into(),
-        };
-        job.replace_pictures(items)?;
-        settings.insert(fingerprint::PICTURES.into(), fingerprint::pictures(&job.dataset));
+            .filter(|earlier| is_original_reading(job, &ordered, &stored.state, earlier));
+        take_pictures(job, settings, original.cloned().unwrap_or(ordered))?;
         let record = &stored.state.record;
         // A state before version 3 knows its batch, and not how many pictures it had.
         let batch = stored.state.settings.get("--batch").and_then(|batch| batch.parse().ok());
@@ -93,15 +91,21 @@ impl fmt::Display for Difference {
     }
 }
 
+/// Has `job` train on `items`, and keeps its fingerprint true.
+pub fn take_pictures(job: &mut Job, settings: &mut Fingerprint, items: Vec<Item>) -> Result {
+    job.replace_pictures(items)?;
+    settings.insert(fingerprint::PICTURES.into(), fingerprint::pictures(&job.dataset));
+    Ok(())
+}
+
 /// Whether the same files under the same settings gave the stored run other pictures or captions.
-/// Only lorakiln itself can have changed then.
-fn is_original_reading(job: &Job, found: &[Item], state: &State, earlier: &[Item]) -> bool {
-    let is_alike = |now: Vec<Item>| now.iter().map(reading).eq(earlier.iter().map(reading));
+/// Only lorakiln itself can have changed then. The job's are `ordered` as the stored run's.
+fn is_original_reading(job: &Job, ordered: &[Item], state: &State, earlier: &[Item]) -> bool {
     state.record.sources == job.sources
-        && !is_alike(pictures::in_stored_order(found, earlier, &job.folders))
+        && !ordered.iter().map(reading).eq(earlier.iter().map(reading))
         && earlier.iter().all(|item| item.folder < job.folders.len())
         && state.record.has_settings_of(&job.config)
-        && pictures::are_intact(earlier, found)
+        && pictures::are_intact(earlier, ordered)
 }
 
 /// All of a picture that decides what it teaches.

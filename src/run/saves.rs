@@ -135,9 +135,7 @@ impl Save<'_> {
 
         let first = &paths[0];
         if !first.exists() && !job.config.full && self.is_at(&files.out) {
-            files::write_with(first, |to| {
-                io::copy(&mut fs::File::open(&files.out)?, to).map(drop)
-            })?;
+            files::copy(&files.out, first)?;
         } else if !self.is_at(first) {
             (self.write)(first, &|| self.make_way(files, first))?;
         }

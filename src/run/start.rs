@@ -1,6 +1,6 @@
 //! Decides what becomes of a run that is stored under a job's name. Nothing is written here.
 
-use super::difference::Difference;
+use super::difference::{Difference, take_pictures};
 use super::saves::{self, SaveInfo};
 use super::stored::{self, Stored};
 use super::{aside, inputs, lock};
@@ -124,9 +124,7 @@ impl Beginning {
             return Ok(());
         }
         job.shift = Shift::default();
-        job.replace_pictures(found)?;
-        settings.insert(fingerprint::PICTURES.into(), fingerprint::pictures(&job.dataset));
-        Ok(())
+        take_pictures(job, settings, found)
     }
 
     /// The steps that have been taken.
@@ -315,8 +313,7 @@ fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig
 
 /// Now, unless another run of this name started as late, which its saves could not be told from.
 fn new_start_time(files: &RunFiles) -> u64 {
-    let asides = files.aside_numbers().into_iter().map(|number| files.aside(number));
-    let times = asides.chain([files.clone(), files.rescued()]).flat_map(|files| {
+    let times = files.asides().chain([files.clone(), files.rescued()]).flat_map(|files| {
         let saves =
             files.saves().pop().map(|(_, path)| path).into_iter().chain([files.out.clone()]);
         let saves = saves.filter_map(|path| Some(SaveInfo::of(&path)?.started));

@@ -44,8 +44,7 @@ impl Stored {
     /// The runs that had the name before, the latest last. One that cannot be read is no candidate
     /// for anything, and stays where it is.
     pub fn earlier(files: &RunFiles) -> impl Iterator<Item = Self> {
-        let asides = files.aside_numbers().into_iter().map(|number| files.aside(number));
-        asides.chain([files.rescued()]).filter_map(|files| Self::at(&files).ok()?)
+        files.asides().chain([files.rescued()]).filter_map(|files| Self::at(&files).ok()?)
     }
 
     pub fn step(&self) -> usize {
