@@ -2,6 +2,7 @@
 
 mod adapter;
 pub mod aliases;
+mod corrections;
 mod document;
 mod extent;
 pub mod file;

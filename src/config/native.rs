@@ -58,7 +58,7 @@ pub fn read(mut file: Map<String, Value>) -> Result<TrainConfig> {
 }
 
 /// Applies `KEY=VALUE`. A key under `pictures` holds for every folder.
-pub fn set(config: TrainConfig, setting: &str) -> Result<TrainConfig> {
+pub fn set(mut config: TrainConfig, setting: &str) -> Result<TrainConfig> {
     let Some((key, text)) = setting.split_once('=') else {
         return Err(Error::input(
             format!("--set `{setting}` has no value"),
@@ -75,7 +75,8 @@ pub fn set(config: TrainConfig, setting: &str) -> Result<TrainConfig> {
     let key = key.as_str();
 
     let had_default_rate = config.learning_rate == config.default_learning_rate();
-    let mut config = put(&config, key, &value)?;
+    let corrections = std::mem::take(&mut config.corrections);
+    let mut config = TrainConfig { corrections, ..put(&config, key, &value)? };
     if ["optimizer.kind", "full"].contains(&key) && had_default_rate {
         config.learning_rate = config.default_learning_rate();
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::AdapterOptions;
+use super::corrections::Correction;
 use super::flow::FlowOptions;
 use super::kinds::Prior;
 use super::loss::LossOptions;
@@ -127,6 +128,9 @@ pub struct TrainConfig {
     /// A hash of the command and of the configs that these settings were read from.
     #[serde(skip)]
     pub(crate) given: Option<String>,
+    /// What the first release read otherwise in another trainer's config.
+    #[serde(skip)]
+    pub(crate) corrections: Vec<Correction>,
 }
 
 /// What a run does with one that is stored under its name.
@@ -205,6 +209,7 @@ impl TrainConfig {
             accumulated: None,
             start: Start::Auto,
             given: None,
+            corrections: Vec::new(),
         }
     }
 
