@@ -79,10 +79,10 @@ use std::ops::ControlFlow;
 pub use cancel::CancelToken;
 pub use commands::helpers::enable_worker_process;
 pub use config::{
-    AdapterOptions, Fallback, FlowOptions, HeldOut, HuberSchedule, LossKind, LossOptions,
-    LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures, Prediction, Prior,
-    Quantize, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving, ScheduleOptions,
-    Start, Subfolders, Timesteps, TrainConfig, Weighting,
+    AdapterOptions, CaptionLines, Conventions, Fallback, FlowOptions, HeldOut, HuberSchedule,
+    LossKind, LossOptions, LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions,
+    Pictures, Prediction, Prior, Quantize, SampleConfig, SamplePrompt, Sampler, Samples,
+    SavePrecision, Saving, ScheduleOptions, Start, Subfolders, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};

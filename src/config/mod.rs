@@ -33,7 +33,7 @@ pub use self::kinds::Prior;
 pub use self::loss::{HuberSchedule, LossKind, LossOptions, Weighting};
 pub use self::model::{ModelOptions, Prediction, Quantize};
 pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleOptions};
-pub use self::pictures::{Pictures, Subfolders};
+pub use self::pictures::{CaptionLines, Conventions, Pictures, Subfolders};
 pub use self::reports::{HeldOut, SamplePrompt, Samples, SavePrecision, Saving};
 pub use self::sample::{SampleConfig, Sampler};
 pub use self::train::{Fallback, Start, TrainConfig};

@@ -18,6 +18,8 @@ pub struct Pictures {
     pub folder: PathBuf,
     /// What the names of its subfolders mean.
     pub subfolders: Subfolders,
+    /// Whose rules say which files count, where captions and masks are, and where the trigger goes.
+    pub conventions: Conventions,
     /// How often each picture is seen in an epoch, on top of what a subfolder's name says.
     pub repeats: usize,
     /// Whether these are regularization pictures, which show the subject's class.
@@ -59,6 +61,10 @@ pub struct Pictures {
     pub caption: Option<String>,
     /// The extension of caption files. `None` takes the usual ones.
     pub caption_extension: Option<String>,
+    /// Which lines of a caption file count. `None` is as the model's family has it.
+    pub caption_lines: Option<CaptionLines>,
+    /// Whether `{a|b}` in a caption stands for one of its choices, which is drawn each time.
+    pub wildcards: bool,
     /// A file of kohya's that lists the pictures and their captions.
     #[serde(with = "marks::optional_path")]
     pub metadata: Option<PathBuf>,
@@ -101,11 +107,41 @@ pub enum Subfolders {
     Skip,
 }
 
+/// The trainer that a folder was laid out for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Conventions {
+    /// Any picture counts, but for what trainers are known to keep beside their pictures.
+    Lorakiln,
+    /// As in kohya's sd-scripts.
+    Kohya,
+    /// As in ai-toolkit.
+    #[serde(rename = "ai-toolkit")]
+    AiToolkit,
+    /// As in OneTrainer.
+    OneTrainer,
+}
+
+/// What is made of a caption that has several lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CaptionLines {
+    /// The first is the caption.
+    First,
+    /// They are all one caption.
+    All,
+    /// One is drawn each time that the picture is seen.
+    Random,
+}
+
 impl Default for Pictures {
     fn default() -> Self {
         Self {
             folder: PathBuf::new(),
             subfolders: Subfolders::Auto,
+            conventions: Conventions::Lorakiln,
             repeats: 1,
             regularization: false,
             resolution: None,
@@ -123,6 +159,8 @@ impl Default for Pictures {
             depth_range: [0.0, 1000.0],
             caption: None,
             caption_extension: None,
+            caption_lines: None,
+            wildcards: false,
             metadata: None,
             prefix: None,
             suffix: None,

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::architecture::Architecture;
 use crate::adapters::Index;
 use crate::autograd::Part;
-use crate::config::Sampler;
+use crate::config::{CaptionLines, Sampler};
 use crate::containers::{Component, NetworkFiles, TensorFile};
 use crate::diffusion::Objective;
 
@@ -40,6 +40,9 @@ pub struct Family {
     pub patch: usize,
     /// Whether it was made in bf16, so that f16's range is tight for it.
     pub prefers_bf16: bool,
+    /// Which lines of a caption count, unless the user says. A new family takes them all, as
+    /// captioners write paragraphs.
+    pub caption_lines: CaptionLines,
     /// The first is the default.
     pub samplers: &'static [Sampler],
     /// What the names of the denoiser's transformer weights contain. LoRAs adapt those by default.

@@ -11,7 +11,7 @@ use super::family::{Family, Preset};
 use super::{detect, vae};
 use crate::adapters::Index;
 use crate::autograd::Part;
-use crate::config::Sampler;
+use crate::config::{CaptionLines, Sampler};
 use crate::containers::{Component, TensorFile, USE_SUPPORTED};
 use crate::diffusion::Schedule;
 use crate::text_encoders::{clip, t5};
@@ -28,6 +28,7 @@ pub static FAMILY: Family = Family {
     is_flow: true,
     patch: 2,
     prefers_bf16: true,
+    caption_lines: CaptionLines::First,
     samplers: &[Sampler::Euler],
     block_mark: "transformer_blocks.",
     convolution_marks: &[],

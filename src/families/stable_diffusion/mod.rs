@@ -10,7 +10,7 @@ use super::detect;
 use super::family::{Family, Preset};
 use crate::adapters::{Index, Side};
 use crate::autograd::Part;
-use crate::config::Sampler;
+use crate::config::{CaptionLines, Sampler};
 use crate::containers::{Component, TensorFile, USE_SUPPORTED};
 
 pub static FAMILY: Family = Family {
@@ -25,6 +25,7 @@ pub static FAMILY: Family = Family {
     is_flow: false,
     patch: 1,
     prefers_bf16: false,
+    caption_lines: CaptionLines::First,
     samplers: &[Sampler::Ddim, Sampler::Euler, Sampler::EulerAncestral, Sampler::DpmPp2M],
     block_mark: ".attentions.",
     convolution_marks: &[".resnets.", "samplers."],
