@@ -21,6 +21,12 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::models::Size;
 
+/// What pictures' names end in, in lower case. A file that ends otherwise is decoded all the same.
+pub const EXTENSIONS: [&str; 15] = [
+    "jpg", "jpeg", "jfif", "jpe", "png", "webp", "bmp", "tif", "tiff", "gif", "avif", "heic",
+    "heif", "hif", "jxl",
+];
+
 /// Above the largest cameras, and low enough that a damaged header cannot exhaust memory.
 const MAX_PIXELS: u64 = 250_000_000;
 const MAX_BYTES: u64 = 2 << 30;
