@@ -82,7 +82,8 @@ pub use config::{
     AdapterOptions, CaptionLines, Conventions, Fallback, FlowOptions, HeldOut, HuberSchedule,
     LossKind, LossOptions, LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions,
     Pictures, Prediction, Prior, Quantize, SampleConfig, SamplePrompt, Sampler, Samples,
-    SavePrecision, Saving, ScheduleOptions, Start, Subfolders, Timesteps, TrainConfig, Weighting,
+    SavePrecision, Saving, ScheduleOptions, Start, Subfolders, TimestepBias, Timesteps,
+    TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};

@@ -8,7 +8,7 @@ use super::adapter::Naming;
 use super::pictures::Pictures;
 use super::train::TrainConfig;
 use super::{check_range, marks, refuse_for};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files;
 
 /// DreamBooth's prior preservation: the base model draws pictures of the subject's class, and the
@@ -59,6 +59,7 @@ impl TrainConfig {
         check_range("--class-pictures", self.prior.pictures, min_pictures..=100_000)?;
         self.check_full()?;
         self.check_prior()?;
+        self.check_preservation()?;
         self.check_depth()
     }
 
@@ -111,6 +112,22 @@ impl TrainConfig {
             "a run that draws its own class pictures",
             &[("--reg-data", has_regularization), ("an empty --class-prompt", has_empty_prompt)],
         )
+    }
+
+    fn check_preservation(&self) -> Result {
+        let has_class = self.loss.preservation_class.is_some();
+        if !self.loss.preserves() {
+            let unused = [("`loss.preservation_class`", has_class)];
+            return refuse_for("a run without `loss.preservation`", &unused);
+        }
+        if has_class && self.trigger.as_deref().is_none_or(|trigger| trigger.trim().is_empty()) {
+            return Err(Error::input(
+                "output preservation has no trigger to replace with its class",
+                "add --trigger",
+            ));
+        }
+        let kind = if self.full { "a full fine-tune" } else { "learning depth" };
+        refuse_for(kind, &[("`loss.preservation`", self.full || self.is_depth())])
     }
 
     fn check_depth(&self) -> Result {

@@ -24,6 +24,15 @@ pub struct LossOptions {
     /// The weight of regularization pictures' loss.
     #[serde(alias = "prior_weight")]
     pub prior_loss_weight: f32,
+    /// The weight of a second loss, which holds the LoRA to what the model predicts without it
+    /// (differential output preservation). 0 turns it off.
+    pub preservation: f32,
+    /// What takes the trigger's place in the captions of that loss. `None` empties them.
+    pub preservation_class: Option<String>,
+    /// The weight of the loss where a mask is black.
+    pub mask_floor: f32,
+    /// Whether each picture's mask is scaled to a mean of 1.
+    pub normalize_masks: bool,
     /// Noise that is in the input and not in the target.
     #[serde(alias = "input_noise")]
     pub input_perturbation: f32,
@@ -38,7 +47,7 @@ pub struct LossOptions {
     /// Weights v-prediction's loss as the noise's would be.
     #[serde(alias = "v_like_noise")]
     pub scale_v_pred_loss: bool,
-    /// The strength of noise that shifts each channel as a whole. Not for flow matching.
+    /// The strength of noise that shifts each channel as a whole.
     pub noise_offset: f32,
     /// Whether each picture gets a random share of that offset.
     #[serde(alias = "random_offset")]
@@ -54,8 +63,11 @@ pub struct LossOptions {
     /// The discount at the last timestep, of noise whose coarse levels fade with the timestep.
     /// `None` is 0.9 for depth.
     pub annealed_noise: Option<f32>,
-    /// The timesteps that are trained: from the first up to, and without, the second.
+    /// The timesteps that are trained: from the first up to, and without, the second. Flow
+    /// matching squeezes its draw between them, and shifts it afterwards.
     pub timesteps: [usize; 2],
+    /// The end of the timesteps that is drawn more often.
+    pub timestep_bias: Option<TimestepBias>,
 
     /// How the loss is weighted by the share of noise, for flow matching.
     pub weighting: Option<Weighting>,
@@ -91,7 +103,18 @@ pub enum HuberSchedule {
     Snr,
 }
 
-/// Weights of the loss by the share of noise, σ, from Esser et al., 2024.
+/// The end that cubic sampling favours (Mou et al., 2023). Half of the draws fall in its eighth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum TimestepBias {
+    /// Much noise, where a picture's layout is decided.
+    HighNoise,
+    /// Little noise, where its texture is.
+    LowNoise,
+}
+
+/// Weights of the loss by the share of noise, σ. The first two are from Esser et al., 2024.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -100,6 +123,14 @@ pub enum Weighting {
     SigmaSqrt,
     /// Most in the middle, as a cosine schedule would visit it.
     Cosmap,
+    /// σ
+    Sigma,
+    /// A bell that is 0 at both ends, with a mean of 1.
+    Bell,
+    /// That bell, held at its peak wherever σ is below a half.
+    HalfBell,
+    /// The curve that ai-toolkit measured on Flex.1. It rises from 0.44 to 1.53 at σ = 0.86.
+    Empirical,
 }
 
 impl Default for LossOptions {
@@ -110,6 +141,10 @@ impl Default for LossOptions {
             huber_scale: 1.0,
             huber_schedule: HuberSchedule::Snr,
             prior_loss_weight: 1.0,
+            preservation: 0.0,
+            preservation_class: None,
+            mask_floor: 0.0,
+            normalize_masks: false,
             input_perturbation: 0.0,
             random_input_perturbation: false,
             min_snr: None,
@@ -122,6 +157,7 @@ impl Default for LossOptions {
             multires_discount: 0.3,
             annealed_noise: None,
             timesteps: [0, 1000],
+            timestep_bias: None,
             weighting: None,
             guidance: 1.0,
         }
@@ -129,6 +165,10 @@ impl Default for LossOptions {
 }
 
 impl LossOptions {
+    pub(crate) fn preserves(&self) -> bool {
+        self.preservation > 0.0
+    }
+
     /// Turns on annealed noise, as Marigold does, unless multi-resolution noise is already set.
     pub(crate) fn anneal_by_default(&mut self) {
         if self.annealed_noise.is_none() && self.multires_iterations == 0 {
@@ -149,6 +189,8 @@ impl LossOptions {
         check_range("`loss.huber_c`", self.huber_c, 1e-6..=1e3)?;
         check_range("`loss.huber_scale`", self.huber_scale, 1e-3..=1e3)?;
         check_range("`loss.prior_loss_weight`", self.prior_loss_weight, 0.0..=1e3)?;
+        check_range("`loss.preservation`", self.preservation, 0.0..=1e3)?;
+        check_range("`loss.mask_floor`", self.mask_floor, 0.0..=1.0)?;
         check_range("`loss.input_perturbation`", self.input_perturbation, 0.0..=10.0)?;
         check_positive("--min-snr", self.min_snr.unwrap_or(1.0))?;
         check_range("--noise-offset", self.noise_offset, 0.0..=10.0)?;
@@ -173,10 +215,8 @@ impl LossOptions {
             ("min_snr", self.min_snr.is_some() && is_flow),
             ("debiased", self.debiased && is_flow),
             ("scale_v_pred_loss", self.scale_v_pred_loss && !is_velocity),
-            ("noise_offset", self.noise_offset > 0.0 && is_flow),
             ("multires_iterations", self.multires_iterations > 0 && is_flow),
             ("annealed_noise", self.annealed_noise.is_some() && is_flow),
-            ("timesteps", self.timesteps != [0, 1000] && is_flow),
             ("huber_schedule", has_huber_c && self.huber_schedule == HuberSchedule::Snr && is_flow),
             ("weighting", self.weighting.is_some() && !is_flow),
             ("guidance", self.guidance != 1.0 && is_classifier_free),

@@ -30,7 +30,7 @@ pub use self::adapter::{AdapterOptions, Naming};
 pub use self::file::Sources;
 pub use self::flow::{FlowOptions, Timesteps};
 pub use self::kinds::Prior;
-pub use self::loss::{HuberSchedule, LossKind, LossOptions, Weighting};
+pub use self::loss::{HuberSchedule, LossKind, LossOptions, TimestepBias, Weighting};
 pub use self::model::{ModelOptions, Prediction, Quantize};
 pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleOptions};
 pub use self::pictures::{CaptionLines, Conventions, Pictures, Subfolders};

@@ -1,14 +1,13 @@
 //! The loss: what the denoiser should predict, and what an error costs. The formulas are kohya's.
 
-use std::f64::consts::PI;
-
 use lorakiln_shaders::{Tensor, pointwise};
 
 use super::noise::{self, Generator, Latents};
 use super::sampler::blend;
 use super::schedule::{Objective, Schedule};
+use super::weighting;
 use crate::adapters::Dropout;
-use crate::config::{HuberSchedule, LossKind, LossOptions, Weighting};
+use crate::config::{HuberSchedule, LossKind, LossOptions};
 use crate::models::DenoiserInput;
 
 /// Huber's loss with so small a `huber_c` is the absolute error.
@@ -82,12 +81,17 @@ impl Example {
         let prior = if latents.is_regularization { options.prior_loss_weight } else { 1.0 };
         let weight = prior * (factor * timestep_weight(options, schedule, mix)) as f32;
         let channels = latents.channels();
-        let of_element = |place: usize| {
-            weight * latents.mask.as_ref().map_or(1.0, |mask| mask[place / channels])
-        };
+        let mask = latents.mask.as_ref().map(|mask| weighting::of_mask(options, mask));
+        let of_element =
+            |place: usize| weight * mask.as_ref().map_or(1.0, |mask| mask[place / channels]);
         example.weights = (0..noise.len()).map(of_element).collect();
         example.stiffness = stiffness as f32;
         example
+    }
+
+    /// Multiplies its loss by `factor`.
+    pub fn scale(&mut self, factor: f32) {
+        self.weights = self.each_weight().map(|weight| factor * weight).collect();
     }
 
     /// The loss of a model that has learned nothing, and predicts zeros.
@@ -150,11 +154,7 @@ fn timestep_weight(
             .map(|gamma| snr.min(gamma.into()) / if is_velocity { snr + 1.0 } else { snr }),
         options.scale_v_pred_loss.then(|| capped / (capped + 1.0)),
         options.debiased.then(|| if is_velocity { capped + 1.0 } else { capped.sqrt() }.recip()),
-        options.weighting.map(|weighting| match weighting {
-            // Drawn freely, the share of noise may be far below the schedule's first level.
-            Weighting::SigmaSqrt => strength.max(1e-3).powi(-2),
-            Weighting::Cosmap => 2.0 / (PI * (1.0 - 2.0 * strength + 2.0 * strength * strength)),
-        }),
+        options.weighting.map(|kind| weighting::of_share(kind, strength)),
     ];
     factors.into_iter().flatten().product()
 }

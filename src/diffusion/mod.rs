@@ -6,6 +6,7 @@ pub mod noise;
 mod sampler;
 mod schedule;
 pub mod timesteps;
+mod weighting;
 
 pub use self::loss::Example;
 pub use self::noise::{Generator, Latents};

@@ -7,7 +7,10 @@ use rand::rngs::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
 use super::schedule::{Objective, Schedule};
-use crate::config::{Timesteps, TrainConfig};
+use crate::config::{FlowOptions, TimestepBias, Timesteps, TrainConfig};
+
+/// ai-toolkit divides 750 log-normal draws of this deviation by their largest, which is about this.
+const LOGNORMAL: (f64, f64) = (0.333, 2.85);
 
 /// A whole timestep, or for a flow any from 0 to 1000, which may depend on the picture's `patches`.
 pub fn draw(
@@ -17,18 +20,62 @@ pub fn draw(
     generator: &mut ChaCha8Rng,
 ) -> f32 {
     let flow = &config.flow;
+    let bias = config.loss.timestep_bias;
     let [first, end] = config.loss.timesteps;
     if schedule.objective != Objective::Flow {
-        return generator.random_range(first as u32..end as u32) as f32;
+        return match bias {
+            None => generator.random_range(first as u32..end as u32) as f32,
+            Some(_) => (first + place(end - first, biased(bias, generator))) as f32,
+        };
     }
+
+    let share = match (flow.quantiles, bias) {
+        (None, None) => share(flow, generator),
+        (quantiles, _) => {
+            let [low, high] = quantiles.unwrap_or([0.0, 1.0]).map(f64::from);
+            let quantile = low + (high - low) * biased(bias, generator);
+            share_at(flow, quantile, generator)
+        }
+    };
     let all = Schedule::STEPS as f64;
+    let squeezed = first as f64 / all + (end - first) as f64 / all * share;
+    (all * Schedule::shifted(squeezed, flow.shift, patches)) as f32
+}
+
+/// A draw from 0 to 1.
+fn biased(bias: Option<TimestepBias>, generator: &mut ChaCha8Rng) -> f64 {
+    let uniform: f64 = generator.random();
+    match bias {
+        None => uniform,
+        Some(TimestepBias::LowNoise) => uniform.powi(3),
+        Some(TimestepBias::HighNoise) => 1.0 - uniform.powi(3),
+    }
+}
+
+/// Which of `count` places a `fraction` falls in.
+fn place(count: usize, fraction: f64) -> usize {
+    ((count as f64 * fraction) as usize).min(count - 1)
+}
+
+/// The share of noise at a `quantile` of a thousand draws, which is how ai-toolkit finds it.
+fn share_at(flow: &FlowOptions, quantile: f64, generator: &mut ChaCha8Rng) -> f64 {
+    if flow.timesteps == Timesteps::Uniform {
+        return quantile;
+    }
+    let mut shares: Vec<_> = (0..Schedule::STEPS).map(|_| share(flow, generator)).collect();
+    *shares.select_nth_unstable_by(place(Schedule::STEPS, quantile), f64::total_cmp).1
+}
+
+/// A flow's share of noise, before any range or shift.
+fn share(flow: &FlowOptions, generator: &mut ChaCha8Rng) -> f64 {
     let uniform: f64 = generator.random();
     let normal: f64 = generator.sample(StandardNormal);
     let scale =
         f64::from(flow.scale.unwrap_or(if flow.timesteps == Timesteps::Mode { 1.29 } else { 1.0 }));
     let sigmoid = 1.0 / (1.0 + (-f64::from(flow.mean) - scale * normal).exp());
-    let level = |place: f64| 1.0 - (all * place).floor().clamp(0.0, all - 1.0) / all;
-    let share = match flow.timesteps {
+    let levels = flow.levels.unwrap_or(Schedule::STEPS);
+    let level = |fraction: f64| 1.0 - place(levels, fraction) as f64 / levels as f64;
+    match flow.timesteps {
         Timesteps::Sigmoid => sigmoid,
         Timesteps::Uniform => uniform,
         Timesteps::Discrete => level(uniform),
@@ -36,16 +83,32 @@ pub fn draw(
         Timesteps::Mode => {
             level(1.0 - uniform - scale * ((FRAC_PI_2 * uniform).cos().powi(2) - 1.0 + uniform))
         }
-    };
-    (all * Schedule::shifted(share, flow.shift, patches)) as f32
+        Timesteps::LognormalBlend if uniform < 0.25 => 4.0 * uniform,
+        Timesteps::LognormalBlend => (1.0 - (LOGNORMAL.0 * normal).exp() / LOGNORMAL.1).max(0.0),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::FlowOptions;
+
+    /// The least, the three quartiles and the greatest of many draws.
+    fn quartiles(schedule: &Schedule, config: &TrainConfig, patches: usize) -> [f32; 5] {
+        let is_ranked = config.flow.quantiles.is_some();
+        let quarter = if is_ranked { 125 } else { 5000 };
+        let generator = &mut crate::random::generator(0, "", &[]);
+        let mut draws: Vec<_> =
+            (0..=4 * quarter).map(|_| draw(schedule, config, patches, generator)).collect();
+        draws.sort_by(f32::total_cmp);
+        [0, 1, 2, 3, 4].map(|place| draws[place * quarter])
+    }
+
+    fn are_near(ours: &[f32], expected: &[f32], tolerance: f32) -> bool {
+        ours.iter().zip(expected).all(|(ours, expected)| (ours - expected).abs() < tolerance)
+    }
 
     /// The expected quartiles follow from each formula: the sigmoid's from ±0.6745, then the shift.
+    /// The blend's were drawn as ai-toolkit draws them.
     #[test]
     fn each_sampler_has_the_quartiles_of_its_formula() {
         for (timesteps, shift, patches, mean, expected) in [
@@ -56,23 +119,40 @@ mod tests {
             (Timesteps::Discrete, Some(3.0), 0, 0.0, [500.0, 750.0, 900.0]),
             (Timesteps::LogitNormal, Some(1.0), 0, 1.0, [157.8, 268.9, 419.3]),
             (Timesteps::Mode, Some(1.0), 0, 0.0, [383.6, 500.0, 616.4]),
+            (Timesteps::LognormalBlend, Some(1.0), 0, 0.0, [506.6, 635.8, 727.2]),
         ] {
-            let flow = FlowOptions { timesteps, shift, mean, scale: None };
-            let generator = &mut crate::random::generator(0, "", &[]);
-            let schedule = Schedule::flow(None);
+            let flow = FlowOptions { timesteps, shift, mean, ..FlowOptions::default() };
             let config = TrainConfig { flow: flow.clone(), ..TrainConfig::new("", "", "") };
-            let mut draws: Vec<_> =
-                (0..20_000).map(|_| draw(&schedule, &config, patches, generator)).collect();
-            draws.sort_by(f32::total_cmp);
-            let quartiles = [5000, 10_000, 15_000].map(|place| draws[place]);
-            assert!(
-                quartiles
-                    .iter()
-                    .zip(expected)
-                    .all(|(ours, expected)| (ours - expected).abs() < 10.0),
-                "{flow:?}: {quartiles:?}"
-            );
-            assert!(draws[0] >= 0.0 && draws[19_999] <= 1000.0);
+            let ours = quartiles(&Schedule::flow(None), &config, patches);
+            assert!(are_near(&ours[1..4], &expected, 10.0), "{flow:?}: {ours:?}");
+            assert!(ours[0] >= 0.0 && ours[4] <= 1000.0);
         }
+    }
+
+    #[test]
+    fn a_range_a_bias_and_levels_narrow_the_draw() {
+        let with = |settings: &str| {
+            let mut config = TrainConfig::new("", "", "");
+            config.flow.shift = Some(1.0);
+            settings.split(' ').for_each(|setting| config.set(setting).unwrap());
+            config
+        };
+        let flow = Schedule::flow(None);
+        let discrete = Schedule::latent_diffusion();
+        let high = "loss.timestep_bias=high-noise loss.timesteps=[200,1000]";
+        for (schedule, settings, expected) in [
+            (&discrete, high, [200.0, 662.5, 900.0, 987.5, 999.0]),
+            (&flow, &format!("{high} flow.timesteps=uniform"), [200.0, 662.5, 900.0, 987.5, 1e3]),
+            (&discrete, "loss.timestep_bias=low-noise", [0.0, 15.6, 125.0, 421.9, 999.0]),
+            (&flow, "flow.timesteps=discrete flow.levels=1", [1000.0; 5]),
+            (&flow, "flow.timesteps=discrete flow.levels=3", [333.3, 333.3, 666.7, 1e3, 1e3]),
+        ] {
+            let ours = quartiles(schedule, &with(settings), 0);
+            assert!(are_near(&ours, &expected, 10.0), "{settings}: {ours:?}");
+        }
+
+        // The sigmoid's quantiles at 0.625, 0.75 and 0.875.
+        let ours = quartiles(&flow, &with("flow.quantiles=[0.5,1]"), 0);
+        assert!(are_near(&ours[..4], &[490.0, 579.0, 662.5, 759.6], 25.0), "{ours:?}");
     }
 }

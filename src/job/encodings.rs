@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::mpsc;
 use std::thread;
 
-use super::Job;
+use super::{Job, preservation};
 use crate::autograd::Weight;
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::{Augmentation, Cache, Item, Key, Loader, TemporaryCache, picture};
@@ -177,11 +177,10 @@ impl<'a> Encodings<'a> {
     }
 
     fn missing_texts(&self, captions: BTreeSet<String>, tick: &dyn Fn()) -> Vec<String> {
-        captions
-            .into_iter()
-            .inspect(|_| tick())
-            .filter(|caption| self.text(caption).is_err())
-            .collect()
+        let preserved = |caption: &String| preservation::caption(&self.job.config, caption);
+        let mut all = BTreeSet::from_iter(captions.iter().filter_map(preserved));
+        all.extend(captions);
+        all.into_iter().inspect(|_| tick()).filter(|caption| self.text(caption).is_err()).collect()
     }
 
     fn missing_pictures<'b>(
@@ -281,7 +280,8 @@ impl<'a> Encodings<'a> {
         let folders = &self.job.folders;
         let (text, picture) = self.bytes_each();
         let mixes = self.job.caches_text() && folders.iter().any(|folder| folder.mixes_tags());
-        usize::from(mixes) * text
+        let texts = 1 + usize::from(self.job.config.loss.preserves());
+        usize::from(mixes) * texts * text
             + usize::from(folders.iter().any(|folder| folder.random_crop)) * picture
     }
 

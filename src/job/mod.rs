@@ -13,6 +13,7 @@ pub mod framing;
 pub mod full;
 mod model_files;
 pub mod pictures;
+pub mod preservation;
 mod previews;
 pub mod state;
 pub mod workload;

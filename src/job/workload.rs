@@ -35,6 +35,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     let workload = Workload {
         tasks: tasks.into_iter().filter(|(_, sizes)| !sizes.is_empty()).collect(),
         batch: job.config.batch,
+        preserves: job.config.loss.preserves(),
         held: held(job),
         lists: if job.config.full { full::memory(job).0 } else { Lists::default() },
         device_optimizer: (job.config.optimizer.runs_on_gpus() && !job.config.full)
@@ -84,7 +85,11 @@ fn held(job: &Job) -> u64 {
     let measured = job.dataset.held_out.iter().take(examples::HELD_OUT_GROUP);
     let text = architecture.context_len();
     let measured: usize = measured.map(|item| 5 * (text + architecture.latents(item.bucket))).sum();
+    // A second example has its own input, text, target and weights.
+    let latents = all().map(|item| architecture.latents(item.bucket)).max().unwrap_or(0);
+    let preserved = usize::from(job.config.loss.preserves()) * job.config.batch;
     (states
+        + 4 * preserved * (text + 3 * latents)
         + picture
         + list
         + 32 * job.epoch_len

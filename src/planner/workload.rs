@@ -33,6 +33,8 @@ pub struct Workload<'a> {
     /// Each task, with every size of picture that it will meet.
     pub tasks: Vec<(Task, Vec<Size>)>,
     pub batch: usize,
+    /// Whether training predicts each picture without the LoRA too, and learns it a second time.
+    pub preserves: bool,
     pub adapters: &'a Adapters,
     pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
@@ -56,6 +58,7 @@ impl<'a> Workload<'a> {
             checkpoint,
             tasks,
             batch: 1,
+            preserves: false,
             adapters,
             quantize: checkpoint.options.quantize,
             held: 0,
@@ -174,14 +177,19 @@ impl<'a> Workload<'a> {
             }
             Task::Decode => drop(pipeline.decode(size, &latents())?),
             Task::Train => {
+                let preserved = if self.preserves { pictures } else { 0 };
                 let examples: Vec<_> =
-                    (0..pictures).map(|_| Example::new(input(), latents())).collect();
+                    (0..pictures + preserved).map(|_| Example::new(input(), latents())).collect();
                 match &mut resident {
                     Some(resident) => {
                         resident.differentiate(&examples, 1.0)?;
                         resident.update(1, 1.0, &[(0..self.adapters.len(), 1e-4)])?;
                     }
                     None => drop(pipeline.differentiate(lora, &examples, 1.0, gradient)?),
+                }
+                // These come last, as the planner takes each stage's costs from the first pass.
+                for _ in 0..preserved {
+                    pipeline.denoise(&pipeline.executor.start(None), &input())?;
                 }
             }
         }

@@ -14,7 +14,7 @@ use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::job::state::State;
-use crate::job::{Encodings, Job, examples, forecast, state, workload};
+use crate::job::{Encodings, Job, examples, forecast, preservation, state, workload};
 use crate::planner::Task;
 use crate::session::{Request, Session};
 use crate::system::Awake;
@@ -269,17 +269,17 @@ impl Worker<'_> {
         };
         let last_prepared =
             self.encodings.prepare(&self.session, &mut self.loader, optimizer.step + 1, &beat)?;
-        let pipeline;
-        let mut stepper = match &mut self.full_trainer {
-            Some(full_trainer) => Stepper::Full(full_trainer),
-            None => {
-                pipeline = self.session.load(Task::Train, &beat);
-                Stepper::Lora(AdapterTrainer::new(
-                    &pipeline,
-                    &job.adapters,
-                    &job.config.optimizer,
-                    optimizer,
-                ))
+        let load = || self.session.load(Task::Train, &beat);
+        let pipeline = self.full_trainer.is_none().then(load);
+        let mut stepper = match (&pipeline, &mut self.full_trainer) {
+            (Some(pipeline), _) => Stepper::Lora(AdapterTrainer::new(
+                pipeline,
+                &job.adapters,
+                &job.config.optimizer,
+                optimizer,
+            )),
+            (None, full_trainer) => {
+                Stepper::Full(full_trainer.as_mut().expect("only a full fine-tune has no pipeline"))
             }
         };
         if !self.session.placement.target.is_cpu() {
@@ -292,7 +292,17 @@ impl Worker<'_> {
             let start = Instant::now();
             let step = self.state.optimizer.step + 1;
             let batch = self.loader.batch(step);
-            let examples = examples::of_step(job, &self.encodings, &batch)?;
+            let mut examples = examples::of_step(job, &self.encodings, &batch)?;
+            if let Some(pipeline) = &pipeline {
+                let config = &job.config;
+                preservation::add_examples(
+                    config,
+                    &self.encodings,
+                    pipeline,
+                    &batch,
+                    &mut examples,
+                )?;
+            }
             let rates = job.peak_rates().at(step, job.steps());
             let loss = match stepper.step(job, &self.session, &mut self.state, &examples, &rates) {
                 // The model has changed, and the steps before this one are sound.
