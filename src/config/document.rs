@@ -1,15 +1,25 @@
 //! A TOML, JSON or YAML file as one tree of values.
 
+mod backslashes;
+
 use std::path::Path;
 
 use serde_json::Value;
 
+use self::backslashes::Strings;
 use super::extent;
 use crate::error::{Error, Result};
 use crate::files;
 
 /// Thousands of times the size of a real config.
 const MAX_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Format {
+    Json,
+    Toml,
+    Yaml,
+}
 
 pub fn read(path: &Path) -> Result<Value> {
     parse(path, &files::read_text(path, MAX_BYTES)?)
@@ -19,34 +29,35 @@ pub fn read(path: &Path) -> Result<Value> {
 pub fn parse(path: &Path, text: &str) -> Result<Value> {
     super::given::add(text);
     let format = match files::extension(path).as_str() {
-        "json" => "JSON",
-        "yaml" | "yml" => "YAML",
-        "toml" => "TOML",
-        _ if text.trim_start().starts_with('{') => "JSON",
-        _ if text.lines().any(|line| line.starts_with("job:")) => "YAML",
-        _ => "TOML",
+        "json" => Format::Json,
+        "yaml" | "yml" => Format::Yaml,
+        "toml" => Format::Toml,
+        _ if text.trim_start().starts_with('{') => Format::Json,
+        _ if text.lines().any(|line| line.starts_with("job:")) => Format::Yaml,
+        _ => Format::Toml,
     };
 
     let too_large = |excess| Error::file(path, excess, "check that it is the right file");
     // The outer error is a limit that the text passes, and the inner a fault of syntax.
     let read = |text: &str| -> Result<Result<Value, String>> {
         let tree = match format {
-            "JSON" => serde_json::from_str(text).map_err(|error| error.to_string()),
-            "YAML" => {
+            Format::Json => serde_json::from_str(text).map_err(|error| error.to_string()),
+            Format::Yaml => {
                 extent::check_yaml(text).map_err(too_large)?;
                 serde_norway::from_str(text).map_err(|error| error.to_string())
             }
-            _ => toml::from_str(text).map_err(|error| describe_toml_error(text, &error)),
+            Format::Toml => toml::from_str(text).map_err(|error| describe_toml_error(text, &error)),
         };
         tree.iter().try_for_each(extent::check).map_err(too_large)?;
         Ok(tree)
     };
 
-    let cause = match read(text)? {
+    let cause = match read(&backslashes::escape(text, format, Strings::Paths))? {
         Ok(tree) => return Ok(tree),
         Err(cause) => cause,
     };
-    read(&with_escaped_backslashes(text))?.map_err(|_| {
+    read(&backslashes::escape(text, format, Strings::All))?.map_err(|_| {
+        let format = format!("{format:?}").to_uppercase();
         Error::file(
             path,
             format!("is not valid {format}: {cause}"),
@@ -60,10 +71,4 @@ fn describe_toml_error(text: &str, error: &toml::de::Error) -> String {
     let before = error.span().and_then(|span| text.as_bytes().get(..span.start));
     let line = 1 + before.unwrap_or_default().iter().filter(|byte| **byte == b'\n').count();
     format!("{} at line {line}", error.message())
-}
-
-/// Doubles the backslashes of Windows paths that were typed into double quotes.
-fn with_escaped_backslashes(text: &str) -> String {
-    let parts = text.split(r"\\").map(|part| part.replace('\\', r"\\").replace(r#"\\""#, r#"\""#));
-    parts.collect::<Vec<_>>().join(r"\\")
 }

@@ -100,6 +100,8 @@ pub fn list(
 
 /// Turns a line such as `a kite --w 640` into a table, with the options under their long names.
 fn parse_line(line: &str) -> Value {
+    // A line that was copied from a web page may have no-break spaces.
+    let line = line.replace(char::is_whitespace, " ").replace(['\u{200b}', '\u{feff}'], "");
     let mut parts = line.split(" --");
     let prompt = parts.next().unwrap_or_default().trim();
 
