@@ -49,9 +49,11 @@ impl Sources<'_> {
             None => Map::new(),
         };
 
-        let is_toolkit =
-            table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
-        let is_native = !is_toolkit && !foreign::is_gui(&table) && native::recognizes(&table)
+        let is_kohya = foreign::is_gui(&table) || foreign::is_kohya(&table);
+        let is_job = table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
+        let has_process = table.get("config").is_some_and(|job| job.get("process").is_some());
+        let is_toolkit = is_job && (has_process || !is_kohya);
+        let is_native = !is_toolkit && !is_kohya && native::recognizes(&table)
             || path.is_none() && flags.is_empty();
         let swap = Swap::find(&table, &flags, ignore);
         let config = if (is_native || is_toolkit) && !flags.is_empty() {

@@ -112,6 +112,7 @@ impl Flags {
             settings.take(resume::FLAG);
         }
         for (name, value) in self.given {
+            settings.require_known(&name);
             settings.insert(&name, value);
         }
     }

@@ -30,7 +30,36 @@ const FOR_STABLE_DIFFUSION: &str = "vae v_parameterization zero_terminal_snr cli
 const REFUSED: &str = "train_t5xxl split_qkv use_tucker use_cp use_scalar train_norm rs_lora wd_on_output *block_dims
     *block_alphas *_lr_weight loraplus_* network_args.*_dim in_dims ggpo_* network_reg_* rank_dropout_scale
     preset=full scale_weight_norms base_weights lr_scheduler_type lr_scheduler_args v_pred_like_loss
-    stop_text_encoder_training initial_epoch initial_step save_n_epoch_ratio train_text_encoder";
+    stop_text_encoder_training initial_epoch initial_step save_n_epoch_ratio train_text_encoder
+    model_type=flux block_lr no_token_padding train_inpainting";
+
+/// Settings that only kohya's configs have. The first two are in no config of lorakiln's by mistake.
+const MARKS: [&str; 14] = [
+    "network_module",
+    "pretrained_model_name_or_path",
+    "network_dim",
+    "network_alpha",
+    "network_args",
+    "train_data_dir",
+    "dataset_config",
+    "output_dir",
+    "output_name",
+    "max_train_steps",
+    "max_train_epochs",
+    "train_batch_size",
+    "optimizer_type",
+    "unet_lr",
+];
+
+/// Whether a file is a training config of kohya's, whatever its sections are called.
+pub fn recognizes(table: &Map<String, Value>) -> bool {
+    let has = |key: &&str| {
+        table.contains_key(*key) || table.values().any(|section| section.get(key).is_some())
+    };
+    let mut outside_sections = table.clone();
+    outside_sections.retain(|_, value| !value.is_object());
+    MARKS[..2].iter().any(has) || MARKS.iter().any(has) && !native::recognizes(&outside_sections)
+}
 
 pub fn read(
     table: Map<String, Value>,
@@ -57,7 +86,10 @@ pub(super) fn translate(
         prompt_text = gui::translate(table, &mut settings);
     } else {
         // The names of sections mean nothing.
-        let has_datasets = table.contains_key("datasets");
+        if recognizes(&table) {
+            settings.pass_over_unknown();
+        }
+        let has_datasets = table.get("datasets").is_some_and(Value::is_array);
         for (key, value) in table {
             match value {
                 Value::Object(_) if !(has_datasets && key == "general") => {
@@ -68,6 +100,9 @@ pub(super) fn translate(
         }
     }
     flags.apply(&mut settings);
+    for table in ["general.", "datasets.", "optimizer_args.", "lr_scheduler_args."] {
+        settings.require_known(table);
+    }
 
     let mut config = TrainConfig::new("", "", "");
     config.batch = kohya_data::read(&mut settings, &mut config).unwrap_or(0);

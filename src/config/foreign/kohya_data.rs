@@ -13,7 +13,7 @@ use crate::event::Event;
 
 /// Whether a config holds nothing but datasets.
 pub fn lacks_recipe(table: &Map<String, Value>) -> bool {
-    table.keys().all(|key| ["general", "datasets"].contains(&&**key))
+    table.keys().all(|key| ["general", "datasets"].contains(&&**key)) && !super::is_kohya(table)
 }
 
 /// Replaces the pictures of `config` by those of a dataset TOML.

@@ -13,7 +13,7 @@ mod swap;
 mod toolkit;
 
 pub use counterparts::flag;
-pub use kohya::read as kohya;
+pub use kohya::{read as kohya, recognizes as is_kohya};
 pub use kohya_data::read_alone as kohya_datasets;
 pub use prompts::read_alone as prompt_file;
 pub use toolkit::read as toolkit;

@@ -1,20 +1,18 @@
 //! A foreign config's values by their dotted keys, and a record of what became of each.
 
+mod verdict;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde_json::Value;
 
 use crate::config::spelling;
-use crate::error::{Error, Result};
-use crate::event::Event;
-
-/// Several times the settings that any trainer has. Each is compared with every known name.
-const MAX_UNKNOWN_NAMES: usize = 2000;
+use crate::error::Error;
 
 /// Reading a value removes it, so that what is left at the end is unknown to the reader. Errors are
 /// held until [`Self::finish`], so that a reader can be a plain list of assignments.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Settings {
     values: BTreeMap<String, Value>,
     /// Every key that was asked for, to suggest in place of a typo.
@@ -23,7 +21,11 @@ pub struct Settings {
     /// Each key, and how it is named to the user.
     refused: Vec<(String, String)>,
     remarks: Vec<String>,
-    first_error: Option<Error>,
+    errors: Vec<Error>,
+    /// Whether the config's own trainer passes over a key that it does not know.
+    is_lenient: bool,
+    /// The keys that it does check, and the tables, as `name.`, whose keys it checks.
+    checked: BTreeSet<String>,
     /// Each key of `--ignore`, and whether the config had it.
     ignored: Vec<(String, bool)>,
 }
@@ -167,8 +169,7 @@ impl Settings {
         let found = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
         if found.is_none() {
             let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-            self.refused
-                .push((key.into(), format!("`{key}` = {text} (it has {})", words.join(", "))));
+            self.refuse_as(key, format!("`{key}` = {text} (it has {})", words.join(", ")));
         }
         found.map(|(_, choice)| *choice)
     }
@@ -190,8 +191,7 @@ impl Settings {
             let (pattern, allowed) = pattern.split_once('=').unwrap_or((pattern, ""));
             for (key, value) in self.take_matching(pattern) {
                 if !is_allowed(&value, allowed) {
-                    let name = format!("`{key}`");
-                    self.refused.push((key, name));
+                    self.refuse_as(&key, format!("`{key}`"));
                 }
             }
         }
@@ -208,89 +208,22 @@ impl Settings {
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.first_error.get_or_insert(error);
+        self.errors.push(error);
     }
 
-    /// Returns the first error, or else reports what was left out. An unknown setting could change
-    /// the result, so it is an error too, unless a program wrote the file with every setting that
-    /// it has.
-    pub fn finish(mut self, is_generated: bool, report: &dyn Fn(Event)) -> Result {
-        if let Some(error) = self.first_error.take() {
-            return Err(error);
-        }
-        if let Some((key, _)) = self.ignored.iter().find(|(_, seen)| !seen) {
-            return Err(Error::input(
-                format!("there is no `{key}` to ignore"),
-                "leave that --ignore out",
-            ));
-        }
-
-        let last_part = |key: &str| name(key).to_owned();
-        // Refusals come first, since a job of another kind also has many unknown settings.
-        if !self.refused.is_empty() {
-            let (keys, names): (BTreeSet<_>, Vec<_>) =
-                self.refused.iter().map(|(key, name)| (last_part(key), &**name)).unzip();
-            return Err(Error::input(
-                format!("lorakiln cannot do {}, and the result would differ", names.join(", or ")),
-                format!("add --ignore {} to go on without", Vec::from_iter(keys).join(",")),
-            ));
-        }
-
-        let guess = |key: &str| {
-            spelling::nearest(key, self.known.iter().map(String::as_str)).map(last_part)
-        };
-        // A misspelled key may be set to false or to 0 on purpose, as in `train_unett: false`.
-        let typos = if is_generated { BTreeSet::new() } else { self.likely_typos()? };
-        let matters =
-            |(key, value): &(&String, &Value)| !is_neutral(value) || typos.contains(name(key));
-        let unknown: Vec<_> =
-            self.values.iter().filter(matters).map(|(key, _)| key).take(300).collect();
-        if let (Some(key), false) = (unknown.first(), is_generated) {
-            let guess = guess(key)
-                .filter(|guess| *guess != last_part(key))
-                .map(|guess| format!("did you mean `{guess}`? Or "));
-            let remedy = format!(
-                "{}add --ignore {} to go on without it",
-                guess.unwrap_or_default(),
-                last_part(key)
-            );
-            return Err(Error::input(
-                format!("`{key}` is not a setting that lorakiln knows"),
-                remedy,
-            ));
-        }
-
-        let lists = [
-            (
-                "needless here, as lorakiln decides them or they change nothing",
-                self.needless.iter().collect(),
-            ),
-            ("not known, and passed over", unknown),
-            ("left out, as --ignore says", self.ignored.iter().map(|(key, _)| key).collect()),
-        ];
-        for (why, keys) in lists.into_iter().filter(|(_, keys)| !keys.is_empty()) {
-            let keys = Vec::from_iter(keys.into_iter().cloned()).join(", ");
-            report(Event::notice(format!("{why}: {keys}")));
-        }
-        self.remarks.iter().for_each(|remark| report(Event::notice(remark)));
-        Ok(())
+    /// Refuses `key`, which has been read. `name` is how the message names it.
+    pub fn refuse_as(&mut self, key: &str, name: impl ToString) {
+        self.refused.push((key.into(), name.to_string()));
     }
 
-    /// The names left over that are close to a known one. The entries of a list repeat their
-    /// names, so each is compared only once.
-    fn likely_typos(&self) -> Result<BTreeSet<&str>> {
-        let known: BTreeSet<_> = self.known.iter().map(|key| name(key)).collect();
-        let mut names: BTreeSet<_> = self.values.keys().map(|key| name(key)).collect();
-        if names.len() > MAX_UNKNOWN_NAMES {
-            return Err(Error::input(
-                format!(
-                    "it has more than {MAX_UNKNOWN_NAMES} settings that lorakiln does not know"
-                ),
-                "check that it is the right file",
-            ));
-        }
-        names.retain(|name| spelling::nearest(name, known.iter().copied()).is_some());
-        Ok(names)
+    /// From now on an unknown key is only listed in a notice, unless it is near a known one.
+    pub fn pass_over_unknown(&mut self) {
+        self.is_lenient = true;
+    }
+
+    /// Keeps it an error if `key` is unknown. With a dot at its end, it stands for a whole table.
+    pub fn require_known(&mut self, key: &str) {
+        self.checked.insert(key.into());
     }
 
     fn take_matching(&mut self, pattern: &str) -> Vec<(String, Value)> {
@@ -321,11 +254,6 @@ impl Settings {
         }
         parsed
     }
-}
-
-/// The last part of a dotted key.
-fn name(key: &str) -> &str {
-    key.rsplit('.').next().unwrap_or_default()
 }
 
 /// Whether `pattern` matches the key, or what follows one of its dots. One `*` stands for anything.
