@@ -20,9 +20,10 @@ pub struct AdapterOptions {
     pub conv_rank: Option<usize>,
     /// Those kernels' alpha. `None` is their rank.
     pub conv_alpha: Option<f32>,
-    /// Whether each layer also learns a magnitude for each input (DoRA).
+    /// Whether each layer also learns magnitudes (DoRA), along `dora_axis`.
     pub dora: bool,
     /// If there are any, only the denoiser's layers whose names contain one of these are adapted.
+    /// One that begins with `^` must begin the name.
     pub layers: Vec<String>,
     /// The denoiser's layers whose names contain one of these are not.
     pub skip_layers: Vec<String>,
@@ -42,6 +43,120 @@ pub struct AdapterOptions {
     pub rank_dropout: f32,
     /// The chance that a whole module is dropped for a picture.
     pub module_dropout: f32,
+    /// What each layer's change is made of.
+    pub kind: AdapterKind,
+    /// What `dora`'s magnitudes belong to.
+    pub dora_axis: DoraAxis,
+    /// What only a LoKr takes.
+    pub lokr: LokrOptions,
+    /// Whether 3 × 3 kernels are adapted in the Tucker form.
+    pub tucker: bool,
+    /// Whether the norms among the adapted blocks are trained too.
+    pub norms: bool,
+    /// The layers that LyCORIS's preset of this name adapts. `None` is the transformers, and with
+    /// `conv_rank` the resnets and samplers.
+    pub preset: Option<LayerPreset>,
+    /// Whether layers that the original files fuse, such as FLUX's queries, keys and values, each
+    /// have a module of their own.
+    pub separate_qkv: bool,
+    /// Ranks and rates for some of the denoiser's layers. Of the groups that hold a layer, the last
+    /// that gives a value decides it.
+    pub groups: Vec<LayerGroup>,
+}
+
+/// What a layer's change is made of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum AdapterKind {
+    /// The product of two narrow matrices.
+    #[default]
+    Lora,
+    /// A Kronecker product.
+    Lokr,
+    /// The element-wise product of two LoRAs.
+    Loha,
+}
+
+/// What a DoRA has a magnitude for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DoraAxis {
+    /// Each of a layer's inputs.
+    #[default]
+    Input,
+    /// Each of its outputs, as in LyCORIS by default and in PEFT.
+    Output,
+}
+
+/// A LoKr's settings, under LyCORIS's names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LokrOptions {
+    /// The most that a side of the first matrix may be. `None` splits each size evenly.
+    pub factor: Option<usize>,
+    /// Whether both matrices are whole, whatever the rank.
+    pub full_matrix: bool,
+    /// Whether the first matrix is a low-rank product too, where the rank is small enough.
+    pub decompose_both: bool,
+    /// Whether the first matrix has the larger part of the outputs.
+    pub unbalanced_factorization: bool,
+}
+
+/// LyCORIS's sets of layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum LayerPreset {
+    /// Transformers, resnets and samplers, and the layers at the UNet's ends.
+    Full,
+    /// The same without the 3 × 3 kernels.
+    FullLin,
+    /// The transformers.
+    AttnMlp,
+    /// Only the attention layers, in the text encoders too.
+    AttnOnly,
+    /// As `Full`, without the text encoders.
+    UnetOnly,
+    /// As `AttnMlp`, without the text encoders.
+    UnetTransformerOnly,
+    /// Resnets and samplers, and the convolutions at the UNet's ends.
+    UnetConvblockOnly,
+}
+
+impl LayerPreset {
+    /// Whether it adapts 3 × 3 kernels, at `conv_rank` or else at the rank.
+    pub(crate) fn has_kernels(self) -> bool {
+        matches!(self, Self::Full | Self::UnetOnly | Self::UnetConvblockOnly)
+    }
+
+    /// Whether it lets the text encoders be adapted.
+    pub(crate) fn has_text(self) -> bool {
+        matches!(self, Self::Full | Self::FullLin | Self::AttnMlp | Self::AttnOnly)
+    }
+}
+
+/// Some of the denoiser's layers, such as a block's, and what they have otherwise than the rest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LayerGroup {
+    /// Parts of the layers' names, as in [`AdapterOptions::layers`].
+    pub layers: Vec<String>,
+    /// Their rank, but for 3 × 3 kernels. 0 leaves them out.
+    pub rank: Option<usize>,
+    /// Their alpha. `None` is the run's, or else their rank.
+    pub alpha: Option<f32>,
+    /// The rank of their 3 × 3 kernels, if the run adapts such. 0 leaves them out.
+    pub conv_rank: Option<usize>,
+    /// Those kernels' alpha.
+    pub conv_alpha: Option<f32>,
+    /// What their learning rate is multiplied by. 0 leaves them out of a new LoRA.
+    pub rate: Option<f32>,
+    /// Whether the model may have none of these layers, which is otherwise an error.
+    pub optional: bool,
 }
 
 /// How a LoRA file names its tensors.
@@ -84,14 +199,12 @@ impl AdapterOptions {
             ));
         }
 
-        let shape_flags = [
-            ("--text-lora", self.text),
-            ("--conv-rank", self.conv_rank.is_some()),
-            ("--dora", self.dora),
-            ("training only the text encoder", self.text_only),
-            ("--layers", !self.layers.is_empty()),
-            ("--skip-layers", !self.skip_layers.is_empty()),
-        ];
+        self.groups.iter().try_for_each(LayerGroup::check)?;
+        check_range("the number of groups of layers", self.groups.len(), 0..=1000)?;
+        check_range("--lokr-factor", self.lokr.factor.unwrap_or(1), 1..=1 << 20)?;
+        self.check_effects()?;
+
+        let shape_flags = self.shape_flags();
         match first_that_holds(&shape_flags) {
             Some(flag) if self.from.is_some() => Err(Error::input(
                 format!("{flag} cannot change the LoRA of --from-lora"),
@@ -99,5 +212,80 @@ impl AdapterOptions {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Refuses what would have no effect.
+    fn check_effects(&self) -> Result {
+        let has_kernels = self.preset.map_or(self.conv_rank.is_some(), LayerPreset::has_kernels);
+        let has_kernel_group = self.groups.iter().any(|group| group.conv_rank.unwrap_or(0) > 0);
+        let flaws = [
+            (
+                self.dora_axis != DoraAxis::Input && !self.dora,
+                "--dora-axis has no DoRA to shape",
+                "add --dora",
+            ),
+            (
+                self.lokr != LokrOptions::default() && self.kind != AdapterKind::Lokr,
+                "--lokr-factor and `adapter.lokr` are for a LoKr",
+                "add --adapter lokr",
+            ),
+            (
+                self.conv_rank.is_some() && !has_kernels,
+                "this --preset has no 3 × 3 kernels for --conv-rank",
+                "leave one of them out",
+            ),
+            (
+                (self.tucker || has_kernel_group) && !has_kernels,
+                "--tucker and a group's `conv_rank` are for 3 × 3 kernels, and none is adapted",
+                "add --conv-rank",
+            ),
+            (
+                self.trains_text() && !self.preset.is_none_or(LayerPreset::has_text),
+                "this --preset leaves the text encoders out",
+                "take another preset, or leave out --text-lora and --text-lr",
+            ),
+        ];
+        let flaw = flaws.into_iter().find(|(is_flawed, ..)| *is_flawed);
+        flaw.map_or(Ok(()), |(_, message, remedy)| Err(Error::input(message, remedy)))
+    }
+
+    /// Each setting that shapes a new LoRA's modules, and whether it is set.
+    pub(super) fn shape_flags(&self) -> [(&'static str, bool); 12] {
+        [
+            ("--text-lora", self.text),
+            ("--conv-rank", self.conv_rank.is_some()),
+            ("--dora", self.dora),
+            ("--adapter", self.kind != AdapterKind::Lora),
+            ("--tucker", self.tucker),
+            ("--train-norms", self.norms),
+            ("--preset", self.preset.is_some()),
+            ("`adapter.separate_qkv`", self.separate_qkv),
+            ("a group's rank or alpha", self.groups.iter().any(LayerGroup::is_shaping)),
+            ("training only the text encoder", self.text_only),
+            ("--layers", !self.layers.is_empty()),
+            ("--skip-layers", !self.skip_layers.is_empty()),
+        ]
+    }
+}
+
+impl LayerGroup {
+    fn is_shaping(&self) -> bool {
+        self.rank.or(self.conv_rank).is_some() || self.alpha.or(self.conv_alpha).is_some()
+    }
+
+    fn check(&self) -> Result {
+        if self.layers.is_empty() {
+            return Err(Error::input(
+                "one of `adapter.groups` names no layers",
+                "give it a list such as layers = [\"up_blocks.1.\"]",
+            ));
+        }
+        for rank in [self.rank, self.conv_rank].into_iter().flatten() {
+            check_range("a group's rank", rank, 0..=1024)?;
+        }
+        for alpha in [self.alpha, self.conv_alpha].into_iter().flatten() {
+            check_positive("a group's alpha", alpha)?;
+        }
+        check_range("a group's rate", self.rate.unwrap_or(1.0), 0.0..=1e6)
     }
 }
