@@ -300,11 +300,10 @@ fn optimization(settings: &mut Settings, config: &mut TrainConfig) {
         cycles: (shape == LrSchedule::Restarts)
             .then(|| settings.count("lr_scheduler_num_cycles"))
             .flatten(),
-        decay_steps: None,
-        final_lr_ratio: None,
         power: (shape == LrSchedule::Polynomial)
             .then(|| settings.nonzero_number("lr_scheduler_power"))
             .flatten(),
+        ..ScheduleOptions::default()
     };
 }
 
