@@ -62,4 +62,6 @@ pub enum Variant {
         lanes: usize,
         backward: bool,
     },
+    /// Permuting and repeating.
+    Gather(DType),
 }

@@ -176,6 +176,11 @@ fn exercise(
         Variant::Copy { dtype, lanes } => {
             ("cutting", vec![layout::narrow(&rows(lanes, dtype), 2, lanes..8 * lanes)])
         }
+        Variant::Gather(dtype) => {
+            let x = rows(3, dtype);
+            let permuted = layout::permute(&x, [2, 23, 13, 3], [2, 0, 3, 1]);
+            ("permuting", vec![permuted, layout::repeat_rows(&x, 2, 3)])
+        }
         Variant::GroupNorm { dtype, lanes, backward } => {
             let [x, grad] = [(); 2].map(|()| random(&[2, 700, 6 * lanes], dtype));
             let [weight, bias] = [(); 2].map(|()| random(&[6 * lanes], DType::F32));

@@ -16,6 +16,20 @@ pub fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
     }
 }
 
+pub fn gather(x: &Tensor, shape: [usize; 4], strides: [usize; 4], out: &mut Tensor) {
+    let x = x.values();
+    let plane = shape[2] * shape[3];
+    out.update(|out| {
+        each_row(out, plane, |index, out| {
+            let start = index / shape[1] * strides[0] + index % shape[1] * strides[1];
+            for (row, out) in out.chunks_exact_mut(shape[3]).enumerate() {
+                let source = &x[start + row * strides[2]..];
+                out.iter_mut().enumerate().for_each(|(at, out)| *out = source[at * strides[3]]);
+            }
+        })
+    });
+}
+
 pub fn resize(x: &Tensor, [_, height, width, channels]: [usize; 4], shrink: bool, out: &mut [f32]) {
     let [_, source_height, source_width, _] = x.dims();
     let x = x.values();

@@ -18,6 +18,33 @@ struct Sides {
     width: usize,
 }
 
+/// A number for each of four axes, the outermost first.
+#[derive(CubeType, CubeLaunch)]
+struct Axes {
+    first: usize,
+    second: usize,
+    third: usize,
+    fourth: usize,
+}
+
+#[cube(launch)]
+fn gather_element<T: Float>(
+    x: &[T],
+    out: &mut [T],
+    shape: &Axes,
+    strides: &Axes,
+    #[define(T)] _type: ElemType,
+) {
+    if ABSOLUTE_POS < out.len() {
+        let row = ABSOLUTE_POS / shape.fourth;
+        let plane = row / shape.third;
+        out[ABSOLUTE_POS] = x[plane / shape.second * strides.first
+            + plane % shape.second * strides.second
+            + row % shape.third * strides.third
+            + ABSOLUTE_POS % shape.fourth * strides.fourth];
+    }
+}
+
 #[cube(launch)]
 fn copy_vector<T: Float, N: Size>(
     source: &[Vector<T, N>],
@@ -87,6 +114,14 @@ pub fn copy(card: &Card, source: &Tensor, target: &Tensor, block: Block, lanes: 
         block.len / lanes,
         dtype,
     );
+}
+
+pub fn gather(card: &Card, x: &Tensor, shape: [usize; 4], strides: [usize; 4], out: &Tensor) {
+    let (count, dim) = elementwise_grid(out.count());
+    let dtype = x.dtype().elem();
+    let [shape, strides] = [shape, strides]
+        .map(|[first, second, third, fourth]| AxesLaunch::new(first, second, third, fourth));
+    gather_element::launch(card.launch(), count, dim, x.arg(), out.arg(), shape, strides, dtype);
 }
 
 pub fn resize(card: &Card, x: &Tensor, shrink: bool, out: &Tensor) {

@@ -1,4 +1,4 @@
-//! Kernels that move elements: cutting, joining and upsampling.
+//! Kernels that move elements: cutting, joining, permuting and upsampling.
 
 mod cpu;
 mod gpu;
@@ -48,6 +48,34 @@ pub fn slice_assign(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor
         whole,
         Block { rows, len, source: (0, len), target: (start * inner, pitch * inner) },
     );
+}
+
+/// `x`, taken to have the axes `dims`, with those axes in another `order`.
+pub fn permute(x: &Tensor, dims: [usize; 4], order: [usize; 4]) -> Tensor {
+    assert_eq!(dims.iter().product::<usize>(), x.count());
+    let shape = order.map(|axis| dims[axis]);
+    if order.iter().filter(|axis| dims[**axis] > 1).is_sorted() {
+        return x.clone().reshape(&shape);
+    }
+    gather(x, shape, order.map(|axis| dims[axis + 1..].iter().product()))
+}
+
+/// Each of `x`'s rows `each` times over, and all of those `times` times: [times × rows × each, C].
+pub fn repeat_rows(x: &Tensor, times: usize, each: usize) -> Tensor {
+    let shape = [times, x.rows(), each, x.width()];
+    gather(x, shape, [0, x.width(), 0, 1]).reshape(&[times * x.rows() * each, x.width()])
+}
+
+/// A step along an axis of `shape` is a step of its stride in `x`.
+fn gather(x: &Tensor, shape: [usize; 4], strides: [usize; 4]) -> Tensor {
+    let mut out = Tensor::empty(x.device(), &shape, x.dtype());
+    x.device().note(Variant::Gather(x.dtype()));
+    match x.device().run("permuting", 0, 2 * out.byte_size()).engine {
+        Engine::Cpu => cpu::gather(x, shape, strides, &mut out),
+        Engine::Gpu(card) => gpu::gather(card, x, shape, strides, &out),
+        Engine::Idle => {}
+    }
+    out
 }
 
 /// Doubles each pixel of [B, H, W, C] both ways. A side of `size` may be one less than double.
