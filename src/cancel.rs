@@ -51,6 +51,11 @@ impl Drop for Restore {
     }
 }
 
+/// The token of the call that this thread is in, for another thread to watch.
+pub fn watched() -> Option<CancelToken> {
+    WATCHED.with_borrow(Clone::clone)
+}
+
 /// Fails if the call that this thread is in has been cancelled.
 pub fn check() -> Result {
     match WATCHED.with_borrow(|token| token.as_ref().is_some_and(CancelToken::is_cancelled)) {

@@ -23,8 +23,11 @@ use crate::config::ModelOptions;
 use crate::containers::{NetworkFiles, StoredTensor, TensorFile, USE_SUPPORTED};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::families::{self, Architecture, Models, options};
+use crate::families::{self, Architecture, Models, detect, options};
 use crate::random;
+
+/// The first words of keys that may lie beside a denoiser without a prefix, and are no part of it.
+const NOT_LAYERS: [&str; 4] = ["model_ema", "model_sampling", "v_pred", "ztsnr"];
 
 /// Mapped weights, each checked against the shape that its model needs.
 pub struct Checkpoint {
@@ -82,6 +85,10 @@ impl Checkpoint {
         let mut checkpoint =
             Self { path, architecture, models, options: options.clone(), tensors: None, networks };
         checkpoint.tensors = Some(checkpoint.find_weights()?);
+        let mut seen = HashSet::new();
+        let files = checkpoint.networks.iter().flat_map(|network| &network.files);
+        let files = files.filter(|file| seen.insert(&file.path));
+        files.filter_map(detect::unused_adapter).for_each(report);
         Ok(checkpoint)
     }
 
@@ -167,13 +174,21 @@ impl Checkpoint {
 
         // A weight left over is a layer that the denoiser would silently run without.
         let denoiser = self.network(Part::Denoiser);
-        let is_left_over = |key: &&str| {
-            let of_another =
-                ["text_encoders.", "vae."].iter().any(|prefix| key.starts_with(prefix));
-            key.starts_with(denoiser.prefix)
-                && !(used.contains(*key) || of_another || TensorFile::is_annotation(key))
-        };
+        let others = families::components().filter(|component| component.part != Part::Denoiser);
+        let roots: HashSet<_> = others
+            .flat_map(|component| component.prefixes)
+            .filter_map(|prefix| Some(prefix.split_once('.')?.0))
+            .chain(NOT_LAYERS)
+            .collect();
         for file in &denoiser.files {
+            let of_an_adapter: HashSet<_> = detect::adapter_keys(file).collect();
+            let is_left_over = |key: &&str| {
+                let is_of_another = key.split('.').next().is_some_and(|root| roots.contains(root));
+                let is_known = used.contains(*key)
+                    || of_an_adapter.contains(key)
+                    || TensorFile::is_annotation(key);
+                key.starts_with(denoiser.prefix) && !is_of_another && !is_known
+            };
             if let Some(key) = file.keys().find(is_left_over) {
                 let cause = format!(
                     "has the weight `{key}`, which no {} denoiser has",

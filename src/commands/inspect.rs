@@ -69,7 +69,8 @@ pub struct Inspection {
 
 /// Reads all of a file, or of a folder's files. One that cannot be opened is an error.
 pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
-    let files = match path.join("model_index.json").is_file() {
+    let is_pipeline = path.join("model_index.json").is_file();
+    let files = match is_pipeline {
         true => files_under(path)?,
         false => vec![lora::open(path)?],
     };
@@ -79,10 +80,11 @@ pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
     };
     if state::is_state(&files[0]) {
         found.describe_state(&files[0]);
-    } else if files[0].keys().any(keys::is_of_an_adapter) {
+    } else if !is_pipeline && detect::is_adapter(&files[0]) {
         found.describe_adapter(&files[0]);
     } else {
         found.describe_model(path, &files[0]);
+        files.iter().filter_map(detect::unused_adapter).for_each(report);
     }
     files.iter().for_each(|file| found.scan(file, report));
     Ok(found)

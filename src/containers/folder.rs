@@ -1,11 +1,12 @@
 //! Diffusers folders.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs;
 use std::path::Path;
 
-use super::TensorFile;
 use super::json::JsonConfig;
 use super::network::{Component, NetworkFiles};
+use super::{TensorFile, variants};
 use crate::autograd::Part;
 use crate::error::{Error, Result};
 
@@ -21,36 +22,56 @@ pub fn component(model: &Path, component: &'static Component) -> Result<Option<N
 /// The network whose config and weights are in `folder`.
 pub fn network(folder: &Path, component: &'static Component) -> Result<NetworkFiles> {
     let config = JsonConfig::read(&folder.join("config.json"))?;
-    let names = weight_names(component.part);
-    let Some(path) = names.iter().map(|name| folder.join(name)).find(|path| path.exists()) else {
-        return Err(Error::file(
-            folder,
-            "holds no weights",
-            format!("fetch `{}` into it", names[0]),
-        ));
+    let name = weights_name(folder, component.part)?;
+    let files = match variants::is_index(&name) {
+        true => shards(&folder.join(name))?,
+        false => [name].into(),
     };
-    let files = match path.extension().is_some_and(|extension| extension == "json") {
-        true => shards(&path)?.iter().map(|shard| TensorFile::open(&folder.join(shard))).collect(),
-        false => TensorFile::open(&path).map(|file| vec![file]),
-    };
-    Ok(NetworkFiles { component, files: files?, prefix: "", config: Some(config) })
+    let files = files.iter().map(|name| TensorFile::open(&folder.join(name)));
+    Ok(NetworkFiles {
+        component,
+        files: files.collect::<Result<_>>()?,
+        prefix: "",
+        config: Some(config),
+    })
 }
 
-/// The names under which a network's weights, or the index of their shards, may be found. The
-/// last is a pickle's.
-pub fn weight_names(part: Part) -> Vec<String> {
-    let (stem, pickle) = match part {
-        Part::Text(_) => ("model", "pytorch_model.bin"),
-        Part::Vae | Part::Denoiser => ("diffusion_pytorch_model", "diffusion_pytorch_model.bin"),
+/// The name of the weights in `folder`, or of the index of their shards.
+fn weights_name(folder: &Path, part: Part) -> Result<String> {
+    let present = |variants: &[&str]| {
+        let mut names = variants::names(part, variants);
+        names.retain(|name| folder.join(name).exists());
+        names
     };
-    let endings = [
-        "safetensors",
-        "safetensors.index.json",
-        "fp16.safetensors.index.json",
-        "safetensors.index.fp16.json",
-        "fp16.safetensors",
-    ];
-    endings.iter().map(|ending| format!("{stem}.{ending}")).chain([pickle.into()]).collect()
+    // One variant is often downloaded with every JSON file, and so with the others' indexes.
+    let lacks_shards = |name: &String| {
+        let is_absent = |shard: &String| !folder.join(shard).exists();
+        variants::is_index(name)
+            && shards(&folder.join(name)).is_ok_and(|shards| shards.iter().any(is_absent))
+    };
+    let is_whole = |name: &String| !lacks_shards(name);
+    let usual = present(&variants::USUAL);
+    if let Some(name) = usual.iter().find(|name| is_whole(name)) {
+        return Ok(name.clone());
+    }
+
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let files = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    let unusual = variants::unusual(part, &files);
+    let whole = unusual.iter().filter_map(|variant| present(&[variant]).into_iter().find(is_whole));
+    match &whole.collect::<Vec<_>>()[..] {
+        // Opening an incomplete one names the shard that it lacks.
+        [] => usual.into_iter().chain(present(&unusual)).next().ok_or_else(|| {
+            let remedy = format!("fetch `{}` into it", variants::plain_name(part));
+            Error::file(folder, "holds no weights", remedy)
+        }),
+        [name] => Ok(name.clone()),
+        [first, second, ..] => Err(Error::file(
+            folder,
+            format!("holds several variants of its weights, such as `{first}` and `{second}`"),
+            "keep only the one that you want there",
+        )),
+    }
 }
 
 /// The files that an index of shards names.

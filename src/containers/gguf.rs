@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use lorakiln_shaders::DType;
 use lorakiln_shaders::quant::Format;
 
-use super::stored::Kind;
-use super::{Contents, Cursor, FETCH_AGAIN, Flaw, Place};
+use super::{Contents, Cursor, FETCH_AGAIN, Flaw, Kind, Place};
 
 const STRING: usize = 8;
 const ARRAY: usize = 9;
@@ -119,6 +118,7 @@ fn kind(code: usize) -> Kind {
     match code {
         0 => Kind::Float(DType::F32),
         1 => Kind::Float(DType::F16),
+        28 => Kind::named("F64"),
         30 => Kind::Float(DType::BF16),
         2 => Kind::Packed(Format::Q4_0),
         8 => Kind::Packed(Format::Q8_0),

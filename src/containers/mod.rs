@@ -4,6 +4,7 @@
 pub mod folder;
 mod gguf;
 mod json;
+mod kind;
 mod network;
 mod pickle;
 mod safe;
@@ -11,6 +12,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod torch;
+pub mod variants;
 pub mod writer;
 
 use std::collections::HashMap;
@@ -19,13 +21,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lorakiln_shaders::quant::Format;
 use memmap2::Mmap;
 
 pub use self::folder::{INDEX, SCHEDULER};
 pub use self::json::JsonConfig;
+pub use self::kind::Kind;
 pub use self::network::{Component, NetworkFiles, Spelling, is_same_shape, respell};
-pub use self::stored::{Kind, StoredTensor, View, decode_unaligned, read_ahead};
+pub use self::stored::{StoredTensor, View, decode_unaligned, read_ahead};
 pub use self::writer::{LazyTensor, Safetensors};
 use crate::error::{Error, Result};
 use crate::files;
@@ -111,11 +113,8 @@ impl TensorFile {
         let stored = StoredTensor::new(self.map.clone(), self.place(key)?.clone(), 1.0);
         let is_safe = self.container() == "safetensors";
         let dtype = match &stored.kind {
-            Kind::Float(dtype) => writer::name(*dtype).into(),
-            Kind::Packed(Format::E4M3) => "F8_E4M3".into(),
-            Kind::Packed(Format::E5M2) => "F8_E5M2".into(),
-            Kind::Other(name) if is_safe || stored.kind.block().1 > 1 => name.clone(),
-            _ => return None,
+            Kind::Other(name) if is_safe => name.clone(),
+            kind => kind.safetensors_name()?.into(),
         };
         let len = if is_safe { stored.span() } else { stored.kind.bytes(stored.count())? };
         let shape = stored.shape.clone();
@@ -154,14 +153,11 @@ impl TensorFile {
         Ok(StoredTensor::new(self.map.clone(), place.clone(), scale))
     }
 
-    /// A tensor that holds one number, which files also store as an integer or a double.
+    /// A tensor that holds one number, which files also store as an integer.
     pub fn scalar(&self, key: &str) -> Option<f32> {
         let place = self.place(key).filter(|place| place.shape.iter().all(|side| *side == 1))?;
         let bytes = &self.map[place.range.clone()];
         match &place.kind {
-            Kind::Other(name) if name == "F64" => {
-                Some(f64::from_le_bytes(*bytes.first_chunk()?) as f32)
-            }
             Kind::Other(name) if name == "I64" => {
                 Some(i64::from_le_bytes(*bytes.first_chunk()?) as f32)
             }

@@ -8,6 +8,9 @@ use super::{TensorFile, USE_SUPPORTED};
 use crate::autograd::{Form, Part};
 use crate::error::{Error, Result};
 
+/// What PEFT puts between a layer's name and its weight's, while the layer has an adapter.
+const WRAPPED: &str = ".base_layer.";
+
 /// A key that a weight may have, and which part of that tensor the weight is.
 pub type Spelling = (String, View);
 
@@ -70,9 +73,32 @@ impl NetworkFiles {
         &self.files[0].path
     }
 
-    /// The shape of the tensor with this very key, below the prefix.
+    /// The shape of the tensor with this key, below the prefix.
     pub fn plain_shape(&self, key: &str) -> Option<&[usize]> {
-        self.files.iter().find_map(|file| file.shape(&format!("{}{key}", self.prefix)))
+        let (file, key) = self.holder(key)?;
+        file.shape(&key)
+    }
+
+    /// The file that has `key` below the prefix, and the whole key as that file writes it.
+    pub fn holder(&self, key: &str) -> Option<(&TensorFile, String)> {
+        let key = format!("{}{key}", self.prefix);
+        // Since February 2026, ComfyUI saves the scale of an RMS norm under PyTorch's name.
+        let renamed = key.strip_suffix("_norm.scale").map(|stem| format!("{stem}_norm.weight"));
+        let wrapped = key.rsplit_once('.').map(|(layer, leaf)| format!("{layer}{WRAPPED}{leaf}"));
+        [Some(key), renamed, wrapped].into_iter().flatten().find_map(|key| {
+            let file = self.files.iter().find(|file| file.shape(&key).is_some())?;
+            Some((file, key))
+        })
+    }
+
+    /// The shapes of the tensors whose keys, below the prefix, have this ending.
+    pub fn shapes_ending(&self, ending: &str) -> impl Iterator<Item = &[usize]> {
+        self.files.iter().flat_map(move |file| {
+            let is_wanted = move |key: &&str| {
+                key.starts_with(self.prefix) && key.replace(WRAPPED, ".").ends_with(ending)
+            };
+            file.keys().filter(is_wanted).filter_map(|key| file.shape(key))
+        })
     }
 
     /// The shape of the weight that diffusers calls `name`, which must not be part of a fused one.
@@ -103,21 +129,16 @@ impl NetworkFiles {
     /// The file and the key that hold a weight, or would, and which part of that tensor it is.
     /// Of its `spellings`, the first is diffusers' and the second the original.
     pub fn locate(&self, spellings: Vec<Spelling>) -> (&TensorFile, String, View) {
-        let keys: Vec<_> = spellings
-            .into_iter()
-            .map(|(key, view)| (format!("{}{key}", self.prefix), view))
-            .collect();
-        let mut places = keys.iter().flat_map(|key| self.files.iter().map(move |file| (file, key)));
-        let default_place = || {
+        let found = spellings.iter().find_map(|(key, view)| {
+            let (file, key) = self.holder(key)?;
+            Some((file, key, *view))
+        });
+        found.unwrap_or_else(|| {
             let is_single_file = self.config.is_none() && !self.prefix.ends_with("transformer.");
-            (
-                &self.files[0],
-                &keys[usize::from(is_single_file && self.component.is_renamed_in_files)],
-            )
-        };
-        let (file, (key, view)) =
-            places.find(|(file, (key, _))| file.shape(key).is_some()).unwrap_or_else(default_place);
-        (file, key.clone(), *view)
+            let (key, view) =
+                &spellings[usize::from(is_single_file && self.component.is_renamed_in_files)];
+            (&self.files[0], format!("{}{key}", self.prefix), *view)
+        })
     }
 
     /// A weight, checked against its form, and its key.

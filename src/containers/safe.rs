@@ -1,12 +1,8 @@
 //! The header of a safetensors file.
 
-use lorakiln_shaders::DType;
-use lorakiln_shaders::quant::Format;
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::stored::Kind;
-use super::{Contents, FETCH_AGAIN, Flaw, Place};
+use super::{Contents, FETCH_AGAIN, Flaw, Kind, Place};
 
 /// `bytes` start with a header's length and its opening brace.
 pub fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
@@ -22,14 +18,7 @@ pub fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
     super::check_length(bytes, start.saturating_add(header.data_len()))?;
     let tensor = |key: String| {
         let info = header.info(&key)?;
-        let kind = match info.dtype {
-            Dtype::F32 => Kind::Float(DType::F32),
-            Dtype::F16 => Kind::Float(DType::F16),
-            Dtype::BF16 => Kind::Float(DType::BF16),
-            Dtype::F8_E4M3 => Kind::Packed(Format::E4M3),
-            Dtype::F8_E5M2 => Kind::Packed(Format::E5M2),
-            other => Kind::Other(other.to_string()),
-        };
+        let kind = Kind::named(&info.dtype.to_string());
         let range = start + info.data_offsets.0..start + info.data_offsets.1;
         Some((key, Place { kind, shape: info.shape.clone(), range, strides: None }))
     };

@@ -1,26 +1,15 @@
 //! One tensor in a mapped file.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
 use lorakiln_shaders::DType;
-use lorakiln_shaders::quant::Format;
 use memmap2::Mmap;
 
-use super::Place;
+use super::{Kind, Place};
 use crate::system;
-
-/// How a tensor's values are written.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Float(DType),
-    Packed(Format),
-    /// A type, by its name, that no weight may have.
-    Other(String),
-}
 
 /// Which part of a file's tensor a weight is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,35 +44,6 @@ pub struct StoredTensor {
     range: Range<usize>,
     strides: Option<Vec<usize>>,
     swapped: bool,
-}
-
-impl Kind {
-    /// The values in a block, and its bytes.
-    pub fn block(&self) -> (usize, usize) {
-        match self {
-            Self::Float(dtype) => (1, dtype.size()),
-            Self::Packed(format) => format.block(),
-            Self::Other(name) if name == "F64" || name == "I64" => (1, 8),
-            Self::Other(name) if name == "I32" => (1, 4),
-            Self::Other(_) => (1, 1),
-        }
-    }
-
-    /// The bytes of `count` values, if they fill whole blocks.
-    pub fn bytes(&self, count: usize) -> Option<usize> {
-        let (values, bytes) = self.block();
-        (count / values).checked_mul(bytes).filter(|_| count.is_multiple_of(values))
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Float(dtype) => dtype.fmt(f),
-            Self::Packed(format) => format.fmt(f),
-            Self::Other(name) => f.write_str(name),
-        }
-    }
 }
 
 impl StoredTensor {
@@ -168,11 +128,12 @@ impl StoredTensor {
 
     /// The values in whole blocks of its [`Self::bytes`].
     pub fn decode(&self, bytes: &[u8]) -> Vec<f32> {
+        let scaled =
+            |values: Vec<f32>| values.into_iter().map(|value| value * self.scale).collect();
         match self.kind {
             Kind::Float(dtype) if self.scale == 1.0 => decode_unaligned(dtype, bytes),
-            Kind::Float(dtype) => {
-                decode_unaligned(dtype, bytes).into_iter().map(|value| value * self.scale).collect()
-            }
+            Kind::Float(dtype) => scaled(decode_unaligned(dtype, bytes)),
+            Kind::Converted(converted) => scaled(converted.decode(bytes)),
             Kind::Packed(format) => {
                 let (count, size) = format.block();
                 let mut values = vec![0.0; bytes.len() / size * count];

@@ -5,12 +5,11 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
-use lorakiln_shaders::DType;
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Id, Object, Pickle};
-use super::stored::Kind;
-use super::{Contents, FETCH_AGAIN, Flaw, Place};
+use super::{Contents, FETCH_AGAIN, Flaw, Kind, Place};
 
 pub fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
     let members = members(bytes)?;
@@ -28,9 +27,8 @@ pub fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
         .ok_or_else(|| damaged("its list of tensors cannot be read"))?;
 
     let reader = Reader { pickle, members };
-    let inner = reader.entries(root).find(|(key, _)| *key == "state_dict");
     let mut tensors = Vec::new();
-    for (key, value) in reader.entries(inner.map_or(root, |(_, inner)| inner)) {
+    for (key, value) in reader.entries(reader.state_dict(root)) {
         if let Some(arguments) = reader.rebuilding(value) {
             let place = reader
                 .place(arguments)
@@ -45,7 +43,10 @@ pub fn read(bytes: &[u8]) -> Result<Contents, Flaw> {
 fn members(bytes: &[u8]) -> Result<HashMap<String, Range<usize>>, Flaw> {
     let cut =
         || ("is truncated or damaged: its zip directory cannot be read".to_owned(), FETCH_AGAIN);
-    let mut archive = ZipArchive::new(io::Cursor::new(bytes)).map_err(|_| cut())?;
+    // Left to look for the archive's start, the crate overlooks the 76 bytes of zip64 records that
+    // PyTorch always writes, and goes astray if the directory's first entry is as long as those.
+    let config = Config { archive_offset: ArchiveOffset::Known(0) };
+    let mut archive = ZipArchive::with_config(config, io::Cursor::new(bytes)).map_err(|_| cut())?;
     let count = archive.len();
     let member = |index| {
         let file = archive.by_index_raw(index).map_err(|_| cut())?;
@@ -69,6 +70,20 @@ struct Reader {
 }
 
 impl Reader {
+    /// The dict with the tensors. Lightning wraps it in `state_dict`, DeepSpeed in `module`, and
+    /// scripts in `model` or under a name of their own.
+    fn state_dict(&self, root: Id) -> Id {
+        let under = |name| self.entries(root).find(|(key, _)| *key == name).map(|(_, dict)| dict);
+        let only = match self.entries(root).take(2).collect::<Vec<_>>()[..] {
+            [(_, dict)] => Some(dict),
+            _ => None,
+        };
+        let has_tensors =
+            |dict: &Id| self.entries(*dict).any(|(_, value)| self.rebuilding(value).is_some());
+        let places = [under("state_dict"), under("model"), under("module"), only];
+        places.into_iter().flatten().find(has_tensors).unwrap_or(root)
+    }
+
     /// The arguments that would rebuild a tensor, if `value` is one.
     fn rebuilding(&self, value: Id) -> Option<&[Id]> {
         let call = |value: Id| match *self.pickle.get(value) {
@@ -79,22 +94,18 @@ impl Reader {
             (name, [tensor, ..]) if name.starts_with("_rebuild_parameter") => call(*tensor)?,
             other => other,
         };
-        ["_rebuild_tensor", "_rebuild_tensor_v2"].contains(&name).then_some(arguments)
+        let rebuilders = ["_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"];
+        rebuilders.contains(&name).then_some(arguments)
     }
 
     fn place(&self, arguments: &[Id]) -> Option<Place> {
         let &[storage, offset, shape, strides, ..] = arguments else { return None };
         let Object::Persistent(storage) = *self.pickle.get(storage) else { return None };
         let &[_, class, member, ..] = self.list(storage)? else { return None };
-        let (kind, size) = match self.text(class)? {
-            "FloatStorage" => (Kind::Float(DType::F32), 4),
-            "HalfStorage" => (Kind::Float(DType::F16), 2),
-            "BFloat16Storage" => (Kind::Float(DType::BF16), 2),
-            "DoubleStorage" => (Kind::Other("F64".into()), 8),
-            "LongStorage" => (Kind::Other("I64".into()), 8),
-            "IntStorage" => (Kind::Other("I32".into()), 4),
-            other => (Kind::Other(other.into()), 1),
-        };
+        // The newer types have no class of storage, and are named by the seventh argument.
+        let dtype = arguments.get(6).and_then(|dtype| self.text(*dtype));
+        let kind = kind(dtype.or(self.text(class))?);
+        let size = kind.block().1;
         let member = self.members.get(&format!("data/{}", self.text(member)?))?;
         let shape = self.numbers(shape)?;
         let strides = self.numbers(strides)?;
@@ -141,4 +152,28 @@ impl Reader {
     fn numbers(&self, id: Id) -> Option<Vec<usize>> {
         self.list(id)?.iter().map(|item| self.number(*item)).collect()
     }
+}
+
+/// The type of a class of storage, or of one of PyTorch's dtypes.
+fn kind(name: &str) -> Kind {
+    Kind::named(match name {
+        "FloatStorage" => "F32",
+        "HalfStorage" => "F16",
+        "BFloat16Storage" => "BF16",
+        "DoubleStorage" => "F64",
+        "LongStorage" => "I64",
+        "IntStorage" => "I32",
+        "ShortStorage" => "I16",
+        "CharStorage" => "I8",
+        "ByteStorage" => "U8",
+        "BoolStorage" => "BOOL",
+        "uint16" => "U16",
+        "uint32" => "U32",
+        "uint64" => "U64",
+        "float8_e4m3fn" => "F8_E4M3",
+        "float8_e5m2" => "F8_E5M2",
+        "float8_e4m3fnuz" => "F8_E4M3FNUZ",
+        "float8_e5m2fnuz" => "F8_E5M2FNUZ",
+        other => other,
+    })
 }

@@ -10,12 +10,26 @@ use super::{FAMILIES, names, presets};
 use crate::adapters::{Index, keys};
 use crate::containers::{JsonConfig, NetworkFiles, TensorFile, USE_SUPPORTED, folder};
 use crate::error::Error;
+use crate::event::Event;
 
 /// What files and folders alike are refused as.
 pub const INPAINTING: &str = "is an inpainting model, which is not supported";
 pub const CONDITIONED: &str = "is conditioned on pictures, which is not supported";
 /// The remedy for those.
 pub const USE_BASE: &str = "use the model that it was made from";
+
+/// What any denoiser's keys may start with in a single file. The last two are
+/// left by PyTorch's wrappers for several GPUs and for compiling.
+pub const DENOISER_PREFIXES: &[&str] = &[
+    "model.diffusion_model.",
+    "model.model.",
+    "model.",
+    "net.",
+    "",
+    "diffusion_model.",
+    "module.",
+    "_orig_mod.",
+];
 
 /// What a LoRA's modules for any denoiser may start with.
 pub const DENOISER_LORA_PREFIXES: &[&str] = &[
@@ -90,14 +104,45 @@ pub fn incomplete(denoiser: &NetworkFiles, preset: &Preset) -> Error {
     )
 }
 
+/// Whether a file is an adapter, and not a model that still has an adapter's keys. An adapter may
+/// hold a few whole layers, so the one by which a denoiser is known does not make a model.
+pub fn is_adapter(file: &TensorFile) -> bool {
+    let adapted = adapter_keys(file).count();
+    let is_model = |(family, denoiser): (&Family, NetworkFiles)| {
+        2 * adapted < file.keys().count() || (family.read_file)(&denoiser).is_ok()
+    };
+    adapted > 0 && !denoiser(file).is_some_and(is_model)
+}
+
+/// The keys of an adapter in a file, with its alphas.
+pub fn adapter_keys(file: &TensorFile) -> impl Iterator<Item = &str> {
+    let has_adapter = file.keys().any(keys::is_of_an_adapter);
+    file.keys().filter(move |key| {
+        has_adapter && (keys::is_of_an_adapter(key) || key.ends_with(keys::ALPHA))
+    })
+}
+
+/// What to tell the user if a model's file also has an adapter's keys.
+pub fn unused_adapter(file: &TensorFile) -> Option<Event> {
+    let mut keys = adapter_keys(file);
+    let first = keys.next()?;
+    Some(Event::notice(format!(
+        "`{}` also holds {} tensors of a LoRA, such as `{first}`, which are not used",
+        file.path.display(),
+        1 + keys.count()
+    )))
+}
+
+fn denoiser(file: &TensorFile) -> Option<(&'static Family, NetworkFiles)> {
+    FAMILIES.iter().find_map(|family| Some((*family, NetworkFiles::within(family.denoiser, file)?)))
+}
+
 /// A single file has no configs, so its keys tell.
 fn recognize(file: &TensorFile) -> Result<(&'static Family, NetworkFiles)> {
     let has = |text: &str| file.keys().any(|key| key.contains(text));
-    let found = FAMILIES
-        .iter()
-        .find_map(|family| Some((*family, NetworkFiles::within(family.denoiser, file)?)));
+    let found = denoiser(file);
     let (cause, remedy) = match () {
-        () if file.keys().any(keys::is_of_an_adapter) => {
+        () if is_adapter(file) => {
             ("is a LoRA, not a model", "give the checkpoint that it was made for")
         }
         () if has("bitsandbytes__") || !quantizes_plainly(file) => (

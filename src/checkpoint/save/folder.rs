@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 use super::{Findings, Save};
 use crate::autograd::Part;
 use crate::checkpoint::Checkpoint;
-use crate::containers::{INDEX, JsonConfig, NetworkFiles, SCHEDULER, folder};
+use crate::containers::{INDEX, JsonConfig, NetworkFiles, SCHEDULER, variants};
 use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::families::depth;
@@ -57,7 +57,7 @@ impl Save<'_> {
             let tensors: Vec<_> =
                 network.files.iter().flat_map(|file| self.tensors(file, findings)).collect();
             self.write_tensors(
-                &place.join(&folder::weight_names(network.part())[0]),
+                &place.join(variants::plain_name(network.part())),
                 tensors,
                 Default::default(),
             )?;

@@ -15,8 +15,7 @@ pub use self::tensors::in_file_order;
 use super::Checkpoint;
 use crate::adapters::FullWeights;
 use crate::autograd::Part;
-use crate::containers::folder::weight_names;
-use crate::containers::{Kind, LazyTensor, NetworkFiles, Safetensors, TensorFile};
+use crate::containers::{LazyTensor, NetworkFiles, Safetensors, TensorFile, variants};
 use crate::diffusion::Objective;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -47,7 +46,7 @@ impl Checkpoint {
         for (weight, _) in &full.weights {
             let Some(stored) = self.stored(weight) else { continue };
             let network = self.network(weight.part);
-            if network.files[0].container() == "GGUF" || !matches!(stored.kind, Kind::Float(_)) {
+            if network.files[0].container() == "GGUF" || stored.kind.trained().is_none() {
                 return Err(Error::file(
                     network.path(),
                     "is quantized, so it cannot be fine-tuned in full",
@@ -93,9 +92,7 @@ impl Save<'_> {
                 "the result will not hold the {title} of `{file}`; use the two together"
             )));
         }
-        let left_out = self
-            .model_files()
-            .flat_map(|file| file.keys().filter(|key| tensors::kept(file, key).is_none()));
+        let left_out = self.model_files().flat_map(tensors::left_out);
         if let [first, rest @ ..] = &left_out.collect::<Vec<_>>()[..] {
             report(Event::notice(format!(
                 "the result will leave out {} tensors that training does not keep true, such as `{first}`",
@@ -214,7 +211,7 @@ impl Save<'_> {
 /// A saved file, or a saved folder's denoiser, which has its metadata.
 pub fn open(path: &Path) -> Option<TensorFile> {
     let in_folder = |family: &&Family| {
-        path.join(family.denoiser.subfolder).join(&weight_names(Part::Denoiser)[0])
+        path.join(family.denoiser.subfolder).join(variants::plain_name(Part::Denoiser))
     };
     let mut paths = [path.into()].into_iter().chain(FAMILIES.iter().map(in_folder));
     paths.find_map(|path| TensorFile::open(&path).ok())

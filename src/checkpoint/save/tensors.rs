@@ -1,6 +1,6 @@
 //! A file's tensors, with the trained weights put back under its own keys.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use lorakiln_shaders::DType;
@@ -9,6 +9,7 @@ use super::{Findings, Save};
 use crate::adapters::transpose;
 use crate::autograd::{Form, Weight};
 use crate::containers::{Kind, LazyTensor, TensorFile, View};
+use crate::families::detect;
 use crate::host_buffer::release;
 
 /// Empty tensors by which a single file says that it predicts v, and has zero terminal SNR.
@@ -24,10 +25,11 @@ pub fn in_file_order(form: Form, values: &[f32]) -> Vec<f32> {
     }
 }
 
-/// A copy of a tensor, unless it is an old EMA of the weights, which some tools would load in
-/// place of the trained ones, or has a type that safetensors lacks.
-pub fn kept<'a>(file: &TensorFile, key: &str) -> Option<LazyTensor<'a>> {
-    file.copy(key).filter(|_| !key.starts_with("model_ema."))
+/// The tensors that a fine-tune does not inherit: an old EMA of the weights, which some tools would
+/// load in place of the trained ones, an old adapter, and those of a type that safetensors lacks.
+pub fn left_out(file: &TensorFile) -> BTreeSet<&str> {
+    let is_left_out = |key: &&str| key.starts_with("model_ema.") || file.copy(key).is_none();
+    file.keys().filter(is_left_out).chain(detect::adapter_keys(file)).collect()
 }
 
 impl Save<'_> {
@@ -48,18 +50,16 @@ impl Save<'_> {
         }
 
         let tensor = |key: &'a str| {
-            let copy = kept(file, key)?;
+            let copy = file.copy(key)?;
             let parts = trained.remove(key).unwrap_or_default();
-            let (Some(Kind::Float(stored_dtype)), Ok(stored)) = (file.kind(key), file.get(key))
+            let (Some(stored_dtype), Ok(stored)) = (file.kind(key)?.trained(), file.get(key))
             else {
                 return Some(copy);
             };
             let is_weight = key.ends_with("weight") || key.ends_with("bias") || !parts.is_empty();
-            let dtype = self
-                .precision
-                .filter(|_| is_weight && stored.scale == 1.0)
-                .unwrap_or(*stored_dtype);
-            if parts.is_empty() && dtype == *stored_dtype {
+            let asked = self.precision.filter(|_| is_weight && stored.scale == 1.0);
+            let dtype = asked.unwrap_or(stored_dtype);
+            if parts.is_empty() && asked.is_none_or(|asked| stored.kind == Kind::Float(asked)) {
                 return Some(copy);
             }
             let shape = match parts[..] {
@@ -77,7 +77,9 @@ impl Save<'_> {
             };
             Some(LazyTensor::floats(key, dtype, &shape, values))
         };
-        file.keys().filter(|key| !MARKS.contains(key)).filter_map(tensor).collect()
+        let left_out = left_out(file);
+        let kept = file.keys().filter(|key| !MARKS.contains(key) && !left_out.contains(key));
+        kept.filter_map(tensor).collect()
     }
 
     /// Puts a weight in the tensor that it is the `view` of.

@@ -67,7 +67,7 @@ static TRANSFORMER: Component = Component {
     part: Part::Denoiser,
     title: "denoiser",
     subfolder: "transformer",
-    prefixes: &["model.diffusion_model.", ""],
+    prefixes: detect::DENOISER_PREFIXES,
     marker_key: "x_embedder.weight",
     other_keys: |name, rows| vec![keys::original(name, rows, &FluxConfig::dev())],
     is_renamed_in_files: true,

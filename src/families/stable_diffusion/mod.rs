@@ -35,7 +35,7 @@ static UNET: Component = Component {
     part: Part::Denoiser,
     title: "denoiser",
     subfolder: "unet",
-    prefixes: &["model.diffusion_model.", ""],
+    prefixes: detect::DENOISER_PREFIXES,
     marker_key: "time_embed.0.weight",
     other_keys: |_, _| Vec::new(),
     is_renamed_in_files: true,

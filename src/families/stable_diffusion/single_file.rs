@@ -24,11 +24,7 @@ pub fn read(files: &NetworkFiles) -> Result<Architecture> {
 fn version(files: &NetworkFiles) -> Result<Version, (&'static str, &'static str)> {
     let file = &files.files[0];
     let inputs = |key: &str| files.plain_shape(key).and_then(|shape| shape.get(1).copied());
-    let is_linear = |key: &str| {
-        key.starts_with(files.prefix)
-            && key.ends_with(".proj_in.weight")
-            && file.shape(key).is_some_and(|shape| shape.len() == 2)
-    };
+    let is_linear = || files.shapes_ending(".proj_in.weight").any(|shape| shape.len() == 2);
     let has = |start: &str| file.keys().any(|key| key.starts_with(start));
     match (inputs("input_blocks.0.0.weight"), inputs("label_emb.0.0.weight")) {
         (Some(9), _) => Err((detect::INPAINTING, detect::USE_BASE)),
@@ -40,7 +36,7 @@ fn version(files: &NetworkFiles) -> Result<Version, (&'static str, &'static str)
             Err(("is an unCLIP model, which is not supported", detect::USE_BASE))
         }
         (_, Some(_)) => Ok(Version::Sdxl),
-        _ if file.keys().any(is_linear) => Ok(Version::Sd2),
+        _ if is_linear() => Ok(Version::Sd2),
         _ => Ok(Version::Sd1),
     }
 }
@@ -64,10 +60,7 @@ fn unet(files: &NetworkFiles, version: Version) -> Option<UnetConfig> {
         };
         (0..widths.len()).map(level).collect()
     };
-    let file = &files.files[0];
-    let any_key = file
-        .keys()
-        .find(|key| key.starts_with(files.prefix) && key.ends_with(".attn2.to_k.weight"))?;
+    let text_keys = files.shapes_ending(".attn2.to_k.weight").next()?;
     let size_features = version.unet().size_features;
     Some(UnetConfig {
         heads: widths
@@ -79,7 +72,7 @@ fn unet(files: &NetworkFiles, version: Version) -> Option<UnetConfig> {
         up: depths("output_blocks", 0, resnets + 1),
         widths,
         linear_projections: version != Version::Sd1,
-        context: *file.shape(any_key)?.get(1)?,
+        context: *text_keys.get(1)?,
         pooled: side("label_emb.0.0.weight".into(), 1)
             .unwrap_or(0)
             .checked_sub(6 * size_features)?,
