@@ -47,6 +47,8 @@ pub struct Pictures {
     /// A folder of pictures with the same names, whose red channel weights the loss.
     #[serde(with = "marks::optional_path")]
     pub masks: Option<PathBuf>,
+    /// Whether OneTrainer's `NAME-masklabel.png` beside a picture is its mask.
+    pub mask_labels: bool,
     /// Whether a picture's alpha channel weights the loss.
     pub alpha_mask: bool,
     /// A folder of 16-bit depth maps with the same names, or a list of pairs. The run learns depth.
@@ -68,6 +70,8 @@ pub struct Pictures {
     /// A file of kohya's that lists the pictures and their captions.
     #[serde(with = "marks::optional_path")]
     pub metadata: Option<PathBuf>,
+    /// The column of captions in a table. `None` takes the usual ones.
+    pub caption_column: Option<String>,
     /// What is put before each caption.
     pub prefix: Option<String>,
     /// What is put after each caption.
@@ -121,6 +125,9 @@ pub enum Conventions {
     AiToolkit,
     /// As in OneTrainer.
     OneTrainer,
+    /// As in lorakiln's first release, which a run that it began keeps to.
+    #[serde(rename = "first-release")]
+    FirstRelease,
 }
 
 /// What is made of a caption that has several lines.
@@ -153,6 +160,7 @@ impl Default for Pictures {
             flip: false,
             random_crop: false,
             masks: None,
+            mask_labels: true,
             alpha_mask: false,
             depth: None,
             depth_unit: 1000.0,
@@ -162,6 +170,7 @@ impl Default for Pictures {
             caption_lines: None,
             wildcards: false,
             metadata: None,
+            caption_column: None,
             prefix: None,
             suffix: None,
             caption_dropout: 0.0,
