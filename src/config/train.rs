@@ -10,7 +10,7 @@ use super::flow::FlowOptions;
 use super::kinds::Prior;
 use super::loss::LossOptions;
 use super::model::ModelOptions;
-use super::optimizer::{OptimizerKind, OptimizerOptions, ScheduleOptions};
+use super::optimizer::{OptimizerOptions, ScheduleOptions};
 use super::pictures::Pictures;
 use super::reports::{HeldOut, SamplePrompt, Samples, Saving};
 use super::{check_positive, check_range, marks};
@@ -224,7 +224,7 @@ impl TrainConfig {
     /// is a factor on the step that it finds, so no other optimizer's suits it.
     pub fn default_learning_rate(&self) -> f32 {
         match self.optimizer.kind {
-            OptimizerKind::Prodigy => 1.0,
+            kind if kind.finds_step_size() => 1.0,
             _ if self.full => 1e-5,
             _ => DEFAULT_LORA_LEARNING_RATE,
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Job, duration, full};
 use crate::autograd::Part;
 use crate::checkpoint::lora;
-use crate::config::{LrSchedule, OptimizerKind, Pictures, word};
+use crate::config::{LrSchedule, OptimizerKind, Pictures, ScheduleOptions, word};
 use crate::data::Dataset;
 use crate::event::Forecast;
 use crate::session::{Placement, Request};
@@ -127,21 +127,7 @@ fn describe_rate(job: &Job) -> String {
         (Some(text), None) => format!("{rate} ({text} for the text encoder)"),
         (Some(text), Some(second)) => format!("{rate} ({text} and {second} for the text encoders)"),
     };
-    let course = match config.schedule.shape.unwrap_or(LrSchedule::Cosine) {
-        LrSchedule::Constant => "stays constant".into(),
-        LrSchedule::Linear => "falls in a straight line".into(),
-        LrSchedule::Cosine => "falls along a cosine".into(),
-        LrSchedule::Restarts => {
-            format!(
-                "falls along a cosine in {}",
-                plural(config.schedule.cycles.unwrap_or(1), "cycle")
-            )
-        }
-        LrSchedule::Polynomial => {
-            format!("falls along a polynomial of power {}", config.schedule.power.unwrap_or(1.0))
-        }
-        LrSchedule::Exponential => "falls exponentially".into(),
-    };
+    let course = describe_course(&config.schedule, job.peak_rates().shape());
     let schedule = match warmup(&config.schedule, job.steps()) {
         0 => format!("{course}, with no warm-up"),
         rise if rise >= job.steps() => {
@@ -152,7 +138,53 @@ fn describe_rate(job: &Job) -> String {
         }
         rise => format!("warms up for {}, and then {course}", plural(rise, "step")),
     };
-    format!("{peaks}, with {optimizer}. It {schedule}")
+    let options = &config.optimizer;
+    let extras = [
+        options.lora_plus.map(|ratio| format!(". LoRA+ multiplies it by {ratio}")),
+        options
+            .text_lora_plus
+            .filter(|_| job.peak_rates().text().is_some())
+            .map(|ratio| format!(". LoRA+ multiplies the text encoder's by {ratio}")),
+        config.schedule.stop_text.map(|last| format!(". The text encoder stops after step {last}")),
+        options.max_weight_norm.map(|norm| format!(". Each module's norm is held to {norm}")),
+    ];
+    let extras = String::from_iter(extras.into_iter().flatten());
+    format!("{peaks}, with {optimizer}. It {schedule}{extras}")
+}
+
+/// What the rate does after its warm-up.
+fn describe_course(schedule: &ScheduleOptions, shape: LrSchedule) -> String {
+    let ScheduleOptions { cycles, power, period, min_lr, final_lr_ratio, .. } = *schedule;
+    let fall = format!(
+        "falls along a cosine to {} over {}",
+        min_lr.unwrap_or(0.0),
+        period.map_or("the run".into(), |period| plural(period, "step"))
+    );
+    match shape {
+        LrSchedule::Constant => "stays constant".into(),
+        LrSchedule::Linear => "falls in a straight line".into(),
+        LrSchedule::Cosine => "falls along a cosine".into(),
+        LrSchedule::Restarts => {
+            format!("falls along a cosine in {}", plural(cycles.unwrap_or(1), "cycle"))
+        }
+        LrSchedule::Polynomial => {
+            format!("falls along a polynomial of power {}", power.unwrap_or(1.0))
+        }
+        LrSchedule::Exponential => "falls exponentially".into(),
+        LrSchedule::Annealing | LrSchedule::WarmRestarts if period.is_none() => fall,
+        LrSchedule::Annealing => format!("{fall} and rises again, by turns"),
+        LrSchedule::WarmRestarts => format!("{fall} and then restarts"),
+        LrSchedule::CosineFloor => {
+            format!("falls along a cosine to {} of its peak", final_lr_ratio.unwrap_or(0.0))
+        }
+        LrSchedule::InverseSqrt => "falls as the inverse of the step's square root".into(),
+        LrSchedule::StableDecay => "stays constant until it falls at the end".into(),
+        LrSchedule::Ramp => format!(
+            "goes in a straight line from {:.2} of its peak to {:.2}",
+            schedule.first_lr_ratio.unwrap_or(1.0 / 3.0),
+            final_lr_ratio.unwrap_or(1.0)
+        ),
+    }
 }
 
 /// What the run's result will take on the disk.

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::config::{OptimizerKind, SavePrecision, TrainConfig};
+use crate::config::{SavePrecision, TrainConfig};
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
-use crate::train::lr_schedule;
 
 pub const IF_UNMOVED: &str = "raise --lr, or check that the model is not damaged";
 
@@ -115,16 +114,10 @@ impl Movement {
 
     /// Counts a step, and says whether there have been enough for [`Self::check`].
     pub fn is_due(&mut self, job: &Job, step: usize, examples: &[Example]) -> bool {
-        let config = &job.config;
         self.steps += 1;
         if examples.iter().any(|example| example.loss_of_zeros() > 0.0) {
             self.informed += 1;
-            self.shares += f64::from(lr_schedule::share(
-                &config.schedule,
-                config.learning_rate,
-                step,
-                job.steps(),
-            ));
+            self.shares += f64::from(job.peak_rates().share(step, job.steps()));
         }
         // Wherever they began, two epochs' steps have shown every picture.
         let has_no_weight = self.informed == 0 && self.steps >= 2 * job.calendar().epoch_steps();
@@ -147,8 +140,7 @@ impl Movement {
         let change = |(now, first): (f32, &f32)| f64::from((now - first).abs());
         let moved = watched(values).into_iter().zip(&self.first).map(change).fold(0.0, f64::max);
         let optimizer = &job.config.optimizer;
-        let is_adaptive =
-            optimizer.kind == OptimizerKind::Prodigy || optimizer.adafactor.relative_step;
+        let is_adaptive = optimizer.kind.finds_step_size() || optimizer.adafactor.relative_step;
         let growth = if is_adaptive { ADAPTIVE_GROWTH } else { 1.0 };
         let reach = moved * growth * (1.0 + (job.steps() - step) as f64 / self.shares);
         let is_f16 = job.config.saving.lora_precision() == SavePrecision::F16;

@@ -29,6 +29,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     let config = &job.config;
     let side = job.resolution();
     let step = state.optimizer.step;
+    let max_weight_norm = config.optimizer.max_weight_norm.map(|norm| format!("{norm:?}"));
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let mut folders = BTreeMap::<String, (usize, usize)>::new();
     let mut tags = BTreeMap::<String, BTreeMap<&str, usize>>::new();
@@ -92,11 +93,8 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
             ),
         ),
         ("ss_max_grad_norm", &format!("{:?}", config.optimizer.max_grad_norm)),
-        (
-            "ss_lr_scheduler",
-            &word(config.schedule.shape.unwrap_or(LrSchedule::Cosine))
-                .replace("restarts", "cosine_with_restarts"),
-        ),
+        ("ss_scale_weight_norms", &or_none(max_weight_norm)),
+        ("ss_lr_scheduler", &schedule_name(job.peak_rates().shape())),
         ("ss_lr_warmup_steps", &warmup(&config.schedule, job.steps())),
         ("ss_loss_type", &word(config.loss.kind).replace('-', "_")),
         ("ss_min_snr_gamma", &or_none(config.loss.min_snr.map(|gamma| gamma.to_string()))),
@@ -138,5 +136,21 @@ fn optimizer_name(kind: OptimizerKind) -> &'static str {
         OptimizerKind::Adafactor => "Adafactor",
         OptimizerKind::Lion => "Lion",
         OptimizerKind::Prodigy => "Prodigy",
+        OptimizerKind::AdamWScheduleFree => "AdamWScheduleFree",
+        OptimizerKind::ProdigyScheduleFree => "ProdigyPlusScheduleFree",
+        OptimizerKind::Came => "CAME",
+        OptimizerKind::DAdaptAdam => "DAdaptAdam",
+    }
+}
+
+/// As kohya's trainer spells it.
+fn schedule_name(shape: LrSchedule) -> String {
+    match shape {
+        LrSchedule::Restarts => "cosine_with_restarts".into(),
+        LrSchedule::Annealing => "CosineAnnealingLR".into(),
+        LrSchedule::WarmRestarts => "CosineAnnealingWarmRestarts".into(),
+        LrSchedule::CosineFloor => "cosine_with_min_lr".into(),
+        LrSchedule::StableDecay => "warmup_stable_decay".into(),
+        shape => word(shape).replace('-', "_"),
     }
 }

@@ -4,6 +4,8 @@ pub mod gradient;
 pub mod lr_schedule;
 pub mod optimizer;
 mod rates;
+#[cfg(test)]
+mod rates_tests;
 mod step;
 pub mod targets;
 

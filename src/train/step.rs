@@ -1,10 +1,9 @@
 //! Takes a LoRA's steps, with the optimizer on the device or on the host as the plan has it.
 
-use lorakiln_shaders::optimizer::Shape;
 use rayon::prelude::*;
 
 use super::gradient::{Gradient, LossScale};
-use super::optimizer::{self, LearningRates, Optimizer};
+use super::optimizer::{self, LearningRates, Optimizer, TensorShape};
 use crate::adapters::{Adapters, Trainable};
 use crate::config::OptimizerOptions;
 use crate::diffusion::Example;
@@ -15,7 +14,7 @@ pub struct AdapterTrainer<'a> {
     pipeline: &'a Pipeline<'a>,
     adapters: &'a Adapters,
     options: &'a OptimizerOptions,
-    shapes: Vec<Shape>,
+    shapes: Vec<TensorShape>,
     resident: Option<Box<DeviceOptimizer<'a>>>,
 }
 
@@ -26,10 +25,13 @@ impl<'a> AdapterTrainer<'a> {
         options: &'a OptimizerOptions,
         optimizer: &Optimizer,
     ) -> Self {
-        let spec = optimizer::spec(options, adapters);
         let [values, stored @ ..] = optimizer.lists();
-        let resident = DeviceOptimizer::place(pipeline, adapters, &spec, values, Some(stored));
-        Self { pipeline, adapters, options, shapes: spec.shapes, resident: resident.map(Box::new) }
+        let spec = options.runs_on_gpus().then(|| optimizer::spec(options, adapters));
+        let resident = spec.and_then(|spec| {
+            DeviceOptimizer::place(pipeline, adapters, &spec, values, Some(stored))
+        });
+        let shapes = optimizer::tensor_shapes(adapters);
+        Self { pipeline, adapters, options, shapes, resident: resident.map(Box::new) }
     }
 
     /// Returns the loss. The optimizer's lists may lag until [`Self::settle`]. `confirm` may still

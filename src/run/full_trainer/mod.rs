@@ -6,8 +6,6 @@ mod tests;
 
 use std::time::{Duration, Instant};
 
-use lorakiln_shaders::optimizer::Shape;
-
 use super::link::Uplink;
 use super::outputs::Outputs;
 use super::rescue;
@@ -23,7 +21,7 @@ use crate::job::{Job, full};
 use crate::planner::{Spill, Task};
 use crate::session::Session;
 use crate::train::Gradient;
-use crate::train::optimizer::{LearningRates, Optimizer, tensor_shapes};
+use crate::train::optimizer::{LearningRates, Optimizer, TensorShape, tensor_shapes};
 
 /// The bounds on the time from one written state to the next.
 const MIN_STATE_INTERVAL: Duration = Duration::from_secs(15);
@@ -36,7 +34,7 @@ pub struct FullTrainer<'a> {
     link: &'a Uplink,
     report: &'a dyn Fn(Event),
     outputs: Outputs<'a>,
-    shapes: Vec<Shape>,
+    shapes: Vec<TensorShape>,
     gradient: HostBuffer,
     /// Whether the state on disk is to be written again even at the same step.
     is_stored_stale: bool,

@@ -8,7 +8,7 @@ use lorakiln_shaders::{DType, Device, Tensor, Work};
 use super::*;
 use crate::checkpoint::Checkpoint;
 use crate::commands::bench::made_up_example;
-use crate::config::{TrainConfig, native};
+use crate::config::{OptimizerKind, TrainConfig, native};
 use crate::device::Gpu;
 use crate::executor::Plan;
 use crate::families::Scale;
@@ -47,16 +47,16 @@ const CASES: [&str; 12] = [
 
 /// Matrices on both sides of 8-bit AdamW's threshold, with long and short rows and columns, and
 /// convolutions of 3 × 3 and 1 × 1.
-const SHAPES: [(usize, usize, usize); 9] = [
-    (1, 16, 256),
-    (1, 63, 65),
-    (1, 3, 1403),
-    (70, 3, 3),
-    (1, 830, 5),
-    (500, 3, 3),
-    (1, 130, 1030),
-    (4100, 1, 1),
-    (1, 1, 1),
+const SHAPES: [&[usize]; 9] = [
+    &[16, 256],
+    &[63, 65],
+    &[3, 1403],
+    &[7, 10, 3, 3],
+    &[830, 5],
+    &[5, 100, 3, 3],
+    &[130, 1030],
+    &[4, 1025, 1, 1],
+    &[1, 1],
 ];
 /// The tensors at which the second buffer and the second rate start.
 const SECOND_BUFFER: usize = 3;
@@ -91,13 +91,15 @@ struct Run {
 impl Run {
     fn new(settings: &str) -> Self {
         let options = configured(settings);
-        let shapes =
-            Vec::from(SHAPES.map(|(groups, rows, columns)| Shape { groups, rows, columns }));
+        let shapes = SHAPES.map(TensorShape::new);
         let count = shapes.iter().map(|shape| shape.count()).sum();
         let values = normal("values", 0, count).iter().map(|value| 0.01 * value).collect();
         let optimizer = Optimizer::new(values, &options, &shapes);
-        let spec =
-            OptimizerSpec { algorithm: algorithm(&options), ema_decay: options.ema_decay, shapes };
+        let spec = OptimizerSpec {
+            algorithm: algorithm(&options).unwrap(),
+            ema_decay: options.ema_decay,
+            shapes: shapes.map(TensorShape::matrices).into(),
+        };
         Self { options, spec, optimizer }
     }
 
@@ -133,7 +135,7 @@ impl Run {
             let step = self.optimizer.step + 1;
             let (mut gradient, norm) = self.gradient(step);
             let rates = self.rates(step);
-            let shapes = &self.spec.shapes;
+            let shapes = &SHAPES.map(TensorShape::new);
             assert!(self.optimizer.apply(&self.options, shapes, &mut gradient, norm, &rates));
         }
     }

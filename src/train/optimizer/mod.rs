@@ -1,8 +1,16 @@
 //! The optimizer's lists on the host, and a step that takes them a window at a time.
 
 mod bf16;
+mod came;
+mod dadapt;
 #[cfg(test)]
 mod device_tests;
+#[cfg(test)]
+mod host_tests;
+mod prodigy_plus;
+mod rule;
+mod schedule_free;
+mod segment;
 mod shape;
 pub mod spec;
 #[cfg(test)]
@@ -10,18 +18,19 @@ mod tests;
 
 use std::ops::Range;
 
-pub use lorakiln_shaders::optimizer::Shape;
-use lorakiln_shaders::optimizer::{Algorithm, Prodigy, Step, ema};
+use lorakiln_shaders::optimizer::{Algorithm, Step};
 use rayon::prelude::*;
 
-pub use self::shape::{tensor_shapes, window};
+use self::rule::Rule;
+use self::segment::Segment;
+pub use self::shape::{TensorShape, tensor_shapes, window};
 use self::spec::algorithm;
 pub use self::spec::spec;
-use crate::config::{OptimizerKind, OptimizerOptions};
+use crate::config::OptimizerOptions;
 use crate::error::Result;
-use crate::host_buffer::{HostBuffer, release};
+use crate::host_buffer::{HostBuffer, PIECE, release};
 
-/// The learning rate of each part of the flat list.
+/// The learning rate of each part of the flat list, in order. What is in no part is not trained.
 pub type LearningRates = [(Range<usize>, f32)];
 
 /// The trained values, and all that their optimizer remembers. `docs/formats.md` has each one's lists.
@@ -33,26 +42,13 @@ pub struct Optimizer {
     pub first: HostBuffer,
     pub second: HostBuffer,
     pub extra: HostBuffer,
-    /// The values' EMA, if one is kept.
+    /// The values' EMA, if one is kept, or a schedule-free optimizer's result.
     pub average: HostBuffer,
-}
-
-/// One tensor's part of each list, as it is stored.
-struct Segment<'a> {
-    /// Its place in the flat list.
-    start: usize,
-    shape: Shape,
-    rate: f32,
-    gradient: &'a mut [f32],
-    values: &'a mut [u8],
-    first: &'a mut [f32],
-    second: &'a mut [f32],
-    average: &'a mut [f32],
 }
 
 impl Optimizer {
     /// With every list in memory.
-    pub fn new(values: Vec<f32>, options: &OptimizerOptions, shapes: &[Shape]) -> Self {
+    pub fn new(values: Vec<f32>, options: &OptimizerOptions, shapes: &[TensorShape]) -> Self {
         let mut lists = Self::lengths(options, shapes).map(|len| HostBuffer::from(vec![0.0; len]));
         lists[0] = values.into();
         Self::of(0, lists).begun(options)
@@ -65,10 +61,13 @@ impl Optimizer {
 
     /// Fills the lists that start from the values.
     pub fn begun(mut self, options: &OptimizerOptions) -> Self {
-        if let Algorithm::Prodigy(prodigy) = algorithm(options) {
+        if let Some(Algorithm::Prodigy(prodigy)) = algorithm(options) {
             prodigy.init(&self.values, &mut self.extra);
         }
-        self.begin_ema();
+        if options.kind.is_schedule_free() {
+            copy(&mut self.first, &self.values);
+        }
+        copy(&mut self.average, &self.values);
         self
     }
 
@@ -78,20 +77,13 @@ impl Optimizer {
         options: &OptimizerOptions,
         zeros: impl FnOnce(usize) -> Result<HostBuffer>,
     ) -> Result {
-        if options.ema_decay.is_none() {
+        if !options.keeps_average() {
             self.average = HostBuffer::default();
         } else if self.average.is_empty() {
             self.average = zeros(self.values.len())?;
-            self.begin_ema();
+            copy(&mut self.average, &self.values);
         }
         Ok(())
-    }
-
-    fn begin_ema(&mut self) {
-        for (average, values) in self.average.chunks_mut(1 << 22).zip(self.values.chunks(1 << 22)) {
-            average.copy_from_slice(values);
-            [&*average, values].into_iter().for_each(release);
-        }
     }
 
     pub fn lists(&self) -> [&[f32]; 5] {
@@ -103,15 +95,14 @@ impl Optimizer {
     }
 
     /// The lengths of [`Self::lists`].
-    pub fn lengths(options: &OptimizerOptions, shapes: &[Shape]) -> [usize; 5] {
-        let algorithm = algorithm(options);
-        let moment =
-            |which: usize| shapes.iter().map(|shape| algorithm.moments(*shape)[which]).sum();
+    pub fn lengths(options: &OptimizerOptions, shapes: &[TensorShape]) -> [usize; 5] {
+        let of_tensors = Vec::from_iter(shapes.iter().map(|shape| Rule::lengths(options, *shape)));
+        let [first, second, extra] =
+            [0, 1, 2].map(|list| of_tensors.iter().map(|lengths| lengths[list]).sum::<usize>());
         let count: usize = shapes.iter().map(|shape| shape.count()).sum();
-        let extra =
-            if options.kind == OptimizerKind::Prodigy { Prodigy::extra_len(count) } else { 0 };
         let values = if options.bf16_weights { count.div_ceil(2) } else { count };
-        [values, moment(0), moment(1), extra, options.ema_decay.map_or(0, |_| count)]
+        let average = if options.keeps_average() { count } else { 0 };
+        [values, first, second, extra + Rule::shared_len(options.kind, count), average]
     }
 
     /// The values that are saved and drawn with.
@@ -124,112 +115,66 @@ impl Optimizer {
     pub fn apply(
         &mut self,
         options: &OptimizerOptions,
-        shapes: &[Shape],
+        shapes: &[TensorShape],
         gradient: &mut [f32],
         norm: f32,
         rates: &LearningRates,
     ) -> bool {
         self.step += 1;
-        let number = self.step;
-        let factor = clipping(options, norm);
-        if let Algorithm::Prodigy(prodigy) = algorithm(options) {
+        let is_all_trained =
+            rates.iter().map(|(range, _)| range.len()).sum::<usize>() == gradient.len();
+        let norm = if is_all_trained { norm } else { trained_norm(gradient, rates) };
+        let step = Step {
+            number: self.step,
+            learning_rate: rates.iter().map(|(_, rate)| *rate).fold(0.0, f32::max),
+            grad_scale: clipping(options, norm),
+        };
+        if let Some(Algorithm::Prodigy(prodigy)) = algorithm(options) {
             let [lists @ .., _] = self.lists_mut();
-            prodigy.apply_on_host(
-                Step { number, learning_rate: rates[0].1, grad_scale: factor },
-                lists,
-                gradient,
-            );
+            prodigy.apply_on_host(step, lists, gradient);
         }
 
-        // Only Adafactor needs a tensor whole.
-        let pieces: Vec<_> = match options.kind {
-            OptimizerKind::Adafactor => shapes.into(),
-            _ => shapes.iter().copied().flat_map(shape::pieces).collect(),
+        let pieces: Vec<_> = match Rule::needs_whole_tensors(options.kind) {
+            true => shapes.into(),
+            false => shapes.iter().copied().flat_map(shape::pieces).collect(),
         };
-        let mut segments = self.segments(options, &pieces, gradient, rates);
+        let (mut segments, shared) =
+            Segment::all(options, &pieces, self.lists_mut(), gradient, rates);
+        let rule = Rule::begin(options, step, shared);
 
         let mut is_finite = true;
         let mut rest = &mut segments[..];
         let window = window(shapes);
-        while let Some(first) = rest.first().map(|segment| segment.start) {
-            let count = rest
-                .partition_point(|segment| segment.start + segment.shape.count() <= first + window);
+        while let Some(first) = rest.first().map(|segment| segment.range().start) {
+            let count = rest.partition_point(|segment| segment.range().end <= first + window);
             let group = rest.split_off_mut(..count).expect("the group is among the rest");
-            let take = |segment: &mut Segment| segment.step(options, number, factor);
+            let take = |segment: &mut Segment| segment.step(options, rule, step);
             is_finite &= group.par_iter_mut().map(take).reduce(|| true, |a, b| a & b);
             group.iter().for_each(Segment::release);
         }
+        let measured = segments.into_iter().filter_map(Segment::into_measured);
+        rule.finish(options, step.number, measured, shared);
         is_finite
-    }
-
-    fn segments<'a>(
-        &'a mut self,
-        options: &OptimizerOptions,
-        shapes: &[Shape],
-        gradient: &'a mut [f32],
-        rates: &LearningRates,
-    ) -> Vec<Segment<'a>> {
-        const MADE: &str = "the lists were made for these shapes";
-        let mut values: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values);
-        let mut start = 0;
-        let mut lists = [gradient, &mut self.first, &mut self.second, &mut self.average];
-        let segment = |&shape: &Shape| {
-            let len = shape.count();
-            let [first, second] = algorithm(options).moments(shape);
-            let mut take = |list: usize, len: usize| lists[list].split_off_mut(..len).expect(MADE);
-            let gradient = take(0, len);
-            let first = take(1, first);
-            let second = take(2, second);
-            let average = take(3, options.ema_decay.map_or(0, |_| len));
-            let values =
-                values.split_off_mut(..len * if options.bf16_weights { 2 } else { 4 }).expect(MADE);
-            let (_, rate) = rates
-                .iter()
-                .find(|(range, _)| range.contains(&start))
-                .expect("every value has a rate");
-            start += len;
-            Segment {
-                start: start - len,
-                shape,
-                rate: *rate,
-                gradient,
-                values,
-                first,
-                second,
-                average,
-            }
-        };
-        shapes.iter().map(segment).collect()
     }
 }
 
-impl Segment<'_> {
-    /// Prodigy has stepped already, and needs only the EMA. Returns whether the values are finite.
-    fn step(&mut self, options: &OptimizerOptions, number: usize, factor: f32) -> bool {
-        let mut in_f32 = if options.bf16_weights { bf16::to_f32(self.values) } else { Vec::new() };
-        let values = if options.bf16_weights {
-            &mut in_f32[..]
-        } else {
-            bytemuck::cast_slice_mut(self.values)
-        };
-        let step = Step { number, learning_rate: self.rate, grad_scale: factor };
-        let lists = [&mut *values, &mut *self.first, &mut *self.second];
-        algorithm(options).apply_on_host(step, self.shape, lists, self.gradient);
-        if let Some(decay) = options.ema_decay {
-            ema::update_on_host(self.average, values, decay);
-        }
-        let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
-        if options.bf16_weights {
-            bf16::round(&in_f32, self.values, number, self.start);
-        }
-        is_finite
+/// Copies as much as `to` has room for, a piece at a time.
+fn copy(to: &mut [f32], from: &[f32]) {
+    for (to, from) in to.chunks_mut(PIECE).zip(from.chunks(PIECE)) {
+        to.copy_from_slice(from);
+        [&*to, from].into_iter().for_each(release);
     }
+}
 
-    fn release(&self) {
-        let Self { gradient, first, second, average, .. } = self;
-        [gradient, first, second, average].into_iter().for_each(|list| release(list));
-        release(self.values);
+/// The norm of those parts of the gradient that have a rate.
+fn trained_norm(gradient: &[f32], rates: &LearningRates) -> f32 {
+    let mut squares = Vec::new();
+    for piece in rates.iter().flat_map(|(range, _)| gradient[range.clone()].chunks(PIECE)) {
+        let parts = piece.par_chunks(1 << 16);
+        squares.par_extend(parts.map(|part| shape::sum(part, |grad| grad * grad)));
+        release(piece);
     }
+    squares.iter().sum::<f64>().sqrt() as f32
 }
 
 /// What a gradient of this norm is multiplied by.

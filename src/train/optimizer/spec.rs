@@ -2,24 +2,27 @@
 
 use lorakiln_shaders::optimizer::{Adafactor, AdamW, Algorithm, Lion, OptimizerSpec, Prodigy};
 
-use super::shape::tensor_shapes;
+use super::shape::{TensorShape, tensor_shapes};
 use crate::adapters::Adapters;
 use crate::config::{OptimizerKind, OptimizerOptions};
 
+/// # Panics
+/// Unless the optimizer has GPU kernels.
 pub fn spec(options: &OptimizerOptions, adapters: &Adapters) -> OptimizerSpec {
     OptimizerSpec {
-        algorithm: algorithm(options),
+        algorithm: algorithm(options).expect("only an optimizer with kernels is put on a device"),
         ema_decay: options.ema_decay,
-        shapes: tensor_shapes(adapters),
+        shapes: tensor_shapes(adapters).into_iter().map(TensorShape::matrices).collect(),
     }
 }
 
-pub fn algorithm(options: &OptimizerOptions) -> Algorithm {
+/// `None` for those that have no kernels.
+pub fn algorithm(options: &OptimizerOptions) -> Option<Algorithm> {
     let OptimizerOptions { adafactor, prodigy, .. } = options;
     let betas = options.betas();
     let epsilon = options.epsilon();
     let weight_decay = options.weight_decay();
-    match options.kind {
+    Some(match options.kind {
         OptimizerKind::AdamW => Algorithm::AdamW(AdamW { betas, epsilon, weight_decay }),
         OptimizerKind::AdamW8bit => Algorithm::AdamW8bit(AdamW { betas, epsilon, weight_decay }),
         OptimizerKind::Lion => Algorithm::Lion(Lion { betas, weight_decay }),
@@ -46,5 +49,9 @@ pub fn algorithm(options: &OptimizerOptions) -> Algorithm {
             d_coef: prodigy.d_coef,
             growth_rate: prodigy.growth_rate,
         }),
-    }
+        OptimizerKind::AdamWScheduleFree
+        | OptimizerKind::ProdigyScheduleFree
+        | OptimizerKind::Came
+        | OptimizerKind::DAdaptAdam => return None,
+    })
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::*;
-use crate::config::LossOptions;
+use crate::config::{LossOptions, OptimizerKind};
 use crate::diffusion::{Example, Generator, Latents, Objective, Schedule};
 use crate::models::{DenoiserInput, Text};
 use crate::testing::distance;
@@ -25,7 +25,7 @@ fn field<T: DeserializeOwned>(case: &Value, key: &str) -> T {
 }
 
 /// The random numbers of one step.
-struct Wave(usize);
+pub struct Wave(pub usize);
 
 impl Generator for Wave {
     fn normal(&self, purpose: &str, count: usize) -> Vec<f32> {
@@ -44,8 +44,7 @@ impl Generator for Wave {
 
 #[test]
 fn each_optimizer_takes_its_librarys_steps() {
-    let shapes = [(1, 8, 520), (1, 40, 8), (6, 3, 3), (10, 1, 1)]
-        .map(|(groups, rows, columns)| Shape { groups, rows, columns });
+    let shapes = [&[8, 520][..], &[40, 8], &[2, 3, 3, 3], &[5, 2, 1, 1]].map(TensorShape::new);
     let count = shapes.iter().map(|shape| shape.count()).sum();
     let start: Vec<_> = Wave(0).normal("values", count).iter().map(|value| 0.1 * value).collect();
     let target = Wave(0).normal("target", count);
@@ -102,11 +101,8 @@ fn large_tensors_take_the_steps_of_small_ones_in_memory_and_on_the_disk() {
         let options =
             OptimizerOptions { kind, ema_decay: Some(0.5), ..OptimizerOptions::default() };
         let run = |lens: &[usize], place| {
-            let shapes = Vec::from_iter(lens.repeat(12).into_iter().map(|columns| Shape {
-                groups: 1,
-                rows: 1,
-                columns,
-            }));
+            let shapes =
+                Vec::from_iter(lens.repeat(12).into_iter().map(|len| TensorShape::new(&[len])));
             let mut lists = Optimizer::lengths(&options, &shapes)
                 .map(|len| HostBuffer::zeros(len, place).unwrap());
             lists[0].copy_from_slice(&start);
