@@ -53,10 +53,11 @@ impl Sources<'_> {
         let is_job = table.contains_key("job") || table.contains_key("config") && table.len() <= 3;
         let has_process = table.get("config").is_some_and(|job| job.get("process").is_some());
         let is_toolkit = is_job && (has_process || !is_kohya);
-        let is_native = !is_toolkit && !is_kohya && native::recognizes(&table)
+        let is_onetrainer = foreign::is_onetrainer(&table);
+        let is_native = !is_toolkit && !is_kohya && !is_onetrainer && native::recognizes(&table)
             || path.is_none() && flags.is_empty();
         let swap = Swap::find(&table, &flags, ignore);
-        let config = if (is_native || is_toolkit) && !flags.is_empty() {
+        let config = if (is_native || is_toolkit || is_onetrainer) && !flags.is_empty() {
             Err(Error::input(
                 "kohya's flags go only with kohya's configs",
                 "use lorakiln's flags, or --set",
@@ -67,6 +68,8 @@ impl Sources<'_> {
             native::read(table)
         } else if is_toolkit {
             foreign::toolkit(table, ignore, report)
+        } else if let (true, Some(path)) = (is_onetrainer, path) {
+            foreign::onetrainer(table, path, ignore, report)
         } else {
             foreign::kohya(table, flags, ignore, report)
         };
@@ -98,7 +101,7 @@ impl TrainConfig {
         native::print(self)
     }
 
-    /// Reads a config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit.
+    /// Reads a config of lorakiln's, of kohya's trainer or its GUI, of ai-toolkit or of OneTrainer.
     ///
     /// `observe` is told of each foreign setting that is needless here. One that would change the
     /// result and cannot be honoured is an error.

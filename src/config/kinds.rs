@@ -84,6 +84,7 @@ impl TrainConfig {
                 ("--naming", adapter.naming != Naming::default()),
                 ("a LoRA's dropout", adapter.dropouts() != [0.0; 3]),
                 ("--quantize", self.model_options.quantize.is_some()),
+                ("`loss.bypass_guidance`", self.loss.bypass_guidance),
                 ("`saving.metadata`", !self.saving.metadata.is_empty()),
                 ("a sample's strength", strengths.any(|strength| strength != 1.0)),
             ],

@@ -73,6 +73,8 @@ pub struct LossOptions {
     pub weighting: Option<Weighting>,
     /// The guidance scale that a guidance-distilled model is given during training.
     pub guidance: f32,
+    /// Whether such a model is trained without its embedding of the guidance, as Flex.1 should be.
+    pub bypass_guidance: bool,
 }
 
 /// The loss function.
@@ -160,6 +162,7 @@ impl Default for LossOptions {
             timestep_bias: None,
             weighting: None,
             guidance: 1.0,
+            bypass_guidance: false,
         }
     }
 }
@@ -220,6 +223,7 @@ impl LossOptions {
             ("huber_schedule", has_huber_c && self.huber_schedule == HuberSchedule::Snr && is_flow),
             ("weighting", self.weighting.is_some() && !is_flow),
             ("guidance", self.guidance != 1.0 && is_classifier_free),
+            ("bypass_guidance", self.bypass_guidance && is_classifier_free),
         ];
         match first_that_holds(&misplaced) {
             Some("huber_schedule") => Err(Error::input(

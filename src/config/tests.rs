@@ -23,7 +23,11 @@ fn fixture(name: &str) -> String {
 }
 
 /// The config in a file of this name, after kohya's flags and any `--ignore`, and the notices.
-fn read(name: &str, bytes: impl AsRef<[u8]>, flags: &str) -> Result<(TrainConfig, String)> {
+pub(super) fn read(
+    name: &str,
+    bytes: impl AsRef<[u8]>,
+    flags: &str,
+) -> Result<(TrainConfig, String)> {
     let folder = tempfile::tempdir().unwrap();
     let notices = RefCell::new(String::new());
     fs::write(folder.path().join(name), bytes).unwrap();
@@ -41,7 +45,7 @@ fn read(name: &str, bytes: impl AsRef<[u8]>, flags: &str) -> Result<(TrainConfig
 }
 
 #[track_caller]
-fn has(config: &TrainConfig, expected: Value) {
+pub(super) fn has(config: &TrainConfig, expected: Value) {
     let all: Value = serde_json::from_str(&serde_json::to_string(config).unwrap()).unwrap();
     for (key, value) in expected.as_object().unwrap() {
         assert_eq!(all.pointer(&format!("/{}", key.replace('.', "/"))), Some(value), "{key}");
@@ -174,8 +178,8 @@ fn what_would_change_the_result_is_refused_by_name_and_a_typo_gets_a_guess() {
             .contains("`optimizer_type` = DAdaptation (it has AdamW,")
     );
     assert!(
-        refusal("a.yaml", &fixture("toolkit.yaml").replace("type: lora", "type: lokr"), "")
-            .contains("`network.type` = lokr")
+        refusal("a.yaml", &fixture("toolkit.yaml").replace("type: lora", "type: lorm"), "")
+            .contains("`network.type` = lorm")
     );
     assert!(
         read("a.toml", &kohya, &format!("{t5} --ignore color_aug train_t5xxl"))

@@ -36,6 +36,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
         tasks: tasks.into_iter().filter(|(_, sizes)| !sizes.is_empty()).collect(),
         batch: job.config.batch,
         preserves: job.config.loss.preserves(),
+        bypasses_guidance: job.config.loss.bypass_guidance,
         held: held(job),
         lists: if job.config.full { full::memory(job).0 } else { Lists::default() },
         device_optimizer: (job.config.optimizer.runs_on_gpus() && !job.config.full)

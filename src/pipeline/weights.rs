@@ -10,6 +10,8 @@ use crate::host_buffer::release;
 
 /// Values that one task converts.
 const PIECE: usize = 1 << 15;
+/// The last layer of the embedding of the guidance, by its name in diffusers.
+const GUIDANCE_OUTPUT: &str = "guidance_embedder.linear_2.";
 
 #[derive(Clone, Copy)]
 pub struct LiveWeights<'a> {
@@ -17,6 +19,8 @@ pub struct LiveWeights<'a> {
     pub full: &'a FullWeights,
     /// The master weights. Without any, as in a rehearsal, the checkpoint's own are read.
     pub values: &'a [f32],
+    /// Whether the embedding of the guidance adds nothing, as its last layer is read as zeros.
+    pub bypasses_guidance: bool,
 }
 
 impl LiveWeights<'_> {
@@ -33,6 +37,10 @@ impl LiveWeights<'_> {
         release(self.full.bytes(self.values, range));
         found
     }
+
+    fn is_bypassed(&self, weight: &Weight) -> bool {
+        self.bypasses_guidance && weight.name.contains(GUIDANCE_OUTPUT)
+    }
 }
 
 impl WeightSource for LiveWeights<'_> {
@@ -45,6 +53,9 @@ impl WeightSource for LiveWeights<'_> {
     }
 
     fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+        if self.is_bypassed(weight) {
+            return bytes.fill(0);
+        }
         let range = self.full.range(weight).filter(|_| !self.values.is_empty());
         let (Some(range), Storage::Plain(dtype)) = (range, storage) else {
             return self.checkpoint.fill(weight, storage, bytes);
@@ -57,7 +68,8 @@ impl WeightSource for LiveWeights<'_> {
     }
 
     fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
-        self.full.range(weight).is_none() && self.checkpoint.lend(weight, storage, reader)
+        let is_as_stored = self.full.range(weight).is_none() && !self.is_bypassed(weight);
+        is_as_stored && self.checkpoint.lend(weight, storage, reader)
     }
 
     fn bytes_read(&self, weight: &Weight) -> usize {

@@ -35,6 +35,8 @@ pub struct Workload<'a> {
     pub batch: usize,
     /// Whether training predicts each picture without the LoRA too, and learns it a second time.
     pub preserves: bool,
+    /// Whether training leaves out the denoiser's embedding of the guidance.
+    pub bypasses_guidance: bool,
     pub adapters: &'a Adapters,
     pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
@@ -59,6 +61,7 @@ impl<'a> Workload<'a> {
             tasks,
             batch: 1,
             preserves: false,
+            bypasses_guidance: false,
             adapters,
             quantize: checkpoint.options.quantize,
             held: 0,
@@ -113,7 +116,12 @@ impl<'a> Workload<'a> {
     where
         'a: 'b,
     {
-        LiveWeights { checkpoint: self.checkpoint, full: &self.adapters.full, values }
+        LiveWeights {
+            checkpoint: self.checkpoint,
+            full: &self.adapters.full,
+            values,
+            bypasses_guidance: false,
+        }
     }
 
     pub fn load<'b>(

@@ -117,7 +117,8 @@ impl<'a> Session<'a> {
     ) -> Pipeline<'b> {
         let Phase { types, plan, .. } = self.placement.phase(task);
         let workload = &self.request.workload;
-        let weights = workload.weights(values);
+        let mut weights = workload.weights(values);
+        weights.bypasses_guidance = task == Task::Train && workload.bypasses_guidance;
         let model = workload.model(task);
         Pipeline::load(weights, model, *types, plan, &self.placement.device, tick)
     }

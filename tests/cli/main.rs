@@ -26,5 +26,6 @@ mod serve;
 #[cfg(target_os = "linux")]
 mod supervision;
 mod support;
+mod toolkit;
 mod training;
 mod warnings;

@@ -5,6 +5,7 @@ mod flags;
 mod gui;
 mod kohya;
 mod kohya_data;
+mod onetrainer;
 mod optimizer;
 mod prompts;
 mod resume;
@@ -15,6 +16,7 @@ mod toolkit;
 pub use counterparts::flag;
 pub use kohya::{read as kohya, recognizes as is_kohya};
 pub use kohya_data::read_alone as kohya_datasets;
+pub use onetrainer::{read as onetrainer, recognizes as is_onetrainer};
 pub use prompts::read_alone as prompt_file;
 pub use toolkit::read as toolkit;
 

@@ -1,0 +1,109 @@
+//! Runs of ai-toolkit's and OneTrainer's recipes.
+
+use std::fs;
+
+use image::{GrayImage, Luma};
+use serde_json::json;
+
+use crate::families::with_families;
+use crate::support::*;
+
+const PRESERVING: &str = "--trigger sks --set loss.preservation_class=ring --set loss.preservation";
+
+fn losses(ran: &Ran) -> Vec<f64> {
+    ran.of("step").iter().map(|step| step["loss"].as_f64().unwrap()).collect()
+}
+
+/// The losses of a run that starts afresh.
+fn fresh_losses(place: &Place, words: &str) -> Vec<f64> {
+    fs::remove_file(place.at("lora.state")).ok();
+    losses(&place.run(words).succeeded())
+}
+
+#[test]
+fn output_preservation_adds_a_loss_that_starts_at_zero_and_grows_with_its_weight() {
+    let place = Place::new();
+    let train = format!("{} --steps 2 --schedule constant", TRAIN.replace("1e-3", "1e-2"));
+    let plain = fresh_losses(&place, &format!("{train} --trigger sks"));
+    let [once, thrice] =
+        [1, 3].map(|weight| fresh_losses(&place, &format!("{train} {PRESERVING}={weight}")));
+
+    // A new LoRA changes nothing, so all three take the same first step.
+    assert!((once[0] / plain[0] - 1.0).abs() < 1e-5, "{once:?} {plain:?}");
+    let [once, thrice] = [once, thrice].map(|losses| losses[1] - plain[1]);
+    assert!(once > 1e-5 && (thrice / once - 3.0).abs() < 0.05, "{once} {thrice}");
+}
+
+#[test]
+fn output_preservation_learns_the_same_when_resumed_and_in_little_memory() {
+    let place = Place::new();
+    let train = |name: &str, flags: &str| {
+        let words = format!("{TRAIN} --schedule constant --shuffle-tags {PRESERVING}=5 {flags}");
+        place.run(&words.replace("lora.safetensors", name)).succeeded()
+    };
+    train("whole.safetensors", "--steps 3");
+    train("parts.safetensors", "--steps 2");
+    assert_eq!(train("parts.safetensors", "--steps 3").steps(), [3]);
+    let whole = place.changes("whole.safetensors");
+    assert_eq!(place.changes("parts.safetensors"), whole);
+
+    if has("vulkan") {
+        let ran =
+            train("card.safetensors", "--steps 3 --device vulkan --precision f32 --vram 18MiB");
+        assert_ne!(ran.events.last().unwrap()["device"], "cpu");
+        assert!(distance(&place.changes("card.safetensors"), &whole) < 0.01);
+    }
+}
+
+#[test]
+fn bypassed_guidance_trains_as_a_model_without_its_embedding() {
+    let place = with_families();
+    let train = format!("{} --steps 1 --max-tokens 8", TRAIN.replace("model model", "model flux"));
+    let plain = fresh_losses(&place, &train);
+    let bypassed = fresh_losses(&place, &format!("{train} --set loss.bypass_guidance=true"));
+    let config = place.at("flux/transformer/config.json");
+    edit(&config, r#""guidance_embeds": true"#, r#""guidance_embeds": false"#);
+    assert_eq!(bypassed, fresh_losses(&place, &train));
+    assert_ne!(bypassed, plain);
+}
+
+#[test]
+fn ai_toolkits_anchored_name_adapts_only_the_double_blocks_each_projection_apart() {
+    let place = with_families();
+    let job = json!({ "job": "extension", "config": { "name": "kite", "process": [{
+        "network": { "linear": 4, "network_kwargs": { "only_if_contains": ["transformer.transformer_blocks."] } },
+        "datasets": [{ "folder_path": "subject", "resolution": 32 }],
+        "train": { "steps": 1, "lr": 1e-3, "timestep_type": "weighted" },
+        "model": { "name_or_path": "flux", "is_flux": true },
+    }]}});
+    fs::write(place.at("job.yaml"), job.to_string()).unwrap();
+    place.run("train job.yaml --max-tokens 8").succeeded();
+
+    let lora = read(&place.at("output/kite/kite.safetensors"));
+    assert!(lora.keys().all(|key| !key.contains("single")), "{:?}", lora.keys());
+    let of = |name: &str| &lora[&format!("lora_transformer_transformer_blocks_0_attn_{name}")].1;
+    assert_eq!(of("to_q.alpha"), &[4.0]);
+    assert_ne!(of("to_q.lora_down.weight"), of("to_k.lora_down.weight"));
+}
+
+#[test]
+fn onetrainers_config_trains_and_uses_its_masks_only_in_masked_training() {
+    let place = Place::new();
+    fs::create_dir(place.at("one")).unwrap();
+    fs::copy(place.at("subject/00.png"), place.at("one/a.png")).unwrap();
+    let (width, height) = image::image_dimensions(place.at("one/a.png")).unwrap();
+    GrayImage::from_pixel(width, height, Luma([0])).save(place.at("one/a-masklabel.png")).unwrap();
+    fs::write(place.at("concepts.json"), r#"[{"path": "one"}]"#).unwrap();
+
+    let [plain, masked] = [false, true].map(|is_masked| {
+        let config = json!({
+            "training_method": "LORA", "base_model_name": "model", "resolution": "32", "epochs": 1,
+            "output_model_destination": "lora.safetensors", "learning_rate_warmup_steps": 0,
+            "learning_rate": 1e-3, "lora_rank": 2, "masked_training": is_masked, "unmasked_weight": 0.25,
+        });
+        fs::write(place.at("config.json"), config.to_string()).unwrap();
+        fresh_losses(&place, "train config.json")
+    });
+    assert_eq!(plain.len(), 1);
+    assert!((masked[0] / plain[0] - 0.25).abs() < 1e-5, "{masked:?} {plain:?}");
+}
