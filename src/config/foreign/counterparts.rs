@@ -32,6 +32,7 @@ const COUNTERPARTS: &[(&str, &str, &str)] = &[
     ("optimizer.ema_decay", "--ema", ""),
     ("trigger", "--trigger", ""),
     ("optimizer.max_grad_norm", "", "max_grad_norm"),
+    ("optimizer.max_weight_norm", "", "scale_weight_norms"),
     ("schedule.shape", "--schedule", "lr_scheduler"),
     ("schedule.warmup", "--warm-up", "lr_warmup_steps"),
     ("loss.min_snr", "--min-snr", "min_snr_gamma"),

@@ -10,7 +10,8 @@ use super::settings::{Settings, as_text};
 use crate::config::spelling;
 
 /// Those of kohya's flags that have no underscore to tell them by.
-const WITHOUT_UNDERSCORE: [&str; 10] = [
+const WITHOUT_UNDERSCORE: [&str; 11] = [
+    "sdxl",
     "ae",
     "t5xxl",
     "v2",
@@ -38,6 +39,8 @@ pub struct Flags {
     pub(super) given: Vec<(String, Value)>,
     /// Whether a `--resume` that was taken out turns off that of the config.
     pub(super) unsets_resume: bool,
+    /// Whether lorakiln's `--full` stands beside them, which makes the config a fine-tune's.
+    pub(super) is_full: bool,
 }
 
 impl Flags {
@@ -84,7 +87,8 @@ impl Flags {
                 if values.len() > 1 { values.into() } else { values.pop().unwrap_or(true.into()) };
             flags.push((name.into(), value));
         }
-        Self { given: flags, unsets_resume: false }
+        let is_full = words.iter().any(|word| word == "--full");
+        Self { given: flags, unsets_resume: false, is_full }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -128,12 +132,12 @@ pub(super) fn expand(settings: &mut Settings, list: &str) {
         let word = word.trim_matches(QUOTES);
         match (word.split_once('='), pairs.last_mut()) {
             (Some((key, value)), _) => pairs.push((key.into(), value.trim_matches(QUOTES).into())),
-            (None, Some((_, value))) => value.push_str(word),
+            (None, Some((_, value))) => *value += &format!(" {word}"),
             (None, None) => settings.invalid(list, word, "a list of KEY=VALUE"),
         }
     }
 
     for (key, value) in pairs {
-        settings.insert(&format!("{list}.{key}"), value.trim_end_matches(',').into());
+        settings.insert(&format!("{list}.{key}"), value.trim().trim_end_matches(',').into());
     }
 }

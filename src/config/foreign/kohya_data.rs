@@ -1,11 +1,12 @@
 //! Reads kohya's settings for pictures, from its training config and from its dataset TOML.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use super::settings::Settings;
-use crate::config::pictures::{Pictures, Subfolders};
+use crate::config::pictures::{CaptionLines, Conventions, Pictures, Subfolders};
 use crate::config::train::TrainConfig;
 use crate::config::{document, in_file};
 use crate::error::{Error, Result};
@@ -26,8 +27,9 @@ pub fn read_alone(
     let mut settings = Settings::ignoring(ignore);
     settings.insert("", document::read(path)?);
     config.data.clear();
-    let batch = datasets(&mut settings, config, true);
+    let batch = datasets(&mut settings, config, true, None);
     config.batch = batch.unwrap_or(config.batch);
+    config.correct(|config| config.folders.iter_mut().for_each(follow_kohya));
     skip_the_rest(&mut settings);
 
     settings.finish(false, report).map_err(|error| in_file(path, error))?;
@@ -52,6 +54,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
         ..Pictures::default()
     };
     let is_masked = settings.is_on("masked_loss");
+    let has_stray_repeats = settings.is_set("num_repeats") && !settings.is_checked("num_repeats");
     config.pictures = pictures(settings, "", kohya_defaults, is_masked);
     if let Some([side, _]) = config.pictures.resolution.take_if(|[width, height]| width == height) {
         config.resolution = Some(side);
@@ -62,22 +65,20 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
         let tree = document::read(&path).map_err(|error| settings.fail(error));
         settings.insert("", tree.unwrap_or(Value::Object(Default::default())));
     }
-    let batch = datasets(settings, config, is_masked);
+    let has_datasets = !settings.entries("datasets").is_empty();
+    let takes_repeats = has_datasets || settings.is_set("in_json");
+    let given_repeats = takes_repeats.then(|| settings.count("dataset_repeats")).flatten();
+    let default_repeats = given_repeats.or(has_stray_repeats.then_some(1));
+    let batch = datasets(settings, config, is_masked, default_repeats);
     if config.folders.is_empty() {
-        config.data = settings.path("train_data_dir").unwrap_or_default();
-        let regularization = |folder| Pictures {
-            folder,
-            regularization: true,
-            masks: None,
-            ..config.pictures.clone()
-        };
-        config.folders.extend(settings.path("reg_data_dir").map(regularization));
-        if let Some(metadata) = settings.path("in_json") {
-            config.pictures.metadata = Some(metadata);
-            config.pictures.subfolders = Subfolders::Plain;
-            config.pictures.repeats = settings.count("dataset_repeats").unwrap_or(1);
-        }
+        folders(settings, config, default_repeats);
     }
+    if has_stray_repeats {
+        settings.remark("`num_repeats` is left out, as kohya reads it only in a dataset TOML");
+    }
+    config.correct(|config| {
+        config.folders.iter_mut().chain([&mut config.pictures]).for_each(follow_kohya)
+    });
 
     let has_masks =
         config.pictures.has_masks() || config.all_pictures().iter().any(Pictures::has_masks);
@@ -89,45 +90,120 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
     batch
 }
 
+fn follow_kohya(pictures: &mut Pictures) {
+    pictures.conventions = Conventions::Kohya;
+    let lines = if pictures.wildcards { CaptionLines::Random } else { CaptionLines::First };
+    pictures.caption_lines = Some(lines);
+}
+
+/// Reads the folders of a config that has no datasets.
+fn folders(settings: &mut Settings, config: &mut TrainConfig, repeats: Option<usize>) {
+    config.data = settings.path("train_data_dir").unwrap_or_default();
+    let regularization =
+        |folder| Pictures { folder, regularization: true, masks: None, ..config.pictures.clone() };
+    config.folders.extend(settings.path("reg_data_dir").map(regularization));
+
+    if let Some(metadata) = settings.path("in_json") {
+        config.pictures.metadata = Some(metadata);
+        config.pictures.subfolders = Subfolders::Plain;
+        config.pictures.repeats = repeats.unwrap_or(1);
+        if !config.folders.is_empty() {
+            config.correct(|config| config.folders.clear());
+            settings.remark("`reg_data_dir` is left out, as kohya ignores it beside `in_json`");
+        }
+    } else if let Some(repeats) = repeats {
+        config.correct(|config| {
+            config.pictures.repeats = repeats;
+            config.folders.iter_mut().for_each(|folder| folder.repeats = repeats);
+        });
+    }
+}
+
+/// kohya's VAE drops what is left over of a side that is no `multiple`.
+pub fn round_sides(settings: &mut Settings, config: &mut TrainConfig, multiple: usize) {
+    let pairs = config.folders.iter().chain([&config.pictures]).flat_map(|each| each.resolution);
+    if pairs.flatten().chain(config.resolution).all(|side| side.is_multiple_of(multiple)) {
+        return;
+    }
+
+    let mut rounded = BTreeSet::new();
+    config.correct(|config| {
+        let folders = config.folders.iter_mut().chain([&mut config.pictures]);
+        let unbucketed = folders.filter(|pictures| !pictures.buckets);
+        let sides = unbucketed.flat_map(|pictures| pictures.resolution.iter_mut().flatten());
+        for side in sides.chain(&mut config.resolution).filter(|side| **side > multiple) {
+            let given = std::mem::replace(side, *side / multiple * multiple);
+            rounded.extend((given != *side).then(|| format!("{given} to {side}")));
+        }
+    });
+    if !rounded.is_empty() {
+        let sides = Vec::from_iter(rounded).join(", ");
+        settings.remark(format!("`resolution` is rounded to a multiple of {multiple}: {sides}"));
+    }
+}
+
 /// Reads `general`, each dataset and each of its subsets, of which the innermost value wins.
-/// Returns the batch size.
-fn datasets(settings: &mut Settings, config: &mut TrainConfig, is_masked: bool) -> Option<usize> {
+/// `repeats` is for a subset that has none at any of these levels. Returns the batch size.
+fn datasets(
+    settings: &mut Settings,
+    config: &mut TrainConfig,
+    is_masked: bool,
+    repeats: Option<usize>,
+) -> Option<usize> {
+    let inherits =
+        |settings: &Settings, prefix: &str| !settings.is_set(&format!("{prefix}num_repeats"));
+    let general_repeats = repeats.filter(|_| inherits(settings, "general."));
     let general = pictures(settings, "general.", config.pictures.clone(), is_masked);
     let default_batch = settings.count("general.batch_size");
     let mut batches = Vec::new();
     held_out(settings, "general.", config);
     config.folders.clear();
 
+    let mut inherited_repeats = Vec::new();
+    let mut unnamed = Vec::new();
+
     for prefix in settings.entries("datasets") {
+        let dataset_repeats = general_repeats.filter(|_| inherits(settings, &prefix));
         let dataset = pictures(settings, &prefix, general.clone(), is_masked);
         batches.extend(settings.count(&format!("{prefix}batch_size")).or(default_batch));
         held_out(settings, &prefix, config);
 
-        let first_subset = config.folders.len();
+        let mut seen = BTreeSet::new();
         for prefix in settings.entries(&format!("{prefix}subsets")) {
-            let key = |name: &str| format!("{prefix}{name}");
-            let mut subset = pictures(settings, &prefix, dataset.clone(), is_masked);
-            subset.regularization = settings.is_on(&key("is_reg"));
-            subset.metadata = settings.path(&key("metadata_file"));
-            subset.subfolders =
-                if subset.metadata.is_some() { Subfolders::Plain } else { Subfolders::Skip };
-            match settings.path(&key("image_dir")) {
-                None => settings.invalid(&key("image_dir"), "", "the folder of pictures"),
-                Some(folder)
-                    if config.folders[first_subset..]
-                        .iter()
-                        .any(|earlier| earlier.folder == folder) =>
-                {
-                    settings.remark(format!(
-                        "`{}` is twice in one dataset, and counts once",
-                        folder.display()
-                    ));
-                }
-                Some(folder) => config.folders.push(Pictures { folder, ..subset }),
+            let subset_repeats = dataset_repeats.filter(|_| inherits(settings, &prefix));
+            let subset = subset(settings, &prefix, dataset.clone(), is_masked);
+            let folder = subset.folder.display().to_string();
+            if folder.is_empty() {
+                unnamed.push((prefix, subset));
+            } else if subset.repeats == 0 {
+                settings.remark(format!("`{folder}` is left out, as its `num_repeats` is 0"));
+            } else if !seen.insert(subset.folder.clone()) {
+                settings.remark(format!("`{folder}` is twice in one dataset, and counts once"));
+            } else {
+                config.folders.push(subset);
+                inherited_repeats.push(subset_repeats);
             }
         }
     }
 
+    if repeats.is_some() {
+        config.correct(|config| {
+            for (folder, repeats) in config.folders.iter_mut().zip(inherited_repeats) {
+                folder.repeats = repeats.unwrap_or(folder.repeats);
+            }
+        });
+    }
+    match &unnamed[..] {
+        // It is a template, whose one folder `--data` can name.
+        [(_, subset)] if config.folders.is_empty() && !subset.regularization => {
+            config.pictures = subset.clone()
+        }
+        _ => {
+            for (prefix, _) in unnamed {
+                settings.invalid(&format!("{prefix}image_dir"), "", "the folder of pictures");
+            }
+        }
+    }
     if batches.iter().any(|batch| *batch != batches[0]) {
         settings.fail(Error::input(
             "the datasets differ in `batch_size`, and a run has one",
@@ -135,6 +211,18 @@ fn datasets(settings: &mut Settings, config: &mut TrainConfig, is_masked: bool) 
         ));
     }
     batches.first().copied()
+}
+
+fn subset(settings: &mut Settings, prefix: &str, dataset: Pictures, is_masked: bool) -> Pictures {
+    let key = |name: &str| format!("{prefix}{name}");
+    let metadata = settings.path(&key("metadata_file"));
+    Pictures {
+        folder: settings.path(&key("image_dir")).unwrap_or_default(),
+        regularization: settings.is_on(&key("is_reg")),
+        subfolders: if metadata.is_some() { Subfolders::Plain } else { Subfolders::Skip },
+        metadata,
+        ..pictures(settings, prefix, dataset, is_masked)
+    }
 }
 
 fn pictures(
@@ -177,6 +265,7 @@ fn pictures(
         alpha_mask: settings.boolean(&key("alpha_mask")).unwrap_or(inherited.alpha_mask),
         caption: settings.text_over(&key("class_tokens"), inherited.caption),
         caption_extension: extensions.into_iter().flatten().next().or(inherited.caption_extension),
+        wildcards: settings.boolean(&key("enable_wildcard")).unwrap_or(inherited.wildcards),
         prefix: settings.text_over(&key("caption_prefix"), inherited.prefix),
         suffix: settings.text_over(&key("caption_suffix"), inherited.suffix),
         caption_dropout: settings
@@ -210,7 +299,7 @@ fn held_out(settings: &mut Settings, prefix: &str, config: &mut TrainConfig) {
 fn skip_the_rest(settings: &mut Settings) {
     settings.skip("cache_info custom_attributes.* conditioning_data_dir token_warmup_min resize_interpolation debug_dataset");
     settings.refuse(
-        "weighted_captions enable_wildcard token_warmup_step color_aug face_crop_aug_range network_multiplier=1
+        "weighted_captions token_warmup_step color_aug face_crop_aug_range network_multiplier=1
         dataset_class controlnet_model_name_or_path",
     );
 }

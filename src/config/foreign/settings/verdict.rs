@@ -43,7 +43,8 @@ impl Settings {
         Ok(())
     }
 
-    fn is_checked(&self, key: &str) -> bool {
+    /// Whether the config's own trainer would refuse `key` if it did not know it.
+    pub fn is_checked(&self, key: &str) -> bool {
         let table = key.split_inclusive('.').next().unwrap_or_default();
         !self.is_lenient || self.checked.contains(key) || self.checked.contains(table)
     }
