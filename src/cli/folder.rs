@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use super::args::word;
 use super::flags::{Model, over};
 use crate::config::foreign::{Flags, Resume};
-use crate::config::{Pictures, Sources, TrainConfig, check_range, foreign, native};
+use crate::config::{CaptionLines, Pictures, Sources, TrainConfig, check_range, foreign, native};
+use crate::data::archive::is_zip;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -16,7 +18,7 @@ pub struct Folder {
     /// The side of a square picture, or W,H; other shapes get the same area [default: the model's own]
     #[arg(long, value_name = "N", value_parser = super::flags::sides)]
     resolution: Option<(usize, usize)>,
-    /// The caption of pictures that have none
+    /// The caption of pictures that have none, but for class pictures
     #[arg(long, visible_alias = "instance-prompt", value_name = "TEXT")]
     caption: Option<String>,
     /// A word to put at the start of each caption that lacks it
@@ -40,6 +42,9 @@ pub struct Folder {
     /// Learn depth from 16-bit PNGs of the same names, or from a list of `picture depth` pairs
     #[arg(long, help_heading = "Pictures", value_name = "DIR|FILE")]
     depth: Option<PathBuf>,
+    /// Read a caption's first line, all its lines, or a random one each time [default: first]
+    #[arg(long, help_heading = "Pictures", value_parser = word::<CaptionLines>(&["first", "all", "random"]))]
+    caption_lines: Option<CaptionLines>,
     /// Mirror each picture half of the time
     #[arg(long, help_heading = "Pictures")]
     flip: bool,
@@ -67,7 +72,7 @@ impl Folder {
         report: &dyn Fn(Event),
     ) -> Result<TrainConfig> {
         let resume = Resume::take(&mut flags, &self.ignore);
-        let file = source.is_file().then_some(&*source);
+        let file = (source.is_file() && !is_zip(&source)).then_some(&*source);
         let (config, swap) =
             Sources { file, flags, ignore: &self.ignore }.read_with_swap(report)?;
         let apply = |mut config: TrainConfig, report: &dyn Fn(Event)| {
@@ -143,6 +148,7 @@ impl Folder {
             pictures.shuffle_tags |= self.shuffle_tags;
             // Regularization pictures are repeated to match the others.
             over(&mut pictures.repeats, self.repeats.filter(|_| !pictures.regularization));
+            over(&mut pictures.caption_lines, self.caption_lines);
             over(&mut pictures.keep_tags, self.keep_tags);
             over(&mut pictures.caption_dropout, self.caption_dropout);
             over(&mut pictures.masks, self.masks.clone().filter(|_| !pictures.regularization));

@@ -7,7 +7,8 @@ use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 use serde::Serialize;
 
 use crate::checkpoint::{Checkpoint, hub};
-use crate::config::{TrainConfig, check_side};
+use crate::config::{CaptionLines, TrainConfig, check_side};
+use crate::data::caption::Captioner;
 use crate::data::{
     DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, picture,
 };
@@ -48,7 +49,7 @@ pub fn run(
     config.check_settings()?;
     let listings = Listing::all(config)?;
     let folders = config.all_pictures();
-    let (resolution, side_multiple) = sides(config, needs_model, report)?;
+    let (resolution, side_multiple, lines) = model_facts(config, needs_model, report)?;
     config.resolution.map(|side| check_side("--resolution", side, side_multiple)).transpose()?;
     if let Some(export) = export {
         for options in &folders {
@@ -56,13 +57,14 @@ pub fn run(
         }
     }
 
-    let name = |path: &Path| relative_name(path, &config.data);
+    let root = root(config, &listings);
+    let name = |path: &Path| relative_name(path, &root);
     let reader = Reader {
         config,
         report,
         skip: &|path, flaw| show(Row::Skipped { file: name(path), skipped: flaw.into() }),
     };
-    let items = reader.scan(listings, resolution, side_multiple)?;
+    let items = reader.scan(listings, resolution, side_multiple, lines)?;
     let items = reader.verify(items, |_| false, || Ok(()))?;
     let dataset = Dataset::new(items, &reader)?;
 
@@ -73,7 +75,7 @@ pub fn run(
         let bucket = width_first(item.bucket);
         show(Row::Used {
             file: name(&item.path),
-            caption: item.plain_caption(&folders),
+            caption: Captioner::new(options, None).shown(&item.caption),
             repeats: if index < dataset.items.len() { item.repeats } else { 0 },
             bucket,
             size: width_first(item.size),
@@ -87,7 +89,7 @@ pub fn run(
             } else {
                 format!(".{}x{}", bucket[0], bucket[1])
             };
-            write(item, &export.join(output_name(&item.path, &config.data)), &suffix)?;
+            write(item, &export.join(output_name(&item.path, &root)), &suffix)?;
         }
     }
     warn_of_duplicates(&dataset, report);
@@ -95,12 +97,18 @@ pub fn run(
     Ok(summary(&dataset))
 }
 
-/// The run's resolution, and what its buckets' sides are multiples of.
-fn sides(
+/// The folder that files are named from. That of a zip file is where it was unpacked.
+pub fn root(config: &TrainConfig, listings: &[Listing]) -> PathBuf {
+    let first = listings.first().filter(|_| config.data != PathBuf::new());
+    first.map(|listing| listing.options.folder.clone()).unwrap_or_default()
+}
+
+/// The run's resolution, what its buckets' sides are multiples of, and its family's caption lines.
+fn model_facts(
     config: &TrainConfig,
     needs_model: bool,
     report: &dyn Fn(Event),
-) -> Result<(usize, usize)> {
+) -> Result<(usize, usize, CaptionLines)> {
     let is_assumed = config.resolution.is_none()
         && config.all_pictures().iter().any(|folder| folder.resolution.is_none());
     let assumption = match is_assumed {
@@ -110,7 +118,11 @@ fn sides(
 
     if config.model != PathBuf::new() {
         match open_model(config, report) {
-            Ok(job) => return Ok((job.resolution(), job.checkpoint.architecture.side_multiple())),
+            Ok(job) => {
+                let architecture = &job.checkpoint.architecture;
+                let lines = architecture.family().caption_lines;
+                return Ok((job.resolution(), architecture.side_multiple(), lines));
+            }
             Err(error) if needs_model => return Err(error),
             Err(error) => report(Event::notice(format!(
                 "the model cannot be opened, so {assumption}: {error}"
@@ -121,7 +133,11 @@ fn sides(
             "no model is named, so {assumption}; add --model to see a run's true buckets"
         )));
     }
-    Ok((config.resolution.unwrap_or(DEFAULT_RESOLUTION), DEFAULT_SIDE_MULTIPLE))
+    Ok((
+        config.resolution.unwrap_or(DEFAULT_RESOLUTION),
+        DEFAULT_SIDE_MULTIPLE,
+        CaptionLines::First,
+    ))
 }
 
 /// A job with the config's model and folders. It has none of the recipe, whose faults are no reason
@@ -145,7 +161,7 @@ fn open_model(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Job> {
 
 /// `path` within `root` as it is shown, with forward slashes on every system.
 pub fn relative_name(path: &Path, root: &Path) -> String {
-    let relative = path.strip_prefix(root).unwrap_or(path);
+    let relative = path.strip_prefix(root).ok().filter(|_| path != root).unwrap_or(path);
     relative.to_string_lossy().replace(MAIN_SEPARATOR, "/")
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::data::output_name;
 use super::sample::read_noise;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
-use crate::config::{MAX_SIDE, Subfolders, TrainConfig, check_range};
+use crate::config::{CaptionLines, MAX_SIDE, Subfolders, TrainConfig, check_range};
 use crate::data::{
     DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Item, Listing, Mask, Reader, picture,
 };
@@ -181,7 +181,7 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
         let options = config.all_pictures().remove(0);
         let pairs =
             options.depth.iter().map(|truth| (config.data.clone(), truth.clone())).collect();
-        vec![Listing { options, files: vec![config.data.clone()], masks: Vec::new(), pairs }]
+        vec![Listing { options, files: vec![config.data.clone()], pairs, ..Listing::default() }]
     } else if writes_into_data() {
         return Err(Error::file(
             &config.out,
@@ -196,8 +196,9 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
         report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
     };
     let reader = Reader { config: &config, report, skip: &skip };
-    // Buckets play no part here.
-    let items = reader.scan(listings, DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE)?;
+    // Buckets and captions play no part here.
+    let items =
+        reader.scan(listings, DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, CaptionLines::First)?;
     let items = reader.verify(items, |_| false, || Ok(()))?;
     if items.is_empty() {
         return Err(Error::file(

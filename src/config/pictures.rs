@@ -185,8 +185,56 @@ impl Default for Pictures {
     }
 }
 
+impl Conventions {
+    /// Whose they are, for messages.
+    pub(crate) fn trainer(self) -> &'static str {
+        match self {
+            Self::Lorakiln | Self::FirstRelease => "lorakiln",
+            Self::Kohya => "kohya",
+            Self::AiToolkit => "ai-toolkit",
+            Self::OneTrainer => "OneTrainer",
+        }
+    }
+}
+
 impl Pictures {
-    /// Whether tags are shuffled or dropped, which gives a caption too many forms to cache.
+    /// Which lines of a caption count, for a model whose family has `usual`.
+    pub(crate) fn lines(&self, usual: CaptionLines) -> CaptionLines {
+        self.caption_lines.unwrap_or(match self.conventions {
+            _ if self.wildcards => CaptionLines::Random,
+            Conventions::AiToolkit => CaptionLines::All,
+            Conventions::OneTrainer => CaptionLines::Random,
+            _ => usual,
+        })
+    }
+
+    /// Whether each use of a picture takes one line of its caption. No family asks for that.
+    pub(crate) fn draws_lines(&self) -> bool {
+        self.lines(CaptionLines::First) == CaptionLines::Random
+    }
+
+    /// Whether a file names the pictures that count.
+    pub(crate) fn is_listed(&self) -> bool {
+        self.metadata.is_some() || self.depth.as_ref().is_some_and(|depth| depth.is_file())
+    }
+
+    /// This folder without the texts that it inherits from the `subject`'s, if it holds the class.
+    pub(super) fn apart_from(&self, subject: &Self) -> Self {
+        let mut options = self.clone();
+        if self.regularization && self.conventions == Conventions::Lorakiln {
+            options.caption.take_if(|text| Some(&*text) == subject.caption.as_ref());
+            options.prefix.take_if(|text| Some(&*text) == subject.prefix.as_ref());
+            options.suffix.take_if(|text| Some(&*text) == subject.suffix.as_ref());
+        }
+        options
+    }
+
+    /// Whether its captions have too many forms to cache.
+    pub(crate) fn varies_captions(&self) -> bool {
+        self.mixes_tags() || self.wildcards
+    }
+
+    /// Whether tags are shuffled or dropped.
     pub(crate) fn mixes_tags(&self) -> bool {
         self.shuffle_tags || self.tag_dropout > 0.0
     }

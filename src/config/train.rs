@@ -234,7 +234,8 @@ impl TrainConfig {
     pub(crate) fn all_pictures(&self) -> Vec<Pictures> {
         let first = Pictures { folder: self.data.clone(), ..self.pictures.clone() };
         let first = (self.data != PathBuf::new()).then_some(first);
-        first.into_iter().chain(self.folders.iter().cloned()).chain(self.class_folder()).collect()
+        let others = self.folders.iter().map(|folder| folder.apart_from(&self.pictures));
+        first.into_iter().chain(others).chain(self.class_folder()).collect()
     }
 
     pub(crate) fn alpha(&self) -> f32 {

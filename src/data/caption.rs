@@ -1,12 +1,14 @@
 //! Caption files, and what is done to a caption before it is encoded.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
-use rand::RngExt;
-use rand::rngs::ChaCha8Rng;
-use rand::seq::SliceRandom;
+use rand::seq::IndexedRandom;
+use regex::{Captures, Regex};
 
-use crate::config::Pictures;
+use super::loader::SampleGenerator;
+use super::{released, tags};
+use crate::config::{Conventions, Pictures};
 use crate::error::Result;
 use crate::files;
 
@@ -14,19 +16,119 @@ use crate::files;
 pub const EXTENSIONS: [&str; 2] = ["txt", "caption"];
 pub const MAX_BYTES: u64 = 1 << 20;
 
-/// The lines of a caption file that are not blank.
-pub fn lines(path: &Path) -> Result<Vec<String>> {
+/// A caption file's text without space around its lines, and its encoding if that is not Unicode.
+pub fn read(path: &Path) -> Result<(String, Option<&'static str>)> {
     files::check_plain(path)?;
-    Ok(files::read_text(path, MAX_BYTES)?
-        .split(['\r', '\n'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty())
-        .map(Into::into)
-        .collect())
+    let (text, encoding) = files::read_text_naming_encoding(path, MAX_BYTES)?;
+    let text = text.replace("\r\n", "\n");
+    let lines = Vec::from_iter(text.trim().split(['\r', '\n']).map(str::trim));
+    Ok((lines.join("\n"), encoding))
+}
+
+/// How one folder's captions are made ready.
+#[derive(Clone, Copy)]
+pub struct Captioner<'a> {
+    options: &'a Pictures,
+    trigger: &'a str,
+}
+
+impl<'a> Captioner<'a> {
+    pub fn new(options: &'a Pictures, trigger: Option<&'a str>) -> Self {
+        Self { options, trigger: trigger.unwrap_or_default().trim() }
+    }
+
+    /// `caption` with the trigger in each of its alternatives.
+    pub fn with_trigger(self, caption: &str) -> String {
+        let lines = self.lines(caption).into_iter();
+        Vec::from_iter(lines.map(|line| self.triggered(line))).join("\n")
+    }
+
+    /// What a picture is trained on when its caption is dropped.
+    pub fn dropped(self) -> String {
+        match self.options.conventions {
+            Conventions::AiToolkit => self.triggered(""),
+            _ => String::new(),
+        }
+    }
+
+    /// What one use of a picture makes of its `caption`.
+    pub fn drawn(self, caption: &str, generator: SampleGenerator) -> String {
+        let lines = self.lines(caption);
+        let line = lines.choose(&mut generator.generator("line")).unwrap_or(&"");
+        let mut text = self.framed(line);
+        if self.options.wildcards {
+            let mut generator = generator.generator("wildcards");
+            text = with_choices(&text, |choices| choices.choose(&mut generator).copied());
+        }
+        let text = self.mixed(&text, Some(generator));
+        // The trigger may have been dropped with its tag, or be in another choice of a wildcard.
+        let may_be_lost = self.options.tag_dropout > 0.0 || self.options.wildcards;
+        match self.options.conventions {
+            Conventions::FirstRelease => text,
+            _ if may_be_lost => self.triggered(&text),
+            _ => text,
+        }
+    }
+
+    /// Each alternative of `caption`, with its tags in order and each wildcard's first choice.
+    pub fn plain(self, caption: &str) -> impl Iterator<Item = String> {
+        self.lines(caption).into_iter().map(move |line| {
+            let mut text = self.framed(line);
+            if self.options.wildcards {
+                text = with_choices(&text, |choices| choices.first().copied());
+            }
+            self.mixed(&text, None)
+        })
+    }
+
+    /// `caption` as the user is shown it, with all its alternatives.
+    pub fn shown(self, caption: &str) -> String {
+        let lines = self.lines(caption).into_iter();
+        Vec::from_iter(lines.map(|line| self.mixed(&self.framed(line), None))).join("\n")
+    }
+
+    fn lines(self, caption: &str) -> Vec<&str> {
+        if self.options.draws_lines() { caption.split('\n').collect() } else { vec![caption] }
+    }
+
+    /// Class pictures show no subject, so the trigger is not added to their captions.
+    fn triggered(self, line: &str) -> String {
+        let Self { options, trigger } = self;
+        if options.conventions != Conventions::AiToolkit {
+            return with_trigger(line, if options.regularization { "" } else { trigger });
+        }
+        let line = line.replace("[trigger]", trigger).replace("[name]", trigger);
+        match options.regularization || line.contains(trigger) {
+            true => line,
+            false => format!("{trigger} {line}").trim_end().into(),
+        }
+    }
+
+    /// `line` with its prefix and suffix.
+    fn framed(self, line: &str) -> String {
+        let parts = [self.options.prefix.as_deref(), Some(line), self.options.suffix.as_deref()];
+        Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join(" ")
+    }
+
+    fn mixed(self, text: &str, generator: Option<SampleGenerator>) -> String {
+        let Self { options, trigger } = self;
+        let mut generator = generator.map(|generator| generator.generator("tags"));
+        let text = match options.conventions {
+            _ if !options.mixes_tags() => text.into(),
+            Conventions::FirstRelease => {
+                released::mix_tags(text, options, trigger, generator.as_mut())
+            }
+            _ => tags::mix(text, options, trigger, generator.as_mut()),
+        };
+        match &options.secondary_separator {
+            Some(secondary) => text.replace(secondary, &options.separator),
+            None => text,
+        }
+    }
 }
 
 /// `caption`, with `trigger` at its start unless it has those words already, or says where they go.
-pub fn with_trigger(caption: &str, trigger: &str) -> String {
+fn with_trigger(caption: &str, trigger: &str) -> String {
     let words = |text: &str| {
         let lowercase = text.to_lowercase();
         let words: Vec<_> = lowercase.split(|c: char| !c.is_alphanumeric()).collect();
@@ -42,51 +144,36 @@ pub fn with_trigger(caption: &str, trigger: &str) -> String {
     }
 }
 
-/// `caption` with its prefix and suffix. Given a `generator`, its tags are also shuffled and dropped.
-/// A trigger that is the first tag stays there.
-pub fn augmented(
+/// `caption` with its `trigger` put first, if only a start of it that has no trigger `fits`.
+pub fn with_trigger_first(
     caption: &str,
-    options: &Pictures,
     trigger: &str,
-    generator: Option<&mut ChaCha8Rng>,
-) -> String {
-    let parts = [options.prefix.as_deref(), Some(caption), options.suffix.as_deref()];
-    let mut text =
-        Vec::from_iter(parts.into_iter().flatten().filter(|part| !part.is_empty())).join(" ");
-    let tags = |text: &'_ str| -> Vec<String> {
-        text.split(&options.separator)
-            .map(str::trim)
-            .filter(|tag| !tag.is_empty())
-            .map(Into::into)
-            .collect()
+    fits: impl Fn(&str) -> bool,
+) -> Option<String> {
+    let (text, word) = (caption.to_ascii_lowercase(), trigger.to_ascii_lowercase());
+    let is_whole = |start: &usize| {
+        !text[..*start].ends_with(char::is_alphanumeric)
+            && !text[start + word.len()..].starts_with(char::is_alphanumeric)
     };
+    let mut starts = text.match_indices(&word).map(|(start, _)| start);
+    let start = starts.clone().find(is_whole).or(starts.next()).filter(|start| *start > 0)?;
+    (!fits(&caption[..start + trigger.len()])).then(|| format!("{trigger}, {caption}"))
+}
 
-    if options.mixes_tags() {
-        let marked = options.keep_tags_separator.as_ref().and_then(|mark| {
-            let (first, rest) = text.split_once(mark)?;
-            let (free, last) = rest.split_once(mark).unwrap_or((rest, ""));
-            Some([first, free, last].map(tags))
-        });
-        let [first, mut free, last] = marked.unwrap_or_else(|| {
-            let mut first = tags(&text);
-            let starts_with_trigger = first.first().is_some_and(|tag| tag == trigger);
-            let kept = options.keep_tags.max(starts_with_trigger.into());
-            let free = first.split_off(kept.min(first.len()));
-            [first, free, Vec::new()]
-        });
-        if let Some(generator) = generator {
-            if options.shuffle_tags {
-                free.shuffle(generator);
-            }
-            free.retain(|_| generator.random::<f32>() >= options.tag_dropout);
-        }
-        text = [first, free, last].concat().join(", ");
-    }
-
-    match &options.secondary_separator {
-        Some(secondary) => text.replace(secondary, &options.separator),
-        None => text,
-    }
+/// `text` with one choice in place of each `{a|b}`. As in kohya, `{{` and `}}` stand for braces.
+fn with_choices(
+    text: &str,
+    mut choose: impl for<'t> FnMut(&[&'t str]) -> Option<&'t str>,
+) -> String {
+    // Unicode keeps these two from ever being characters.
+    const BRACES: [&str; 2] = ["\u{fdd0}", "\u{fdd1}"];
+    static WILDCARD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\{([^}]+)\}").expect("the pattern is sound"));
+    let escaped = text.replace("{{", BRACES[0]).replace("}}", BRACES[1]);
+    let chosen = WILDCARD.replace_all(&escaped, |found: &Captures| {
+        choose(&Vec::from_iter(found[1].split('|'))).unwrap_or_default().to_owned()
+    });
+    chosen.replace(BRACES[0], "{").replace(BRACES[1], "}")
 }
 
 #[cfg(test)]
@@ -108,10 +195,10 @@ mod tests {
             b"Zo\xeb\x92s caf\xe9\n",
         ] {
             fs::write(&path, bytes).unwrap();
-            assert_eq!(lines(&path).unwrap(), ["Zoë’s café"]);
+            assert_eq!(read(&path).unwrap().0, "Zoë’s café");
         }
         fs::write(&path, &utf16[2..]).unwrap();
-        assert!(lines(&path).unwrap_err().to_string().ends_with("is not plain text"));
+        assert!(read(&path).unwrap_err().to_string().ends_with("is not plain text"));
     }
 
     #[test]
@@ -128,7 +215,18 @@ mod tests {
         let mark = Some("|||".into());
         let inner = Some(";".into());
         for (caption, options, expected) in [
-            ("a,b , c", Pictures { keep_tags: 1, ..shuffled.clone() }, &["a, b, c", "a, c, b"][..]),
+            ("a,b , c", Pictures { keep_tags: 1, ..shuffled.clone() }, &["a,b , c", "a,c , b"][..]),
+            ("1,000 cats, b", shuffled.clone(), &["1,000 cats, b", "b, 1,000 cats"]),
+            (
+                "猫。犬。",
+                Pictures { separator: "。".into(), ..shuffled.clone() },
+                &["犬。猫。", "猫。犬。"],
+            ),
+            (
+                "sks, a b",
+                Pictures { separator: " ".into(), ..shuffled.clone() },
+                &["sks, a b", "sks, b a"],
+            ),
             ("sks, b, c", shuffled.clone(), &["sks, b, c", "sks, c, b"]),
             (
                 "a ||| b;c, d ||| e",
@@ -147,15 +245,46 @@ mod tests {
             ),
             ("b,c", Pictures { suffix: Some("d".into()), ..Pictures::default() }, &["b,c d"]),
         ] {
-            let form = |seed| {
-                augmented(
-                    caption,
-                    &options,
-                    "sks",
-                    Some(&mut crate::random::generator(seed, "", &[])),
-                )
-            };
-            assert_eq!(Vec::from_iter((0..40).map(form).collect::<BTreeSet<_>>()), expected);
+            let trigger = caption.starts_with("sks").then_some("sks");
+            assert_eq!(forms(caption, &options, trigger), expected);
         }
+    }
+
+    /// All that `caption` is trained as, in order.
+    fn forms(caption: &str, options: &Pictures, trigger: Option<&str>) -> Vec<String> {
+        let captioner = Captioner::new(options, trigger);
+        let caption = captioner.with_trigger(caption);
+        let form = |step| captioner.drawn(&caption, SampleGenerator { seed: 0, step, place: 0 });
+        Vec::from_iter((0..60).map(form).collect::<BTreeSet<_>>())
+    }
+
+    #[test]
+    fn wildcards_and_lines_are_drawn_and_each_form_has_the_trigger() {
+        let wild = Pictures { wildcards: true, ..Pictures::default() };
+        assert_eq!(
+            forms("a {red|} {{b|c}}\n{sks|the} dog", &wild, Some("sks")),
+            ["sks dog", "sks, a  {b|c}", "sks, a red {b|c}", "sks, the dog"]
+        );
+        assert_eq!(forms("a {red|blue}", &Pictures::default(), None), ["a {red|blue}"]);
+        let dropping = Pictures { tag_dropout: 1.0, ..Pictures::default() };
+        assert_eq!(forms("a sks, b", &dropping, Some("sks")), ["sks"]);
+    }
+
+    #[test]
+    fn the_trigger_goes_where_ai_toolkit_puts_it() {
+        let subject = Pictures { conventions: Conventions::AiToolkit, ..Pictures::default() };
+        let class = Pictures { regularization: true, ..subject.clone() };
+        let [subject, class] = [&subject, &class].map(|folder| Captioner::new(folder, Some("sks")));
+        let captions = ["a dog", "two masks", "a [name]"].map(|text| subject.with_trigger(text));
+        assert_eq!(captions, ["sks a dog", "two masks", "a sks"]);
+        assert_eq!([subject.dropped(), class.dropped()], ["sks", ""]);
+        assert_eq!(class.with_trigger("a dog"), "a dog");
+    }
+
+    #[test]
+    fn a_trigger_beyond_the_cut_is_put_first() {
+        let first = |caption| with_trigger_first(caption, "sks", |start| start.len() <= 10);
+        assert_eq!(first("masks and a SKS").unwrap(), "sks, masks and a SKS");
+        assert_eq!([first("a sks, and more"), first("a dog, and more")], [None, None]);
     }
 }

@@ -161,6 +161,17 @@ impl Item {
         Ok(read_again(&self.path, &self.digest)?.0)
     }
 
+    pub fn mask_file(&self) -> Option<&Path> {
+        let Some(Mask::File(path, _)) = self.mask.as_deref() else { return None };
+        Some(path)
+    }
+
+    /// Whether its mask file gives none of it any weight. This decodes that file.
+    pub fn has_black_mask(&self) -> bool {
+        let Some(Mask::File(path, digest)) = self.mask.as_deref() else { return false };
+        read_again(path, digest).is_ok_and(|(mask, _)| is_black(&mask))
+    }
+
     /// All that decides its mask.
     pub fn mask_digest(&self) -> &[u8] {
         match self.mask.as_deref() {
@@ -170,6 +181,11 @@ impl Item {
             None => b"",
         }
     }
+}
+
+/// Only a mask's red channel counts.
+pub fn is_black(mask: &RgbImage) -> bool {
+    mask.pixels().all(|pixel| pixel[0] == 0)
 }
 
 fn read_again(path: &Path, digest: &[u8; 32]) -> Result<picture::Decoded> {

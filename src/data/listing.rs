@@ -1,26 +1,33 @@
 //! The files in a run's folders.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
+use super::archive;
+use super::picture::Flaw;
 use crate::config::{Pictures, TrainConfig};
 use crate::error::{Error, Result};
 use crate::files::run::{ENDINGS, RunFiles};
-use crate::files::{LinkVisits, extension};
+use crate::files::{self, LinkVisits, extension};
 
 /// Files that systems and trainers leave among pictures.
 const IGNORED_EXTENSIONS: [&str; 7] = ["db", "ini", "npz", "safetensors", "state", "lock", "toml"];
 
 /// One folder's files, in the order of their names.
+#[derive(Default)]
 pub struct Listing {
+    /// A zip file is replaced here by the folder that it was unpacked to.
     pub options: Pictures,
     pub files: Vec<PathBuf>,
     /// Those in the folder of masks, or of depth maps.
     pub masks: Vec<PathBuf>,
     /// Each picture's depth map, where a list names them.
     pub pairs: HashMap<PathBuf, PathBuf>,
+    /// What could not be listed, such as a link that leads back or an empty folder.
+    pub flaws: Vec<(PathBuf, Flaw)>,
 }
 
 impl Listing {
@@ -48,105 +55,143 @@ impl Listing {
         let excluded: Vec<_> =
             excluded.iter().filter_map(|path| path.canonicalize().ok()).collect();
 
-        named.iter().map(|options| Self::new(options.clone(), &excluded)).collect()
+        let listings = named.iter().map(|options| Self::new(options.clone(), &excluded));
+        let listings = listings.collect::<Result<Vec<_>>>()?;
+        let mut learned = listings.iter().filter(|listing| !listing.options.regularization);
+        match named.iter().find(|options| !options.regularization) {
+            Some(first) if learned.all(|listing| listing.files.is_empty()) => {
+                Err(no_pictures(&first.folder))
+            }
+            _ => Ok(listings),
+        }
     }
 
-    fn new(options: Pictures, excluded: &[PathBuf]) -> Result<Self> {
+    fn new(mut options: Pictures, excluded: &[PathBuf]) -> Result<Self> {
+        let mut flaws = Vec::new();
+        let folders = [Some(&mut options.folder), options.masks.as_mut(), options.depth.as_mut()];
+        for folder in folders.into_iter().flatten().filter(|path| archive::is_zip(path)) {
+            *folder = archive::unpack(folder, &files::cache_folder(), &mut flaws)?;
+        }
         if let Some(file) = options.depth.as_ref().filter(|path| path.is_file()) {
             let pairs = HashMap::from_iter(super::depth::pairs(file, &options.folder)?);
             let mut files = Vec::from_iter(pairs.keys().cloned());
             files.sort_unstable();
-            return Ok(Self { options, files, masks: Vec::new(), pairs });
+            return Ok(Self { options, files, masks: Vec::new(), pairs, flaws });
         }
 
-        let masks = match options.depth.as_ref().or(options.masks.as_ref()) {
-            Some(folder) => list(folder, &[])?,
-            None => Vec::new(),
-        };
-        let files = list(&options.folder, excluded)?;
-        Ok(Self { options, files, masks, pairs: HashMap::new() })
+        let mut masks = Vec::new();
+        if let Some(folder) = options.depth.as_ref().or(options.masks.as_ref()) {
+            masks = list(folder, &[], &mut flaws)?;
+            if masks.is_empty() {
+                return Err(no_pictures(folder));
+            }
+        }
+        let files = list(&options.folder, excluded, &mut flaws)?;
+        flaws.sort_unstable();
+        Ok(Self { options, files, masks, pairs: HashMap::new(), flaws })
     }
 }
 
+/// Whether a file or a folder of this name is the system's own.
+pub fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".") || name == "__MACOSX"
+}
+
 /// The files in `folder` and below, but for hidden, ignored and `excluded` ones.
-fn list(folder: &Path, excluded: &[PathBuf]) -> Result<Vec<PathBuf>> {
+fn list(
+    folder: &Path,
+    excluded: &[PathBuf],
+    flaws: &mut Vec<(PathBuf, Flaw)>,
+) -> Result<Vec<PathBuf>> {
+    const LOOP: &str = "is a link to a folder that it lies in";
     if folder.is_file() {
-        return Err(Error::file(folder, "is a file", "give the folder that holds the pictures"));
+        let remedy = "give the folder or the zip file that holds the pictures";
+        return Err(Error::file(folder, "is a file", remedy));
     }
     let wanted = |entry: &DirEntry| {
-        let name = entry.file_name().to_string_lossy();
         let may_match = |path: &PathBuf| {
             entry.file_type().is_dir() || path.file_name() == Some(entry.file_name())
         };
         let is_excluded = |path: &PathBuf| {
             may_match(path) && entry.path().canonicalize().is_ok_and(|real| real == *path)
         };
-        entry.depth() == 0
-            || !(name.starts_with('.') || name == "__MACOSX" || excluded.iter().any(is_excluded))
+        entry.depth() == 0 || !(is_hidden(entry.file_name()) || excluded.iter().any(is_excluded))
     };
 
     let mut files = Vec::new();
     let mut links = LinkVisits::default();
-    for entry in WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted) {
+    let mut entries = WalkDir::new(folder).follow_links(true).into_iter().filter_entry(wanted);
+    while let Some(entry) = entries.next() {
         match entry {
-            Ok(entry) if entry.file_type().is_dir() => links.count(&entry)?,
+            Ok(entry) if entry.depth() == 0 && entry.file_type().is_dir() => {}
+            // The walk itself would first go through all that lies beside the folder.
+            Ok(entry) if entry.path_is_symlink() && files::is_within(folder, entry.path()) => {
+                entries.skip_current_dir();
+                flaws.push((entry.into_path(), LOOP.into()));
+            }
+            Ok(entry) if entry.file_type().is_dir() => {
+                links.count(&entry)?;
+                if is_empty(entry.path()) {
+                    flaws.push((entry.into_path(), "is an empty folder".into()));
+                }
+            }
             Ok(entry) if IGNORED_EXTENSIONS.contains(&&*extension(entry.path())) => {}
             // Copied, as the entry's own path has spare capacity that would stay allocated.
             Ok(entry) => files.push(entry.path().to_owned()),
-            // A link that leads nowhere is named later, as a file that cannot be read.
-            Err(error)
-                if error.depth() > 0
-                    && error.path().is_some_and(|path| !path.exists() && path.is_symlink()) =>
-            {
-                files.extend(error.path().map(Into::into));
-            }
             Err(error) => {
                 let path = error.path().unwrap_or(folder).to_owned();
-                return Err(Error::reading(&path, &error.into()));
+                let flaw = match error.io_error() {
+                    _ if error.depth() == 0 => return Err(Error::reading(&path, &error.into())),
+                    _ if path.file_name().is_some_and(is_hidden) => continue,
+                    None => LOOP.into(),
+                    Some(_) if path.is_symlink() && !path.exists() => {
+                        "is a link that leads nowhere".into()
+                    }
+                    Some(error) => format!("cannot be read: {error}"),
+                };
+                flaws.push((path, flaw));
             }
         }
     }
     files.sort_unstable();
-    if files.is_empty() { Err(no_pictures(folder)) } else { Ok(files) }
+    Ok(files)
+}
+
+fn is_empty(folder: &Path) -> bool {
+    let entries = folder.read_dir();
+    entries.is_ok_and(|entries| entries.flatten().all(|entry| is_hidden(&entry.file_name())))
 }
 
 pub fn no_pictures(folder: &Path) -> Error {
     Error::file(
         folder,
         "holds no pictures that can be used",
-        "put JPEG, PNG, WebP, BMP or TIFF files in it",
+        "put pictures in it, such as JPEG, PNG or WebP files",
     )
 }
 
 /// Files such as captions and masks, which belong to the picture that has the same stem.
 pub struct Sidecars {
-    /// By their folders, then their stems. Each has whether a picture took it.
-    files: Vec<(PathBuf, bool)>,
+    /// By their folders, then their stems.
+    files: Vec<PathBuf>,
 }
 
 impl Sidecars {
-    pub fn new(files: Vec<PathBuf>) -> Self {
-        let mut files: Vec<_> = files.into_iter().map(|file| (file, false)).collect();
-        files.sort_by(|(a, _), (b, _)| stem(a).cmp(&stem(b)));
+    pub fn new(mut files: Vec<PathBuf>) -> Self {
+        files.sort_by(|a, b| stem(a).cmp(&stem(b)));
         Self { files }
     }
 
     /// The sidecar of `path` with the earliest of `extensions`, or with any if there are none.
-    pub fn take(&mut self, path: &Path, extensions: &[String]) -> Option<&Path> {
-        let first = self.files.partition_point(|(file, _)| stem(file) < stem(path));
-        let alike = self.files[first..].iter_mut().take_while(|(file, _)| stem(file) == stem(path));
+    pub fn find(&self, path: &Path, extensions: &[String]) -> Option<&Path> {
+        let first = self.files.partition_point(|file| stem(file) < stem(path));
+        let alike = self.files[first..].iter().take_while(|file| stem(file) == stem(path));
         let rank = |file: &Path| extensions.iter().position(|known| *known == extension(file));
-        let fitting = alike.filter(|(file, _)| extensions.is_empty() || rank(file).is_some());
-        let (file, taken) = fitting.min_by_key(|(file, _)| rank(file))?;
-        *taken = true;
-        Some(file)
-    }
-
-    pub fn left_over(&self) -> impl Iterator<Item = &Path> {
-        self.files.iter().filter(|(_, taken)| !taken).map(|(file, _)| &**file)
+        let fitting = alike.filter(|file| extensions.is_empty() || rank(file).is_some());
+        fitting.min_by_key(|file| rank(file)).map(PathBuf::as_path)
     }
 }
 
-fn stem(path: &Path) -> (Option<&std::ffi::OsStr>, Option<&std::ffi::OsStr>) {
+fn stem(path: &Path) -> (Option<&OsStr>, Option<&OsStr>) {
     (path.parent().map(Path::as_os_str), path.file_stem())
 }

@@ -3,7 +3,7 @@
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use super::caption;
+use super::caption::Captioner;
 use super::dataset::Dataset;
 use super::item::{Augmentation, Item};
 use super::order::BatchOrder;
@@ -97,23 +97,23 @@ impl<'a> Loader<'a> {
         let epoch = generator.step.saturating_add_signed(self.shift).div_ceil(self.epoch_steps);
         let is_dropped = generator.uniform("caption") < options.caption_dropout
             || options.caption_dropout_epochs.is_some_and(|every| epoch.is_multiple_of(every));
-        let trigger = self.config.trigger.as_deref().unwrap_or_default().trim();
+        let captioner = Captioner::new(options, self.config.trigger.as_deref());
         let caption = match is_dropped {
-            true => String::new(),
-            false => caption::augmented(
-                &item.caption,
-                options,
-                trigger,
-                Some(&mut generator.generator("tags")),
-            ),
+            true => captioner.dropped(),
+            false => captioner.drawn(&item.caption, generator),
         };
         BatchItem { item, generator, augmentation, caption }
     }
 }
 
 impl Item {
-    /// Its caption without shuffling or dropout.
+    /// Its caption with nothing drawn at random.
     pub fn plain_caption(&self, folders: &[Pictures]) -> String {
-        caption::augmented(&self.caption, &folders[self.folder], "", None)
+        self.plain_captions(folders).next().unwrap_or_default()
+    }
+
+    /// The same for each line that may be drawn.
+    pub fn plain_captions(&self, folders: &[Pictures]) -> impl Iterator<Item = String> {
+        Captioner::new(&folders[self.folder], None).plain(&self.caption)
     }
 }

@@ -1,84 +1,235 @@
-//! Captions that are listed in one file: Hugging Face's `metadata.jsonl`, and kohya's two kinds.
+//! Captions that are listed in one file: Hugging Face's `metadata.jsonl` and `metadata.csv`, and
+//! kohya's two kinds.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{self, Path, PathBuf};
 
-use serde::Deserialize;
+use serde_json::Value;
+use unicode_normalization::UnicodeNormalization;
 
-use crate::config::spelling;
+use super::table::{self, Row};
+use crate::config::{Conventions, Pictures, spelling};
 use crate::error::{Error, Result};
+use crate::event::Event;
 use crate::files;
 
-const MAX_BYTES: u64 = 1 << 30;
+pub const MAX_BYTES: u64 = 1 << 30;
+/// The rows that show which columns a table has.
+const SAMPLE_ROWS: usize = 100;
 
-#[derive(Default, Deserialize)]
-struct Entry {
-    #[serde(alias = "image_path")]
-    file_name: Option<String>,
-    text: Option<String>,
-    caption: Option<String>,
-    prompt: Option<String>,
-    tags: Option<String>,
-}
+/// The columns that name a row's picture, and those of its caption, in order of precedence.
+const FILE_COLUMNS: &str = "file_name image_path image_file_name file_names image_file_names \
+    images_file_names filename image file path";
+const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
+const TAGS: &str = "tags";
+/// What the name of another column of captions is likely to contain.
+const CAPTION_WORDS: &str = "text caption prompt description sentence";
+/// Words in the names of columns that hold something else.
+const OTHER_WORDS: &str = "id url link source license licence author split hash sha256 md5 date \
+    negative file path name names mask conditioning";
 
 /// Captions by each picture's absolute path, which in kohya's files may lack its extension.
 #[derive(Default)]
-pub struct Metadata(HashMap<PathBuf, String>);
+pub struct Metadata {
+    /// A caption has a line for each of its alternatives.
+    captions: HashMap<PathBuf, String>,
+    /// The files that go with a row's picture, such as its mask.
+    companions: HashSet<PathBuf>,
+}
+
+/// A table, and the folder that its names are relative to.
+pub struct Source<'a> {
+    pub file: &'a Path,
+    pub text: &'a str,
+    pub folder: &'a Path,
+    pub options: &'a Pictures,
+}
+
+type Rows<'a> = Box<dyn Iterator<Item = (u64, Result<Row, String>)> + 'a>;
 
 impl Metadata {
-    /// Adds a file whose names are relative to `folder`.
-    pub fn read(&mut self, file: &Path, folder: &Path, separator: &str) -> Result {
-        let text = files::read_text(file, MAX_BYTES)?;
-        let wrong = |cause: String| {
-            Error::file(
-                file,
-                cause,
-                "give each picture a `file_name`, and its caption as `text` or `caption`",
-            )
-        };
-        let mut add = |name: &str, entry: Entry| {
-            let parts = entry.text.or(entry.caption).or(entry.prompt).into_iter().chain(entry.tags);
-            let parts: Vec<_> = parts.filter(|part| !part.trim().is_empty()).collect();
-            let name = spelling::path(name);
-            let caption = parts.join(&format!("{separator} "));
-            // kohya's may also be relative to the working folder.
-            let path = if folder.join(&name).exists() || !name.exists() {
-                folder.join(name)
-            } else {
-                name
-            };
-            self.0
-                .insert(absolute(&path), caption.split_whitespace().collect::<Vec<_>>().join(" "));
-        };
-
-        if files::extension(file) != "jsonl" {
-            let all: HashMap<String, Entry> = serde_json::from_str(&text)
-                .map_err(|error| wrong(format!("is not a table of pictures: {error}")))?;
-            for (name, entry) in all {
-                add(&name, entry);
-            }
+    pub fn add(&mut self, source: &Source, report: &dyn Fn(Event)) -> Result {
+        let Some(mut rows) = source.rows()? else {
+            report(Event::notice(format!(
+                "`{}` gives no captions, as it has no column `file_name`",
+                source.file.display()
+            )));
             return Ok(());
-        }
-        for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-            let mut entry: Entry = serde_json::from_str(line)
-                .map_err(|error| wrong(format!("is damaged in line {number}: {error}")))?;
-            let name = entry.file_name.take();
-            let name = name.ok_or_else(|| wrong(format!("names no picture in line {number}")))?;
-            add(&name, entry);
+        };
+        let sample = Vec::from_iter(rows.by_ref().take(SAMPLE_ROWS));
+        let sound = Vec::from_iter(sample.iter().filter_map(|(_, row)| row.as_ref().ok()));
+        let columns = source.caption_columns(&sound, report)?;
+
+        for (line, row) in sample.into_iter().chain(rows) {
+            let row =
+                row.map_err(|cause| source.wrong(format!("is damaged in line {line}: {cause}")))?;
+            let named = file_column(&row)
+                .ok_or_else(|| source.wrong(format!("names no picture in line {line}")))?;
+            let caption = source.caption(&row, &columns);
+            for name in texts(&row[named]) {
+                self.captions.insert(source.locate(name), caption.clone());
+            }
+            let others = row.iter().filter(|(column, _)| *column != named && names_files(column));
+            let companions = others.flat_map(|(_, value)| texts(value));
+            self.companions.extend(companions.map(|name| source.locate(name)));
         }
         Ok(())
     }
 
     pub fn take(&mut self, picture: &Path) -> Option<String> {
-        let path = (!self.0.is_empty()).then(|| absolute(picture))?;
-        self.0.remove(&path).or_else(|| self.0.remove(&path.with_extension("")))
+        let path = (!self.captions.is_empty()).then(|| key(picture))?;
+        self.captions.remove(&path).or_else(|| self.captions.remove(&path.with_extension("")))
+    }
+
+    /// Whether a row names `picture` only as what goes with another.
+    pub fn is_companion(&self, picture: &Path) -> bool {
+        let path = (!self.companions.is_empty()).then(|| key(picture));
+        path.is_some_and(|at| self.companions.contains(&at) && !self.captions.contains_key(&at))
     }
 
     pub fn left_over(&self) -> impl Iterator<Item = &Path> {
-        self.0.keys().map(PathBuf::as_path)
+        self.captions.keys().map(PathBuf::as_path)
     }
 }
 
-fn absolute(path: &Path) -> PathBuf {
-    path::absolute(path).unwrap_or_else(|_| path.into())
+impl<'a> Source<'a> {
+    /// `None` for a CSV file that is about something else.
+    fn rows(&self) -> Result<Option<Rows<'a>>> {
+        let tidy = |row: Row| -> Row {
+            row.into_iter().map(|(name, value)| (table::column_name(&name), value)).collect()
+        };
+        let is_header = |names: &[String]| names.iter().any(|name| is_file_column(name));
+        Ok(match &*files::extension(self.file) {
+            "csv" | "tsv" => table::rows(self.text, is_header).map(|rows| Box::new(rows) as Rows),
+            "jsonl" => {
+                let lines = (1..).zip(self.text.lines());
+                let rows = lines.filter(|(_, line)| !line.trim().is_empty());
+                Some(Box::new(rows.map(move |(number, line)| {
+                    (number, serde_json::from_str(line).map(tidy).map_err(|why| why.to_string()))
+                })))
+            }
+            _ => {
+                let all: BTreeMap<String, Row> = serde_json::from_str(self.text)
+                    .map_err(|error| self.wrong(format!("is not a table of pictures: {error}")))?;
+                Some(Box::new(all.into_iter().map(move |(name, row)| {
+                    let mut row = tidy(row);
+                    row.insert("file_name".into(), name.into());
+                    (0, Ok(row))
+                })))
+            }
+        })
+    }
+
+    /// The columns in which a row's caption is looked for. One that is guessed is reported.
+    fn caption_columns(&self, sample: &[&Row], report: &dyn Fn(Event)) -> Result<Vec<String>> {
+        let is_text = |text: &&str| text.parse::<f64>().is_err();
+        let cells = sample.iter().flat_map(|row| row.iter());
+        let worded = cells.filter(|(_, value)| texts(value).iter().any(is_text));
+        let mut present = BTreeSet::from_iter(worded.map(|(name, _)| name.as_str()));
+        present.retain(|name| !is_file_column(name));
+        let listed = Vec::from_iter(present.iter().map(|name| format!("`{name}`"))).join(", ");
+
+        if let Some(named) = &self.options.caption_column {
+            let column = table::column_name(named);
+            if !sample.is_empty() && !sample.iter().any(|row| row.contains_key(&column)) {
+                let remedy = format!("set `caption_column` to one of {listed}");
+                return Err(Error::file(self.file, format!("has no column `{named}`"), remedy));
+            }
+            return Ok(vec![column]);
+        }
+        let usual = CAPTION_COLUMNS.map(String::from).into();
+        let is_usual = |name: &&str| CAPTION_COLUMNS.contains(name);
+        if present.iter().any(is_usual) || self.options.conventions != Conventions::Lorakiln {
+            return Ok(usual);
+        }
+
+        let is_other = |word: &str| OTHER_WORDS.split(' ').any(|other| other == word);
+        present.retain(|name| !name.split('_').any(is_other));
+        let is_likely = |name: &&str| CAPTION_WORDS.split(' ').any(|word| name.contains(word));
+        if present.iter().any(is_likely) || present.contains(TAGS) {
+            present.retain(is_likely);
+        }
+        let file = self.file.display();
+        let (columns, notice) = match Vec::from_iter(present)[..] {
+            [] => return Ok(usual),
+            [only] => (vec![only.into()], format!("the captions are `{only}` of `{file}`")),
+            _ => (usual, format!("any of {listed} in `{file}` may be the captions, so none is")),
+        };
+        report(Event::notice(format!("{notice}; --set pictures.caption_column=NAME chooses")));
+        Ok(columns)
+    }
+
+    /// A line for each of the row's captions, with the row's tags.
+    fn caption(&self, row: &Row, columns: &[String]) -> String {
+        let Pictures { separator, conventions, .. } = self.options;
+        let cell = columns.iter().find_map(|column| row.get(column).filter(|cell| !cell.is_null()));
+        let mut lines = cell.map(texts).unwrap_or_default();
+        if self.options.draws_lines() || *conventions == Conventions::Kohya {
+            lines = lines.into_iter().flat_map(str::lines).collect();
+        }
+        lines.retain(|line| !line.trim().is_empty());
+        lines.resize(lines.len().max(1), "");
+
+        let tags = row.get(TAGS).filter(|_| columns != [TAGS]).map(texts).unwrap_or_default();
+        let with_tags = |line| {
+            let parts = [line].into_iter().chain(tags.iter().copied());
+            let parts = Vec::from_iter(parts.filter(|part| !part.trim().is_empty()));
+            Vec::from_iter(parts.join(&format!("{separator} ")).split_whitespace()).join(" ")
+        };
+        // A list of tags is one caption.
+        if columns == [TAGS] {
+            return lines.join(&format!("{separator} "));
+        }
+        Vec::from_iter(lines.into_iter().map(with_tags)).join("\n")
+    }
+
+    fn locate(&self, name: &str) -> PathBuf {
+        let name = spelling::path(name);
+        let inside = self.folder.join(&name);
+        // kohya's may also be relative to the working folder.
+        key(if inside.exists() || !name.exists() { &inside } else { &name })
+    }
+
+    fn wrong(&self, cause: String) -> Error {
+        let remedy = "give each picture a `file_name`, and its caption as `text` or `caption`";
+        Error::file(self.file, cause, remedy)
+    }
+}
+
+fn is_file_column(name: &str) -> bool {
+    FILE_COLUMNS.split(' ').any(|known| known == name) || is_named_for_files(name)
+}
+
+/// Hugging Face takes any column whose name ends so for one of pictures.
+fn is_named_for_files(name: &str) -> bool {
+    name.ends_with("_file_name") || name.ends_with("_file_names")
+}
+
+fn names_files(name: &str) -> bool {
+    is_named_for_files(name) || ["conditioning_image", "mask"].contains(&name)
+}
+
+/// The column that names the row's own picture.
+fn file_column(row: &Row) -> Option<&str> {
+    let is_target = |name: &&str| ["target", "output", "edited"].iter().any(|to| name.contains(to));
+    let others = row.keys().map(String::as_str).filter(|name| is_named_for_files(name));
+    let mut names = FILE_COLUMNS.split(' ').chain(others.clone().filter(is_target)).chain(others);
+    names.find(|name| row.get(*name).is_some_and(|value| !texts(value).is_empty()))
+}
+
+/// A cell's text, or each of those in its list.
+fn texts(cell: &Value) -> Vec<&str> {
+    match cell {
+        Value::Array(list) => list.iter().filter_map(Value::as_str).collect(),
+        _ => cell.as_str().into_iter().collect(),
+    }
+}
+
+/// macOS keeps an accent in a file's name apart from its letter.
+fn key(path: &Path) -> PathBuf {
+    let absolute = path::absolute(path).unwrap_or_else(|_| path.into());
+    match absolute.to_str() {
+        Some(text) if !text.is_ascii() => text.nfc().collect::<String>().into(),
+        _ => absolute,
+    }
 }

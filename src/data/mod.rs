@@ -1,6 +1,8 @@
 //! Pictures, captions, buckets, and the cache of their encodings.
 
+pub mod archive;
 mod buckets;
+mod byproducts;
 mod cache;
 pub mod caption;
 mod colour;
@@ -10,12 +12,18 @@ mod footprint;
 #[cfg(test)]
 mod footprint_tests;
 mod item;
+mod layout;
 mod listing;
 mod loader;
 mod metadata;
 mod order;
 pub mod picture;
 mod reader;
+mod released;
+mod table;
+mod tags;
+mod tally;
+mod written;
 
 pub use self::buckets::{DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE};
 pub use self::cache::{Cache, Key, TemporaryCache};
@@ -25,3 +33,4 @@ pub use self::item::{Augmentation, Item, Mask};
 pub use self::listing::Listing;
 pub use self::loader::{BatchItem, Loader, SampleGenerator};
 pub use self::reader::Reader;
+pub use self::tally::LeftOut;

@@ -1,21 +1,25 @@
 //! Finds the pictures among a folder's files, with their captions, masks and buckets.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
 use super::buckets::Buckets;
+use super::caption::Captioner;
 use super::depth::DepthFile;
 use super::footprint::Header;
-use super::item::{Item, Mask};
+use super::item::{Item, Mask, is_black};
+use super::layout::Layout;
 use super::listing::{Listing, Sidecars, no_pictures};
-use super::metadata::Metadata;
-use super::{caption, picture};
+use super::tally::Tally;
+use super::written::Written;
+use super::{byproducts, picture, released};
 use crate::cancel;
-use crate::config::{Pictures, Subfolders, TrainConfig};
+use crate::config::{CaptionLines, Conventions, Pictures, TrainConfig};
 use crate::error::Result;
 use crate::event::Event;
-use crate::files::extension;
 
 /// The most memory for pictures that are decoded at once, unless one takes more.
 const MAX_BYTES_AT_ONCE: u64 = 256 << 20;
@@ -29,19 +33,46 @@ pub struct Reader<'a> {
     pub skip: &'a dyn Fn(&Path, &str),
 }
 
+/// A picture that counts, with what its folder says of it.
+pub(super) struct Entry {
+    pub path: PathBuf,
+    pub header: Header,
+    pub caption: Option<String>,
+    pub repeats: usize,
+    /// OneTrainer's mask beside it.
+    pub mask_label: Option<PathBuf>,
+}
+
 impl Reader<'_> {
     /// Reads captions and the pictures' headers. A bucket's sides are multiples of `side_multiple`.
+    /// `usual_lines` is what the model's family reads of a caption.
     pub fn scan(
         &self,
         listings: Vec<Listing>,
         resolution: usize,
         side_multiple: usize,
+        usual_lines: CaptionLines,
     ) -> Result<Vec<Item>> {
+        // A folder that is listed at several resolutions has its notices once.
+        let said = RefCell::new(HashSet::new());
+        let report = |event: Event| {
+            if said.borrow_mut().insert(format!("{event:?}")) {
+                (self.report)(event);
+            }
+        };
+        let reader = Reader { report: &report, ..*self };
         let mut items = Vec::new();
+        let mut empty = Vec::new();
         for (folder, listing) in listings.into_iter().enumerate() {
             let buckets = Buckets::new(&listing.options, resolution, side_multiple)?;
-            self.scan_folder(folder, listing, &buckets, &mut items)?;
+            let (first, path) = (items.len(), listing.options.folder.clone());
+            reader.scan_folder(folder, listing, &buckets, usual_lines, &mut items)?;
+            empty.extend((items.len() == first).then_some(path));
         }
+        if let (Some(folder), true) = (empty.first(), items.is_empty()) {
+            return Err(no_pictures(folder));
+        }
+        empty.iter().for_each(|folder| (self.skip)(folder, "holds no pictures that can be used"));
         Ok(items)
     }
 
@@ -60,6 +91,7 @@ impl Reader<'_> {
             .map_or(MAX_BYTES_AT_ONCE, |ram| MAX_BYTES_AT_ONCE.min(ram / 4));
         let total = items.len();
         let mut is_usable = Vec::new();
+        let mut black = Tally::default();
         while is_usable.len() < total {
             check_stop()?;
             let rest = &mut items[is_usable.len()..];
@@ -69,16 +101,19 @@ impl Reader<'_> {
             });
             let count = sums.take_while(|sum| *sum <= budget).count().max(1);
 
-            let flaws: Vec<_> =
-                rest[..count].par_iter_mut().map(|item| verify(item, &known).err()).collect();
-            for (item, flaw) in rest.iter().zip(flaws) {
-                if let Some(flaw) = &flaw {
-                    (self.skip)(&item.path, flaw);
+            let verdicts: Vec<_> =
+                rest[..count].par_iter_mut().map(|item| verify(item, &known)).collect();
+            for (item, verdict) in rest.iter().zip(verdicts) {
+                match (&verdict, item.mask_file()) {
+                    (Err(flaw), _) => (self.skip)(&item.path, flaw),
+                    (Ok(is_black), Some(mask)) => black.count_if(*is_black, mask),
+                    _ => {}
                 }
-                is_usable.push(flaw.is_none());
+                is_usable.push(verdict.is_ok());
             }
             (self.report)(Event::progress("reading pictures", is_usable.len(), total));
         }
+        black.report("masks are wholly black", ", so their pictures teach nothing", self.report);
         let mut marks = is_usable.into_iter();
         items.retain(|_| marks.next() == Some(true));
         Ok(items)
@@ -89,220 +124,188 @@ impl Reader<'_> {
         folder: usize,
         listing: Listing,
         buckets: &Buckets,
+        usual_lines: CaptionLines,
         items: &mut Vec<Item>,
     ) -> Result {
-        let Listing { options, mut files, masks, mut pairs } = listing;
+        let Listing { options, files, masks, mut pairs, flaws } = listing;
+        flaws.iter().for_each(|(path, flaw)| (self.skip)(path, flaw));
+        let entries = match options.conventions {
+            Conventions::FirstRelease => released::entries(self, &options, files)?,
+            _ => self.entries(&options, options.lines(usual_lines), files)?,
+        };
         let first = items.len();
-        let mut captions = Captions::gather(&options, &mut files)?;
-        let mut masks = Sidecars::new(masks);
-        let headers = read_headers(&files)?;
-        let mut used_headers = Vec::new();
+        let captioner = Captioner::new(&options, self.config.trigger.as_deref());
+        let masks = Sidecars::new(masks);
+        let mut headers = Vec::new();
         let mut uncaptioned = Tally::default();
         let mut unmasked = Tally::default();
-        items.reserve_exact(files.len());
+        items.reserve_exact(entries.len());
 
-        for (path, header) in files.into_iter().zip(headers) {
-            let written =
-                if options.depth.is_some() { None } else { captions.take(&path, self.report)? };
-            let relative = path.strip_prefix(&options.folder).unwrap_or(&path);
-            let found =
-                header.and_then(|header| Ok((header, subfolder(relative, options.subfolders)?)));
-            let is_listed = options.metadata.is_none() || written.is_some();
-            let found = found.and_then(|found| {
-                is_listed.then_some(found).ok_or("is not in the metadata file".into())
-            });
-            let (header, (repeats, folder_caption)) = match found {
-                Ok(found) => found,
-                Err(flaw) => {
-                    (self.skip)(&path, &flaw);
-                    continue;
-                }
-            };
-
-            let texts = [
-                written.as_deref(),
-                Some(folder_caption),
-                options.caption.as_deref(),
-                self.config.caption.as_deref(),
-            ];
-            let text = texts.into_iter().flatten().find(|text| !text.is_empty());
-            // A depth model is trained on the empty prompt.
-            let text = if options.depth.is_some() { Some("") } else { text };
-            uncaptioned.count_if(text.is_none() && self.config.caption.is_none(), &path);
-            let trigger = self.config.trigger.as_deref().filter(|_| !options.regularization);
-            let caption =
-                caption::with_trigger(text.unwrap_or_default(), trigger.unwrap_or_default().trim());
-
-            let mask_folder = options.depth.as_ref().or(options.masks.as_ref());
-            let file = mask_folder.and_then(|mask_folder| {
-                let file_name = relative.file_name().map_or(relative, Path::new);
-                let candidates = [mask_folder.join(relative), mask_folder.join(file_name)];
-                candidates.iter().find_map(|candidate| Some(masks.take(candidate, &[])?.into()))
-            });
-            let mask = match (pairs.remove(&path).or(file), &options.depth) {
+        for Entry { path, header, caption, repeats, mask_label } in entries {
+            let file = pairs.remove(&path).or_else(|| mask_file(&masks, &options, &path));
+            let mask = match (file, &options.depth) {
                 (Some(file), Some(_)) => Some(Mask::Depth(DepthFile::new(file, &options))),
                 (None, Some(maps)) => {
                     (self.skip)(&path, &format!("has no depth map in `{}`", maps.display()));
                     continue;
                 }
-                (Some(file), None) => Some(Mask::File(file, [0; 32])),
-                (None, None) => options.alpha_mask.then_some(Mask::Alpha),
+                (file, None) => {
+                    let file = file.or(mask_label).map(|file| Mask::File(file, [0; 32]));
+                    file.or(options.alpha_mask.then_some(Mask::Alpha))
+                }
             };
-            let mask = mask.map(Box::new);
             unmasked.count_if(options.masks.is_some() && mask.is_none(), &path);
+            // A depth model is trained on the empty prompt.
+            let caption = if options.depth.is_some() { Some(String::new()) } else { caption };
+            let is_meant = self.config.caption.is_some() && !options.regularization;
+            uncaptioned.count_if(caption.is_none() && !is_meant, &path);
 
             let size = header.size;
-            used_headers.push(header);
+            headers.push(header);
             let (bucket, scaled) = buckets.fit(size);
-            let repeats = repeats * options.repeats;
             items.push(Item {
                 path,
-                caption,
+                caption: captioner.with_trigger(&caption.unwrap_or_default()),
                 folder,
-                repeats,
+                repeats: repeats.saturating_mul(options.repeats),
                 size,
                 scaled,
                 bucket,
-                digest: [0; 32],
-                mask,
-                decoding_bytes: 0,
+                mask: mask.map(Box::new),
+                ..Item::default()
             });
         }
-        for (items, headers) in items[first..].chunks_mut(GROUP).zip(used_headers.chunks(GROUP)) {
+        for (items, headers) in items[first..].chunks_mut(GROUP).zip(headers.chunks(GROUP)) {
             cancel::check()?;
             let pairs = items.par_iter_mut().zip(headers);
             pairs.for_each(|(item, header)| item.forecast_decoding(header));
         }
 
         let count = items.len() - first;
-        if count == 0 {
-            return Err(no_pictures(&options.folder));
-        }
-        let unused = Tally::of(captions.files.left_over());
-        let unmatched = Tally::of(captions.listed.left_over());
-        for (tally, what, remedy) in [
-            (
-                uncaptioned,
-                format!("of {count} pictures have no caption"),
-                "; add .txt files, or use --caption",
-            ),
-            (unmasked, format!("of {count} pictures have no mask, and train whole"), ""),
-            (unused, "caption files are not used".into(), ""),
-            (unmatched, "pictures in the metadata are not there".into(), ""),
-        ] {
-            if let Some(first) = tally.first {
-                (self.report)(Event::notice(format!(
-                    "{} {what}, such as `{}`{remedy}",
-                    tally.count,
-                    first.display()
-                )));
+        let (what, remedy) = match options.regularization {
+            true => {
+                ("class pictures", "; add .txt files, or give their folder a name like `1_dog`")
             }
-        }
+            false => ("pictures", "; add .txt files, or use --caption"),
+        };
+        uncaptioned.report(&format!("of {count} {what} have no caption"), remedy, self.report);
+        let what = format!("of {count} pictures have no mask, and train whole");
+        unmasked.report(&what, "", self.report);
         Ok(())
     }
-}
 
-/// The captions that are written down in one folder.
-struct Captions {
-    extensions: Vec<String>,
-    files: Sidecars,
-    listed: Metadata,
-    /// With kohya's metadata file, a picture's own caption file is ignored.
-    only_listed: bool,
-}
+    /// The pictures among `files` that count, by the folder's conventions.
+    fn entries(
+        &self,
+        options: &Pictures,
+        lines: CaptionLines,
+        mut files: Vec<PathBuf>,
+    ) -> Result<Vec<Entry>> {
+        let mut written = Written::gather(options, lines, &mut files, self)?;
+        let labels = take_mask_labels(options, &mut files);
+        let pictures = self.pictures(files, |path| written.pass_over(path))?;
+        let paths = Vec::from_iter(pictures.iter().map(|(path, _)| path.clone()));
+        let layout = Layout::new(options, paths.iter().map(PathBuf::as_path))?;
+        let (own_repeats, own_caption) = layout.own_number().unwrap_or((1, ""));
+        // The run's caption describes the subject.
+        let of_run = self.config.caption.as_deref().filter(|_| !options.regularization);
+        let given =
+            options.caption.as_deref().into_iter().chain(of_run).find(|own| !own.is_empty());
 
-impl Captions {
-    /// Takes their files out of `files`.
-    fn gather(options: &Pictures, files: &mut Vec<PathBuf>) -> Result<Self> {
-        let extensions: Vec<String> = match &options.caption_extension {
-            Some(named) => vec![named.trim_start_matches('.').to_lowercase()],
-            None => caption::EXTENSIONS.map(Into::into).into(),
-        };
-        let is_caption = |extension: String| {
-            caption::EXTENSIONS.contains(&&*extension) || extensions.contains(&extension)
-        };
-        let caption_files = files.extract_if(.., |path| is_caption(extension(path))).collect();
+        let mut entries = Vec::new();
+        let mut overruled = Tally::default();
+        let mut labelled = Tally::default();
+        for (index, (path, header)) in pictures.into_iter().enumerate() {
+            let mask_label = labels.get(&byproducts::mask_label(&path)).cloned();
+            let place = match written.listed.is_companion(&path) {
+                true => Err("goes with another picture in the metadata".into()),
+                false => layout.place(index),
+            };
+            let Ok(place) = place.inspect_err(|flaw| (self.skip)(&path, flaw)) else {
+                written.pass_over(&path);
+                continue;
+            };
+            let text = if options.depth.is_some() { None } else { written.take(&path)? };
+            if options.metadata.is_some() && text.is_none() {
+                (self.skip)(&path, "is not in the metadata file");
+                continue;
+            }
 
-        let mut listed = Metadata::default();
-        for file in files.extract_if(.., |path| path.ends_with("metadata.jsonl")) {
-            listed.read(&file, crate::files::folder(&file), &options.separator)?;
+            let text = text.filter(|text| !text.is_empty());
+            let (repeats, named) = place.unwrap_or((own_repeats, ""));
+            overruled.count_if(text.is_none() && !named.is_empty() && given.is_some(), &path);
+            let mut others = [Some(named), given, Some(own_caption)].into_iter().flatten();
+            let caption = text.or_else(|| others.find(|text| !text.is_empty()).map(Into::into));
+            mask_label.iter().for_each(|label| labelled.count_if(true, label));
+            entries.push(Entry { path, header, caption, repeats, mask_label });
         }
-        if let Some(file) = &options.metadata {
-            listed.read(file, &options.folder, &options.separator)?;
-        }
-        files.shrink_to_fit();
-        Ok(Self {
-            extensions,
-            files: Sidecars::new(caption_files),
-            listed,
-            only_listed: options.metadata.is_some(),
-        })
+
+        layout.report(self.report);
+        written.report(self.report);
+        overruled.report(
+            "pictures take their caption and repeats from their folder's name, and not from --caption",
+            "; --set pictures.subfolders=plain ignores the names",
+            self.report,
+        );
+        labelled.report("masks beside their pictures weight the loss", "", self.report);
+        Ok(entries)
     }
 
-    fn take(&mut self, picture: &Path, report: &dyn Fn(Event)) -> Result<Option<String>> {
-        let listed = self.listed.take(picture);
-        if self.only_listed {
-            return Ok(listed);
+    /// Those of `files` whose headers are sound. A folder on a slow disk takes long, so this can be
+    /// cancelled.
+    pub(super) fn pictures(
+        &self,
+        files: Vec<PathBuf>,
+        mut on_flaw: impl FnMut(&Path),
+    ) -> Result<Vec<(PathBuf, Header)>> {
+        let mut headers = Vec::with_capacity(files.len());
+        for group in files.chunks(GROUP) {
+            cancel::check()?;
+            headers.par_extend(group.par_iter().map(|path| picture::header(path)));
         }
-        let Some(file) = self.files.take(picture, &self.extensions) else { return Ok(listed) };
-        let lines = caption::lines(file)?;
-        if let count @ 2.. = lines.len() {
-            report(Event::notice(format!(
-                "only the first of the {count} lines in `{}` is the caption",
-                file.display()
-            )));
+        let mut pictures = Vec::with_capacity(files.len());
+        for (path, header) in files.into_iter().zip(headers) {
+            match header {
+                Ok(header) => pictures.push((path, header)),
+                Err(flaw) => {
+                    (self.skip)(&path, &flaw);
+                    on_flaw(&path);
+                }
+            }
         }
-        Ok(lines.into_iter().next().or(listed))
-    }
-}
-
-/// How many files have something wrong with them, and the first.
-#[derive(Default)]
-struct Tally {
-    count: usize,
-    first: Option<PathBuf>,
-}
-
-impl Tally {
-    fn of<'a>(paths: impl Iterator<Item = &'a Path>) -> Self {
-        let mut tally = Self::default();
-        paths.for_each(|path| tally.count_if(true, path));
-        tally
-    }
-
-    fn count_if(&mut self, holds: bool, path: &Path) {
-        self.count += usize::from(holds);
-        if holds && self.first.as_ref().is_none_or(|first| path < first) {
-            self.first = Some(path.into());
-        }
-    }
-}
-
-/// The repeats and the caption that a picture has from its subfolder, such as `10_sks dog`.
-fn subfolder(relative: &Path, meaning: Subfolders) -> Result<(usize, &str), picture::Flaw> {
-    let name = relative.parent().and_then(|folders| folders.iter().next());
-    let parts = name.and_then(|name| name.to_str()?.split_once('_'));
-    let numbered = parts.and_then(|(repeats, text)| Some((repeats.parse().ok()?, text.trim())));
-    match (meaning, numbered) {
-        (Subfolders::Skip, _) if name.is_some() => {
-            Err("is in a subfolder, and the config names none".into())
-        }
-        (Subfolders::Numbered, Some((0, _))) => Err("is in a folder of 0 repeats".into()),
-        // Years and dates, as in `2024_holiday`, are not repeats.
-        (Subfolders::Auto, Some(numbered @ (1..=1000, _)))
-        | (Subfolders::Numbered, Some(numbered @ (1..=100_000, _))) => Ok(numbered),
-        _ => Ok((1, "")),
+        Ok(pictures)
     }
 }
 
-fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture::Flaw> {
+/// Takes OneTrainer's masks out of `files`, where they are to be used and their pictures are there.
+fn take_mask_labels(options: &Pictures, files: &mut Vec<PathBuf>) -> HashSet<PathBuf> {
+    let is_known = matches!(options.conventions, Conventions::Lorakiln | Conventions::OneTrainer);
+    if !is_known || !options.mask_labels || options.depth.is_some() {
+        return HashSet::new();
+    }
+    let wanted = files.iter().map(|path| byproducts::mask_label(path));
+    let labels = HashSet::from_iter(wanted.filter(|label| files.binary_search(label).is_ok()));
+    files.retain(|path| !labels.contains(path));
+    labels
+}
+
+/// The picture's file in the folder of masks or depth maps, in a like subfolder or at its top.
+fn mask_file(masks: &Sidecars, options: &Pictures, picture: &Path) -> Option<PathBuf> {
+    let folder = options.depth.as_ref().or(options.masks.as_ref())?;
+    let relative = picture.strip_prefix(&options.folder).unwrap_or(picture);
+    let name = relative.file_name().map_or(relative, Path::new);
+    [relative, name].iter().find_map(|place| Some(masks.find(&folder.join(place), &[])?.into()))
+}
+
+/// Returns whether its mask was decoded, and found to be black.
+fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<bool, picture::Flaw> {
     let bytes = picture::read(&item.path)?;
     item.digest = blake3::hash(&bytes).into();
     let (what, path) = match item.mask.as_deref() {
         Some(Mask::File(path, _)) => ("mask", path.clone()),
         Some(Mask::Depth(file)) => ("depth map", file.path.clone()),
-        _ if known(item) => return Ok(()),
-        _ => return picture::decode(&bytes).map(drop),
+        _ if known(item) => return Ok(false),
+        _ => return picture::decode(&bytes).map(|_| false),
     };
 
     let of_mask = |flaw| format!("has a {what}, `{}`, that {flaw}", path.display());
@@ -313,24 +316,16 @@ fn verify(item: &mut Item, known: impl Fn(&Item) -> bool) -> Result<(), picture:
         _ => {}
     }
     if known(item) {
-        return Ok(());
+        return Ok(false);
     }
 
     picture::decode(&bytes)?;
     match item.mask.as_deref() {
-        Some(Mask::Depth(file)) => file.decode(&mask_bytes, item.size).map(drop),
-        _ => picture::decode(&mask_bytes)
-            .and_then(|(mask, _)| picture::check_shape(mask.dimensions(), item.size)),
+        Some(Mask::Depth(file)) => file.decode(&mask_bytes, item.size).map(|_| false),
+        _ => picture::decode(&mask_bytes).and_then(|(mask, _)| {
+            picture::check_shape(mask.dimensions(), item.size)?;
+            Ok(is_black(&mask))
+        }),
     }
     .map_err(of_mask)
-}
-
-/// Each picture's header or flaw. A folder on a slow disk takes long, so this can be cancelled.
-fn read_headers(files: &[PathBuf]) -> Result<Vec<Result<Header, String>>> {
-    let mut headers = Vec::with_capacity(files.len());
-    for group in files.chunks(GROUP) {
-        cancel::check()?;
-        headers.par_extend(group.par_iter().map(|path| picture::header(path)));
-    }
-    Ok(headers)
 }

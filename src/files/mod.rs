@@ -9,7 +9,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use encoding_rs::{UTF_8, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8};
 use tempfile::NamedTempFile;
 
 pub use self::links::LinkVisits;
@@ -18,15 +19,33 @@ use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::system;
 
-/// Reads a file or a pipe of at most `max_bytes`, in UTF-8, UTF-16 or Windows-1252.
+/// Reads a file or a pipe of at most `max_bytes`, in whatever encoding it was saved.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
+    read_text_naming_encoding(path, max_bytes).map(|(text, _)| text)
+}
+
+/// The same, with the name of the encoding that was guessed if the file is not Unicode.
+pub fn read_text_naming_encoding(
+    path: &Path,
+    max_bytes: u64,
+) -> Result<(String, Option<&'static str>)> {
     let bytes = read_file_or_pipe(path, max_bytes)?;
-    let encoding = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
-    let (text, _, damaged) = encoding.decode(&bytes);
+    // A byte order mark overrules the guess.
+    let (text, encoding, damaged) = guess_encoding(&bytes).decode(&bytes);
     if damaged || text.contains('\0') {
         return Err(Error::file(path, "is not plain text", "save it again as UTF-8"));
     }
-    Ok(text.into())
+    Ok((text.into(), (encoding.output_encoding() != UTF_8).then(|| encoding.name())))
+}
+
+pub fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
+    // The detector would say the same, but slowly.
+    if str::from_utf8(bytes).is_ok() {
+        return UTF_8;
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    detector.guess(None, Utf8Detection::Deny)
 }
 
 /// The extension of `path`, in lower case.

@@ -22,12 +22,13 @@ pub fn times(job: &Job, task: Task) -> usize {
 
     match task {
         Task::EncodeText if !job.caches_text() => 2 * samples,
-        Task::EncodeText if job.folders.iter().any(|folder| folder.mixes_tags()) => {
+        Task::EncodeText if job.folders.iter().any(|folder| folder.varies_captions()) => {
             2 * samples + seen
         }
         Task::EncodeText => {
-            2 * samples
-                + BTreeSet::from_iter(job.dataset.items.iter().map(|item| &item.caption)).len()
+            let items = job.dataset.items.iter();
+            let captions = items.flat_map(|item| item.plain_captions(&job.folders));
+            2 * samples + BTreeSet::from_iter(captions).len()
         }
         Task::EncodeImage => {
             let views =

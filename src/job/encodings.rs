@@ -1,8 +1,8 @@
 //! A run's encoded captions and pictures, made before they are needed and read back at each step.
 //!
-//! What a run sees again and again is kept in the cache. Shuffled tags and random crops are seen
-//! once, but the seed says what they will be, so they are encoded a stretch of steps ahead. The
-//! encoders then stay in f32, and never share the device with the denoiser.
+//! What a run sees again and again is kept in the cache. Shuffled tags, wildcards and random crops
+//! are seen once, but the seed says what they will be, so they are encoded a stretch of steps ahead.
+//! The encoders then stay in f32, and never share the device with the denoiser.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashSet};
@@ -12,6 +12,8 @@ use std::thread;
 use super::{Job, preservation};
 use crate::autograd::Weight;
 use crate::checkpoint::{Checkpoint, Tokenizer};
+use crate::config::Conventions;
+use crate::data::caption::{self, Captioner};
 use crate::data::{Augmentation, Cache, Item, Key, Loader, TemporaryCache, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
@@ -80,20 +82,28 @@ impl<'a> Encodings<'a> {
         let job = self.job;
         let cache = &self.pictures.cache;
         let mut captions: BTreeSet<_> =
-            job.dataset.all().map(|item| item.plain_caption(&job.folders)).collect();
+            job.dataset.all().flat_map(|item| item.plain_captions(&job.folders)).collect();
         let prompts = job.previews().prompts();
         let texts =
             captions.iter().chain(prompts.iter().map(|sample| &sample.prompt)).map(String::as_str);
         self.tokenizer.report_cuts(&job.checkpoint.architecture, texts, session.request.report);
-        if job.folders.iter().any(|folder| folder.mixes_tags()) {
+        let late = captions.iter().filter(|caption| self.with_trigger_first(caption).is_some());
+        if let count @ 1.. = late.count() {
+            (session.request.report)(Event::notice(format!(
+                "the trigger would be cut off {count} of the captions, so it is put first in them"
+            )));
+        }
+        if job.folders.iter().any(|folder| folder.varies_captions()) {
             let steady =
-                job.dataset.items.iter().filter(|item| !job.folders[item.folder].mixes_tags());
+                job.dataset.items.iter().filter(|item| !job.folders[item.folder].varies_captions());
             captions = steady
                 .chain(&*job.dataset.held_out)
-                .map(|item| item.plain_caption(&job.folders))
+                .flat_map(|item| item.plain_captions(&job.folders))
                 .collect();
         }
-        captions.extend(job.folders.iter().any(|folder| folder.drops_captions()).then(String::new));
+        let dropping = job.folders.iter().filter(|folder| folder.drops_captions());
+        let trigger = job.config.trigger.as_deref();
+        captions.extend(dropping.map(|folder| Captioner::new(folder, trigger).dropped()));
         let captions = self.missing_texts(captions, tick);
 
         let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
@@ -173,7 +183,19 @@ impl<'a> Encodings<'a> {
     }
 
     pub fn tokens(&self, caption: &str) -> Vec<Tokens> {
+        let reordered = self.with_trigger_first(caption);
+        let caption = reordered.as_deref().unwrap_or(caption);
         self.tokenizer.encode(&self.job.checkpoint.architecture, caption)
+    }
+
+    /// `caption` with the trigger at its start, if the tokenizer would cut that off.
+    fn with_trigger_first(&self, caption: &str) -> Option<String> {
+        let Job { config, checkpoint: Checkpoint { architecture, .. }, .. } = self.job;
+        let is_kept = |_: &&str| config.pictures.conventions != Conventions::FirstRelease;
+        let trigger = config.trigger.as_deref().filter(is_kept)?.trim();
+        let capacity = architecture.networks.context_encoder().capacity();
+        let fits = |start: &str| self.tokenizer.count(architecture, start) <= capacity;
+        caption::with_trigger_first(caption, trigger, fits)
     }
 
     fn missing_texts(&self, captions: BTreeSet<String>, tick: &dyn Fn()) -> Vec<String> {
@@ -279,7 +301,7 @@ impl<'a> Encodings<'a> {
     fn passing_bytes(&self) -> usize {
         let folders = &self.job.folders;
         let (text, picture) = self.bytes_each();
-        let mixes = self.job.caches_text() && folders.iter().any(|folder| folder.mixes_tags());
+        let mixes = self.job.caches_text() && folders.iter().any(|folder| folder.varies_captions());
         let texts = 1 + usize::from(self.job.config.loss.preserves());
         usize::from(mixes) * texts * text
             + usize::from(folders.iter().any(|folder| folder.random_crop)) * picture

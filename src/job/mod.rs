@@ -31,7 +31,7 @@ use self::previews::Previews;
 use crate::adapters::Adapters;
 use crate::checkpoint::Checkpoint;
 use crate::config::{FlowOptions, Pictures, TrainConfig, check_side};
-use crate::data::{Dataset, Item, Listing, Loader, Reader};
+use crate::data::{Dataset, Item, LeftOut, Listing, Loader, Reader};
 use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -94,21 +94,22 @@ impl Job {
             .transpose()?;
         job.previews().report_limits(report);
         job.peak_rates().doubt().into_iter().for_each(|doubt| report(Event::notice(doubt)));
-        let skip = |path: &Path, flaw: &str| {
-            report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
-        };
+        let left_out = LeftOut::new(report);
+        let skip = |path: &Path, flaw: &str| left_out.add(path, flaw);
         let reader = Reader { config, report, skip: &skip };
         if verifying.is_some() {
             job.model_files = ModelFiles::of(&job.checkpoint)?;
             job.sources = Some(pictures::sources(config, &listings));
         }
-        let mut items = reader.scan(listings, job.resolution(), side_multiple)?;
+        let lines = job.checkpoint.architecture.family().caption_lines;
+        let mut items = reader.scan(listings, job.resolution(), side_multiple, lines)?;
         if let Some(check_stop) = verifying {
             let cache = PictureCache::open(&job.checkpoint)?;
             items = reader.verify(items, |item| cache.knows(item), check_stop)?;
             job.found = items.clone();
         }
         job.make_dataset(items, &reader)?;
+        drop(left_out);
         framing::warn(&job.dataset, &job.folders, report);
         Ok(job)
     }

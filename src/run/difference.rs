@@ -78,6 +78,11 @@ impl Difference {
         })
     }
 
+    /// How many settings differ.
+    pub fn count(&self) -> usize {
+        self.settings.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.settings.is_empty()
     }

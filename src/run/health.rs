@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::config::{SavePrecision, TrainConfig};
+use crate::data::Item;
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
@@ -120,7 +121,10 @@ impl Movement {
             self.shares += f64::from(job.peak_rates().share(step, job.steps()));
         }
         // Wherever they began, two epochs' steps have shown every picture.
-        let has_no_weight = self.informed == 0 && self.steps >= 2 * job.calendar().epoch_steps();
+        let has_seen_all = self.steps >= 2 * job.calendar().epoch_steps();
+        let has_no_weight = self.informed == 0
+            && (has_seen_all
+                || self.steps == 1 && job.dataset.items.iter().all(Item::has_black_mask));
         has_no_weight || self.informed >= MIN_STEPS && self.shares >= 1.0
     }
 
@@ -132,8 +136,11 @@ impl Movement {
             Err(Error::new(ErrorKind::Unsound, format!("the {what} never moved {cause}"), remedy))
         };
         if self.informed == 0 {
+            let black = job.dataset.items.iter().find(|item| item.has_black_mask());
+            let mask = black.and_then(Item::mask_file);
+            let example = mask.map(|mask| format!(": `{}` is black", mask.display()));
             return stop(
-                "in two epochs, as no picture's loss has any weight".into(),
+                format!("as no picture's loss has any weight{}", example.unwrap_or_default()),
                 "check the masks: the loss counts where they are white",
             );
         }

@@ -13,6 +13,7 @@ pub mod lock;
 pub mod metadata;
 mod outputs;
 mod pace;
+mod reading;
 mod recovery;
 mod rescue;
 pub mod saves;

@@ -1,10 +1,11 @@
 //! Decides what becomes of a run that is stored under a job's name. Nothing is written here.
 
 use super::difference::{Difference, take_pictures};
+use super::reading::{self, Reading};
 use super::saves::{self, SaveInfo};
 use super::stored::{self, Stored};
 use super::{aside, inputs, lock};
-use crate::config::{Start, TrainConfig, native};
+use crate::config::{Start, TrainConfig};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files::run::{LOCK, RunFiles};
@@ -51,16 +52,26 @@ impl Beginning {
     ) -> Result<Self> {
         let files = RunFiles::of(&config.out);
         let current = if config.start == Start::Restart { None } else { Stored::current(&files)? };
-        let original = current.as_ref().and_then(|stored| original_reading(config, stored));
-        let job = open(original.as_ref().unwrap_or(config))?;
-        let mut beginning = Self::afresh(job, report)?;
+        let begin = |config: &TrainConfig| Self::afresh(open(config)?, report);
+        let mut reading = current.as_ref().and_then(|stored| Reading::of(stored, config, report));
+        let mut beginning = begin(reading.as_ref().map_or(config, |reading| &reading.config))?;
+        // A guess at the first release's reading is kept only if it comes nearer to the stored run.
+        if let Some(stored) = &current
+            && reading.as_ref().is_some_and(|reading| reading.is_guess)
+            && let count @ 1.. = beginning.count_differences(stored)?
+            && let Ok(mut present) = begin(config)
+            && present.count_differences(stored)? <= count
+        {
+            (beginning, reading) = (present, None);
+        }
+
         beginning.choose(current, ask)?;
-        match (original, beginning.course.stored()) {
-            (Some(_), Some(_)) => beginning.originals.insert(0, "its config"),
-            (Some(_), None) => {
-                beginning =
-                    Self { course: beginning.course, ..Self::afresh(open(config)?, report)? }
+        match (reading, beginning.course.stored()) {
+            (Some(Reading { parts, .. }), Some(_)) => {
+                beginning.originals.splice(..0, parts);
+                beginning.originals.dedup();
             }
+            (Some(_), None) => beginning = Self { course: beginning.course, ..begin(config)? },
             (None, _) => {}
         }
         inputs::check_saves(&beginning.job, beginning.step())?;
@@ -70,6 +81,13 @@ impl Beginning {
     fn afresh(job: Job, report: &dyn Fn(Event)) -> Result<Self> {
         let settings = fingerprint::of(&job, report)?;
         Ok(Self { job, course: Course::Afresh(None), settings, originals: Vec::new() })
+    }
+
+    fn count_differences(&mut self, stored: &Stored) -> Result<usize> {
+        let Self { job, settings, .. } = self;
+        let found = job.found.clone();
+        let count = Difference::between(job, &found, settings, stored)?.count();
+        take_pictures(job, settings, found).map(|()| count)
     }
 
     fn choose(&mut self, current: Option<Stored>, ask: Option<Ask>) -> Result {
@@ -120,7 +138,7 @@ impl Beginning {
         // The job is still as the last comparison left it.
         if let Some(stored) = self.course.stored() {
             let is_read_as_before = compare(stored)?.is_read_as_before;
-            self.originals.extend(is_read_as_before.then_some("its pictures and captions"));
+            self.originals.extend(is_read_as_before.then_some(reading::PICTURES));
             return Ok(());
         }
         job.shift = Shift::default();
@@ -299,16 +317,6 @@ fn rivals(
 
 fn differs(stored: &Stored, difference: &Difference) -> String {
     format!("the run in `{}` differs in {difference}", stored.files.state().display())
-}
-
-/// The stored run's own config, if the same command and files now give another.
-fn original_reading(config: &TrainConfig, stored: &Stored) -> Option<TrainConfig> {
-    let record = &stored.state.record;
-    let is_same_command = record.given.iter().any(|given| Some(given) == config.given.as_ref());
-    if !is_same_command || record.has_settings_of(config) {
-        return None;
-    }
-    native::with_learned(config, &record.config()?)
 }
 
 /// Now, unless another run of this name started as late, which its saves could not be told from.

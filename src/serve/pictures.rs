@@ -10,10 +10,11 @@ use serde::Serialize;
 
 use super::preview::{collect_notices, with_local_model};
 use crate::checkpoint::Checkpoint;
-use crate::commands::data::relative_name;
-use crate::config::{TrainConfig, check_side};
+use crate::commands::data::{relative_name, root};
+use crate::config::{CaptionLines, TrainConfig, check_side};
+use crate::data::caption::Captioner;
 use crate::data::{
-    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, caption, picture,
+    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Dataset, Item, Listing, Reader, picture,
 };
 use crate::error::Result;
 use crate::models::Size;
@@ -59,13 +60,15 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     let model = with_local_model(config)
         .and_then(|local| Checkpoint::open(&local.model, &local.model_options, &|_| ()).ok())
         .map(|checkpoint| checkpoint.architecture)
-        .map(|architecture| (architecture.resolution, architecture.side_multiple()));
-    let (default_resolution, side_multiple) =
-        model.unwrap_or((DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE));
+        .map(|own| (own.resolution, own.side_multiple(), own.family().caption_lines));
+    let (default_resolution, side_multiple, lines) =
+        model.unwrap_or((DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, CaptionLines::First));
     let resolution = config.resolution.unwrap_or(default_resolution);
     check_side("--resolution", resolution, side_multiple)?;
 
-    let name = |path: &Path| relative_name(path, &config.data);
+    let listings = Listing::all(config)?;
+    let root = root(config, &listings);
+    let name = |path: &Path| relative_name(path, &root);
     let skipped = RefCell::new(Vec::new());
     let skip = |path: &Path, cause: &str| {
         skipped.borrow_mut().push(Skipped { file: name(path), cause: cause.into() })
@@ -73,7 +76,7 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     let as_written = TrainConfig { trigger: None, caption: None, ..config.clone() };
     let (dataset, mut notices) = collect_notices(|report| {
         let reader = Reader { config: &as_written, report, skip: &skip };
-        let items = reader.scan(Listing::all(config)?, resolution, side_multiple)?;
+        let items = reader.scan(listings, resolution, side_multiple, lines)?;
         Dataset::new(items, &reader)
     });
     // Each picture says that for itself.
@@ -84,9 +87,12 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     let stamps: Vec<_> =
         items.iter().map(|item| Stamp::of(&item.path).unwrap_or_default()).collect();
     let originals = duplicates(&items, &stamps);
-    let trigger = config.trigger.as_deref().unwrap_or_default().trim();
+    let folders = config.all_pictures();
     let describe = |(index, item): (usize, &&Item)| {
-        let text = Some(&item.caption).filter(|text| !text.is_empty()).or(config.caption.as_ref());
+        let options = &folders[item.folder];
+        let of_run = config.caption.as_ref().filter(|_| !options.regularization);
+        let text = Some(&item.caption).filter(|text| !text.is_empty()).or(of_run);
+        let captioner = Captioner::new(options, config.trigger.as_deref());
 
         let warnings = [
             item.caption.is_empty().then(|| "No caption of its own".into()),
@@ -102,7 +108,7 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
             file: name(&item.path),
             path: item.path.display().to_string(),
             caption: item.caption.clone(),
-            trained_caption: caption::with_trigger(text.map_or("", String::as_str), trigger),
+            trained_caption: captioner.with_trigger(text.map_or("", String::as_str)),
             repeats: if index < dataset.items.len() { item.repeats } else { 0 },
             size: width_first(item.size),
             scaled: width_first(item.scaled),

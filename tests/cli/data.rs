@@ -1,5 +1,8 @@
 //! What `lorakiln data` says would be trained on.
 
+mod folders;
+mod resuming;
+
 use std::fs;
 
 use image::{GrayImage, Luma, Rgb, RgbImage};

@@ -49,6 +49,9 @@ fn a_run_that_cannot_move_stops_in_its_first_steps_and_a_slow_one_does_not() {
         ran.said("never moved");
         assert!(ran.status == Some(1) && ran.steps().len() < 25, "{words}");
     }
+    let masked = place.run(&format!("{long} --masks black"));
+    masked.said("`black/00.png` is black");
+    assert!(masked.steps().len() <= 1);
     // A GPU's other faults are tried again.
     if has("vulkan") {
         let ran = place.run(&format!("{long} --lr 1e-30 --device vulkan --precision f32"));
