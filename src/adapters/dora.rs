@@ -1,135 +1,144 @@
-//! DoRA (Liu et al., 2024), along the input axis, where ComfyUI and LyCORIS agree.
+//! DoRA (Liu et al., 2024), which goes with any kind of update.
 //!
-//! With V = W + s·up·down, the weight is V with each input's column scaled to its magnitude. So
-//! the layer is its LoRA on a rescaled input. V is never formed: with P = upᵀ·W and Q = upᵀ·V, a
-//! column's squared norm is W's plus s times the column's sum of down ⊙ (P + Q). As in LyCORIS,
+//! With V = W + ΔW, the weight is V with each input's column, or each output's row, scaled to its
+//! magnitude. So the layer is the updated one with its input or its output rescaled. As in LyCORIS,
 //! the gradient passes through the norm.
 
-use crate::autograd::LowRankBranch;
-use crate::error::Result;
+use std::ops::Range;
+
 use lorakiln_shaders::DType::F32;
-use lorakiln_shaders::matmul::{Convolution, Matmul, Matrix};
+use lorakiln_shaders::matmul::{Matmul, Matrix};
 use lorakiln_shaders::scaling::{multiply, rsqrt, sum_rows};
 use lorakiln_shaders::{Tensor, layout, pointwise};
-use serde_json::json;
 
-use super::layout::Module;
+use super::adapted::Adapted;
+use super::algebra::{self, column_dots, combine, constant, of_tap, product, swap, transposed};
 use super::lora::{self, Lora};
-use super::parameter::{Parameter, Side};
-use super::{Adapter, ColumnNorms};
-use crate::autograd::{AdapterMaths, Affine, Pass, Slot, Var};
-use crate::config::{AdapterOptions, Naming};
-use crate::error::Error;
+use super::parameter::{Parameter, Side, Start, Taps};
+use super::update::{Factors, LowRank};
+use crate::autograd::{Affine, LowRankBranch, Pass, Slot, Var};
+use crate::config::DoraAxis;
 
-static MAGNITUDES: Parameter = Parameter {
+static OF_INPUTS: Parameter = Parameter {
     name: "magnitudes",
     side: Side::Gain,
     endings: &[".dora_scale", ".lora_magnitude_vector", ".lora_magnitude_vector.weight"],
     matrix: |size| [1, size.inputs],
+    taps: Taps::One,
+    start: Start::Norms(DoraAxis::Input),
 };
 
-pub struct Dora;
+static OF_OUTPUTS: Parameter = Parameter {
+    side: Side::Output,
+    matrix: |size| [size.outputs, 1],
+    start: Start::Norms(DoraAxis::Output),
+    ..OF_INPUTS
+};
 
-impl Adapter for Dora {
-    fn parameters(&self) -> &'static [&'static Parameter] {
-        static PARAMETERS: [&Parameter; 3] = [&lora::DOWN, &lora::UP, &MAGNITUDES];
-        &PARAMETERS
-    }
+pub fn magnitudes(axis: DoraAxis) -> &'static Parameter {
+    if axis == DoraAxis::Input { &OF_INPUTS } else { &OF_OUTPUTS }
+}
 
-    fn is_asked_for(&self, options: &AdapterOptions) -> bool {
-        options.dora
-    }
-
-    /// Each layer needs its own norms.
-    fn fuses(&self) -> bool {
-        false
-    }
-
-    fn initialize(&self, module: &Module, values: &mut [f32], seed: u64, base: ColumnNorms) {
-        Lora.initialize(module, values, seed, base);
-        values[module.range(&MAGNITUDES)].copy_from_slice(&base(&module.layers[0]));
-    }
-
-    /// The change is not linear in the LoRA's scale, so the two results are mixed instead.
-    fn scale_change(&self, slot: &mut Slot, strength: f32) {
-        slot.strength *= strength;
-    }
-
-    fn check(&self, options: &AdapterOptions) -> Result {
-        if options.naming == Naming::Diffusers {
-            return Err(Error::input(
-                "diffusers' naming has no place for a DoRA along the input axis",
-                "leave --naming out",
-            ));
-        }
-        if options.dropouts() != [0.0; 3] {
-            return Err(Error::input("a DoRA has no dropout", "leave one of them out"));
-        }
-        Ok(())
-    }
-
-    fn refusal(
-        &self,
-        module: &Module,
-        parameter: &Parameter,
-        shape: &[usize],
-    ) -> Option<(String, &'static str)> {
-        let variant = match shape {
-            _ if *parameter != MAGNITUDES => return None,
-            _ if module.layers.len() > 1 => "of fused layers",
-            [1, ..] => return None,
-            _ => "along the output axis, on which tools disagree,",
-        };
-        Some((
-            format!("a DoRA {variant} is not supported"),
-            "give a DoRA along the input axis, as lorakiln and OneTrainer write",
-        ))
-    }
-
-    fn kohya_network(&self) -> Option<(&'static str, serde_json::Value)> {
-        Some((
-            "lycoris.kohya",
-            json!({ "algo": "locon", "dora_wd": "True", "wd_on_output": "False" }),
-        ))
+/// The axis of the magnitudes that a file has under `key`. PEFT's, which are of the outputs, are
+/// [O], or [1, O, 1, 1] for a convolution.
+pub fn axis_in_file(key: &str, shape: &[usize]) -> DoraAxis {
+    match shape {
+        [1, _, _, _] if !key.ends_with(OF_INPUTS.endings[0]) => DoraAxis::Output,
+        [1, _, ..] => DoraAxis::Input,
+        _ => DoraAxis::Output,
     }
 }
 
-impl AdapterMaths for Dora {
-    fn name(&self) -> &'static str {
-        "DoRA"
-    }
-
-    /// Each layer rescales the input in its own way.
-    fn shares_launches(&self) -> bool {
-        false
-    }
-
-    fn forward(
-        &self,
-        layers: &[Affine],
-        pass: &Pass,
-        x: Var,
-        window: Option<Convolution>,
-        residual: Option<Var>,
-    ) -> Vec<Var> {
-        let layer = layers[0];
-        let strength = lora::adapter(layer, pass.bound).1.strength;
-        let rescaled = rescale(layer, pass, x.clone());
-        if strength == 1.0 {
-            return Lora.forward(layers, pass, rescaled, window, residual);
+/// [1, O]: each output's magnitude, divided by its row's norm.
+pub fn output_gains(factors: Factors, pass: &Pass) -> Var {
+    let squares = match factors.kind.as_low_rank(factors, pass) {
+        Some(low_rank) => {
+            algebra::recomputed(pass, move |pass: &Pass| low_rank_row_squares(low_rank, pass))
         }
-        let (adapted, node) =
-            Lora.forward(layers, pass, rescaled, window, None).remove(0).into_parts();
-        assert!(node.is_none(), "a strength is for drawing");
-        let (x, _) = x.into_parts();
-        let plain = layer.plain(pass.bound)(&x, window);
-        let mixed = pointwise::combine(strength, &adapted, 1.0 - strength, &plain, adapted.dtype());
-        vec![pass.add_any(pass.result(mixed, false, |_, _| ()), residual)]
+        None => factors.join_runs(pass, |rows| factors.recomputed_run(pass, rows, row_squares)),
+    };
+    let magnitudes = transposed(pass, factors.get(pass, &OF_OUTPUTS));
+    pass.multiply(magnitudes, algebra::rsqrt(pass, squares))
+}
+
+/// ‖Vᵢ‖² = ‖Wᵢ‖² + upᵢ · (2 W·downᵀ + up·down·downᵀ)ᵢ
+fn low_rank_row_squares(low_rank: LowRank, pass: &Pass) -> Var {
+    let LowRank { factors, down, up } = low_rank;
+    let up = up(factors, pass);
+    let with_frozen = frozen_times(factors.layer, pass, down(factors, pass));
+    let with_itself = product(pass, up.clone(), low_rank.gram_of_down(pass));
+    let both = combine(pass, (2.0, with_frozen), (1.0, with_itself), F32);
+    let change = column_dots(pass, transposed(pass, up), transposed(pass, both));
+
+    let form = factors.layer.form;
+    let frozen = factors.layer.frozen(pass.bound);
+    let of_frozen = factors.join_runs(pass, |rows| {
+        let dims = [1, form.taps(), rows.len(), form.inputs()];
+        let columns = layout::permute(&frozen.run(rows), dims, [0, 1, 3, 2]);
+        constant(pass, sum_rows(&columns, Some(&columns), 1))
+    });
+    pass.add(change, of_frozen)
+}
+
+/// W·downᵀ, [O, R], for `down` as [taps, R, I].
+fn frozen_times(layer: Affine, pass: &Pass, down: Var) -> Var {
+    let (down, node) = down.into_parts();
+    let taps = layer.form.taps();
+    let rank = down.rows() / taps;
+    let mut out = pointwise::zeros(down.device(), &[layer.form.outputs(), rank], F32);
+    for (rows, weights) in layer.frozen(pass.bound).pieces() {
+        for tap in 0..taps {
+            Matmul::new(of_tap(&weights, tap, rows.len()), of_tap(&down, tap, rank).t())
+                .add_to(&mut out, rows.start * rank);
+        }
     }
+    let shape = down.shape().to_vec();
+    pass.result(out, true, move |grad, backward| {
+        let mut sum = pointwise::zeros(grad.device(), &shape, F32);
+        for (rows, weights) in layer.frozen(backward.bound).pieces() {
+            let grad = Matrix::within(&grad, rows.start * rank, rows.len(), rank);
+            for tap in 0..taps {
+                Matmul::new(grad.t(), of_tap(&weights, tap, rows.len()))
+                    .add_to(&mut sum, tap * rank * layer.form.inputs());
+            }
+        }
+        backward.add(node, || sum);
+    })
+}
+
+/// Some rows of V, [taps, rows, I]. A norm must read all of W anyway, so this costs little more.
+fn updated_rows(factors: Factors, pass: &Pass, rows: Range<usize>) -> Var {
+    let frozen = constant(pass, factors.layer.frozen(pass.bound).run(rows.clone()));
+    pass.add(factors.kind.form_rows(factors, pass, rows), frozen)
+}
+
+fn row_squares(factors: Factors, pass: &Pass, rows: Range<usize>) -> Var {
+    let form = factors.layer.form;
+    let dims = [form.taps(), rows.len(), form.inputs(), 1];
+    let shape = [form.taps() * form.inputs(), rows.len()];
+    let columns = swap(pass, updated_rows(factors, pass, rows), dims, &shape);
+    column_dots(pass, columns.clone(), columns)
+}
+
+fn column_squares(factors: Factors, pass: &Pass, rows: Range<usize>) -> Var {
+    let updated = updated_rows(factors, pass, rows);
+    column_dots(pass, updated.clone(), updated)
 }
 
 /// `x`, with each channel multiplied by its magnitude and divided by its column's norm.
-fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
+pub fn rescale_input(Adapted { factors, branch, .. }: Adapted, pass: &Pass, x: Var) -> Var {
+    if branch.is_some() {
+        return rescale_for_lora(factors.layer, pass, x);
+    }
+    let runs = factors.runs(pass).map(|rows| factors.recomputed_run(pass, rows, column_squares));
+    let squares = runs.reduce(|sum, run| pass.add(sum, run)).expect("a layer has outputs");
+    let gains = pass.multiply(factors.get(pass, &OF_INPUTS), algebra::rsqrt(pass, squares));
+    pass.multiply(x, gains)
+}
+
+/// The same for a plain LoRA, with few launches. With P = upᵀ·W and Q = upᵀ·V, a column's squared
+/// norm is W's plus the scale times the column's sum of down ⊙ (P + Q).
+fn rescale_for_lora(layer: Affine, pass: &Pass, x: Var) -> Var {
     let (flat, slot) = lora::adapter(layer, pass.bound);
     let Slot { starts: [down_start, up_start, magnitudes_start, ..], rank, .. } = slot;
     let taps = layer.form.taps();
@@ -162,13 +171,13 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
     let (x, node) = x.into_parts();
     pass.result(times(&x, &gains), true, move |grad, backward| {
         let bound = backward.bound;
-        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
-            let of_magnitudes = times(&sum_rows(&grad, Some(&x), 1), &inverse);
-            add_at(sum, magnitudes_start, 1.0, &of_magnitudes);
+        let of_magnitudes = times(&sum_rows(&grad, Some(&x), 1), &inverse);
+        backward.sums.add_to_adapters(magnitudes_start, 1.0, &of_magnitudes);
 
-            // V's gradient through the norm is −V, with each column times its `slopes`.
-            let slopes = times(&times(&of_magnitudes, &gains), &inverse);
-            add_at(sum, down_start, -slot.scale, &times(&q, &slopes));
+        // V's gradient through the norm is −V, with each column times its `slopes`.
+        let slopes = times(&times(&of_magnitudes, &gains), &inverse);
+        backward.sums.add_to_adapters(down_start, -slot.scale, &times(&q, &slopes));
+        if let Some(sum) = backward.sums.adapters.as_deref_mut() {
             let sloped = times(&down, &slopes);
             for (rows, weights) in layer.frozen(bound).pieces() {
                 for tap in 0..taps {
@@ -191,15 +200,6 @@ fn rescale(layer: Affine, pass: &Pass, x: Var) -> Var {
     })
 }
 
-fn of_tap(all: &Tensor, tap: usize, rows: usize) -> Matrix<'_> {
-    Matrix::within(all, tap * rows * all.width(), rows, all.width())
-}
-
 fn times(x: &Tensor, row: &Tensor) -> Tensor {
     multiply(x, row, x.dtype())
-}
-
-fn add_at(sum: &mut Tensor, start: usize, scale: f32, values: &Tensor) {
-    let earlier = layout::narrow(sum, 0, start..start + values.count());
-    layout::slice_assign(sum, 0, start, &pointwise::combine(1.0, &earlier, scale, values, F32));
 }

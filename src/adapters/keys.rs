@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::parameter::{Parameter, Side};
-use super::{Adapter, KINDS, UNSUPPORTED, Unsupported};
+use super::{Adapter, KINDS, NORMS, UNSUPPORTED, Unsupported, dora};
+use crate::autograd::Structure;
+use crate::config::DoraAxis;
 
 pub const ALPHA: &str = ".alpha";
+/// What the keys of textual inversions start with, where a file has them beside its adapter.
+const EMBEDDINGS: [&str; 2] = ["bundle_emb.", "emb_params"];
 
 /// One module's keys in a file.
 #[derive(Default)]
@@ -19,6 +23,8 @@ pub struct ModuleKeys<'a> {
 #[derive(Default)]
 pub struct Index<'a> {
     pub modules: BTreeMap<String, ModuleKeys<'a>>,
+    /// The keys of textual inversions.
+    pub embeddings: Vec<&'a str>,
     /// The first key that is no part of any kind of adapter.
     pub unknown: Option<&'a str>,
     /// The first two keys that name one tensor.
@@ -29,6 +35,10 @@ impl<'a> Index<'a> {
     pub fn of(keys: impl Iterator<Item = &'a str>) -> Self {
         let mut index = Self::default();
         for key in keys {
+            if EMBEDDINGS.iter().any(|start| key.starts_with(start)) {
+                index.embeddings.push(key);
+                continue;
+            }
             let Some((name, parameter)) = parse(key) else {
                 index.unknown.get_or_insert(key);
                 continue;
@@ -45,12 +55,31 @@ impl<'a> Index<'a> {
 }
 
 impl<'a> ModuleKeys<'a> {
-    /// The first kind that has a place for the most of its tensors.
+    /// The kind that has a place for the most of its tensors. A change to a layer's bias, which
+    /// some files have beside its factors, does not make it a norm's.
     pub fn kind(&self) -> &'static dyn Adapter {
-        let placed = |kind: &&&dyn Adapter| {
-            kind.parameters().iter().filter_map(|parameter| self.get(parameter)).count()
+        let fit = |kind: &&&dyn Adapter| {
+            let parameters = kind.all_parameters();
+            let placed = parameters.iter().filter_map(|parameter| self.get(parameter)).count();
+            (placed > 0, kind.update().is_some(), placed)
         };
-        *KINDS.iter().rev().max_by_key(placed).expect("there are kinds")
+        *KINDS.iter().rev().max_by_key(fit).expect("there are kinds")
+    }
+
+    /// Its rank and its structure, if the `shape` of each key tells them.
+    pub fn recognize<'s>(
+        &self,
+        shape: impl Fn(&str) -> Option<&'s [usize]>,
+    ) -> Option<(usize, Structure)> {
+        let (rank, structure) = self.kind().recognize(&|parameter| shape(self.get(parameter)?))?;
+        let magnitudes = self.get(dora::magnitudes(DoraAxis::Input));
+        let dora = magnitudes.and_then(|key| Some(dora::axis_in_file(key, shape(key)?)));
+        (rank > 0).then_some((rank, Structure { dora, ..structure }))
+    }
+
+    /// The keys of its tensors, without its alpha.
+    pub fn tensors(&self) -> impl Iterator<Item = &'a str> {
+        self.parameters.values().copied()
     }
 
     pub fn get(&self, parameter: &Parameter) -> Option<&'a str> {
@@ -59,12 +88,13 @@ impl<'a> ModuleKeys<'a> {
 
     /// The key of its first parameter on that side.
     pub fn on(&self, side: Side) -> Option<&'a str> {
-        self.get(self.kind().parameters().iter().find(|parameter| parameter.side == side)?)
+        self.get(self.kind().all_parameters().iter().find(|parameter| parameter.side == side)?)
     }
 
     /// A key by which a message can point to the module.
     pub fn any(&self) -> Option<&'a str> {
-        self.kind().parameters().iter().find_map(|parameter| self.get(parameter)).or(self.alpha)
+        let first = self.kind().all_parameters().iter().find_map(|parameter| self.get(parameter));
+        first.or(self.tensors().next()).or(self.alpha)
     }
 }
 
@@ -73,6 +103,12 @@ pub fn is_of_an_adapter(key: &str) -> bool {
     let marks = UNSUPPORTED.iter().map(|kind| kind.mark).chain(["lora_", "lora."]);
     marks.into_iter().any(|mark| key.contains(mark))
         || parse(key).is_some_and(|(_, parameter)| parameter.is_some())
+}
+
+/// Whether a key's tensor is simply added to a weight or to a bias.
+pub fn is_difference(key: &str) -> bool {
+    let parameter = parse(key).and_then(|(_, parameter)| parameter);
+    parameter.is_some_and(|parameter| NORMS.all_parameters().contains(&parameter))
 }
 
 /// The kind of adapter that these keys are of, if it is one that is not supported.
@@ -84,9 +120,9 @@ pub fn unsupported<'a>(
 
 /// A key's module, and its parameter or else `None` for its alpha.
 fn parse(key: &str) -> Option<(String, Option<&'static Parameter>)> {
-    let parameters = KINDS.iter().flat_map(|kind| kind.parameters());
-    let endings = parameters.flat_map(|parameter| {
-        parameter.endings.iter().map(move |ending| (*ending, Some(*parameter)))
+    let parameters = KINDS.iter().flat_map(|kind| kind.all_parameters());
+    let endings = parameters.chain([dora::magnitudes(DoraAxis::Input)]).flat_map(|parameter| {
+        parameter.endings.iter().map(move |ending| (*ending, Some(parameter)))
     });
     let (module, parameter) = endings
         .chain([(ALPHA, None)])

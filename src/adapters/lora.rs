@@ -1,16 +1,17 @@
 //! LoRA (Hu et al., 2021): `alpha / rank * up * down` is added to a layer's weight, but never formed.
 
+use std::ops::Range;
+
 use lorakiln_shaders::matmul::{self, Convolution, Matmul, Matrix};
 use lorakiln_shaders::{DType, Tensor, layout};
 
-use super::layout::Module;
-use super::parameter::{Parameter, Side};
-use super::{Adapter, ColumnNorms};
+use super::adapted::Adapted;
+use super::parameter::{Parameter, Side, Start, Taps};
+use super::update::{Factors, LowRank, Update, through_core};
+use super::{Adapter, Shapes};
 use crate::autograd::{
-    AdapterMaths, Affine, Backward, Bindings, LowRankBranch, Pass, Reached, Slot, Var,
+    AdapterMaths, Affine, Backward, Bindings, LowRankBranch, Pass, Reached, Slot, Structure, Var,
 };
-use crate::config::AdapterOptions;
-use crate::random;
 
 pub static DOWN: Parameter = Parameter {
     name: "down matrix",
@@ -24,6 +25,19 @@ pub static DOWN: Parameter = Parameter {
         ".lora_linear_layer.down.weight",
     ],
     matrix: |size| [size.rank, size.inputs],
+    taps: Taps::Kernel,
+    start: Start::Uniform,
+};
+
+static TUCKER_DOWN: Parameter = Parameter { taps: Taps::One, ..DOWN };
+
+static MID: Parameter = Parameter {
+    name: "middle kernel",
+    side: Side::Inner,
+    endings: &[".lora_mid.weight"],
+    matrix: |size| [size.rank; 2],
+    taps: Taps::Kernel,
+    start: Start::Uniform,
 };
 
 pub static UP: Parameter = Parameter {
@@ -38,34 +52,32 @@ pub static UP: Parameter = Parameter {
         ".lora_linear_layer.up.weight",
     ],
     matrix: |size| [size.outputs, size.rank],
+    taps: Taps::One,
+    start: Start::Zero,
 };
 
 pub struct Lora;
 
 impl Adapter for Lora {
-    fn parameters(&self) -> &'static [&'static Parameter] {
-        static PARAMETERS: [&Parameter; 2] = [&DOWN, &UP];
-        &PARAMETERS
+    fn all_parameters(&self) -> Vec<&'static Parameter> {
+        vec![&DOWN, &UP, &MID]
     }
 
-    fn is_asked_for(&self, _: &AdapterOptions) -> bool {
-        true
+    fn parameters(&self, structure: Structure) -> Vec<&'static Parameter> {
+        if structure.tucker { vec![&TUCKER_DOWN, &UP, &MID] } else { vec![&DOWN, &UP] }
     }
 
-    fn fuses(&self) -> bool {
-        true
+    fn recognize(&self, shapes: Shapes) -> Option<(usize, Structure)> {
+        let rank = shapes(&DOWN).and_then(<[_]>::first).or_else(|| shapes(&UP)?.get(1))?;
+        Some((*rank, Structure { tucker: shapes(&MID).is_some(), ..Structure::default() }))
     }
 
-    /// As in kohya's trainer, the down matrix is uniform within ±1 ÷ √fan-in.
-    fn initialize(&self, module: &Module, values: &mut [f32], seed: u64, _: ColumnNorms) {
-        let down = module.range(&DOWN);
-        let generator = &mut random::generator(seed, module.layers[0].layer(), &[]);
-        let bound = ((down.len() / module.spec.rank) as f32).sqrt().recip();
-        values[down.clone()].copy_from_slice(&random::uniform(generator, down.len(), bound));
+    fn lycoris_name(&self) -> &'static str {
+        "locon"
     }
 
-    fn scale_change(&self, slot: &mut Slot, strength: f32) {
-        slot.scale *= strength;
+    fn update(&self) -> Option<&'static dyn Update> {
+        Some(&Self)
     }
 }
 
@@ -74,8 +86,8 @@ impl AdapterMaths for Lora {
         "LoRA"
     }
 
-    fn shares_launches(&self) -> bool {
-        true
+    fn shares_launches(&self, structure: Structure) -> bool {
+        structure == Structure::default()
     }
 
     fn forward(
@@ -86,7 +98,46 @@ impl AdapterMaths for Lora {
         window: Option<Convolution>,
         residual: Option<Var>,
     ) -> Vec<Var> {
-        Affine::with_branch(layers, Some(&Self), pass, x, window, residual)
+        let layer = layers[0];
+        let structure = adapter(layer, pass.bound).1.structure;
+        if structure == Structure::default() {
+            return Affine::with_branch(layers, Some(&Self), pass, x, window, residual);
+        }
+        let branch = (!structure.tucker).then_some(&Self as &dyn LowRankBranch);
+        let adapted = Adapted { factors: Factors { kind: &Self, layer }, window, branch };
+        vec![adapted.forward(pass, x, residual)]
+    }
+}
+
+impl Update for Lora {
+    fn apply(
+        &self,
+        factors: Factors,
+        pass: &Pass,
+        x: Var,
+        window: Option<Convolution>,
+        dtype: DType,
+    ) -> Var {
+        low_rank(factors).apply(pass, x, window, dtype)
+    }
+
+    fn form_rows(&self, factors: Factors, pass: &Pass, rows: Range<usize>) -> Var {
+        low_rank(factors).form_rows(pass, rows)
+    }
+
+    fn as_low_rank(&self, factors: Factors, _: &Pass) -> Option<LowRank> {
+        Some(low_rank(factors))
+    }
+}
+
+fn low_rank(factors: Factors) -> LowRank {
+    LowRank {
+        factors,
+        down: |factors, pass| match factors.slot(pass).structure.tucker {
+            true => through_core(factors, pass, [&MID, &TUCKER_DOWN]),
+            false => factors.get(pass, &DOWN),
+        },
+        up: |factors, pass| pass.scale(factors.slot(pass).scale, factors.get(pass, &UP)),
     }
 }
 

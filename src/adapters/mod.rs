@@ -1,29 +1,41 @@
 //! The kinds of adapter, each in a file of its own, and the layout of all that a run trains.
 
+mod adapted;
+mod algebra;
 mod dora;
 mod full;
 pub mod keys;
 mod layout;
+mod loha;
+mod lokr;
 mod lora;
+mod module;
+mod norms;
 mod parameter;
+#[cfg(test)]
+mod tests;
+mod update;
 
 pub use self::full::FullWeights;
 pub use self::keys::{Index, ModuleKeys};
-pub use self::layout::{AdapterSpec, Adapters, Dropout, Module, Trainable};
-pub use self::parameter::{Parameter, Side, transpose};
-use crate::autograd::{AdapterMaths, Slot, Weight};
-use crate::config::AdapterOptions;
-use crate::error::Result;
+pub use self::layout::{Adapters, Dropout, Trainable};
+pub use self::module::{AdapterSpec, Module};
+pub use self::parameter::{LayerSize, Parameter, Side, Start, transpose};
+use self::update::Update;
+use crate::autograd::{AdapterMaths, Structure, Weight};
+use crate::config::{AdapterKind, AdapterOptions, DoraAxis};
 
-/// Every kind. One that extends another comes after it.
-pub static KINDS: &[&dyn Adapter] = &[&lora::Lora, &dora::Dora];
+/// Every kind. A mix is known by the last of its kinds.
+pub static KINDS: &[&dyn Adapter] = &[NORMS, LORA, &loha::Loha, &lokr::Lokr];
+
+pub static LORA: &dyn Adapter = &lora::Lora;
+pub static NORMS: &dyn Adapter = &norms::Norms;
 
 /// The kinds that are recognized in a file, so that the refusal can name them.
 pub const UNSUPPORTED: &[Unsupported] = &[
-    Unsupported { mark: "hada_", name: "LoHa", description: "a LoHa" },
-    Unsupported { mark: "lokr_", name: "LoKr", description: "a LoKr" },
     Unsupported { mark: "oft_", name: "OFT", description: "an OFT" },
-    Unsupported { mark: "lora_mid", name: "Tucker LoCon", description: "a Tucker decomposition" },
+    Unsupported { mark: ".on_input", name: "iA3", description: "an iA3" },
+    Unsupported { mark: ".a1.weight", name: "GLoRA", description: "a GLoRA" },
 ];
 
 pub struct Unsupported {
@@ -33,55 +45,71 @@ pub struct Unsupported {
     pub description: &'static str,
 }
 
+/// The shape that a file gives a parameter, if it has it.
+pub type Shapes<'a> = &'a dyn Fn(&Parameter) -> Option<&'a [usize]>;
+
 /// A kind of adapter: its maths, its parameters, and what files say of it.
 pub trait Adapter: AdapterMaths {
-    /// A module's tensors, in the order of the flat list. The first one's first axis is the rank.
-    fn parameters(&self) -> &'static [&'static Parameter];
+    /// Every tensor that a module of this kind may have, but for a DoRA's magnitudes.
+    fn all_parameters(&self) -> Vec<&'static Parameter>;
 
-    /// Whether the settings ask for this kind. Of several that are asked for, the last is taken.
-    fn is_asked_for(&self, options: &AdapterOptions) -> bool;
+    /// Those of one module, in the order of the flat list.
+    fn parameters(&self, structure: Structure) -> Vec<&'static Parameter>;
 
-    /// Whether layers that the original files fuse may share one module.
-    fn fuses(&self) -> bool;
-
-    /// Gives a module, in a flat list of zeros, the values with which it changes nothing.
-    fn initialize(&self, module: &Module, values: &mut [f32], seed: u64, base: ColumnNorms);
-
-    /// Multiplies its change to the weight, for drawing.
-    fn scale_change(&self, slot: &mut Slot, strength: f32);
-
-    /// Refuses the settings that this kind cannot honour.
-    fn check(&self, _options: &AdapterOptions) -> Result {
-        Ok(())
+    /// The structure of a new module. That in `size` is what the settings ask of every kind.
+    fn structure(&self, size: LayerSize, _: &AdapterOptions) -> Structure {
+        size.structure
     }
 
-    /// Why a file's tensor of this `shape` is a variant that is not supported, and the remedy.
-    fn refusal(
-        &self,
-        _module: &Module,
-        _parameter: &Parameter,
-        _shape: &[usize],
-    ) -> Option<(String, &'static str)> {
-        None
+    /// The rank and the structure of a file's module, but for its magnitudes, if its shapes tell.
+    fn recognize(&self, shapes: Shapes) -> Option<(usize, Structure)>;
+
+    /// Whether a layer of this size can have that structure.
+    fn fits(&self, _: LayerSize) -> bool {
+        true
     }
 
-    /// The network module and its arguments with which kohya's trainer would make this kind, unless
-    /// that is its usual module for the family.
-    fn kohya_network(&self) -> Option<(&'static str, serde_json::Value)> {
-        None
+    /// Whether the rank, and with it alpha, counts.
+    fn has_rank(&self, _: Structure) -> bool {
+        true
     }
+
+    /// Whether a module of fused layers can be written as a module for each.
+    fn splits(&self) -> bool {
+        true
+    }
+
+    /// Its `algo` in LyCORIS.
+    fn lycoris_name(&self) -> &'static str;
+
+    /// How it changes a matrix or a kernel, if it does.
+    fn update(&self) -> Option<&'static dyn Update>;
 }
 
-/// For each input of a frozen layer, the norm of its weights.
-pub type ColumnNorms<'a> = &'a dyn Fn(&Weight) -> Vec<f32>;
+/// For each input, or each output, of a frozen layer, the norm of its weights.
+pub type FrozenNorms<'a> = &'a dyn Fn(&Weight, DoraAxis) -> Vec<f32>;
 
 /// The kind that a new adapter is to be.
 pub fn asked_for(options: &AdapterOptions) -> &'static dyn Adapter {
-    *KINDS.iter().rfind(|kind| kind.is_asked_for(options)).expect("a plain LoRA always is")
+    match options.kind {
+        AdapterKind::Lora => LORA,
+        AdapterKind::Lokr => &lokr::Lokr,
+        AdapterKind::Loha => &loha::Loha,
+    }
 }
 
-/// The name for an adapter whose modules are of these kinds: that of the one that extends the rest.
-pub fn overall(kinds: impl Iterator<Item = &'static dyn Adapter>) -> &'static dyn Adapter {
-    let place = |kind: &&dyn Adapter| KINDS.iter().position(|known| known.name() == kind.name());
-    kinds.max_by_key(place).unwrap_or(KINDS[0])
+/// A module's tensors, in the order of the flat list.
+pub fn parameters(kind: &dyn Adapter, structure: Structure) -> Vec<&'static Parameter> {
+    kind.parameters(structure).into_iter().chain(structure.dora.map(dora::magnitudes)).collect()
+}
+
+/// What people call an adapter with such modules.
+pub fn name(modules: impl Iterator<Item = (&'static dyn Adapter, Structure)>) -> &'static str {
+    let place = |kind: &dyn Adapter| KINDS.iter().position(|known| known.name() == kind.name());
+    let last = modules.max_by_key(|(kind, structure)| (place(*kind), structure.dora.is_some()));
+    match last {
+        Some((kind, Structure { dora: Some(_), .. })) if kind.name() == LORA.name() => "DoRA",
+        Some((kind, _)) => kind.name(),
+        None => LORA.name(),
+    }
 }

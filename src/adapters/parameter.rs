@@ -1,26 +1,58 @@
 //! One of an adapter's trained tensors, as the flat list and files hold it.
 
-use crate::autograd::Form;
+use crate::autograd::{Form, Structure};
+use crate::config::DoraAxis;
 
+#[derive(Clone, Copy)]
 pub struct Parameter {
-    /// For messages, and to tell it from the others.
+    /// For messages, and to tell it from the others of its module. Its other forms share it.
     pub name: &'static str,
     pub side: Side,
     /// What its keys end in. The first is kohya's, and the second diffusers'.
     pub endings: &'static [&'static str],
-    /// Its first two axes in files. Those of a convolution's kernel follow them.
+    /// Its first two axes in files, without any taps.
     pub matrix: fn(LayerSize) -> [usize; 2],
+    pub taps: Taps,
+    pub start: Start,
 }
 
-/// What a parameter's place in the maths means for its storage.
+/// What a parameter's place in the maths means for layers that are fused.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    /// It meets the layer's input, so it has a kernel's taps, and fused layers share it.
+    /// Its second axis is the layer's inputs, and fused layers share it.
     Input,
-    /// It has a row for each output, so fused layers each have their run of it. It starts at zero.
+    /// It has a row for each output, so fused layers each have their run of it.
     Output,
-    /// It rescales the frozen weight itself, so it is never saved in less than f32.
+    /// Neither, and fused layers share it.
+    Inner,
+    /// It has a number for each channel, and is no factor of a product.
     Gain,
+}
+
+/// How files shape a parameter of a convolution.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Taps {
+    /// As a matrix.
+    None,
+    /// As a 1 × 1 kernel.
+    One,
+    /// As a kernel of the layer's size. The flat list has its taps first.
+    Kernel,
+    /// As a matrix with all of an input's taps in a row, which the flat list has too.
+    Flattened,
+}
+
+/// A parameter's first values.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    /// While it stays there, its module changes nothing.
+    Zero,
+    /// Within ±1 ÷ √fan-in, as in PyTorch's layers.
+    Uniform,
+    /// With this deviation.
+    Normal(f32),
+    /// The norms of the frozen weight.
+    Norms(DoraAxis),
 }
 
 #[derive(Clone, Copy)]
@@ -28,29 +60,54 @@ pub struct LayerSize {
     pub inputs: usize,
     pub outputs: usize,
     pub rank: usize,
+    pub structure: Structure,
 }
 
 impl Parameter {
     /// Its shape in files, for layers of this `form`.
     pub fn shape(&self, form: Form, size: LayerSize) -> Vec<usize> {
-        let mut kernel = form.file_shape().split_off(2);
-        if self.side != Side::Input {
-            kernel.fill(1);
+        let [rows, columns] = (self.matrix)(size);
+        let kernel = form.file_shape().into_iter().skip(2);
+        match self.taps {
+            _ if matches!(form, Form::Vector(_)) => vec![rows],
+            Taps::None => vec![rows, columns],
+            Taps::One => [rows, columns].into_iter().chain(kernel.map(|_| 1)).collect(),
+            Taps::Kernel => [rows, columns].into_iter().chain(kernel).collect(),
+            Taps::Flattened => vec![rows, columns * form.taps()],
         }
-        [(self.matrix)(size).into(), kernel].concat()
+    }
+
+    /// Its shape in the flat list.
+    pub fn flat_shape(&self, form: Form, size: LayerSize) -> Vec<usize> {
+        let [rows, columns] = (self.matrix)(size);
+        match self.taps {
+            Taps::None | Taps::One => vec![rows, columns],
+            Taps::Kernel => vec![form.taps(), rows, columns],
+            Taps::Flattened => vec![rows, columns * form.taps()],
+        }
     }
 
     /// From the flat list, which has a kernel's taps first, to files, which have them last.
     pub fn to_file_order(&self, form: Form, values: &[f32]) -> Vec<f32> {
-        transpose(values, values.len() / self.taps(form))
+        transpose(values, values.len() / self.leading_taps(form))
     }
 
     pub fn to_flat_order(&self, form: Form, values: &[f32]) -> Vec<f32> {
-        transpose(values, self.taps(form))
+        transpose(values, self.leading_taps(form))
     }
 
-    fn taps(&self, form: Form) -> usize {
-        if self.side == Side::Input { form.taps() } else { 1 }
+    /// Whether it rescales the frozen weight itself, and so is never saved in less than f32.
+    pub fn is_magnitudes(&self) -> bool {
+        matches!(self.start, Start::Norms(_))
+    }
+
+    /// Whether LoRA+ raises its rate. As in kohya's trainer and in LyCORIS, only an up matrix's is.
+    pub fn is_boosted(&self) -> bool {
+        *self == super::lora::UP
+    }
+
+    fn leading_taps(&self, form: Form) -> usize {
+        if self.taps == Taps::Kernel { form.taps() } else { 1 }
     }
 }
 

@@ -56,11 +56,11 @@ impl Affine {
     /// Whether the two can share their launches.
     pub fn is_like(self, other: Self, bound: Bindings) -> bool {
         let signature = |layer: Self| {
-            let adapter = layer.slot(bound).map(|slot| (slot.maths.name(), slot.rank));
+            let adapter = layer.slot(bound).map(|slot| (slot.maths.name(), slot.rank, slot.structure));
             (layer.form, layer.wide, adapter)
         };
         signature(self) == signature(other)
-            && self.slot(bound).is_none_or(|slot| slot.maths.shares_launches())
+            && self.slot(bound).is_none_or(|slot| slot.maths.shares_launches(slot.structure))
     }
 
     /// The results of layers that are alike and share their input. Only a single layer may have a
@@ -162,7 +162,8 @@ impl Affine {
         }
     }
 
-    fn dtype(self, bound: Bindings) -> DType {
+    /// The type of its result.
+    pub fn dtype(self, bound: Bindings) -> DType {
         if self.wide && bound.dtype == DType::F16 { DType::F32 } else { bound.dtype }
     }
 

@@ -199,6 +199,16 @@ impl Frozen {
         ranges.map(|range| (range.clone(), self.rows(range)))
     }
 
+    /// The weights of a run of outputs that starts at a multiple of 256.
+    pub fn run(&self, rows: Range<usize>) -> Tensor {
+        match self.storage {
+            Storage::Plain(_) if rows.len() < self.form.outputs() => {
+                layout::narrow(&self.tensor, self.tensor.shape().len() - 2, rows)
+            }
+            _ => self.rows(rows),
+        }
+    }
+
     /// Rows in a piece. A multiple of 256 starts a block in every format.
     fn rows_per_piece(&self) -> usize {
         match self.storage {

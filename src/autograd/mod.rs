@@ -16,7 +16,7 @@ mod weight;
 pub use self::affine::Affine;
 pub use self::frozen::Storage;
 pub use self::pass::{Bindings, Limit, Pass, Var};
-pub use self::slot::{AdapterMaths, LowRankBranch, Reached, Slot};
+pub use self::slot::{AdapterMaths, Kronecker, LowRankBranch, Reached, Slot, Structure};
 pub use self::source::{Types, WeightSource};
 pub use self::tape::{Backward, Gradients, Recording};
 pub use self::weight::{Form, Part, Scope, Weight};

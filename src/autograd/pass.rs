@@ -57,9 +57,14 @@ impl<'a> Bindings<'a> {
         hidden
     }
 
+    /// A pass that keeps nothing.
+    pub fn unrecorded(self) -> Pass<'a> {
+        Pass { bound: self, steps: None }
+    }
+
     /// Runs `forward` and keeps nothing.
     pub fn run(self, inputs: Vec<Tensor>, forward: impl FnOnce(&Pass, Vec<Var>) -> Var) -> Tensor {
-        let pass = Pass { bound: self, steps: None };
+        let pass = self.unrecorded();
         let inputs = inputs.into_iter().map(|input| pass.receive(input, None)).collect();
         match forward(&pass, inputs).value {
             Value::Whole(tensor) => tensor,

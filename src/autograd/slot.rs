@@ -2,10 +2,12 @@
 
 use lorakiln_shaders::Tensor;
 use lorakiln_shaders::matmul::{Convolution, Matrix};
+use serde::{Deserialize, Serialize};
 
 use super::affine::Affine;
 use super::pass::{Bindings, Pass, Var};
 use super::tape::Backward;
+use crate::config::DoraAxis;
 
 /// How a kind of adapter changes the result of its layer.
 pub trait AdapterMaths: Sync {
@@ -13,7 +15,9 @@ pub trait AdapterMaths: Sync {
     fn name(&self) -> &'static str;
 
     /// Whether layers that share their input may be given to [`Self::forward`] together.
-    fn shares_launches(&self) -> bool;
+    fn shares_launches(&self, _: Structure) -> bool {
+        false
+    }
 
     /// The result of each adapted layer. Only a single layer may have a window or a residual.
     fn forward(
@@ -26,6 +30,29 @@ pub trait AdapterMaths: Sync {
     ) -> Vec<Var>;
 }
 
+/// Which parameters a module has, beyond what its kind and its rank say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Structure {
+    /// The axis of its magnitudes, if it has any.
+    pub dora: Option<DoraAxis>,
+    /// Whether a kernel's taps are in a core between two matrices.
+    pub tucker: bool,
+    /// For a LoKr.
+    pub kronecker: Kronecker,
+    /// For a norm: whether its bias changes too.
+    pub has_bias: bool,
+}
+
+/// The two matrices of a Kronecker product.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Kronecker {
+    /// The rows and columns of the first. The second's follow from the layer's.
+    pub first: [usize; 2],
+    /// For each, whether it is a low-rank product.
+    pub is_product: [bool; 2],
+}
+
 /// An adapter's place in its stage's part of the flat list of trained values.
 #[derive(Clone, Copy)]
 pub struct Slot {
@@ -35,14 +62,18 @@ pub struct Slot {
     /// Where each parameter starts, in the order in which its kind lists them.
     pub starts: [usize; Self::MAX_PARAMETERS],
     pub rank: usize,
+    pub structure: Structure,
+    /// The outputs of all the module's layers, and where this layer's start among them.
+    pub outputs: usize,
+    pub first_output: usize,
     /// Alpha divided by the rank.
     pub scale: f32,
-    /// How much of its change is applied, for a kind that cannot put this in `scale`.
+    /// How much of its change is applied, for a DoRA, which cannot put this in `scale`.
     pub strength: f32,
 }
 
 impl Slot {
-    pub const MAX_PARAMETERS: usize = 6;
+    pub const MAX_PARAMETERS: usize = 7;
 
     /// Its place in a list where its stage's part begins at `offset`.
     pub fn offset_by(self, offset: usize) -> Self {

@@ -4,7 +4,7 @@
 //! may have to leave the device, and starts only from a scalar. The self-check does use it, to
 //! confirm each kernel's gradient.
 
-use lorakiln_shaders::{DType, Tensor, pointwise, scaling};
+use lorakiln_shaders::{DType, Tensor, layout, pointwise, scaling};
 
 use super::pass::Bindings;
 
@@ -39,6 +39,14 @@ pub struct Backward<'a> {
 impl Gradients<'_> {
     pub fn reborrow(&mut self) -> Gradients<'_> {
         Gradients { adapters: self.adapters.as_deref_mut(), weights: self.weights }
+    }
+
+    /// Adds `scale * values` to the adapters' gradient, from `start` on.
+    pub fn add_to_adapters(&mut self, start: usize, scale: f32, values: &Tensor) {
+        let Some(sum) = self.adapters.as_deref_mut() else { return };
+        let earlier = layout::narrow(sum, 0, start..start + values.count());
+        let later = pointwise::combine(1.0, &earlier, scale, values, DType::F32);
+        layout::slice_assign(sum, 0, start, &later);
     }
 
     /// Adds to a vector's gradient the sum of the rows of `grad`, or of `grad * x`.

@@ -25,6 +25,15 @@ impl Weight {
     pub fn layer(&self) -> &str {
         self.name.trim_end_matches(".weight")
     }
+
+    pub fn is_bias(&self) -> bool {
+        self.name.ends_with(".bias")
+    }
+
+    /// Whether it is a norm's scale.
+    pub fn is_norm(&self) -> bool {
+        matches!(self.form, Form::Vector(_)) && !self.is_bias()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,10 +3,10 @@
 use lorakiln_shaders::norm::token::TokenNorm;
 use lorakiln_shaders::norm::{GroupNorm, Moments};
 use lorakiln_shaders::pointwise::{self, Activation};
-use lorakiln_shaders::{DType, Tensor};
+use lorakiln_shaders::{DType, Tensor, layout, scaling};
 
 use super::ops::sum_broadcast;
-use crate::autograd::{Bindings, Form, Gradients, Pass, Scope, Var};
+use crate::autograd::{Backward, Bindings, Form, Pass, Scope, Var};
 
 #[derive(Clone, Copy)]
 pub struct Norm {
@@ -46,11 +46,11 @@ impl Norm {
         }
         let (x, node) = x.into_parts();
         let out = self.for_tokens(pass.bound).apply(&x, x.dtype());
-        pass.result(out, node.is_some() || pass.bound.trains_weights, move |grad, backward| {
+        pass.result(out, node.is_some() || self.is_trained(pass.bound), move |grad, backward| {
             let kernel = self.for_tokens(backward.bound);
-            if backward.bound.trains_weights {
+            if self.is_trained(backward.bound) {
                 let bare = TokenNorm { weight: None, bias: None, ..kernel };
-                self.differentiate(&bare.apply(&x, x.dtype()), &grad, &mut backward.sums);
+                self.differentiate(&bare.apply(&x, x.dtype()), &grad, backward);
             }
             backward.add_onto(node, x.dtype(), |earlier| kernel.input_gradient(&x, &grad, earlier));
         })
@@ -73,10 +73,10 @@ impl Norm {
 
         let (x, node) = x.into_parts();
         let moments = Moments::of(&x, groups);
-        let tracked = node.is_some() || pass.bound.trains_weights;
+        let tracked = node.is_some() || self.is_trained(pass.bound);
         pass.result(kernel.apply(&x, &moments), tracked, move |grad, backward| {
             let kernel = self.for_groups(backward.bound, groups);
-            if backward.bound.trains_weights {
+            if self.is_trained(backward.bound) {
                 let linear = GroupNorm { silu: false, ..kernel.clone() };
                 let inner = match self.silu {
                     true => pointwise::activate(
@@ -97,7 +97,7 @@ impl Norm {
                 let weight = filled(1.0);
                 let bias = filled(0.0);
                 let normalized = GroupNorm { weight, bias, ..linear }.apply(&x, &moments);
-                self.differentiate(&normalized, &inner, &mut backward.sums);
+                self.differentiate(&normalized, &inner, backward);
             }
             backward.add(node, || kernel.input_gradient(&x, &moments, &grad));
         })
@@ -105,23 +105,52 @@ impl Norm {
 
     /// Adds to the gradients of the weight and the bias.
     /// `grad` is that of `normalized * weight + bias`.
-    fn differentiate(self, normalized: &Tensor, grad: &Tensor, sums: &mut Gradients) {
+    fn differentiate(self, normalized: &Tensor, grad: &Tensor, backward: &mut Backward) {
+        let sums = &mut backward.sums;
+        if let Some((_, slot)) = backward.bound.adapter(self.weight) {
+            let of_weight = scaling::sum_rows(grad, Some(normalized), 1);
+            sums.add_to_adapters(slot.starts[0], slot.scale, &of_weight);
+            if slot.structure.has_bias {
+                sums.add_to_adapters(slot.starts[1], slot.scale, &scaling::sum_rows(grad, None, 1));
+            }
+            return;
+        }
         sums.add_rows(self.weight, grad, Some(normalized));
         if let Some(bias) = self.bias {
             sums.add_rows(bias, grad, None);
         }
     }
 
+    fn is_trained(self, bound: Bindings) -> bool {
+        bound.trains_weights || bound.adapter(self.weight).is_some()
+    }
+
+    /// The weight and any bias, each with what an adapter adds to it.
+    fn vectors(self, bound: Bindings) -> (Tensor, Option<Tensor>) {
+        let adapted = |vector: usize, place: usize| {
+            let frozen = &bound.weights[vector];
+            let adapter = bound.adapter(self.weight);
+            let Some((flat, slot)) = adapter.filter(|(_, slot)| place == 0 || slot.structure.has_bias)
+            else {
+                return frozen.clone();
+            };
+            let start = slot.starts[place];
+            let change = layout::narrow(flat, 0, start..start + frozen.count());
+            pointwise::combine(1.0, frozen, slot.scale, &change, DType::F32)
+        };
+        (adapted(self.weight, 0), self.bias.map(|bias| adapted(bias, 1)))
+    }
+
     fn for_groups(self, bound: Bindings, groups: usize) -> GroupNorm {
-        let weight = bound.weights[self.weight].clone();
-        let bias = bound.weights[self.bias.expect("a group norm has a bias")].clone();
+        let (weight, bias) = self.vectors(bound);
+        let bias = bias.expect("a group norm has a bias");
         GroupNorm { groups, epsilon: self.epsilon, weight, bias, silu: self.silu }
     }
 
     fn for_tokens(self, bound: Bindings) -> TokenNorm {
-        let weight = Some(bound.weights[self.weight].clone());
-        let bias = self.bias.map(|bias| bound.weights[bias].clone());
-        TokenNorm { epsilon: self.epsilon, centred: bias.is_some(), weight, bias, offset: 0.0 }
+        let (weight, bias) = self.vectors(bound);
+        let centred = bias.is_some();
+        TokenNorm { epsilon: self.epsilon, centred, weight: Some(weight), bias, offset: 0.0 }
     }
 }
 

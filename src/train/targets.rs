@@ -1,11 +1,19 @@
 //! Which layers a new LoRA adapts, and which weights a full fine-tune trains.
 
-use crate::adapters::{self, AdapterSpec, Adapters};
-use crate::autograd::{Form, Part, Weight};
+use std::collections::HashMap;
+
+use crate::adapters::{self, AdapterSpec, Adapters, LayerSize};
+use crate::autograd::{Form, Part, Structure, Weight};
 use crate::checkpoint::{Checkpoint, lora};
-use crate::config::TrainConfig;
+use crate::config::{DoraAxis, LayerGroup, LayerPreset, TrainConfig};
+use crate::containers::View;
 use crate::error::{Error, Result};
-use crate::families::depth;
+use crate::families::{Architecture, depth};
+
+/// The layers outside the blocks that LyCORIS's presets name. kohya's trainer has these names only
+/// where it follows diffusers'.
+const END_KERNELS: [&str; 2] = ["conv_in", "conv_out"];
+const TIME_EMBEDDING: [&str; 2] = ["time_embedding.linear_1", "time_embedding.linear_2"];
 
 pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
     let is_wanted = |part| {
@@ -22,6 +30,7 @@ pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> 
 pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
     let options = &config.adapter;
     let architecture = &checkpoint.architecture;
+    let choice = Choice { config, checkpoint };
     if options.conv_rank.is_some() && architecture.family().convolution_marks.is_empty() {
         return Err(Error::input(
             format!(
@@ -31,68 +40,208 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
             "leave it out",
         ));
     }
-    let is_candidate = |weight: &Weight| {
-        let is_in_resnets = weight.part == Part::Denoiser
-            && architecture
-                .family()
-                .convolution_marks
-                .iter()
-                .any(|mark| weight.name.contains(mark));
-        !matches!(weight.form, Form::Vector(_))
-            && (architecture.is_in_blocks(weight) || is_in_resnets && options.conv_rank.is_some())
-    };
-    // Under either naming, and with underscores or dots.
-    let is_named = |weight: &Weight, pattern: &String| {
-        let paths = lora::paths(architecture, weight)
-            .map(|(path, _)| format!("_{path}_").replace('.', "_"));
-        paths.iter().any(|path| path.contains(&pattern.replace('.', "_")))
-    };
     let candidates: Vec<_> =
-        checkpoint.models.denoiser.weights().filter(|weight| is_candidate(weight)).collect();
-    let example = || {
-        format!(
-            "give part of a name such as `{}`",
-            candidates.last().map_or("attn1.to_q", |weight| weight.layer())
-        )
-    };
-    let mut patterns = options.layers.iter().chain(&options.skip_layers);
-    if let Some(pattern) =
-        patterns.find(|pattern| !candidates.iter().any(|weight| is_named(weight, pattern)))
-    {
-        return Err(Error::input(
-            format!("no layer that would be adapted has `{pattern}` in its name"),
-            example(),
-        ));
-    }
+        checkpoint.models.denoiser.weights().filter(|weight| choice.is_candidate(weight)).collect();
+    let patterns = options.layers.iter().chain(&options.skip_layers);
+    let remedy = check_patterns(patterns, &candidates, architecture)?;
 
     let kind = adapters::asked_for(options);
+    let dora = options.dora.then_some(options.dora_axis);
+    // Layers that the original files fuse share a module, unless each needs its own norms, its own
+    // settings, or a module that cannot be cut.
+    let may_differ = kind.splits() && options.groups.is_empty();
+    let fuses = !options.separate_qkv
+        && dora != Some(DoraAxis::Input)
+        && (may_differ || choice.treats_fused_layers_alike());
+    let biased = lora::names::biased_layers(checkpoint);
     let adapters = checkpoint.models.adapters(|weight| {
-        let has = |patterns: &[String]| patterns.iter().any(|pattern| is_named(weight, pattern));
-        let is_wanted = match weight.part {
+        let Share { rank, alpha, .. } = choice.share(weight)?;
+        let (name, view) = lora::paths(architecture, weight)[usize::from(fuses)].clone();
+        if weight.is_norm() {
+            let has_bias = biased.contains(&(weight.part, weight.layer()));
+            let structure = Structure { has_bias, ..Structure::default() };
+            return Some(AdapterSpec { name, kind: adapters::NORMS, structure, rank: 1, alpha: 1.0 });
+        }
+        let outputs = match view {
+            View::Rows { total, .. } => total,
+            _ => weight.form.outputs(),
+        };
+        let tucker = options.tucker && weight.form.taps() > 1;
+        let structure = Structure { dora, tucker, ..Structure::default() };
+        let size = LayerSize { inputs: weight.form.inputs(), outputs, rank, structure };
+        Some(AdapterSpec { name, kind, structure: kind.structure(size, options), rank, alpha })
+    });
+    if adapters.modules.is_empty() {
+        let cause = match options.preset.is_none() && options.groups.is_empty() {
+            true => "--layers and --skip-layers leave no layer to adapt",
+            false => "--preset, --layers, --skip-layers and the groups leave no layer to adapt",
+        };
+        return Err(Error::input(cause, remedy));
+    }
+    Ok(adapters)
+}
+
+/// Gives each module the rate of its group.
+pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Checkpoint) -> Result {
+    let architecture = &checkpoint.architecture;
+    let groups = &config.adapter.groups;
+    let layers = checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias());
+    let patterns = groups.iter().filter(|group| !group.optional).flat_map(|group| &group.layers);
+    check_patterns(patterns, &Vec::from_iter(layers), architecture)?;
+    for module in &mut adapters.modules {
+        let groups = groups_of(&module.layers[0], groups, architecture);
+        module.rate = groups.iter().find_map(|group| group.rate).unwrap_or(1.0);
+    }
+    Ok(())
+}
+
+/// What a layer gets of a new LoRA.
+#[derive(Clone, Copy, PartialEq)]
+struct Share {
+    rank: usize,
+    alpha: f32,
+    rate: f32,
+}
+
+#[derive(Clone, Copy)]
+struct Choice<'a> {
+    config: &'a TrainConfig,
+    checkpoint: &'a Checkpoint,
+}
+
+impl Choice<'_> {
+    /// Whether one of the denoiser's layers is adapted, unless a pattern or a group leaves it out.
+    fn is_candidate(self, weight: &Weight) -> bool {
+        let options = &self.config.adapter;
+        let architecture = &self.checkpoint.architecture;
+        if weight.is_bias() || weight.is_norm() && !options.norms {
+            return false;
+        }
+        let is_in_blocks = architecture.is_in_blocks(weight);
+        let marks = architecture.family().convolution_marks;
+        let is_in_resnets = marks.iter().any(|mark| weight.name.contains(mark));
+        let is_among = |names: [&str; 2]| {
+            names.contains(&weight.layer()) && !architecture.preset.kohya_has_original_keys
+        };
+        let is_in_body = is_in_blocks || is_in_resnets || is_among(TIME_EMBEDDING);
+        match options.preset {
+            None => is_in_blocks || is_in_resnets && options.conv_rank.is_some(),
+            Some(LayerPreset::Full | LayerPreset::UnetOnly) => is_in_body || is_among(END_KERNELS),
+            Some(LayerPreset::FullLin) => is_in_body && weight.form.taps() == 1,
+            Some(LayerPreset::AttnMlp | LayerPreset::UnetTransformerOnly) => is_in_blocks,
+            Some(LayerPreset::AttnOnly) => is_in_blocks && self.is_in_attention(weight),
+            Some(LayerPreset::UnetConvblockOnly) => is_in_resnets || is_among(END_KERNELS),
+        }
+    }
+
+    /// By its original name, as a layer that is fused with a feed-forward one does not count.
+    fn is_in_attention(self, weight: &Weight) -> bool {
+        lora::paths(&self.checkpoint.architecture, weight)[1].0.contains("attn")
+    }
+
+    fn is_wanted(self, weight: &Weight) -> bool {
+        let options = &self.config.adapter;
+        let architecture = &self.checkpoint.architecture;
+        match weight.part {
             Part::Text(_) => {
                 options.trains_text()
-                    && checkpoint.models.is_trainable(weight.part)
+                    && self.checkpoint.models.is_trainable(weight.part)
                     && weight.name.contains(".layers.")
+                    && !weight.is_norm()
+                    && (options.preset != Some(LayerPreset::AttnOnly) || self.is_in_attention(weight))
             }
             // Its inputs were doubled, and until trained it cannot tell picture from depth.
             _ if architecture.is_depth() && weight.name == depth::FIRST_LAYER => true,
             _ => {
-                is_candidate(weight)
+                let names = Names::of(weight, architecture);
+                self.is_candidate(weight)
                     && !options.text_only
-                    && (options.layers.is_empty() || has(&options.layers))
-                    && !has(&options.skip_layers)
+                    && (options.layers.is_empty() || names.match_any(&options.layers))
+                    && !names.match_any(&options.skip_layers)
             }
-        };
-        let (rank, alpha) = match (weight.form, options.conv_rank) {
-            (Form::Kernel { .. }, Some(rank)) => (rank, options.conv_alpha.unwrap_or(rank as f32)),
-            _ => (config.rank, config.alpha()),
-        };
-        // Layers that the original files fuse share a module, if the kind allows.
-        let name = || lora::paths(architecture, weight)[usize::from(kind.fuses())].0.clone();
-        is_wanted.then(|| AdapterSpec { name: name(), kind, rank, alpha })
-    });
-    if adapters.modules.is_empty() {
-        return Err(Error::input("--layers and --skip-layers leave no layer to adapt", example()));
+        }
     }
-    Ok(adapters)
+
+    fn share(self, weight: &Weight) -> Option<Share> {
+        if !self.is_wanted(weight) {
+            return None;
+        }
+        let config = self.config;
+        let options = &config.adapter;
+        let groups = groups_of(weight, &options.groups, &self.checkpoint.architecture);
+        let is_kernel = matches!(weight.form, Form::Kernel { .. });
+        let (rank, alpha) = match options.conv_rank.filter(|_| is_kernel) {
+            Some(rank) => (rank, options.conv_alpha),
+            None => (config.rank, config.alpha),
+        };
+        let ranks = groups.iter().map(|group| if is_kernel { group.conv_rank } else { group.rank });
+        let alphas =
+            groups.iter().map(|group| if is_kernel { group.conv_alpha } else { group.alpha });
+        let rank = ranks.flatten().next().unwrap_or(rank);
+        let alpha = alphas.flatten().next().or(alpha).unwrap_or(rank as f32);
+        let rate = groups.iter().find_map(|group| group.rate).unwrap_or(1.0);
+        (rank > 0 && rate > 0.0).then_some(Share { rank, alpha, rate })
+    }
+
+    fn treats_fused_layers_alike(self) -> bool {
+        let mut shares = HashMap::new();
+        self.checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias()).all(|weight| {
+            let [_, (name, _)] = lora::paths(&self.checkpoint.architecture, weight);
+            let share = self.share(weight);
+            *shares.entry(name).or_insert(share) == share
+        })
+    }
+}
+
+/// The groups that hold a layer, the last first.
+fn groups_of<'a>(
+    weight: &Weight,
+    groups: &'a [LayerGroup],
+    architecture: &Architecture,
+) -> Vec<&'a LayerGroup> {
+    if groups.is_empty() || weight.part != Part::Denoiser {
+        return Vec::new();
+    }
+    let names = Names::of(weight, architecture);
+    groups.iter().rev().filter(|group| names.match_any(&group.layers)).collect()
+}
+
+/// Refuses a pattern that none of `layers` matches. Returns the remedy for a poor choice of layers.
+fn check_patterns<'a>(
+    mut patterns: impl Iterator<Item = &'a String>,
+    layers: &[&Weight],
+    architecture: &Architecture,
+) -> Result<String> {
+    let example = layers.last().map_or("attn1.to_q", |weight| weight.layer());
+    let remedy = format!("give part of a name such as `{example}`");
+    let names = Vec::from_iter(layers.iter().map(|weight| Names::of(weight, architecture)));
+    match patterns.find(|pattern| !names.iter().any(|names| names.match_one(pattern))) {
+        Some(pattern) => Err(Error::input(
+            format!("no layer that would be adapted has `{pattern}` in its name"),
+            remedy,
+        )),
+        None => Ok(remedy),
+    }
+}
+
+/// A layer's path under either naming, as patterns see it: with underscores for dots and at its ends.
+struct Names([String; 2]);
+
+impl Names {
+    fn of(weight: &Weight, architecture: &Architecture) -> Self {
+        let paths = lora::paths(architecture, weight);
+        Self(paths.map(|(path, _)| format!("_{path}_").replace('.', "_")))
+    }
+
+    fn match_one(&self, pattern: &str) -> bool {
+        let pattern = pattern.replace('.', "_");
+        self.0.iter().any(|name| match pattern.strip_prefix('^') {
+            Some(start) => name[1..].starts_with(start),
+            None => name.contains(&pattern),
+        })
+    }
+
+    fn match_any(&self, patterns: &[String]) -> bool {
+        patterns.iter().any(|pattern| self.match_one(pattern))
+    }
 }

@@ -1,5 +1,6 @@
 //! Adapters' files, in the namings of kohya's trainer, PEFT, diffusers, ai-toolkit and OneTrainer.
 
+mod magnitudes;
 pub mod names;
 mod read;
 mod write;

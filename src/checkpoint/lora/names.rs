@@ -3,8 +3,11 @@
 //! kohya's names have underscores for dots, so they cannot be parsed. Every name is brought to
 //! that form, and looked for among those that the model's own layers could have.
 
+use std::collections::HashSet;
+
 use crate::adapters::{Parameter, Side};
 use crate::autograd::{Part, Weight};
+use crate::checkpoint::Checkpoint;
 use crate::containers::{Spelling, View};
 use crate::families::Architecture;
 
@@ -14,7 +17,8 @@ pub fn paths(architecture: &Architecture, weight: &Weight) -> [Spelling; 2] {
         Part::Denoiser => architecture.networks.original_key(weight),
         _ => (weight.name.trim_start_matches("text_model.").into(), View::Whole),
     };
-    [(weight.layer().into(), View::Whole), (original.trim_end_matches(".weight").into(), view)]
+    let original = original.trim_end_matches(".weight").trim_end_matches(".scale");
+    [(weight.layer().into(), View::Whole), (original.into(), view)]
 }
 
 /// Every module name under which a file may adapt a layer.
@@ -37,6 +41,12 @@ pub fn kohya(architecture: &Architecture, weight: &Weight, fused: bool) -> Spell
         _ => ("unet".into(), in_diffusers),
     };
     (format!("lora_{network}_{}", path.replace('.', "_")), view)
+}
+
+/// The layers that have a bias.
+pub fn biased_layers(checkpoint: &Checkpoint) -> HashSet<(Part, &str)> {
+    let weights = checkpoint.models.weights();
+    weights.filter_map(|weight| Some((weight.part, weight.name.strip_suffix(".bias")?))).collect()
 }
 
 /// Takes a parameter between our order and that of a file which has this `view` of its layer.

@@ -1,4 +1,5 @@
-//! Reads a LoRA for a model. Anything in the file that would not be applied is an error.
+//! Reads a LoRA for a model. What the file has beside one is named, and anything else that
+//! would not be applied is an error.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -7,12 +8,14 @@ use serde_json::Value;
 
 use super::names;
 use crate::adapters::{AdapterSpec, Adapters, Index, Module, Parameter, Trainable, keys};
-use crate::autograd::Weight;
+use crate::autograd::{Structure, Weight};
 use crate::checkpoint::Checkpoint;
+use crate::config::DoraAxis;
 use crate::containers::{JsonConfig, TensorFile, View, is_same_shape};
 use crate::error::{Error, Result};
 use crate::families::{Architecture, Preset};
 
+const SUPPORTED: &str = "give a LoRA, a LoCon, a DoRA, a LoKr or a LoHa";
 const ITS_MODEL: &str = "give the model that the LoRA was made for";
 
 #[derive(Default)]
@@ -21,12 +24,14 @@ pub struct Loaded {
     pub values: Vec<f32>,
     /// For each module, the file's view of its layer, and the key of each of its parameters.
     keys: Vec<(View, Vec<String>)>,
+    /// What the user should know of how the file was read.
+    pub notices: Vec<String>,
 }
 
 impl Loaded {
     /// One that comes from no LoRA file, and so has no keys.
     pub fn new(adapters: Adapters, values: Vec<f32>) -> Self {
-        Self { adapters, values, keys: Vec::new() }
+        Self { adapters, values, ..Self::default() }
     }
 
     pub fn lora(&self) -> Trainable<'_> {
@@ -84,30 +89,34 @@ pub fn read(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
     let index = index(&file, path)?;
     let alphas = Alphas::of(&file, architecture.preset)?;
 
+    let biased = names::biased_layers(checkpoint);
     let mut views = HashMap::new();
     let adapters = checkpoint.models.adapters(|weight| {
         let mut names = names::modules(architecture, weight).into_iter();
         let (keys, name, view) =
             names.find_map(|(name, view)| Some((index.modules.get(&name)?, name, view)))?;
         let kind = keys.kind();
-        let rank = file
-            .shape(keys.get(kind.parameters()[0])?)?
-            .first()
-            .copied()
-            .filter(|rank| *rank > 0)?;
-        let alpha = keys.alpha.map_or_else(
-            || alphas.of_layer(weight, rank),
-            |key| file.scalar(key).unwrap_or(f32::NAN),
-        );
+        if kind.update().is_none() != weight.is_norm() {
+            return None;
+        }
+        let (rank, mut structure) = keys.recognize(|key| file.shape(key))?;
+        structure.has_bias &= biased.contains(&(weight.part, weight.layer()));
+        let alpha = match keys.alpha {
+            _ if !kind.has_rank(structure) => rank as f32,
+            Some(key) => file.scalar(key).unwrap_or(f32::NAN),
+            None => alphas.of_layer(weight, rank),
+        };
         views.insert(name.clone(), view);
-        Some(AdapterSpec { name, kind, rank, alpha })
+        Some(AdapterSpec { name, kind, structure, rank, alpha })
     });
-    check_all_used(&file, &index, &adapters, architecture.preset)?;
+    let left_out = left_out(&file, &index, &adapters, architecture.preset)?;
 
-    let mut values = Vec::with_capacity(adapters.len());
+    // A damaged file may promise far more numbers than it has.
+    let mut values = Vec::with_capacity(adapters.len().min(file.data().len()));
     let mut keys = Vec::new();
     for module in &adapters.modules {
         let name = &module.spec.name;
+        check_form(&file, &index, module, views[name])?;
         let (view, module_keys) = keys.push_mut((views[name], Vec::new()));
         for (parameter, _) in module.parameters() {
             let key = index.modules[name].get(parameter).ok_or_else(|| {
@@ -134,7 +143,24 @@ pub fn read(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
             "its training diverged; use an earlier save",
         ));
     }
-    Ok(Loaded { adapters, values, keys })
+    let renamed = keys.iter().flat_map(|(_, keys)| keys).filter(|key| key.contains(".diff"));
+    let notices = [
+        (Vec::from_iter(renamed.map(String::as_str)), "read as changes to norms"),
+        (left_out, "left out, as whole weights and biases cannot be trained or applied"),
+        (index.embeddings, "left out, as textual inversions cannot be trained or applied"),
+    ];
+    let notices = notices.iter().filter_map(|(keys, fate)| notice(&file, keys, fate)).collect();
+    Ok(Loaded { adapters, values, keys, notices })
+}
+
+fn notice(file: &TensorFile, keys: &[&str], fate: &str) -> Option<String> {
+    let path = file.path.display();
+    Some(match keys {
+        [] => return None,
+        [key] => format!("in `{path}`, `{key}` is {fate}"),
+        [first, second] => format!("in `{path}`, `{first}` and `{second}` are {fate}"),
+        [first, rest @ ..] => format!("in `{path}`, `{first}` and {} more are {fate}", rest.len()),
+    })
 }
 
 fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
@@ -151,7 +177,7 @@ fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
             Some(kind) => format!("is {}, which is not supported", kind.description),
             None => format!("holds `{key}`, which is no part of a LoRA"),
         };
-        return Err(Error::file(path, cause, "give a LoRA, a LoCon or a DoRA"));
+        return Err(Error::file(path, cause, SUPPORTED));
     }
     match index.twins {
         Some([first, second]) => Err(Error::file(
@@ -163,20 +189,61 @@ fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
     }
 }
 
-fn check_all_used(
+/// The keys of whole differences that no module takes. Any other key that none takes is an error.
+fn left_out<'a>(
     file: &TensorFile,
-    index: &Index,
+    index: &Index<'a>,
     adapters: &Adapters,
     preset: &Preset,
-) -> Result {
-    let used: HashSet<_> = adapters.modules.iter().map(|module| &module.spec.name).collect();
-    let mut unused = index.modules.iter().filter(|(name, _)| !used.contains(name));
-    let Some(key) = unused.find_map(|(_, keys)| keys.any()) else { return Ok(()) };
-    let cause = match adapters.modules.is_empty() {
-        true => format!("holds no LoRA for this {} model", preset.name),
-        false => format!("holds `{key}`, which fits no layer of this {} model", preset.name),
+) -> Result<Vec<&'a str>> {
+    let mut used = HashSet::new();
+    for module in &adapters.modules {
+        let keys = &index.modules[&module.spec.name];
+        used.extend(module.parameters().filter_map(|(parameter, _)| keys.get(parameter)));
+        used.extend(keys.alpha);
+    }
+    let all = index.modules.values().flat_map(|keys| {
+        let alpha = keys.alpha.filter(|_| keys.tensors().next().is_none());
+        keys.tensors().chain(alpha)
+    });
+    let (differences, unfit): (Vec<_>, Vec<_>) =
+        all.filter(|key| !used.contains(key)).partition(|key| keys::is_difference(key));
+
+    let has_updates = adapters.modules.iter().any(|module| !module.layers[0].is_norm());
+    let (cause, remedy) = match unfit.first() {
+        None if has_updates || differences.is_empty() && !adapters.modules.is_empty() => {
+            return Ok(differences);
+        }
+        None if !differences.is_empty() => {
+            ("is LyCORIS's `full`, a difference of whole weights, which is not supported".into(), SUPPORTED)
+        }
+        Some(key) if !adapters.modules.is_empty() => {
+            (format!("holds `{key}`, which fits no layer of this {} model", preset.name), ITS_MODEL)
+        }
+        _ => (format!("holds no LoRA for this {} model", preset.name), ITS_MODEL),
     };
-    Err(Error::file(&file.path, cause, ITS_MODEL))
+    Err(Error::file(&file.path, cause, remedy))
+}
+
+/// Refuses a module that its layers cannot have.
+fn check_form(file: &TensorFile, index: &Index, module: &Module, view: View) -> Result {
+    let AdapterSpec { name, kind, structure: Structure { dora, tucker, .. }, .. } = &module.spec;
+    let (flaw, remedy) = match () {
+        () if !kind.fits(module.size()) || *tucker && module.form().taps() == 1 => {
+            ("its shapes do not fit that layer of this model", ITS_MODEL)
+        }
+        () if *dora == Some(DoraAxis::Input) && module.layers.len() > 1 => (
+            "a DoRA of fused layers is not supported along the input axis",
+            "give a DoRA along the output axis, or one as lorakiln and OneTrainer write",
+        ),
+        () if view == View::Swapped && !kind.splits() => (
+            "a LoKr of this layer is not supported under its original name",
+            "give one that adapts only the blocks",
+        ),
+        () => return Ok(()),
+    };
+    let key = index.modules[name].any().unwrap_or(name);
+    Err(Error::file(&file.path, format!("holds `{key}`: {flaw}"), remedy))
 }
 
 /// One of a module's parameters, in the order of the flat list.
@@ -187,11 +254,11 @@ fn tensor(
     parameter: &Parameter,
 ) -> Result<Vec<f32>> {
     let stored = file.get(key)?;
-    if let Some((cause, remedy)) = module.spec.kind.refusal(module, parameter, &stored.shape) {
-        return Err(Error::file(&file.path, format!("holds `{key}`: {cause}"), remedy));
-    }
     let shape = module.shape(parameter);
-    if !is_same_shape(&stored.shape, &shape) {
+    // Tools give magnitudes different axes of length 1.
+    let are_magnitudes = parameter.is_magnitudes() && stored.shape.contains(&shape.iter().product());
+    let is_as_long = stored.count() == shape.iter().product::<usize>();
+    if !(is_same_shape(&stored.shape, &shape) || are_magnitudes && is_as_long) {
         let cause = format!(
             "holds `{key}` with the shape {:?}, where this model needs {shape:?}",
             stored.shape

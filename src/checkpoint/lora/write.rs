@@ -64,16 +64,19 @@ fn tensors<'a>(
     };
     // Splitting a fused module is exact, and fusing separate ones would multiply the rank.
     let fused = naming == Naming::Kohya && adapters.modules.iter().all(is_whole);
-    let modules = adapters
-        .modules
-        .iter()
-        .flat_map(|module| if fused { vec![module.clone()] } else { module.split().collect() });
+    let modules = adapters.modules.iter().flat_map(|module| {
+        match fused || module.layers.len() > 1 && !module.spec.kind.splits() {
+            true => vec![(module.clone(), true)],
+            false => module.split().map(|share| (share, false)).collect(),
+        }
+    });
 
     let mut tensors = Vec::new();
-    for module in modules {
+    for (module, fused) in modules {
         let layer = &module.layers[0];
         let form = layer.form;
-        let AdapterSpec { rank, alpha, .. } = module.spec;
+        let AdapterSpec { kind, rank, alpha, .. } = module.spec;
+        let alpha = if module.has_rank() { alpha } else { rank as f32 };
         let (name, view) = match naming {
             Naming::Kohya => names::kohya(architecture, layer, fused),
             Naming::Diffusers => {
@@ -94,10 +97,10 @@ fn tensors<'a>(
             };
             let key =
                 format!("{name}{}", parameter.endings[usize::from(naming == Naming::Diffusers)]);
-            let dtype = if parameter.side == Side::Gain { DType::F32 } else { dtype };
+            let dtype = if parameter.is_magnitudes() { DType::F32 } else { dtype };
             tensors.push(LazyTensor::floats(&key, dtype, &module.shape(parameter), in_file));
         }
-        if naming == Naming::Kohya {
+        if naming == Naming::Kohya && kind.update().is_some() {
             tensors.push(LazyTensor::floats(
                 &format!("{name}{}", keys::ALPHA),
                 DType::F32,
