@@ -79,11 +79,11 @@ use std::ops::ControlFlow;
 pub use cancel::CancelToken;
 pub use commands::helpers::enable_worker_process;
 pub use config::{
-    AdapterOptions, CaptionLines, Conventions, Fallback, FlowOptions, HeldOut, HuberSchedule,
-    LossKind, LossOptions, LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions,
-    Pictures, Prediction, Prior, Quantize, SampleConfig, SamplePrompt, Sampler, Samples,
-    SavePrecision, Saving, ScheduleOptions, Start, Subfolders, TimestepBias, Timesteps,
-    TrainConfig, Weighting,
+    AdapterKind, AdapterOptions, CaptionLines, Conventions, DoraAxis, Fallback, FlowOptions,
+    HeldOut, HuberSchedule, LayerGroup, LayerPreset, LokrOptions, LossKind, LossOptions,
+    LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures, Prediction, Prior,
+    Quantize, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving, ScheduleOptions,
+    Start, Subfolders, TimestepBias, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};

@@ -75,10 +75,14 @@ impl Adapted {
         let weight = self.factors.layer.weight;
         let (change, node) = change.into_parts();
         let dtype = change.dtype();
-        pass.result(drop_outputs(pass.bound, weight, &change, dtype), true, move |grad, backward| {
-            let bound = backward.bound;
-            backward.add(node, || drop_outputs(bound, weight, &grad, dtype));
-        })
+        pass.result(
+            drop_outputs(pass.bound, weight, &change, dtype),
+            true,
+            move |grad, backward| {
+                let bound = backward.bound;
+                backward.add(node, || drop_outputs(bound, weight, &grad, dtype));
+            },
+        )
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::parameter::{Parameter, Side};
+use super::parameter::{LayerSize, Parameter, Side, Start};
 use super::{Adapter, KINDS, NORMS, UNSUPPORTED, Unsupported, dora};
 use crate::autograd::Structure;
 use crate::config::DoraAxis;
@@ -75,6 +75,25 @@ impl<'a> ModuleKeys<'a> {
         let magnitudes = self.get(dora::magnitudes(DoraAxis::Input));
         let dora = magnitudes.and_then(|key| Some(dora::axis_in_file(key, shape(key)?)));
         (rank > 0).then_some((rank, Structure { dora, ..structure }))
+    }
+
+    /// Its rank, if it has all the factors of its structure, and each has an axis of that rank.
+    pub fn agreed_rank<'s>(&self, shape: impl Fn(&str) -> Option<&'s [usize]>) -> Option<usize> {
+        let (rank, structure) = self.recognize(&shape)?;
+        let size = |rank| LayerSize { inputs: 1, outputs: 1, rank, structure };
+        let agrees = |parameter: &&Parameter| {
+            let Some(shape) = self.get(parameter).and_then(&shape) else { return false };
+            let [at_rank, at_another] = [rank, rank ^ 1].map(|rank| (parameter.matrix)(size(rank)));
+            (0..2).all(|axis| at_rank[axis] == at_another[axis] || shape.get(axis) == Some(&rank))
+        };
+        self.kind().parameters(structure).iter().all(agrees).then_some(rank)
+    }
+
+    /// The keys of the tensors that training starts at zero.
+    pub fn zero_at_first(&self) -> impl Iterator<Item = &'a str> {
+        let zeros = self.kind().all_parameters().into_iter();
+        let zeros = zeros.filter(|parameter| parameter.start == Start::Zero);
+        zeros.filter_map(|parameter| self.get(parameter))
     }
 
     /// The keys of its tensors, without its alpha.

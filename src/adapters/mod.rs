@@ -20,7 +20,7 @@ pub use self::full::FullWeights;
 pub use self::keys::{Index, ModuleKeys};
 pub use self::layout::{Adapters, Dropout, Trainable};
 pub use self::module::{AdapterSpec, Module};
-pub use self::parameter::{LayerSize, Parameter, Side, Start, transpose};
+pub use self::parameter::{LayerSize, Parameter, Side, transpose};
 use self::update::Update;
 use crate::autograd::{AdapterMaths, Structure, Weight};
 use crate::config::{AdapterKind, AdapterOptions, DoraAxis};

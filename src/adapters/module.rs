@@ -58,7 +58,9 @@ impl Module {
 
     /// Each parameter, and where it lies in the flat list.
     pub fn parameters(&self) -> impl Iterator<Item = (&'static Parameter, Range<usize>)> {
-        super::parameters(self.spec.kind, self.spec.structure).into_iter().zip(self.ranges.iter().cloned())
+        super::parameters(self.spec.kind, self.spec.structure)
+            .into_iter()
+            .zip(self.ranges.iter().cloned())
     }
 
     pub fn size(&self) -> LayerSize {
@@ -178,4 +180,3 @@ impl Module {
         }
     }
 }
-

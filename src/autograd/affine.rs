@@ -56,7 +56,8 @@ impl Affine {
     /// Whether the two can share their launches.
     pub fn is_like(self, other: Self, bound: Bindings) -> bool {
         let signature = |layer: Self| {
-            let adapter = layer.slot(bound).map(|slot| (slot.maths.name(), slot.rank, slot.structure));
+            let adapter =
+                layer.slot(bound).map(|slot| (slot.maths.name(), slot.rank, slot.structure));
             (layer.form, layer.wide, adapter)
         };
         signature(self) == signature(other)

@@ -11,8 +11,8 @@ use super::kind::Kind;
 use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
-    Fallback, LrSchedule, Naming, OptimizerKind, Sources, Timesteps, TrainConfig, check_range,
-    foreign,
+    AdapterKind, DoraAxis, Fallback, LayerPreset, LokrOptions, LrSchedule, Naming, OptimizerKind,
+    Sources, Timesteps, TrainConfig, check_range, foreign,
 };
 use crate::error::Result;
 use crate::event::Event;
@@ -128,6 +128,12 @@ struct Recipe {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "LoRA")]
 struct Adapter {
+    /// What each layer's change is made of [default: lora]
+    #[arg(long = "adapter", value_name = "KIND", value_parser = word::<AdapterKind>(&["lora", "lokr", "loha"]))]
+    adapter_kind: Option<AdapterKind>,
+    /// The most that a side of a LoKr's first matrix may be; less learns more [default: a square root]
+    #[arg(long, value_name = "N")]
+    lokr_factor: Option<usize>,
     /// Adapt the CLIP text encoders too, or with --full train them
     #[arg(long, visible_alias = "train-text")]
     text_lora: bool,
@@ -140,9 +146,21 @@ struct Adapter {
     /// Those kernels' alpha [default: their rank]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     conv_alpha: Option<f32>,
-    /// Learn a magnitude for each input too (DoRA)
+    /// Give those kernels the Tucker form
+    #[arg(long)]
+    tucker: bool,
+    /// Learn magnitudes too (DoRA)
     #[arg(long)]
     dora: bool,
+    /// Give each input or each output a magnitude; implies --dora [default: input]
+    #[arg(long, value_name = "AXIS", value_parser = word::<DoraAxis>(&["input", "output"]))]
+    dora_axis: Option<DoraAxis>,
+    /// Train the norms in the adapted blocks too
+    #[arg(long)]
+    train_norms: bool,
+    /// Adapt the layers of this preset of LyCORIS's
+    #[arg(long, value_parser = word::<LayerPreset>(&["full", "full-lin", "attn-mlp", "attn-only", "unet-only", "unet-transformer-only", "unet-convblock-only"]))]
+    preset: Option<LayerPreset>,
     /// Adapt only the denoiser's layers whose names contain one of these
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
     layers: Option<Vec<String>>,
@@ -285,7 +303,16 @@ impl Adapter {
     fn apply(self, config: &mut TrainConfig) {
         let adapter = &mut config.adapter;
         adapter.text |= self.text_lora;
-        adapter.dora |= self.dora;
+        adapter.dora |= self.dora || self.dora_axis.is_some();
+        adapter.tucker |= self.tucker;
+        adapter.norms |= self.train_norms;
+        if let Some(kind) = self.adapter_kind.filter(|kind| *kind != adapter.kind) {
+            adapter.kind = kind;
+            adapter.lokr = LokrOptions::default();
+        }
+        over(&mut adapter.lokr.factor, self.lokr_factor);
+        over(&mut adapter.dora_axis, self.dora_axis);
+        over(&mut adapter.preset, self.preset);
         over(&mut adapter.text_learning_rate, self.text_lr);
         over(&mut adapter.conv_rank, self.conv_rank);
         over(&mut adapter.conv_alpha, self.conv_alpha);

@@ -86,7 +86,7 @@ pub fn step(
     let options = Default::default();
     let pipeline = session.load(Task::Train, &|| ());
     let mut optimizer = Optimizer::new(
-        adapters.first_values(0, &|weight| checkpoint.column_norms(weight)),
+        adapters.first_values(0, &|weight, axis| checkpoint.norms(weight, axis)),
         &options,
         &tensor_shapes(&adapters),
     );

@@ -190,7 +190,11 @@ impl Inspection {
             .any(|module| shape(module, Side::Input).is_some_and(|shape| shape.ends_with(&[3, 3])));
         let unsupported = keys::unsupported(file.keys()).map(|kind| kind.name);
         self.objection = unsupported.map(|kind| format!("{kind} is not supported"));
-        let supported = match adapters::overall(modules.values().map(ModuleKeys::kind)).name() {
+        let recognize = |module: &ModuleKeys| module.recognize(|key| file.shape(key));
+        let structure = |module| recognize(module).unwrap_or_default().1;
+        let has_kernels = has_kernels || modules.values().any(|module| structure(module).tucker);
+        let kinds = modules.values().map(|module| (module.kind(), structure(module)));
+        let supported = match adapters::name(kinds) {
             "LoRA" if has_kernels => "LoCon",
             name => name,
         };
@@ -205,13 +209,17 @@ impl Inspection {
         for (name, module) in modules {
             let is_text = name.starts_with("lora_te") || name.starts_with("text_encoder");
             self.networks.insert(if is_text { "text encoder" } else { "denoiser" });
-            let rank = shape(module, Side::Input).and_then(<[_]>::first);
-            if rank != shape(module, Side::Output).and_then(|shape| shape.get(1)) {
+            if module.kind().update().is_none() {
+                continue;
+            }
+            let Some(rank) = module.agreed_rank(|key| file.shape(key)) else {
                 unmatched.push(name);
+                continue;
+            };
+            if !module.kind().has_rank(structure(module)) {
+                continue;
             }
-            if let Some(rank) = rank {
-                *self.ranks.entry(*rank).or_default() += 1;
-            }
+            *self.ranks.entry(rank).or_default() += 1;
             if let Some(alpha) = module.alpha.and_then(|key| file.scalar(key)) {
                 *self.alphas.entry(alpha.to_string()).or_default() += 1;
             }
@@ -223,10 +231,8 @@ impl Inspection {
                 unmatched.len()
             ));
         }
-        let mut ups = modules
-            .values()
-            .filter_map(|module| file.get(module.on(Side::Output)?).ok())
-            .peekable();
+        let zeros = modules.values().flat_map(|module| module.zero_at_first());
+        let mut ups = zeros.filter_map(|key| file.get(key).ok()).peekable();
         if ups.peek().is_some() && ups.all(|up| up.values().iter().all(|value| *value == 0.0)) {
             self.damage.push("every up matrix is zero, so it changes nothing".into());
         }

@@ -62,6 +62,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         Some(path) => {
             loaded = lora::read(path, &checkpoint)?;
             loaded.check_trainable(path, &checkpoint.architecture)?;
+            loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
         }
         None => loaded.adapters = checkpoint.models.full(|part| part == Part::Denoiser, false),
     }

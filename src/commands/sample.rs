@@ -73,6 +73,7 @@ pub fn draw(
         Some(path) => trained::read(path, &checkpoint, config.strength == 1.0)?,
         None => lora::Loaded::default(),
     };
+    loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
     let adapters = loaded.adapters.at_strength(config.strength);
 
     let tasks = [Task::EncodeText, Task::Denoise, Task::Decode];

@@ -157,6 +157,10 @@ pub struct LayerGroup {
     pub rate: Option<f32>,
     /// Whether the model may have none of these layers, which is otherwise an error.
     pub optional: bool,
+    /// Whether its layers are adapted even where the run's preset has none of them.
+    pub adds: bool,
+    /// If there are any, it holds only for these models, by their names in `lorakiln bench`.
+    pub models: Vec<String>,
 }
 
 /// How a LoRA file names its tensors.
@@ -250,7 +254,7 @@ impl AdapterOptions {
     }
 
     /// Each setting that shapes a new LoRA's modules, and whether it is set.
-    pub(super) fn shape_flags(&self) -> [(&'static str, bool); 12] {
+    fn shape_flags(&self) -> [(&'static str, bool); 12] {
         [
             ("--text-lora", self.text),
             ("--conv-rank", self.conv_rank.is_some()),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Job, duration, full};
 use crate::autograd::Part;
 use crate::checkpoint::lora;
-use crate::config::{LrSchedule, OptimizerKind, Pictures, ScheduleOptions, word};
+use crate::config::{DoraAxis, LrSchedule, OptimizerKind, Pictures, ScheduleOptions, word};
 use crate::data::Dataset;
 use crate::event::Forecast;
 use crate::session::{Placement, Request};
@@ -226,16 +226,24 @@ fn describe_whole(job: &Job) -> String {
 
 fn describe_lora(job: &Job) -> String {
     let modules = &job.adapters.modules;
-    let mut shapes: Vec<_> =
-        modules.iter().map(|module| (module.spec.rank, module.spec.alpha)).collect();
+    let ranked = modules.iter().filter(|module| module.has_rank());
+    let mut shapes: Vec<_> = ranked.map(|module| (module.spec.rank, module.spec.alpha)).collect();
     shapes.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
     shapes.dedup();
     let shape = |(rank, alpha): &(usize, f32)| format!("rank {rank} and alpha {alpha}");
     let shapes = match &shapes[..] {
+        [] => "whole matrices".into(),
         [first, _, .., last] => format!("{} up to {}", shape(first), shape(last)),
         few => few.iter().map(shape).collect::<Vec<_>>().join(", or "),
     };
-    let kind = job.adapters.kind().name();
+    let kind = job.adapters.name();
+    let has_magnitudes = modules.iter().find_map(|module| module.spec.structure.dora);
+    let magnitudes = has_magnitudes
+        .filter(|axis| kind != "DoRA" || *axis == DoraAxis::Output)
+        .map(|axis| format!(", with a magnitude for each {},", word(axis)));
+    let norms = modules.iter().filter(|module| module.layers[0].is_norm()).count();
+    let layers = plural(modules.len() - norms, "layer");
+    let norms = (norms > 0).then(|| format!(", and changes to {}", plural(norms, "norm")));
     let in_text = modules.iter().filter(|module| module.part() != Part::Denoiser).count();
     let text = (in_text > 0).then(|| format!(", {in_text} of them in the text encoder"));
     let from = job
@@ -245,9 +253,10 @@ fn describe_lora(job: &Job) -> String {
         .as_ref()
         .map(|path| format!(", going on from `{}`", path.display()));
     format!(
-        "a {kind} of {shapes} on {}{}{}",
-        plural(modules.len(), "layer"),
+        "a {kind} of {shapes}{} on {layers}{}{}{}",
+        magnitudes.unwrap_or_default(),
         text.unwrap_or_default(),
+        norms.unwrap_or_default(),
         from.unwrap_or_default()
     )
 }

@@ -130,7 +130,8 @@ impl Norm {
         let adapted = |vector: usize, place: usize| {
             let frozen = &bound.weights[vector];
             let adapter = bound.adapter(self.weight);
-            let Some((flat, slot)) = adapter.filter(|(_, slot)| place == 0 || slot.structure.has_bias)
+            let Some((flat, slot)) =
+                adapter.filter(|(_, slot)| place == 0 || slot.structure.has_bias)
             else {
                 return frozen.clone();
             };

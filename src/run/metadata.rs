@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::adapters::Module;
-use crate::config::{LrSchedule, OptimizerKind, word};
+use crate::adapters::{AdapterSpec, LORA, Module};
+use crate::config::{DoraAxis, LrSchedule, OptimizerKind, word};
 use crate::job::Job;
 use crate::job::clock;
 use crate::job::state::State;
@@ -50,15 +50,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     let title = config.out.file_stem().unwrap_or_default().to_string_lossy();
 
     let architecture = &job.checkpoint.architecture;
-    let modules = &job.adapters.modules;
-    let is_convolution = |module: &&Module| module.form().taps() > 1;
-    let spec = &modules.iter().find(|module| !is_convolution(module)).unwrap_or(&modules[0]).spec;
-    let (network_module, arguments) = spec.kind.kohya_network().unzip();
-    let mut arguments = arguments.unwrap_or(json!({}));
-    if let Some(Module { spec, .. }) = modules.iter().find(is_convolution) {
-        arguments["conv_dim"] = spec.rank.to_string().into();
-        arguments["conv_alpha"] = format!("{:?}", spec.alpha).into();
-    }
+    let (spec, network_module, arguments) = kohya_network(job);
     let or_none = |value: Option<String>| value.unwrap_or("None".into());
     let python_bool = |value: bool| if value { "True" } else { "False" };
 
@@ -120,6 +112,41 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         !config.saving.minimal_metadata || MINIMAL.iter().any(|start| key.starts_with(start))
     };
     all.filter(is_kept).chain(config.saving.metadata.clone()).collect()
+}
+
+/// The usual module, and the network module and its arguments with which kohya's trainer would
+/// make this adapter. There is no network module where it is the usual one for the family.
+fn kohya_network(job: &Job) -> (&AdapterSpec, Option<&'static str>, Value) {
+    let options = &job.config.adapter;
+    let modules = &job.adapters.modules;
+    let layers = || modules.iter().filter(|module| !module.layers[0].is_norm());
+    let is_convolution = |module: &&Module| module.form().taps() > 1;
+    let usual = layers().find(|module| !is_convolution(module)).or(layers().next());
+    let spec = &usual.unwrap_or(&modules[0]).spec;
+
+    let is_on = |holds: bool| holds.then(|| "True".to_owned());
+    let of_lycoris = [
+        ("dora_wd", is_on(spec.structure.dora.is_some())),
+        ("wd_on_output", (spec.structure.dora == Some(DoraAxis::Input)).then(|| "False".into())),
+        ("use_tucker", is_on(layers().any(|module| module.spec.structure.tucker))),
+        ("train_norm", is_on(layers().count() < modules.len())),
+        ("preset", options.preset.map(word)),
+        ("factor", options.lokr.factor.map(|factor| factor.to_string())),
+        ("full_matrix", is_on(options.lokr.full_matrix)),
+        ("decompose_both", is_on(options.lokr.decompose_both)),
+        ("unbalanced_factorization", is_on(options.lokr.unbalanced_factorization)),
+    ];
+    let mut arguments: BTreeMap<_, _> =
+        of_lycoris.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    let is_lycoris = !arguments.is_empty() || spec.kind.name() != LORA.name();
+    if is_lycoris {
+        arguments.insert("algo", spec.kind.lycoris_name().into());
+    }
+    if let Some(Module { spec, .. }) = layers().find(is_convolution) {
+        arguments.insert("conv_dim", spec.rank.to_string());
+        arguments.insert("conv_alpha", format!("{:?}", spec.alpha));
+    }
+    (spec, is_lycoris.then_some("lycoris.kohya"), json!(arguments))
 }
 
 /// The entry that lists what was changed each time that the run was continued.

@@ -6,7 +6,7 @@ use lorakiln_shaders::check::Fault;
 use lorakiln_shaders::{DType, Device, DeviceError};
 
 use crate::adapters::{self, AdapterSpec, Trainable};
-use crate::autograd::{Form, Part, Types};
+use crate::autograd::{Form, Part, Structure, Types};
 use crate::checkpoint::Checkpoint;
 use crate::diffusion::Example;
 use crate::executor::{Activations, Plan, StagePlan};
@@ -53,7 +53,8 @@ fn distance(
             name: weight.name.clone(),
             rank: 4,
             alpha: 4.0,
-            kind: adapters::KINDS[0],
+            kind: adapters::LORA,
+            structure: Structure::default(),
         })
     });
     let values = random::uniform(&mut random::generator(0, "proof", &[]), lora.len(), 0.1);

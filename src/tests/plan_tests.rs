@@ -169,7 +169,7 @@ fn steps_learn_the_same_with_the_optimizer_on_the_device_and_launches_replayed()
         let plan = Plan { device_optimizer, ..Plan::all_on_device(TINY.stages(), 1) };
         let pipeline = TINY.workload(&[], &[], 1).load(Task::Train, F32, &plan, device, &|| ());
         let mut optimizer = Optimizer::new(
-            TINY.adapters.first_values(0, &|_| unreachable!()),
+            TINY.adapters.first_values(0, &|_, _| unreachable!()),
             &options,
             &tensor_shapes(&TINY.adapters),
         );

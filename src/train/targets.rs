@@ -8,7 +8,7 @@ use crate::checkpoint::{Checkpoint, lora};
 use crate::config::{DoraAxis, LayerGroup, LayerPreset, TrainConfig};
 use crate::containers::View;
 use crate::error::{Error, Result};
-use crate::families::{Architecture, depth};
+use crate::families::{self, Architecture, depth};
 
 /// The layers outside the blocks that LyCORIS's presets name. kohya's trainer has these names only
 /// where it follows diffusers'.
@@ -60,7 +60,13 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
         if weight.is_norm() {
             let has_bias = biased.contains(&(weight.part, weight.layer()));
             let structure = Structure { has_bias, ..Structure::default() };
-            return Some(AdapterSpec { name, kind: adapters::NORMS, structure, rank: 1, alpha: 1.0 });
+            return Some(AdapterSpec {
+                name,
+                kind: adapters::NORMS,
+                structure,
+                rank: 1,
+                alpha: 1.0,
+            });
         }
         let outputs = match view {
             View::Rows { total, .. } => total,
@@ -86,7 +92,14 @@ pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Che
     let architecture = &checkpoint.architecture;
     let groups = &config.adapter.groups;
     let layers = checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias());
-    let patterns = groups.iter().filter(|group| !group.optional).flat_map(|group| &group.layers);
+    let ids = Vec::from_iter(families::presets().flat_map(|preset| preset.ids).copied());
+    let mut models = groups.iter().flat_map(|group| &group.models);
+    if let Some(id) = models.find(|id| !ids.contains(&id.as_str())) {
+        let cause = format!("one of `adapter.groups` is for `{id}`, which is no known model");
+        return Err(Error::input(cause, format!("give any of {}", ids.join(", "))));
+    }
+    let needed = groups.iter().filter(|group| !group.optional && is_for(group, architecture));
+    let patterns = needed.flat_map(|group| &group.layers);
     check_patterns(patterns, &Vec::from_iter(layers), architecture)?;
     for module in &mut adapters.modules {
         let groups = groups_of(&module.layers[0], groups, architecture);
@@ -148,13 +161,16 @@ impl Choice<'_> {
                     && self.checkpoint.models.is_trainable(weight.part)
                     && weight.name.contains(".layers.")
                     && !weight.is_norm()
-                    && (options.preset != Some(LayerPreset::AttnOnly) || self.is_in_attention(weight))
+                    && (options.preset != Some(LayerPreset::AttnOnly)
+                        || self.is_in_attention(weight))
             }
             // Its inputs were doubled, and until trained it cannot tell picture from depth.
             _ if architecture.is_depth() && weight.name == depth::FIRST_LAYER => true,
             _ => {
                 let names = Names::of(weight, architecture);
-                self.is_candidate(weight)
+                let groups = groups_of(weight, &options.groups, architecture);
+                let is_added = !weight.is_norm() && groups.iter().any(|group| group.adds);
+                (self.is_candidate(weight) || is_added)
                     && !options.text_only
                     && (options.layers.is_empty() || names.match_any(&options.layers))
                     && !names.match_any(&options.skip_layers)
@@ -203,7 +219,13 @@ fn groups_of<'a>(
         return Vec::new();
     }
     let names = Names::of(weight, architecture);
-    groups.iter().rev().filter(|group| names.match_any(&group.layers)).collect()
+    let groups = groups.iter().rev().filter(|group| is_for(group, architecture));
+    groups.filter(|group| names.match_any(&group.layers)).collect()
+}
+
+fn is_for(group: &LayerGroup, architecture: &Architecture) -> bool {
+    let is_named = |id: &String| architecture.preset.ids.contains(&id.as_str());
+    group.models.is_empty() || group.models.iter().any(is_named)
 }
 
 /// Refuses a pattern that none of `layers` matches. Returns the remedy for a poor choice of layers.

@@ -31,7 +31,9 @@ impl Checkpoint {
             for (row, values) in (piece * ROWS..).zip(values.chunks(inputs)) {
                 let values = values.iter().map(|value| f64::from(value * value));
                 match axis {
-                    DoraAxis::Input => squares.iter_mut().zip(values).for_each(|(sum, x)| *sum += x),
+                    DoraAxis::Input => {
+                        squares.iter_mut().zip(values).for_each(|(sum, x)| *sum += x)
+                    }
                     DoraAxis::Output => squares[row % outputs] += values.sum::<f64>(),
                 }
             }

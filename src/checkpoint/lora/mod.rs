@@ -7,4 +7,4 @@ mod write;
 
 pub use self::names::paths;
 pub use self::read::{Loaded, open, read};
-pub use self::write::{data_hash, file_len, write};
+pub use self::write::{data_hash, file_len, naming_doubt, write};

@@ -214,9 +214,10 @@ fn left_out<'a>(
         None if has_updates || differences.is_empty() && !adapters.modules.is_empty() => {
             return Ok(differences);
         }
-        None if !differences.is_empty() => {
-            ("is LyCORIS's `full`, a difference of whole weights, which is not supported".into(), SUPPORTED)
-        }
+        None if !differences.is_empty() => (
+            "is LyCORIS's `full`, a difference of whole weights, which is not supported".into(),
+            SUPPORTED,
+        ),
         Some(key) if !adapters.modules.is_empty() => {
             (format!("holds `{key}`, which fits no layer of this {} model", preset.name), ITS_MODEL)
         }
@@ -256,7 +257,8 @@ fn tensor(
     let stored = file.get(key)?;
     let shape = module.shape(parameter);
     // Tools give magnitudes different axes of length 1.
-    let are_magnitudes = parameter.is_magnitudes() && stored.shape.contains(&shape.iter().product());
+    let are_magnitudes =
+        parameter.is_magnitudes() && stored.shape.contains(&shape.iter().product());
     let is_as_long = stored.count() == shape.iter().product::<usize>();
     if !(is_same_shape(&stored.shape, &shape) || are_magnitudes && is_as_long) {
         let cause = format!(

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::names;
 use crate::adapters::{AdapterSpec, Adapters, Module, Side, Trainable, keys};
+use crate::checkpoint::Checkpoint;
 use crate::config::Naming;
 use crate::containers::{LazyTensor, Safetensors, View};
 use crate::families::Architecture;
@@ -46,6 +47,23 @@ pub fn file_len(
 ) -> usize {
     let tensors = tensors(Trainable { adapters, values: &[] }, architecture, naming, dtype);
     Safetensors::new(tensors, &BTreeMap::new()).len()
+}
+
+/// A warning, if ComfyUI would skip some of the file's modules. It knows a UNet's attention layers
+/// only by the names that diffusers' attention processors once had.
+pub fn naming_doubt(
+    adapters: &Adapters,
+    checkpoint: &Checkpoint,
+    naming: Naming,
+) -> Option<String> {
+    let is_unet = checkpoint.architecture.family().denoiser.subfolder == "unet";
+    let is_skipped = |module: &&Module| module.layers[0].name.contains(".to_");
+    let skipped = adapters.modules.iter().filter(is_skipped).count();
+    (naming == Naming::Diffusers && is_unet && skipped > 0).then(|| {
+        format!(
+            "ComfyUI skips this LoRA's {skipped} attention layers under --naming diffusers; leave --naming out for a file that it and diffusers both load"
+        )
+    })
 }
 
 pub fn data_hash(bytes: &[u8]) -> String {

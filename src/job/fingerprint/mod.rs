@@ -1,7 +1,7 @@
 //! All that decides what a run learns, but for its length. A resumed run must share it.
 //!
-//! Every setting is part of it, under its key, unless its field is marked `not_learned`. Only what
-//! a stored run recorded is compared, so a setting that is added later never disowns one.
+//! Every setting is part of it, under its key, unless its field is marked `not_learned`. A run that
+//! was stored before a setting existed had its default, so adding one never disowns a run.
 
 mod released;
 
@@ -35,7 +35,7 @@ pub fn differences(stored: &Fingerprint, present: &Fingerprint) -> Vec<String> {
         let text = present.get(*name).map_or("", String::as_str);
         match stored.get(*name) {
             Some(earlier) => *earlier != text,
-            None => !text.is_empty() && released::is_default_if_absent(split(name).1),
+            None => !text.is_empty() && !released::was_not_recorded(name),
         }
     };
     let names: BTreeSet<_> = stored.keys().chain(present.keys()).collect();

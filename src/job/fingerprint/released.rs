@@ -74,7 +74,7 @@ const OPTIONAL: [&str; 16] = [
 pub const PICTURES: &str = "the pictures or captions";
 
 /// The entries that decide which numbers a LoRA has, and what each of them means.
-pub const LAYOUT: [&str; 8] = [
+pub const LAYOUT: [&str; 19] = [
     "--rank",
     "--alpha",
     "--conv-rank or --conv-alpha",
@@ -83,13 +83,29 @@ pub const LAYOUT: [&str; 8] = [
     "--layers",
     "--skip-layers",
     "--from-lora",
+    "adapter.kind",
+    "adapter.dora_axis",
+    "adapter.lokr.factor",
+    "adapter.lokr.full_matrix",
+    "adapter.lokr.decompose_both",
+    "adapter.lokr.unbalanced_factorization",
+    "adapter.tucker",
+    "adapter.preset",
+    "adapter.separate_qkv",
+    "adapter.groups",
+    "adapter.norms",
 ];
 
 pub fn covers(key: &str) -> bool {
     COVERED.split_whitespace().any(|covered| covered == key)
 }
 
-/// Whether a stored run that lacks this entry had the default, and did not just know nothing of it.
+/// Whether the first stored runs could have anything for this entry, and did not record what.
+pub fn was_not_recorded(name: &str) -> bool {
+    ["trigger", "--t5-tokenizer"].contains(&name)
+}
+
+/// Whether this entry is left out at its default.
 pub fn is_default_if_absent(name: &str) -> bool {
     OPTIONAL.contains(&name)
         || DEFAULT_IF_ABSENT.split_whitespace().any(|key| key == aliases::earliest(name))

@@ -35,7 +35,9 @@ impl State {
         let values = match &config.adapter.from {
             _ if config.full => return Ok(outline),
             Some(path) => trained::read_lora(path, checkpoint)?.values,
-            None => adapters.first_values(config.seed, &|weight| checkpoint.column_norms(weight)),
+            None => {
+                adapters.first_values(config.seed, &|weight, axis| checkpoint.norms(weight, axis))
+            }
         };
         let optimizer = Optimizer::new(values, &config.optimizer, &tensor_shapes(adapters));
         Ok(Self { optimizer, ..outline })

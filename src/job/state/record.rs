@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::adapters::Adapters;
-use crate::autograd::{Part, Weight};
-use crate::config::{TrainConfig, native};
+use crate::adapters::{self, AdapterSpec, Adapters, KINDS, LORA, LayerSize};
+use crate::autograd::{Part, Structure, Weight};
+use crate::config::{DoraAxis, TrainConfig, native};
 use crate::job::Job;
 use crate::job::calendar::{Lengths, Shift};
 
@@ -34,9 +34,48 @@ pub struct Record {
 pub struct Module {
     pub name: String,
     pub kind: String,
+    #[serde(default, skip_serializing_if = "is_plain")]
+    structure: Structure,
     pub rank: usize,
     pub alpha: f32,
     pub layers: Vec<String>,
+}
+
+/// The kind of a LoRA's module with magnitudes along the input axis, and nothing else.
+const DORA: &str = "DoRA";
+
+fn dora() -> Structure {
+    Structure { dora: Some(DoraAxis::Input), ..Structure::default() }
+}
+
+fn is_plain(structure: &Structure) -> bool {
+    *structure == Structure::default()
+}
+
+impl Module {
+    fn of(module: &adapters::Module) -> Self {
+        let AdapterSpec { name, kind, structure, rank, alpha } = module.spec.clone();
+        let (kind, structure) = match kind.name() == LORA.name() && structure == dora() {
+            true => (DORA, Structure::default()),
+            false => (kind.name(), structure),
+        };
+        let layers = module.layers.iter().map(layer).collect();
+        Self { name, kind: kind.into(), structure, rank, alpha, layers }
+    }
+
+    /// The adapter of one of its layers, unless the state is damaged.
+    pub fn spec(&self, weight: &Weight) -> Option<AdapterSpec> {
+        let (kind, structure) = match self.kind.as_str() {
+            DORA => (LORA, dora()),
+            name => (*KINDS.iter().find(|kind| kind.name() == name)?, self.structure),
+        };
+        let Self { rank, alpha, .. } = *self;
+        let inputs = weight.form.inputs();
+        let is_sound = (1..=1 << 16).contains(&rank)
+            && kind.update().is_none() == weight.is_norm()
+            && kind.fits(LayerSize { inputs, outputs: 0, rank, structure });
+        is_sound.then(|| AdapterSpec { name: self.name.clone(), kind, structure, rank, alpha })
+    }
 }
 
 /// What was changed when the run was continued after `step` steps.
@@ -79,14 +118,7 @@ impl Record {
 }
 
 pub fn layout(adapters: &Adapters) -> Vec<Module> {
-    let module = |module: &crate::adapters::Module| Module {
-        name: module.spec.name.clone(),
-        kind: module.spec.kind.name().into(),
-        rank: module.spec.rank,
-        alpha: module.spec.alpha,
-        layers: module.layers.iter().map(layer).collect(),
-    };
-    adapters.modules.iter().map(module).collect()
+    adapters.modules.iter().map(Module::of).collect()
 }
 
 /// A layer's path in diffusers, after the number of its text encoder if it is in one.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::record::{self, Module};
 use super::{State, Unreadable, is_state};
-use crate::adapters::{AdapterSpec, Adapters, KINDS};
+use crate::adapters::Adapters;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::lora::{self, Loaded};
 use crate::config::TrainConfig;
@@ -45,8 +45,9 @@ pub fn read(path: &Path, checkpoint: &Checkpoint, may_be_full: bool) -> Result<L
     };
     let values = file.get(result)?;
     let [len, ..] = Optimizer::lengths(&config.optimizer, &tensor_shapes(&adapters));
+    let fits = adapters.modules.iter().all(|module| module.spec.kind.fits(module.size()));
     let is_whole =
-        state.record.layout.is_empty() || record::layout(&adapters) == state.record.layout;
+        state.record.layout.is_empty() || fits && record::layout(&adapters) == state.record.layout;
     if !is_whole || len != values.count() {
         let cause =
             format!("was not trained on this {} model", checkpoint.architecture.preset.name);
@@ -89,12 +90,7 @@ fn laid_out(layout: &[Module], checkpoint: &Checkpoint) -> Adapters {
     let layers =
         layout.iter().flat_map(|module| module.layers.iter().map(move |layer| (layer, module)));
     let modules: HashMap<_, _> = layers.collect();
-    checkpoint.models.adapters(|weight| {
-        let Module { name, kind, rank, alpha, .. } = modules.get(&record::layer(weight))?;
-        let kind = *KINDS.iter().find(|known| known.name() == kind)?;
-        let rank = Some(*rank).filter(|rank| (1..=1 << 16).contains(rank))?;
-        Some(AdapterSpec { name: name.clone(), kind, rank, alpha: *alpha })
-    })
+    checkpoint.models.adapters(|weight| modules.get(&record::layer(weight))?.spec(weight))
 }
 
 /// A state before version 3 lacks the layers of the LoRA that its run started from. The config
