@@ -106,10 +106,10 @@ struct Reports {
 #[command(next_help_heading = "Recipe")]
 struct Recipe {
     /// [default: adamw]
-    #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy"]))]
+    #[arg(long, value_parser = word::<OptimizerKind>(&["adamw", "adamw8bit", "adafactor", "lion", "prodigy", "adamw-schedule-free", "prodigy-schedule-free", "came", "dadapt-adam"]))]
     optimizer: Option<OptimizerKind>,
     /// How the rate falls [default: a cosine]
-    #[arg(long, value_parser = word::<LrSchedule>(&["constant", "linear", "cosine", "restarts", "polynomial", "exponential"]))]
+    #[arg(long, value_parser = word::<LrSchedule>(&["constant", "linear", "cosine", "restarts", "polynomial", "exponential", "annealing", "warm-restarts", "cosine-floor", "inverse-sqrt", "stable-decay", "ramp"]))]
     schedule: Option<LrSchedule>,
     /// The steps over which it rises first, or below 1 their share
     #[arg(long, value_name = "N")]
