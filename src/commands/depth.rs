@@ -159,6 +159,7 @@ fn open(
         .map(|path| trained::read_lora(path, &checkpoint))
         .transpose()?
         .unwrap_or_default();
+    loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
     if is_depth || loaded.adapters.modules.iter().any(|module| module.layers[0].name == FIRST_LAYER)
     {
         return Ok((checkpoint, loaded));

@@ -26,7 +26,9 @@ pub mod walk;
 
 use std::path::Path;
 
-pub use self::adapter::{AdapterKind, AdapterOptions, DoraAxis, LayerGroup, LayerPreset, Naming};
+pub use self::adapter::{
+    AdapterKind, AdapterOptions, DoraAxis, LayerGroup, LayerPreset, LokrOptions, Naming,
+};
 pub use self::file::Sources;
 pub use self::flow::{FlowOptions, Timesteps};
 pub use self::kinds::Prior;

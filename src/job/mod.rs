@@ -29,7 +29,7 @@ pub use self::fingerprint::Fingerprint;
 pub use self::model_files::ModelFiles;
 use self::previews::Previews;
 use crate::adapters::Adapters;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, lora};
 use crate::config::{FlowOptions, Pictures, TrainConfig, check_side};
 use crate::data::{Dataset, Item, LeftOut, Listing, Loader, Reader};
 use crate::diffusion::Objective;
@@ -49,6 +49,8 @@ pub struct Job {
     /// What an item's `folder` counts among.
     pub folders: Vec<Pictures>,
     pub adapters: Adapters,
+    /// How the LoRA that it goes on from was read.
+    lora_notices: Vec<String>,
     pub files: RunFiles,
     pub shift: Shift,
     /// What the dataset was made from, and a hash of the files that those were read from. A worker
@@ -93,6 +95,8 @@ impl Job {
             .map(|side| check_side("--resolution", side, side_multiple))
             .transpose()?;
         job.previews().report_limits(report);
+        let naming = lora::naming_doubt(&job.adapters, &job.checkpoint, job.config.adapter.naming);
+        job.lora_notices.iter().chain(&naming).for_each(|notice| report(Event::notice(notice)));
         job.peak_rates().doubt().into_iter().for_each(|doubt| report(Event::notice(doubt)));
         let left_out = LeftOut::new(report);
         let skip = |path: &Path, flaw: &str| left_out.add(path, flaw);
@@ -168,7 +172,8 @@ impl Job {
         config.loss.check_for(name, is_flow, is_velocity, architecture.is_classifier_free())?;
 
         let options = &config.adapter;
-        let adapters = match &options.from {
+        let mut lora_notices = Vec::new();
+        let mut adapters = match &options.from {
             Some(path) => {
                 let loaded = state::trained::read_lora(path, &checkpoint)?;
                 loaded.check_trainable(path, &checkpoint.architecture)?;
@@ -179,11 +184,13 @@ impl Job {
                         "leave --text-lr out, or with kohya's config add --network_train_unet_only",
                     ));
                 }
+                lora_notices = loaded.notices;
                 loaded.adapters
             }
             None if config.full => targets::whole(&config, &checkpoint)?,
             None => targets::choose(&config, &checkpoint)?,
         };
+        targets::set_rates(&mut adapters, &config, &checkpoint)?;
         let folders = config.all_pictures();
         let epoch_len = dataset.epoch_len();
         let job = Self {
@@ -197,9 +204,10 @@ impl Job {
             dataset,
             folders,
             adapters,
+            lora_notices,
             epoch_len,
         };
-        job.adapters.kind().check(&job.config.adapter)?;
+        job.adapters.check(&job.config.adapter)?;
         job.peak_rates().check()?;
         Ok(job)
     }
