@@ -3,7 +3,7 @@
 use std::fs;
 
 use image::{GrayImage, Luma};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::families::with_families;
 use crate::support::*;
@@ -18,6 +18,41 @@ fn losses(ran: &Ran) -> Vec<f64> {
 fn fresh_losses(place: &Place, words: &str) -> Vec<f64> {
     fs::remove_file(place.at("lora.state")).ok();
     losses(&place.run(words).succeeded())
+}
+
+/// Writes `job.yaml`, an ai-toolkit job with this process.
+fn write_job(place: &Place, process: Value) {
+    let job = json!({ "job": "extension", "config": { "name": "kite", "process": [process] } });
+    fs::write(place.at("job.yaml"), job.to_string()).unwrap();
+}
+
+/// A place whose folder `one` has one picture, `a.png`.
+fn with_one_picture() -> Place {
+    let place = Place::new();
+    fs::create_dir(place.at("one")).unwrap();
+    fs::copy(place.at("subject/00.png"), place.at("one/a.png")).unwrap();
+    place
+}
+
+#[test]
+fn ai_toolkits_captions_are_whole_and_a_dropped_one_is_the_trigger() {
+    let place = with_one_picture();
+    let loss = |caption: &str, dropout: f32| {
+        fs::write(place.at("one/a.txt"), caption).unwrap();
+        let process = json!({
+            "trigger_word": "sks", "network": { "linear": 2 }, "train": { "steps": 1, "lr": 1e-3 },
+            "datasets": [{ "folder_path": "one", "resolution": 32, "caption_dropout_rate": dropout }],
+            "model": { "name_or_path": "model" },
+        });
+        write_job(&place, process);
+        fresh_losses(&place, "train job.yaml --out lora.safetensors")
+    };
+    let paragraphs = "a sks\r\n\r\non a green background";
+    let whole = loss(paragraphs, 0.0);
+    assert_eq!(whole, loss("a sks on a green background", 0.0));
+    let dropped = loss(paragraphs, 1.0);
+    assert_eq!(dropped, loss("sks", 0.0));
+    assert_ne!(dropped, whole);
 }
 
 #[test]
@@ -63,6 +98,10 @@ fn bypassed_guidance_trains_as_a_model_without_its_embedding() {
     let bypassed = fresh_losses(&place, &format!("{train} --set loss.bypass_guidance=true"));
     let config = place.at("flux/transformer/config.json");
     edit(&config, r#""guidance_embeds": true"#, r#""guidance_embeds": false"#);
+    let weights = config.with_file_name("diffusion_pytorch_model.safetensors");
+    let mut tensors = read(&weights);
+    tensors.retain(|key, _| !key.contains("guidance_embedder"));
+    write(&weights, &tensors);
     assert_eq!(bypassed, fresh_losses(&place, &train));
     assert_ne!(bypassed, plain);
 }
@@ -70,13 +109,13 @@ fn bypassed_guidance_trains_as_a_model_without_its_embedding() {
 #[test]
 fn ai_toolkits_anchored_name_adapts_only_the_double_blocks_each_projection_apart() {
     let place = with_families();
-    let job = json!({ "job": "extension", "config": { "name": "kite", "process": [{
+    let process = json!({
         "network": { "linear": 4, "network_kwargs": { "only_if_contains": ["transformer.transformer_blocks."] } },
         "datasets": [{ "folder_path": "subject", "resolution": 32 }],
         "train": { "steps": 1, "lr": 1e-3, "timestep_type": "weighted" },
         "model": { "name_or_path": "flux", "is_flux": true },
-    }]}});
-    fs::write(place.at("job.yaml"), job.to_string()).unwrap();
+    });
+    write_job(&place, process);
     place.run("train job.yaml --max-tokens 8").succeeded();
 
     let lora = read(&place.at("output/kite/kite.safetensors"));
@@ -88,9 +127,7 @@ fn ai_toolkits_anchored_name_adapts_only_the_double_blocks_each_projection_apart
 
 #[test]
 fn onetrainers_config_trains_and_uses_its_masks_only_in_masked_training() {
-    let place = Place::new();
-    fs::create_dir(place.at("one")).unwrap();
-    fs::copy(place.at("subject/00.png"), place.at("one/a.png")).unwrap();
+    let place = with_one_picture();
     let (width, height) = image::image_dimensions(place.at("one/a.png")).unwrap();
     GrayImage::from_pixel(width, height, Luma([0])).save(place.at("one/a-masklabel.png")).unwrap();
     fs::write(place.at("concepts.json"), r#"[{"path": "one"}]"#).unwrap();
@@ -106,4 +143,7 @@ fn onetrainers_config_trains_and_uses_its_masks_only_in_masked_training() {
     });
     assert_eq!(plain.len(), 1);
     assert!((masked[0] / plain[0] - 0.25).abs() < 1e-5, "{masked:?} {plain:?}");
+    // Without a filter it adapts every layer.
+    let lora = read(&place.at("lora.safetensors"));
+    assert!(lora.contains_key("lora_unet_conv_in.lora_up.weight"));
 }

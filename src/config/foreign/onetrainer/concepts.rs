@@ -9,6 +9,9 @@ const NEEDLESS: &str = "name seed *_variations image.random_* image.resolution_o
 const REFUSED: &str = "loss_weight=1 balancing_strategy=REPEATS text.prompt_source=sample
     text.caps_randomize_enable text.caps_randomize_lowercase image.enable_*";
 
+/// Each makes a folder of every concept.
+const MAX_RESOLUTIONS: usize = 16;
+
 /// A resolution, and whether its pictures keep their shapes.
 type Resolution = ([usize; 2], bool);
 
@@ -89,7 +92,7 @@ fn concept(
     if is_validation || repeats == 0.0 {
         let why = if is_validation { "is for validation" } else { "has no repeats" };
         settings.remark(format!("`{}` {why}, and is left out", prefix.trim_end_matches('.')));
-        settings.take_under(prefix);
+        settings.skip(&key("*"));
         return None;
     }
     if repeats.fract() != 0.0 {
@@ -131,6 +134,11 @@ fn resolutions(settings: &mut Settings, key: &str, buckets: bool) -> Vec<Resolut
     match sides[..] {
         [] => vec![([512; 2], buckets)],
         [width, height] if is_fixed => vec![([width, height], false)],
+        _ if sides.len() > MAX_RESOLUTIONS => {
+            let wanted = format!("at most {MAX_RESOLUTIONS} sides");
+            settings.invalid(key, &format!("{} sides", sides.len()), &wanted);
+            vec![([sides[0]; 2], buckets)]
+        }
         _ => sides.iter().map(|side| ([*side; 2], buckets)).collect(),
     }
 }

@@ -1,7 +1,7 @@
 //! Which of a model's networks OneTrainer trains, at which rates, and with what adapter.
 
 use super::Model;
-use crate::config::adapter::{AdapterKind, DoraAxis, LayerPreset};
+use crate::config::adapter::{AdapterKind, DoraAxis, LayerGroup, LayerPreset};
 use crate::config::foreign::settings::Settings;
 use crate::config::{Naming, TrainConfig};
 use crate::error::Error;
@@ -131,11 +131,11 @@ fn layers(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
         settings.refuse("layer_filter_regex");
     }
     adapter.preset = (!is_flux).then_some(LayerPreset::Full);
-
-    if adapter.layers.is_empty() && matches!(model, Model::Flux | Model::Sdxl) {
-        let left_out = if is_flux { "the layers outside the blocks" } else { "`add_embedding`" };
-        settings.remark(format!("unlike in OneTrainer, the adapter leaves out {left_out}"));
-    }
+    adapter.groups.push(LayerGroup {
+        layers: vec!["^".into()],
+        adds: true,
+        ..LayerGroup::default()
+    });
 }
 
 fn shape(settings: &mut Settings, config: &mut TrainConfig, model: Model) {

@@ -1,7 +1,7 @@
 //! ai-toolkit's `network`: the kind of adapter, its ranks and its layers.
 
 use crate::config::TrainConfig;
-use crate::config::adapter::{AdapterKind, DoraAxis, LayerPreset};
+use crate::config::adapter::{AdapterKind, DoraAxis, LayerGroup, LayerPreset};
 use crate::config::foreign::settings::Settings;
 use crate::error::Error;
 
@@ -51,10 +51,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     adapter.module_dropout =
         settings.number("network.network_kwargs.module_dropout").unwrap_or(0.0);
     // It leaves out only what lies outside FLUX's blocks.
-    match is_flux {
-        true => settings.refuse("network.transformer_only=true"),
-        false => settings.skip("network.transformer_only"),
-    }
+    let has_all_layers = settings.boolean("network.transformer_only") == Some(false) && is_flux;
 
     adapter.from = settings.path("network.pretrained_lora_path");
     if adapter.from.is_some() {
@@ -69,6 +66,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     adapter.conv_rank = (!is_flux).then(|| settings.count("network.conv")).flatten();
     adapter.conv_alpha =
         adapter.conv_rank.and_then(|_| settings.nonzero_number("network.conv_alpha"));
+    adapter.groups.extend(has_all_layers.then(|| adding(&["^"])));
     if kind == Type::Lokr {
         lokr(settings, config, is_flux);
     }
@@ -132,6 +130,9 @@ fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool) {
             let has_kernels = adapter.conv_rank.is_some();
             adapter.preset =
                 Some(if has_kernels { LayerPreset::Full } else { LayerPreset::FullLin });
+            // The presets have these only in models that kohya names as diffusers does.
+            adapter.groups.push(adding(&["^time_embedding."]));
+            adapter.groups.extend(has_kernels.then(|| adding(&["^conv_in", "^conv_out"])));
             (adapter.layers, adapter.skip_layers) = Default::default();
         });
     }
@@ -146,6 +147,12 @@ fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool) {
         adapter.skip_layers = ignored.iter().map(|name| anchored(name)).collect();
         adapter.text_learning_rate.take_if(|_| loses_text);
     });
+}
+
+/// The group that has these layers adapted too.
+fn adding(layers: &[&str]) -> LayerGroup {
+    let layers = layers.iter().map(|name| name.to_string()).collect();
+    LayerGroup { layers, adds: true, ..LayerGroup::default() }
 }
 
 fn without_prefix(name: &str) -> &str {
