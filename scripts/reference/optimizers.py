@@ -1,6 +1,6 @@
 """Write tests/fixtures/optimizers.json: the optimizers that step only on the host, and PyTorch's schedules.
 
-    pip install torch transformers schedulefree prodigy-plus-schedule-free came-pytorch dadaptation
+    pip install torch transformers prodigyopt schedulefree prodigy-plus-schedule-free came-pytorch dadaptation
     python scripts/reference/optimizers.py
 
 The tensors are in two parameter groups, which stand for the denoiser and a text encoder.
@@ -15,6 +15,7 @@ from typing import Any
 
 import came_pytorch
 import dadaptation
+import prodigyopt
 import prodigyplus
 import schedulefree
 import torch
@@ -112,6 +113,12 @@ def optimizers() -> list[Options]:
         prodigy_plus({"d0": 1e-4, "use_speed": True, "use_grams": True}),
         optimize(torch.optim.AdamW, [0.01, 0.003], {}, stop_text=10),
         optimize(adamw, [0.01, 0.003], {"kind": "adamw-schedule-free"}, stop_text=10),
+        optimize(
+            partial(prodigyopt.Prodigy, d0=1e-4, **theirs),
+            [1.0, 1.0],
+            tuned | {"kind": "prodigy", "prodigy": {"d0": 1e-4}},
+            stop_text=10,
+        ),
         optimize(dadapt, [1.0, 1.0], {"kind": "dadapt-adam"}, stop_text=10),
     ]
 

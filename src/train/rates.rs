@@ -97,11 +97,6 @@ impl PeakRates<'_> {
                 "`schedule.stop_text` is for a full fine-tune of the denoiser and the text encoder",
                 "add --full and --text-lr, or leave it out",
             ),
-            (
-                schedule.stop_text.is_some() && optimizer.kind == OptimizerKind::Prodigy,
-                "`schedule.stop_text` is not for Prodigy",
-                "leave it out, or choose another --optimizer",
-            ),
         ];
         match refusals.into_iter().find(|(is_refused, ..)| *is_refused) {
             Some((_, cause, remedy)) => Err(Error::input(cause, remedy)),

@@ -1,11 +1,10 @@
 //! AdamW (Loshchilov and Hutter, 2019), as PyTorch has it.
 
-use std::ops::Range;
-
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
 use super::Step;
+use super::rates::{Rates, rate_at};
 use crate::Tensor;
 use crate::gpu::{Card, elementwise_grid};
 
@@ -24,7 +23,6 @@ pub(super) struct Moment {
 
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Options {
-    learning_rate: f32,
     epsilon: f32,
     weight_decay: f32,
     grad_scale: f32,
@@ -52,16 +50,16 @@ impl AdamW {
         });
     }
 
-    /// Changes the places `range` of the values and their two moments.
+    /// Changes the values and their two moments.
     pub(super) fn launch(
         self,
         card: &Card,
         step: Step,
         lists: [&Tensor; 3],
         gradient: &Tensor,
-        range: Range<usize>,
+        rates: &Rates,
     ) {
-        let (count, dim) = elementwise_grid(range.len());
+        let (count, dim) = elementwise_grid(gradient.count());
         let [values, first, second] = lists.map(Tensor::arg);
         adamw::launch(
             card.launch(),
@@ -71,8 +69,7 @@ impl AdamW {
             first,
             second,
             gradient.arg(),
-            range.start,
-            range.end,
+            rates.arg(),
             self.options(step),
         );
     }
@@ -81,14 +78,7 @@ impl AdamW {
         let biases = self.biases(step);
         let [first, second] =
             [0, 1].map(|which| MomentLaunch::new(self.betas[which], biases[which]));
-        OptionsLaunch::new(
-            step.learning_rate,
-            self.epsilon,
-            self.weight_decay,
-            step.grad_scale,
-            first,
-            second,
-        )
+        OptionsLaunch::new(self.epsilon, self.weight_decay, step.grad_scale, first, second)
     }
 
     fn biases(self, step: Step) -> [f32; 2] {
@@ -102,13 +92,14 @@ fn adamw(
     first: &mut [f32],
     second: &mut [f32],
     gradient: &[f32],
-    start: usize,
-    end: usize,
+    rates: &[u32],
     options: &Options,
 ) {
-    let i = start + ABSOLUTE_POS;
-    if i < end {
-        let (value, mean, square) = advance(values[i], first[i], second[i], gradient[i], options);
+    let i = ABSOLUTE_POS;
+    if i < values.len() {
+        let rate = rate_at(rates, i);
+        let (value, mean, square) =
+            advance(values[i], first[i], second[i], gradient[i], rate, options);
         values[i] = value;
         first[i] = mean;
         second[i] = square;
@@ -122,12 +113,13 @@ pub(super) fn advance(
     first: f32,
     second: f32,
     gradient: f32,
+    rate: f32,
     options: &Options,
 ) -> (f32, f32, f32) {
     let grad = gradient * options.grad_scale;
     let mean = options.first.beta * first + (1.0 - options.first.beta) * grad;
     let square = options.second.beta * second + (1.0 - options.second.beta) * grad * grad;
-    let change = options.learning_rate * (mean / options.first.bias)
+    let change = rate * (mean / options.first.bias)
         / ((square / options.second.bias).sqrt() + options.epsilon);
-    (value * (1.0 - options.learning_rate * options.weight_decay) - change, mean, square)
+    (value * (1.0 - rate * options.weight_decay) - change, mean, square)
 }

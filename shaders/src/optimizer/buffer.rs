@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::rates::Rates;
 use super::table::Slot;
 use super::{Algorithm, NAME, Step, adafactor, eight_bit};
 use crate::device::Engine;
@@ -46,54 +47,61 @@ impl BufferState {
         Self { start, slots, lists, tables }
     }
 
-    /// Steps those of its tensors that start within `range` of the flat list.
+    /// Steps each of its tensors at the rate of the part of the flat list that it starts in.
     pub fn apply(
         &mut self,
         algorithm: Algorithm,
         step: Step,
-        range: &Range<usize>,
+        rates: &[(Range<usize>, f32)],
         weights: &mut ParamBuffer,
     ) {
-        let before = |place| self.slots.partition_point(|slot| self.start + slot.start < place);
-        let tensors = before(range.start)..before(range.end);
-        if tensors.is_empty() {
-            return;
-        }
+        let rate = |slot: &Slot| {
+            let part = rates.partition_point(|(range, _)| range.end <= self.start + slot.start);
+            let (_, learning_rate) = rates[part];
+            match algorithm {
+                Algorithm::Adafactor(adafactor) => {
+                    adafactor.learning_rate(Step { learning_rate, ..step })
+                }
+                _ => learning_rate,
+            }
+        };
+        let rates = Vec::from_iter(self.slots.iter().map(rate));
         let ParamBuffer { values, gradient } = weights;
         let device = gradient.device();
+        let table = Rates::new(device, &self.slots, &rates);
         if let Algorithm::Adafactor(_) = algorithm {
             device.tally(|work| work.kernels += adafactor::LAUNCHES - 1);
         }
-        match device.run(NAME, 0, self.bytes_accessed(algorithm, tensors.clone())).engine {
-            Engine::Cpu => self.apply_on_host(algorithm, step, tensors, values, gradient),
-            Engine::Gpu(card) => self.launch(card, algorithm, step, tensors, values, gradient),
+        match device.run(NAME, 0, self.bytes_accessed(algorithm)).engine {
+            Engine::Cpu => self.apply_on_host(algorithm, step, &rates, values, gradient),
+            Engine::Gpu(card) => self.launch(card, algorithm, step, &table, values, gradient),
             Engine::Idle => {}
         }
     }
 
-    /// The bytes that a step of these tensors reads and writes.
-    fn bytes_accessed(&self, algorithm: Algorithm, tensors: Range<usize>) -> usize {
+    /// The bytes that a step reads and writes.
+    fn bytes_accessed(&self, algorithm: Algorithm) -> usize {
         // Adafactor reads the gradient three more times, and the values once more.
         let passes = if let Algorithm::Adafactor(_) = algorithm { 7 } else { 3 };
         let words = |slot: &Slot| {
             let [first, second] = algorithm.moments(slot.shape);
             passes * slot.shape.count() + 2 * (first + second)
         };
-        4 * self.slots[tensors].iter().map(words).sum::<usize>()
+        4 * self.slots.iter().map(words).sum::<usize>()
     }
 
     fn apply_on_host(
         &mut self,
         algorithm: Algorithm,
         step: Step,
-        tensors: Range<usize>,
+        rates: &[f32],
         values: &mut Tensor,
         gradient: &Tensor,
     ) {
         let [first, second, ..] = &mut self.lists;
         let [values, first, second]: [&mut [f32]; 3] =
             [values, first, second].map(|list| bytemuck::cast_slice_mut(list.bytes_mut()));
-        for &Slot { shape, start, moments } in &self.slots[tensors] {
+        for (&Slot { shape, start, moments }, &learning_rate) in self.slots.iter().zip(rates) {
             let lens = algorithm.moments(shape);
             let lists = [
                 &mut values[start..][..shape.count()],
@@ -101,7 +109,7 @@ impl BufferState {
                 &mut second[moments[1]..][..lens[1]],
             ];
             let mut gradient = gradient.values()[start..][..shape.count()].to_vec();
-            algorithm.apply_on_host(step, shape, lists, &mut gradient);
+            algorithm.apply_on_host(Step { learning_rate, ..step }, shape, lists, &mut gradient);
         }
     }
 
@@ -110,21 +118,19 @@ impl BufferState {
         card: &Card,
         algorithm: Algorithm,
         step: Step,
-        tensors: Range<usize>,
+        rates: &Rates,
         values: &Tensor,
         gradient: &Tensor,
     ) {
         let lists = [values, &self.lists[0], &self.lists[1]];
-        let end = self.slots.get(tensors.end).map_or(values.count(), |slot| slot.start);
-        let places = self.slots[tensors.start].start..end;
         match (algorithm, &self.tables) {
-            (Algorithm::AdamW(adamw), _) => adamw.launch(card, step, lists, gradient, places),
-            (Algorithm::Lion(lion), _) => lion.launch(card, step, lists, gradient, places),
+            (Algorithm::AdamW(adamw), _) => adamw.launch(card, step, lists, gradient, rates),
+            (Algorithm::Lion(lion), _) => lion.launch(card, step, lists, gradient, rates),
             (Algorithm::AdamW8bit(adamw), Tables::EightBit(tables)) => {
-                tables.launch(card, adamw, step, lists, gradient, tensors)
+                tables.launch(card, adamw, step, lists, gradient, rates)
             }
             (Algorithm::Adafactor(adafactor), Tables::Adafactor(tables)) => {
-                tables.launch(card, adafactor, step, lists, gradient, tensors)
+                tables.launch(card, adafactor, step, lists, gradient, rates)
             }
             _ => unreachable!("a bank has its rule's tables, and Prodigy takes all banks at once"),
         }

@@ -1,10 +1,9 @@
 //! Lion (Chen et al., 2023), as lion-pytorch has it.
 
-use std::ops::Range;
-
 use cubecl::prelude::*;
 
 use super::Step;
+use super::rates::{Rates, rate_at};
 use crate::Tensor;
 use crate::gpu::{Card, elementwise_grid};
 
@@ -16,9 +15,6 @@ pub struct Lion {
 
 #[derive(CubeType, CubeLaunch)]
 struct Options {
-    start: usize,
-    end: usize,
-    learning_rate: f32,
     grad_scale: f32,
     beta1: f32,
     beta2: f32,
@@ -42,40 +38,42 @@ impl Lion {
         }
     }
 
-    /// Changes the places `range` of the values and their first moment.
+    /// Changes the values and their first moment.
     pub(super) fn launch(
         self,
         card: &Card,
-        Step { learning_rate, grad_scale, .. }: Step,
+        Step { grad_scale, .. }: Step,
         [values, first, _]: [&Tensor; 3],
         gradient: &Tensor,
-        range: Range<usize>,
+        rates: &Rates,
     ) {
         let Self { betas: [beta1, beta2], weight_decay } = self;
-        let (count, dim) = elementwise_grid(range.len());
-        let options = OptionsLaunch::new(
-            range.start,
-            range.end,
-            learning_rate,
-            grad_scale,
-            beta1,
-            beta2,
-            weight_decay,
+        let (count, dim) = elementwise_grid(gradient.count());
+        let options = OptionsLaunch::new(grad_scale, beta1, beta2, weight_decay);
+        lion::launch(
+            card.launch(),
+            count,
+            dim,
+            values.arg(),
+            first.arg(),
+            gradient.arg(),
+            rates.arg(),
+            options,
         );
-        lion::launch(card.launch(), count, dim, values.arg(), first.arg(), gradient.arg(), options);
     }
 }
 
 #[cube(launch)]
-fn lion(values: &mut [f32], first: &mut [f32], gradient: &[f32], options: &Options) {
-    let i = options.start + ABSOLUTE_POS;
-    if i < options.end {
+fn lion(values: &mut [f32], first: &mut [f32], gradient: &[f32], rates: &[u32], options: &Options) {
+    let i = ABSOLUTE_POS;
+    if i < values.len() {
+        let rate = rate_at(rates, i);
         let grad = gradient[i] * options.grad_scale;
         let mean = first[i];
         let direction = options.beta1 * mean + (1.0 - options.beta1) * grad;
-        let signed = select(direction < 0.0, -options.learning_rate, options.learning_rate);
+        let signed = select(direction < 0.0, -rate, rate);
         let change = select(direction == 0.0, 0.0f32, signed);
-        values[i] = values[i] * (1.0 - options.learning_rate * options.weight_decay) - change;
+        values[i] = values[i] * (1.0 - rate * options.weight_decay) - change;
         first[i] = options.beta2 * mean + (1.0 - options.beta2) * grad;
     }
 }

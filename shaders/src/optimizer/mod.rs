@@ -11,6 +11,7 @@ pub mod ema;
 mod lion;
 mod norm;
 mod prodigy;
+mod rates;
 mod state;
 mod table;
 

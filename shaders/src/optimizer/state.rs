@@ -88,8 +88,8 @@ impl State {
     }
 
     /// Takes the step with this `number` down `grad_scale` times the gradient. `rates` has the rate
-    /// of each part of the flat list, and Prodigy takes the first for all. Only Prodigy waits for
-    /// the device, and so can fail.
+    /// of each part of the flat list in turn, and Prodigy takes the first for all. Only Prodigy waits
+    /// for the device, and so can fail.
     pub fn step(
         &mut self,
         weights: &mut [ParamBuffer],
@@ -98,15 +98,13 @@ impl State {
         rates: &[(Range<usize>, f32)],
     ) -> Result<(), DeviceError> {
         assert_eq!(weights.len(), self.buffers.len());
-        let at = |learning_rate| Step { number, learning_rate, grad_scale };
+        let step = Step { number, learning_rate: rates[0].1, grad_scale };
         if let (Algorithm::Prodigy(prodigy), Some(estimate)) = (self.algorithm, &mut self.estimate)
         {
-            prodigy.apply(&self.device, at(rates[0].1), estimate, &mut self.buffers, weights)?;
+            prodigy.apply(&self.device, step, estimate, &mut self.buffers, weights)?;
         } else {
             for (buffer, weights) in self.buffers.iter_mut().zip(&mut *weights) {
-                for (range, learning_rate) in rates {
-                    buffer.apply(self.algorithm, at(*learning_rate), range, weights);
-                }
+                buffer.apply(self.algorithm, step, rates, weights);
             }
         }
         if let Some(decay) = self.ema_decay {

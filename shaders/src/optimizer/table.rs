@@ -2,12 +2,9 @@
 //!
 //! Each tensor has a run of cubes, and a cube finds its tensor by bisection.
 
-use std::ops::Range;
-
 use cubecl::prelude::*;
 
 use super::Shape;
-use crate::gpu::grid;
 use crate::{DType, Device, Tensor};
 
 /// The 32-bit words in one row of a table.
@@ -24,15 +21,7 @@ pub struct Slot {
 
 pub struct Table {
     words: Tensor,
-    /// Each tensor's first cube, and then the number of all cubes.
-    first_cubes: Vec<usize>,
-}
-
-/// The cubes of one launch. A grid may have spare ones after these.
-#[derive(CubeType, CubeLaunch)]
-pub struct Cubes {
-    pub first: usize,
-    pub count: usize,
+    cubes: usize,
 }
 
 /// One row of a table.
@@ -55,32 +44,25 @@ impl Table {
     /// `cubes` says how many cubes a tensor is to have, which must be at least one.
     pub fn new(device: &Device, slots: &[Slot], cubes: impl Fn(Shape) -> usize) -> Self {
         let mut rows = Vec::<[u32; WORDS]>::new();
-        let mut first_cubes = vec![0];
+        let mut first = 0;
         for &Slot { shape, start, moments: [_, moments] } in slots {
-            let first = first_cubes[rows.len()];
             let count = cubes(shape);
             let row = [first, count, start, moments, shape.groups, shape.rows, shape.columns];
             rows.push(row.map(|word| word as u32));
-            first_cubes.push(first + count);
+            first += count;
         }
         let write = |bytes: &mut [u8]| bytes.copy_from_slice(bytemuck::cast_slice(&rows));
         let words = Tensor::from_bytes(device, &[slots.len(), WORDS], DType::F32, write);
-        Self { words, first_cubes }
+        Self { words, cubes: first }
     }
 
     pub fn arg(&self) -> BufferArg {
         self.words.arg()
     }
 
+    /// Those of all its tensors. A grid may have spare ones after these.
     pub fn cube_count(&self) -> usize {
-        self.first_cubes[self.first_cubes.len() - 1]
-    }
-
-    /// The launch that covers these tensors.
-    pub fn cubes(&self, tensors: &Range<usize>) -> (CubeCount, CubesLaunch) {
-        let first = self.first_cubes[tensors.start];
-        let count = self.first_cubes[tensors.end] - first;
-        (grid(count), CubesLaunch::new(first, count))
+        self.cubes
     }
 }
 

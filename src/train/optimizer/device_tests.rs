@@ -58,9 +58,8 @@ const SHAPES: [&[usize]; 9] = [
     &[4, 1025, 1, 1],
     &[1, 1],
 ];
-/// The tensors at which the second buffer and the second rate start.
+/// The tensor at which the second buffer starts.
 const SECOND_BUFFER: usize = 3;
-const SECOND_RATE: usize = 5;
 
 fn configured(settings: &str) -> OptimizerOptions {
     let set = |config, setting| native::set(config, &format!("optimizer.{setting}"));
@@ -110,12 +109,13 @@ impl Run {
     }
 
     /// The third step has the rate 0, as in a warm-up.
-    fn rates(&self, step: usize) -> [(Range<usize>, f32); 2] {
+    fn rates(&self, step: usize) -> Vec<(Range<usize>, f32)> {
         let is_prodigy = self.options.kind == OptimizerKind::Prodigy;
-        let rates = if is_prodigy { [1.0; 2] } else { [1e-3, 3e-3] };
+        let rates = if is_prodigy { [1.0; 3] } else { [1e-3, 3e-3, 2e-3] };
         let share = if step == 3 { 0.0 } else { 1.0 };
-        let [first, second] = self.halves(SECOND_RATE);
-        [(first, share * rates[0]), (second, share * rates[1])]
+        let start = |tensor| self.halves(tensor)[0].end;
+        let part = |tensor| (start(tensor)..start(tensor + 1), share * rates[tensor % 3]);
+        (0..SHAPES.len()).map(part).collect()
     }
 
     /// A gradient and its norm. As for a LoRA's down matrices, some of the first is all zeros.
@@ -233,13 +233,12 @@ fn each_optimizer_takes_the_hosts_steps_on_a_device_and_moves_between_the_two() 
     }
 }
 
-/// The second rate divides a buffer, so there are three runs of tensors in two buffers.
+/// There are two buffers, and each tensor has another rate than its neighbours.
 #[test]
 fn a_step_takes_a_few_launches_for_each_buffer_and_only_prodigy_waits() {
     let Some(gpu) = gpu() else { return };
     let device = open(&gpu, 16 * MIB);
-    for (kind, (launches, waits)) in
-        KINDS.into_iter().zip([(3, 0), (3, 0), (12, 0), (3, 0), (5, 1)])
+    for (kind, (launches, waits)) in KINDS.into_iter().zip([(2, 0), (2, 0), (8, 0), (2, 0), (5, 1)])
     {
         for (average, more) in [("", 0), ("average=0.9", 2)] {
             let work = Run::new(&format!("kind={kind} {average}")).on_device(&device, 1);
@@ -259,11 +258,15 @@ fn no_optimizer_takes_more_than_forty_launches_in_a_step_of_sdxl() {
     let plan = Plan { device_optimizer: true, ..phase.plan };
     let device = target.dry();
     let pipeline = workload.load(Task::Train, phase.types, &plan, &device, &|| ());
+    // As with LoRA+.
+    let ranges =
+        adapters.modules.iter().flat_map(|module| module.parameters().map(|(_, range)| range));
+    let rates = Vec::from_iter(ranges.zip([1.0, 16.0].into_iter().cycle()));
     for kind in KINDS {
         let spec = spec(&configured(&format!("kind={kind} average=0.9")), &adapters);
         let mut resident = DeviceOptimizer::place(&pipeline, &adapters, &spec, &[], None).unwrap();
         device.take_work();
-        resident.update(1, 1.0, &[(0..adapters.len(), 1.0)]).unwrap();
+        resident.update(1, 1.0, &rates).unwrap();
         let launches = device.take_work().kernels;
         println!(
             "{launches} launches for {kind} and its average, on {} tensors",

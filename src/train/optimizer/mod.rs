@@ -121,9 +121,8 @@ impl Optimizer {
         rates: &LearningRates,
     ) -> bool {
         self.step += 1;
-        let is_all_trained =
-            rates.iter().map(|(range, _)| range.len()).sum::<usize>() == gradient.len();
-        let norm = if is_all_trained { norm } else { trained_norm(gradient, rates) };
+        let trained: usize = rates.iter().map(|(range, _)| range.len()).sum();
+        let norm = if trained == gradient.len() { norm } else { trained_norm(gradient, rates) };
         let step = Step {
             number: self.step,
             learning_rate: rates.iter().map(|(_, rate)| *rate).fold(0.0, f32::max),
@@ -131,7 +130,8 @@ impl Optimizer {
         };
         if let Some(Algorithm::Prodigy(prodigy)) = algorithm(options) {
             let [lists @ .., _] = self.lists_mut();
-            prodigy.apply_on_host(step, lists, gradient);
+            // Its rates cannot differ, so what is trained is one part, from the start.
+            prodigy.apply_on_host(step, lists, &gradient[..trained]);
         }
 
         let pieces: Vec<_> = match Rule::needs_whole_tensors(options.kind) {

@@ -1,13 +1,12 @@
 //! The GPU kernels. Each of the four needs sums over a whole tensor from the one before it.
 
-use std::ops::Range;
-
 use cubecl::prelude::*;
 
 use super::Adafactor;
 use crate::gpu::reduce::{UNITS, cube_sum};
 use crate::gpu::{Card, grid};
-use crate::optimizer::table::{Cubes, CubesLaunch, Entry, Slot, Table, find, look_up};
+use crate::optimizer::rates::{Rates, rate_at};
+use crate::optimizer::table::{Entry, Slot, Table, find, look_up};
 use crate::optimizer::{Shape, Step};
 use crate::{DType, Device, Tensor};
 
@@ -34,7 +33,6 @@ struct Options {
     grad_scale: f32,
     fresh: f32,
     epsilon: f32,
-    learning_rate: f32,
     scale_parameter: u32,
     min_scale: f32,
     clip_threshold: f32,
@@ -54,7 +52,7 @@ impl Tables {
         Self { lines, pieces, row_means, sums }
     }
 
-    /// Changes the values and the moments of these `tensors`.
+    /// Changes the values and the moments.
     pub fn launch(
         &self,
         card: &Card,
@@ -62,15 +60,15 @@ impl Tables {
         step: Step,
         [values, first, second]: [&Tensor; 3],
         gradient: &Tensor,
-        tensors: Range<usize>,
+        rates: &Rates,
     ) {
         let Self { lines, pieces, row_means, sums } = self;
         let dim = CubeDim::new_1d(UNITS as u32);
 
-        let (count, cubes) = lines.cubes(&tensors);
+        let cubes = lines.cube_count();
         average_lines::launch(
             card.launch(),
-            count,
+            grid(cubes),
             dim,
             second.arg(),
             gradient.arg(),
@@ -81,18 +79,18 @@ impl Tables {
 
         average_rows::launch(
             card.launch(),
-            grid(tensors.len()),
+            grid(row_means.count()),
             dim,
             row_means.arg(),
             second.arg(),
             pieces.arg(),
-            CubesLaunch::new(tensors.start, tensors.len()),
+            row_means.count(),
         );
 
-        let (count, cubes) = pieces.cubes(&tensors);
+        let cubes = pieces.cube_count();
         measure_update::launch(
             card.launch(),
-            count,
+            grid(cubes),
             dim,
             sums.arg(),
             values.arg(),
@@ -104,10 +102,9 @@ impl Tables {
             step.grad_scale,
         );
 
-        let (count, cubes) = pieces.cubes(&tensors);
         apply_update::launch(
             card.launch(),
-            count,
+            grid(cubes),
             dim,
             values.arg(),
             first.arg_of(adafactor.beta1.map(|_| first)),
@@ -116,6 +113,7 @@ impl Tables {
             row_means.arg(),
             sums.arg(),
             pieces.arg(),
+            rates.arg(),
             cubes,
             options(adafactor, step),
         );
@@ -127,7 +125,6 @@ fn options(adafactor: Adafactor, step: Step) -> OptionsLaunch {
         step.grad_scale,
         adafactor.fresh(step),
         adafactor.epsilon,
-        adafactor.learning_rate(step),
         adafactor.scale_parameter.into(),
         adafactor.min_scale,
         adafactor.clip_threshold,
@@ -150,15 +147,15 @@ fn average_lines(
     second: &mut [f32],
     gradient: &[f32],
     table: &[u32],
-    cubes: &Cubes,
+    cubes: usize,
     options: &Options,
 ) {
-    if CUBE_POS < cubes.count {
-        let entry = find(table, cubes.first + CUBE_POS);
+    if CUBE_POS < cubes {
+        let entry = find(table, CUBE_POS);
         let all_rows = entry.groups * entry.rows;
         let all_columns = entry.groups * entry.columns;
         let row_cubes = cubes_for(all_rows, entry.columns);
-        let in_tensor = cubes.first + CUBE_POS - entry.first_cube;
+        let in_tensor = CUBE_POS - entry.first_cube;
         let is_row = in_tensor < row_cubes;
         let cube = in_tensor - select(is_row, 0usize, row_cubes);
         let lines = select(is_row, all_rows, all_columns);
@@ -189,9 +186,9 @@ fn average_lines(
 
 /// A cube takes one tensor. A kernel's matrices have few rows, which [`update`] averages itself.
 #[cube(launch)]
-fn average_rows(row_means: &mut [f32], second: &[f32], table: &[u32], cubes: &Cubes) {
-    if CUBE_POS < cubes.count {
-        let entry = look_up(table, cubes.first + CUBE_POS);
+fn average_rows(row_means: &mut [f32], second: &[f32], table: &[u32], cubes: usize) {
+    if CUBE_POS < cubes {
+        let entry = look_up(table, CUBE_POS);
         let mut of_unit = 0.0f32;
         for row in range_stepped(UNIT_POS as usize, entry.rows, UNITS) {
             of_unit += second[entry.moments + row];
@@ -211,11 +208,11 @@ fn measure_update(
     gradient: &[f32],
     row_means: &[f32],
     table: &[u32],
-    cubes: &Cubes,
+    cubes: usize,
     grad_scale: f32,
 ) {
-    if CUBE_POS < cubes.count {
-        let cube = cubes.first + CUBE_POS;
+    if CUBE_POS < cubes {
+        let cube = CUBE_POS;
         let entry = find(table, cube);
         let start = (cube - entry.first_cube) * PIECE;
         let end = min(start + PIECE, entry.count);
@@ -245,16 +242,17 @@ fn apply_update(
     row_means: &[f32],
     sums: &[f32],
     table: &[u32],
-    cubes: &Cubes,
+    rates: &[u32],
+    cubes: usize,
     options: &Options,
 ) {
-    if CUBE_POS < cubes.count {
-        let cube = cubes.first + CUBE_POS;
+    if CUBE_POS < cubes {
+        let cube = CUBE_POS;
         let entry = find(table, cube);
         let update_size = root_mean_square(sums, &entry, 0usize);
         let value_size = max(root_mean_square(sums, &entry, 1usize), options.min_scale);
         let learning_rate =
-            select(options.scale_parameter != 0, value_size, 1.0f32) * options.learning_rate;
+            select(options.scale_parameter != 0, value_size, 1.0f32) * rate_at(rates, entry.start);
         let clipped_rate = learning_rate / max(update_size / options.clip_threshold, 1.0f32);
 
         let start = (cube - entry.first_cube) * PIECE;

@@ -30,7 +30,7 @@ impl Adafactor {
     }
 
     /// The rate, before it is scaled by a tensor's size.
-    fn learning_rate(self, step: Step) -> f32 {
+    pub(super) fn learning_rate(self, step: Step) -> f32 {
         let number = step.number as f32;
         let most = if self.warmup_init { 1e-6 * number } else { 1e-2 };
         if self.relative_step { most.min(number.sqrt().recip()) } else { step.learning_rate }

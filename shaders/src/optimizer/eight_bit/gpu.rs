@@ -1,13 +1,12 @@
 //! The GPU kernel. A cube takes one block, and each of its units the four values of one word.
 
-use std::ops::Range;
-
 use cubecl::prelude::*;
 
 use super::{BLOCK, CODES, MIN_VALUES, WORDS};
-use crate::gpu::Card;
+use crate::gpu::{Card, grid};
 use crate::optimizer::adamw::{Options, advance};
-use crate::optimizer::table::{Cubes, Entry, Slot, Table, find};
+use crate::optimizer::rates::{Rates, rate_at};
+use crate::optimizer::table::{Entry, Slot, Table, find};
 use crate::optimizer::{AdamW, Step};
 use crate::{DType, Device, Tensor};
 
@@ -39,7 +38,7 @@ impl Tables {
         }
     }
 
-    /// Changes the values and both moments of these `tensors`.
+    /// Changes the values and both moments.
     pub fn launch(
         &self,
         card: &Card,
@@ -47,13 +46,13 @@ impl Tables {
         step: Step,
         lists: [&Tensor; 3],
         gradient: &Tensor,
-        tensors: Range<usize>,
+        rates: &Rates,
     ) {
-        let (count, cubes) = self.blocks.cubes(&tensors);
+        let cubes = self.blocks.cube_count();
         let [values, first, second] = lists.map(Tensor::arg);
         adamw_8bit::launch(
             card.launch(),
-            count,
+            grid(cubes),
             CubeDim::new_1d(UNITS as u32),
             values,
             first,
@@ -61,6 +60,7 @@ impl Tables {
             gradient.arg(),
             self.blocks.arg(),
             self.codes.arg(),
+            rates.arg(),
             cubes,
             adamw.options(step),
         );
@@ -75,12 +75,14 @@ fn adamw_8bit(
     gradient: &[f32],
     table: &[u32],
     codes: &[f32],
-    cubes: &Cubes,
+    rates: &[u32],
+    cubes: usize,
     options: &Options,
 ) {
-    if CUBE_POS < cubes.count {
-        let cube = cubes.first + CUBE_POS;
+    if CUBE_POS < cubes {
+        let cube = CUBE_POS;
         let entry = find(table, cube);
+        let rate = rate_at(rates, entry.start);
         let place = (cube - entry.first_cube) * BLOCK + 4 * UNIT_POS as usize;
         let mut means = Array::<f32>::new(4usize);
         let mut squares = Array::<f32>::new(4usize);
@@ -93,7 +95,7 @@ fn adamw_8bit(
                 let old_mean = load(&*first, codes, SIGNED, &entry, place + lane);
                 let old_square = load(&*second, codes, UNSIGNED, &entry, place + lane);
                 let (value, mean, square) =
-                    advance(values[at], old_mean, old_square, gradient[at], options);
+                    advance(values[at], old_mean, old_square, gradient[at], rate, options);
                 values[at] = value;
                 means[lane] = mean;
                 squares[lane] = square;

@@ -98,7 +98,7 @@ impl Prodigy {
         Estimate { d, d_max: d, numerator: 0.0, steps: 0.0 }
     }
 
-    /// Changes all the values, their two moments and the extra list.
+    /// Changes the first values, as many as the `gradient` has, their two moments and the extra list.
     pub fn apply_on_host(self, step: Step, lists: [&mut [f32]; 4], gradient: &[f32]) {
         if step.learning_rate == 0.0 {
             return;
@@ -106,6 +106,9 @@ impl Prodigy {
         let [values, first, second, extra] = lists;
         let mut estimate = Estimate::read(extra);
         let (sums, origins) = extra.split_at_mut(values.len());
+        let [values, first, second] =
+            [values, first, second].map(|list| &mut list[..gradient.len()]);
+        let sums = &mut sums[..gradient.len()];
         let moment_update = self.moment_update(estimate, step);
         let measures =
             cpu::update_moments(moment_update, [first, second, sums], [values, origins, gradient]);
