@@ -318,7 +318,7 @@ impl Worker<'_> {
             let event = Event::Step {
                 step,
                 loss,
-                learning_rate: rates[0].1,
+                learning_rate: job.peak_rates().shown(step, job.steps()),
                 seconds,
                 epoch,
                 seconds_left: None,

@@ -19,6 +19,7 @@ mod keeping;
 mod library;
 #[cfg(target_os = "linux")]
 mod limits;
+mod optimizers;
 mod recipes;
 mod released;
 mod replay;
