@@ -97,7 +97,7 @@ impl Job {
         job.previews().report_limits(report);
         let naming = lora::naming_doubt(&job.adapters, &job.checkpoint, job.config.adapter.naming);
         job.lora_notices.iter().chain(&naming).for_each(|notice| report(Event::notice(notice)));
-        job.peak_rates().doubt().into_iter().for_each(|doubt| report(Event::notice(doubt)));
+        job.peak_rates().doubts().into_iter().for_each(|doubt| report(Event::notice(doubt)));
         let left_out = LeftOut::new(report);
         let skip = |path: &Path, flaw: &str| left_out.add(path, flaw);
         let reader = Reader { config, report, skip: &skip };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::lr_schedule;
-use crate::adapters::{Adapters, Side};
+use crate::adapters::{Adapters, Module};
 use crate::autograd::Part;
 use crate::config::{LrSchedule, OptimizerKind, TrainConfig, word};
 use crate::error::{Error, Result};
@@ -55,8 +55,24 @@ impl PeakRates<'_> {
         self.scheduled(peak, self.share(step, steps))
     }
 
-    /// A warning, if the rate is one that only another optimizer wants.
-    pub fn doubt(self) -> Option<String> {
+    /// Warnings about rates that are probably not what was meant.
+    pub fn doubts(self) -> Vec<String> {
+        self.doubt_of_size().into_iter().chain(self.doubt_of_lora_plus()).collect()
+    }
+
+    fn doubt_of_lora_plus(self) -> Option<String> {
+        let optimizer = &self.config.optimizer;
+        optimizer.lora_plus.or(optimizer.text_lora_plus)?;
+        let mut modules = self.adapters.modules.iter();
+        let has_effect = modules.any(|module| {
+            self.boost(module).is_some() && module.parameters().any(|(own, _)| own.is_boosted())
+        });
+        (!has_effect)
+            .then(|| "LoRA+ changes nothing here, as none of its up matrices is trained".into())
+    }
+
+    /// Whether the rate is one that only another optimizer wants.
+    fn doubt_of_size(self) -> Option<String> {
         let TrainConfig { optimizer, learning_rate, .. } = self.config;
         let adafactor = &optimizer.adafactor;
         match (optimizer.kind.finds_step_size(), *learning_rate < 0.1) {
@@ -122,6 +138,12 @@ impl PeakRates<'_> {
         if is_prodigy { "Prodigy" } else { "D-Adaptation" }
     }
 
+    /// The ratio of LoRA+ for the module's network.
+    fn boost(self, module: &Module) -> Option<f32> {
+        let optimizer = &self.config.optimizer;
+        if module.part() == Part::Denoiser { optimizer.lora_plus } else { optimizer.text_lora_plus }
+    }
+
     fn scheduled(self, peak: f32, share: f32) -> f32 {
         let floor = self.config.schedule.min_lr.unwrap_or(0.0);
         floor + (peak - floor) * share
@@ -129,7 +151,7 @@ impl PeakRates<'_> {
 
     /// The peak rates. Neighbours that have the same one are joined.
     fn by_range(self, has_text: bool) -> Vec<(Range<usize>, f32)> {
-        let TrainConfig { adapter, optimizer, learning_rate, .. } = self.config;
+        let TrainConfig { adapter, learning_rate, .. } = self.config;
         let text_rate = self.text().unwrap_or(0.0);
         let peak = |part| match part {
             Part::Denoiser => *learning_rate,
@@ -137,11 +159,10 @@ impl PeakRates<'_> {
             _ => adapter.second_text_learning_rate.unwrap_or(text_rate),
         };
         let of_modules = self.adapters.modules.iter().flat_map(|module| {
-            let is_text = module.part() != Part::Denoiser;
-            let boost = if is_text { optimizer.text_lora_plus } else { optimizer.lora_plus };
-            let rate = peak(module.part());
+            let boost = self.boost(module);
+            let rate = peak(module.part()) * module.rate;
             module.parameters().map(move |(parameter, range)| {
-                (range, rate * boost.filter(|_| parameter.side == Side::Output).unwrap_or(1.0))
+                (range, rate * boost.filter(|_| parameter.is_boosted()).unwrap_or(1.0))
             })
         });
         let weights = self.adapters.full.weights.iter();

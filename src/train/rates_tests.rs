@@ -62,6 +62,23 @@ fn lora_plus_speeds_up_each_networks_up_matrices_by_its_own_ratio() {
 }
 
 #[test]
+fn a_modules_factor_multiplies_its_rates_and_no_others() {
+    let (config, mut adapters) = configured("optimizer.lora_plus=4 schedule.shape=constant");
+    adapters.modules[1].rate = 0.5;
+    let rates = PeakRates { config: &config, adapters: &adapters }.at(1, 9);
+    let first = Vec::from_iter(rates[..6].iter().map(|(_, rate)| *rate));
+    assert_eq!(first, [1e-4, 4e-4, 5e-5, 2e-4, 1e-4, 4e-4]);
+}
+
+#[test]
+fn lora_plus_is_doubted_where_there_is_no_up_matrix() {
+    for (kind, doubts) in [("lora", 0), ("loha", 1)] {
+        let (config, adapters) = configured(&format!("optimizer.lora_plus=4 adapter.kind={kind}"));
+        assert_eq!(PeakRates { config: &config, adapters: &adapters }.doubts().len(), doubts);
+    }
+}
+
+#[test]
 fn the_text_encoder_of_a_full_fine_tune_has_no_rate_after_its_last_step() {
     let (config, adapters) = configured("full=true schedule.stop_text=3");
     let peaks = PeakRates { config: &config, adapters: &adapters };

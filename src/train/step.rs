@@ -50,6 +50,7 @@ impl<'a> AdapterTrainer<'a> {
             let gradient = Gradient::of(self.pipeline, lora, examples, scale, &mut values)?;
             confirm()?;
             optimizer.apply(self.options, &self.shapes, &mut values, gradient.norm, rates);
+            optimizer.limit_norms(self.options, self.adapters);
             return Ok(gradient.loss);
         };
         let mut unscale = 1.0;

@@ -29,13 +29,13 @@ fn each_host_optimizer_goes_on_from_its_state_as_if_it_had_never_stopped() {
 fn a_schedule_free_run_saves_its_average_and_so_does_its_state() {
     let place = Place::new();
     let flags = "--set optimizer.kind=adamw-schedule-free --set optimizer.beta1=0.1 --lr 0.01";
-    place.run(&format!("{LORA} {flags} --steps 3 --out free.safetensors")).succeeded();
+    place.run(&format!("{LORA} {flags} --steps 2 --out free.safetensors")).succeeded();
     let saved = read(&place.at("free.safetensors"));
     let matrices = saved.iter().filter(|(key, _)| key.contains("lora_up"));
     let ups = Vec::from_iter(matrices.flat_map(|(_, (_, values))| values.clone()));
-    // Steps of at most about 0.01 end at 0.01, 0.02 and 0.03.
+    // The longest steps are 1 and √2 times the rate. They end at 0.01 and at 0.0241.
     let furthest = ups.iter().fold(0.0, |most, value| value.abs().max(most));
-    assert!((0.019..0.023).contains(&furthest), "{furthest}");
+    assert!((0.0168..0.0171).contains(&furthest), "{furthest}");
 
     let still = LORA.replace("--rank 2", "--from-lora free.state --lr 1e-30 --steps 1");
     place.run(&format!("{still} --out again.safetensors")).succeeded();

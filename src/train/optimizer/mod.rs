@@ -26,6 +26,7 @@ use self::segment::Segment;
 pub use self::shape::{TensorShape, tensor_shapes, window};
 use self::spec::algorithm;
 pub use self::spec::spec;
+use crate::adapters::{Adapters, Module};
 use crate::config::OptimizerOptions;
 use crate::error::Result;
 use crate::host_buffer::{HostBuffer, PIECE, release};
@@ -155,6 +156,15 @@ impl Optimizer {
         let measured = segments.into_iter().filter_map(Segment::into_measured);
         rule.finish(options, step.number, measured, shared);
         is_finite
+    }
+
+    /// Ends a LoRA's step, if the options limit its modules' norms.
+    pub fn limit_norms(&mut self, options: &OptimizerOptions, adapters: &Adapters) {
+        let Some(limit) = options.max_weight_norm else { return };
+        let is_over = |module: &&Module| module.norm(&self.values).is_some_and(|norm| norm > limit);
+        let outgrown: Vec<_> = adapters.modules.par_iter().filter(is_over).collect();
+        outgrown.into_iter().for_each(|module| module.limit_norm(&mut self.values, limit));
+        segment::update_average(options, &mut self.average, &self.values, &self.first);
     }
 }
 

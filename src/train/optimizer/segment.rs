@@ -86,7 +86,7 @@ impl<'a> Segment<'a> {
             };
             self.measures = rule.apply(options, Step { learning_rate, ..step }, lists);
         }
-        // A limit on the norms may yet change the values, and the average then follows that.
+        // Otherwise `Optimizer::limit_norms` does it, once the values are final.
         if options.max_weight_norm.is_none() {
             update_average(options, self.average, values, self.first);
         }

@@ -140,8 +140,8 @@ fn of_module(module: &Module, parameter: &Parameter, count: usize) -> TensorShap
     };
     let group = Group {
         is_text: module.part() != Part::Denoiser,
-        is_boosted: parameter.side == Side::Output,
-        rate: 0,
+        is_boosted: parameter.is_boosted(),
+        rate: module.rate.to_bits(),
     };
     TensorShape { group, ..TensorShape::new(&shape) }
 }

@@ -11,16 +11,6 @@ use super::settings::Settings;
 use crate::config::OptimizerKind::{self, *};
 use crate::config::TrainConfig;
 
-pub const KINDS: [(&str, OptimizerKind); 7] = [
-    ("AdamW", AdamW),
-    ("AdamW8bit", AdamW8bit),
-    ("PagedAdamW", AdamW),
-    ("PagedAdamW8bit", AdamW8bit),
-    ("Adafactor", Adafactor),
-    ("Lion", Lion),
-    ("Prodigy", Prodigy),
-];
-
 /// What an optimizer's name stands for.
 #[derive(Clone, Copy)]
 enum Named {
