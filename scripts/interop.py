@@ -4,8 +4,8 @@
     python scripts/interop.py MODEL PICTURES
 
 MODEL is a diffusers folder of any family. FLUX must have its real width, which diffusers assumes. Each LoRA is loaded
-by diffusers, which must use every key. diffusers drops DoRA, so LyCORIS merges that into the weights instead. Each
-figure is a relative error.
+by diffusers, which must use every key. The other kinds are loaded by LyCORIS's modules, which decide their own shapes.
+Each figure is a relative error.
 """
 
 import argparse
@@ -19,6 +19,10 @@ from typing import Any
 import diffusers
 import torch
 from lycoris.modules.locon import LoConModule
+from lycoris.modules.loha import LohaModule
+from lycoris.modules.lokr import LokrModule
+from lycoris.modules.norms import NormModule
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
@@ -26,6 +30,25 @@ CAPTION = "a photo of sks"
 SIDE = 64
 TIMESTEP = 400
 LIMIT = 3e-4
+RANK = 4
+ALPHA = 2
+
+# The flags that train each kind, and the module and the options that LyCORIS makes it with.
+LYCORIS: dict[str, tuple[str, Any, dict[str, Any]]] = {
+    "dora": ("--dora", LoConModule, {"weight_decompose": True, "wd_on_out": False}),
+    "dora-output": ("--dora-axis output", LoConModule, {"weight_decompose": True}),
+    "lokr": ("--adapter lokr --lokr-factor 8", LokrModule, {"factor": 8}),
+    "lokr-dora": (
+        "--adapter lokr --set adapter.lokr.decompose_both=true --dora-axis output",
+        LokrModule,
+        {"decompose_both": True, "weight_decompose": True},
+    ),
+    "loha": ("--adapter loha", LohaModule, {}),
+}
+FOR_UNETS = {
+    "lokr-tucker": ("--adapter lokr --tucker --train-norms", LokrModule, {"use_tucker": True}),
+    "loha-tucker": ("--adapter loha --tucker", LohaModule, {"use_tucker": True}),
+}
 
 
 def lorakiln(*words: object) -> None:
@@ -66,24 +89,37 @@ def load_with_diffusers(pipe: Any, path: Path) -> int:
     return sum(value.numel() for key, value in load_file(path).items() if "lora_up" in key or "lora_B" in key) - loaded
 
 
-def merge_with_lycoris(pipe: Any, path: Path) -> int:
-    """Return how many keys went unused. The names must be diffusers', with underscores."""
+def fused(layers: list[Any]) -> torch.nn.Module:
+    """One layer that computes for all of these, as in the original files."""
+    if len(layers) == 1:
+        return layers[0]
+    whole = torch.nn.Linear(layers[0].in_features, sum(layer.out_features for layer in layers))
+    whole.weight.data = torch.cat([layer.weight for layer in layers])
+    whole.bias.data = torch.cat([layer.bias for layer in layers])
+    start = 0
+    for layer in layers:
+        rows = slice(start, start + layer.out_features)
+        layer.forward = lambda x, rows=rows: whole(x)[..., rows]
+        start = rows.stop
+    return whole
+
+
+def load_with_lycoris(pipe: Any, path: Path, kind: Any, options: dict[str, Any]) -> int:
+    """Return how many keys went unused. The run's state tells which of diffusers' layers each module has."""
     lora: Tensors = {key: value.float() for key, value in load_file(path).items()}
-    prefix, denoiser = ("transformer", pipe.transformer) if hasattr(pipe, "transformer") else ("unet", pipe.unet)
-    for layer_path, layer in denoiser.named_modules():
-        name = f"lora_{prefix}_{layer_path.replace('.', '_')}"
-        if f"{name}.alpha" in lora:
-            tensors = {
-                key: lora.pop(f"{name}.{key}") for key in ["lora_down.weight", "lora_up.weight", "dora_scale", "alpha"]
-            }
-            rank = len(tensors["lora_down.weight"])
-            module = LoConModule(
-                name, layer, 1.0, rank, tensors["alpha"].item(), weight_decompose=True, wd_on_out=False
-            )
-            module.lora_down.weight.data.copy_(tensors["lora_down.weight"])
-            module.lora_up.weight.data.copy_(tensors["lora_up.weight"])
-            module.dora_scale.data.copy_(tensors["dora_scale"])
-            layer.weight.data = module.get_merged_weight()[0].detach()
+    denoiser = pipe.transformer if hasattr(pipe, "transformer") else pipe.unet
+    with safe_open(path.with_suffix(".state"), "pt") as state:
+        layout = json.loads(state.metadata()["record"])["layout"]
+    for entry in layout:
+        paths = [path.replace(".", "_") for path in (entry["name"], entry["layers"][0])]
+        starts = tuple(f"lora_{network}_{path}." for network in ("unet", "transformer") for path in paths)
+        tensors = {key.split(".", 1)[1]: lora.pop(key) for key in list(lora) if key.startswith(starts)}
+        layer = fused([denoiser.get_submodule(path) for path in entry["layers"]])
+        module = NormModule("", layer) if "w_norm" in tensors else kind("", layer, 1.0, RANK, ALPHA, **options)
+        assert tensors.keys() == module.state_dict().keys(), entry["name"]
+        assert "alpha" not in tensors or tensors["alpha"] == module.alpha, entry["name"]
+        module.load_state_dict(tensors)
+        module.apply_to()
     return len(lora)
 
 
@@ -93,11 +129,10 @@ def main() -> None:
     arguments.add_argument("pictures", type=Path)
     args = arguments.parse_args()
     is_flux = (args.model / "transformer").is_dir()
-    is_xl = "XL" in (args.model / "model_index.json").read_text()
     conv = [] if is_flux else ["--conv-rank", "2"]
     kinds = {"kohya": ["--text-lora", *conv], "diffusers": ["--text-lora", "--naming", "diffusers", *conv]}
-    # SDXL's modules have the original names, which this script does not map.
-    kinds |= {} if is_xl else {"dora": ["--dora", *conv]}
+    of_lycoris = LYCORIS | ({} if is_flux else FOR_UNETS)
+    kinds |= {kind: ["--preset", "full", *flags.split()] for kind, (flags, _, _) in of_lycoris.items()}
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -109,13 +144,16 @@ def main() -> None:
         save_file(batch, work / "batch", {"captions": json.dumps([CAPTION])})
         for kind, flags in kinds.items():
             lora = work / f"{kind}.safetensors"
-            usual = ["--resolution", SIDE, "--steps", 2, "--rank", 4, "--alpha", 2, "--lr", 1e-2]
+            usual = ["--resolution", SIDE, "--steps", 2, "--rank", RANK, "--alpha", ALPHA, "--lr", 1e-2]
             lorakiln("train", "--model", args.model, "--data", args.pictures, "--out", lora, *usual, *flags)
             lorakiln("replay", "--model", args.model, "--lora", lora, "--batch", work / "batch", "--out", work / "ours")
             ours = load_file(work / "ours")
             pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, dtype=torch.float32)
             before = predict(pipe, ours["latents"], batch["noise"])
-            unused = (merge_with_lycoris if kind == "dora" else load_with_diffusers)(pipe, lora)
+            if kind in of_lycoris:
+                unused = load_with_lycoris(pipe, lora, *of_lycoris[kind][1:])
+            else:
+                unused = load_with_diffusers(pipe, lora)
             theirs = predict(pipe, ours["latents"], batch["noise"])
             error, effect = (((other - theirs).norm() / theirs.norm()).item() for other in (ours["prediction"], before))
             print(f"{kind}: error {error:.1e}, where the LoRA's effect is {effect:.1e}; {unused} unused", flush=True)

@@ -18,7 +18,7 @@ use crate::hardware::{Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
 const PATHS: [&str; 7] = ["model", "vae", "clip-l", "t5", "t5-tokenizer", "data", "out"];
-const SETTINGS: [&str; 27] = [
+const SETTINGS: [&str; 32] = [
     "trigger",
     "caption",
     "resolution",
@@ -27,12 +27,17 @@ const SETTINGS: [&str; 27] = [
     "batch",
     "rank",
     "alpha",
+    "adapter",
+    "lokr-factor",
+    "dora-axis",
+    "preset",
     "lr",
     "optimizer",
     "text-lora",
     "flip",
     "shuffle-tags",
     "caption-dropout",
+    "caption-lines",
     "held-out",
     "seed",
     "save-every",

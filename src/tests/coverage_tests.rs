@@ -13,7 +13,7 @@ use lorakiln_shaders::{Device, FastPath};
 use crate::adapters::{Dropout, Trainable};
 use crate::checkpoint::Checkpoint;
 use crate::commands::bench::made_up_example;
-use crate::config::{OptimizerKind, Quantize, TrainConfig};
+use crate::config::{AdapterKind, DoraAxis, OptimizerKind, Quantize, TrainConfig};
 use crate::device::{self, Checker, Demands, Gpu, Records};
 use crate::families::flux::FLUX1;
 use crate::families::stable_diffusion::presets::{SD1, SDXL};
@@ -63,11 +63,21 @@ fn training_launches_no_kernel_that_the_self_check_has_not_run() {
             adapter.text = true;
         }),
         unchecked(tiny(&SD1), &[Task::Train], &ragged, 64, |config| config.full = true),
+        unchecked(tiny(&SD1), &[Task::Train], &ragged, 64, |config| {
+            config.rank = 2;
+            let adapter = &mut config.adapter;
+            adapter.kind = AdapterKind::Lokr;
+            adapter.conv_rank = Some(2);
+            adapter.layers = vec!["mid_block".into()];
+            adapter.norms = true;
+            adapter.dora = true;
+            adapter.dora_axis = DoraAxis::Output;
+        }),
         unchecked(tiny(&FLUX1), &TASKS, &ragged, 64, |config| {
             config.model_options.quantize = Some(Quantize::Int8)
         }),
     ];
-    assert_eq!(counts, [0; 4]);
+    assert_eq!(counts, [0; 5]);
 }
 
 /// How many of the kernels that a run launches its self-check did not, on a card of `vram` MiB.

@@ -15,7 +15,7 @@ use crate::diffusion::Example;
 use crate::executor::{Activations, Home, Plan, StagePlan};
 use crate::families::flux::FLUX1;
 use crate::families::stable_diffusion::presets::{SD1, SDXL};
-use crate::families::{Architecture, Scale};
+use crate::families::{Architecture, Preset, Scale};
 use crate::hardware::Precision;
 use crate::models::Size;
 use crate::planner::{MemorySize, Target, Task, Workload};
@@ -443,6 +443,43 @@ fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_pa
         let unconstrained = gradient(&Plan::all_on_device(fixture.stages(), 1));
         let result = TestRunner::new(seeded(8)).run(&any_plan(fixture.stages()), |plan| {
             prop_assert!(distance(&gradient(&plan), &unconstrained) < 1e-4);
+            prop_assert_eq!(device.in_use(), 0);
+            Ok(())
+        });
+        result.unwrap();
+    }
+}
+
+#[test]
+fn every_plan_gives_the_same_gradient_through_lokrs_lohas_and_their_dropout() {
+    let cases: [(&Preset, &[&str]); 3] = [
+        (&FLUX1, &["kind=lokr", "lokr.factor=5", "dora=true", "dora_axis=output"]),
+        (&FLUX1, &["kind=loha", "dora=true"]),
+        (&SDXL, &["kind=loha", "preset=full", "tucker=true", "norms=true"]),
+    ];
+    for (preset, settings) in cases {
+        let mut architecture = preset.architecture(Scale::Tiny);
+        let options = ModelOptions { max_tokens: Some(75), ..ModelOptions::default() };
+        architecture.networks.apply(&options).unwrap();
+        let fixture = Fixture::new(architecture, |config| {
+            config.rank = 5;
+            settings.iter().for_each(|setting| config.set(&format!("adapter.{setting}")).unwrap());
+        });
+        let mut examples = fixture.examples(&[[16, 32], [16, 32]]);
+        let device = Device::cpu();
+        let types = Types { quantize: Some(Quantize::Nf4.format()), ..F32 };
+        let gradient = |plan: &Plan, examples: &[Example]| {
+            fixture.gradient(&device, types, plan, examples, &mut LossScale::default())
+        };
+        let roomy = Plan::all_on_device(fixture.stages(), 1);
+        let whole = gradient(&roomy, &examples);
+        for (seed, example) in (0..).zip(&mut examples) {
+            example.dropout = Dropout { rates: [0.0, 0.1, 0.1], seed };
+        }
+        let unconstrained = gradient(&roomy, &examples);
+        assert!(distance(&whole, &unconstrained) > 0.1);
+        let result = TestRunner::new(seeded(4)).run(&any_plan(fixture.stages()), |plan| {
+            prop_assert!(distance(&gradient(&plan, &examples), &unconstrained) < 1e-4);
             prop_assert_eq!(device.in_use(), 0);
             Ok(())
         });

@@ -210,8 +210,9 @@ fn a_lora_that_is_not_finite_or_never_moved_is_a_failure() {
 fn a_lora_with_parts_that_would_be_ignored() {
     let place = Place::new();
     for (ending, shape, cause) in [
-        ("proj_in.dora_scale", vec![96, 1], "a DoRA along the output axis"),
-        ("proj_in.hada_w1_a", vec![1], "is a LoHa"),
+        ("proj_in.dora_scale", vec![95, 1], "where this model needs [96, 1, 1, 1]"),
+        ("proj_in.hada_w1_a", vec![1], "hada_w1_a`, which fits no layer"),
+        ("proj_in.oft_blocks", vec![1], "is an OFT"),
         (
             "nowhere.lora_down.weight",
             vec![1, 1],

@@ -40,6 +40,18 @@ fn the_cpu_agrees_with_diffusers_in_every_precision() {
     }
 }
 
+/// The adapter has every kind and form. `scripts/reference/adapters.py` wrote it and its results.
+#[test]
+fn lokr_loha_tucker_forms_norms_and_both_doras_agree_with_lycoris() {
+    let place = Place::new();
+    copy(&project("tests/fixtures/replay"), &place.at("given"));
+    let on_vulkan = has("vulkan").then_some(("--device vulkan --precision f32 --vram 16MiB", F32));
+    for (flags, limits) in [("", F32), ("--precision f16", F16)].into_iter().chain(on_vulkan) {
+        place.run(&format!("replay --model model --lora given/lycoris.safetensors --batch given/batch.safetensors --out ours.safetensors {flags}")).succeeded();
+        compare(&place, "given/lycoris-expected.safetensors", limits, flags);
+    }
+}
+
 #[test]
 fn vulkan_agrees_with_diffusers_with_room_and_with_the_least_memory() {
     if has("vulkan") {
