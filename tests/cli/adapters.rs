@@ -149,7 +149,7 @@ fn a_run_goes_on_from_any_kind_and_names_what_it_leaves_out() {
 fn diffusers_naming_warns_of_comfyui_and_takes_only_a_plain_lora() {
     let place = Place::new();
     let plan = "plan --model model --data subject --out lora.safetensors --naming diffusers";
-    place.run(plan).succeeded().said("ComfyUI skips this LoRA's 32 attention layers");
+    place.run(plan).succeeded().said("ComfyUI skips this LoRA's 80 attention layers");
     place.run(&format!("{plan} --adapter loha")).said("has no place for a LoHa");
 }
 
