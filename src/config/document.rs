@@ -25,6 +25,16 @@ pub fn read(path: &Path) -> Result<Value> {
     parse(path, &files::read_text(path, MAX_BYTES)?)
 }
 
+/// Also the names of a TOML file's sections in their order, which the tree does not keep.
+pub fn read_with_sections(path: &Path) -> Result<(Value, Vec<String>)> {
+    let text = files::read_text(path, MAX_BYTES)?;
+    let name = |line: &str| {
+        let (name, _) = line.trim_start().strip_prefix('[')?.split_once(']')?;
+        Some(name.trim().trim_matches(['"', '\'']).to_owned())
+    };
+    Ok((parse(path, &text)?, text.lines().filter_map(name).collect()))
+}
+
 /// The extension of `path` decides the format. With any other extension, the text does.
 pub fn parse(path: &Path, text: &str) -> Result<Value> {
     super::given::add(text);

@@ -28,7 +28,11 @@ impl Sources<'_> {
     /// Also says whether kohya's flags have brought kohya's defaults to a command of lorakiln's.
     pub fn read_with_swap(self, report: &dyn Fn(Event)) -> Result<(TrainConfig, Option<Swap>)> {
         let Self { file, mut flags, ignore } = self;
-        let named = flags.take_path("config_file");
+        let named = flags.take_path("config_file").map(|path| {
+            // kohya's flag may leave the extension out.
+            let whole = path.with_added_extension("toml");
+            if !path.exists() && whole.exists() { whole } else { path }
+        });
         let path = match (file, &named) {
             (Some(_), Some(_)) => {
                 return Err(Error::input("two configs are named", "leave out --config_file"));
@@ -36,7 +40,7 @@ impl Sources<'_> {
             _ => file.or(named.as_deref()),
         };
 
-        let tree = path.map(document::read).transpose()?;
+        let (tree, sections) = path.map(document::read_with_sections).transpose()?.unzip();
         let table = match tree.map(serde_json::from_value::<Map<_, _>>) {
             Some(Ok(table)) if !table.is_empty() => table,
             Some(_) => {
@@ -71,7 +75,7 @@ impl Sources<'_> {
         } else if let (true, Some(path)) = (is_onetrainer, path) {
             foreign::onetrainer(table, path, ignore, report)
         } else {
-            foreign::kohya(table, flags, ignore, report)
+            foreign::kohya(table, &sections.unwrap_or_default(), flags, ignore, report)
         };
 
         let checked = config.and_then(|config| config.check_settings().map(|()| (config, swap)));

@@ -1,6 +1,7 @@
 //! What `lorakiln data` says would be trained on.
 
 mod folders;
+mod kohya;
 mod resuming;
 
 use std::fs;

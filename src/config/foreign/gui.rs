@@ -142,9 +142,8 @@ fn trained_networks(
 /// The widget is a percentage of the run, and -1 for none of it.
 fn stop_text(table: &mut Map<String, Value>) {
     const KEY: &str = "stop_text_encoder_training";
-    let percent = number(table, KEY).or(number(table, STOP_TEXT_SHARE));
-    let Some(percent) = percent.filter(|_| !table.contains_key("LoRA_type")) else { return };
-    table.remove(KEY);
+    let Some(percent) = number(table, KEY).or(number(table, STOP_TEXT_SHARE)) else { return };
+    table.insert(KEY.into(), Value::Null);
     table.remove(STOP_TEXT_SHARE);
     match number(table, "max_train_steps") {
         _ if percent < 0.0 => table.insert(KEY.into(), percent.into()),

@@ -11,6 +11,8 @@ mod released;
 mod tests;
 mod unet_blocks;
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value};
 
 use self::network::Run;
@@ -83,20 +85,23 @@ pub fn recognizes(table: &Map<String, Value>) -> bool {
     MARKS[..2].iter().any(has) || MARKS.iter().any(has) && !native::recognizes(&outside_sections)
 }
 
+/// `sections` are the names of the file's tables, in its order.
 pub fn read(
     table: Map<String, Value>,
+    sections: &[String],
     flags: Flags,
     ignore: &[String],
     report: &dyn Fn(Event),
 ) -> Result<TrainConfig> {
     let is_gui = gui::is_gui(&table);
-    let (config, settings) = translate(table, flags, ignore);
+    let (config, settings) = translate(table, sections, flags, ignore);
     settings.finish(is_gui, report).map(|()| config)
 }
 
 /// The config as far as it is understood, and the settings that know what was not.
 pub(super) fn translate(
     table: Map<String, Value>,
+    sections: &[String],
     flags: Flags,
     ignore: &[String],
 ) -> (TrainConfig, Settings) {
@@ -107,6 +112,7 @@ pub(super) fn translate(
     if gui::is_gui(&table) {
         extras = gui::translate(table, &mut settings);
     } else {
+        extras.corrections = repeated_keys(&table, sections);
         insert_sections(table, &mut settings);
     }
     for table in ["general.", "datasets.", "optimizer_args.", "lr_scheduler_args."] {
@@ -137,12 +143,34 @@ pub(super) fn translate(
         return (config, settings);
     }
 
-    length(&mut released, &mut config);
-    released::network(&mut released, &mut config, run.is_flux);
-    optimizer::kohya(&mut released, &mut config);
-    batch(&mut settings, &mut config, dataset_batch);
-    recipe(&mut settings, &mut config, run, extras.prompts);
+    let was_flux = is_flux(&released);
+    recipe(&mut released, &mut config, was_flux, dataset_batch);
+    released::network(&mut released, &mut config, was_flux);
+    config.correct(|config| {
+        recipe(&mut settings, config, run.is_flux, dataset_batch);
+        network::read(&mut settings, config, run);
+    });
+    outputs::read(&mut settings, &mut config);
+    outputs::samples(&mut settings, &mut config, run.is_flux, extras.prompts);
+
+    resume::read(&mut settings);
+    settings.skip(NEEDLESS);
+    settings.refuse(REFUSED);
     (config, settings)
+}
+
+/// Each key that a file has in more than one place, with its last value.
+fn repeated_keys(table: &Map<String, Value>, sections: &[String]) -> Vec<(String, Value)> {
+    let has_datasets = table.get("datasets").is_some_and(Value::is_array);
+    let mut seen = BTreeSet::new();
+    let names = sections.iter().filter(|name| seen.insert(*name));
+    let names = names.filter(|name| !(has_datasets && *name == "general"));
+    let inside = names.filter_map(|name| table.get(name)?.as_object()).flatten();
+
+    let mut keys = BTreeSet::new();
+    let values = table.iter().chain(inside).filter(|(_, value)| !value.is_object());
+    let repeated = values.filter(|(key, _)| !keys.insert(*key));
+    repeated.map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
 /// The names of sections mean nothing, but for a dataset TOML's `general`.
@@ -166,25 +194,21 @@ fn is_flux(settings: &Settings) -> bool {
     }
 }
 
-fn recipe(settings: &mut Settings, config: &mut TrainConfig, run: Run, prompts: Option<Value>) {
-    settings.skip(if run.is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
-    model(settings, config, run.is_flux);
-    config.seed = settings.integer("seed").unwrap_or(0);
-    config.correct(|config| {
-        length(settings, config);
-        optimizer::kohya(settings, config);
-        network::read(settings, config, run);
-    });
+/// All that decides what is learned, but for the pictures and the network.
+fn recipe(
+    settings: &mut Settings,
+    config: &mut TrainConfig,
+    is_flux: bool,
+    dataset_batch: Option<usize>,
+) {
+    settings.skip(if is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
+    model(settings, config, is_flux);
+    length(settings, config, dataset_batch);
+    optimizer::kohya(settings, config);
     loss(settings, config);
-    if run.is_flux {
+    if is_flux {
         flow(settings, config);
     }
-    outputs::read(settings, config);
-    outputs::samples(settings, config, run.is_flux, prompts);
-
-    resume::read(settings);
-    settings.skip(NEEDLESS);
-    settings.refuse(REFUSED);
 }
 
 fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
@@ -202,20 +226,20 @@ fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     options.prediction =
         settings.is_on("v_parameterization").then_some(Prediction::V).or(unflagged);
     options.zero_snr = settings.is_on("zero_terminal_snr").then_some(true);
-    if settings.is_on("fp8_base") | settings.is_on("fp8_base_unet") {
-        options.quantize = Some(Quantize::Int8);
+    let is_quantized = settings.is_on("fp8_base") | settings.is_on("fp8_base_unet");
+    options.quantize = is_quantized.then_some(Quantize::Int8);
+    if is_quantized {
         settings.remark("`fp8_base` becomes --quantize int8");
     }
 }
 
-fn length(settings: &mut Settings, config: &mut TrainConfig) {
+fn length(settings: &mut Settings, config: &mut TrainConfig, dataset_batch: Option<usize>) {
     let steps = settings.count("max_train_steps");
     config.epochs = settings.count("max_train_epochs");
     config.steps = config.epochs.is_none().then_some(steps.unwrap_or(1600));
-}
+    config.seed = settings.integer("seed").unwrap_or(0);
 
-fn batch(settings: &mut Settings, config: &mut TrainConfig, of_datasets: Option<usize>) {
-    let micro_batch = of_datasets.or(settings.count("train_batch_size")).unwrap_or(1);
+    let micro_batch = dataset_batch.or(settings.count("train_batch_size")).unwrap_or(1);
     config.set_batch(micro_batch, settings.count("gradient_accumulation_steps").unwrap_or(1));
     if settings.peek("num_processes").parse().is_ok_and(|count: usize| count > 1) {
         settings.remark(

@@ -47,7 +47,7 @@ impl Swap {
             let mut flags = flags.clone();
             flags.given.retain(|(name, _)| name != left_out && !READING_FILES.contains(&&**name));
             flags.given.push(("xformers".into(), false.into()));
-            kohya::translate(table.clone(), flags, ignore).0
+            kohya::translate(table.clone(), &[], flags, ignore).0
         };
         let all = leaves(&read_without(""));
         let settings_of = |name: &str| match counterparts::key(name) {
@@ -64,7 +64,7 @@ impl Swap {
 
         let mut ours = match table.is_empty() {
             true => TrainConfig::new("", "", ""),
-            false => kohya::translate(table.clone(), Flags::default(), ignore).0,
+            false => kohya::translate(table.clone(), &[], Flags::default(), ignore).0,
         };
         if let Some(file) = flags.clone().take_path("dataset_config").filter(|file| file.is_file())
         {
@@ -148,6 +148,10 @@ impl Swap {
 /// Whether a setting that differs from `ours` is a default that the run will use.
 fn has_effect(key: &str, value: &Value, config: &TrainConfig, ours: &TrainConfig) -> bool {
     if let Some(name) = key.strip_prefix("pictures.") {
+        if ["conventions", "caption_lines"].contains(&name) {
+            // The listing of the pictures tells what these leave out.
+            return false;
+        }
         // A dataset TOML gives its folders values of their own.
         let usual_folders = ours.all_pictures();
         return config.all_pictures().iter().enumerate().any(|(index, folder)| {

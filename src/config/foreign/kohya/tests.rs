@@ -72,6 +72,14 @@ fn the_names_of_sections_mean_nothing() {
 }
 
 #[test]
+fn of_a_key_in_several_sections_the_last_value_counts() {
+    let text = "seed = 1\n[z]\nnetwork_dim = 8\nseed = 2\n[a]\nnetwork_dim = 16";
+    let (config, _) = toml(text, "");
+    has(&config, json!({ "rank": 16, "seed": 2 }));
+    assert_eq!(config.as_released().unwrap().rank, 8);
+}
+
+#[test]
 fn pictures_are_read_by_kohyas_rules() {
     let (config, notices) =
         toml(LORA, "resolution = '512,650'\nreg_data_dir = 'reg'\nenable_wildcard = true");
