@@ -38,10 +38,12 @@ fn a_dataset_toml_that_names_no_folder_takes_that_of_the_command() {
     let config =
         "[[datasets]]\nresolution = 32\n[[datasets.subsets]]\nimage_dir = ''\nnum_repeats = 2";
     fs::write(place.at("sets.toml"), config).unwrap();
-    let plan = "plan sets.toml --model model --out lora.safetensors";
+    let train = "train sets.toml --model model --out lora.safetensors --steps 1";
 
-    place.run(&format!("{plan} --data subject")).succeeded().said("24 pictures");
-    let ran = place.run(plan);
+    place.run(&format!("{train} --data subject")).succeeded();
+    let understood = fs::read_to_string(place.at("lora.lorakiln.toml")).unwrap();
+    assert!(understood.contains("data = \"subject\"") && understood.contains("repeats = 2"));
+    let ran = place.run(train);
     assert_ne!(ran.status, Some(0));
     ran.said("--data");
 }

@@ -15,6 +15,7 @@ const RANKS: [(&str, &[&str]); 8] = [
     ("single_dim", &[".linear1.", ".linear2."]),
     ("single_mod_dim", &["modulation."]),
 ];
+const EMBEDDERS: [&str; 5] = ["img_in", "time_in", "vector_in", "guidance_in", "txt_in"];
 
 pub fn read(settings: &mut Settings, adapter: &mut AdapterOptions) {
     adapter.layers = blocks(settings);
@@ -29,11 +30,29 @@ pub fn read(settings: &mut Settings, adapter: &mut AdapterOptions) {
         });
     }
 
-    let key = argument("in_dims");
-    if settings.numbers(&key).iter().any(|rank| *rank != 0.0) {
-        settings.refuse_as(&key, format!("`{key}`"));
-    }
+    embedders(settings, adapter);
     settings.refuse(&argument("network_reg_dims"));
+}
+
+/// `in_dims` adds the layers that come before the blocks.
+fn embedders(settings: &mut Settings, adapter: &mut AdapterOptions) {
+    let key = argument("in_dims");
+    let ranks = settings.numbers(&key);
+    if ![0, EMBEDDERS.len()].contains(&ranks.len()) {
+        settings.invalid(&key, &format!("{} numbers", ranks.len()), "five ranks");
+    }
+    if ranks.iter().any(|rank| *rank > 0.0) && !adapter.layers.is_empty() {
+        settings.refuse_as(&key, format!("`{key}` with only some of the blocks"));
+    }
+    for (name, rank) in EMBEDDERS.iter().zip(ranks).filter(|(_, rank)| *rank > 0.0) {
+        adapter.groups.push(LayerGroup {
+            layers: vec![format!("^{name}.")],
+            rank: Some(rank as usize),
+            adds: true,
+            optional: true,
+            ..LayerGroup::default()
+        });
+    }
 }
 
 /// The blocks, from lists such as `0,2,5-9`. It is empty for all of them.

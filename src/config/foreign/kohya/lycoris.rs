@@ -22,11 +22,12 @@ pub fn dropout(
     if adapter.rank_dropout > 0.0 && !is_bypass {
         settings.remark("`rank_dropout` drops ranks as kohya does, where LyCORIS drops outputs");
     }
-    if !is_bypass && chance.is_some_and(|chance| chance > 0.0) {
-        settings
-            .remark("the network's dropout is left out, as LyCORIS has it only in `bypass_mode`");
+    let is_plain = adapter.kind == AdapterKind::Lora && !settings.is_set(&argument("dora_wd"));
+    let applies = is_bypass && is_plain;
+    if !applies && chance.is_some_and(|chance| chance > 0.0) {
+        settings.remark("the network's dropout is left out, as LyCORIS has it only in `bypass_mode`, for a plain LoRA");
     }
-    chance.filter(|_| is_bypass)
+    chance.filter(|_| applies)
 }
 
 pub fn shape(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {

@@ -81,7 +81,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, run: Run) {
         config.rank = config.rank.min(MAX_RANK);
     }
     if matches!(module, Module::Lora | Module::Unnamed) && !run.is_flux {
-        unet_blocks::read(settings, config, run.is_sdxl, is_new);
+        unet_blocks::read(settings, config, is_new);
     }
 
     if matches!(module, Module::FluxLora | Module::Unnamed | Module::Additional(_)) {

@@ -209,6 +209,14 @@ fn each_module_reads_only_its_own_arguments() {
 }
 
 #[test]
+fn in_dims_adds_the_layers_before_fluxs_blocks() {
+    has(
+        &with_arguments(FLUX, "in_dims=[4,0,0,0,2]"),
+        json!({ "adapter.groups.1.layers": ["^txt_in."], "adapter.groups.1.rank": 2, "adapter.groups.1.adds": true }),
+    );
+}
+
+#[test]
 fn blocks_are_counted_as_kohya_counts_them() {
     let ranks_of = |count: usize| {
         let ranks = Vec::from_iter((0..count).map(|rank| rank.to_string())).join(",");
@@ -223,8 +231,12 @@ fn blocks_are_counted_as_kohya_counts_them() {
     assert!(refusal("a.toml", LORA, "--network_args block_dims=1,2").contains("25 numbers"));
 
     let arguments = "down_lr_weight=linear+0.25 mid_lr_weight=0 up_lr_weight=1,0.5,,0.2 block_lr_zero_threshold=0.3";
-    let groups = with_arguments(&format!("{LORA}sdxl = true\n"), arguments).adapter.groups;
-    let rate = |block: &str| groups.iter().find(|group| group.layers == [block])?.rate;
+    let groups = with_arguments(LORA, arguments).adapter.groups;
+    let rate_in = |model: &str, block: &str| {
+        groups.iter().find(|group| group.layers == [block] && group.models[0] == model)?.rate
+    };
+    assert_eq!(rate_in("sd15", "input_blocks.11."), Some(1.25));
+    let rate = |block: &str| rate_in("sdxl", block);
     let down = ["input_blocks.0.", "input_blocks.4.", "input_blocks.8."].map(rate);
     assert_eq!(down, [0.0, 0.75, 1.25].map(Some));
     assert_eq!(["middle_block.0.", "middle_block.1."].map(rate), [Some(0.0), None]);

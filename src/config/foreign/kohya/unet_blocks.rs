@@ -10,13 +10,20 @@ const RATES: [&str; 3] = ["down_lr_weight", "mid_lr_weight", "up_lr_weight"];
 const SHAPES: [&str; 4] = ["block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas"];
 
 /// How kohya counts a UNet's blocks.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Unet {
     Sd,
     Sdxl,
 }
 
 impl Unet {
+    fn models(self) -> Vec<String> {
+        match self {
+            Self::Sd => vec!["sd15".into(), "sd21".into()],
+            Self::Sdxl => vec!["sdxl".into()],
+        }
+    }
+
     /// The names of the blocks on the way down, in the middle, and on the way up.
     fn stages(self) -> [Vec<String>; 3] {
         let numbered = |name: &str, count: usize| {
@@ -40,7 +47,7 @@ impl Unet {
 }
 
 /// Only a network that `is_new` takes ranks and alphas.
-pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_sdxl: bool, is_new: bool) {
+pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_new: bool) {
     let rates = RATES.map(|name| settings.text(&argument(name)));
     let has_rates = rates.iter().any(Option::is_some);
     // Without either of these, kohya ignores the other lists.
@@ -48,18 +55,19 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_sdxl: bool, is
         return;
     }
 
-    let listed = if is_new { shapes(settings, config) } else { None };
-    if has_rates {
-        let unet = listed.or(is_sdxl.then_some(Unet::Sdxl));
-        let groups = rate_groups(settings, &rates, unet);
-        config.adapter.groups.extend(groups);
+    if is_new {
+        shapes(settings, config);
+    }
+    // The same weights stand for other blocks in each, and a config need not say which it is for.
+    let threshold = settings.number(&argument("block_lr_zero_threshold")).unwrap_or(0.0);
+    for unet in [Unet::Sd, Unet::Sdxl] {
+        config.adapter.groups.extend(rate_groups(settings, &rates, threshold, unet));
     }
 }
 
-/// Returns the UNet that the lists are for, if there are any.
-fn shapes(settings: &mut Settings, config: &mut TrainConfig) -> Option<Unet> {
+fn shapes(settings: &mut Settings, config: &mut TrainConfig) {
     let lists = SHAPES.map(|name| settings.numbers(&argument(name)));
-    let count = lists.iter().map(Vec::len).find(|count| *count > 0)?;
+    let Some(count) = lists.iter().map(Vec::len).find(|count| *count > 0) else { return };
     let found = Unet::with_list_of(count);
     for (name, list) in SHAPES.iter().zip(&lists).filter(|(_, list)| !list.is_empty()) {
         if found.is_none() || list.len() != count || list.iter().any(|value| *value < 0.0) {
@@ -68,7 +76,7 @@ fn shapes(settings: &mut Settings, config: &mut TrainConfig) -> Option<Unet> {
         }
     }
 
-    let (unet, first) = found?;
+    let Some((unet, first)) = found else { return };
     let [ranks, alphas, conv_ranks, conv_alphas] = lists;
     let adapter = &mut config.adapter;
     if adapter.conv_rank.is_none() && !conv_ranks.is_empty() {
@@ -91,24 +99,14 @@ fn shapes(settings: &mut Settings, config: &mut TrainConfig) -> Option<Unet> {
             ..LayerGroup::default()
         });
     }
-    Some(unet)
 }
 
 fn rate_groups(
     settings: &mut Settings,
     rates: &[Option<String>; 3],
-    unet: Option<Unet>,
+    threshold: f32,
+    unet: Unet,
 ) -> Vec<LayerGroup> {
-    let lengths = rates.each_ref().map(|list| list.as_ref().map(|list| list.split(',').count()));
-    let is_like_sdxl = lengths.iter().zip([9, 3, 9]).any(|(given, its)| *given == Some(its));
-    let is_guess = unet.is_none() && !is_like_sdxl;
-    let unet = unet.unwrap_or(if is_like_sdxl { Unet::Sdxl } else { Unet::Sd });
-    // Whole lists for the ways down and up mean the same for both.
-    if is_guess && lengths.contains(&Some(1)) {
-        settings.remark("the blocks' rates are laid out for SD 1 and 2; for SDXL, add --sdxl");
-    }
-
-    let threshold = settings.number(&argument("block_lr_zero_threshold")).unwrap_or(0.0);
     let mut groups = Vec::new();
     for ((name, list), blocks) in RATES.iter().zip(rates).zip(unet.stages()) {
         let Some(list) = list else { continue };
@@ -120,6 +118,7 @@ fn rate_groups(
         groups.extend(blocks.into_iter().zip(weights).map(|(block, weight)| LayerGroup {
             layers: vec![block],
             rate: Some(if weight > threshold { weight } else { 0.0 }),
+            models: unet.models(),
             optional: true,
             ..LayerGroup::default()
         }));
