@@ -43,7 +43,8 @@ fn a_dora_starts_as_the_base_model() {
             .as_f64()
             .unwrap()
     };
-    assert!((first_loss("") / first_loss("--dora --conv-rank 2 --text-lora") - 1.0).abs() < 1e-4);
+    let plain = first_loss("");
+    assert!((plain / first_loss("--dora --conv-rank 2 --text-lora") - 1.0).abs() < 1e-4);
     let shape = |key: &str| {
         let key = format!("lora_unet_mid_block_resnets_0_{key}");
         read(&place.at("lora.safetensors"))[&key].0.clone()
@@ -51,7 +52,7 @@ fn a_dora_starts_as_the_base_model() {
     assert_eq!(shape("conv1.dora_scale"), [1, 96, 1, 1]);
 
     let lokr = "--adapter lokr --lokr-factor 4 --dora-axis output --preset full --train-norms";
-    assert!((first_loss("") / first_loss(lokr) - 1.0).abs() < 1e-4);
+    assert!((plain / first_loss(lokr) - 1.0).abs() < 1e-4);
     let shapes =
         ["conv1.dora_scale", "conv1.lokr_w1", "conv1.lokr_w2_b", "norm1.b_norm"].map(shape);
     assert_eq!(shapes, [&[96, 1, 1, 1][..], &[4, 4], &[2, 24 * 9], &[96]]);
