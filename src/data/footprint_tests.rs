@@ -78,6 +78,11 @@ fn the_forecast_is_never_below_the_peak_and_close_above_it() {
     // These formats' headers leave more open.
     check("webp", &photograph(Rgb8, WebP), None, 30, 1.8);
     check("tiff", &photograph(Rgb8, Tiff), None, 30, 1.8);
+    let mut gif = Cursor::new(Vec::new());
+    RgbImage::new(1200, 900).write_to(&mut gif, Gif).unwrap();
+    check("gif", gif.get_ref(), None, 30, 1.8);
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/pictures");
+    check("jxl", &fs::read(fixtures.join("colour-large.jxl")).unwrap(), None, 24, 2.5);
 
     let mut profiled = Vec::new();
     let mut encoder = PngEncoder::new(&mut profiled);

@@ -7,11 +7,11 @@ use serde::Serialize;
 
 use super::folders::Folders;
 use super::http::HttpResult;
+use crate::data::picture;
 use crate::error::Error;
 use crate::files::extension;
 
 const WEIGHTS: [&str; 6] = ["safetensors", "sft", "ckpt", "gguf", "pt", "bin"];
-const PICTURES: [&str; 7] = ["jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff"];
 
 #[derive(Default, Serialize)]
 pub struct Contents {
@@ -64,7 +64,7 @@ pub fn list(folders: &Folders, path: Option<String>) -> HttpResult<Contents> {
     for file in fs::read_dir(&folder).map_err(|error| Error::reading(&folder, &error))?.flatten() {
         let name = file.file_name().to_string_lossy().into_owned();
         let path = file.path();
-        if PICTURES.contains(&&*extension(&path)) && !path.is_dir() {
+        if picture::EXTENSIONS.contains(&&*extension(&path)) && !path.is_dir() {
             contents.pictures += 1;
         } else if !name.starts_with('.') {
             contents.entries.extend(entry(name, &path));

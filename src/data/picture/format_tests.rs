@@ -62,7 +62,12 @@ fn every_kind_of_picture_shows_its_four_quarters() {
         assert!(is_near(&seen, right.as_flattened()), "{name}: {seen:?}");
         assert!(is_near(&alpha.as_ref().map_or(vec![255; 4], quarters), &opacity), "{name}");
 
-        let size = if name.contains("grid") { [156, 252] } else { [26, 42] };
+        let scale = match &name {
+            name if name.contains("grid") => 6,
+            name if name.contains("large") => 24,
+            _ => 1,
+        };
+        let size = [26 * scale, 42 * scale];
         let header = header(&fixture(&name)).unwrap();
         assert_eq!([header.size, [colours.height() as usize, colours.width() as usize]], [size; 2]);
         assert_eq!(header.colour.has_alpha(), alpha.is_some(), "{name}");
