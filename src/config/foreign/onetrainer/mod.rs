@@ -26,13 +26,13 @@ const UNREAD: &str = "secrets cloud optimizer_defaults embedding embeddings prio
     decoder decoder_text_encoder decoder_vqgan text_encoder_3 text_encoder_4 unconditional_transformer";
 const NEEDLESS: &str = "debug_* workspace_dir cache_dir huggingface_cache_dir offline_mode
     tensorboard* validation validate_* continue_last_backup prevent_overwrites include_train_config
-    device_indexes *gradient_reduce* *_offloading *offload_fraction gradient_checkpointing compile
-    *_dtype *_device clear_cache_before_training dataloader_threads enable_autocast_cache only_cache
-    frames attention_mechanism quantization.* custom_conditioning_image unmasked_probability
-    vb_loss_strength non_ema_sampling sample_* samples_to_tensorboard backup_* rolling_backup*
-    save_skip_first save_filename_prefix embedding_* train_embedding preserve_embedding_norm
-    bundle_additional_embeddings lora_decompose_norm_epsilon lokr_vec_trick oft_* align_prop_*
-    vae.*";
+    device_indexes gradient_reduce_precision *_gradient_reduce *_reduce_buffer *_offloading
+    *offload_fraction gradient_checkpointing compile *_dtype *_device clear_cache_before_training
+    dataloader_threads enable_autocast_cache only_cache frames attention_mechanism quantization.*
+    custom_conditioning_image unmasked_probability vb_loss_strength non_ema_sampling sample_*
+    samples_to_tensorboard backup_* rolling_backup* save_skip_first save_filename_prefix embedding_*
+    train_embedding preserve_embedding_norm bundle_additional_embeddings lora_decompose_norm_epsilon
+    lokr_vec_trick oft_* align_prop_* vae.*";
 /// What is still there only if this model, or this kind of run, has no use for it.
 const UNUSED: &str = "huber_delta loss_weight_strength noising_weight noising_bias
     generalized_offset_noise dynamic_timestep_shifting unmasked_weight normalize_masked_area_loss
