@@ -13,7 +13,7 @@ use super::sample::read_noise;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
 use crate::config::{CaptionLines, MAX_SIDE, Subfolders, TrainConfig, check_range};
 use crate::data::{
-    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Item, Listing, Mask, Reader, picture,
+    DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, Item, LeftOut, Listing, Mask, Reader, picture,
 };
 use crate::diffusion::{Schedule, consistency};
 use crate::error::{Error, Result, from_device};
@@ -193,9 +193,8 @@ fn list(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Vec<Item>> {
         Listing::all(&config)?
     };
 
-    let skip = |path: &Path, flaw: &str| {
-        report(Event::notice(format!("leaving out `{}`, which {flaw}", path.display())))
-    };
+    let left_out = LeftOut::new(report);
+    let skip = |path: &Path, flaw: &str| left_out.add(path, flaw);
     let reader = Reader { config: &config, report, skip: &skip };
     // Buckets and captions play no part here.
     let items =

@@ -105,7 +105,7 @@ pub enum Subfolders {
     Auto,
     /// The same with any number, and 0 leaves the subfolder out.
     Numbered,
-    /// Their names mean nothing.
+    /// Their names mean nothing, not even `samples` or `rejects`.
     Plain,
     /// They are left out.
     Skip,

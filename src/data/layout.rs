@@ -33,14 +33,11 @@ impl<'a> Layout<'a> {
     pub fn new(options: &'a Pictures, pictures: impl Iterator<Item = &'a Path>) -> Result<Self> {
         let root = &options.folder;
         let pictures = Vec::from_iter(pictures.map(|path| path.strip_prefix(root).unwrap_or(path)));
-        let is_kohyas = options.conventions == Conventions::Kohya
-            && options.subfolders == Subfolders::Numbered
-            && pictures.iter().filter_map(|path| top(path)).any(|name| kohya_name(name).is_some());
-
+        let is_kohyas = has_kohyas_numbers(options);
         let byproducts = Byproducts::new(root, options.regularization, &pictures);
         let mut kinds = Vec::from_iter(pictures.iter().map(|path| byproducts.kind(path)));
-        // A list names its pictures, and a folder that holds nothing else was surely meant.
-        if options.is_listed() || kinds.iter().all(Option::is_some) {
+        // A folder that holds nothing else was surely meant.
+        if takes_all(options) || kinds.iter().all(Option::is_some) {
             kinds = pictures.iter().map(|path| byproducts::label(path)).collect();
         }
         let absolute = path::absolute(root).unwrap_or_default();
@@ -96,12 +93,6 @@ impl<'a> Layout<'a> {
         let conventions = self.options.conventions;
         let is_control = picture.parent().is_some_and(|at| at.ends_with(byproducts::CONTROLS));
         let (extensions, kind) = match conventions {
-            // It would find nothing in such a folder, so lorakiln's rules stand in.
-            Conventions::Kohya
-                if self.options.subfolders == Subfolders::Numbered && !self.is_kohyas =>
-            {
-                (None, kind)
-            }
             Conventions::Kohya => (Some("png jpg jpeg webp bmp avif jxl"), None),
             Conventions::AiToolkit => (Some("png jpg jpeg webp"), kind.filter(|_| is_control)),
             Conventions::OneTrainer => {
@@ -121,7 +112,7 @@ impl<'a> Layout<'a> {
         let root = &self.options.folder;
         let has = |name: &&str| self.pictures.iter().any(|path| top(path) == Some(name.as_ref()));
         let is_ours = self.options.conventions == Conventions::Lorakiln;
-        if !is_ours || self.options.is_listed() || !GUI_FOLDERS.iter().all(has) {
+        if !is_ours || takes_all(self.options) || !GUI_FOLDERS.iter().all(has) {
             return Ok(());
         }
         let [subject, class] = GUI_FOLDERS.map(|name| root.join(name));
@@ -135,6 +126,26 @@ impl<'a> Layout<'a> {
             ),
         ))
     }
+}
+
+/// The conventions that a folder is read by. Where kohya would find no picture at all, as there is
+/// no numbered subfolder, lorakiln's stand in.
+pub fn conventions(options: &Pictures, files: &[PathBuf]) -> Conventions {
+    let mut names = files.iter().filter_map(|path| top(path.strip_prefix(&options.folder).ok()?));
+    match has_kohyas_numbers(options) && !names.any(|name| kohya_name(name).is_some()) {
+        true => Conventions::Lorakiln,
+        false => options.conventions,
+    }
+}
+
+fn has_kohyas_numbers(options: &Pictures) -> bool {
+    options.conventions == Conventions::Kohya && options.subfolders == Subfolders::Numbered
+}
+
+/// Whether a list names the pictures, or the user has said that names mean nothing.
+fn takes_all(options: &Pictures) -> bool {
+    options.is_listed()
+        || options.conventions == Conventions::Lorakiln && options.subfolders == Subfolders::Plain
 }
 
 /// What a picture has from the subfolder that it is in.

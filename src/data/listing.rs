@@ -183,10 +183,11 @@ impl Sidecars {
     }
 
     /// The sidecar of `path` with the earliest of `extensions`, or with any if there are none.
-    pub fn find(&self, path: &Path, extensions: &[String]) -> Option<&Path> {
+    pub fn find(&self, path: &Path, extensions: &[impl AsRef<str>]) -> Option<&Path> {
         let first = self.files.partition_point(|file| stem(file) < stem(path));
         let alike = self.files[first..].iter().take_while(|file| stem(file) == stem(path));
-        let rank = |file: &Path| extensions.iter().position(|known| *known == extension(file));
+        let rank =
+            |file: &Path| extensions.iter().position(|known| known.as_ref() == extension(file));
         let fitting = alike.filter(|file| extensions.is_empty() || rank(file).is_some());
         fitting.min_by_key(|file| rank(file)).map(PathBuf::as_path)
     }

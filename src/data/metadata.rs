@@ -98,19 +98,25 @@ impl<'a> Source<'a> {
         let tidy = |row: Row| -> Row {
             row.into_iter().map(|(name, value)| (table::column_name(&name), value)).collect()
         };
+        let no_table = |error| self.wrong(format!("is not a table of pictures: {error}"));
         let is_header = |names: &[String]| names.iter().any(|name| is_file_column(name));
         Ok(match &*files::extension(self.file) {
             "csv" | "tsv" => table::rows(self.text, is_header).map(|rows| Box::new(rows) as Rows),
+            _ if self.text.trim_start().starts_with('[') => {
+                let all: Vec<Row> = serde_json::from_str(self.text).map_err(no_table)?;
+                Some(Box::new((1..).zip(all).map(move |(number, row)| (number, Ok(tidy(row))))))
+            }
             "jsonl" => {
-                let lines = (1..).zip(self.text.lines());
+                let line_end = if self.text.contains('\n') { '\n' } else { '\r' };
+                let lines = (1..).zip(self.text.split(line_end));
                 let rows = lines.filter(|(_, line)| !line.trim().is_empty());
                 Some(Box::new(rows.map(move |(number, line)| {
                     (number, serde_json::from_str(line).map(tidy).map_err(|why| why.to_string()))
                 })))
             }
             _ => {
-                let all: BTreeMap<String, Row> = serde_json::from_str(self.text)
-                    .map_err(|error| self.wrong(format!("is not a table of pictures: {error}")))?;
+                let all: BTreeMap<String, Row> =
+                    serde_json::from_str(self.text).map_err(no_table)?;
                 Some(Box::new(all.into_iter().map(move |(name, row)| {
                     let mut row = tidy(row);
                     row.insert("file_name".into(), name.into());

@@ -11,7 +11,7 @@ use super::caption::Captioner;
 use super::depth::DepthFile;
 use super::footprint::Header;
 use super::item::{Item, Mask, is_black};
-use super::layout::Layout;
+use super::layout::{self, Layout};
 use super::listing::{Listing, Sidecars, no_pictures};
 use super::tally::Tally;
 use super::written::Written;
@@ -127,7 +127,8 @@ impl Reader<'_> {
         usual_lines: CaptionLines,
         items: &mut Vec<Item>,
     ) -> Result {
-        let Listing { options, files, masks, mut pairs, flaws } = listing;
+        let Listing { mut options, files, masks, mut pairs, flaws } = listing;
+        options.conventions = layout::conventions(&options, &files);
         flaws.iter().for_each(|(path, flaw)| (self.skip)(path, flaw));
         let entries = match options.conventions {
             Conventions::FirstRelease => released::entries(self, &options, files)?,
@@ -212,14 +213,18 @@ impl Reader<'_> {
         let given =
             options.caption.as_deref().into_iter().chain(of_run).find(|own| !own.is_empty());
 
+        let subjects = self.subjects_within(options);
         let mut entries = Vec::new();
         let mut overruled = Tally::default();
         let mut labelled = Tally::default();
         for (index, (path, header)) in pictures.into_iter().enumerate() {
             let mask_label = labels.get(&byproducts::mask_label(&path)).cloned();
-            let place = match written.listed.is_companion(&path) {
-                true => Err("goes with another picture in the metadata".into()),
-                false => layout.place(index),
+            let place = if written.listed.is_companion(&path) {
+                Err("goes with another picture in the metadata".into())
+            } else if subjects.iter().any(|folder| path.starts_with(folder)) {
+                Err("shows the subject, and is no class picture".into())
+            } else {
+                layout.place(index)
             };
             let Ok(place) = place.inspect_err(|flaw| (self.skip)(&path, flaw)) else {
                 written.pass_over(&path);
@@ -249,6 +254,18 @@ impl Reader<'_> {
         );
         labelled.report("masks beside their pictures weight the loss", "", self.report);
         Ok(entries)
+    }
+
+    /// The folders of pictures to learn that lie within that of `class`, if it is a class's.
+    fn subjects_within(&self, class: &Pictures) -> Vec<PathBuf> {
+        let outer = class.regularization.then(|| class.folder.canonicalize().ok()).flatten();
+        let Some(outer) = outer else { return Vec::new() };
+        let within = |subject: &Pictures| {
+            let real = subject.folder.canonicalize().ok().filter(|real| *real != outer)?;
+            Some(class.folder.join(real.strip_prefix(&outer).ok()?))
+        };
+        let folders = self.config.all_pictures();
+        folders.iter().filter(|folder| !folder.regularization).filter_map(within).collect()
     }
 
     /// Those of `files` whose headers are sound. A folder on a slow disk takes long, so this can be
@@ -294,7 +311,10 @@ fn mask_file(masks: &Sidecars, options: &Pictures, picture: &Path) -> Option<Pat
     let folder = options.depth.as_ref().or(options.masks.as_ref())?;
     let relative = picture.strip_prefix(&options.folder).unwrap_or(picture);
     let name = relative.file_name().map_or(relative, Path::new);
-    [relative, name].iter().find_map(|place| Some(masks.find(&folder.join(place), &[])?.into()))
+    let is_released = options.conventions == Conventions::FirstRelease;
+    let extensions = if is_released { &[][..] } else { &picture::EXTENSIONS };
+    let find = |place: &Path| masks.find(&folder.join(place), extensions);
+    find(relative).or_else(|| find(name)).map(Into::into)
 }
 
 /// Returns whether its mask was decoded, and found to be black.

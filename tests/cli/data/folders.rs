@@ -68,6 +68,13 @@ fn nothing_of_the_subjects_caption_reaches_class_pictures() {
 }
 
 #[test]
+fn a_subject_within_the_class_folder_is_no_class_picture() {
+    let place = with("dogs/mine/a.png|dogs/r.png", &[]);
+    let ran = data(&place, "dogs/mine --reg-data dogs --repeats 2");
+    assert_eq!(used(&ran), json!({"a.png": ["", 2], "dogs/r.png": ["", 2]}));
+}
+
+#[test]
 fn surplus_class_pictures_have_one_notice() {
     let place = with("mine/a.png|class/0.png|class/1.png|class/2.png|class/3.png", &[]);
     let ran = place.run(&format!("{BRIEF} --steps 1 --data mine --reg-data class")).succeeded();
@@ -105,6 +112,8 @@ fn what_trainers_keep_beside_pictures_is_left_out_and_onetrainers_masks_are_used
     let ran = data(&place, "d --set pictures.mask_labels=false");
     assert!(ran.events.iter().all(|row| row["masked"] != true));
     assert_eq!(why(&ran, "a-masklabel.png"), "is a mask");
+    let ran = data(&place, "d --caption sks --set pictures.subfolders=plain");
+    assert_eq!(used(&ran)["rejects/b.png"], kept);
     assert_eq!(used(&data(&place, "d/rejects --caption sks")), json!({"b.png": kept}));
 }
 
@@ -229,6 +238,7 @@ fn tables_give_captions_in_the_forms_that_they_come_in() {
         ("metadata.jsonl", row(r#""additional_feature": "a star, red", "id": "x1", "width": 3"#)),
         ("metadata.jsonl", row(r#""text": ["a star, red", "a star"]"#)),
         ("metadata.jsonl", row(r#""caption": "a star", "tags": ["red"]"#)),
+        ("metadata.jsonl", format!("[{}]", row(r#""text": "a star, red""#))),
         ("metadata.jsonl", row(r#""label": "x", "en_text": "a star, red""#)),
     ] {
         let place = with("d/a.png", &[(&format!("d/{name}"), &text)]);
