@@ -38,6 +38,9 @@ pub struct Item {
     pub mask: Option<Box<Mask>>,
     /// The most memory that it and its mask take on their way from their files to its bucket.
     pub decoding_bytes: u64,
+    /// Whether the first release gave it or its mask other colours, which a cache may still hold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_recoloured: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,13 +98,15 @@ impl Item {
         [top, if flipped { self.excess()[1] - left } else { left }]
     }
 
-    /// Works out `decoding_bytes` from the picture's `header` and its mask's.
+    /// Works out `decoding_bytes` and `is_recoloured` from the picture's `header` and its mask's.
     pub fn forecast_decoding(&mut self, header: &Header) {
         // A picture whose mask cannot be read is left out before it is loaded.
+        let mask_header = self.mask_file().and_then(|path| picture::header(path).ok());
+        self.is_recoloured = mask_header.iter().chain([header]).any(|own| own.is_recoloured);
         let mask = match self.mask.as_deref() {
-            Some(Mask::File(path, _)) => picture::header(path)
-                .ok()
-                .map(|mask| (mask.file_bytes, mask.mask_bytes(self.scaled, self.bucket))),
+            Some(Mask::File(..)) => {
+                mask_header.map(|mask| (mask.file_bytes, mask.mask_bytes(self.scaled, self.bucket)))
+            }
             Some(Mask::Depth(file)) => {
                 picture::header(&file.path).ok().map(|map| (map.file_bytes, map.depth_bytes()))
             }

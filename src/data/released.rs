@@ -16,8 +16,6 @@ use crate::config::Pictures;
 use crate::error::Result;
 use crate::files::{self, extension};
 
-const NEW_EXTENSIONS: [&str; 6] = ["gif", "avif", "heic", "heif", "hif", "jxl"];
-
 /// Every picture among `files`, with the first line of the caption that has its very stem.
 pub fn entries(reader: &Reader, options: &Pictures, mut files: Vec<PathBuf>) -> Result<Vec<Entry>> {
     let extensions: Vec<String> = match &options.caption_extension {
@@ -44,9 +42,7 @@ pub fn entries(reader: &Reader, options: &Pictures, mut files: Vec<PathBuf>) -> 
         let written = file.map(first_line).transpose()?.flatten().or(listed.take(&path));
         let relative = path.strip_prefix(&options.folder).unwrap_or(&path);
         let place = match layout::subfolder(relative, options.subfolders) {
-            _ if NEW_EXTENSIONS.contains(&&*extension(&path)) => {
-                Err("could not be opened when this run began".into())
-            }
+            _ if header.is_new => Err("could not be opened when this run began".into()),
             _ if options.metadata.is_some() && written.is_none() => {
                 Err("is not in the metadata file".into())
             }

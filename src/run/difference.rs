@@ -12,6 +12,9 @@ use crate::train::optimizer::{Optimizer, tensor_shapes};
 
 /// The entries without which a state's numbers mean something else, beside a LoRA's layout.
 const FIXED: [&str; 4] = ["the model", "--full", "optimizer.kind", "optimizer.bf16_weights"];
+/// A run from before these settings is held to the pictures and captions that they give instead.
+const OF_READING: [&str; 3] =
+    ["pictures.conventions", "pictures.caption_lines", "pictures.mask_labels"];
 /// A longer value, such as a hash, is not shown.
 const MAX_SHOWN: usize = 24;
 
@@ -55,6 +58,8 @@ impl Difference {
         job.shift = record.shift.after_change(stored.step(), lengths, job.calendar().lengths());
 
         let mut names = fingerprint::differences(&stored.state.settings, settings);
+        let is_of_reading = |name: &str| OF_READING.iter().any(|key| name.ends_with(key));
+        names.retain(|name| stored.state.settings.contains_key(name) || !is_of_reading(name));
         let changes =
             names.iter().map(|name| change(name, &stored.state.settings, settings)).collect();
         let obstacle = obstacle(job, stored, &names);

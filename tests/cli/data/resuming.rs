@@ -1,6 +1,6 @@
 //! Runs that the first release began on folders that are now read otherwise.
 //!
-//! That release wrote each state with `words(name, 2)`, and then the losses up to step 6.
+//! That release wrote each state with `words(name, 2)`, and then any losses up to step 6.
 
 use std::fs;
 
@@ -35,5 +35,16 @@ fn a_run_keeps_the_first_releases_reading_through_every_resume() {
         let afresh = place.run(&format!("{} --restart", words(name, 1))).succeeded();
         afresh.said("leaving out `img/rejects/d.png`");
         assert!(!afresh.stderr.contains("otherwise"));
+    }
+}
+
+#[test]
+fn a_run_whose_folder_reads_as_before_resumes_under_its_trainers_conventions() {
+    let place = Place::new();
+    copy(&project("tests/fixtures/released/folders"), &place.at(""));
+    for step in [3, 4] {
+        let ran = place.run(&words("alike", step)).succeeded();
+        assert_eq!(ran.steps(), [step as u64]);
+        assert!(!ran.stderr.contains("pictures and captions otherwise"), "{}", ran.stderr);
     }
 }
