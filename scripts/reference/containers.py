@@ -20,6 +20,7 @@ OUT = Path(__file__).resolve().parents[2] / "tests/fixtures/containers"
 Tensors = dict[str, torch.Tensor]
 # Where each block has its f16 scales, which random bytes could make infinite.
 SCALES = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+SCALES |= {"Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "IQ4_NL": [0], "IQ4_XS": [0]}
 
 
 class Trap:
@@ -45,7 +46,9 @@ def write_gguf() -> Tensors:
         writer.add_tensor(name, blocks.reshape(2, -1), raw_dtype=kind)
         expected[name] = torch.from_numpy(gguf.dequantize(blocks.reshape(2, -1), kind))
     expected["Q8_0"] = expected["Q8_0"].reshape(16, 8, 2, 2)
-    writer.add_tensor("Q3_K", numpy.zeros((1, 110), numpy.uint8), raw_dtype=gguf.GGMLQuantizationType.Q3_K)
+    writer.add_tensor("IQ3_S", numpy.zeros((1, 110), numpy.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ3_S)
+    writer.add_tensor("F64", doubles := random.normal(0, 1, (2, 3)))
+    expected["F64"] = torch.from_numpy(doubles).float()
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -55,6 +58,7 @@ def write_gguf() -> Tensors:
 
 def write_fp8() -> Tensors:
     kinds = {"e4m3.weight": torch.float8_e4m3fn, "e5m2.weight": torch.float8_e5m2}
+    kinds |= {"e4m3fnuz.weight": torch.float8_e4m3fnuz, "e5m2fnuz.weight": torch.float8_e5m2fnuz}
     stored = {key: torch.arange(256, dtype=torch.uint8).view(kind).reshape(2, 128) for key, kind in kinds.items()}
     expected = {key: value.float() for key, value in stored.items()}
     for layer, name in {"older": "scale_weight", "newer": "weight_scale"}.items():
@@ -88,6 +92,17 @@ def write_pickle() -> Tensors:
     return {key: value.detach().float().clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
 
 
+def write_rare_types() -> Tensors:
+    weights = {
+        "double": torch.arange(12, dtype=torch.float64).div(7).reshape(3, 4).t(),
+        "eighth": torch.linspace(-2, 2, 12).to(torch.float8_e4m3fn).reshape(3, 4)[1:],
+    }
+    others = {"mask": torch.tensor([True, False]), "complex": torch.zeros(2, dtype=torch.complex64)}
+    # With a name of 21 letters, the first entry in the zip's directory has 76 bytes.
+    torch.save({"module": weights | others, "step": 3}, OUT / "deepspeed-model-state.pt")
+    return {key: value.float().contiguous() for key, value in weights.items()}
+
+
 def round_trips() -> Tensors:
     """Some values, and what is left of them in each format that lorakiln packs."""
     values = torch.randn(4, 128)
@@ -104,7 +119,8 @@ def round_trips() -> Tensors:
 def main() -> None:
     torch.manual_seed(0)
     OUT.mkdir(exist_ok=True)
-    save_file(write_gguf() | write_fp8() | write_pickle() | round_trips(), OUT / "expected.safetensors")
+    expected = write_gguf() | write_fp8() | write_pickle() | round_trips() | write_rare_types()
+    save_file(expected, OUT / "expected.safetensors")
 
 
 if __name__ == "__main__":

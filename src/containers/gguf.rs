@@ -10,6 +10,23 @@ use super::{Contents, Cursor, FETCH_AGAIN, Flaw, Kind, Place};
 const STRING: usize = 8;
 const ARRAY: usize = 9;
 
+/// The types that a refusal names, by their codes.
+const UNREAD_TYPES: [(usize, &str); 13] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (39, "MXFP4"),
+    (40, "NVFP4"),
+];
+
 enum Value {
     Text(String),
     /// One whole number, or a list of them. Other values are stepped over, and have none.
@@ -106,27 +123,25 @@ fn text(cursor: &mut Cursor) -> Option<String> {
 }
 
 fn kind(code: usize) -> Kind {
-    let others = [
-        (3, "Q4_1"),
-        (6, "Q5_0"),
-        (7, "Q5_1"),
-        (10, "Q2_K"),
-        (11, "Q3_K"),
-        (20, "IQ4_NL"),
-        (23, "IQ4_XS"),
-    ];
     match code {
         0 => Kind::Float(DType::F32),
         1 => Kind::Float(DType::F16),
         28 => Kind::named("F64"),
         30 => Kind::Float(DType::BF16),
         2 => Kind::Packed(Format::Q4_0),
+        3 => Kind::Packed(Format::Q4_1),
+        6 => Kind::Packed(Format::Q5_0),
+        7 => Kind::Packed(Format::Q5_1),
         8 => Kind::Packed(Format::Q8_0),
+        10 => Kind::Packed(Format::Q2K),
+        11 => Kind::Packed(Format::Q3K),
         12 => Kind::Packed(Format::Q4K),
         13 => Kind::Packed(Format::Q5K),
         14 => Kind::Packed(Format::Q6K),
+        20 => Kind::Packed(Format::Iq4Nl),
+        23 => Kind::Packed(Format::Iq4Xs),
         _ => {
-            let name = others.iter().find(|(known, _)| *known == code);
+            let name = UNREAD_TYPES.iter().find(|(known, _)| *known == code);
             Kind::Other(
                 name.map_or_else(|| format!("GGUF's type {code}"), |(_, name)| (*name).into()),
             )

@@ -145,8 +145,7 @@ impl TensorFile {
         let place = self.place(key).ok_or_else(lacks)?;
         if let Kind::Other(other) = &place.kind {
             let cause = format!("holds `{key}` as {other}, which is not supported");
-            let remedy =
-                "use a copy in f16, bf16, f32 or fp8, or GGUF's Q8_0, Q4_0, Q4_K, Q5_K or Q6_K";
+            let remedy = "use a copy in f16, bf16, f32 or fp8, or a GGUF from Q2_K to Q8_0";
             return Err(Error::file(&self.path, cause, remedy));
         }
         let scale = key.strip_suffix(".weight").map_or(Ok(1.0), |layer| self.scale(layer))?;

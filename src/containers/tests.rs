@@ -19,6 +19,9 @@ fn every_type_has_the_values_that_its_own_library_gives() {
     let pickled = &["half", "brain", "part", "turned", "last", "parameter", "scalar"][..];
     for (name, keys) in [
         ("packed.gguf", &["Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"][..]),
+        ("packed.gguf", &["Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "F64"]),
+        ("fp8.safetensors", &["e4m3fnuz.weight", "e5m2fnuz.weight"]),
+        ("deepspeed-model-state.pt", &["double", "eighth"]),
         ("fp8.safetensors", &["e4m3.weight", "e5m2.weight", "older.weight", "newer.weight"]),
         ("lightning.ckpt", pickled),
         ("plain.pt", pickled),
@@ -31,6 +34,13 @@ fn every_type_has_the_values_that_its_own_library_gives() {
         }
     }
     assert!(!Path::new("the-pickle-ran").exists());
+}
+
+/// PyTorch names each entry after the file, and the length of this name misled the zip reader.
+#[test]
+fn a_pickle_opens_whatever_the_length_of_its_name() {
+    let file = TensorFile::open(&path("mmmmmmmmmmmmmmmmmmmmm.ckpt")).unwrap();
+    assert_eq!(file.get("w").unwrap().values().len(), 320);
 }
 
 #[test]
@@ -47,7 +57,8 @@ fn packing_loses_what_gguf_and_bitsandbytes_lose() {
 #[test]
 fn other_quantizations_are_refused_by_name() {
     for (name, key, cause) in [
-        ("packed.gguf", "Q3_K", "as Q3_K, which is not supported"),
+        ("packed.gguf", "IQ3_S", "as IQ3_S, which is not supported"),
+        ("deepspeed-model-state.pt", "mask", "as BOOL, which is not supported"),
         ("fp8.safetensors", "rows.weight", "with more than one scale"),
         ("fp8.safetensors", "mx.weight", "as mxfp8"),
     ] {

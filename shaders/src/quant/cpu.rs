@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::{Format, NF4};
+use super::{Format, IQ4, NF4};
 use crate::DType;
 
 /// Values in one task. Every format's block divides it.
@@ -46,7 +46,53 @@ pub fn decode(format: Format, bytes: &[u8], scale: f32, values: &mut [f32]) {
         }),
         Format::Q4_0 => blocks(bytes, values, |b: &[u8; 18], v: &mut [f32; 32]| {
             let d = half(b, 0);
-            *v = std::array::from_fn(|i| d * (f32::from(b[2 + i % 16] >> (i / 16 * 4) & 15) - 8.0));
+            *v = std::array::from_fn(|i| d * (f32::from(nibble(&b[2..], i)) - 8.0));
+        }),
+        Format::Q4_1 => blocks(bytes, values, |b: &[u8; 20], v: &mut [f32; 32]| {
+            let (d, least) = (half(b, 0), half(b, 2));
+            *v = std::array::from_fn(|i| d * f32::from(nibble(&b[4..], i)) + least);
+        }),
+        Format::Q5_0 => blocks(bytes, values, |b: &[u8; 22], v: &mut [f32; 32]| {
+            let d = half(b, 0);
+            *v = std::array::from_fn(|i| d * (f32::from(five_bits(&b[2..], i)) - 16.0));
+        }),
+        Format::Q5_1 => blocks(bytes, values, |b: &[u8; 24], v: &mut [f32; 32]| {
+            let (d, least) = (half(b, 0), half(b, 2));
+            *v = std::array::from_fn(|i| d * f32::from(five_bits(&b[4..], i)) + least);
+        }),
+        Format::Q2K => blocks(bytes, values, |b: &[u8; 84], v: &mut [f32; 256]| {
+            let (d, dmin) = (half(b, 80), half(b, 82));
+            *v = std::array::from_fn(|i| {
+                let scale = d * f32::from(b[i / 16] & 15);
+                let least = dmin * f32::from(b[i / 16] >> 4);
+                scale * f32::from(two_bits(&b[16..], i)) - least
+            });
+        }),
+        Format::Q3K => blocks(bytes, values, |b: &[u8; 110], v: &mut [f32; 256]| {
+            let d = half(b, 108);
+            let scales: [f32; 16] = std::array::from_fn(|g| {
+                let low = b[96 + g % 8] >> (g / 8 * 4) & 15;
+                let high = b[104 + g % 4] >> (g / 4 * 2) & 3;
+                d * (f32::from(low | high << 4) - 32.0)
+            });
+            *v = std::array::from_fn(|i| {
+                let high = b[i % 32] >> (i / 32) & 1;
+                scales[i / 16] * (f32::from(two_bits(&b[32..], i) | high << 2) - 4.0)
+            });
+        }),
+        Format::Iq4Nl => blocks(bytes, values, |b: &[u8; 18], v: &mut [f32; 32]| {
+            let d = half(b, 0);
+            *v = std::array::from_fn(|i| d * IQ4[usize::from(nibble(&b[2..], i))]);
+        }),
+        Format::Iq4Xs => blocks(bytes, values, |b: &[u8; 136], v: &mut [f32; 256]| {
+            let d = half(b, 0);
+            for (g, values) in v.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+                let low = b[4 + g / 2] >> (g % 2 * 4) & 15;
+                let high = b[2 + g / 4] >> (g % 4 * 2) & 3;
+                let scale = d * (f32::from(low | high << 4) - 32.0);
+                let nibbles = &b[8 + 16 * g..];
+                *values = std::array::from_fn(|i| scale * IQ4[usize::from(nibble(nibbles, i))]);
+            }
         }),
         Format::Q4K => {
             blocks(bytes, values, |b: &[u8; 144], v| with_minima(b, &[0; 32], &b[16..], v))
@@ -137,6 +183,24 @@ fn with_minima(block: &[u8], fifth_bits: &[u8], nibbles: &[u8], values: &mut [f3
             *value = scale * f32::from(low >> (g % 2 * 4) & 15 | (high >> g & 1) << 4) - least;
         }
     }
+}
+
+/// Level `i` of 32. The first 16 are the bytes' low nibbles.
+#[inline]
+fn nibble(bytes: &[u8], i: usize) -> u8 {
+    bytes[i % 16] >> (i / 16 * 4) & 15
+}
+
+/// The same, where four bytes of fifth bits come before the nibbles.
+#[inline]
+fn five_bits(bytes: &[u8], i: usize) -> u8 {
+    nibble(&bytes[4..], i) | (bytes[i / 8] >> (i % 8) & 1) << 4
+}
+
+/// Level `i` of 256. Each 32 bytes hold 128 levels, from their lowest bits up.
+#[inline]
+fn two_bits(bytes: &[u8], i: usize) -> u8 {
+    bytes[i / 128 * 32 + i % 32] >> (i % 128 / 32 * 2) & 3
 }
 
 fn half(bytes: &[u8], at: usize) -> f32 {

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Format, NF4};
+use super::{Format, IQ4, NF4};
 use crate::Tensor;
 use crate::gpu::{Card, elementwise_grid};
 
@@ -39,7 +39,32 @@ fn decode(words: &[u32], at: usize, i: usize, #[comptime] format: Format) -> f32
     } else if comptime!(format == Format::Q8_0) {
         half(words, at) * signed(words, at + 2 + i)
     } else if comptime!(format == Format::Q4_0) {
-        half(words, at) * (f32::cast_from(bits(words, at + 2 + i % 16, i / 16 * 4, 15u32)) - 8.0)
+        half(words, at) * (f32::cast_from(nibble(words, at + 2, i)) - 8.0)
+    } else if comptime!(format == Format::Q4_1) {
+        half(words, at) * f32::cast_from(nibble(words, at + 4, i)) + half(words, at + 2)
+    } else if comptime!(format == Format::Q5_0) {
+        half(words, at) * (f32::cast_from(five_bit_level(words, at + 2, i)) - 16.0)
+    } else if comptime!(format == Format::Q5_1) {
+        half(words, at) * f32::cast_from(five_bit_level(words, at + 4, i)) + half(words, at + 2)
+    } else if comptime!(format == Format::Q2K) {
+        let scale = half(words, at + 80) * f32::cast_from(bits(words, at + i / 16, 0, 15u32));
+        let least = half(words, at + 82) * f32::cast_from(bits(words, at + i / 16, 4, 15u32));
+        scale * f32::cast_from(two_bit_level(words, at + 16, i)) - least
+    } else if comptime!(format == Format::Q3K) {
+        let group = i / 16;
+        let low = bits(words, at + 96 + group % 8, group / 8 * 4, 15u32);
+        let high = bits(words, at + 104 + group % 4, group / 4 * 2, 3u32);
+        let scale = half(words, at + 108) * (f32::cast_from(low | high << 4) - 32.0);
+        let level = two_bit_level(words, at + 32, i) | bits(words, at + i % 32, i / 32, 1u32) << 2;
+        scale * (f32::cast_from(level) - 4.0)
+    } else if comptime!(format == Format::Iq4Nl) {
+        half(words, at) * look_up(nibble(words, at + 2, i), format)
+    } else if comptime!(format == Format::Iq4Xs) {
+        let group = i / 32;
+        let low = bits(words, at + 4 + group / 2, group % 2 * 4, 15u32);
+        let high = bits(words, at + 2, group * 2, 3u32);
+        let scale = half(words, at) * (f32::cast_from(low | high << 4) - 32.0);
+        scale * look_up(nibble(words, at + 8 + 16 * group, i % 32), format)
     } else if comptime!(format == Format::Q6K) {
         let side = i / 128;
         let place = i % 128;
@@ -50,12 +75,7 @@ fn decode(words: &[u32], at: usize, i: usize, #[comptime] format: Format) -> f32
             * (f32::cast_from(low | high << 4) - 32.0)
     } else if comptime!(format == Format::Nf4) {
         let index = bits(words, at + 4 + i / 2, 4 - i % 2 * 4, 15u32);
-        let mut level = 0.0f32;
-        #[unroll]
-        for known in 0..16u32 {
-            level = select(index == known, f32::new(comptime!(NF4[known as usize])), level);
-        }
-        f32::reinterpret(words[at / 4]) * level
+        f32::reinterpret(words[at / 4]) * look_up(index, format)
     } else {
         with_minima(words, at, i, comptime!(format == Format::Q5K))
     }
@@ -79,6 +99,36 @@ fn with_minima(words: &[u32], at: usize, i: usize, #[comptime] five_bits: bool) 
     }
     half(words, at) * f32::cast_from(scale) * f32::cast_from(level)
         - half(words, at + 2) * f32::cast_from(least)
+}
+
+/// One of a format's 16 uneven levels.
+#[cube]
+fn look_up(index: u32, #[comptime] format: Format) -> f32 {
+    let mut level = 0.0f32;
+    #[unroll]
+    for known in 0..16u32 {
+        let value = comptime!((if format == Format::Nf4 { NF4 } else { IQ4 })[known as usize]);
+        level = select(index == known, f32::new(value), level);
+    }
+    level
+}
+
+/// Level `i` of 32. The first 16 are the low nibbles of the bytes from `at` on.
+#[cube]
+fn nibble(words: &[u32], at: usize, i: usize) -> u32 {
+    bits(words, at + i % 16, i / 16 * 4, 15u32)
+}
+
+/// The same, where four bytes of fifth bits come before the nibbles.
+#[cube]
+fn five_bit_level(words: &[u32], at: usize, i: usize) -> u32 {
+    nibble(words, at + 4, i) | bits(words, at + i / 8, i % 8, 1u32) << 4
+}
+
+/// Level `i` of 256. Each 32 bytes hold 128 levels, from their lowest bits up.
+#[cube]
+fn two_bit_level(words: &[u32], at: usize, i: usize) -> u32 {
+    bits(words, at + i / 128 * 32 + i % 32, i % 128 / 32 * 2, 3u32)
 }
 
 /// The bits under `mask`, from bit `shift` of byte `at` on. They lie in one word.

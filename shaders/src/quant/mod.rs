@@ -26,6 +26,15 @@ pub enum Format {
     Q6K,
     /// An f32 scale, then 64 indices into `NF4`, high nibble first.
     Nf4,
+    /// More of GGUF's blocks.
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q2K,
+    Q3K,
+    /// GGUF's blocks of indices into `IQ4`.
+    Iq4Nl,
+    Iq4Xs,
 }
 
 /// The quantiles of a normal distribution, scaled to ±1 (Dettmers et al., 2023).
@@ -48,10 +57,19 @@ const NF4: [f32; 16] = [
     1.0,
 ];
 
+/// The uneven levels of GGUF's IQ4 types.
+const IQ4: [f32; 16] = [
+    -127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0,
+    89.0, 113.0,
+];
+
 impl Format {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 17] = {
         use Format::*;
-        [F16, BF16, E4M3, E5M2, Q8_0, Q4_0, Q4K, Q5K, Q6K, Nf4]
+        [
+            F16, BF16, E4M3, E5M2, Q8_0, Q4_0, Q4K, Q5K, Q6K, Nf4, Q4_1, Q5_0, Q5_1, Q2K, Q3K,
+            Iq4Nl, Iq4Xs,
+        ]
     };
 
     /// The values in a block, and its bytes.
@@ -60,7 +78,13 @@ impl Format {
             Self::F16 | Self::BF16 => (1, 2),
             Self::E4M3 | Self::E5M2 => (1, 1),
             Self::Q8_0 => (32, 34),
-            Self::Q4_0 => (32, 18),
+            Self::Q4_0 | Self::Iq4Nl => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q2K => (256, 84),
+            Self::Q3K => (256, 110),
+            Self::Iq4Xs => (256, 136),
             Self::Q4K => (256, 144),
             Self::Q5K => (256, 176),
             Self::Q6K => (256, 210),
@@ -90,8 +114,10 @@ impl Format {
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let names =
-            ["f16", "bf16", "fp8 e4m3", "fp8 e5m2", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "nf4"];
+        let names = [
+            "f16", "bf16", "fp8 e4m3", "fp8 e5m2", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "nf4",
+            "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS",
+        ];
         f.write_str(names[*self as usize])
     }
 }
