@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::adapters::{AdapterSpec, LORA, Module};
+use crate::checkpoint::hub;
 use crate::config::{DoraAxis, LrSchedule, OptimizerKind, word};
 use crate::job::Job;
 use crate::job::clock;
@@ -31,6 +32,9 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     let step = state.optimizer.step;
     let max_weight_norm = config.optimizer.max_weight_norm.map(|norm| format!("{norm:?}"));
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    // The revision in an id may have slashes of its own.
+    let without_owner = hub::id(&config.model).and_then(|id| id.split_once('/'));
+    let model_name = without_owner.map_or_else(|| name(&config.model), |(_, rest)| rest.into());
     let mut folders = BTreeMap::<String, (usize, usize)>::new();
     let mut tags = BTreeMap::<String, BTreeMap<&str, usize>>::new();
     for item in job.dataset.items.iter() {
@@ -63,7 +67,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         ("ss_v2", &python_bool(false)),
         ("ss_zero_terminal_snr", &python_bool(architecture.schedule.zero_snr)),
         ("ss_output_name", &title),
-        ("ss_sd_model_name", &name(&config.model)),
+        ("ss_sd_model_name", &model_name),
         ("ss_resolution", &format!("({side}, {side})")),
         ("ss_clip_skip", &or_none(None)),
         ("ss_max_token_length", &or_none(None)),
