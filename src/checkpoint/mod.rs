@@ -5,6 +5,8 @@ mod damage_tests;
 mod depth_model;
 pub mod gather;
 pub mod hub;
+#[cfg(test)]
+mod layout_tests;
 pub mod lora;
 pub mod save;
 mod source;

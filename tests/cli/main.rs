@@ -4,6 +4,7 @@ mod adapters;
 #[cfg(target_os = "linux")]
 mod card;
 mod changing;
+mod checkpoints;
 mod data;
 mod depth;
 mod errors;

@@ -104,10 +104,15 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
 
 #[test]
 fn each_familys_single_file_is_saved_with_the_trained_weights_in_their_places() {
-    for preset in [&SD1, &SD2, &SDXL, &FLUX1] {
+    let published = [&SD1, &SD2, &SDXL, &FLUX1].map(|preset| (preset, false));
+    for (preset, is_comfyuis) in published.into_iter().chain([(&FLUX1, true)]) {
         let folder = tempfile::tempdir().unwrap();
         let config = full_run(folder.path(), "adapter.text=true saving.precision=f32");
-        write_single(&config.model, &preset.architecture(Scale::Tiny), |_| ());
+        write_single(&config.model, &preset.architecture(Scale::Tiny), |listing| {
+            for (key, _) in listing.iter_mut().filter(|_| is_comfyuis) {
+                *key = key.replace("model.diffusion_", "diffusion_").replace(".scale", ".weight");
+            }
+        });
         let base = Checkpoint::open(&config.model, &config.model_options, &|_| ()).unwrap();
         let job = Job::new(config.clone(), base, Default::default()).unwrap();
         let values = crate::random::uniform(
