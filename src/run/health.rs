@@ -91,6 +91,8 @@ impl Losses {
 const WATCHED: usize = 1 << 16;
 /// The steps that must have had something to learn.
 const MIN_STEPS: usize = 3;
+/// The first steps, in which RAdam's bias correction lets nothing move.
+const DAMPED_STEPS: usize = 5;
 /// A change below this is lost even in f16's smallest numbers.
 const LEAST_CHANGE: f64 = 1e-8;
 /// By how much an optimizer that finds its own step might still raise it.
@@ -116,6 +118,9 @@ impl Movement {
     /// Counts a step, and says whether there have been enough for [`Self::check`].
     pub fn is_due(&mut self, job: &Job, step: usize, examples: &[Example]) -> bool {
         self.steps += 1;
+        if job.config.optimizer.prodigy_plus.use_bias_correction && step <= DAMPED_STEPS {
+            return false;
+        }
         if examples.iter().any(|example| example.loss_of_zeros() > 0.0) {
             self.informed += 1;
             self.shares += f64::from(job.peak_rates().share(step, job.steps()));

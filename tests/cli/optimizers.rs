@@ -12,7 +12,7 @@ fn each_host_optimizer_goes_on_from_its_state_as_if_it_had_never_stopped() {
     let place = Place::new();
     for kind in ["adamw-schedule-free", "prodigy-schedule-free", "came", "dadapt-adam"] {
         let train = |name: &str, steps: usize| {
-            let flags = format!("--set optimizer.kind={kind} --lr 0.01 --steps {steps}");
+            let flags = format!("--optimizer {kind} --lr 0.01 --steps {steps}");
             place.run(&format!("{LORA} {flags} --out {name}-{kind}.safetensors")).succeeded()
         };
         train("whole", 3);
@@ -28,7 +28,7 @@ fn each_host_optimizer_goes_on_from_its_state_as_if_it_had_never_stopped() {
 #[test]
 fn a_schedule_free_run_saves_its_average_and_so_does_its_state() {
     let place = Place::new();
-    let flags = "--set optimizer.kind=adamw-schedule-free --set optimizer.beta1=0.1 --lr 0.01";
+    let flags = "--optimizer adamw-schedule-free --set optimizer.beta1=0.1 --lr 0.01";
     place.run(&format!("{LORA} {flags} --steps 2 --out free.safetensors")).succeeded();
     let saved = read(&place.at("free.safetensors"));
     let matrices = saved.iter().filter(|(key, _)| key.contains("lora_up"));
@@ -41,6 +41,15 @@ fn a_schedule_free_run_saves_its_average_and_so_does_its_state() {
     place.run(&format!("{still} --out again.safetensors")).succeeded();
     let [free, again] = ["free", "again"].map(|name| place.changes(&format!("{name}.safetensors")));
     assert!(distance(&again, &free) < 1e-6);
+}
+
+#[test]
+fn a_run_whose_first_steps_are_damped_is_not_taken_for_one_that_cannot_move() {
+    let flags =
+        "--optimizer prodigy-schedule-free --set optimizer.prodigy_plus.use_bias_correction=true";
+    let place = Place::new();
+    let ran = place.run(&format!("{LORA} {flags} --steps 8 --out lora.safetensors")).succeeded();
+    assert_eq!(ran.steps().len(), 8);
 }
 
 #[test]
@@ -83,7 +92,7 @@ fn lora_plus_multiplies_the_first_steps_change() {
 #[test]
 fn a_full_fine_tunes_text_encoder_stays_as_it_was_at_its_last_step() {
     let place = Place::new();
-    let flags = "--set optimizer.kind=came --set schedule.stop_text=1 --steps 2 --save-every 1";
+    let flags = "--optimizer came --set schedule.stop_text=1 --steps 2 --save-every 1";
     place.run(&format!("{FULL} {flags} --out tuned")).succeeded();
     let weights = |part: &str| {
         ["model", "tuned-step00000001", "tuned"].map(|model| read(&place.at(model).join(part)))
