@@ -8,8 +8,11 @@ use crate::config::{
 /// The last place in ai-toolkit's list of timesteps, which falls from pure noise.
 const LAST_PLACE: usize = 999;
 
-/// Each `timestep_type`, as its draw, its shift and its number of levels.
-const TYPES: [(&str, (Timesteps, Option<f32>, Option<usize>)); 11] = [
+/// A way to draw timesteps, its shift and its number of levels.
+type Draw = (Timesteps, Option<f32>, Option<usize>);
+
+/// Each `timestep_type`.
+const TYPES: [(&str, Draw); 11] = [
     ("sigmoid", (Timesteps::Sigmoid, Some(1.0), None)),
     ("linear", (Timesteps::Uniform, Some(1.0), None)),
     ("weighted", (Timesteps::Uniform, Some(1.0), None)),
