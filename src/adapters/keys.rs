@@ -89,6 +89,13 @@ impl<'a> ModuleKeys<'a> {
         self.kind().parameters(structure).iter().all(agrees).then_some(rank)
     }
 
+    /// The inputs of the linear layer that it adapts.
+    pub fn inputs<'s>(&self, shape: impl Fn(&str) -> Option<&'s [usize]>) -> Option<usize> {
+        let columns = *shape(self.on(Side::Input)?)?.get(1)?;
+        let [_, of_first] = self.recognize(shape)?.1.kronecker.first;
+        columns.checked_mul(of_first.max(1))
+    }
+
     /// The keys of the tensors that training starts at zero.
     pub fn zero_at_first(&self) -> impl Iterator<Item = &'a str> {
         let zeros = self.kind().all_parameters().into_iter();
@@ -107,7 +114,10 @@ impl<'a> ModuleKeys<'a> {
 
     /// The key of its first parameter on that side.
     pub fn on(&self, side: Side) -> Option<&'a str> {
-        self.get(self.kind().all_parameters().iter().find(|parameter| parameter.side == side)?)
+        let parameters = self.kind().all_parameters().into_iter();
+        parameters
+            .filter(|parameter| parameter.side == side)
+            .find_map(|parameter| self.get(parameter))
     }
 
     /// A key by which a message can point to the module.

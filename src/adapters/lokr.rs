@@ -41,7 +41,7 @@ static W1_B: Parameter = Parameter {
 
 static W2: Parameter = Parameter {
     name: "second matrix",
-    side: Side::Inner,
+    side: Side::Input,
     endings: &[".lokr_w2"],
     matrix: second_sides,
     taps: Taps::Kernel,

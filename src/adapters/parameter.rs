@@ -19,7 +19,7 @@ pub struct Parameter {
 /// What a parameter's place in the maths means for layers that are fused.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    /// Its second axis is the layer's inputs, and fused layers share it.
+    /// Its second axis meets the layer's input, and fused layers share it.
     Input,
     /// It has a row for each output, so fused layers each have their run of it.
     Output,

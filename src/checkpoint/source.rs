@@ -91,37 +91,6 @@ impl WeightSource for Checkpoint {
     }
 }
 
-impl Checkpoint {
-    /// For each input of a layer, the norm of its weights as training has them.
-    pub fn column_norms(&self, weight: &Weight) -> Vec<f32> {
-        let quantize = self.options.quantize.map(|quantize| quantize.format());
-        let types = Types { activations: DType::F32, native: [true; 3], quantize };
-        let storage = self.storage(weight, types);
-        let inputs = weight.form.inputs();
-        let mut words = vec![0u32; storage.bytes(weight.form).div_ceil(4)];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..storage.bytes(weight.form)];
-        self.fill(weight, storage, bytes);
-
-        let mut squares = vec![0.0; inputs];
-        let mut values = Vec::new();
-        let rows = 256;
-        for (piece, bytes) in bytes.chunks(storage.bytes(Form::matrix(rows, inputs))).enumerate() {
-            values.resize((rows * inputs).min(weight.form.count() - piece * rows * inputs), 0.0);
-            match storage {
-                Storage::Plain(dtype) => dtype.decode(bytes, &mut values),
-                Storage::Packed { format, scale } => format.decode(bytes, scale, &mut values),
-            }
-            for row in values.chunks(inputs) {
-                squares
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, value): (&mut f64, _)| *sum += f64::from(value * value));
-            }
-        }
-        squares.into_iter().map(|sum| sum.sqrt() as f32).collect()
-    }
-}
-
 fn is_as_stored(stored: &StoredTensor, storage: Storage) -> bool {
     match (&stored.kind, storage) {
         (Kind::Float(stored_dtype), Storage::Plain(dtype)) => {

@@ -12,7 +12,7 @@ use crate::hardware::Hardware;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct Model {
-    /// A checkpoint (.safetensors, .ckpt or GGUF), a diffusers folder or a Hugging Face id
+    /// A checkpoint (.safetensors, .ckpt or GGUF), a diffusers folder, or a Hugging Face id with any @REVISION
     #[arg(long)]
     model: Option<PathBuf>,
     /// A VAE in place of the model's own

@@ -56,7 +56,7 @@ pub struct AdapterOptions {
     /// The layers that LyCORIS's preset of this name adapts. `None` is the transformers, and with
     /// `conv_rank` the resnets and samplers.
     pub preset: Option<LayerPreset>,
-    /// Whether layers that the original files fuse, such as FLUX's queries, keys and values, each
+    /// Whether layers that the original files fuse, such as queries, keys and values, each
     /// have a module of their own.
     pub separate_qkv: bool,
     /// Ranks and rates for some of the denoiser's layers. Of the groups that hold a layer, the last

@@ -35,6 +35,7 @@ pub const DENOISER_PREFIXES: &[&str] = &[
 pub const DENOISER_LORA_PREFIXES: &[&str] = &[
     "lora_unet_",
     "lora_transformer_",
+    "lycoris_",
     "unet_",
     "transformer_",
     "diffusion_model_",

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::DoraAxis;
 use crate::containers::{JsonConfig, TensorFile, View, is_same_shape};
 use crate::error::{Error, Result};
-use crate::families::{Architecture, Preset};
+use crate::families::{Architecture, Preset, detect};
 
 const SUPPORTED: &str = "give a LoRA, a LoCon, a DoRA, a LoKr or a LoHa";
 const ITS_MODEL: &str = "give the model that the LoRA was made for";
@@ -164,7 +164,7 @@ fn notice(file: &TensorFile, keys: &[&str], fate: &str) -> Option<String> {
 }
 
 fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
-    if !file.keys().any(keys::is_of_an_adapter) {
+    if !detect::is_adapter(file) {
         return Err(Error::file(
             path,
             "is not a LoRA",

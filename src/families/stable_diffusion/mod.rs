@@ -8,7 +8,7 @@ mod single_file;
 
 use super::detect;
 use super::family::{Family, Preset};
-use crate::adapters::{Index, Side};
+use crate::adapters::Index;
 use crate::autograd::Part;
 use crate::config::{CaptionLines, Sampler};
 use crate::containers::{Component, TensorFile, USE_SUPPORTED};
@@ -49,7 +49,7 @@ const REFINER: &str = "is an SDXL refiner, which is not supported";
 /// By the width of the text that it attends to.
 fn adapted_preset(file: &TensorFile, index: &Index) -> Option<&'static Preset> {
     let (_, module) = index.modules.iter().find(|(name, _)| name.ends_with("attn2_to_k"))?;
-    match file.shape(module.on(Side::Input)?)?.get(1)? {
+    match module.inputs(|key| file.shape(key))? {
         768 => Some(&presets::SD1),
         1024 => Some(&presets::SD2),
         2048 => Some(&presets::SDXL),
