@@ -54,6 +54,12 @@ pub fn escape(text: &str, format: Format, strings: Strings) -> String {
             {
                 rest.find('\n').unwrap_or(rest.len())
             }
+            // A config that was copied from a web page may have no-break spaces between its parts.
+            _ if format != Format::Yaml && first.is_whitespace() && !first.is_ascii() => {
+                escaped.push(' ');
+                rest = &rest[first.len_utf8()..];
+                continue;
+            }
             _ if is_in_word(first) => {
                 last_word = rest.split(|next| !is_in_word(next)).next().unwrap_or_default();
                 last_word.len()
@@ -231,6 +237,12 @@ mod tests {
                 assert_eq!(tree, json!({ "image_dir": path, "prompt": "a \\(b\\)\nc" }));
             }
         }
+    }
+
+    #[test]
+    fn a_no_break_space_is_a_space_except_in_a_string() {
+        let tree = parse(Path::new("a.toml"), "a\u{a0}=\u{a0}\"b\u{a0}c\"").unwrap();
+        assert_eq!(tree, json!({ "a": "b\u{a0}c" }));
     }
 
     #[test]
