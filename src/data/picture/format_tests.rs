@@ -152,6 +152,7 @@ fn a_header_tells_what_the_first_release_made_of_the_picture() {
         ("inks.tif", (false, true)),
         ("alpha-associated.tif", (false, true)),
         ("colour-palette.tif", (true, false)),
+        ("alpha-big-planar-tiled.tif", (true, false)),
         ("colour-animated.gif", (true, false)),
         ("grey.avif", (true, false)),
         ("grey.jxl", (true, false)),

@@ -9,7 +9,7 @@ use tiff::tags::{ByteOrder, Tag};
 use tiff::{TiffError, TiffResult};
 
 use super::compression::Compression;
-use crate::data::picture::{Flaw, MAX_PIXELS, check_size, cut_short, damaged};
+use crate::data::picture::{Flaw, MAX_PIXELS, check_size, cut_short, damaged, unreadable};
 
 const T4_OPTIONS: Tag = Tag::Unknown(292);
 const INK_SET: Tag = Tag::Unknown(332);
@@ -79,6 +79,7 @@ pub struct Layout {
     pub bits: usize,
     pub number: Number,
     pub is_big_endian: bool,
+    pub is_big_tiff: bool,
     /// Whether each chunk has only one of a pixel's samples.
     pub is_planar: bool,
     /// The pixels across and down that share their chroma.
@@ -97,7 +98,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn read(file: impl Read + Seek) -> Result<Self, Flaw> {
+    pub fn read(mut file: impl Read + Seek) -> Result<Self, Flaw> {
+        let mut start = [0; 4];
+        file.read_exact(&mut start).and_then(|()| file.rewind()).map_err(unreadable)?;
         let mut tags = Tags(Decoder::new(file).map_err(flaw)?);
         let (width, height) = tags.0.dimensions().map_err(flaw)?;
         check_size(width, height)?;
@@ -147,6 +150,7 @@ impl Layout {
             bits,
             number,
             is_big_endian: tags.0.byte_order() == ByteOrder::BigEndian,
+            is_big_tiff: start.contains(&43),
             is_planar: samples > 1 && tags.number(Tag::PlanarConfiguration, 1)? == 2,
             subsampling,
             is_reversed: tags.number(Tag::FillOrder, 1)? == 2 && !compression.is_picture(),

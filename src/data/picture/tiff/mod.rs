@@ -193,5 +193,5 @@ fn is_new(layout: &Layout) -> bool {
         layout.compression,
         Compression::Huffman | Compression::Group3 { .. } | Compression::Zstd | Compression::WebP
     );
-    !had_samples || lacked_method
+    !had_samples || lacked_method || layout.is_big_tiff
 }
