@@ -109,7 +109,7 @@ def heif() -> None:
 def jpeg_xl() -> None:
     encode("alpha-16-bit.jxl", deep(ALPHA), "cjxl", "-d", "0")
     encode("colour-lossy.jxl", COLOUR, "cjxl", "-d", "0.3", "--container=1")
-    encode("colour-large.jxl", COLOUR.repeat(24, 0).repeat(24, 1), "cjxl", "-d", "1")
+    encode("colour-large.jxl", COLOUR.repeat(24, 0).repeat(24, 1), "cjxl", "-d", "0.3")
     encode("grey.jxl", GREY, "cjxl", "-d", "0.3")
     Image.fromarray(COLOUR[..., [1, 0, 2]]).save(source := io.BytesIO(), "PNG", icc_profile=SWAPPED)
     encode("colour-profile.jxl", source.getvalue(), "cjxl", "-d", "0")

@@ -52,8 +52,9 @@ impl PictureCache {
     fn key(&self, item: &Item, augmentation: Augmentation) -> Key {
         // Caches on the disk are keyed by this text. Another would have every picture encoded again.
         let Augmentation { crop, flipped } = augmentation;
+        let colours = if item.is_recoloured { " recoloured" } else { "" };
         let seen = format!(
-            "{:?} {:?} View {{ crop: {crop:?}, flipped: {flipped} }}",
+            "{:?} {:?} View {{ crop: {crop:?}, flipped: {flipped} }}{colours}",
             item.scaled, item.bucket
         );
         Key::new(&[self.vae.as_bytes(), &item.digest, item.mask_digest(), seen.as_bytes()])
@@ -354,5 +355,20 @@ impl<'a> Encodings<'a> {
             message,
             "its weights are damaged; fetch the model again, or use another",
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_picture_whose_colours_were_corrected_is_not_known_by_its_old_encoding() {
+        let folder = tempfile::tempdir().unwrap();
+        let pictures =
+            PictureCache { cache: Cache::open(folder.path()).unwrap(), vae: "vae".into() };
+        let old = Item::default();
+        pictures.cache.put(pictures.key(&old, old.centre_crop()), &[1.0]).unwrap();
+        assert!(pictures.knows(&old) && !pictures.knows(&Item { is_recoloured: true, ..old }));
     }
 }

@@ -11,6 +11,7 @@ mod errors;
 mod explaining;
 mod families;
 mod flags;
+mod formats;
 mod full;
 mod hardware;
 #[cfg(target_os = "linux")]

@@ -33,6 +33,7 @@ pub fn header(file: impl Read + Seek) -> Result<Header, Flaw> {
     header.is_recoloured = !header.is_new
         && (header.has_profile
             || layout.colours == Colours::Cmyk && layout.bits > 8
+            || layout.number == Number::Unsigned && layout.bits == 32
             || layout.alpha == Some(Alpha::Associated)
             || layout.is_reversed);
     Ok(header)
@@ -185,7 +186,7 @@ fn scratch_bytes(layout: &Layout) -> u64 {
 fn is_new(layout: &Layout) -> bool {
     let had_samples = match (&layout.colours, layout.number, layout.bits) {
         (Colours::Grey { .. }, Number::Unsigned, 1 | 8 | 16) => layout.samples == 1,
-        (Colours::Rgb, Number::Unsigned, 8 | 16) | (Colours::Rgb, Number::Float, 32) => true,
+        (Colours::Rgb, Number::Unsigned, 8 | 16 | 32) | (Colours::Rgb, Number::Float, 32) => true,
         (Colours::Cmyk, Number::Unsigned, 8 | 16) => layout.alpha.is_none() && !layout.is_planar,
         _ => false,
     };
@@ -193,5 +194,6 @@ fn is_new(layout: &Layout) -> bool {
         layout.compression,
         Compression::Huffman | Compression::Group3 { .. } | Compression::Zstd | Compression::WebP
     );
-    !had_samples || lacked_method || layout.is_big_tiff
+    let was_garbled = layout.is_reversed && layout.compression != Compression::None;
+    !had_samples || lacked_method || was_garbled || layout.is_big_tiff
 }
