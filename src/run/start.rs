@@ -65,6 +65,22 @@ impl Beginning {
             (beginning, reading) = (present, None);
         }
 
+        // A run that was set aside is found again only under its own reading.
+        let is_current = |beginning: &mut Self| -> Result<bool> {
+            current
+                .as_ref()
+                .map_or(Ok(false), |stored| Ok(beginning.count_differences(stored)? == 0))
+        };
+        if config.start == Start::Auto
+            && files.asides().next().is_some()
+            && !is_current(&mut beginning)?
+            && let Some((stored, own)) = latest_read_otherwise(&files, config, report)
+            && let Ok(mut earlier) = begin(&own.config)
+            && earlier.count_differences(&stored)? == 0
+        {
+            (beginning, reading) = (earlier, Some(own));
+        }
+
         beginning.choose(current, ask)?;
         match (reading, beginning.course.stored()) {
             (Some(Reading { parts, .. }), Some(_)) => {
@@ -313,6 +329,19 @@ fn rivals(
         stored.step() >= least_step && (!is_same || is_this_long(stored)) && !is_at_work
     };
     (!is_settled).then(|| Stored::earlier(files)).into_iter().flatten().filter(is_rival)
+}
+
+/// The last run to be set aside that this lorakiln would read otherwise.
+fn latest_read_otherwise(
+    files: &RunFiles,
+    config: &TrainConfig,
+    report: &dyn Fn(Event),
+) -> Option<(Stored, Reading)> {
+    let idle = files.asides().filter(|aside| lock::is_held(&aside.with(LOCK)) != Some(true));
+    Vec::from_iter(idle).iter().rev().find_map(|aside| {
+        let stored = Stored::at(aside).ok()??;
+        Reading::of(&stored, config, report).map(|reading| (stored, reading))
+    })
 }
 
 fn differs(stored: &Stored, difference: &Difference) -> String {

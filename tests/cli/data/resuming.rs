@@ -28,6 +28,8 @@ fn a_run_keeps_the_first_releases_reading_through_every_resume() {
             ran.steps()
         };
         assert_eq!(resume(4, ""), [3, 4]);
+        let mistyped = place.run(&format!("{} --seed 9", words(name, 1))).succeeded();
+        mistyped.said("differs in --seed");
         assert_eq!(resume(5, ""), [5]);
         // Nor does it hang on the command's being the same to the letter.
         assert_eq!(resume(6, "--rank 1"), [6]);
