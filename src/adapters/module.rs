@@ -103,11 +103,10 @@ impl Module {
         })
     }
 
-    /// Scales its factors in the flat list alike, so that the norm of ΔW is at most `max_norm`.
-    pub fn limit_norm(&self, values: &mut [f32], max_norm: f32) {
-        let Some(norm) = self.norm(values).filter(|norm| *norm > max_norm) else { return };
+    /// Multiplies ΔW by `ratio`, by scaling each of its factors in the flat list alike.
+    pub fn scale_change(&self, values: &mut [f32], ratio: f32) {
         let factors = || self.parameters().filter(|(parameter, _)| !parameter.is_magnitudes());
-        let ratio = (max_norm / norm).powf(1.0 / factors().count() as f32);
+        let ratio = ratio.powf(1.0 / factors().count() as f32);
         for (_, range) in factors() {
             values[range].iter_mut().for_each(|value| *value *= ratio);
         }

@@ -14,7 +14,7 @@ fn module(kind: AdapterKind, rank: usize, structure: Structure) -> Module {
 }
 
 #[test]
-fn a_change_that_is_too_large_is_scaled_down_and_magnitudes_stay() {
+fn a_change_has_its_norm_and_is_scaled_without_its_magnitudes() {
     let dora = Structure { dora: Some(DoraAxis::Output), ..Structure::default() };
     let kronecker = Kronecker { first: [2, 1], is_product: [false; 2] };
     // Each change is [[3, 4], [6, 8]], whose squared norm is 125.
@@ -29,12 +29,9 @@ fn a_change_that_is_too_large_is_scaled_down_and_magnitudes_stay() {
             vec![1.0, 2.0, 3.0, 2.0, 2.0, 2.0, 1.0, 2.0, 7.0, 7.0],
         ),
     ];
-    for (module, first) in cases {
-        let mut values = first.clone();
+    for (module, mut values) in cases {
         assert!((module.norm(&values).unwrap() - 125f32.sqrt()).abs() < 1e-5);
-        module.limit_norm(&mut values, 12.0);
-        assert_eq!(values, first);
-        module.limit_norm(&mut values, 2.0);
+        module.scale_change(&mut values, 2.0 / 125f32.sqrt());
         assert!((module.norm(&values).unwrap() - 2.0).abs() < 1e-5);
         assert!(values.ends_with(&[7.0, 7.0]));
     }

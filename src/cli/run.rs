@@ -12,14 +12,14 @@ use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
     AdapterKind, DoraAxis, Fallback, LayerPreset, LokrOptions, LrSchedule, Naming, OptimizerKind,
-    Sources, Timesteps, TrainConfig, check_range, foreign,
+    ScheduleOptions, Sources, Timesteps, TrainConfig, check_range, foreign,
 };
 use crate::error::Result;
 use crate::event::Event;
 
 #[derive(Args, Clone)]
 pub struct Run {
-    /// A config of lorakiln's, of kohya's trainer or its GUI, or of ai-toolkit; kohya's flags may follow
+    /// A config of lorakiln's, of kohya's trainer or its GUI, of ai-toolkit or of OneTrainer; kohya's flags may follow
     config: Option<PathBuf>,
     #[command(flatten)]
     model: Model,
@@ -44,7 +44,7 @@ pub struct Run {
     /// Scales the LoRA by alpha / rank [default: the rank]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     alpha: Option<f32>,
-    /// The peak learning rate [default: 0.0002; with --full 0.00001; for Prodigy 1]
+    /// The peak learning rate [default: 0.0002; with --full 0.00001; for Prodigy and D-Adaptation 1]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     lr: Option<f32>,
     /// Decides the order of the pictures and all noise [default: 0]
@@ -123,6 +123,12 @@ struct Recipe {
     /// Save a moving average of the weights, with a decay such as 0.99
     #[arg(long, value_name = "X")]
     ema: Option<f32>,
+    /// After each step, scale each layer's change down to this norm, as kohya's scale_weight_norms
+    #[arg(long, value_name = "X")]
+    max_weight_norm: Option<f32>,
+    /// Multiply the rate of the denoiser's up matrices by this (LoRA+), usually 16
+    #[arg(long, value_name = "X")]
+    lora_plus: Option<f32>,
 }
 
 #[derive(Args, Clone)]
@@ -168,7 +174,7 @@ struct Adapter {
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
     skip_layers: Option<Vec<String>>,
     /// Go on from this LoRA or a run's state, with its layers, ranks and alphas
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha", "preset"])]
     from_lora: Option<PathBuf>,
     /// How the file names its tensors [default: kohya]
     #[arg(long, value_parser = word::<Naming>(&["kohya", "diffusers"]))]
@@ -179,7 +185,7 @@ struct Adapter {
 #[command(next_help_heading = "FLUX's timesteps")]
 struct Flow {
     /// How the share of noise is drawn [default: sigmoid]
-    #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode"]))]
+    #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode", "lognormal-blend"]))]
     timesteps: Option<Timesteps>,
     /// Shift it towards pure noise; 1 leaves it [default: by the picture's size, 3.16 at 1024 px]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
@@ -291,7 +297,14 @@ impl Recipe {
                 config.adapter.second_text_learning_rate = None;
             }
         }
-        over(&mut config.schedule.shape, self.schedule);
+        if let Some(shape) = self.schedule.filter(|shape| Some(*shape) != config.schedule.shape) {
+            // What only the config's own shape takes goes with it.
+            let ScheduleOptions { warmup, cycles, power, stop_text, .. } = config.schedule;
+            let (shape, rest) = (Some(shape), ScheduleOptions::default());
+            config.schedule = ScheduleOptions { shape, warmup, cycles, power, stop_text, ..rest };
+        }
+        over(&mut config.optimizer.max_weight_norm, self.max_weight_norm);
+        over(&mut config.optimizer.lora_plus, self.lora_plus);
         over(&mut config.schedule.warmup, self.warm_up);
         over(&mut config.loss.min_snr, self.min_snr);
         over(&mut config.loss.noise_offset, self.noise_offset);

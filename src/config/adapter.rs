@@ -218,6 +218,17 @@ impl AdapterOptions {
         }
     }
 
+    /// A notice of what `from` overrules. Other trainers' defaults set these, so they are no error.
+    pub(crate) fn overruled(&self) -> Option<String> {
+        self.from.as_ref()?;
+        let setting = first_that_holds(&[
+            ("the preset", self.preset.is_some()),
+            ("the groups' ranks", self.groups.iter().any(LayerGroup::is_shaping)),
+            ("`adapter.separate_qkv`", self.separate_qkv),
+        ])?;
+        Some(format!("the LoRA of --from-lora decides the modules, and not {setting}"))
+    }
+
     /// Refuses what would have no effect.
     fn check_effects(&self) -> Result {
         let has_kernels = self.preset.map_or(self.conv_rank.is_some(), LayerPreset::has_kernels);
@@ -254,7 +265,7 @@ impl AdapterOptions {
     }
 
     /// Each setting that shapes a new LoRA's modules, and whether it is set.
-    fn shape_flags(&self) -> [(&'static str, bool); 12] {
+    fn shape_flags(&self) -> [(&'static str, bool); 9] {
         [
             ("--text-lora", self.text),
             ("--conv-rank", self.conv_rank.is_some()),
@@ -262,9 +273,6 @@ impl AdapterOptions {
             ("--adapter", self.kind != AdapterKind::Lora),
             ("--tucker", self.tucker),
             ("--train-norms", self.norms),
-            ("--preset", self.preset.is_some()),
-            ("`adapter.separate_qkv`", self.separate_qkv),
-            ("a group's rank or alpha", self.groups.iter().any(LayerGroup::is_shaping)),
             ("training only the text encoder", self.text_only),
             ("--layers", !self.layers.is_empty()),
             ("--skip-layers", !self.skip_layers.is_empty()),

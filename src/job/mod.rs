@@ -185,6 +185,7 @@ impl Job {
                     ));
                 }
                 lora_notices = loaded.notices;
+                lora_notices.extend(options.overruled());
                 loaded.adapters
             }
             None if config.full => targets::whole(&config, &checkpoint)?,

@@ -161,9 +161,13 @@ impl Optimizer {
     /// Ends a LoRA's step, if the options limit its modules' norms.
     pub fn limit_norms(&mut self, options: &OptimizerOptions, adapters: &Adapters) {
         let Some(limit) = options.max_weight_norm else { return };
-        let is_over = |module: &&Module| module.norm(&self.values).is_some_and(|norm| norm > limit);
-        let outgrown: Vec<_> = adapters.modules.par_iter().filter(is_over).collect();
-        outgrown.into_iter().for_each(|module| module.limit_norm(&mut self.values, limit));
+        let norms: Vec<_> =
+            adapters.modules.par_iter().map(|module| module.norm(&self.values)).collect();
+        for (module, norm) in adapters.modules.iter().zip(norms) {
+            if let Some(norm) = norm.filter(|norm| *norm > limit) {
+                module.scale_change(&mut self.values, limit / norm);
+            }
+        }
         segment::update_average(options, &mut self.average, &self.values, &self.first);
     }
 }
