@@ -88,11 +88,11 @@ impl Parameter {
     }
 
     /// From the flat list, which has a kernel's taps first, to files, which have them last.
-    pub fn to_file_order(&self, form: Form, values: &[f32]) -> Vec<f32> {
+    pub fn to_file_order(self, form: Form, values: &[f32]) -> Vec<f32> {
         transpose(values, values.len() / self.leading_taps(form))
     }
 
-    pub fn to_flat_order(&self, form: Form, values: &[f32]) -> Vec<f32> {
+    pub fn to_flat_order(self, form: Form, values: &[f32]) -> Vec<f32> {
         transpose(values, self.leading_taps(form))
     }
 

@@ -26,7 +26,7 @@ use self::segment::Segment;
 pub use self::shape::{TensorShape, tensor_shapes, window};
 use self::spec::algorithm;
 pub use self::spec::spec;
-use crate::adapters::{Adapters, Module};
+use crate::adapters::Adapters;
 use crate::config::OptimizerOptions;
 use crate::error::Result;
 use crate::host_buffer::{HostBuffer, PIECE, release};
