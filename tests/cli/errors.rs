@@ -99,7 +99,7 @@ fn configs_that_would_change_the_maths() {
 #[test]
 fn folders_without_pictures() {
     let place = Place::new();
-    let remedy = "put JPEG, PNG, WebP, BMP or TIFF files in it";
+    let remedy = "put pictures in it, such as JPEG, PNG or WebP files";
     fs::create_dir(place.at("empty")).unwrap();
     refused(&place, &with("data", "empty"), "`empty` holds no pictures that can be used", remedy);
     fs::write(place.at("empty/not-really.png"), "words").unwrap();
