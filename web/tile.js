@@ -116,10 +116,11 @@ export class Tile {
 
   async write() {
     const typed = this.editor.value;
-    const caption = typed.replace(/\s*[\r\n]\s*/g, " ").trim();
+    const { path, is_whole } = this.picture;
+    const caption = (is_whole ? typed : typed.replace(/\s*[\r\n]\s*/g, " ")).trim();
     try {
       if (caption !== this.written) {
-        await send("caption", { picture: this.picture.path, caption }, "PUT");
+        await send("caption", { picture: path, caption, is_whole }, "PUT");
         this.written = caption;
         say(this.status, "Saved");
         this.onSaved();

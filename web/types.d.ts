@@ -48,6 +48,7 @@ export type Picture = {
   path: string;
   caption: string;
   trained_caption: string;
+  is_whole: boolean;
   repeats: number;
   size: Size;
   scaled: Size;

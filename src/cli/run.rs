@@ -23,7 +23,7 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     model: Model,
-    /// The folder of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML; may be repeated
+    /// The folder or zip file of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML; may be repeated
     #[arg(long, value_name = "DIR")]
     data: Vec<PathBuf>,
     /// The LoRA to write; with --full a checkpoint, which is a folder if the model is one

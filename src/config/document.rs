@@ -21,18 +21,30 @@ enum Format {
     Yaml,
 }
 
-pub fn read(path: &Path) -> Result<Value> {
-    parse(path, &files::read_text(path, MAX_BYTES)?)
+/// `remark` is told if the file is not Unicode, as is that of each function below.
+pub fn read(path: &Path, remark: impl FnOnce(String)) -> Result<Value> {
+    parse(path, &read_text(path, MAX_BYTES, remark)?)
 }
 
 /// Also the names of a TOML file's sections in their order, which the tree does not keep.
-pub fn read_with_sections(path: &Path) -> Result<(Value, Vec<String>)> {
-    let text = files::read_text(path, MAX_BYTES)?;
+pub fn read_with_sections(
+    path: &Path,
+    remark: impl FnOnce(String),
+) -> Result<(Value, Vec<String>)> {
+    let text = read_text(path, MAX_BYTES, remark)?;
     let name = |line: &str| {
         let (name, _) = line.trim_start().strip_prefix('[')?.split_once(']')?;
         Some(name.trim().trim_matches(['"', '\'']).to_owned())
     };
     Ok((parse(path, &text)?, text.lines().filter_map(name).collect()))
+}
+
+pub fn read_text(path: &Path, max_bytes: u64, remark: impl FnOnce(String)) -> Result<String> {
+    let (text, encoding) = files::read_text_naming_encoding(path, max_bytes)?;
+    if let Some(encoding) = encoding {
+        remark(files::guess_notice(&format!("`{}`", path.display()), encoding));
+    }
+    Ok(text)
 }
 
 /// The extension of `path` decides the format. With any other extension, the text does.

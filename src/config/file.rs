@@ -40,7 +40,8 @@ impl Sources<'_> {
             _ => file.or(named.as_deref()),
         };
 
-        let (tree, sections) = path.map(document::read_with_sections).transpose()?.unzip();
+        let read = |path| document::read_with_sections(path, |text| report(Event::notice(text)));
+        let (tree, sections) = path.map(read).transpose()?.unzip();
         let table = match tree.map(serde_json::from_value::<Map<_, _>>) {
             Some(Ok(table)) if !table.is_empty() => table,
             Some(_) => {

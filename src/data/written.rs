@@ -166,11 +166,8 @@ impl<'a> Written<'a> {
     }
 
     pub fn report(&self, report: &dyn Fn(Event)) {
-        for (encoding, files) in &self.by_encoding {
-            report(Event::notice(format!(
-                "reading {} as {encoding}, which is a guess; save in UTF-8 what comes out wrong",
-                tally::names(files, MAX_NAMED)
-            )));
+        for (encoding, paths) in &self.by_encoding {
+            report(Event::notice(files::guess_notice(&tally::names(paths, MAX_NAMED), encoding)));
         }
         self.shortened.report(
             "captions have more lines than the first, which alone is read",

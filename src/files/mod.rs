@@ -38,6 +38,11 @@ pub fn read_text_naming_encoding(
     Ok((text.into(), (encoding.output_encoding() != UTF_8).then(|| encoding.name())))
 }
 
+/// What the user is told of `files` that are not Unicode.
+pub fn guess_notice(files: &str, encoding: &str) -> String {
+    format!("reading {files} as {encoding}, which is a guess; save in UTF-8 what comes out wrong")
+}
+
 pub fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
     // The detector would say the same, but slowly.
     if str::from_utf8(bytes).is_ok() {

@@ -17,14 +17,17 @@ use crate::files::extension;
 pub struct Edit {
     picture: String,
     caption: String,
+    /// Whether the caption is all of its file's lines.
+    #[serde(default)]
+    is_whole: bool,
 }
 
-/// Replaces the line that is the caption, all at once, and keeps any others.
-pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> HttpResult<PathBuf> {
+/// Replaces the line that is the caption, and keeps any others, or replaces them all. It is one write.
+pub fn write(folders: &Folders, Edit { picture, caption, is_whole }: Edit) -> HttpResult<PathBuf> {
     static WRITING: Mutex<()> = Mutex::new(());
     let picture = folders.confine(picture)?;
     picture::measure(&picture).map_err(|cause| Error::file(&picture, cause, "name a picture"))?;
-    if caption.contains(|c: char| c.is_control() && c != '\t') {
+    if caption.contains(|c: char| c.is_control() && c != '\t' && !(is_whole && c == '\n')) {
         return Err(
             Error::input("a caption is one line of text", "take out its line breaks").into()
         );
@@ -38,7 +41,7 @@ pub fn write(folders: &Folders, Edit { picture, caption }: Edit) -> HttpResult<P
     let earlier =
         if real.exists() { files::read_text(&real, caption::MAX_BYTES)? } else { String::new() };
     let rest = earlier.trim_start();
-    let rest = rest.find(['\r', '\n']).map_or("\n", |end| &rest[end..]);
+    let rest = rest.find(['\r', '\n']).filter(|_| !is_whole).map_or("\n", |end| &rest[end..]);
     if caption.trim().is_empty() && !rest.trim().is_empty() {
         let cause = "has more lines, and the next would become the caption";
         return Err(Error::file(&file, cause, "give a caption, or edit that file").into());

@@ -37,6 +37,8 @@ struct Picture {
     /// As it is written down, and as it is trained with.
     caption: String,
     trained_caption: String,
+    /// Whether the caption is all of its file's lines, and not only the first.
+    is_whole: bool,
     /// 0 for a picture that is held out.
     repeats: usize,
     /// Widths come first.
@@ -109,6 +111,7 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
             path: item.path.display().to_string(),
             caption: item.caption.clone(),
             trained_caption: captioner.with_trigger(text.map_or("", String::as_str)),
+            is_whole: options.lines(lines) != CaptionLines::First,
             repeats: if index < dataset.items.len() { item.repeats } else { 0 },
             size: width_first(item.size),
             scaled: width_first(item.scaled),

@@ -399,6 +399,9 @@ fn a_caption_is_replaced_whole_and_its_other_lines_stay() {
     assert_eq!(text("00.txt"), "<b>新</b>\r\nZoë\r\n");
     put("00.png", "").refused(400, "the next would become the caption");
     put("00.png", "two\nlines").refused(400, "one line");
+    let whole = json!({"picture": "subject/00.png", "caption": "two\nlines", "is_whole": true});
+    server.send("PUT", "api/caption", &whole).json();
+    assert_eq!(text("00.txt"), "two\nlines\n");
     put("00.txt", "a").refused(400, "is not a JPEG");
     fs::rename(place.at("subject/01.txt"), place.at("subject/01.CAPTION")).unwrap();
     put("01.png", "kept in its file").json();

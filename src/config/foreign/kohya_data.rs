@@ -25,7 +25,8 @@ pub fn read_alone(
     report: &dyn Fn(Event),
 ) -> Result {
     let mut settings = Settings::ignoring(ignore);
-    settings.insert("", document::read(path)?);
+    let tree = document::read(path, |text| settings.remark(text))?;
+    settings.insert("", tree);
     config.data.clear();
     let batch = datasets(&mut settings, config, true, None);
     config.batch = batch.unwrap_or(config.batch);
@@ -62,7 +63,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
     held_out(settings, "", config);
 
     if let Some(path) = settings.path("dataset_config") {
-        let tree = document::read(&path).map_err(|error| settings.fail(error));
+        let tree = settings.read_file(&path);
         settings.insert("", tree.unwrap_or(Value::Object(Default::default())));
     }
     let has_datasets = !settings.entries("datasets").is_empty();

@@ -48,8 +48,8 @@ pub fn file(
     scale: Scale,
 ) -> Vec<SamplePrompt> {
     let read = match files::extension(path).as_str() {
-        "toml" | "json" => document::read(path),
-        _ => files::read_text(path, 1 << 20).map(Value::from),
+        "toml" | "json" => document::read(path, |text| settings.remark(text)),
+        _ => document::read_text(path, 1 << 20, |text| settings.remark(text)).map(Value::from),
     };
 
     let mut default = default.clone();

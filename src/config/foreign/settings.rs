@@ -3,11 +3,11 @@
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::config::spelling;
+use crate::config::{document, spelling};
 use crate::error::Error;
 
 /// Reading a value removes it, so that what is left at the end is unknown to the reader. Errors are
@@ -195,6 +195,11 @@ impl Settings {
                 }
             }
         }
+    }
+
+    /// The tree of a file that the config names. A fault in it is recorded.
+    pub fn read_file(&mut self, path: &Path) -> Option<Value> {
+        document::read(path, |text| self.remark(text)).map_err(|error| self.fail(error)).ok()
     }
 
     pub fn remark(&mut self, remark: impl ToString) {

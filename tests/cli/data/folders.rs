@@ -92,6 +92,12 @@ fn captions_in_code_pages_are_read_and_named() {
     assert_eq!(used(&ran), json!({"gbk.png": [texts[0], 1], "shift-jis.png": [texts[1], 1]}));
     ran.said("`d/gbk.txt` as GBK");
     ran.said("`d/shift-jis.txt` as Shift_JIS");
+
+    let config = format!("data = 'd'\ntrigger = '{}'\n", texts[1]);
+    put(&place, "run.toml", encoding_rs::SHIFT_JIS.encode(&config).0);
+    let ran = data(&place, "run.toml");
+    assert_eq!(used(&ran)["gbk.png"][0], format!("{}, {}", texts[1], texts[0]));
+    ran.said("`run.toml` as Shift_JIS");
 }
 
 #[test]

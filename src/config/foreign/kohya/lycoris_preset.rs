@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::network::argument;
 use crate::config::LayerPreset::{self, *};
 use crate::config::foreign::settings::{Settings, as_text};
-use crate::config::{document, spelling};
+use crate::config::spelling;
 
 const NAMED: [(&str, LayerPreset); 7] = [
     ("full", Full),
@@ -57,7 +57,7 @@ pub fn read(settings: &mut Settings, is_flux: bool) -> (LayerPreset, bool) {
     }
 
     settings.take(&key);
-    let file = document::read(&spelling::path(&given)).map_err(|error| settings.fail(error));
+    let file = settings.read_file(&spelling::path(&given));
     let found = file.map_or(Ok((Full, true)), |file| named_like(&file, is_flux));
     found.unwrap_or_else(|list| {
         settings.refuse_as(&key, format!("the `{list}` of `{given}` (it has the named presets)"));

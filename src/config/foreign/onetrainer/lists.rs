@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::without_versions;
 use crate::config::foreign::settings::{Settings, is_neutral};
-use crate::config::{document, spelling};
+use crate::config::spelling;
 use crate::error::Error;
 
 pub struct List {
@@ -71,7 +71,7 @@ fn read(settings: &mut Settings, list: &List, file: &Path, config: &Path) -> Val
         settings.remark(format!("`{}`, the file of {key}, is missing; {remedy}", file.display()));
         return nothing;
     };
-    document::read(&path).map_err(|error| settings.fail(error)).unwrap_or(nothing)
+    settings.read_file(&path).unwrap_or(nothing)
 }
 
 /// OneTrainer's paths start from its own folder, and its configs lie one or two folders below that.
