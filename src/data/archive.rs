@@ -5,10 +5,13 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 
+use encoding_rs::{WINDOWS_1250, WINDOWS_1252};
 use zip::{CompressionMethod, ZipArchive};
 
+use super::layout;
 use super::listing::is_hidden;
 use super::picture::Flaw;
+use crate::config::Subfolders;
 use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::{cancel, files};
@@ -18,6 +21,8 @@ const MAX_ENTRIES: usize = 1_000_000;
 const MAX_GROWTH: u64 = 100;
 /// Below this, any growth is harmless.
 const ALWAYS_ALLOWED: u64 = 256 << 20;
+/// What may lie beside the one folder that was zipped.
+const NOTES: [&str; 2] = ["txt", "md"];
 const UNPACK_IT: &str = "unpack it yourself, and give the folder";
 
 type Archive = ZipArchive<BufReader<File>>;
@@ -63,10 +68,17 @@ pub fn unpack(zip: &Path, cache: &Path, flaws: &mut Vec<(PathBuf, Flaw)>) -> Res
         write(zip, &mut archive, member, &root.join(&member.path))?;
     }
 
-    // Zipping a folder puts everything under its name.
-    let tops = members.iter().map(|member| member.path.parent()?.iter().next());
+    // Zipping a folder puts everything under its name, which counts if it is numbered.
+    let (notes, rest): (Vec<_>, Vec<_>) = members.iter().partition(|member| {
+        member.path.iter().count() == 1 && NOTES.contains(&&*files::extension(&member.path))
+    });
+    let tops = rest.iter().map(|member| member.path.parent()?.iter().next());
     Ok(match Vec::from_iter(BTreeSet::from_iter(tops))[..] {
-        [Some(only)] => root.join(only),
+        [Some(only)] if layout::numbered(only, Subfolders::Numbered).is_none() => {
+            let flaw = "lies outside the folder of pictures";
+            flaws.extend(notes.iter().map(|note| (zip.join(&note.path), flaw.into())));
+            root.join(only)
+        }
         _ => root,
     })
 }
@@ -80,12 +92,18 @@ fn members(
     // Windows writes names in its own code page, which one name is too short to show.
     let legacy = archive.file_names_raw().filter(|name| str::from_utf8(name).is_err());
     let encoding = files::guess_encoding(&Vec::from_iter(legacy).join(&b'\n'));
+    // For Latin letters that is the one of DOS, which the detector lacks and the format names.
+    let is_latin = [WINDOWS_1250, WINDOWS_1252].contains(&encoding);
     let mut hasher = blake3::Hasher::new();
     let mut members = Vec::new();
     for index in 0..archive.len() {
         let entry = archive.by_index_data(index).map_err(|error| damaged(zip, error))?;
         let raw = entry.name_raw();
-        let name = str::from_utf8(raw).map_or_else(|_| encoding.decode(raw).0, Into::into);
+        let name = match str::from_utf8(raw) {
+            Ok(name) => name.into(),
+            Err(_) if is_latin => entry.name().map_err(|error| damaged(zip, error))?,
+            Err(_) => encoding.decode(raw).0,
+        };
         let name = name.replace('\\', "/");
         let Some(path) = enclosed(&name) else {
             let flaw = "has a path that leads out of its zip file";

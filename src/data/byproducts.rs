@@ -19,21 +19,23 @@ pub const CONTROLS: &str = "_controls";
 const MASK: &str = "is a mask";
 const CONTROL: &str = "is a control map";
 const SAMPLE: &str = "is among a trainer's samples";
+const THUMBNAIL: &str = "is a thumbnail";
 const CLASS: &str = "is among class pictures, which --reg-data takes";
 
-/// Subfolders whose names tell what they hold.
-const FOLDERS: [(&str, &str); 5] = [
-    ("sample samples", SAMPLE),
+/// Subfolders whose names tell what they hold, even if it is captioned.
+const FOLDERS: [(&str, &str); 3] = [
     ("reject rejects rejected discard discarded trash $recycle.bin", "is among the rejects"),
-    ("reg regularization regularisation reg_images class_images", CLASS),
-    ("@eadir thumbnails", "is a thumbnail"),
-    (CONTROLS, CONTROL),
+    ("reg regularization regularisation class", CLASS),
+    ("@eadir", THUMBNAIL),
 ];
-/// What a subfolder is called, or a name ends in, for a file that has another picture's name.
-const TWINS: [(&str, &str); 2] = [
-    ("mask masks", MASK),
-    ("control controls conditioning conditioning_images depth canny", CONTROL),
-];
+/// Those that could also be a subject, which a caption would show.
+const UNCAPTIONED: [(&str, &str); 2] = [("sample samples", SAMPLE), ("thumbnails", THUMBNAIL)];
+/// What a subfolder is called, or a name has at one end, for a file with another picture's name.
+const TWINS: [(&str, &str); 2] =
+    [("mask masks", MASK), ("control controls conditioning depth canny pose openpose", CONTROL)];
+/// Words that add nothing to a folder's name, as in `reg_images`.
+const FILLERS: &str = "image images img imgs pictures pics data dir map maps";
+const JOINS: [char; 3] = ['_', '-', ' '];
 /// The splits of a Hugging Face dataset that lie beside `train`.
 const OTHER_SPLITS: &str = "test validation valid val dev eval";
 
@@ -68,23 +70,36 @@ impl<'a> Byproducts<'a> {
     }
 
     /// What `picture` is, as the rest of a sentence, unless it is one to be learned.
-    pub fn kind(&self, picture: &Path) -> Option<&'static str> {
-        let (folder, stem) = picture.parent().zip(picture.file_stem())?;
-        let is_twin = self.original_stems.contains(stem);
+    pub fn kind(&self, picture: &Path, is_captioned: bool) -> Option<&'static str> {
+        let folder = picture.parent()?;
         let kind = label(picture)
+            .or_else(|| folder.iter().any(|name| name == CONTROLS).then_some(CONTROL))
             .or_else(|| in_folder(&FOLDERS, folder))
-            .or_else(|| in_folder(&TWINS, folder).filter(|_| is_twin))
-            .or_else(|| self.by_ending(folder, stem))
+            .or_else(|| in_folder(&UNCAPTIONED, folder).filter(|_| !is_captioned))
+            .or_else(|| self.twin(picture).filter(|_| !is_captioned))
             .or_else(|| self.of_another_run(picture))
             .or_else(|| self.in_other_split(folder));
         kind.filter(|kind| !(self.holds_class && *kind == CLASS))
     }
 
-    /// As `a_mask.png` beside `a.jpg`.
-    fn by_ending(&self, folder: &Path, stem: &OsStr) -> Option<&'static str> {
-        let (original, ending) = stem.to_str()?.rsplit_once(['_', '-', '.'])?;
-        look_up(&TWINS, ending.as_ref())
-            .filter(|_| self.stems.contains(&(folder, OsStr::new(original))))
+    /// As `masks/a.png`, `a_mask.png` or `mask_a.png` is of `a.jpg`.
+    fn twin(&self, picture: &Path) -> Option<&'static str> {
+        let (folder, stem) = picture.parent().zip(picture.file_stem())?;
+        let joins = ['_', '-', '.'];
+        let text = stem.to_str().unwrap_or_default();
+        let splits = [text.rsplit_once(joins), text.split_once(joins).map(|(a, b)| (b, a))];
+        let mut marked = splits.into_iter().flatten().filter_map(|(original, word)| {
+            Some((OsStr::new(original), look_up(&TWINS, word.as_ref())?))
+        });
+
+        if let Some(kind) = in_folder(&TWINS, folder) {
+            let originals = marked.map(|(original, _)| original).chain([stem]);
+            let mut stems = originals.flat_map(with_or_without_extension);
+            return stems.any(|stem| self.original_stems.contains(stem)).then_some(kind);
+        }
+        let is_beside = |stem: &OsStr| self.stems.contains(&(folder, stem));
+        let twin = marked.find(|(original, _)| with_or_without_extension(original).any(is_beside));
+        twin.map(|(_, kind)| kind)
     }
 
     fn of_another_run(&self, picture: &Path) -> Option<&'static str> {
@@ -116,8 +131,23 @@ pub fn mask_label(picture: &Path) -> PathBuf {
     crate::files::beside(picture, &format!("{MASK_LABEL}.png"))
 }
 
+/// Some tools put their ending after a picture's whole name.
+fn with_or_without_extension(name: &OsStr) -> impl Iterator<Item = &OsStr> {
+    let path = Path::new(name);
+    [name].into_iter().chain(path.file_stem().filter(|_| is_picture(path)))
+}
+
+pub fn is_picture(path: &Path) -> bool {
+    super::picture::EXTENSIONS.contains(&&*crate::files::extension(path))
+}
+
 fn in_folder(kinds: &[(&str, &'static str)], folder: &Path) -> Option<&'static str> {
-    folder.iter().find_map(|name| look_up(kinds, name))
+    let is_filler = |word: &str| FILLERS.split(' ').any(|filler| word.eq_ignore_ascii_case(filler));
+    folder.iter().find_map(|name| {
+        let words = name.to_str()?.split(JOINS).filter(|word| !word.is_empty() && !is_filler(word));
+        let [word] = Vec::from_iter(words)[..] else { return None };
+        look_up(kinds, word.as_ref())
+    })
 }
 
 fn look_up(kinds: &[(&str, &'static str)], name: &OsStr) -> Option<&'static str> {

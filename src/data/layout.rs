@@ -30,12 +30,17 @@ pub struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(options: &'a Pictures, pictures: impl Iterator<Item = &'a Path>) -> Result<Self> {
+    pub fn new(
+        options: &'a Pictures,
+        pictures: impl Iterator<Item = &'a Path>,
+        is_captioned: impl Fn(&Path) -> bool,
+    ) -> Result<Self> {
         let root = &options.folder;
         let pictures = Vec::from_iter(pictures.map(|path| path.strip_prefix(root).unwrap_or(path)));
         let is_kohyas = has_kohyas_numbers(options);
         let byproducts = Byproducts::new(root, options.regularization, &pictures);
-        let mut kinds = Vec::from_iter(pictures.iter().map(|path| byproducts.kind(path)));
+        let kind = |path: &&Path| byproducts.kind(path, is_captioned(&root.join(path)));
+        let mut kinds = Vec::from_iter(pictures.iter().map(kind));
         // A folder that holds nothing else was surely meant.
         if takes_all(options) || kinds.iter().all(Option::is_some) {
             kinds = pictures.iter().map(|path| byproducts::label(path)).collect();
@@ -74,10 +79,12 @@ impl<'a> Layout<'a> {
             &format!("; they are trained on, as in {trainer}, so move them out if they are"),
             report,
         );
-        if let Some((repeats @ 2.., _)) = self.own_number().filter(|_| is_own_number_used) {
+        if let Some((repeats, text)) = self.own_number().filter(|_| is_own_number_used) {
+            let repeats = (repeats > 1).then(|| format!("its pictures {repeats} repeats, and "));
             report(Event::notice(format!(
-                "the name of `{}` gives its pictures {repeats} repeats; --set pictures.subfolders=plain ignores it",
-                root.display()
+                "the name of `{}` gives {}the caption \"{text}\" where there is no other; --set pictures.subfolders=plain ignores it",
+                root.display(),
+                repeats.unwrap_or_default()
             )));
         }
     }
@@ -160,7 +167,7 @@ pub fn subfolder(relative: &Path, meaning: Subfolders) -> Result<Option<Numbered
     }
 }
 
-fn numbered(name: &OsStr, meaning: Subfolders) -> Option<Numbered<'_>> {
+pub fn numbered(name: &OsStr, meaning: Subfolders) -> Option<Numbered<'_>> {
     let (repeats, text) = name.to_str()?.split_once('_')?;
     match (meaning, repeats.parse().ok()?) {
         // Years and dates, as in `2024_holiday`, are not repeats.

@@ -7,6 +7,7 @@ use std::path::{self, Path, PathBuf};
 use serde_json::Value;
 use unicode_normalization::UnicodeNormalization;
 
+use super::byproducts::is_picture;
 use super::table::{self, Row};
 use crate::config::{Conventions, Pictures, spelling};
 use crate::error::{Error, Result};
@@ -43,6 +44,8 @@ pub struct Source<'a> {
     pub text: &'a str,
     pub folder: &'a Path,
     pub options: &'a Pictures,
+    /// Whether the user has given a caption for pictures that have none.
+    pub has_caption: bool,
 }
 
 type Rows<'a> = Box<dyn Iterator<Item = (u64, Result<Row, String>)> + 'a>;
@@ -60,20 +63,53 @@ impl Metadata {
         let sound = Vec::from_iter(sample.iter().filter_map(|(_, row)| row.as_ref().ok()));
         let columns = source.caption_columns(&sound, report)?;
 
+        // A spreadsheet that merely lies in the folder does not stop the run.
+        let is_optional = files::extension(source.file) == "csv"
+            && source.options.metadata.as_deref() != Some(source.file);
+        let mut flaws = Vec::new();
         for (line, row) in sample.into_iter().chain(rows) {
-            let row =
-                row.map_err(|cause| source.wrong(format!("is damaged in line {line}: {cause}")))?;
-            let named = file_column(&row)
-                .ok_or_else(|| source.wrong(format!("names no picture in line {line}")))?;
-            let caption = source.caption(&row, &columns);
-            for name in texts(&row[named]) {
-                self.captions.insert(source.locate(name), caption.clone());
+            let row = row.map_err(|cause| format!("is damaged in line {line}: {cause}"));
+            let added = row.and_then(|row| {
+                let named = file_column(&row).ok_or(format!("names no picture in line {line}"))?;
+                self.add_row(source, &row, named, &columns);
+                Ok(())
+            });
+            match added {
+                Err(flaw) if is_optional => flaws.push(flaw),
+                added => added.map_err(|flaw| source.wrong(flaw))?,
             }
-            let others = row.iter().filter(|(column, _)| *column != named && names_files(column));
-            let companions = others.flat_map(|(_, value)| texts(value));
-            self.companions.extend(companions.map(|name| source.locate(name)));
+        }
+        if let Some(first) = flaws.first() {
+            let (file, count) = (source.file.display(), flaws.len());
+            report(Event::notice(format!(
+                "`{file}` {first}; such rows are left out, {count} in all"
+            )));
         }
         Ok(())
+    }
+
+    /// `named` is the column of the row's own picture. Each row of one picture adds a line, though
+    /// other trainers keep only the last.
+    fn add_row(&mut self, source: &Source, row: &Row, named: &str, columns: &[String]) {
+        let caption = source.caption(row, columns);
+        for name in texts(&row[named]) {
+            let lines = self.captions.entry(source.locate(name)).or_default();
+            if source.options.conventions != Conventions::Lorakiln {
+                lines.clear();
+            } else if !lines.is_empty() && !caption.is_empty() {
+                lines.push('\n');
+            }
+            lines.push_str(&caption);
+        }
+        for (column, cell) in row.iter().filter(|(column, _)| *column != named) {
+            let is_file = |name: &&str| is_named_for_files(column) || is_picture(name.as_ref());
+            let companions = texts(cell).into_iter().filter(is_file);
+            self.companions.extend(companions.map(|name| source.locate(name)));
+        }
+    }
+
+    pub fn has(&self, picture: &Path) -> bool {
+        !self.captions.is_empty() && self.captions.contains_key(&key(picture))
     }
 
     pub fn take(&mut self, picture: &Path) -> Option<String> {
@@ -128,7 +164,10 @@ impl<'a> Source<'a> {
 
     /// The columns in which a row's caption is looked for. One that is guessed is reported.
     fn caption_columns(&self, sample: &[&Row], report: &dyn Fn(Event)) -> Result<Vec<String>> {
-        let is_text = |text: &&str| text.parse::<f64>().is_err();
+        let is_text = |text: &&str| {
+            let is_truth = text.to_lowercase().parse::<bool>().is_ok();
+            text.parse::<f64>().is_err() && !is_truth && !is_picture(text.as_ref())
+        };
         let cells = sample.iter().flat_map(|row| row.iter());
         let worded = cells.filter(|(_, value)| texts(value).iter().any(is_text));
         let mut present = BTreeSet::from_iter(worded.map(|(name, _)| name.as_str()));
@@ -152,7 +191,7 @@ impl<'a> Source<'a> {
         let is_other = |word: &str| OTHER_WORDS.split(' ').any(|other| other == word);
         present.retain(|name| !name.split('_').any(is_other));
         let is_likely = |name: &&str| CAPTION_WORDS.split(' ').any(|word| name.contains(word));
-        if present.iter().any(is_likely) || present.contains(TAGS) {
+        if present.iter().any(is_likely) || present.contains(TAGS) || self.has_caption {
             present.retain(is_likely);
         }
         let file = self.file.display();
@@ -209,10 +248,6 @@ fn is_file_column(name: &str) -> bool {
 /// Hugging Face takes any column whose name ends so for one of pictures.
 fn is_named_for_files(name: &str) -> bool {
     name.ends_with("_file_name") || name.ends_with("_file_names")
-}
-
-fn names_files(name: &str) -> bool {
-    is_named_for_files(name) || ["conditioning_image", "mask"].contains(&name)
 }
 
 /// The column that names the row's own picture.

@@ -206,7 +206,8 @@ impl Reader<'_> {
         let labels = take_mask_labels(options, &mut files);
         let pictures = self.pictures(files, |path| written.pass_over(path))?;
         let paths = Vec::from_iter(pictures.iter().map(|(path, _)| path.clone()));
-        let layout = Layout::new(options, paths.iter().map(PathBuf::as_path))?;
+        let layout =
+            Layout::new(options, paths.iter().map(PathBuf::as_path), |path| written.has(path))?;
         let (own_repeats, own_caption) = layout.own_number().unwrap_or((1, ""));
         // The run's caption describes the subject.
         let of_run = self.config.caption.as_deref().filter(|_| !options.regularization);

@@ -32,7 +32,7 @@ pub fn entries(reader: &Reader, options: &Pictures, mut files: Vec<PathBuf>) -> 
     let own = options.metadata.iter().map(|file| (file, &*options.folder));
     for (file, folder) in tables.iter().map(|file| (file, files::folder(file))).chain(own) {
         let text = &read_text(file, metadata::MAX_BYTES)?;
-        listed.add(&Source { file, text, folder, options }, reader.report)?;
+        listed.add(&Source { file, text, folder, options, has_caption: false }, reader.report)?;
     }
 
     let mut entries = Vec::new();

@@ -29,11 +29,17 @@ pub fn rows(
     let candidates = DELIMITERS.into_iter().rev().filter_map(with_header);
     let (header, records) = candidates.max_by_key(|(header, _)| header.len())?;
 
+    let is_open = text.matches('"').count() % 2 == 1;
+    let runs_to_the_end =
+        move |cell: &str| is_open && cell.contains('\n') && text.trim_end().ends_with(cell);
     let is_blank = |record: &csv::StringRecord| record.iter().all(str::is_empty);
     Some(records.filter(move |record| !is_blank(record)).map(move |record| {
         let line = record.position().map_or(0, csv::Position::line);
         if record.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
             return (line, Err("it has more cells than the header, so quotes are missing".into()));
+        }
+        if record.iter().any(runs_to_the_end) {
+            return (line, Err("a quote is never closed".into()));
         }
         let cells = header.iter().zip(&record).filter(|(_, cell)| !cell.is_empty());
         (line, Ok(cells.map(|(name, cell)| (name.clone(), value(cell))).collect()))
@@ -46,11 +52,13 @@ pub fn column_name(written: &str) -> String {
     Vec::from_iter(words.filter(|word| !word.is_empty())).join("_").to_lowercase()
 }
 
-/// pandas writes a list as Python does, which YAML reads.
+/// pandas writes a list as Python does, which YAML reads. NumPy's has no commas.
 fn value(cell: &str) -> Value {
     let is_list = (cell.starts_with("['") || cell.starts_with("[\""))
         && cell.len() <= MAX_LIST_BYTES
         && !cell.contains('*');
-    let list = is_list.then(|| serde_norway::from_str::<Vec<String>>(cell).ok());
+    let read = |text: &str| serde_norway::from_str::<Vec<String>>(text).ok();
+    let with_commas = || cell.replace("' '", "', '").replace("'\n '", "', '");
+    let list = is_list.then(|| read(cell).or_else(|| read(&with_commas())));
     list.flatten().map_or_else(|| cell.into(), Value::from)
 }

@@ -93,7 +93,9 @@ impl<'a> Written<'a> {
         let mut read = |file: &Path, folder: &Path| {
             let (text, encoding) = files::read_text_naming_encoding(file, metadata::MAX_BYTES)?;
             encoding.map(|name| self.by_encoding.entry(name).or_default().insert(file.into()));
-            self.listed.add(&Source { file, text: &text, folder, options }, reader.report)
+            let has_caption = options.caption.is_some() || reader.config.caption.is_some();
+            let source = Source { file, text: &text, folder, options, has_caption };
+            self.listed.add(&source, reader.report)
         };
         for file in files.extract_if(.., is_table) {
             if options.conventions != Conventions::Lorakiln {
@@ -106,6 +108,11 @@ impl<'a> Written<'a> {
             }
         }
         options.metadata.iter().try_for_each(|file| read(file, &options.folder))
+    }
+
+    /// Whether `picture` has a caption file of its very name, or a row in a table.
+    pub fn has(&self, picture: &Path) -> bool {
+        self.find(picture, true).is_some() || self.listed.has(picture)
     }
 
     /// The caption that is written for `picture`. Where a line is drawn, it has them all.

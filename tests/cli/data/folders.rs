@@ -124,6 +124,20 @@ fn what_trainers_keep_beside_pictures_is_left_out_and_onetrainers_masks_are_used
 }
 
 #[test]
+fn byproducts_are_known_by_the_words_of_their_names_and_a_caption_shows_a_subject() {
+    let beside = "d/class/r.png|d/reg_data/1_dog/r.png|d/_rejected/b.png|d/masks/a_mask.png|\
+        d/images_mask/a.png.png|d/depth_maps/a.png|d/mask_a.png|d/a.png.mask.png";
+    let texts = [("d/mask/a.txt", "own"), ("d/a_mask.txt", "own"), ("d/samples/c.txt", "own")];
+    let place =
+        with(&format!("d/a.png|d/mask/a.png|d/a_mask.png|d/samples/c.png|{beside}"), &texts);
+    let own = json!(["own", 1]);
+    assert_eq!(
+        used(&data(&place, "d --caption sks")),
+        json!({"a.png": ["sks", 1], "mask/a.png": own, "a_mask.png": own, "samples/c.png": own})
+    );
+}
+
+#[test]
 fn each_trainers_conventions_take_the_files_that_it_would() {
     let names = "d/10_sks dog/a.png|d/10_sks dog/a-masklabel.png|d/10_sks dog/b.tif|\
         d/10_sks dog/originals/a.png|d/2/c.bmp|d/rejects/b.png|d/_controls/a.png|d/top.png";
@@ -241,6 +255,8 @@ fn tables_give_captions_in_the_forms_that_they_come_in() {
             "\u{feff}My set;\r\n;\r\nFile Name;Caption\r\na.png;a star, red\r\n".into(),
         ),
         ("metadata.csv", ",file_name,captions\n0,a.png,\"['a star, red', 'b']\"\n".into()),
+        ("metadata.csv", "file_name,captions\na.png,\"['a star, red' 'b']\"\n".into()),
+        ("metadata.csv", "file_name,text\na.png,\"a star, red\"\na.png,b\n".into()),
         ("metadata.jsonl", row(r#""additional_feature": "a star, red", "id": "x1", "width": 3"#)),
         ("metadata.jsonl", row(r#""text": ["a star, red", "a star"]"#)),
         ("metadata.jsonl", row(r#""caption": "a star", "tags": ["red"]"#)),
@@ -257,7 +273,13 @@ fn tables_give_captions_in_the_forms_that_they_come_in() {
     let ran = data(&place, "d --set pictures.caption_column=de");
     assert_eq!(used(&ran), json!({"a.png": ["ein Stern", 1]}));
     put(&place, "d/metadata.csv", "file_name,text\na.png,a star, red");
-    place.run("data d").said("is damaged in line 2");
+    data(&place, "d").said("is damaged in line 2");
+    put(&place, "d/metadata.csv", "file_name,text\na.png,\"a star\nb.png,a ring\n");
+    data(&place, "d").said("a quote is never closed");
+
+    let text = "file_name,camera,control_image\na.png,Canon,b.png";
+    let place = with("d/a.png|d/b.png", &[("d/metadata.csv", text)]);
+    assert_eq!(used(&data(&place, "d --caption sks")), json!({"a.png": ["sks", 1]}));
 }
 
 #[test]
@@ -304,6 +326,12 @@ fn a_zip_file_is_read_as_its_folder_is() {
     );
     assert_eq!(why(&ran, "photos.zip/../c.png"), "has a path that leads out of its zip file");
     assert_eq!(losses(&place, "--steps 1 --data photos.zip").len(), 1);
+
+    let mut zip = zipped(&[("10_sks cafX/a.png", &png(1)), ("readme.txt", b"")]);
+    replace_all(&mut zip, b"cafX", b"caf\x82");
+    put(&place, "numbered.zip", zip);
+    let ran = data(&place, "numbered.zip --caption other");
+    assert_eq!(used(&ran), json!({"10_sks café/a.png": ["sks café", 10]}));
 }
 
 #[test]
