@@ -11,10 +11,12 @@ use lorakiln_shaders::matmul::Convolution;
 use super::Adapter;
 use super::algebra::{self, column_dots, linear, product, recomputed, sides, swap, transposed};
 use super::parameter::{LayerSize, Parameter, Side};
-use crate::autograd::{Affine, Limit, Pass, Slot, Var};
+use crate::autograd::{Affine, Limit, Pass, Slot, Storage, Var};
 
 /// The most values of ΔW that are formed at once.
 const MAX_FORMED_VALUES: usize = 1 << 22;
+/// About so many tensors of a run's size are alive while it is differentiated.
+const COPIES: usize = 4;
 
 /// How a kind of adapter makes ΔW of its parameters, with its scale.
 pub trait Update: Adapter {
@@ -107,10 +109,12 @@ impl Factors {
     pub fn runs(self, pass: &Pass) -> impl Iterator<Item = Range<usize>> + use<> {
         let form = self.layer.form;
         let values = match pass.bound.limit {
-            Limit::Chunks(bytes) => MAX_FORMED_VALUES.min(bytes / F32.size()),
+            Limit::Chunks(bytes) => MAX_FORMED_VALUES.min(bytes / (COPIES * F32.size())),
             _ => MAX_FORMED_VALUES,
         };
-        let step = (values / (form.taps() * form.inputs() * 256)).max(1) * 256;
+        let storage = pass.bound.storage.get(self.layer.weight);
+        let least = if matches!(storage, Some(Storage::Packed { .. })) { 256 } else { 16 };
+        let step = (values / (form.taps() * form.inputs() * least)).max(1) * least;
         (0..form.outputs()).step_by(step).map(move |first| first..form.outputs().min(first + step))
     }
 

@@ -199,7 +199,7 @@ impl Frozen {
         ranges.map(|range| (range.clone(), self.rows(range)))
     }
 
-    /// The weights of a run of outputs that starts at a multiple of 256.
+    /// The weights of a run of outputs. If they are packed, it starts at a multiple of 256.
     pub fn run(&self, rows: Range<usize>) -> Tensor {
         match self.storage {
             Storage::Plain(_) if rows.len() < self.form.outputs() => {

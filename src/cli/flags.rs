@@ -51,7 +51,7 @@ pub struct Model {
 pub struct Picture {
     #[command(flatten)]
     model: Model,
-    /// A LoRA, LoCon or DoRA, or a run's state
+    /// A LoRA of any kind, or a run's state
     #[arg(long, value_name = "FILE")]
     lora: Option<PathBuf>,
     /// What the LoRA's effect is multiplied by

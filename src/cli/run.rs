@@ -215,7 +215,10 @@ impl Run {
         let mut again = self.clone();
         // It may be a pipe, which can be read only once.
         again.reports.sample_prompts = None;
-        let config = self.apply(config, ignore_in_dataset, report)?;
+        let released = config.as_released();
+        let mut config = self.apply(config, ignore_in_dataset, report)?;
+        let released = released.map(|read| again.clone().apply(read, ignore_in_dataset, &|_| ()));
+        released.and_then(Result::ok).into_iter().for_each(|read| config.set_released(read));
         resume.explain(&config, report)?;
         if let Some(swap) = swap {
             swap.warn(&config, |ours| again.apply(ours, ignore_in_dataset, &|_| ()), report);
@@ -251,11 +254,11 @@ impl Run {
         over(&mut config.start, self.continues.then_some(Start::Continue));
         over(&mut config.start, self.restart.then_some(Start::Restart));
 
-        self.kind.apply(&mut config);
+        self.kind.apply(&mut config, report);
         self.recipe.apply(&mut config);
         over(&mut config.learning_rate, self.lr);
         self.reports.apply(&mut config, report)?;
-        self.adapter.apply(&mut config);
+        self.adapter.apply(&mut config, report);
         self.flow.apply(&mut config);
         self.folder.apply(config, report)
     }
@@ -313,8 +316,17 @@ impl Recipe {
 }
 
 impl Adapter {
-    fn apply(self, config: &mut TrainConfig) {
+    fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) {
         let adapter = &mut config.adapter;
+        if self.from_lora.is_some() && adapter.forget_shape() {
+            report(Event::notice(
+                "--from-lora decides the kind and the layers, and not the config",
+            ));
+        }
+        self.preset.into_iter().for_each(|preset| adapter.take_preset(preset));
+        if self.conv_rank.is_some() {
+            adapter.admit_kernels(self.preset.is_some());
+        }
         adapter.text |= self.text_lora;
         adapter.dora |= self.dora || self.dora_axis.is_some();
         adapter.tucker |= self.tucker;
@@ -325,7 +337,6 @@ impl Adapter {
         }
         over(&mut adapter.lokr.factor, self.lokr_factor);
         over(&mut adapter.dora_axis, self.dora_axis);
-        over(&mut adapter.preset, self.preset);
         over(&mut adapter.text_learning_rate, self.text_lr);
         over(&mut adapter.conv_rank, self.conv_rank);
         over(&mut adapter.conv_alpha, self.conv_alpha);

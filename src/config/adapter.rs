@@ -8,7 +8,7 @@ use super::{check_positive, check_range, first_that_holds, marks};
 use crate::error::{Error, Result};
 
 /// The default is a plain LoRA of the denoiser's transformers, in kohya's naming.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct AdapterOptions {
@@ -196,7 +196,7 @@ impl AdapterOptions {
         check_range("--conv-rank", self.conv_rank.unwrap_or(1), 1..=1024)?;
         check_positive("--conv-alpha", self.conv_alpha.unwrap_or(1.0))?;
         check_positive("--text-lr", self.text_learning_rate.unwrap_or(1.0))?;
-        if self.conv_alpha.is_some() && self.conv_rank.is_none() {
+        if self.conv_alpha.is_some() && !self.has_kernels() {
             return Err(Error::input(
                 "--conv-alpha has no convolutions to scale",
                 "add --conv-rank",
@@ -218,6 +218,50 @@ impl AdapterOptions {
         }
     }
 
+    /// Drops what shapes a new LoRA's modules, but for the groups' rates. Returns whether any of it
+    /// was set.
+    pub(crate) fn forget_shape(&mut self) -> bool {
+        let rate_only = |LayerGroup { layers, rate, optional, models, .. }: LayerGroup| {
+            rate.map(|_| LayerGroup { layers, rate, optional, models, ..LayerGroup::default() })
+        };
+        let plain = Self {
+            text: self.text,
+            text_only: self.text_only,
+            text_learning_rate: self.text_learning_rate,
+            second_text_learning_rate: self.second_text_learning_rate,
+            from: self.from.clone(),
+            naming: self.naming,
+            dropout: self.dropout,
+            rank_dropout: self.rank_dropout,
+            module_dropout: self.module_dropout,
+            groups: self.groups.iter().cloned().filter_map(rate_only).collect(),
+            ..Self::default()
+        };
+        std::mem::replace(self, plain) != *self
+    }
+
+    /// Changes to `preset`, and drops the other settings that would add layers to it.
+    pub(crate) fn take_preset(&mut self, preset: LayerPreset) {
+        self.preset = Some(preset);
+        self.groups.retain(|group| !group.adds);
+        if !preset.has_kernels() {
+            (self.conv_rank, self.conv_alpha, self.tucker) = (None, None, false);
+            self.groups.iter_mut().for_each(|group| group.conv_rank = None);
+        }
+        if !preset.has_text() {
+            (self.text, self.text_only) = (false, false);
+            (self.text_learning_rate, self.second_text_learning_rate) = (None, None);
+        }
+    }
+
+    /// Drops what keeps 3 × 3 kernels out of layers that are adapted, but for a preset that `stays`.
+    pub(crate) fn admit_kernels(&mut self, stays: bool) {
+        self.groups.iter_mut().for_each(|group| _ = group.conv_rank.take_if(|rank| *rank == 0));
+        if self.preset == Some(LayerPreset::FullLin) && !stays {
+            self.preset = Some(LayerPreset::Full);
+        }
+    }
+
     /// A notice of what `from` overrules. Other trainers' defaults set these, so they are no error.
     pub(crate) fn overruled(&self) -> Option<String> {
         self.from.as_ref()?;
@@ -229,9 +273,13 @@ impl AdapterOptions {
         Some(format!("the LoRA of --from-lora decides the modules, and not {setting}"))
     }
 
+    fn has_kernels(&self) -> bool {
+        self.preset.map_or(self.conv_rank.is_some(), LayerPreset::has_kernels)
+    }
+
     /// Refuses what would have no effect.
     fn check_effects(&self) -> Result {
-        let has_kernels = self.preset.map_or(self.conv_rank.is_some(), LayerPreset::has_kernels);
+        let has_kernels = self.has_kernels();
         let has_kernel_group = self.groups.iter().any(|group| group.conv_rank.unwrap_or(0) > 0);
         let flaws = [
             (
@@ -281,6 +329,10 @@ impl AdapterOptions {
 }
 
 impl LayerGroup {
+    pub(crate) fn leaves_out(&self) -> bool {
+        [self.rank, self.conv_rank].contains(&Some(0)) || self.rate == Some(0.0)
+    }
+
     fn is_shaping(&self) -> bool {
         self.rank.or(self.conv_rank).is_some() || self.alpha.or(self.conv_alpha).is_some()
     }

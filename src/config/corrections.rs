@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::TrainConfig;
+use super::{TrainConfig, native};
 
 /// One setting that a correction changed.
 #[derive(Clone, Debug)]
@@ -25,9 +25,18 @@ impl TrainConfig {
         list_changes(String::new(), before, after, &mut self.corrections);
     }
 
+    /// Records what the first release made of the whole command: its flags over the file's config
+    /// as it was read then. That is surer than telling a flag from a correction by its value.
+    pub(crate) fn set_released(&mut self, released: Self) {
+        self.released = Some(Box::new(released.as_released().unwrap_or(released)));
+    }
+
     /// The config without its corrections, if it has any. A setting that was changed again since,
     /// as by a flag, stays.
     pub(crate) fn as_released(&self) -> Option<Self> {
+        if let Some(released) = &self.released {
+            return native::with_learned(self, released);
+        }
         self.corrections.first()?;
         let mut config = self.as_value();
         for Correction { place, released, corrected } in self.corrections.iter().rev() {
@@ -85,5 +94,9 @@ mod tests {
         let released = config.as_released().unwrap();
         assert_eq!((released.alpha, released.loss.timesteps), (Some(1.0), [0, 500]));
         assert_eq!((released.folders[0].flip, released.folders[0].repeats), (false, 3));
+
+        // A flag may also give the very value of a correction.
+        config.set_released(TrainConfig { alpha: None, ..released });
+        assert_eq!(config.as_released().unwrap().alpha, None);
     }
 }

@@ -81,7 +81,6 @@ impl TrainConfig {
                 ("--adapter", adapter.kind != default.adapter.kind),
                 ("--train-norms", adapter.norms),
                 ("--preset", adapter.preset.is_some()),
-                ("`adapter.separate_qkv`", adapter.separate_qkv),
                 ("`adapter.groups`", !adapter.groups.is_empty()),
                 ("--layers", !adapter.layers.is_empty()),
                 ("--skip-layers", !adapter.skip_layers.is_empty()),

@@ -80,6 +80,9 @@ pub fn set(mut config: TrainConfig, setting: &str) -> Result<TrainConfig> {
     if ["optimizer.kind", "full"].contains(&key) && had_default_rate {
         config.learning_rate = config.default_learning_rate();
     }
+    if key == "adapter.dora" && !config.adapter.dora {
+        config.adapter.dora_axis = Default::default();
+    }
     if let Some(key) = key.strip_prefix("pictures.") {
         config.folders =
             config.folders.iter().map(|folder| put(folder, key, &value)).collect::<Result<_>>()?;

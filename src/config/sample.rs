@@ -15,7 +15,7 @@ pub struct SampleConfig {
     pub model: PathBuf,
     /// What goes with the model.
     pub model_options: ModelOptions,
-    /// A LoRA, LoCon or DoRA.
+    /// A LoRA of any kind.
     pub lora: Option<PathBuf>,
     /// What the LoRA's change to each weight is multiplied by.
     pub strength: f32,

@@ -131,6 +131,9 @@ pub struct TrainConfig {
     /// What the first release read otherwise in another trainer's config.
     #[serde(skip)]
     pub(crate) corrections: Vec<Correction>,
+    /// What that release made of the command that these settings are from, if otherwise.
+    #[serde(skip)]
+    pub(crate) released: Option<Box<Self>>,
 }
 
 /// What a run does with one that is stored under its name.
@@ -210,6 +213,7 @@ impl TrainConfig {
             start: Start::Auto,
             given: None,
             corrections: Vec::new(),
+            released: None,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Job, duration, full};
+use crate::adapters::Module;
 use crate::autograd::Part;
 use crate::checkpoint::lora;
 use crate::config::{DoraAxis, LrSchedule, OptimizerKind, Pictures, ScheduleOptions, word};
@@ -139,11 +140,16 @@ fn describe_rate(job: &Job) -> String {
         rise => format!("warms up for {}, and then {course}", plural(rise, "step")),
     };
     let options = &config.optimizer;
+    let mut parameters = job.adapters.modules.iter().flat_map(Module::parameters);
+    let has_up_matrices = parameters.any(|(parameter, _)| parameter.is_boosted());
     let extras = [
-        options.lora_plus.map(|ratio| format!(". LoRA+ multiplies it by {ratio}")),
+        options
+            .lora_plus
+            .filter(|_| has_up_matrices)
+            .map(|ratio| format!(". LoRA+ multiplies it by {ratio}")),
         options
             .text_lora_plus
-            .filter(|_| job.peak_rates().text().is_some())
+            .filter(|_| has_up_matrices && job.peak_rates().text().is_some())
             .map(|ratio| format!(". LoRA+ multiplies the text encoder's by {ratio}")),
         config.schedule.stop_text.map(|last| format!(". The text encoder stops after step {last}")),
         options.max_weight_norm.map(|norm| format!(". Each module's norm is held to {norm}")),
@@ -242,6 +248,9 @@ fn describe_lora(job: &Job) -> String {
         .filter(|axis| kind != "DoRA" || *axis == DoraAxis::Output)
         .map(|axis| format!(", with a magnitude for each {},", word(axis)));
     let norms = modules.iter().filter(|module| module.layers[0].is_norm()).count();
+    if norms == modules.len() {
+        return format!("changes to {}", plural(norms, "norm"));
+    }
     let layers = plural(modules.len() - norms, "layer");
     let norms = (norms > 0).then(|| format!(", and changes to {}", plural(norms, "norm")));
     let in_text = modules.iter().filter(|module| module.part() != Part::Denoiser).count();

@@ -91,7 +91,9 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
 pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Checkpoint) -> Result {
     let architecture = &checkpoint.architecture;
     let groups = &config.adapter.groups;
-    let layers = checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias());
+    if groups.is_empty() {
+        return Ok(());
+    }
     let ids = Vec::from_iter(families::presets().flat_map(|preset| preset.ids).copied());
     let mut models = groups.iter().flat_map(|group| &group.models);
     if let Some(id) = models.find(|id| !ids.contains(&id.as_str())) {
@@ -99,8 +101,13 @@ pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Che
         return Err(Error::input(cause, format!("give any of {}", ids.join(", "))));
     }
     let needed = groups.iter().filter(|group| !group.optional && is_for(group, architecture));
-    let patterns = needed.flat_map(|group| &group.layers);
-    check_patterns(patterns, &Vec::from_iter(layers), architecture)?;
+    // What a group leaves out can be found only among all the layers.
+    let (removing, others): (Vec<_>, Vec<_>) = needed.partition(|group| group.leaves_out());
+    let all = checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias());
+    let adapted = adapters.modules.iter().flat_map(|module| &module.layers);
+    for (groups, layers) in [(removing, Vec::from_iter(all)), (others, Vec::from_iter(adapted))] {
+        check_patterns(groups.iter().flat_map(|group| &group.layers), &layers, architecture)?;
+    }
     for module in &mut adapters.modules {
         let groups = groups_of(&module.layers[0], groups, architecture);
         module.rate = groups.iter().find_map(|group| group.rate).unwrap_or(1.0);
@@ -188,7 +195,7 @@ impl Choice<'_> {
         let is_kernel = matches!(weight.form, Form::Kernel { .. });
         let (rank, alpha) = match options.conv_rank.filter(|_| is_kernel) {
             Some(rank) => (rank, options.conv_alpha),
-            None => (config.rank, config.alpha),
+            None => (config.rank, options.conv_alpha.filter(|_| is_kernel).or(config.alpha)),
         };
         let ranks = groups.iter().map(|group| if is_kernel { group.conv_rank } else { group.rank });
         let alphas =

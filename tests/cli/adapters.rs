@@ -147,6 +147,20 @@ fn a_run_goes_on_from_any_kind_and_names_what_it_leaves_out() {
 }
 
 #[test]
+fn a_lokr_of_every_layer_of_flux_is_read_back() {
+    let place = with_families();
+    fs::write(place.at("all.toml"), "[[adapter.groups]]\nlayers = ['^']\nadds = true").unwrap();
+    let train = "--model flux --data subject --resolution 32 --steps 1 --lr 1e-3 --max-tokens 24";
+    place.run(&format!("train all.toml {train} --adapter lokr --out a.safetensors")).succeeded();
+    place.run(&format!("train {train} --from-lora a.safetensors --out b.safetensors")).succeeded();
+    let [first, second] = ["a.safetensors", "b.safetensors"].map(|name| read(&place.at(name)));
+    assert!(first.keys().eq(second.keys()));
+    // The original files have this layer's rows in another order.
+    assert!(first.contains_key("lora_transformer_norm_out_linear.lokr_w1"));
+    assert!(first.contains_key("lora_unet_single_blocks_0_linear1.lokr_w1"));
+}
+
+#[test]
 fn diffusers_naming_warns_of_comfyui_and_takes_only_a_plain_lora() {
     let place = Place::new();
     let plan = "plan --model model --data subject --out lora.safetensors --naming diffusers";

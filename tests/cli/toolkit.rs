@@ -35,6 +35,31 @@ fn with_one_picture() -> Place {
 }
 
 #[test]
+fn flags_overrule_what_a_config_implies_of_the_layers() {
+    let place = with_families();
+    let plan = |config: &str, flags: &str| {
+        let ran = place.run(&format!("plan {config} --data subject --out o.safetensors {flags}"));
+        let ran = ran.succeeded();
+        format!("{}{}", ran.stderr, ran.events.iter().map(Value::to_string).collect::<String>())
+    };
+    let model = json!({ "name_or_path": "flux", "is_flux": true });
+    write_job(&place, json!({ "network": { "linear": 2 }, "model": model }));
+    assert!(plan("job.yaml", "--rank 6 --resolution 32").contains("rank 6 and alpha 6"));
+    assert!(plan("job.yaml", "--full --resolution 32").contains("the whole model"));
+
+    let lora = project("tests/fixtures/replay/lora.safetensors");
+    fs::copy(lora, place.at("other.safetensors")).unwrap();
+    for module in ["networks.lora", "lycoris.kohya"] {
+        let config = format!("network_module = '{module}'\nnetwork_args = ['conv_dim=0']");
+        fs::write(place.at("kohya.toml"), config).unwrap();
+        let plan = |flags| plan("kohya.toml --model model --resolution 32", flags);
+        assert!(plan("--conv-rank 9").contains("rank 9 and"), "{module}");
+        assert!(plan("--from-lora other.safetensors").contains("going on from"), "{module}");
+        assert!(plan("--preset unet-transformer-only").contains("on 120 layers"), "{module}");
+    }
+}
+
+#[test]
 fn ai_toolkits_captions_are_whole_and_a_dropped_one_is_the_trigger() {
     let place = with_one_picture();
     let loss = |caption: &str, dropout: f32| {

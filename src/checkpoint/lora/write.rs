@@ -83,8 +83,11 @@ fn tensors<'a>(
     // Splitting a fused module is exact, and fusing separate ones would multiply the rank.
     let fused = naming == Naming::Kohya && adapters.modules.iter().all(is_whole);
     let modules = adapters.modules.iter().flat_map(|module| {
-        match fused || module.layers.len() > 1 && !module.spec.kind.splits() {
-            true => vec![(module.clone(), true)],
+        // A kind whose rows cannot be cut cannot be reordered either.
+        let keeps_rows = !module.spec.kind.splits();
+        let is_swapped = names::kohya(architecture, &module.layers[0], true).1 == View::Swapped;
+        match fused || module.layers.len() > 1 && keeps_rows {
+            true => vec![(module.clone(), !(keeps_rows && is_swapped))],
             false => module.split().map(|share| (share, false)).collect(),
         }
     });

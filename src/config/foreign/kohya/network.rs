@@ -174,10 +174,11 @@ fn kernels(settings: &mut Settings, config: &mut TrainConfig) {
         adapter.conv_rank = Some(rank);
         adapter.conv_alpha = alpha(settings.number(&argument("conv_alpha")).unwrap_or(1.0));
     } else {
-        adapter.conv_rank = Some(1);
         adapter.groups.push(LayerGroup {
-            layers: ["resnets.", "downsamplers.", "upsamplers."].map(Into::into).into(),
+            layers: vec!["resnets.".into()],
             conv_rank: Some(0),
+            adds: true,
+            optional: true,
             ..LayerGroup::default()
         });
         settings

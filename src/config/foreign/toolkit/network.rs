@@ -95,7 +95,7 @@ fn rank_and_alpha(settings: &mut Settings, config: &mut TrainConfig, has_alpha: 
     let alpha = given.or(Some(1.0)).filter(|alpha| has_alpha && *alpha != 0.0);
     config.correct(|config| {
         config.rank = rank;
-        config.alpha = alpha.or(Some(rank as f32));
+        config.alpha = alpha;
     });
 }
 
@@ -144,7 +144,17 @@ fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool) {
     }
     config.correct(|TrainConfig { adapter, .. }| {
         adapter.layers = only.iter().map(|name| anchored(name)).collect();
-        adapter.skip_layers = ignored.iter().map(|name| anchored(name)).collect();
+        // An anchored name may match nothing, which ai-toolkit lets pass.
+        let ignored = ignored.iter().map(|name| anchored(name));
+        let (layers, plain): (Vec<_>, _) = ignored.partition(|name| name.starts_with('^'));
+        adapter.skip_layers = plain;
+        adapter.groups.extend((!layers.is_empty()).then(|| LayerGroup {
+            layers,
+            rank: Some(0),
+            conv_rank: Some(0),
+            optional: true,
+            ..LayerGroup::default()
+        }));
         adapter.text_learning_rate.take_if(|_| loses_text);
     });
 }

@@ -34,12 +34,15 @@ fn trains(model: &str, settings: &str, expected: Value) {
 #[test]
 fn fluxs_alpha_is_its_rank_and_its_queries_keys_and_values_are_apart() {
     for network in ["network: {linear: 16}", "network: {linear: 16, linear_alpha: 2}"] {
-        has(&job(&[FLUX, network]), json!({ "alpha": 16.0, "adapter.separate_qkv": true }));
+        has(
+            &job(&[FLUX, network]),
+            json!({ "rank": 16, "alpha": null, "adapter.separate_qkv": true }),
+        );
     }
     has(&job(&[SD]), json!({ "alpha": 1.0, "adapter.separate_qkv": false }));
     has(
         &job(&[SD, "network: {linear: 8, rank: 2, linear_alpha: 0}"]),
-        json!({ "rank": 2, "alpha": 2.0 }),
+        json!({ "rank": 2, "alpha": null }),
     );
 }
 
