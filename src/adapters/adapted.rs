@@ -1,7 +1,6 @@
 //! The result of a layer with any kind of adapter: its update, its magnitudes and its dropout.
 
 use lorakiln_shaders::DType::{self, F32};
-use lorakiln_shaders::dropout::LoraDropout;
 use lorakiln_shaders::matmul::Convolution;
 use lorakiln_shaders::{Tensor, pointwise};
 
@@ -30,7 +29,7 @@ impl Adapted {
             let change = pass.add_any(self.dropped(pass, change), residual);
             return self.frozen(layer, pass, x, Some(change));
         };
-        if slot.strength == 1.0 && pass.bound.dropout.is_none() {
+        if slot.strength == 1.0 && !slot.may_drop {
             return self.with_magnitudes(axis, pass, x, residual);
         }
 
@@ -69,7 +68,7 @@ impl Adapted {
     /// `change` without the outputs, or the whole pictures, that are dropped. As in LyCORIS, the
     /// outputs that stay do not grow to make up for them.
     fn dropped(self, pass: &Pass, change: Var) -> Var {
-        if pass.bound.dropout.is_none() {
+        if !self.factors.slot(pass).may_drop {
             return change;
         }
         let weight = self.factors.layer.weight;
@@ -87,13 +86,10 @@ impl Adapted {
 }
 
 fn drop_outputs(bound: Bindings, weight: usize, x: &Tensor, dtype: DType) -> Tensor {
-    let (seeds, rates @ [_, of_outputs, _]) = bound.dropout.expect("the pass drops");
     let (_, slot) = bound.adapter(weight).expect("the layer is adapted");
-    // A copy, which takes back the kernel's gain.
-    let half = 0.5 * (1.0 - of_outputs);
-    let mut kept = pointwise::combine(half, x, half, x, F32);
-    let (first_row, rows) = bound.chunk.unwrap_or((0, kept.rows()));
-    LoraDropout { seeds, module: slot.module as u32, rates, first_row, rows }.apply(&mut kept);
+    // A copy, which takes back the gain that the kernel gives to the outputs that stay.
+    let half = 0.5 * bound.dropout.map_or(1.0, |(_, [_, of_outputs, _])| 1.0 - of_outputs);
+    let kept = bound.with_dropout(pointwise::combine(half, x, half, x, F32), slot);
     pointwise::convert(1.0, &kept, dtype)
 }
 

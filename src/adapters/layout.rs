@@ -134,6 +134,12 @@ impl Adapters {
         self
     }
 
+    /// Readies it for passes that drop parts of it.
+    pub fn allow_dropout(&mut self) {
+        let slots = self.stages.iter_mut().flat_map(|(_, slots)| slots).flatten();
+        slots.for_each(|slot| slot.may_drop = true);
+    }
+
     /// How many numbers are trained.
     pub fn len(&self) -> usize {
         self.modules

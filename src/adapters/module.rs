@@ -176,6 +176,7 @@ impl Module {
             first_output: 0,
             scale: if self.has_rank() { alpha / rank as f32 } else { 1.0 },
             strength: 1.0,
+            may_drop: false,
         }
     }
 }

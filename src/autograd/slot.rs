@@ -70,6 +70,9 @@ pub struct Slot {
     pub scale: f32,
     /// How much of its change is applied, for a DoRA, which cannot put this in `scale`.
     pub strength: f32,
+    /// Whether training drops parts of it. Every pass then takes the same memory and the same
+    /// kernels, whether it drops anything or not, as a dry run does not.
+    pub may_drop: bool,
 }
 
 impl Slot {

@@ -173,7 +173,7 @@ impl Job {
 
         let options = &config.adapter;
         let mut lora_notices = Vec::new();
-        let mut adapters = match &options.from {
+        let adapters = match &options.from {
             Some(path) => {
                 let loaded = state::trained::read_lora(path, &checkpoint)?;
                 loaded.check_trainable(path, &checkpoint.architecture)?;
@@ -186,12 +186,11 @@ impl Job {
                 }
                 lora_notices = loaded.notices;
                 lora_notices.extend(options.overruled());
-                loaded.adapters
+                targets::for_training(loaded.adapters, &config, &checkpoint)?
             }
             None if config.full => targets::whole(&config, &checkpoint)?,
             None => targets::choose(&config, &checkpoint)?,
         };
-        targets::set_rates(&mut adapters, &config, &checkpoint)?;
         let folders = config.all_pictures();
         let epoch_len = dataset.epoch_len();
         let job = Self {

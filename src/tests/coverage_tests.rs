@@ -70,6 +70,7 @@ fn training_launches_no_kernel_that_the_self_check_has_not_run() {
             adapter.conv_rank = Some(2);
             adapter.layers = vec!["mid_block".into()];
             adapter.norms = true;
+            adapter.module_dropout = 0.1;
             adapter.dora = true;
             adapter.dora_axis = DoraAxis::Output;
         }),

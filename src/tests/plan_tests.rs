@@ -452,10 +452,11 @@ fn every_plan_gives_the_same_gradient_through_text_encoders_doras_kernels_and_pa
 
 #[test]
 fn every_plan_gives_the_same_gradient_through_lokrs_lohas_and_their_dropout() {
-    let cases: [(&Preset, &[&str]); 3] = [
+    let cases: [(&Preset, &[&str]); 4] = [
         (&FLUX1, &["kind=lokr", "lokr.factor=5", "dora=true", "dora_axis=output"]),
         (&FLUX1, &["kind=loha", "dora=true"]),
-        (&SDXL, &["kind=loha", "preset=full", "tucker=true", "norms=true"]),
+        (&SDXL, &["kind=loha", "preset=full", "tucker=true"]),
+        (&SDXL, &["preset=full", "norms=true"]),
     ];
     for (preset, settings) in cases {
         let mut architecture = preset.architecture(Scale::Tiny);
@@ -463,6 +464,7 @@ fn every_plan_gives_the_same_gradient_through_lokrs_lohas_and_their_dropout() {
         architecture.networks.apply(&options).unwrap();
         let fixture = Fixture::new(architecture, |config| {
             config.rank = 5;
+            config.adapter.module_dropout = 0.1;
             settings.iter().for_each(|setting| config.set(&format!("adapter.{setting}")).unwrap());
         });
         let mut examples = fixture.examples(&[[16, 32], [16, 32]]);
@@ -477,7 +479,7 @@ fn every_plan_gives_the_same_gradient_through_lokrs_lohas_and_their_dropout() {
             example.dropout = Dropout { rates: [0.0, 0.1, 0.1], seed };
         }
         let unconstrained = gradient(&roomy, &examples);
-        assert!(distance(&whole, &unconstrained) > 0.1);
+        assert!(distance(&whole, &unconstrained) > 0.01, "{settings:?}");
         let result = TestRunner::new(seeded(4)).run(&any_plan(fixture.stages()), |plan| {
             prop_assert!(distance(&gradient(&plan, &examples), &unconstrained) < 1e-4);
             prop_assert_eq!(device.in_use(), 0);

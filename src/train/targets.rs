@@ -40,10 +40,11 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
             "leave it out",
         ));
     }
-    let candidates: Vec<_> =
-        checkpoint.models.denoiser.weights().filter(|weight| choice.is_candidate(weight)).collect();
+    let candidates =
+        checkpoint.models.denoiser.weights().filter(|weight| choice.is_candidate(weight));
+    let candidates = Vec::from_iter(candidates.map(|weight| Names::of(weight, architecture)));
     let patterns = options.layers.iter().chain(&options.skip_layers);
-    let remedy = check_patterns(patterns, &candidates, architecture)?;
+    let remedy = check_patterns(patterns, &candidates)?;
 
     let kind = adapters::asked_for(options);
     let dora = options.dora.then_some(options.dora_axis);
@@ -84,15 +85,22 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
         };
         return Err(Error::input(cause, remedy));
     }
-    Ok(adapters)
+    for_training(adapters, config, checkpoint)
 }
 
-/// Gives each module the rate of its group.
-pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Checkpoint) -> Result {
+/// A new LoRA or one from a file, with the run's dropout and the rates of its groups.
+pub fn for_training(
+    mut adapters: Adapters,
+    config: &TrainConfig,
+    checkpoint: &Checkpoint,
+) -> Result<Adapters> {
+    if config.adapter.dropouts() != [0.0; 3] {
+        adapters.allow_dropout();
+    }
     let architecture = &checkpoint.architecture;
     let groups = &config.adapter.groups;
     if groups.is_empty() {
-        return Ok(());
+        return Ok(adapters);
     }
     let ids = Vec::from_iter(families::presets().flat_map(|preset| preset.ids).copied());
     let mut models = groups.iter().flat_map(|group| &group.models);
@@ -101,18 +109,22 @@ pub fn set_rates(adapters: &mut Adapters, config: &TrainConfig, checkpoint: &Che
         return Err(Error::input(cause, format!("give any of {}", ids.join(", "))));
     }
     let needed = groups.iter().filter(|group| !group.optional && is_for(group, architecture));
-    // What a group leaves out can be found only among all the layers.
-    let (removing, others): (Vec<_>, Vec<_>) = needed.partition(|group| group.leaves_out());
-    let all = checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias());
-    let adapted = adapters.modules.iter().flat_map(|module| &module.layers);
-    for (groups, layers) in [(removing, Vec::from_iter(all)), (others, Vec::from_iter(adapted))] {
-        check_patterns(groups.iter().flat_map(|group| &group.layers), &layers, architecture)?;
+    let names = |layers: &mut dyn Iterator<Item = &Weight>| {
+        Vec::from_iter(layers.map(|weight| Names::of(weight, architecture)))
+    };
+    let all = names(&mut checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias()));
+    let adapted = names(&mut adapters.modules.iter().flat_map(|module| &module.layers));
+    for group in needed {
+        // A later group may have left out some of its layers.
+        let has_effect =
+            group.leaves_out() || adapted.iter().any(|names| names.match_any(&group.layers));
+        check_patterns(group.layers.iter(), if has_effect { &all } else { &adapted })?;
     }
     for module in &mut adapters.modules {
         let groups = groups_of(&module.layers[0], groups, architecture);
         module.rate = groups.iter().find_map(|group| group.rate).unwrap_or(1.0);
     }
-    Ok(())
+    Ok(adapters)
 }
 
 /// What a layer gets of a new LoRA.
@@ -235,15 +247,13 @@ fn is_for(group: &LayerGroup, architecture: &Architecture) -> bool {
     group.models.is_empty() || group.models.iter().any(is_named)
 }
 
-/// Refuses a pattern that none of `layers` matches. Returns the remedy for a poor choice of layers.
+/// Refuses a pattern that none of `names` matches. Returns the remedy for a poor choice of layers.
 fn check_patterns<'a>(
     mut patterns: impl Iterator<Item = &'a String>,
-    layers: &[&Weight],
-    architecture: &Architecture,
+    names: &[Names],
 ) -> Result<String> {
-    let example = layers.last().map_or("attn1.to_q", |weight| weight.layer());
+    let example = names.last().map_or("attn1.to_q", |names| &names.layer);
     let remedy = format!("give part of a name such as `{example}`");
-    let names = Vec::from_iter(layers.iter().map(|weight| Names::of(weight, architecture)));
     match patterns.find(|pattern| !names.iter().any(|names| names.match_one(pattern))) {
         Some(pattern) => Err(Error::input(
             format!("no layer that would be adapted has `{pattern}` in its name"),
@@ -253,18 +263,22 @@ fn check_patterns<'a>(
     }
 }
 
-/// A layer's path under either naming, as patterns see it: with underscores for dots and at its ends.
-struct Names([String; 2]);
+struct Names {
+    layer: String,
+    /// Under either naming, as patterns see it: with underscores for dots and at its ends.
+    paths: [String; 2],
+}
 
 impl Names {
     fn of(weight: &Weight, architecture: &Architecture) -> Self {
         let paths = lora::paths(architecture, weight);
-        Self(paths.map(|(path, _)| format!("_{path}_").replace('.', "_")))
+        let paths = paths.map(|(path, _)| format!("_{path}_").replace('.', "_"));
+        Self { layer: weight.layer().into(), paths }
     }
 
     fn match_one(&self, pattern: &str) -> bool {
         let pattern = pattern.replace('.', "_");
-        self.0.iter().any(|name| match pattern.strip_prefix('^') {
+        self.paths.iter().any(|name| match pattern.strip_prefix('^') {
             Some(start) => name[1..].starts_with(start),
             None => name.contains(&pattern),
         })

@@ -50,7 +50,9 @@ fn flags_overrule_what_a_config_implies_of_the_layers() {
     let lora = project("tests/fixtures/replay/lora.safetensors");
     fs::copy(lora, place.at("other.safetensors")).unwrap();
     for module in ["networks.lora", "lycoris.kohya"] {
-        let config = format!("network_module = '{module}'\nnetwork_args = ['conv_dim=0']");
+        let config = format!(
+            "network_module = '{module}'\nnetwork_args = ['conv_dim=0']\nnetwork_train_unet_only = true"
+        );
         fs::write(place.at("kohya.toml"), config).unwrap();
         let plan = |flags| plan("kohya.toml --model model --resolution 32", flags);
         assert!(plan("--conv-rank 9").contains("rank 9 and"), "{module}");
