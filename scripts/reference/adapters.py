@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
+from doodle import ROOT, Tensors, rounded, step
 from lycoris.modules.locon import LoConModule
 from lycoris.modules.loha import LohaModule
 from lycoris.modules.lokr import LokrModule
 from lycoris.modules.norms import NormModule
 from safetensors.torch import load_file, save_file
-
-from doodle import ROOT, Tensors, rounded, step
 
 BLOCK = "down_blocks.0.attentions.0.transformer_blocks.0"
 ON_OUTPUTS = {"weight_decompose": True, "wd_on_out": True}

@@ -94,7 +94,9 @@ def optimizers() -> list[Options]:
         ),
         optimize(came_pytorch.CAME, [1e-3, 3e-4], {"kind": "came"}),
         optimize(
-            partial(came_pytorch.CAME, **their_came), [0.01, 0.01], tuned | {"kind": "came", "epsilon": 1e-5, "came": came}
+            partial(came_pytorch.CAME, **their_came),
+            [0.01, 0.01],
+            tuned | {"kind": "came", "epsilon": 1e-5, "came": came},
         ),
         optimize(dadapt, [1.0, 1.0], {"kind": "dadapt-adam"}),
         optimize(partial(dadaptation.DAdaptAdam, **theirs), [0.7, 0.7], tuned | {"kind": "dadapt-adam"}),
