@@ -34,16 +34,18 @@ pub struct Kind {
 impl Kind {
     pub fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) {
         let had_default_rate = config.learning_rate == config.default_learning_rate();
+        if self.full && !config.full {
+            let has_shape = config.adapter.forget_shape();
+            let groups = std::mem::take(&mut config.adapter.groups);
+            if has_shape || !groups.is_empty() {
+                report(Event::notice("--full leaves out the config's choice of a LoRA's layers"));
+            }
+        }
         if self.full {
             // Other trainers' configs have a rank and an alpha even where they name none.
             config.full = true;
             config.rank = TrainConfig::new("", "", "").rank;
             config.alpha = None;
-            let has_shape = config.adapter.forget_shape();
-            let groups = std::mem::take(&mut config.adapter.groups);
-            if has_shape || !groups.is_empty() {
-                report(Event::notice("--full trains every layer, and not the config's choice"));
-            }
         }
         if had_default_rate {
             config.learning_rate = config.default_learning_rate();

@@ -8,4 +8,4 @@ mod weights;
 
 pub use self::optimizer::DeviceOptimizer;
 pub use self::passes::Pipeline;
-pub use self::weights::LiveWeights;
+pub use self::weights::{GUIDANCE_OUTPUT, LiveWeights};

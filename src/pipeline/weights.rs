@@ -11,7 +11,7 @@ use crate::host_buffer::release;
 /// Values that one task converts.
 const PIECE: usize = 1 << 15;
 /// The last layer of the embedding of the guidance, by its name in diffusers.
-const GUIDANCE_OUTPUT: &str = "guidance_embedder.linear_2.";
+pub const GUIDANCE_OUTPUT: &str = "guidance_embedder.linear_2.";
 
 #[derive(Clone, Copy)]
 pub struct LiveWeights<'a> {

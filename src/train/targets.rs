@@ -1,14 +1,15 @@
 //! Which layers a new LoRA adapts, and which weights a full fine-tune trains.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use crate::adapters::{self, AdapterSpec, Adapters, LayerSize};
+use crate::adapters::{self, AdapterSpec, Adapters, FullWeights, LayerSize};
 use crate::autograd::{Form, Part, Structure, Weight};
 use crate::checkpoint::{Checkpoint, lora};
-use crate::config::{DoraAxis, LayerGroup, LayerPreset, TrainConfig};
+use crate::config::{AdapterOptions, DoraAxis, LayerGroup, LayerPreset, TrainConfig};
 use crate::containers::View;
 use crate::error::{Error, Result};
 use crate::families::{self, Architecture, depth};
+use crate::pipeline::GUIDANCE_OUTPUT;
 
 /// The layers outside the blocks that LyCORIS's presets name. kohya's trainer has these names only
 /// where it follows diffusers'.
@@ -23,8 +24,51 @@ pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> 
             config.adapter.trains_text()
         }
     };
-    let adapters = checkpoint.models.full(is_wanted, config.optimizer.bf16_weights);
+    let mut adapters = checkpoint.models.full(is_wanted, config.optimizer.bf16_weights);
+    if !(config.adapter.layers.is_empty() && config.adapter.skip_layers.is_empty()) {
+        let frozen = frozen_weights(config, checkpoint)?;
+        let weights = adapters.full.weights.into_iter().map(|(weight, _)| weight);
+        let trained = weights.filter(|weight| !frozen.contains(weight));
+        adapters = FullWeights::new(trained, config.optimizer.bf16_weights).into();
+    }
+    let mut weights = adapters.full.weights.iter();
+    if config.loss.bypass_guidance && weights.any(|(own, _)| own.name.contains(GUIDANCE_OUTPUT)) {
+        return Err(Error::input(
+            "`loss.bypass_guidance` is not for a full fine-tune that trains the guidance's embedding",
+            "add --layers transformer_blocks., which trains only the blocks",
+        ));
+    }
     checkpoint.check_trainable(&adapters.full).map(|()| adapters)
+}
+
+/// The denoiser's weights that `--layers` and `--skip-layers` keep out of a full fine-tune. The
+/// executor trains all of a stage's weights or none.
+fn frozen_weights<'a>(
+    config: &TrainConfig,
+    Checkpoint { models, architecture, .. }: &'a Checkpoint,
+) -> Result<HashSet<&'a Weight>> {
+    let options = &config.adapter;
+    let all = Vec::from_iter(models.denoiser.weights().map(|own| Names::of(own, architecture)));
+    let remedy = check_patterns(options.layers.iter().chain(&options.skip_layers), &all)?;
+    let mut frozen = HashSet::new();
+    for stage in &models.denoiser.stages {
+        let is_chosen = |weight: &&Weight| Names::of(weight, architecture).are_chosen(options);
+        let (trained, others): (Vec<_>, Vec<_>) = stage.weights.iter().partition(is_chosen);
+        if let (Some(trained), Some(other)) = (trained.first(), others.first()) {
+            return Err(Error::input(
+                format!(
+                    "a full fine-tune trains whole blocks, so it cannot train `{}` without `{}`",
+                    trained.name, other.name
+                ),
+                "give --layers and --skip-layers the names of blocks",
+            ));
+        }
+        frozen.extend(others);
+    }
+    if frozen.len() == all.len() {
+        return Err(Error::input("--layers and --skip-layers leave no layer to train", remedy));
+    }
+    Ok(frozen)
 }
 
 pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
@@ -191,8 +235,7 @@ impl Choice<'_> {
                 let is_added = !weight.is_norm() && groups.iter().any(|group| group.adds);
                 (self.is_candidate(weight) || is_added)
                     && !options.text_only
-                    && (options.layers.is_empty() || names.match_any(&options.layers))
-                    && !names.match_any(&options.skip_layers)
+                    && names.are_chosen(options)
             }
         }
     }
@@ -274,6 +317,12 @@ impl Names {
         let paths = lora::paths(architecture, weight);
         let paths = paths.map(|(path, _)| format!("_{path}_").replace('.', "_"));
         Self { layer: weight.layer().into(), paths }
+    }
+
+    /// Whether `--layers` and `--skip-layers` leave it in.
+    fn are_chosen(&self, options: &AdapterOptions) -> bool {
+        (options.layers.is_empty() || self.match_any(&options.layers))
+            && !self.match_any(&options.skip_layers)
     }
 
     fn match_one(&self, pattern: &str) -> bool {

@@ -62,6 +62,29 @@ fn flags_overrule_what_a_config_implies_of_the_layers() {
 }
 
 #[test]
+fn a_job_without_a_network_fine_tunes_the_blocks_that_it_names() {
+    let place = with_families();
+    let blocks = ["transformer.single_transformer_blocks."];
+    let process = json!({
+        "model": { "name_or_path": "flux", "is_flux": true, "only_if_contains": blocks },
+        "train": { "steps": 1, "lr": 1e-2, "bypass_guidance_embedding": true },
+        "datasets": [{ "folder_path": "subject", "resolution": 32 }],
+        "save": { "dtype": "float32" },
+    });
+    write_job(&place, process);
+    place.run("train job.yaml --max-tokens 24").succeeded();
+    let weights = |model: &str| {
+        read(&place.at(model).join("transformer/diffusion_pytorch_model.safetensors"))
+    };
+    let (before, after) = (weights("flux"), weights("output/kite/kite"));
+    assert!(before.keys().eq(after.keys()));
+    for (key, tensor) in &before {
+        assert_eq!(*tensor != after[key], key.starts_with("single_"), "{key}");
+    }
+    place.run("plan job.yaml --layers to_q").said("trains whole blocks");
+}
+
+#[test]
 fn ai_toolkits_captions_are_whole_and_a_dropped_one_is_the_trigger() {
     let place = with_one_picture();
     let loss = |caption: &str, dropout: f32| {

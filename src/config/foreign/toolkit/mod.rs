@@ -26,9 +26,9 @@ const NEEDLESS: &str = "device performance_log_every sqlite_db_path logging.* mo
     switch_boundary_every diff_output_preservation_* blank_prompt_preservation_multiplier ema_decay
     timestep_type text_encoder_lr differential_guidance_scale inverted_mask_prior_multiplier
     shrink_video_to_frames do_i2v fps audio_* bucket_tolerance full_size_control_images
-    replay_transforms train_refiner refiner_lr embedding_lr adapter_lr guidance_loss_*";
+    replay_transforms paramiter_swapping_factor train_refiner refiner_lr embedding_lr adapter_lr guidance_loss_*";
 const REFUSED: &str = "lora_path assistant_lora_path inference_lora_path accuracy_recovery_adapter
-    refiner_name_or_path unet_path te_name_or_path attn_masking use_flux_cfg use_text_encoder_1=true
+    do_paramiter_swapping refiner_name_or_path unet_path te_name_or_path attn_masking use_flux_cfg use_text_encoder_1=true
     use_text_encoder_2=true all_layers adapter.* embedding.* decorator.* slider.* snr_gamma
     learnable_snr_gos do_cfg do_random_cfg do_differential_guidance do_guidance_loss
     inverted_mask_prior loss_target=noise num_train_timesteps=1000 noise_multiplier=1 img_multiplier=1
@@ -73,6 +73,10 @@ pub fn read(
     let is_flux = settings.is_set("model.is_flux")
         || settings.peek("model.arch").starts_with("flux")
         || settings.peek("train.noise_scheduler") == "flowmatch";
+    config.full = !network::is_present(&settings);
+    if config.full {
+        settings.remark("there is no `network`, so the model itself is trained, as with --full");
+    }
     config.trigger = settings.text("trigger_word");
     model(&mut settings, &mut config);
     datasets::read(&mut settings, &mut config, is_flux);
@@ -142,7 +146,8 @@ fn rates(settings: &mut Settings, config: &mut TrainConfig) {
         .then(|| settings.number("train.text_encoder_lr").map_or(rate, raised));
 
     let text_rate = config.adapter.text_learning_rate.map(|_| rate);
-    if (config.learning_rate, config.adapter.text_learning_rate) != (rate, text_rate) {
+    let rates = (config.learning_rate, config.adapter.text_learning_rate);
+    if rates != (rate, text_rate) && !config.full {
         settings.remark(format!(
             "the whole LoRA has the rate `lr`, {rate}, as ai-toolkit reads `unet_lr` and \
              `text_encoder_lr` only in a full fine-tune"

@@ -3,7 +3,6 @@
 use crate::config::TrainConfig;
 use crate::config::adapter::{AdapterKind, DoraAxis, LayerGroup, LayerPreset};
 use crate::config::foreign::settings::Settings;
-use crate::error::Error;
 
 /// ai-toolkit gives a LoKr a rank of 9999999999 to make its matrices whole.
 const MAX_RANK: usize = 1024;
@@ -30,12 +29,17 @@ const TYPES: [(&str, Type); 5] = [
     ("lokr", Type::Lokr),
 ];
 
+/// Without one, ai-toolkit trains the model itself.
+pub fn is_present(settings: &Settings) -> bool {
+    ["network.type", "network.linear", "network.rank"].iter().any(|key| settings.is_set(key))
+}
+
 pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
-    if !["network.type", "network.linear", "network.rank"].iter().any(|key| settings.is_set(key)) {
-        settings.fail(Error::input(
-            "there is no `network`, so the whole model would be trained",
-            "add a `network` of type lora",
-        ));
+    if config.full {
+        let mut names = |key| settings.texts(key).iter().map(|name| anchored(name)).collect();
+        config.adapter.layers = names("model.only_if_contains");
+        config.adapter.skip_layers = names("model.ignore_if_contains");
+        return;
     }
 
     let kind = settings.choice("network.type", &TYPES).unwrap_or(Type::Lora);

@@ -13,7 +13,10 @@ pub fn saves(
     accumulation_steps: usize,
 ) {
     let folder = settings.path("training_folder").unwrap_or("output".into());
-    config.out = folder.join(name).join(format!("{name}.safetensors"));
+    // A whole model is saved in its own layout, which is a folder unless it is a single file.
+    let is_file = ["safetensors", "ckpt"].contains(&&*crate::files::extension(&config.model));
+    let ending = if config.full && !is_file { "" } else { ".safetensors" };
+    config.out = folder.join(name).join(format!("{name}{ending}"));
     let every = settings.count_or_zero("save.save_every").unwrap_or(1000);
     config.save_every = (every > 0).then_some(every.div_ceil(accumulation_steps));
 
@@ -34,6 +37,9 @@ pub fn saves(
         .filter(|_| config.save_every.is_some());
     saving.create_folder = true;
     saving.log = settings.path("log_dir");
+    if config.full {
+        settings.skip("meta.*");
+    }
     saving.metadata = settings
         .take_under("meta.")
         .into_iter()
