@@ -132,6 +132,9 @@ def main() -> None:
     conv = [] if is_flux else ["--conv-rank", "2"]
     kinds = {"kohya": ["--text-lora", *conv], "diffusers": ["--text-lora", "--naming", "diffusers", *conv]}
     of_lycoris = LYCORIS | ({} if is_flux else FOR_UNETS)
+    # The state of this kind has diffusers' names, and SDXL's file has the original ones.
+    if "XL" in (args.model / "model_index.json").read_text():
+        del of_lycoris["dora"]
     kinds |= {kind: ["--preset", "full", *flags.split()] for kind, (flags, _, _) in of_lycoris.items()}
     failed = False
     with tempfile.TemporaryDirectory() as scratch:

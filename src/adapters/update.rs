@@ -15,6 +15,8 @@ use crate::autograd::{Affine, Limit, Pass, Slot, Storage, Var};
 
 /// The most values of ΔW that are formed at once.
 const MAX_FORMED_VALUES: usize = 1 << 22;
+/// Runs of fewer values would save little memory, and cost many launches.
+const MIN_FORMED_VALUES: usize = 1 << 16;
 /// About so many tensors of a run's size are alive while it is differentiated.
 const COPIES: usize = 4;
 
@@ -109,7 +111,9 @@ impl Factors {
     pub fn runs(self, pass: &Pass) -> impl Iterator<Item = Range<usize>> + use<> {
         let form = self.layer.form;
         let values = match pass.bound.limit {
-            Limit::Chunks(bytes) => MAX_FORMED_VALUES.min(bytes / (COPIES * F32.size())),
+            Limit::Chunks(bytes) => {
+                (bytes / (COPIES * F32.size())).clamp(MIN_FORMED_VALUES, MAX_FORMED_VALUES)
+            }
             _ => MAX_FORMED_VALUES,
         };
         let storage = pass.bound.storage.get(self.layer.weight);
