@@ -342,6 +342,9 @@ impl Trial<'_> {
             Some(plain_y),
         )?;
 
+        let permuted = layout::permute(&x, shape, [2, 0, 3, 1]);
+        self.compare("permuting", &permuted, Some(plain_x.clone().permute([2, 0, 3, 1])))?;
+
         let size = [2 * shape[1] - 1, 2 * shape[2]];
         let plain = layout::reference::upsample_nearest(plain_x.clone(), size);
         let (grad, gradients) =

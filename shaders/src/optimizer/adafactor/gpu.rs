@@ -22,8 +22,9 @@ const PIECE: usize = 2048;
 pub struct Tables {
     lines: Table,
     pieces: Table,
-    /// For each tensor that is one matrix, the mean of its rows' moments.
-    row_means: Tensor,
+    /// For each tensor, the mean of its rows' moments if it is one matrix, and then its rate. They
+    /// share a buffer, as WebGPU binds only eight.
+    of_tensors: Tensor,
     /// For each piece, the sums of the squares of its update and of its values.
     sums: Tensor,
 }
@@ -47,9 +48,9 @@ impl Tables {
             cubes_for(groups * rows, columns) + cubes_for(groups * columns, rows)
         });
         let pieces = Table::new(device, slots, |shape| shape.count().div_ceil(PIECE));
-        let row_means = Tensor::empty(device, &[slots.len()], DType::F32);
+        let of_tensors = Tensor::empty(device, &[slots.len(), 2], DType::F32);
         let sums = Tensor::empty(device, &[pieces.cube_count(), 2], DType::F32);
-        Self { lines, pieces, row_means, sums }
+        Self { lines, pieces, of_tensors, sums }
     }
 
     /// Changes the values and the moments.
@@ -62,7 +63,7 @@ impl Tables {
         gradient: &Tensor,
         rates: &Rates,
     ) {
-        let Self { lines, pieces, row_means, sums } = self;
+        let Self { lines, pieces, of_tensors, sums } = self;
         let dim = CubeDim::new_1d(UNITS as u32);
 
         let cubes = lines.cube_count();
@@ -79,12 +80,13 @@ impl Tables {
 
         average_rows::launch(
             card.launch(),
-            grid(row_means.count()),
+            grid(of_tensors.rows()),
             dim,
-            row_means.arg(),
+            of_tensors.arg(),
             second.arg(),
             pieces.arg(),
-            row_means.count(),
+            rates.arg(),
+            of_tensors.rows(),
         );
 
         let cubes = pieces.cube_count();
@@ -96,7 +98,7 @@ impl Tables {
             values.arg(),
             second.arg(),
             gradient.arg(),
-            row_means.arg(),
+            of_tensors.arg(),
             pieces.arg(),
             cubes,
             step.grad_scale,
@@ -110,10 +112,9 @@ impl Tables {
             first.arg_of(adafactor.beta1.map(|_| first)),
             second.arg(),
             gradient.arg(),
-            row_means.arg(),
+            of_tensors.arg(),
             sums.arg(),
             pieces.arg(),
-            rates.arg(),
             cubes,
             options(adafactor, step),
         );
@@ -186,7 +187,13 @@ fn average_lines(
 
 /// A cube takes one tensor. A kernel's matrices have few rows, which [`update`] averages itself.
 #[cube(launch)]
-fn average_rows(row_means: &mut [f32], second: &[f32], table: &[u32], cubes: usize) {
+fn average_rows(
+    of_tensors: &mut [f32],
+    second: &[f32],
+    table: &[u32],
+    rates: &[u32],
+    cubes: usize,
+) {
     if CUBE_POS < cubes {
         let entry = look_up(table, CUBE_POS);
         let mut of_unit = 0.0f32;
@@ -195,7 +202,8 @@ fn average_rows(row_means: &mut [f32], second: &[f32], table: &[u32], cubes: usi
         }
         let of_cube = cube_sum(of_unit);
         if UNIT_POS == 0 {
-            row_means[entry.tensor] = of_cube / f32::cast_from(entry.rows);
+            of_tensors[2 * entry.tensor] = of_cube / f32::cast_from(entry.rows);
+            of_tensors[2 * entry.tensor + 1] = rate_at(rates, entry.start);
         }
     }
 }
@@ -206,7 +214,7 @@ fn measure_update(
     values: &[f32],
     second: &[f32],
     gradient: &[f32],
-    row_means: &[f32],
+    of_tensors: &[f32],
     table: &[u32],
     cubes: usize,
     grad_scale: f32,
@@ -220,7 +228,7 @@ fn measure_update(
         let mut of_values = 0.0f32;
         for place in range_stepped(start + UNIT_POS as usize, end, UNITS) {
             let at = entry.start + place;
-            let change = update(gradient[at] * grad_scale, second, row_means, &entry, place);
+            let change = update(gradient[at] * grad_scale, second, of_tensors, &entry, place);
             of_update += change * change;
             of_values += values[at] * values[at];
         }
@@ -239,10 +247,9 @@ fn apply_update(
     first: &mut [f32],
     second: &[f32],
     gradient: &[f32],
-    row_means: &[f32],
+    of_tensors: &[f32],
     sums: &[f32],
     table: &[u32],
-    rates: &[u32],
     cubes: usize,
     options: &Options,
 ) {
@@ -251,8 +258,8 @@ fn apply_update(
         let entry = find(table, cube);
         let update_size = root_mean_square(sums, &entry, 0usize);
         let value_size = max(root_mean_square(sums, &entry, 1usize), options.min_scale);
-        let learning_rate =
-            select(options.scale_parameter != 0, value_size, 1.0f32) * rate_at(rates, entry.start);
+        let learning_rate = select(options.scale_parameter != 0, value_size, 1.0f32)
+            * of_tensors[2 * entry.tensor + 1];
         let clipped_rate = learning_rate / max(update_size / options.clip_threshold, 1.0f32);
 
         let start = (cube - entry.first_cube) * PIECE;
@@ -260,7 +267,7 @@ fn apply_update(
         for place in range_stepped(start + UNIT_POS as usize, end, UNITS) {
             let at = entry.start + place;
             let grad = gradient[at] * options.grad_scale;
-            let mut change = update(grad, second, row_means, &entry, place) * clipped_rate;
+            let mut change = update(grad, second, of_tensors, &entry, place) * clipped_rate;
             if options.has_first != 0 {
                 change = options.beta * first[at] + (1.0 - options.beta) * change;
                 first[at] = change;
@@ -272,10 +279,10 @@ fn apply_update(
 
 /// The update at `place` in its tensor, before it is clipped and scaled by the rate.
 #[cube]
-fn update(grad: f32, second: &[f32], row_means: &[f32], entry: &Entry, place: usize) -> f32 {
+fn update(grad: f32, second: &[f32], of_tensors: &[f32], entry: &Entry, place: usize) -> f32 {
     let width = entry.groups * entry.columns;
     let of_group = entry.moments + place % entry.groups;
-    let mut row_mean = row_means[entry.tensor];
+    let mut row_mean = of_tensors[2 * entry.tensor];
     if entry.groups > 1 {
         let mut sum = 0.0f32;
         for row in 0..entry.rows {
