@@ -40,6 +40,8 @@ impl Weight {
 pub enum Form {
     /// A bias or a norm's scale. It is held in f32.
     Vector(usize),
+    /// Learned rows, which no adapter changes. They are held in f32, as one vector.
+    Table { rows: usize, width: usize },
     /// With `as_convolution`, files hold it, and LoRAs for it, as a 1 × 1 kernel.
     Matrix { outputs: usize, inputs: usize, as_convolution: bool },
     /// 3 × 3. Files hold it as [O, I, 3, 3], and devices as [9, O, I].
@@ -51,15 +53,23 @@ impl Form {
         Self::Matrix { outputs, inputs, as_convolution: false }
     }
 
+    /// Whether it is held as one vector in f32, and no matmul reads it.
+    pub fn is_flat(self) -> bool {
+        matches!(self, Self::Vector(_) | Self::Table { .. })
+    }
+
     pub fn outputs(self) -> usize {
-        let (Self::Vector(outputs) | Self::Matrix { outputs, .. } | Self::Kernel { outputs, .. }) =
-            self;
-        outputs
+        match self {
+            Self::Vector(outputs) | Self::Matrix { outputs, .. } | Self::Kernel { outputs, .. } => {
+                outputs
+            }
+            Self::Table { rows, width } => rows * width,
+        }
     }
 
     pub fn inputs(self) -> usize {
         match self {
-            Self::Vector(_) => 1,
+            Self::Vector(_) | Self::Table { .. } => 1,
             Self::Matrix { inputs, .. } | Self::Kernel { inputs, .. } => inputs,
         }
     }
@@ -76,13 +86,14 @@ impl Form {
         match self {
             Self::Matrix { outputs, inputs, as_convolution: true } => vec![outputs, inputs, 1, 1],
             Self::Kernel { outputs, inputs } => vec![outputs, inputs, 3, 3],
+            Self::Table { rows, width } => vec![rows, width],
             _ => self.device_shape(),
         }
     }
 
     pub fn device_shape(self) -> Vec<usize> {
         match self {
-            Self::Vector(len) => vec![len],
+            Self::Vector(_) | Self::Table { .. } => vec![self.count()],
             Self::Matrix { outputs, inputs, .. } => vec![outputs, inputs],
             Self::Kernel { outputs, inputs } => vec![9, outputs, inputs],
         }

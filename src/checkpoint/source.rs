@@ -34,7 +34,7 @@ impl WeightSource for Checkpoint {
 
         let runs_in_f32 = types.activations == DType::F32;
         match *kind {
-            _ if matches!(form, Form::Vector(_)) => Storage::Plain(DType::F32),
+            _ if form.is_flat() => Storage::Plain(DType::F32),
             Kind::Packed(format) if is_matrix => Storage::Packed { format, scale },
             Kind::Float(dtype) if runs_in_f32 && scale == 1.0 && types.native[dtype as usize] => {
                 Storage::Plain(dtype)

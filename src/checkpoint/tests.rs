@@ -38,7 +38,7 @@ fn sdxl_and_flux_are_known_and_sized_from_their_shapes() {
         .architecture;
     assert_eq!(
         (found.name(), found.networks.context()[0], found.schedule.shift),
-        ("FLUX.1 schnell".into(), 256, Some(1.0))
+        ("FLUX.1 schnell".into(), 256, crate::diffusion::Shift::Fixed(1.0))
     );
 }
 

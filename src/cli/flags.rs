@@ -21,12 +21,21 @@ pub struct Model {
     /// FLUX's CLIP text encoder
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     clip_l: Option<PathBuf>,
-    /// FLUX's T5 text encoder
+    /// The T5 text encoder of FLUX or Chroma
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     t5: Option<PathBuf>,
     /// T5's tokenizer.json [default: the model's own, or else it is fetched once]
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     t5_tokenizer: Option<PathBuf>,
+    /// The Qwen3 text encoder of Z-Image, FLUX.2 klein, Krea 2 or Anima
+    #[arg(long, help_heading = "Model", value_name = "FILE")]
+    text_encoder: Option<PathBuf>,
+    /// The folder of Qwen's tokenizer [default: the model's own, or else it is fetched once]
+    #[arg(long, help_heading = "Model", value_name = "DIR")]
+    tokenizer: Option<PathBuf>,
+    /// Whether it is a Turbo or other distilled model [default: what its index or its name says]
+    #[arg(long, help_heading = "Model", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    distilled: Option<bool>,
     /// Keep T5 and FLUX from attending to padding
     #[arg(long, help_heading = "Model")]
     t5_mask: bool,
@@ -39,7 +48,7 @@ pub struct Model {
     /// For SD1 and SD2, take CLIP's Nth layer from the end [default: 1]
     #[arg(long, help_heading = "Model", value_name = "N")]
     clip_skip: Option<usize>,
-    /// The tokens of a text that count: 75, 150 or 225, or for FLUX up to 512
+    /// The tokens of a text that count: 75, 150 or 225 for SD and SDXL, and up to 512 for the others
     #[arg(long, help_heading = "Model", value_name = "N")]
     max_tokens: Option<usize>,
     /// Pack the frozen transformers while loading; it changes the result a little
@@ -97,6 +106,7 @@ impl Model {
             (&mut options.vae, self.vae),
             (&mut options.clip_l, self.clip_l),
             (&mut options.t5, self.t5),
+            (&mut options.text_encoder, self.text_encoder),
         ];
         for (configured, given) in parts {
             // The config may have come from another computer, with the model that --model replaces.
@@ -117,6 +127,8 @@ impl Model {
 
         over(model, self.model);
         over(&mut options.t5_tokenizer, self.t5_tokenizer);
+        over(&mut options.tokenizer, self.tokenizer);
+        over(&mut options.distilled, self.distilled);
         over(&mut options.prediction, self.prediction);
         over(&mut options.zero_snr, self.zero_snr);
         over(&mut options.clip_skip, self.clip_skip);

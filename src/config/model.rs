@@ -24,13 +24,22 @@ pub struct ModelOptions {
     /// T5's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
     #[serde(with = "marks::optional_path")]
     pub t5_tokenizer: Option<PathBuf>,
+    /// A Qwen3 text encoder, for a model that takes one beside it.
+    #[serde(with = "marks::optional_path")]
+    pub text_encoder: Option<PathBuf>,
+    /// Qwen's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
+    #[serde(with = "marks::optional_path")]
+    pub tokenizer: Option<PathBuf>,
+    /// Whether the model was distilled to draw in a few steps, where its weights do not tell.
+    #[serde(serialize_with = "marks::not_learned")]
+    pub distilled: Option<bool>,
     /// What the denoiser predicts. Not for flow matching.
     pub prediction: Option<Prediction>,
     /// Whether its last timestep is pure noise.
     pub zero_snr: Option<bool>,
     /// Which of CLIP's layers is read, counted from the end and from 1, where that is a choice.
     pub clip_skip: Option<usize>,
-    /// The tokens of a text that count: 75, 150 or 225 for CLIP, or up to 512 for T5.
+    /// The tokens of a text that count: 75, 150 or 225 for CLIP, or up to 512 for the others.
     pub max_tokens: Option<usize>,
     /// Whether T5 and the denoiser are kept from attending to padding.
     pub t5_mask: bool,
@@ -69,7 +78,12 @@ impl Quantize {
 impl ModelOptions {
     /// The networks that are given beside the model, each with its flag.
     pub(crate) fn networks(&self) -> impl Iterator<Item = (&'static str, &Path)> {
-        let given = [("--vae", &self.vae), ("--clip-l", &self.clip_l), ("--t5", &self.t5)];
+        let given = [
+            ("--vae", &self.vae),
+            ("--clip-l", &self.clip_l),
+            ("--t5", &self.t5),
+            ("--text-encoder", &self.text_encoder),
+        ];
         given.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
     }
 
@@ -80,6 +94,8 @@ impl ModelOptions {
             ("--zero-snr", self.zero_snr == Some(true)),
             ("--t5-mask", self.t5_mask),
             ("--t5-tokenizer", self.t5_tokenizer.is_some()),
+            ("--tokenizer", self.tokenizer.is_some()),
+            ("--distilled", self.distilled.is_some()),
         ];
         flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag))
     }

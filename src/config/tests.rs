@@ -330,6 +330,8 @@ fn every_setting_that_names_a_file_says_so() {
         "model_options.clip_l",
         "model_options.t5",
         "model_options.t5_tokenizer",
+        "model_options.text_encoder",
+        "model_options.tokenizer",
         "adapter.from",
         "prior.folder",
         "pictures.masks",

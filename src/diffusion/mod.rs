@@ -5,6 +5,7 @@ pub mod loss;
 pub mod noise;
 mod sampler;
 mod schedule;
+mod shift;
 pub mod timesteps;
 mod weighting;
 
@@ -12,3 +13,4 @@ pub use self::loss::Example;
 pub use self::noise::{Generator, Latents};
 pub use self::sampler::{Trajectory, blend};
 pub use self::schedule::{Objective, Schedule, Spacing};
+pub use self::shift::Shift;

@@ -37,7 +37,7 @@ impl<'a> Trajectory<'a> {
         let timestep = |index: usize| match is_flow {
             true => {
                 Schedule::STEPS as f64
-                    * Schedule::shifted(1.0 - index as f64 / count as f64, schedule.shift, patches)
+                    * schedule.shift.apply(1.0 - index as f64 / count as f64, patches, count)
             }
             false => timestep(schedule, sampler, spacing, count - 1 - index, count),
         };

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use super::shift::Shift;
+
 /// What the denoiser predicts, from `signal * latents + strength * noise`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Objective {
@@ -36,8 +38,10 @@ pub struct Schedule {
     pub offset: usize,
     /// Whether DDIM ends with no noise, and not with that of timestep 0.
     pub ends_clean: bool,
-    /// How a flow's sampler shifts its levels. `None` follows the picture's size.
-    pub shift: Option<f32>,
+    /// How a flow's sampler shifts its levels.
+    pub shift: Shift,
+    /// How a flow's training shifts its draws, unless the user says.
+    pub training_shift: Shift,
 }
 
 impl Schedule {
@@ -61,7 +65,8 @@ impl Schedule {
             spacing: None,
             offset: 1,
             ends_clean: false,
-            shift: None,
+            shift: Shift::BY_SIZE,
+            training_shift: Shift::BY_SIZE,
         }
     }
 
@@ -70,7 +75,9 @@ impl Schedule {
         Self::scaled_linear(0.00085, 0.012)
     }
 
+    /// A flow whose sampler has this `shift`, or else follows the picture's size.
     pub fn flow(shift: Option<f32>) -> Self {
+        let shift = shift.map_or(Shift::BY_SIZE, Shift::Fixed);
         Self { objective: Objective::Flow, shift, ..Self::latent_diffusion() }
     }
 
@@ -95,13 +102,6 @@ impl Schedule {
             Objective::Velocity => (-strength, signal),
             Objective::Flow => (-1.0, 1.0),
         }
-    }
-
-    /// Moves a flow's share of noise towards 1 by `shift`, or else by what suits `patches` patches.
-    pub fn shifted(share: f64, shift: Option<f32>, patches: usize) -> f64 {
-        let shift =
-            shift.map_or_else(|| (0.5 + 0.65 * (patches as f64 - 256.0) / 3840.0).exp(), f64::from);
-        shift * share / (1.0 + (shift - 1.0) * share)
     }
 
     pub fn describe(&self) -> String {

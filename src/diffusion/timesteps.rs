@@ -7,6 +7,7 @@ use rand::rngs::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
 use super::schedule::{Objective, Schedule};
+use super::shift::Shift;
 use crate::config::{FlowOptions, TimestepBias, Timesteps, TrainConfig};
 
 /// ai-toolkit divides 750 log-normal draws of this deviation by their largest, which is about this.
@@ -39,7 +40,8 @@ pub fn draw(
     };
     let all = Schedule::STEPS as f64;
     let squeezed = first as f64 / all + (end - first) as f64 / all * share;
-    (all * Schedule::shifted(squeezed, flow.shift, patches)) as f32
+    let shift = flow.shift.map_or(schedule.training_shift, Shift::Fixed);
+    (all * shift.apply(squeezed, patches, Schedule::STEPS)) as f32
 }
 
 /// A draw from 0 to 1.

@@ -6,7 +6,7 @@ use super::vae;
 use crate::autograd::{Part, Weight};
 use crate::containers::{Spelling, View};
 use crate::diffusion::Schedule;
-use crate::models::{InputTensor, Role, Size, Text, VaeConfig};
+use crate::models::{DenoiserInput, Extent, InputTensor, Role, Size, Text, VaeConfig};
 use crate::text_encoders::{LookUp, TextEncoder};
 
 #[derive(Debug)]
@@ -76,12 +76,24 @@ impl Architecture {
     /// The guidance to draw with, unless the user sets one. The preset's oversaturates the
     /// colours of a model made for small pictures.
     pub fn guidance(&self) -> f32 {
-        if self.is_classifier_free() && self.resolution < 256 { 2.0 } else { self.preset.guidance }
+        match self.is_classifier_free() {
+            true if self.networks.is_distilled() => 1.0,
+            true if self.resolution < 256 => 2.0,
+            _ => self.preset.guidance,
+        }
     }
 
-    /// Whether a weight is in one of the denoiser's transformers, which LoRAs adapt by default.
+    /// Whether a weight is in one of the denoiser's transformers.
     pub fn is_in_blocks(&self, weight: &Weight) -> bool {
         weight.part == Part::Denoiser && weight.name.contains(self.family().block_mark)
+    }
+
+    /// Whether a LoRA adapts this weight of the denoiser, or its norm, unless the user chooses.
+    pub fn is_adapted_by_default(&self, weight: &Weight) -> bool {
+        match self.family().default_layers {
+            Some(is_default) => weight.part == Part::Denoiser && is_default(&weight.name),
+            None => self.is_in_blocks(weight),
+        }
     }
 
     /// The text encoder that `part` is, if it is one.
@@ -103,31 +115,51 @@ impl Architecture {
         [(weight.name.clone(), View::Whole)].into_iter().chain(others).collect()
     }
 
-    /// The input of `role` for `count` pictures of `size`.
+    pub fn extent(&self, input: &DenoiserInput) -> Extent {
+        let references = input.references.iter().map(|reference| self.cells(reference.size));
+        Extent {
+            cells: self.cells(input.size),
+            tokens: self.networks.context_tokens(&input.text),
+            references: references.collect(),
+        }
+    }
+
+    /// The input of `role` for `count` pictures of the same extent as the `first`.
     pub fn input<'a>(
         &'a self,
         role: Role,
         count: usize,
-        size: Size,
+        first: &DenoiserInput,
         look_up: LookUp<'a>,
     ) -> InputTensor<'a> {
-        let [tokens, width] = self.networks.context();
+        let extent = self.extent(first);
         match (role, role.text_encoder()) {
-            (_, Some(index)) => self.networks.text_encoders()[index].input(role, count, look_up),
+            (_, Some(index)) => {
+                let length = first.text.tokens[index].ids.len();
+                self.networks.text_encoders()[index].input(role, [count, length], look_up)
+            }
             (Role::Context, _) => {
-                InputTensor::new(&[count, tokens, width], |input, _| input.text.context.clone())
+                let shape = [count, extent.tokens, self.networks.context()[1]];
+                let context = InputTensor::new(&shape, |input, _| input.text.context.clone());
+                InputTensor { is_f32: self.networks.is_context_wide(), ..context }
             }
             (Role::Pooled, _) => InputTensor::new(&[count, self.networks.pooled()], |input, _| {
                 input.text.pooled.clone()
             }),
-            _ => self.networks.input(role, count, self.cells(size)),
+            _ => self.networks.input(role, count, &extent),
         }
     }
 
     /// A text of these token `ids`, whose encodings are what `values` gives for a purpose and a count.
+    /// It is padded as far as any text is.
     pub fn made_up_text(&self, ids: &[usize], values: impl Fn(&str, usize) -> Vec<f32>) -> Text {
         let pad = |encoder: &dyn TextEncoder| {
-            encoder.pad(&Vec::from_iter(ids.iter().map(|id| id % encoder.vocabulary())), [0, 1])
+            let ids = Vec::from_iter(ids.iter().map(|id| id % encoder.vocabulary()));
+            let mut tokens = encoder.pad(&ids, [0, 1]);
+            if let Some(longest) = encoder.lengths().last() {
+                tokens.ids.resize(*longest, 1);
+            }
+            tokens
         };
         Text {
             tokens: self.networks.text_encoders().into_iter().map(pad).collect(),

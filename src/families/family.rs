@@ -45,10 +45,17 @@ pub struct Family {
     pub caption_lines: CaptionLines,
     /// The first is the default.
     pub samplers: &'static [Sampler],
-    /// What the names of the denoiser's transformer weights contain. LoRAs adapt those by default.
+    /// What the names of the denoiser's transformer weights contain.
     pub block_mark: &'static str,
     /// The same for the layers that `--conv-rank` adds.
     pub convolution_marks: &'static [&'static str],
+    /// Whether LoRAs adapt the weight of this name by default. Without it, they adapt those that
+    /// have the block mark.
+    pub default_layers: Option<fn(&str) -> bool>,
+    /// Whether its LoRAs are written with PEFT's endings under `diffusion_model.`, and not as kohya's.
+    pub has_peft_loras: bool,
+    /// What the keys start with that its denoiser's files may have, and that nothing uses.
+    pub unused_keys: &'static [&'static str],
 }
 
 /// One of a family's published models, and every fine-tune of it.

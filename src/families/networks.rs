@@ -3,9 +3,9 @@
 use crate::autograd::Weight;
 use crate::config::{ModelOptions, SampleConfig};
 use crate::containers::Spelling;
-use crate::diffusion::Objective;
+use crate::diffusion::{Objective, Shift};
 use crate::error::Result;
-use crate::models::{InputTensor, Model, Role, Size, VaeConfig};
+use crate::models::{Extent, InputTensor, Model, Role, Size, Text, VaeConfig};
 use crate::text_encoders::TextEncoder;
 use std::fmt::Debug;
 
@@ -18,11 +18,23 @@ pub trait Networks: Debug + Send + Sync {
     /// The encoder whose length is that of the context.
     fn context_encoder(&self) -> &dyn TextEncoder;
 
-    /// The tokens and the channels of the states that the denoiser attends to.
+    /// The most tokens, and the channels, of the states that the denoiser attends to.
     fn context(&self) -> [usize; 2];
 
+    /// How many tokens those are for one text.
+    fn context_tokens(&self, _text: &Text) -> usize {
+        self.context()[0]
+    }
+
+    /// Whether those states may pass f16's range, and so are given in f32.
+    fn is_context_wide(&self) -> bool {
+        false
+    }
+
     /// The channels of the pooled text, or 0 if there is none.
-    fn pooled(&self) -> usize;
+    fn pooled(&self) -> usize {
+        0
+    }
 
     /// From embeddings to the context and any pooled text. It has every layer, also those that
     /// lead to neither, as LoRA files adapt those too.
@@ -31,9 +43,14 @@ pub trait Networks: Debug + Send + Sync {
     /// From noisy latents to the prediction.
     fn denoiser(&self) -> Model;
 
-    /// The denoiser's input of `role`, for `count` pictures of `cells` latent cells. It is not
-    /// asked for the context or the pooled text.
-    fn input(&self, role: Role, count: usize, cells: Size) -> InputTensor<'_>;
+    /// The denoiser's input of `role`, for `count` pictures of one `extent`. It is not asked for
+    /// the context or the pooled text.
+    fn input(&self, role: Role, count: usize, extent: &Extent) -> InputTensor<'_>;
+
+    /// Whether the denoiser can be shown reference pictures, as for editing.
+    fn takes_references(&self) -> bool {
+        false
+    }
 
     /// For each value that the denoiser predicts, where it lies in latents of [h, w, C], unless
     /// that is their order already.
@@ -47,7 +64,7 @@ pub trait Networks: Debug + Send + Sync {
     /// Why no models can be built with these sizes, if none can.
     fn flaw(&self, vae: &VaeConfig) -> Option<&'static str>;
 
-    /// Applies what the user says of the text encoders.
+    /// Applies what the user says of the networks.
     fn apply(&mut self, options: &ModelOptions) -> Result;
 
     /// Makes room for a prompt of so many tokens, if the context can grow.
@@ -57,6 +74,16 @@ pub trait Networks: Debug + Send + Sync {
     fn variant(&self) -> &'static str;
 
     fn guidance(&self) -> Guidance;
+
+    /// Whether it was distilled to draw in a few steps, which training wears away.
+    fn is_distilled(&self) -> bool {
+        false
+    }
+
+    /// How the sampler shifts its levels, if distilling fixed that.
+    fn distilled_shift(&self) -> Option<Shift> {
+        None
+    }
 
     /// The denoising steps of a sample picture, unless the user sets them.
     fn sampling_steps(&self) -> usize {

@@ -42,5 +42,7 @@ pub fn apply(
             preset.name
         )));
     }
-    networks.apply(&options)
+    networks.apply(&options)?;
+    schedule.shift = networks.distilled_shift().unwrap_or(schedule.shift);
+    Ok(())
 }

@@ -21,6 +21,26 @@ pub struct Text {
     pub pooled: Vec<f32>,
 }
 
+/// A picture that the denoiser is shown without noise, such as one that it is to edit.
+#[derive(Clone)]
+pub struct Reference {
+    /// In pixels.
+    pub size: Size,
+    /// [h, w, C]: the means of the VAE's posterior.
+    pub latents: Vec<f32>,
+}
+
+/// All that decides the shapes of the denoiser's inputs. A micro-batch's examples share it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Extent {
+    /// The picture's size in latent cells.
+    pub cells: Size,
+    /// The length of the context.
+    pub tokens: usize,
+    /// Each reference's size in latent cells.
+    pub references: Vec<Size>,
+}
+
 /// What the denoiser is given for one picture. Each family takes what it has a use for.
 #[derive(Clone)]
 pub struct DenoiserInput {
@@ -30,6 +50,7 @@ pub struct DenoiserInput {
     pub noisy: Vec<f32>,
     /// For a depth model, the picture's latents.
     pub picture: Vec<f32>,
+    pub references: Vec<Reference>,
     pub timestep: f32,
     pub text: Text,
     /// The size of the picture's file.
@@ -47,6 +68,7 @@ impl DenoiserInput {
             size,
             noisy: Vec::new(),
             picture: Vec::new(),
+            references: Vec::new(),
             timestep: 0.0,
             text,
             original: size,

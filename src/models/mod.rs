@@ -12,7 +12,7 @@ mod vae;
 
 pub use self::clip::ClipConfig;
 pub use self::embedding::{Embedder, sinusoids};
-pub use self::inputs::{DenoiserInput, InputTensor, Text, Tokens};
+pub use self::inputs::{DenoiserInput, Extent, InputTensor, Reference, Text, Tokens};
 pub use self::stage::{Model, Role, Stage, Value};
 pub use self::t5::T5Config;
 pub use self::unet::UnetConfig;

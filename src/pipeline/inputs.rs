@@ -7,13 +7,13 @@ use crate::autograd::Weight;
 use crate::models::{DenoiserInput, Role, Size};
 
 impl Pipeline<'_> {
-    /// The model's inputs on its device, for pictures of one size.
+    /// The model's inputs on its device, for pictures of one extent.
     pub fn tensors(&self, inputs: &[&DenoiserInput]) -> Vec<Tensor> {
         let look_up =
             |table: &Weight, rows: &[usize]| self.weights.look_up(table, rows.iter().copied());
         let tensor = |role: &Role| {
             let tensor =
-                self.checkpoint.architecture.input(*role, inputs.len(), inputs[0].size, &look_up);
+                self.checkpoint.architecture.input(*role, inputs.len(), inputs[0], &look_up);
             let dtype = if tensor.is_f32 { DType::F32 } else { self.executor.types.activations };
             let parts = if tensor.is_shared { 1 } else { inputs.len() };
             self.stacked(&tensor.shape, dtype, parts, &|place| (tensor.fill)(inputs[place], place))

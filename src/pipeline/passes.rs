@@ -11,7 +11,7 @@ use crate::autograd::Types;
 use crate::checkpoint::Checkpoint;
 use crate::diffusion::{Example, loss};
 use crate::executor::{Executor, Plan, Run};
-use crate::models::{DenoiserInput, Model, Role, Size, Text, Tokens};
+use crate::models::{DenoiserInput, Extent, Model, Role, Size, Text, Tokens};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -103,7 +103,8 @@ impl<'a> Pipeline<'a> {
         scale: f32,
     ) -> Result<Vec<Vec<f32>>> {
         let mut predictions = vec![Vec::new(); examples.len()];
-        for group in micro_batches(examples, self.executor.plan.micro_batch) {
+        let extents = examples.iter().map(|one| self.checkpoint.architecture.extent(&one.input));
+        for group in micro_batches(extents, self.executor.plan.micro_batch) {
             let inputs: Vec<_> = group.iter().map(|index| &examples[*index].input).collect();
             let size = inputs[0].size;
             let each = self.checkpoint.architecture.latents(size);
@@ -158,14 +159,14 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-/// Groups examples of one size. What does not fill a group goes singly, so that a plan has only
+/// Groups examples of one extent. What does not fill a group goes singly, so that a plan has only
 /// two micro-batch sizes to allow for.
-fn micro_batches(examples: &[Example], size: usize) -> Vec<Vec<usize>> {
-    let mut by_size = BTreeMap::<Size, Vec<usize>>::new();
-    for (index, example) in examples.iter().enumerate() {
-        by_size.entry(example.input.size).or_default().push(index);
+fn micro_batches(extents: impl Iterator<Item = Extent>, size: usize) -> Vec<Vec<usize>> {
+    let mut by_extent = BTreeMap::<Extent, Vec<usize>>::new();
+    for (index, extent) in extents.enumerate() {
+        by_extent.entry(extent).or_default().push(index);
     }
-    let groups = by_size
+    let groups = by_extent
         .values()
         .flat_map(|all| all.chunks_exact(size).chain(all.chunks_exact(size).remainder().chunks(1)));
     groups.map(<[usize]>::to_vec).collect()

@@ -4,7 +4,7 @@ use lorakiln_shaders::DType;
 use rayon::prelude::*;
 
 use crate::adapters::FullWeights;
-use crate::autograd::{Form, Storage, Types, Weight, WeightSource};
+use crate::autograd::{Storage, Types, Weight, WeightSource};
 use crate::checkpoint::Checkpoint;
 use crate::host_buffer::release;
 
@@ -47,7 +47,7 @@ impl WeightSource for LiveWeights<'_> {
     fn storage(&self, weight: &Weight, types: Types) -> Storage {
         match (self.full.range(weight), weight.form) {
             (None, _) => self.checkpoint.storage(weight, types),
-            (Some(_), Form::Vector(_)) => Storage::Plain(DType::F32),
+            (Some(_), form) if form.is_flat() => Storage::Plain(DType::F32),
             (Some(_), _) => Storage::Plain(types.activations),
         }
     }

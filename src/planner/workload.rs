@@ -9,7 +9,7 @@ use lorakiln_shaders::{Device, DeviceError, FastPath};
 use super::phases::Phase;
 use super::spill::Lists;
 use crate::adapters::{Adapters, Trainable};
-use crate::autograd::{Form, Storage, Types, WeightSource};
+use crate::autograd::{Storage, Types, WeightSource};
 use crate::checkpoint::Checkpoint;
 use crate::config::Quantize;
 use crate::diffusion::Example;
@@ -89,7 +89,7 @@ impl<'a> Workload<'a> {
         for Phase { task, types, .. } in phases {
             let model = self.model(*task);
             let dtype = types.activations;
-            for weight in model.weights().filter(|weight| !matches!(weight.form, Form::Vector(_))) {
+            for weight in model.weights().filter(|weight| !weight.form.is_flat()) {
                 let (weights, format) = match self.weights(&[]).storage(weight, *types) {
                     Storage::Plain(weights) => (weights, None),
                     Storage::Packed { format, .. } => (dtype, Some(format)),

@@ -6,7 +6,7 @@ use lorakiln_shaders::check::Fault;
 use lorakiln_shaders::{DType, Device, DeviceError};
 
 use crate::adapters::{self, AdapterSpec, Trainable};
-use crate::autograd::{Form, Part, Structure, Types};
+use crate::autograd::{Part, Structure, Types};
 use crate::checkpoint::Checkpoint;
 use crate::diffusion::Example;
 use crate::executor::{Activations, Plan, StagePlan};
@@ -47,7 +47,7 @@ fn distance(
     let checkpoint = Checkpoint::made_up(preset.architecture(Scale::SelfCheck));
     let lora = checkpoint.models.adapters(|weight| {
         let is_wanted = weight.part == Part::Denoiser
-            && !matches!(weight.form, Form::Vector(_))
+            && !weight.form.is_flat()
             && checkpoint.architecture.is_in_blocks(weight);
         is_wanted.then(|| AdapterSpec {
             name: weight.name.clone(),

@@ -154,7 +154,12 @@ impl TextEncoder for Clip {
         self.config.tables(self.index).into()
     }
 
-    fn input<'a>(&'a self, role: Role, count: usize, look_up: LookUp<'a>) -> InputTensor<'a> {
+    fn input<'a>(
+        &'a self,
+        role: Role,
+        [count, _]: [usize; 2],
+        look_up: LookUp<'a>,
+    ) -> InputTensor<'a> {
         let per_text = self.runs * self.run_len();
         if role == self.end_tokens() {
             return InputTensor::new(&[count, count * per_text], move |input, place| {

@@ -44,11 +44,16 @@ pub trait TextEncoder: Debug + Send + Sync {
     /// Cuts or pads a text's `ids`, and adds what it needs of the start and the end token.
     fn pad(&self, ids: &[usize], start_and_end: [usize; 2]) -> Tokens;
 
+    /// The lengths to which it pads, from the shortest, if there are several.
+    fn lengths(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// The weights in which the host looks rows up. No stage holds them.
     fn tables(&self) -> Vec<Weight>;
 
-    /// Its input of `role` for `count` texts.
-    fn input<'a>(&'a self, role: Role, count: usize, look_up: LookUp<'a>) -> InputTensor<'a>;
+    /// Its input of `role` for so many texts of one length.
+    fn input<'a>(&'a self, role: Role, texts: [usize; 2], look_up: LookUp<'a>) -> InputTensor<'a>;
 
     /// For one that is trainable: each table that is summed into the embeddings of `ids`, and the
     /// row of it that each of them takes.

@@ -99,7 +99,12 @@ impl TextEncoder for T5 {
         self.config.tables(self.index).into()
     }
 
-    fn input<'a>(&'a self, role: Role, count: usize, look_up: LookUp<'a>) -> InputTensor<'a> {
+    fn input<'a>(
+        &'a self,
+        role: Role,
+        [count, _]: [usize; 2],
+        look_up: LookUp<'a>,
+    ) -> InputTensor<'a> {
         let T5Config { tokens, width, heads, buckets, .. } = self.config;
         let [token_table, bias_table] = self.config.tables(self.index);
         if role == self.embeddings() {

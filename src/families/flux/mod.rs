@@ -32,6 +32,9 @@ pub static FAMILY: Family = Family {
     samplers: &[Sampler::Euler],
     block_mark: "transformer_blocks.",
     convolution_marks: &[],
+    default_layers: None,
+    has_peft_loras: false,
+    unused_keys: &[],
 };
 
 pub static FLUX1: Preset = Preset {

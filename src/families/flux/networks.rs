@@ -12,7 +12,7 @@ use crate::families::family::Scale;
 use crate::families::networks::{Guidance, Networks};
 use crate::families::vae;
 use crate::models::{
-    ClipConfig, DenoiserInput, InputTensor, Model, Role, Size, T5Config, VaeConfig,
+    ClipConfig, DenoiserInput, Extent, InputTensor, Model, Role, Size, T5Config, VaeConfig,
 };
 use crate::text_encoders::{Clip, T5, TextEncoder};
 
@@ -111,7 +111,8 @@ impl Networks for Flux {
         self.transformer.model(self.t5.config.tokens, self.t5.config.masked)
     }
 
-    fn input(&self, role: Role, count: usize, cells: Size) -> InputTensor<'_> {
+    fn input(&self, role: Role, count: usize, extent: &Extent) -> InputTensor<'_> {
+        let cells = extent.cells;
         let flux = &self.transformer;
         let tokens = self.t5.config.tokens;
         let grid = cells.map(|side| side / 2);
@@ -186,6 +187,10 @@ impl Networks for Flux {
 
     fn guidance(&self) -> Guidance {
         if self.transformer.guided { Guidance::Embedded } else { Guidance::Ignored }
+    }
+
+    fn is_distilled(&self) -> bool {
+        !self.transformer.guided
     }
 
     fn sampling_steps(&self) -> usize {

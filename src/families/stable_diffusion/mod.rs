@@ -29,6 +29,9 @@ pub static FAMILY: Family = Family {
     samplers: &[Sampler::Ddim, Sampler::Euler, Sampler::EulerAncestral, Sampler::DpmPp2M],
     block_mark: ".attentions.",
     convolution_marks: &[".resnets.", "samplers."],
+    default_layers: None,
+    has_peft_loras: false,
+    unused_keys: &[],
 };
 
 static UNET: Component = Component {

@@ -9,7 +9,7 @@ use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::families::architecture::{are_few, divides, first_broken};
 use crate::families::networks::{Guidance, Networks};
-use crate::models::{InputTensor, Model, Role, Size, UnetConfig, VaeConfig, Value, sinusoids};
+use crate::models::{Extent, InputTensor, Model, Role, UnetConfig, VaeConfig, Value, sinusoids};
 use crate::text_encoders::{Clip, TextEncoder, clip};
 
 #[derive(Debug)]
@@ -83,7 +83,8 @@ impl Networks for StableDiffusion {
         self.unet.model()
     }
 
-    fn input(&self, role: Role, count: usize, [height, width]: Size) -> InputTensor<'_> {
+    fn input(&self, role: Role, count: usize, extent: &Extent) -> InputTensor<'_> {
+        let [height, width] = extent.cells;
         let UnetConfig { channels, size_features, .. } = self.unet;
         let latents_shape = [count, height, width, self.unet.inputs()];
         match role {

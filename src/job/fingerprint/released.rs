@@ -22,6 +22,7 @@ const COVERED: &str = "\
     flow.shift flow.scale flow.mean prior.class_prompts prior.pictures prior.folder
     held_out.fraction held_out.seed model_options.vae model_options.clip_l model_options.t5
     model_options.t5_tokenizer model_options.t5_mask model_options.prediction
+    model_options.text_encoder model_options.tokenizer
     model_options.zero_snr model_options.clip_skip model_options.max_tokens model_options.quantize
     adapter.text adapter.text_learning_rate adapter.conv_rank adapter.conv_alpha adapter.dora
     adapter.layers adapter.skip_layers adapter.from adapter.text_only
