@@ -82,8 +82,8 @@ pub use config::{
     AdapterKind, AdapterOptions, CaptionLines, Conventions, DoraAxis, Fallback, FlowOptions,
     HeldOut, HuberSchedule, LayerGroup, LayerPreset, LokrOptions, LossKind, LossOptions,
     LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures, Prediction, Prior,
-    Quantize, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving, ScheduleOptions,
-    Start, Subfolders, TimestepBias, Timesteps, TrainConfig, Weighting,
+    Quantize, ReferenceFit, SampleConfig, SamplePrompt, Sampler, Samples, SavePrecision, Saving,
+    ScheduleOptions, Start, Subfolders, TimestepBias, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};

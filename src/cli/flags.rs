@@ -72,18 +72,21 @@ pub struct Picture {
     /// What to steer away from
     #[arg(long, value_name = "TEXT", alias = "negative-prompt")]
     negative: Option<String>,
+    /// A picture to edit or to draw from, for a model that takes references; may be repeated
+    #[arg(long = "reference", value_name = "FILE")]
+    references: Vec<PathBuf>,
     /// The picture to write
     #[arg(long, value_name = "FILE.png")]
     out: PathBuf,
-    /// Width and height [default: the model's own square]
+    /// Width and height [default: the first reference's, or the model's own square]
     #[arg(long, value_name = "WxH", value_parser = sides)]
     size: Option<(usize, usize)>,
     /// [default: ddim; euler for FLUX]
     #[arg(long, value_parser = word::<Sampler>(&["ddim", "euler", "euler-a", "dpmpp-2m"]))]
     sampler: Option<Sampler>,
-    /// Denoising steps; FLUX schnell needs only 4
-    #[arg(long, value_name = "N", default_value_t = SampleConfig::STEPS)]
-    steps: usize,
+    /// Denoising steps [default: the model's own, such as 20 for Stable Diffusion]
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
     /// How hard to push the picture towards the prompt [default: 7.5; SDXL 5; FLUX 3.5; under 256 px 2]
     #[arg(long, value_name = "X")]
     guidance: Option<f32>,
@@ -161,7 +164,9 @@ impl Picture {
             negative_prompt: self.negative,
             out: self.out,
             size: self.size,
-            steps: self.steps,
+            references: self.references,
+            steps: self.steps.unwrap_or(SampleConfig::STEPS),
+            prefers_model_steps: self.steps.is_none(),
             sampler: self.sampler,
             guidance: self.guidance,
             seed: self.seed,

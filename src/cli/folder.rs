@@ -39,6 +39,9 @@ pub struct Folder {
     /// Pictures of the same names, white where the loss counts
     #[arg(long, help_heading = "Pictures", value_name = "DIR")]
     masks: Option<PathBuf>,
+    /// What the model edits into each picture, as NAME.png or NAME_0.png, NAME_1.png; may be repeated
+    #[arg(long, help_heading = "Pictures", value_name = "DIR")]
+    references: Vec<PathBuf>,
     /// Learn depth from 16-bit PNGs of the same names, or from a list of `picture depth` pairs
     #[arg(long, help_heading = "Pictures", value_name = "DIR|FILE")]
     depth: Option<PathBuf>,
@@ -110,6 +113,12 @@ impl Folder {
                  [[folders]] in a config can give each folder its own",
             ));
         }
+        if data.len() > 1 && !self.references.is_empty() {
+            report(Event::notice(
+                "each --references holds for every --data, so pictures of one name share a \
+                 reference; [[folders]] in a config can give each folder its own",
+            ));
+        }
 
         match (&datasets[..], &folders[..]) {
             ([], []) => Ok(()),
@@ -153,6 +162,9 @@ impl Folder {
             over(&mut pictures.caption_dropout, self.caption_dropout);
             over(&mut pictures.masks, self.masks.clone().filter(|_| !pictures.regularization));
             over(&mut pictures.depth, self.depth.clone());
+            if !self.references.is_empty() && !pictures.regularization {
+                pictures.references = self.references.clone();
+            }
 
             let Some((width, height)) = self.resolution else { continue };
             config.resolution = (width == height).then_some(width);
@@ -266,6 +278,7 @@ fn move_pictures(config: &mut TrainConfig, folder: PathBuf, regularization: bool
             folder,
             regularization,
             masks: None,
+            references: Vec::new(),
             metadata: None,
             ..config.pictures.clone()
         }),

@@ -219,7 +219,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
 fn settings_words() -> impl Iterator<Item = Vec<u8>> {
     let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart"];
     let with_values = Vec::from_iter("--device --precision --vram --ram --fallback --out --steps --epochs --naming --log --save-every \
-        --save-every-epochs --keep-saves --sample-prompt --sample-every --sample-every-epochs".split(' '));
+        --save-every-epochs --keep-saves --sample-prompt --sample-reference --sample-every --sample-every-epochs".split(' '));
     let mut is_value = false;
     let counts = move |word: &OsString| {
         let word = word.to_string_lossy();
@@ -240,6 +240,7 @@ fn describe_row(row: &data::Row) -> String {
             bucket: [width, height],
             regularization,
             masked,
+            references,
             ..
         } => {
             let marks = [
@@ -249,7 +250,11 @@ fn describe_row(row: &data::Row) -> String {
             ];
             let marks: String =
                 marks.into_iter().filter(|(holds, _)| *holds).map(|(_, mark)| mark).collect();
-            format!("{file}: {width}x{height}, {repeats} an epoch{marks}: {caption:?}")
+            let describe = |data::ReferenceRow { file, bucket: [width, height], .. }: &_| {
+                format!(", from {file} at {width}x{height}")
+            };
+            let references: String = references.iter().map(describe).collect();
+            format!("{file}: {width}x{height}, {repeats} an epoch{marks}{references}: {caption:?}")
         }
     }
 }

@@ -12,9 +12,9 @@ use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
     AdapterKind, DoraAxis, Fallback, LayerPreset, LokrOptions, LrSchedule, Naming, OptimizerKind,
-    ScheduleOptions, Sources, Timesteps, TrainConfig, check_range, foreign,
+    SamplePrompt, ScheduleOptions, Sources, Timesteps, TrainConfig, check_range, foreign,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Event;
 
 #[derive(Args, Clone)]
@@ -23,7 +23,7 @@ pub struct Run {
     config: Option<PathBuf>,
     #[command(flatten)]
     model: Model,
-    /// The folder or zip file of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML; may be repeated
+    /// The folder or zip file of pictures, each with its caption in a .txt file of the same name; or kohya's dataset TOML, or a JSONL list; may be repeated
     #[arg(long, value_name = "DIR")]
     data: Vec<PathBuf>,
     /// The LoRA to write; with --full a checkpoint, which is a folder if the model is one
@@ -91,6 +91,9 @@ struct Reports {
     /// A file of prompts in kohya's format, with options such as --w 640
     #[arg(long, value_name = "FILE")]
     sample_prompts: Option<PathBuf>,
+    /// A picture to edit, for each sample prompt that names none of its own; may be repeated
+    #[arg(long, value_name = "FILE")]
+    sample_reference: Vec<PathBuf>,
     /// Also draw the prompts after every N steps
     #[arg(long, value_name = "N")]
     sample_every: Option<usize>,
@@ -215,6 +218,7 @@ impl Run {
         let mut again = self.clone();
         // It may be a pipe, which can be read only once.
         again.reports.sample_prompts = None;
+        again.reports.sample_reference.clear();
         let released = config.as_released();
         let mut config = self.apply(config, ignore_in_dataset, report)?;
         let released = released.map(|read| again.clone().apply(read, ignore_in_dataset, &|_| ()));
@@ -285,8 +289,28 @@ impl Reports {
             config.sample_prompts = self.sample_prompt;
             config.samples.prompts = listed.unwrap_or_default();
         }
-        Ok(())
+        give_references(config, &self.sample_reference)
     }
+}
+
+/// Gives `references` to each sample prompt that has none.
+fn give_references(config: &mut TrainConfig, references: &[PathBuf]) -> Result {
+    if references.is_empty() {
+        return Ok(());
+    }
+    let plain = config.sample_prompts.drain(..);
+    let prompts = &mut config.samples.prompts;
+    prompts.splice(..0, plain.map(|prompt| SamplePrompt { prompt, ..SamplePrompt::default() }));
+    if prompts.iter().all(|prompt| !prompt.references.is_empty()) {
+        return Err(Error::input(
+            "--sample-reference has no prompt that lacks references",
+            "add --sample-prompt",
+        ));
+    }
+    for prompt in prompts.iter_mut().filter(|prompt| prompt.references.is_empty()) {
+        prompt.references = references.into();
+    }
+    Ok(())
 }
 
 impl Recipe {

@@ -29,11 +29,21 @@ pub enum Row {
         size: [usize; 2],
         regularization: bool,
         masked: bool,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        references: Vec<ReferenceRow>,
     },
     Skipped {
         file: String,
         skipped: String,
     },
+}
+
+/// One of a picture's references. Widths come first.
+#[derive(Serialize)]
+pub struct ReferenceRow {
+    pub file: String,
+    pub bucket: [usize; 2],
+    pub size: [usize; 2],
 }
 
 /// Shows each file, reports what looks wrong, and returns a summary. With `export`, writes each
@@ -73,6 +83,11 @@ pub fn run(
         let options = &folders[item.folder];
         let width_first = |[height, width]: [usize; 2]| [width, height];
         let bucket = width_first(item.bucket);
+        let row_of = |reference: &Item| ReferenceRow {
+            file: name(&reference.path),
+            bucket: width_first(reference.bucket),
+            size: width_first(reference.size),
+        };
         show(Row::Used {
             file: name(&item.path),
             caption: Captioner::new(options, None).shown(&item.caption),
@@ -81,6 +96,7 @@ pub fn run(
             size: width_first(item.size),
             regularization: options.regularization,
             masked: item.mask.is_some(),
+            references: item.references.iter().map(row_of).collect(),
         });
         if let Some(export) = export {
             // A folder that is listed at several resolutions has each picture several times.

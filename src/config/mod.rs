@@ -35,7 +35,7 @@ pub use self::kinds::Prior;
 pub use self::loss::{HuberSchedule, LossKind, LossOptions, TimestepBias, Weighting};
 pub use self::model::{ModelOptions, Prediction, Quantize};
 pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleOptions};
-pub use self::pictures::{CaptionLines, Conventions, Pictures, Subfolders};
+pub use self::pictures::{CaptionLines, Conventions, Pictures, ReferenceFit, Subfolders};
 pub use self::reports::{HeldOut, SamplePrompt, Samples, SavePrecision, Saving};
 pub use self::sample::{SampleConfig, Sampler};
 pub use self::train::{Fallback, Start, TrainConfig};
@@ -43,6 +43,8 @@ use crate::error::{Error, Result};
 
 /// The longest side of a picture that is trained on or drawn.
 pub(crate) const MAX_SIDE: usize = 4096;
+/// The most references that one picture may have.
+pub(crate) const MAX_REFERENCES: usize = 10;
 
 /// Fails unless `value` lies in `range`. `flag` names the setting in the message.
 pub(crate) fn check_range<T: PartialOrd + std::fmt::Display>(

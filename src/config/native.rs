@@ -187,9 +187,11 @@ fn put<T: Serialize + DeserializeOwned>(settings: &T, key: &str, value: &Value) 
     }
 
     let text = value.as_str().map(str::trim);
-    let is_path = walk::marked(settings, marks::PATH).iter().any(|path| path == key);
+    let has_mark = |mark| walk::marked(settings, mark).iter().any(|marked| marked == key);
+    let is_path = has_mark(marks::PATH);
     let candidates = match text {
         Some("") => vec![Some(Value::Null), previous],
+        _ if has_mark(marks::PATH_LIST) => vec![Some(respelled(value))],
         Some(text) if is_path => vec![spelling::path(text).to_str().map(Value::from)],
         Some(text) => vec![Some(value.clone()), serde_json::from_str(&text.to_lowercase()).ok()],
         None => {
@@ -209,6 +211,16 @@ fn put<T: Serialize + DeserializeOwned>(settings: &T, key: &str, value: &Value) 
         format!("`{key}` cannot be {value}: {}", cause.unwrap_or_default()),
         "see docs/settings.md",
     ))
+}
+
+/// A path, or a list of them, as this system spells it.
+fn respelled(paths: &Value) -> Value {
+    match paths {
+        Value::Array(list) => list.iter().map(respelled).collect(),
+        Value::String(text) => spelling::path(text).to_str().into(),
+        Value::Number(name) => name.to_string().into(),
+        other => other.clone(),
+    }
 }
 
 /// The JSON pointer of a dotted key.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_SIDE, check_range, marks};
+use super::{MAX_REFERENCES, MAX_SIDE, check_range, marks, refuse_for};
 use crate::error::Result;
 
 /// A folder of pictures, and how they are cropped and captioned.
@@ -12,8 +12,8 @@ use crate::error::Result;
 #[serde(default)]
 #[non_exhaustive]
 pub struct Pictures {
-    /// The folder. For [`TrainConfig::pictures`](super::TrainConfig::pictures) it stays empty, as
-    /// `data` names it.
+    /// The folder, or a JSONL file that lists the pictures. For
+    /// [`TrainConfig::pictures`](super::TrainConfig::pictures) it stays empty, as `data` names it.
     #[serde(with = "marks::path")]
     pub folder: PathBuf,
     /// What the names of its subfolders mean.
@@ -58,6 +58,17 @@ pub struct Pictures {
     pub depth_unit: f32,
     /// The least and the greatest valid depth, in metres.
     pub depth_range: [f32; 2],
+
+    /// Folders of what the model is shown beside each picture, such as that picture before an edit.
+    /// A reference is named like its picture, with `_0`, `_1` and so on if it has several.
+    #[serde(with = "marks::each_path")]
+    pub references: Vec<PathBuf>,
+    /// How references are sized.
+    pub reference_fit: ReferenceFit,
+    /// A width and a height, of which only the area counts. `reference_fit` says what it means.
+    pub reference_resolution: Option<[usize; 2]>,
+    /// Whether a picture that has no reference is trained on without one, and not left out.
+    pub keep_unpaired: bool,
 
     /// The caption of pictures that have none. It takes precedence over the run's `caption`.
     pub caption: Option<String>,
@@ -130,6 +141,22 @@ pub enum Conventions {
     FirstRelease,
 }
 
+/// How a reference is sized. One that has its picture's shape is always cropped along with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ReferenceFit {
+    /// It takes its picture's bucket if it has that picture's shape, and otherwise the folder's
+    /// bucket for its own shape. With a `reference_resolution` this is `Area`.
+    Auto,
+    /// It takes its picture's bucket, whatever its shape.
+    Bucket,
+    /// It keeps its shape, at the area of `reference_resolution` or else of its picture's bucket.
+    Area,
+    /// It keeps its size, but is shrunk to the area of `reference_resolution`, or else of 1024 × 1024.
+    Own,
+}
+
 /// What is made of a caption that has several lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -165,6 +192,10 @@ impl Default for Pictures {
             depth: None,
             depth_unit: 1000.0,
             depth_range: [0.0, 1000.0],
+            references: Vec::new(),
+            reference_fit: ReferenceFit::Auto,
+            reference_resolution: None,
+            keep_unpaired: false,
             caption: None,
             caption_extension: None,
             caption_lines: None,
@@ -218,13 +249,17 @@ impl Pictures {
         self.metadata.is_some() || self.depth.as_ref().is_some_and(|depth| depth.is_file())
     }
 
-    /// This folder without the texts that it inherits from the `subject`'s, if it holds the class.
+    /// This folder without the texts and references that it inherits from the `subject`'s, if it
+    /// holds the class.
     pub(super) fn apart_from(&self, subject: &Self) -> Self {
         let mut options = self.clone();
         if self.regularization && self.conventions == Conventions::Lorakiln {
             options.caption.take_if(|text| Some(&*text) == subject.caption.as_ref());
             options.prefix.take_if(|text| Some(&*text) == subject.prefix.as_ref());
             options.suffix.take_if(|text| Some(&*text) == subject.suffix.as_ref());
+        }
+        if self.regularization && self.references == subject.references {
+            options.references.clear();
         }
         options
     }
@@ -259,6 +294,7 @@ impl Pictures {
         check_range("the value of a metre of depth", self.depth_unit, 1e-3..=1e6)?;
         check_range("the greatest valid depth", self.depth_range[1], 1e-6..=1e9)?;
         check_range("the least valid depth", self.depth_range[0], 0.0..=self.depth_range[1])?;
+        self.check_references()?;
         check_range("caption dropout", self.caption_dropout, 0.0..=1.0)?;
         check_range(
             "the epochs of caption dropout",
@@ -267,5 +303,18 @@ impl Pictures {
         )?;
         check_range("tag dropout", self.tag_dropout, 0.0..=1.0)?;
         check_range("the length of the tags' separator", self.separator.len(), 1..=100)
+    }
+
+    fn check_references(&self) -> Result {
+        check_range("the number of --references", self.references.len(), 0..=MAX_REFERENCES)?;
+        for side in self.reference_resolution.into_iter().flatten() {
+            check_range("a side of `reference_resolution`", side, 16..=MAX_SIDE)?;
+        }
+        let is_unused =
+            self.reference_fit == ReferenceFit::Bucket && self.reference_resolution.is_some();
+        refuse_for(
+            "references that take their picture's bucket",
+            &[("`reference_resolution`", is_unused)],
+        )
     }
 }

@@ -7,7 +7,7 @@ use lorakiln_shaders::DType;
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sampler;
-use super::{MAX_SIDE, check_range, marks};
+use super::{MAX_REFERENCES, MAX_SIDE, check_range, marks};
 use crate::error::Result;
 
 /// What is saved, and how.
@@ -87,6 +87,9 @@ pub struct SamplePrompt {
     pub sampler: Option<Sampler>,
     /// What the LoRA's change is multiplied by.
     pub strength: Option<f32>,
+    /// Pictures for the model to edit or to draw from. The first gives the default shape.
+    #[serde(with = "marks::each_path")]
+    pub references: Vec<PathBuf>,
 }
 
 /// The validation split: pictures that are not trained on, and whose loss is measured.
@@ -124,6 +127,11 @@ impl SamplePrompt {
         for side in self.width.into_iter().chain(self.height) {
             check_range("a side of a sample picture", side, 16..=MAX_SIDE)?;
         }
+        check_range(
+            "the number of a sample's references",
+            self.references.len(),
+            0..=MAX_REFERENCES,
+        )?;
         check_range("a sample's steps", self.steps.unwrap_or(1), 1..=1000)?;
         check_range("a sample's guidance", self.guidance.unwrap_or(0.0), 0.0..=100.0)?;
         check_range("a sample's strength", self.strength.unwrap_or(1.0), -10.0..=10.0)

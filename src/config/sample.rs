@@ -23,12 +23,16 @@ pub struct SampleConfig {
     pub prompt: String,
     /// What to steer away from.
     pub negative_prompt: Option<String>,
+    /// Pictures for the model to edit or to draw from.
+    pub references: Vec<PathBuf>,
     /// The PNG file to write.
     pub out: PathBuf,
-    /// Width and height. `None` is the model's own square.
+    /// Width and height. `None` is the size of the first reference, or the model's own square.
     pub size: Option<(usize, usize)>,
-    /// Denoising steps.
+    /// Denoising steps. See `prefers_model_steps` for the default.
     pub steps: usize,
+    /// Whether the model's own number of steps is taken while `steps` is at its default of 20.
+    pub prefers_model_steps: bool,
     /// `None` is DDIM, or Euler for flow matching.
     pub sampler: Option<Sampler>,
     /// How hard the picture is pushed towards the prompt. `None` suits the model.
@@ -79,6 +83,8 @@ impl SampleConfig {
             out: out.into(),
             size: None,
             steps: Self::STEPS,
+            prefers_model_steps: true,
+            references: Vec::new(),
             guidance: None,
             seed: 0,
             hardware: Hardware::default(),

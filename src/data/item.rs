@@ -41,6 +41,9 @@ pub struct Item {
     /// Whether the first release gave it or its mask other colours, which a cache may still hold.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_recoloured: bool,
+    /// What the model is shown beside it. These have no caption, mask or references of their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub references: Vec<Item>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

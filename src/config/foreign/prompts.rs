@@ -141,6 +141,7 @@ pub fn one(
         guidance: cfg_scale.or(settings.number(&key("guidance_scale"))).or(default.guidance),
         sampler: sampler(settings, &key("sample_sampler")).or(default.sampler),
         strength: settings.number(&key("network_multiplier")).or(default.strength),
+        references: default.references,
     };
     settings.skip(&key("*"));
     prompt

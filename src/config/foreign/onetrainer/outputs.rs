@@ -83,6 +83,7 @@ fn prompt(settings: &mut Settings, prefix: &str, model: Model) -> SamplePrompt {
         guidance: settings.number(&key("cfg_scale")),
         sampler: sampler.map(|(_, sampler)| *sampler),
         strength: None,
+        references: Vec::new(),
     };
     settings.skip(&key("*"));
     prompt
