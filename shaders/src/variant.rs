@@ -42,7 +42,7 @@ pub enum Variant {
         lanes: usize,
         backward: bool,
     },
-    /// RoPE.
+    /// RoPE on neighbouring channels.
     Rotate {
         dtype: DType,
         lanes: usize,
@@ -64,4 +64,20 @@ pub enum Variant {
     },
     /// Permuting and repeating.
     Gather(DType),
+    Swiglu {
+        dtype: DType,
+        lanes: usize,
+        backward: bool,
+    },
+    Gate {
+        activation: Activation,
+        dtype: DType,
+        lanes: usize,
+        backward: bool,
+    },
+    /// RoPE on the halves of each head.
+    RotateHalves {
+        dtype: DType,
+        lanes: usize,
+    },
 }

@@ -1,7 +1,8 @@
 //! The operations that have no weights: sums, products, activations, RoPE and attention.
 
 use lorakiln_shaders::attention::Attention;
-use lorakiln_shaders::pointwise::{self, Activation};
+use lorakiln_shaders::pointwise::{self, Activation, Gate};
+use lorakiln_shaders::scaling::Pairing;
 use lorakiln_shaders::{DType, Tensor, scaling};
 
 use crate::autograd::{Pass, Var};
@@ -44,6 +45,10 @@ impl Pass<'_> {
     }
 
     pub fn activate(&self, activation: Activation, x: Var) -> Var {
+        if let Some(bands) = self.bands(&x, 0) {
+            let channels = bands.shape[3];
+            return bands.map(channels, move |x| pointwise::activate(activation, &x, None)).into();
+        }
         let (x, node) = x.into_parts();
         let out = pointwise::activate(activation, &x, None);
         self.result(out, node.is_some(), move |grad, backward| {
@@ -56,6 +61,35 @@ impl Pass<'_> {
         let (x, node) = x.into_parts();
         self.result(pointwise::geglu(&x, None), node.is_some(), move |grad, backward| {
             backward.add(node, || pointwise::geglu(&x, Some(&grad)));
+        })
+    }
+
+    /// The SiLU of the first half of the channels times the second.
+    pub fn swiglu(&self, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        self.result(pointwise::swiglu(&x, None), node.is_some(), move |grad, backward| {
+            backward.add(node, || pointwise::swiglu(&x, Some(&grad)));
+        })
+    }
+
+    /// `factor * activation(gate) * value`, computed in f32. Both have one shape and one type.
+    pub fn gate(&self, activation: Activation, gate: Var, value: Var, factor: f32) -> Var {
+        let (gates, gate_node) = gate.into_parts();
+        let (values, value_node) = value.into_parts();
+        let gate = Gate { activation, gates, values, factor };
+        self.result(gate.forward(), gate_node.or(value_node).is_some(), move |grad, backward| {
+            let [of_gates, of_values] = gate.backward(&grad);
+            drop((gate, grad));
+            backward.add(gate_node, || of_gates);
+            backward.add(value_node, || of_values);
+        })
+    }
+
+    /// `1 + x`
+    pub fn one_plus(&self, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        self.result(pointwise::offset(&x, 1.0), node.is_some(), move |grad, backward| {
+            backward.add(node, || grad);
         })
     }
 
@@ -82,17 +116,23 @@ impl Pass<'_> {
         })
     }
 
-    /// The rotary position embedding (RoPE): see [`scaling::apply_rope`].
+    /// [`Self::rotate`] with [`Pairing::Adjacent`].
     pub fn apply_rope(&self, x: Var, rope: Var) -> Var {
+        self.rotate(x, rope, Pairing::Adjacent)
+    }
+
+    /// The rotary position embedding (RoPE): see [`scaling::rotate`].
+    pub fn rotate(&self, x: Var, rope: Var, pairing: Pairing) -> Var {
         let (x, node) = x.into_parts();
         let (rope, _) = rope.into_parts();
-        let out = scaling::apply_rope(&x, &rope, false);
+        let out = scaling::rotate(&x, &rope, pairing, false);
         self.result(out, node.is_some(), move |grad, backward| {
-            backward.add(node, || scaling::apply_rope(&grad, &rope, true));
+            backward.add(node, || scaling::rotate(&grad, &rope, pairing, true));
         })
     }
 
     /// Tiled attention over queries, keys and values, each [B, …, H × D]. `bias` is constant.
+    /// `heads` counts those of the queries. Keys and values may have fewer, each for a group.
     pub fn attend(&self, qkv: [Var; 3], heads: usize, causal: bool, bias: Option<Var>) -> Var {
         let [(q, q_node), (k, k_node), (v, v_node)] = qkv.map(Var::into_parts);
         let bias = bias.map(|bias| bias.into_parts().0);

@@ -1,4 +1,5 @@
-//! The CPU twin. A task takes some queries of one head, and walks over the keys in tiles.
+//! The CPU twin. A task takes one key head and some queries of its group of heads, and walks over
+//! the keys in tiles.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -23,23 +24,41 @@ struct Inputs<'a> {
     causal: bool,
 }
 
-/// Some of one head's queries. Heads are numbered through the whole batch.
+/// Some queries of the heads that share a key head. Heads are numbered through the whole batch.
 struct Task {
-    head: usize,
+    key_head: usize,
+    heads: Range<usize>,
     queries: Range<usize>,
+}
+
+/// A task's gradient of the queries of each head, and its share of those of the keys and values.
+struct Gradients {
+    queries: Vec<Vec<f32>>,
+    keys: Vec<f32>,
+    values: Vec<f32>,
 }
 
 pub fn forward(attention: &Attention, out: &mut Tensor, logsumexp: &mut Tensor) {
     let inputs = Inputs::new(attention);
     let tasks = inputs.tasks();
     let results: Vec<_> = tasks.par_iter().map(|task| inputs.forward(task)).collect();
+    let each_head = || {
+        let firsts = |task: &Task| {
+            let first = task.queries.start;
+            task.heads.clone().map(move |head| (head, first))
+        };
+        tasks.iter().flat_map(firsts).zip(results.iter().flatten())
+    };
     out.sum_into(|out| {
-        for (task, (rows, _)) in tasks.iter().zip(&results) {
-            inputs.merge(out, rows, task.head, task.queries.start);
+        for ((head, first), (rows, _)) in each_head() {
+            inputs.merge(out, rows, head, inputs.sizes.heads, first);
         }
     });
-    let sums: Vec<f32> = results.into_iter().flat_map(|(_, sums)| sums).collect();
-    logsumexp.update(|logsumexp| logsumexp.copy_from_slice(&sums));
+    logsumexp.update(|logsumexp| {
+        for ((head, first), (_, sums)) in each_head() {
+            logsumexp[head * inputs.sizes.queries + first..][..sums.len()].copy_from_slice(sums);
+        }
+    });
 }
 
 pub fn backward(
@@ -53,14 +72,23 @@ pub fn backward(
     let tasks = inputs.tasks();
     let results: Vec<_> =
         tasks.par_iter().map(|task| inputs.backward(task, &out, &logsumexp, &grad)).collect();
-    for (which, gradient) in gradients.iter_mut().enumerate() {
+    let [dq, dk, dv] = gradients;
+    dq.sum_into(|dq| {
+        for (task, result) in tasks.iter().zip(&results) {
+            for (head, rows) in task.heads.clone().zip(&result.queries) {
+                inputs.merge(dq, rows, head, inputs.sizes.heads, task.queries.start);
+            }
+        }
+    });
+    let merge_keys = |gradient: &mut Tensor, part: fn(&Gradients) -> &[f32]| {
         gradient.sum_into(|gradient| {
             for (task, result) in tasks.iter().zip(&results) {
-                let first = if which == 0 { task.queries.start } else { 0 };
-                inputs.merge(gradient, &result[which], task.head, first);
+                inputs.merge(gradient, part(result), task.key_head, inputs.sizes.key_heads(), 0);
             }
         });
-    }
+    };
+    merge_keys(dk, |result| &result.keys);
+    merge_keys(dv, |result| &result.values);
 }
 
 impl<'a> Inputs<'a> {
@@ -73,30 +101,47 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// One task for each head, or several where there are more threads than heads.
+    /// One task for each key head, or several where there are more threads than those.
     fn tasks(&self) -> Vec<Task> {
-        let heads = self.sizes.batch * self.sizes.heads;
-        let share = self.sizes.queries.div_ceil(rayon::current_num_threads().div_ceil(heads));
-        let parts =
-            |head| spans(0..self.sizes.queries, share).map(move |queries| Task { head, queries });
-        (0..heads).flat_map(parts).collect()
+        let Sizes { batch, group, queries, .. } = self.sizes;
+        let key_heads = batch * self.sizes.key_heads();
+        let share = queries.div_ceil(rayon::current_num_threads().div_ceil(key_heads));
+        let parts = |key_head| {
+            let heads = key_head * group..(key_head + 1) * group;
+            spans(0..queries, share).map(move |queries| Task {
+                key_head,
+                heads: heads.clone(),
+                queries,
+            })
+        };
+        (0..key_heads).flat_map(parts).collect()
     }
 
-    /// The task's rows of the result, and their logsumexps.
-    fn forward(&self, task: &Task) -> (Vec<f32>, Vec<f32>) {
+    /// For each of the task's heads, its rows of the result and their logsumexps.
+    fn forward(&self, task: &Task) -> Vec<(Vec<f32>, Vec<f32>)> {
+        let [k, v] = self.keys_and_values(task);
+        let k = self.packed(&k, true);
+        let v = self.packed(&v, false);
+        task.heads.clone().map(|head| self.forward_head(task, head, [&k, &v])).collect()
+    }
+
+    fn forward_head(
+        &self,
+        task: &Task,
+        head: usize,
+        [k, v]: [&[Panels]; 2],
+    ) -> (Vec<f32>, Vec<f32>) {
         let size = self.sizes.head_size;
-        let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
+        let q = self.split(&self.qkv[0], head, self.sizes.heads);
         let mut out = vec![0.0; task.queries.len() * size];
         let mut logsumexp = Vec::with_capacity(task.queries.len());
         let mut scores = Vec::new();
-        let k = self.packed(&k, true);
-        let v = self.packed(&v, false);
         for (queries, out) in
             spans(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
         {
             let mut running = vec![(MASKED, 0.0f32); queries.len()];
-            for ((keys, k), v) in spans(0..self.sizes.keys, KEYS).zip(&k).zip(&v) {
-                self.score(&mut scores, task.head, (&q, k), [&queries, &keys]);
+            for ((keys, k), v) in spans(0..self.sizes.keys, KEYS).zip(k).zip(v) {
+                self.score(&mut scores, head, (&q, k), [&queries, &keys]);
                 let rows = scores.chunks_mut(keys.len()).zip(out.chunks_mut(size));
                 vectorized(
                     #[inline(always)]
@@ -122,23 +167,37 @@ impl<'a> Inputs<'a> {
         (out, logsumexp)
     }
 
-    /// The gradient of the task's queries, and their share of those of all keys and values.
-    fn backward(&self, task: &Task, out: &[f32], logsumexp: &[f32], grad: &[f32]) -> [Vec<f32>; 3] {
+    fn backward(&self, task: &Task, out: &[f32], logsumexp: &[f32], grad: &[f32]) -> Gradients {
+        let [k, v] = self.keys_and_values(task);
+        let mut sums =
+            Gradients { queries: Vec::new(), keys: vec![0.0; k.len()], values: vec![0.0; v.len()] };
+        let packed = [self.packed(&k, true), self.packed(&v, true), self.packed(&k, false)];
+        for head in task.heads.clone() {
+            self.backward_head(task, head, [out, logsumexp, grad], &packed, &mut sums);
+        }
+        sums
+    }
+
+    fn backward_head(
+        &self,
+        task: &Task,
+        head: usize,
+        [out, logsumexp, grad]: [&[f32]; 3],
+        [k_across, v_across, k]: &[Vec<Panels>; 3],
+        sums: &mut Gradients,
+    ) {
         let size = self.sizes.head_size;
         let scale = self.sizes.scale();
-        let [q, k, v] = self.qkv.each_ref().map(|all| self.split(all, task.head));
-        let [out, grad] = [out, grad].map(|all| self.split(all, task.head));
+        let [q, out, grad] =
+            [&*self.qkv[0], out, grad].map(|all| self.split(all, head, self.sizes.heads));
         let dot = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
         let deltas: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(dot).collect();
-        let logsumexp = &logsumexp[task.head * self.sizes.queries..];
+        let logsumexp = &logsumexp[head * self.sizes.queries..];
 
-        let [mut dq, mut dk, mut dv] =
-            [task.queries.len() * size, k.len(), v.len()].map(|len| vec![0.0; len]);
+        let Gradients { keys: dk, values: dv, .. } = sums;
+        let mut dq = vec![0.0; task.queries.len() * size];
         let mut weights = Vec::new();
         let mut score_grads = Vec::new();
-        let k_across = self.packed(&k, true);
-        let v_across = self.packed(&v, true);
-        let k = self.packed(&k, false);
         for (queries, dq) in spans(task.queries.clone(), QUERIES).zip(dq.chunks_mut(QUERIES * size))
         {
             let key_gradients = dk.chunks_mut(KEYS * size).zip(dv.chunks_mut(KEYS * size));
@@ -147,7 +206,7 @@ impl<'a> Inputs<'a> {
             for (tile, (keys, (dk, dv))) in
                 spans(0..self.sizes.keys, KEYS).zip(key_gradients).enumerate()
             {
-                self.score(&mut weights, task.head, (&q, &k_across[tile]), [&queries, &keys]);
+                self.score(&mut weights, head, (&q, &k_across[tile]), [&queries, &keys]);
                 score_grads.resize(weights.len(), 0.0);
                 gemm(
                     &mut score_grads,
@@ -175,7 +234,7 @@ impl<'a> Inputs<'a> {
                 gemm(dq, true, scale, (&score_grads, false), &k[tile]);
             }
         }
-        [dq, dk, dv]
+        sums.queries.push(dq);
     }
 
     /// Fills `scores` with one tile, scaled, biased and masked.
@@ -203,17 +262,22 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// One head of a tensor, as a dense matrix.
-    fn split(&self, all: &[f32], head: usize) -> Vec<f32> {
-        let Sizes { batch, heads, head_size, .. } = self.sizes;
+    fn keys_and_values(&self, task: &Task) -> [Vec<f32>; 2] {
+        let [_, k, v] = &self.qkv;
+        [k, v].map(|all| self.split(all, task.key_head, self.sizes.key_heads()))
+    }
+
+    /// One head of a tensor that has `heads` for each token, as a dense matrix.
+    fn split(&self, all: &[f32], head: usize, heads: usize) -> Vec<f32> {
+        let Sizes { batch, head_size, .. } = self.sizes;
         let picture = &all[head / heads * (all.len() / batch)..][..all.len() / batch];
         let rows: Vec<_> = picture.chunks(head_size).skip(head % heads).step_by(heads).collect();
         rows.concat()
     }
 
-    /// Adds one head's `rows` into a tensor, from token `first` on.
-    fn merge(&self, all: &mut [f32], rows: &[f32], head: usize, first: usize) {
-        let Sizes { batch, heads, head_size, .. } = self.sizes;
+    /// Adds one head's `rows` into such a tensor, from token `first` on.
+    fn merge(&self, all: &mut [f32], rows: &[f32], head: usize, heads: usize, first: usize) {
+        let Sizes { batch, head_size, .. } = self.sizes;
         let start = head / heads * (all.len() / batch) + (first * heads + head % heads) * head_size;
         for (target, row) in all[start..].chunks_mut(heads * head_size).zip(rows.chunks(head_size))
         {

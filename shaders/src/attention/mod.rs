@@ -19,8 +19,11 @@ const MASKED: f32 = -1e30;
 pub struct Attention {
     /// [B, …, H × D]. The axes between the first and the last are the tokens.
     pub q: Tensor,
+    /// Keys and values may have fewer heads, each of which then serves an equal group of
+    /// neighbouring query heads: grouped-query attention (Ainslie et al., 2023).
     pub k: Tensor,
     pub v: Tensor,
+    /// Those of the queries.
     pub heads: usize,
     /// Whether a query sees only the keys up to its own position.
     pub causal: bool,
@@ -40,12 +43,18 @@ pub struct AttentionOutput {
 struct Sizes {
     batch: usize,
     heads: usize,
+    /// The query heads that share a key head.
+    group: usize,
     queries: usize,
     keys: usize,
     head_size: usize,
 }
 
 impl Sizes {
+    fn key_heads(self) -> usize {
+        self.heads / self.group
+    }
+
     fn scale(self) -> f32 {
         (self.head_size as f32).sqrt().recip()
     }
@@ -116,16 +125,19 @@ impl Attention {
     fn sizes(&self) -> Sizes {
         let Self { q, k, v, heads, .. } = self;
         let batch = q.shape()[0];
-        assert!(k.shape() == v.shape() && k.shape()[0] == batch && k.width() == q.width());
+        assert!(k.shape() == v.shape() && k.shape()[0] == batch);
         assert!(
             k.dtype() == q.dtype() && v.dtype() == q.dtype() && q.width().is_multiple_of(*heads)
         );
+        let head_size = q.width() / heads;
+        assert!(k.width().is_multiple_of(head_size) && q.width().is_multiple_of(k.width()));
         Sizes {
             batch,
             heads: *heads,
+            group: q.width() / k.width(),
             queries: q.rows() / batch,
             keys: k.rows() / batch,
-            head_size: q.width() / heads,
+            head_size,
         }
     }
 

@@ -3,7 +3,7 @@
 use burn::tensor::activation::softmax;
 use burn::tensor::{Tensor, TensorData};
 
-/// `q`, `k` and `v` are [B, tokens, H × D].
+/// `q`, `k` and `v` are [B, tokens, H × D]. The last two may have fewer heads, which are repeated.
 pub fn attention(
     [q, k, v]: [Tensor<3>; 3],
     heads: usize,
@@ -12,10 +12,14 @@ pub fn attention(
 ) -> Tensor<3> {
     let [batch, queries, width] = q.dims();
     let keys = k.dims()[1];
-    let split =
-        |x: Tensor<3>, tokens| x.reshape([batch, tokens, heads, width / heads]).swap_dims(1, 2);
+    let size = width / heads;
+    let split = |x: Tensor<3>, tokens| {
+        let present = x.dims()[2] / size;
+        let repeated = x.reshape([batch, tokens, present, 1, size]).repeat_dim(3, heads / present);
+        repeated.reshape([batch, tokens, heads, size]).swap_dims(1, 2)
+    };
     let dots = split(q, queries).matmul(split(k, keys).swap_dims(2, 3));
-    let mut scores = dots / ((width / heads) as f32).sqrt();
+    let mut scores = dots / (size as f32).sqrt();
     if let Some(bias) = bias {
         scores = scores + bias;
     }

@@ -8,14 +8,17 @@ use crate::dropout::LoraDropout;
 use crate::matmul::{self, Convolution, Matmul, Matrix};
 use crate::norm::token::TokenNorm;
 use crate::norm::{self, GroupNorm, Moments};
-use crate::pointwise::{self, Activation};
+use crate::pointwise::{self, Activation, Gate};
 use crate::quant::{self, Format};
+use crate::scaling::Pairing;
 use crate::{DType, Tensor, layout, scaling};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionCase {
     pub batch: usize,
     pub heads: usize,
+    /// The query heads that share a key head.
+    pub group: usize,
     pub queries: usize,
     pub keys: usize,
     pub head_size: usize,
@@ -25,9 +28,10 @@ pub struct AttentionCase {
 
 impl Trial<'_> {
     pub fn attention(&self, case: AttentionCase) -> Result<(), Fault> {
-        let AttentionCase { batch, heads, queries, keys, head_size, causal, bias } = case;
-        let [(q, plain_q), (k, plain_k), (v, plain_v)] =
-            [queries, keys, keys].map(|tokens| self.input([batch, tokens, heads * head_size]));
+        let AttentionCase { batch, heads, group, queries, keys, head_size, causal, bias } = case;
+        let (q, plain_q) = self.input([batch, queries, heads * head_size]);
+        let [(k, plain_k), (v, plain_v)] =
+            [(); 2].map(|()| self.input([batch, keys, heads / group * head_size]));
         let (bias, plain_bias) = bias.map(|shape| self.input_as(shape, DType::F32)).unzip();
         let inputs = [plain_q, plain_k, plain_v];
         let plain = attention::reference::attention(inputs.clone(), heads, causal, plain_bias);
@@ -226,9 +230,7 @@ impl Trial<'_> {
     /// The last axis is even.
     pub fn pointwise(&self, shape: [usize; 3]) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
-        for activation in
-            [Activation::Silu, Activation::Gelu, Activation::QuickGelu, Activation::TanhGelu]
-        {
+        for activation in Activation::ALL {
             let plain = pointwise::reference::activate(activation, plain_x.clone());
             let (grad, gradients) =
                 self.forward("an activation", &pointwise::activate(activation, &x, None), plain)?;
@@ -242,6 +244,11 @@ impl Trial<'_> {
             &pointwise::geglu(&x, Some(&grad)),
             plain_x.grad(&gradients),
         )?;
+        let plain = pointwise::reference::swiglu(plain_x.clone());
+        let (grad, gradients) = self.forward("SwiGLU", &pointwise::swiglu(&x, None), plain)?;
+        let ours = pointwise::swiglu(&x, Some(&grad));
+        self.compare("SwiGLU's gradient", &ours, plain_x.grad(&gradients))?;
+        self.compare("an offset", &pointwise::offset(&x, 1.0), Some(plain_x.clone() + 1.0))?;
 
         let (mut cleared, plain) = self.input(shape);
         pointwise::clear(&mut cleared);
@@ -260,6 +267,18 @@ impl Trial<'_> {
             &pointwise::add(&x, &rows),
             Some(plain_x + plain_rows.unsqueeze_dim(1)),
         )
+    }
+
+    pub fn gate(&self, shape: [usize; 3], activation: Activation) -> Result<(), Fault> {
+        let [(gates, plain_gates), (values, plain_values)] = [(); 2].map(|()| self.input(shape));
+        let ours = Gate { activation, gates, values, factor: 0.75 };
+        let inputs = [plain_gates, plain_values];
+        let plain = pointwise::reference::gate(activation, inputs.clone(), ours.factor);
+
+        let (grad, gradients) = self.forward("an activated gate", &ours.forward(), plain)?;
+        ours.backward(&grad).iter().zip(inputs).try_for_each(|(ours, plain)| {
+            self.compare("an activated gate's gradient", ours, plain.grad(&gradients))
+        })
     }
 
     /// `x` may be wider than the trial's type, as a transformer's residual stream may be.
@@ -290,14 +309,13 @@ impl Trial<'_> {
 
         let (x, plain_x) = self.input([batch, tokens, 4 * width]);
         let (cos_sin, plain_turns) = self.input_as([tokens, 2 * width], DType::F32);
-        let plain = scaling::reference::apply_rope(plain_x.clone(), plain_turns);
-        let (grad, gradients) =
-            self.forward("rotation", &scaling::apply_rope(&x, &cos_sin, false), plain)?;
-        self.compare(
-            "rotation's gradient",
-            &scaling::apply_rope(&grad, &cos_sin, true),
-            plain_x.grad(&gradients),
-        )
+        [Pairing::Adjacent, Pairing::Halves].into_iter().try_for_each(|pairing| {
+            let plain = scaling::reference::rotate(plain_x.clone(), plain_turns.clone(), pairing);
+            let ours = scaling::rotate(&x, &cos_sin, pairing, false);
+            let (grad, gradients) = self.forward("rotation", &ours, plain)?;
+            let ours = scaling::rotate(&grad, &cos_sin, pairing, true);
+            self.compare("rotation's gradient", &ours, plain_x.grad(&gradients))
+        })
     }
 
     /// Unpacks all but the first of some blocks of random bytes.

@@ -23,6 +23,7 @@ use self::trial::Trial;
 pub use self::tuning::{Tuning, tune};
 pub use self::variants::{path_of, verify_variants};
 use crate::matmul::Convolution;
+use crate::pointwise::Activation;
 use crate::quant::Format;
 use crate::{DType, Device, FastPath, Tensor, pointwise};
 
@@ -163,7 +164,8 @@ fn check_attention(trial: &Trial) -> Result<(), Fault> {
     let bias = None;
     trial.attention(AttentionCase {
         batch: 1,
-        heads: 2,
+        heads: 4,
+        group: 2,
         queries: 70,
         keys: 67,
         head_size,
@@ -194,5 +196,6 @@ fn check_the_rest(trial: &Trial) -> Result<(), Fault> {
     trial.scaling([2, 70, 5], trial.dtype)?;
     trial.scaling([2, 70, 5], DType::F32)?;
     trial.pointwise([2, 7, 38])?;
+    trial.gate([2, 7, 38], Activation::Silu)?;
     trial.layout([2, 3, 4, 5])
 }

@@ -15,6 +15,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use super::*;
 use crate::attention::Attention;
 use crate::norm::Moments;
+use crate::pointwise::Gate;
 use crate::{Card, DeviceError, Tensor, layout, open_wgsl, pointwise};
 
 /// The native backend, then WGSL.
@@ -99,13 +100,23 @@ fn needs(dtype: DType, paths: &[FastPath]) -> Needs {
 fn attention_matches_on_ragged_sizes() {
     let sizes = (1..3usize, 1..4usize, 1..200usize, 1..200usize, 8..=48usize);
     on_every_device(
-        (sizes, any::<bool>(), any::<Option<[bool; 4]>>()),
-        |trial, (sizes, causal, bias)| {
-            let (batch, heads, queries, keys, head_size) = sizes;
+        (sizes, 1..3usize, any::<bool>(), any::<Option<[bool; 4]>>()),
+        |trial, (sizes, group, causal, bias)| {
+            let (batch, key_heads, queries, keys, head_size) = sizes;
+            let heads = key_heads * group;
             let full = [batch, heads, queries, keys];
             let bias = bias
                 .map(|kept| std::array::from_fn(|axis| if kept[axis] { full[axis] } else { 1 }));
-            trial.attention(AttentionCase { batch, heads, queries, keys, head_size, causal, bias })
+            trial.attention(AttentionCase {
+                batch,
+                heads,
+                group,
+                queries,
+                keys,
+                head_size,
+                causal,
+                bias,
+            })
         },
     );
 }
@@ -125,6 +136,7 @@ fn attention_matches_for_every_models_head_size_and_over_several_cpu_tiles() {
             let case = AttentionCase {
                 batch: 1,
                 heads: 1,
+                group: 1,
                 queries,
                 keys,
                 head_size,
@@ -138,6 +150,62 @@ fn attention_matches_for_every_models_head_size_and_over_several_cpu_tiles() {
                 name(&device)
             );
         }
+    }
+}
+
+/// As in a decoder whose captions are padded, and as across the few states of each of many tokens.
+pub const GROUPED_CASES: [AttentionCase; 2] = {
+    let padded = AttentionCase {
+        batch: 2,
+        heads: 6,
+        group: 3,
+        queries: 67,
+        keys: 67,
+        head_size: 128,
+        causal: true,
+        bias: Some([2, 1, 1, 67]),
+    };
+    [
+        padded,
+        AttentionCase {
+            batch: 9,
+            heads: 2,
+            group: 1,
+            queries: 12,
+            keys: 12,
+            causal: false,
+            bias: None,
+            ..padded
+        },
+    ]
+};
+
+#[test]
+fn attention_matches_with_grouped_heads_and_with_many_short_sequences() {
+    for (device, case) in
+        devices().iter().flat_map(|device| GROUPED_CASES.map(|case| (device, case)))
+    {
+        let result = Trial::new(device, DType::F32, 2).attention(case);
+        assert_eq!(result, Ok(()), "{case:?} on {}", name(device));
+    }
+}
+
+#[test]
+fn a_gates_factor_keeps_its_product_within_f16() {
+    for device in devices().into_iter().filter(|device| dtypes(device).contains(&DType::F16)) {
+        let large = Tensor::from_values(&device, &[1, 4], DType::F16, &[1024.0; 4]);
+        let factor = 1.0 / 256.0;
+        let gate = Gate {
+            activation: Activation::Silu,
+            gates: large.clone(),
+            values: large.clone(),
+            factor,
+        };
+        assert_eq!(gate.forward().read(), Ok(vec![4096.0; 4]));
+        assert_eq!(
+            gate.backward(&large).map(|grad| grad.read()),
+            [(); 2].map(|()| Ok(vec![4096.0; 4]))
+        );
     }
 }
 
@@ -322,6 +390,7 @@ fn small_kernels_match_on_ragged_sizes() {
     on_every_device([1..4usize, 1..9usize, 1..9usize, 1..40usize], |trial, shape| {
         trial.pointwise([shape[0], shape[1], 2 * shape[3]])?;
         trial.scaling([shape[0], shape[1] * shape[2] * 3, shape[3]], DType::F32)?;
+        trial.gate([shape[0], shape[1], shape[2] * shape[3] * 7], Activation::Sigmoid)?;
         trial.loss([shape[0], shape[1] * shape[3]])?;
         trial.optimizer(1 + shape.iter().product::<usize>() * 40)?;
         trial.dropout([shape[1], shape[3]])?;

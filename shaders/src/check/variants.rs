@@ -9,6 +9,8 @@ use crate::attention::{self, Attention};
 use crate::matmul::{self, Convolution, Form, Sample};
 use crate::norm::token::TokenNorm;
 use crate::norm::{GroupNorm, Moments};
+use crate::pointwise::Gate;
+use crate::scaling::Pairing;
 use crate::{Card, DType, Device, FastPath, Tensor, Variant, layout, pointwise, scaling};
 
 /// A variant as one card compiles it, with the paths that it has on.
@@ -124,12 +126,13 @@ fn exercise(
     match variant {
         Variant::Matmul(_) => unreachable!("a product has a sample"),
         Variant::Attention { dtype, head_size, causal, biased, backward } => {
-            // Both sides have whole tiles and a ragged one.
-            let heads = if head_size > 64 { 1 } else { 2 };
+            // Both sides have whole tiles and a ragged one. The heads share one key head, but
+            // two of the widest would not fit the self-check's memory.
+            let heads = if head_size > 256 { 1 } else { 2 };
             let queries = 139;
             let keys = 75;
-            let [q, k, v, grad] = [queries, keys, keys, queries]
-                .map(|tokens| random(&[1, tokens, heads * head_size], dtype));
+            let [q, grad] = [(); 2].map(|()| random(&[1, queries, heads * head_size], dtype));
+            let [k, v] = [(); 2].map(|()| random(&[1, keys, head_size], dtype));
             let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
             let attention = Attention { q, k, v, heads, causal, bias };
             let output = attention.forward();
@@ -145,8 +148,8 @@ fn exercise(
         Variant::Combine { types: [x, y, out], lanes } => {
             let x = rows(lanes, x);
             let each = random(&[2, 13 * lanes], y);
-            let sums = [rows(lanes, y), each].map(|y| pointwise::combine(0.5, &x, -3.0, &y, out));
-            ("a weighted sum", sums.into())
+            let sum = |y| pointwise::combine_and_offset([0.5, -3.0, 1.0], [&x, &y], out);
+            ("a weighted sum", [rows(lanes, y), each].map(sum).into())
         }
         Variant::Multiply { types: [x, y, out], lanes } => {
             let x = rows(lanes, x);
@@ -167,6 +170,21 @@ fn exercise(
         Variant::Geglu { dtype, lanes, backward } => {
             let grad = backward.then(|| rows(lanes, dtype));
             ("GEGLU", vec![pointwise::geglu(&rows(2 * lanes, dtype), grad.as_ref())])
+        }
+        Variant::Swiglu { dtype, lanes, backward } => {
+            let grad = backward.then(|| rows(lanes, dtype));
+            ("SwiGLU", vec![pointwise::swiglu(&rows(2 * lanes, dtype), grad.as_ref())])
+        }
+        Variant::Gate { activation, dtype, lanes, backward } => {
+            let [gates, values, grad] = [(); 3].map(|()| rows(lanes, dtype));
+            let gate = Gate { activation, gates, values, factor: 0.75 };
+            let results = if backward { gate.backward(&grad).into() } else { vec![gate.forward()] };
+            ("an activated gate", results)
+        }
+        Variant::RotateHalves { dtype, lanes } => {
+            let x = rows(6 * lanes, dtype);
+            let cos_sin = random(&[23, 6 * lanes], DType::F32);
+            ("rotation", vec![scaling::rotate(&x, &cos_sin, Pairing::Halves, true)])
         }
         Variant::Rotate { dtype, lanes } => {
             let x = rows(3 * lanes, dtype);

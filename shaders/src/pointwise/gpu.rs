@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Activation, TANH_CUBIC, TANH_LINEAR};
+use super::{Activation, Gate, Glu, TANH_CUBIC, TANH_LINEAR};
 use crate::gpu::{Card, elementwise_grid};
 use crate::{DType, Tensor};
 
@@ -44,6 +44,7 @@ fn combine_vector<X: Float, Y: Float, O: Float, N: Size>(
     out: &mut [Vector<O, N>],
     a: f32,
     b: f32,
+    c: f32,
     rows: &Broadcast,
     count: usize,
     #[define(X, Y, O)] _types: [ElemType; 3],
@@ -52,7 +53,8 @@ fn combine_vector<X: Float, Y: Float, O: Float, N: Size>(
     if i < count {
         let x = to_f32::<X, N>(x[i]);
         let y = to_f32::<Y, N>(y[rows.partner(i)]);
-        out[i] = Vector::cast_from(x * Vector::cast_from(a) + y * Vector::cast_from(b));
+        let sum = x * Vector::cast_from(a) + y * Vector::cast_from(b);
+        out[i] = Vector::cast_from(sum + Vector::cast_from(c));
     }
 }
 
@@ -67,36 +69,87 @@ fn activate_vector<T: Float, N: Size>(
 ) {
     let i = ABSOLUTE_POS;
     if i < out.len() {
-        let x = to_f32::<T, N>(x[i]);
-        let factor = if backward { to_f32::<T, N>(grad[i]) } else { x };
-        out[i] = Vector::cast_from(factor * gates::<N>(x, activation, backward));
+        let mut result = activated::<N>(to_f32::<T, N>(x[i]), activation, backward);
+        if backward {
+            result *= to_f32::<T, N>(grad[i]);
+        }
+        out[i] = Vector::cast_from(result);
     }
 }
 
 #[cube(launch)]
-fn geglu_vector<T: Float, N: Size>(
+fn glu_vector<T: Float, N: Size>(
     x: &[Vector<T, N>],
     grad: &[Vector<T, N>],
     out: &mut [Vector<T, N>],
     half: usize,
+    #[comptime] glu: Glu,
     #[comptime] backward: bool,
     #[define(T)] _type: ElemType,
 ) {
     let i = ABSOLUTE_POS;
+    let activation = comptime!(glu.activation);
     if i < x.len() / 2 {
-        let at = i + i / half * half;
-        let value = to_f32::<T, N>(x[at]);
-        let gate = to_f32::<T, N>(x[at + half]);
-        let gelu = gate * gates::<N>(gate, Activation::Gelu, false);
+        let first = i + i / half * half;
+        let (gate_at, value_at) =
+            if comptime!(glu.gates_first) { (first, first + half) } else { (first + half, first) };
+        let gate = x[gate_at];
+        let value = to_f32::<T, N>(x[value_at]);
         if backward {
             let grad = to_f32::<T, N>(grad[i]);
-            out[at] = Vector::cast_from(grad * gelu);
-            out[at + half] =
-                Vector::cast_from(grad * value * gates::<N>(gate, Activation::Gelu, true));
+            out[gate_at] = gated::<T, N>(gate, grad * value, activation, true);
+            out[value_at] = gated::<T, N>(gate, grad, activation, false);
         } else {
-            out[i] = Vector::cast_from(value * gelu);
+            out[i] = gated::<T, N>(gate, value, activation, false);
         }
     }
+}
+
+#[cube(launch)]
+fn gate_vector<T: Float, N: Size>(
+    gates: &[Vector<T, N>],
+    values: &[Vector<T, N>],
+    out: &mut [Vector<T, N>],
+    factor: f32,
+    #[comptime] activation: Activation,
+    #[define(T)] _type: ElemType,
+) {
+    let i = ABSOLUTE_POS;
+    if i < out.len() {
+        let value = to_f32::<T, N>(values[i]) * Vector::cast_from(factor);
+        out[i] = gated::<T, N>(gates[i], value, activation, false);
+    }
+}
+
+#[cube(launch)]
+fn gate_gradient_vector<T: Float, N: Size>(
+    gates: &[Vector<T, N>],
+    values: &[Vector<T, N>],
+    grad: &[Vector<T, N>],
+    of_gates: &mut [Vector<T, N>],
+    of_values: &mut [Vector<T, N>],
+    factor: f32,
+    #[comptime] activation: Activation,
+    #[define(T)] _type: ElemType,
+) {
+    let i = ABSOLUTE_POS;
+    if i < grad.len() {
+        let gate = gates[i];
+        let grad = to_f32::<T, N>(grad[i]) * Vector::cast_from(factor);
+        of_gates[i] = gated::<T, N>(gate, grad * to_f32::<T, N>(values[i]), activation, true);
+        of_values[i] = gated::<T, N>(gate, grad, activation, false);
+    }
+}
+
+/// `value` times the activation of `gate`, or times its derivative there.
+#[cube]
+fn gated<T: Float, N: Size>(
+    gate: Vector<T, N>,
+    value: Vector<f32, N>,
+    #[comptime] activation: Activation,
+    #[comptime] derivative: bool,
+) -> Vector<T, N> {
+    Vector::cast_from(value * activated::<N>(to_f32::<T, N>(gate), activation, derivative))
 }
 
 #[cube(launch)]
@@ -114,7 +167,36 @@ pub fn to_f32<T: Float, N: Size>(values: Vector<T, N>) -> Vector<f32, N> {
     Vector::cast_from(values)
 }
 
-/// What an activation multiplies each value by, or with `derivative` the activation's derivative
+/// The activation of each value, or with `derivative` its derivative there.
+#[cube]
+fn activated<N: Size>(
+    values: Vector<f32, N>,
+    #[comptime] activation: Activation,
+    #[comptime] derivative: bool,
+) -> Vector<f32, N> {
+    let mut results = values;
+    if comptime!(matches!(activation, Activation::Tanh | Activation::Sigmoid)) {
+        #[unroll]
+        for lane in 0..values.vector_size() {
+            let x = values.extract(lane);
+            if comptime!(activation == Activation::Tanh) {
+                // Some drivers' tanh overflows far from zero.
+                let y = clamp(x, -10.0f32, 10.0f32).tanh();
+                results.insert(lane, if derivative { 1.0 - y * y } else { y });
+            } else {
+                let y = sigmoid(x);
+                results.insert(lane, if derivative { y * (1.0 - y) } else { y });
+            }
+        }
+    } else if derivative {
+        results = gates::<N>(values, activation, true);
+    } else {
+        results *= gates::<N>(values, activation, false);
+    }
+    results
+}
+
+/// What a SiLU or a GELU multiplies each value by, or with `derivative` the activation's derivative
 /// there.
 #[cube]
 pub fn gates<N: Size>(
@@ -157,7 +239,7 @@ pub fn clear(card: &Card, out: &Tensor) {
     clear_element::launch(card.launch(), count, dim, out.arg(), out.dtype().elem());
 }
 
-pub fn combine(card: &Card, [a, b]: [f32; 2], [x, y]: [&Tensor; 2], out: &Tensor, lanes: usize) {
+pub fn combine(card: &Card, [a, b, c]: [f32; 3], [x, y]: [&Tensor; 2], out: &Tensor, lanes: usize) {
     let (count, dim) = elementwise_grid(out.count() / lanes);
     combine_vector::launch(
         card.launch(),
@@ -169,6 +251,7 @@ pub fn combine(card: &Card, [a, b]: [f32; 2], [x, y]: [&Tensor; 2], out: &Tensor
         out.arg(),
         a,
         b,
+        c,
         broadcast(x, y, lanes),
         out.count() / lanes,
         [x, y, out].map(Tensor::dtype).map(DType::elem),
@@ -198,9 +281,9 @@ pub fn activate(
     );
 }
 
-pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes: usize) {
+pub fn glu(card: &Card, glu: Glu, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes: usize) {
     let (count, dim) = elementwise_grid(x.count() / 2 / lanes);
-    geglu_vector::launch(
+    glu_vector::launch(
         card.launch(),
         count,
         dim,
@@ -209,8 +292,49 @@ pub fn geglu(card: &Card, x: &Tensor, grad: Option<&Tensor>, out: &Tensor, lanes
         grad.unwrap_or(x).arg(),
         out.arg(),
         x.width() / 2 / lanes,
+        glu,
         grad.is_some(),
         x.dtype().elem(),
+    );
+}
+
+pub fn gate(card: &Card, gate: &Gate, out: &Tensor, lanes: usize) {
+    let (count, dim) = elementwise_grid(out.count() / lanes);
+    gate_vector::launch(
+        card.launch(),
+        count,
+        dim,
+        lanes,
+        gate.gates.arg(),
+        gate.values.arg(),
+        out.arg(),
+        gate.factor,
+        gate.activation,
+        out.dtype().elem(),
+    );
+}
+
+pub fn gate_gradients(
+    card: &Card,
+    gate: &Gate,
+    grad: &Tensor,
+    [of_gates, of_values]: [&Tensor; 2],
+    lanes: usize,
+) {
+    let (count, dim) = elementwise_grid(grad.count() / lanes);
+    gate_gradient_vector::launch(
+        card.launch(),
+        count,
+        dim,
+        lanes,
+        gate.gates.arg(),
+        gate.values.arg(),
+        grad.arg(),
+        of_gates.arg(),
+        of_values.arg(),
+        gate.factor,
+        gate.activation,
+        grad.dtype().elem(),
     );
 }
 

@@ -14,12 +14,23 @@ pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
             let inner = x.clone() + x.clone() * x.clone() * x.clone() * 0.044_715;
             x * ((inner * std::f32::consts::FRAC_2_PI.sqrt()).tanh() + 1.0) * 0.5
         }
+        Activation::Tanh => x.tanh(),
+        Activation::Sigmoid => sigmoid(x),
     }
 }
 
 pub fn geglu(x: Tensor<3>) -> Tensor<3> {
     let half = x.dims()[2] / 2;
     x.clone().narrow(2, 0, half) * gelu(x.narrow(2, half, half))
+}
+
+pub fn swiglu(x: Tensor<3>) -> Tensor<3> {
+    let half = x.dims()[2] / 2;
+    silu(x.clone().narrow(2, 0, half)) * x.narrow(2, half, half)
+}
+
+pub fn gate(activation: Activation, [gates, values]: [Tensor<3>; 2], factor: f32) -> Tensor<3> {
+    activate(activation, gates) * values * factor
 }
 
 /// Each element's loss, whose gradient [`super::loss_gradient`] is.

@@ -1,6 +1,6 @@
 //! The CPU twins.
 
-use super::SHARE;
+use super::{Pairing, SHARE};
 use crate::Tensor;
 use crate::cpu::{broadcast_map, each_row, zip_map};
 
@@ -37,22 +37,37 @@ pub fn rsqrt(x: &Tensor, out: &mut [f32]) {
     zip_map(out, &x, &x, |x, _| x.max(1e-20).sqrt().recip());
 }
 
-pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, sign: f32, out: &mut [f32]) {
+pub fn rotate(x: &Tensor, cos_sin: &Tensor, pairing: Pairing, sign: f32, out: &mut [f32]) {
     let [tokens, head_size] = cos_sin.dims();
     let heads = x.width() / cos_sin.width();
     let x = x.values();
     let cos_sin = cos_sin.values();
+    let turn = |[a, b]: [f32; 2], [cos, sin]: [f32; 2]| {
+        [a * cos - sign * b * sin, b * cos + sign * a * sin]
+    };
     each_row(
         out,
         head_size,
         #[inline(always)]
         |head, out| {
-            let pairs = x[head * head_size..].as_chunks::<2>().0;
+            let x = &x[head * head_size..][..head_size];
             let cos_sin = cos_sin[head / heads % tokens * head_size..].as_chunks::<2>().0;
-            for ((out, [a, b]), [cos, sin]) in
-                out.as_chunks_mut().0.iter_mut().zip(pairs).zip(cos_sin)
-            {
-                *out = [a * cos - sign * b * sin, b * cos + sign * a * sin];
+            match pairing {
+                Pairing::Adjacent => {
+                    let inputs = x.as_chunks().0.iter().zip(cos_sin);
+                    for (out, (pair, cos_sin)) in out.as_chunks_mut().0.iter_mut().zip(inputs) {
+                        *out = turn(*pair, *cos_sin);
+                    }
+                }
+                Pairing::Halves => {
+                    let (firsts, seconds) = out.split_at_mut(head_size / 2);
+                    let inputs = x.iter().zip(&x[head_size / 2..]).zip(cos_sin);
+                    for ((first, second), ((a, b), cos_sin)) in
+                        firsts.iter_mut().zip(seconds).zip(inputs)
+                    {
+                        [*first, *second] = turn([*a, *b], *cos_sin);
+                    }
+                }
             }
         },
     );

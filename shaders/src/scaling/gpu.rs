@@ -84,6 +84,45 @@ fn rope_vector<T: Float, N: Size>(
     }
 }
 
+/// A unit takes a vector from each half of a head. `width` and `half` count such pairs of vectors.
+#[cube(launch)]
+fn rope_halves_vector<T: Float, N: Size>(
+    x: &[Vector<T, N>],
+    cos_sin: &[Vector<f32, N>],
+    out: &mut [Vector<T, N>],
+    sign: f32,
+    width: usize,
+    half: usize,
+    #[define(T)] _type: ElemType,
+) {
+    let i = ABSOLUTE_POS;
+    if i < out.len() / 2 {
+        let angles = 2 * (i / width % (cos_sin.len() / (2 * half)) * half + i % half);
+        let at = i + i / half * half;
+        let mut firsts = to_f32::<T, N>(x[at]);
+        let mut seconds = to_f32::<T, N>(x[at + half]);
+        let lanes = firsts.vector_size();
+        #[unroll]
+        for pair in 0..lanes {
+            let cos = element::<N>(cos_sin, angles, comptime!(2 * pair));
+            let sin = sign * element::<N>(cos_sin, angles, comptime!(2 * pair + 1));
+            let a = firsts.extract(pair);
+            let b = seconds.extract(pair);
+            firsts.insert(pair, a * cos - b * sin);
+            seconds.insert(pair, b * cos + a * sin);
+        }
+        out[at] = Vector::cast_from(firsts);
+        out[at + half] = Vector::cast_from(seconds);
+    }
+}
+
+/// The element that lies `index` elements after the start of the vector `start`.
+#[cube]
+fn element<N: Size>(vectors: &[Vector<f32, N>], start: usize, #[comptime] index: usize) -> f32 {
+    let lanes = vectors.vector_size();
+    vectors[start + comptime!(index / lanes)].extract(comptime!(index % lanes))
+}
+
 pub fn multiply(card: &Card, x: &Tensor, y: &Tensor, out: &Tensor, lanes: usize) {
     let (count, dim) = elementwise_grid(out.count() / lanes);
     multiply_vector::launch(
@@ -125,7 +164,7 @@ pub fn rsqrt(card: &Card, x: &Tensor, out: &Tensor) {
     rsqrt_element::launch(card.launch(), count, dim, x.arg(), out.arg());
 }
 
-pub fn apply_rope(
+pub fn rotate_adjacent(
     card: &Card,
     x: &Tensor,
     cos_sin: &Tensor,
@@ -145,6 +184,30 @@ pub fn apply_rope(
         sign,
         x.width() / lanes,
         cos_sin.width() / lanes,
+        x.dtype().elem(),
+    );
+}
+
+pub fn rotate_halves(
+    card: &Card,
+    x: &Tensor,
+    cos_sin: &Tensor,
+    sign: f32,
+    out: &Tensor,
+    lanes: usize,
+) {
+    let (count, dim) = elementwise_grid(out.count() / 2 / lanes);
+    rope_halves_vector::launch(
+        card.launch(),
+        count,
+        dim,
+        lanes,
+        x.arg(),
+        cos_sin.arg(),
+        out.arg(),
+        sign,
+        x.width() / 2 / lanes,
+        cos_sin.width() / 2 / lanes,
         x.dtype().elem(),
     );
 }

@@ -52,20 +52,47 @@ pub fn rsqrt(x: &Tensor) -> Tensor {
     out
 }
 
-/// Rotates each pair of neighbouring channels of `x`, [B, T, H × D], by its token's angle.
-/// `cos_sin`, [T, D] in f32, has each pair's cosine and sine. Rotating `back` is the gradient.
+/// Which of a head's channels RoPE rotates together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pairing {
+    /// Channel 2i with channel 2i + 1.
+    Adjacent,
+    /// Channel i with channel i + D ÷ 2.
+    Halves,
+}
+
+/// [`rotate`] with [`Pairing::Adjacent`].
 pub fn apply_rope(x: &Tensor, cos_sin: &Tensor, back: bool) -> Tensor {
+    rotate(x, cos_sin, Pairing::Adjacent, back)
+}
+
+/// Rotates each pair of channels of `x`, [B, T, H × D], by its token's angle. `cos_sin`, [T, D] in
+/// f32, has the first pair's cosine and sine, then the second's, and so on. Rotating `back` is the
+/// gradient.
+pub fn rotate(x: &Tensor, cos_sin: &Tensor, pairing: Pairing, back: bool) -> Tensor {
     let [_, tokens, width] = x.dims();
     let [places, head_size] = cos_sin.dims();
     assert!(tokens == places && width.is_multiple_of(head_size) && cos_sin.dtype() == DType::F32);
     let mut out = x.empty_like();
     let sign = if back { -1.0 } else { 1.0 };
-    let lanes = lanes([head_size]).max(2);
-    x.device().note(Variant::Rotate { dtype: x.dtype(), lanes });
-    match x.device().run("rotary positions", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::apply_rope(x, cos_sin, sign, out)),
-        Engine::Gpu(card) => gpu::apply_rope(card, x, cos_sin, sign, &out, lanes),
-        Engine::Idle => {}
+    let dtype = x.dtype();
+    let lanes = match pairing {
+        Pairing::Adjacent => lanes([head_size]).max(2),
+        Pairing::Halves => lanes([head_size / 2]),
+    };
+    x.device().note(match pairing {
+        Pairing::Adjacent => Variant::Rotate { dtype, lanes },
+        Pairing::Halves => Variant::RotateHalves { dtype, lanes },
+    });
+    match (x.device().run("rotary positions", 0, 2 * x.byte_size()).engine, pairing) {
+        (Engine::Cpu, _) => out.update(|out| cpu::rotate(x, cos_sin, pairing, sign, out)),
+        (Engine::Gpu(card), Pairing::Adjacent) => {
+            gpu::rotate_adjacent(card, x, cos_sin, sign, &out, lanes)
+        }
+        (Engine::Gpu(card), Pairing::Halves) => {
+            gpu::rotate_halves(card, x, cos_sin, sign, &out, lanes)
+        }
+        (Engine::Idle, _) => {}
     }
     out
 }

@@ -4,7 +4,8 @@
 //! add to one element and a run repeats exactly.
 //!
 //! A cube owns some of the outer tokens, and loops over all the inner ones. The outer tokens are the
-//! queries, except in the launches that sum the gradients of keys and values.
+//! queries, except in the launches that sum the gradients of keys and values. There, a cube
+//! walks over the queries of each head in its key head's group in turn.
 
 mod flash;
 mod problem;
@@ -23,6 +24,9 @@ use crate::{DType, Tensor};
 
 /// The widest head whose rows a plane can hold in its registers.
 const WIDEST_TUNED: usize = 160;
+
+/// The most inner tokens that any kernel takes at a time.
+const LARGEST_TILE: usize = 64;
 
 /// How far a score may pass its row's reference before the rows are rescaled. Weights then stay
 /// below e⁸, well within f16, and most tiles need neither maxima nor rescaling.
@@ -107,13 +111,15 @@ impl<'a> Launcher<'a> {
         tokens: usize,
         across: usize,
     ) -> impl Iterator<Item = (&Client, CubeCount, ProblemLaunch)> {
-        let Sizes { batch, heads, queries, keys, head_size } = self.sizes;
-        let (outer, inner) = if owns_queries { (queries, keys) } else { (keys, queries) };
+        let Sizes { batch, heads, group, queries, keys, head_size } = self.sizes;
+        let (outer, inner, walks) =
+            if owns_queries { (queries, keys, 1) } else { (keys, queries, group) };
         let speeds = self.card.speeds();
         // Without matrix units, attention is taken to reach half of matmul's speed.
         let speed = self.kernel.path().map_or(speeds.portable / 2.0, |_| speeds.attention);
-        let cubes = batch * heads * outer.div_ceil(tokens);
-        let flops = 6 * tokens * inner * head_size;
+        let cubes = batch * heads / walks * outer.div_ceil(tokens);
+        // A few inner tokens cost as much as a whole tile of them.
+        let flops = 6 * tokens * walks * inner.max(LARGEST_TILE) * head_size;
         self.card.launches(cubes * across, flops, speed).map(|(client, cubes)| {
             (client, CubeCount::Static(cubes.len() as u32, 1, 1), self.problem(cubes.start))
         })
@@ -126,6 +132,7 @@ impl<'a> Launcher<'a> {
         let is_wrong = self.card.is_attention_wrong(q.dtype(), self.kernel.path());
         ProblemLaunch::new(
             sizes.heads,
+            sizes.group,
             sizes.queries,
             sizes.keys,
             sizes.head_size,

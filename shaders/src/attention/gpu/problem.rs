@@ -33,6 +33,8 @@ impl Side {
 #[derive(CubeType, CubeLaunch)]
 pub struct Problem {
     pub heads: usize,
+    /// The query heads that share a key head.
+    pub group: usize,
     pub queries: usize,
     pub keys: usize,
     pub head_size: usize,
@@ -52,7 +54,8 @@ pub struct Problem {
 /// What one cube works on.
 #[derive(CubeType)]
 pub struct Place {
-    /// Numbered through the whole batch.
+    /// The query head, numbered through the whole batch. For a cube that owns keys, it is one of
+    /// their group.
     pub head: usize,
     pub first_token: usize,
     pub first_channel: usize,
@@ -68,20 +71,56 @@ pub fn locate(
     #[comptime] owns_queries: bool,
     #[comptime] tokens: usize,
 ) -> Place {
-    let (outer, inner) = if owns_queries {
-        (problem.queries, problem.keys)
-    } else {
-        (problem.keys, problem.queries)
-    };
     let cube = problem.first_cube + CUBE_POS_X as usize;
+    let outer = if owns_queries { problem.queries } else { problem.keys };
     let down = outer.div_ceil(tokens);
-    Place {
-        head: cube / down,
-        first_token: cube % down * tokens,
-        first_channel: 0,
-        outer: head_view(problem, cube / down, outer),
-        inner: head_view(problem, cube / down, inner),
+    place_in(problem, cube / down, cube % down * tokens, 0usize, owns_queries)
+}
+
+/// The place of a cube that owns tokens of the query head or the key head `owner`.
+#[cube]
+pub fn place_in(
+    problem: &Problem,
+    owner: usize,
+    first_token: usize,
+    first_channel: usize,
+    #[comptime] owns_queries: bool,
+) -> Place {
+    if owns_queries {
+        let outer = query_view(problem, owner);
+        let inner = key_view(problem, owner / problem.group);
+        Place { head: owner, first_token, first_channel, outer, inner }
+    } else {
+        let head = owner * problem.group;
+        let outer = key_view(problem, owner);
+        let inner = query_view(problem, head);
+        Place { head, first_token, first_channel, outer, inner }
     }
+}
+
+/// The heads whose tokens a cube walks over: one key head, or a key head's group of query heads.
+#[cube]
+pub fn walks(problem: &Problem, #[comptime] owns_queries: bool) -> usize {
+    if owns_queries { 1usize.runtime() } else { problem.group }
+}
+
+/// A cube's place in one of those walks, from its place in the first.
+#[cube]
+pub fn in_walk(first: &Place, walk: usize) -> Place {
+    Place {
+        head: first.head + walk,
+        first_token: first.first_token,
+        first_channel: first.first_channel,
+        outer: first.outer,
+        inner: heads_later(first.inner, walk),
+    }
+}
+
+/// The same tokens in a later head.
+#[cube]
+pub fn heads_later(view: View, heads: usize) -> View {
+    let offset = view.offset + heads * view.depth;
+    View { offset, rows: view.rows, depth: view.depth, pitch: view.pitch }
 }
 
 /// Whether any score with the inner tokens before `end` may be biased or masked.
@@ -91,9 +130,19 @@ pub fn needs_masking(problem: &Problem, place: &Place, end: usize) -> bool {
 }
 
 #[cube]
-pub fn head_view(problem: &Problem, head: usize, tokens: usize) -> View {
-    let pitch = problem.heads * problem.head_size;
-    let offset = head / problem.heads * tokens * pitch + head % problem.heads * problem.head_size;
+pub fn query_view(problem: &Problem, head: usize) -> View {
+    head_view(problem, head, problem.heads, problem.queries)
+}
+
+#[cube]
+fn key_view(problem: &Problem, key_head: usize) -> View {
+    head_view(problem, key_head, problem.heads / problem.group, problem.keys)
+}
+
+#[cube]
+fn head_view(problem: &Problem, head: usize, heads: usize, tokens: usize) -> View {
+    let pitch = heads * problem.head_size;
+    let offset = head / heads * tokens * pitch + head % heads * problem.head_size;
     View { offset, rows: tokens, depth: problem.head_size, pitch }
 }
 

@@ -104,18 +104,31 @@ fn the_models_shapes_take_the_tuned_kernels_and_each_variant_passes() {
 fn attention_matches_on_ragged_sizes() {
     for (device, dtype, is_emulated) in tuned_devices() {
         let cases = [
-            (2, 3, 1, 77, false),
-            (1, 2, 130, 1, false),
-            (2, 1, 128, 64, false),
-            (1, 2, 97, 150, true),
+            (2, 3, 1, 1, 77, false),
+            (1, 2, 2, 130, 1, false),
+            (2, 1, 1, 128, 64, false),
+            (1, 2, 2, 97, 150, true),
         ];
-        for (batch, heads, queries, keys, causal) in cases {
+        for (batch, heads, group, queries, keys, causal) in cases {
             let biases = [None, Some([batch, 1, 1, keys])];
             for bias in biases.into_iter().take(if is_emulated { 1 } else { 2 }) {
                 let head_size = if bias.is_some() { 64 } else { 40 };
-                let case = AttentionCase { batch, heads, queries, keys, head_size, causal, bias };
+                let case =
+                    AttentionCase { batch, heads, group, queries, keys, head_size, causal, bias };
                 assert_eq!(Trial::new(&device, dtype, 2).attention(case), Ok(()), "{case:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn attention_matches_with_grouped_heads_and_with_many_short_sequences() {
+    for (device, dtype, is_emulated) in tuned_devices() {
+        for case in GROUPED_CASES {
+            // Software Vulkan has compiled the kernels for this head already.
+            let plain = AttentionCase { head_size: 40, causal: false, bias: None, ..case };
+            let case = if is_emulated { plain } else { case };
+            assert_eq!(Trial::new(&device, dtype, 2).attention(case), Ok(()), "{case:?}");
         }
     }
 }

@@ -8,7 +8,9 @@ use super::steps::{
     add_weighted, bias_and_mask_all, dot, fetch, load_outer, outer_token, row_sum, write_row,
 };
 use super::{Shape, TILE};
-use crate::attention::gpu::problem::{Place, Problem, Side, locate, needs_masking};
+use crate::attention::gpu::problem::{
+    Place, Problem, Side, heads_later, in_walk, locate, needs_masking, walks,
+};
 use crate::gpu::mma::{self, Line, Pair, Sums, bytes, exp2, lane, pair_at, wait_for_copies};
 
 /// A cube owns queries, with the result's gradient as their `second`, and walks over keys, with
@@ -57,58 +59,73 @@ pub fn attention_backward_flash<T: Float>(
     let rate = problem.scale * LOG2_E;
 
     let mut now = stage;
-    for tile in range_stepped(0, place.inner.rows, TILE) {
-        // Past this barrier, every plane has also finished with the stage that is filled next.
-        wait_for_copies(0usize);
-        let next = 2 * stage + bytes(2 * size) - now;
-        fetch::<T>(inner, inner_second, place.inner, tile + TILE, next, shape);
-        for first in range_stepped(tile, min(tile + TILE, place.inner.rows), comptime!(16 * across))
-        {
-            let base = now + bytes((first - tile) * comptime!(shape.pitch()));
-            let mut weights = dot::<T>(&firsts, base, shape);
-            let mut score_grads = if comptime!(side.has_outer_grad()) {
-                dot::<T>(&seconds, base + bytes(size), shape)
-            } else {
-                Sums::new(comptime!(shape.down * across))
-            };
-            if needs_masking(problem, &place, first + 16 * across) {
-                bias_and_mask_all(&mut weights, bias, problem, &place, first, owns_queries, shape);
-            }
-            #[unroll]
-            for index in 0..comptime!(shape.down * across) {
+    for walk in 0..walks(problem, owns_queries) {
+        let place = in_walk(&place, walk);
+        for tile in range_stepped(0, place.inner.rows, TILE) {
+            // Past this barrier, every plane has also finished with the stage that is filled next.
+            wait_for_copies(0usize);
+            let next = 2 * stage + bytes(2 * size) - now;
+            // After a walk's last tile comes the next walk's first.
+            let turns = tile + TILE >= place.inner.rows && walk + 1 < walks(problem, owns_queries);
+            let coming = heads_later(place.inner, usize::cast_from(turns));
+            fetch::<T>(inner, inner_second, coming, select(turns, 0, tile + TILE), next, shape);
+            for first in
+                range_stepped(tile, min(tile + TILE, place.inner.rows), comptime!(16 * across))
+            {
+                let base = now + bytes((first - tile) * comptime!(shape.pitch()));
+                let mut weights = dot::<T>(&firsts, base, shape);
+                let mut score_grads = if comptime!(side.has_outer_grad()) {
+                    dot::<T>(&seconds, base + bytes(size), shape)
+                } else {
+                    Sums::new(comptime!(shape.down * across))
+                };
+                if needs_masking(problem, &place, first + 16 * across) {
+                    bias_and_mask_all(
+                        &mut weights,
+                        bias,
+                        problem,
+                        &place,
+                        first,
+                        owns_queries,
+                        shape,
+                    );
+                }
                 #[unroll]
-                for quarter in 0..4usize {
-                    let mut weight = weights.get(index, quarter);
-                    let mut score_grad = score_grads.get(index, quarter);
+                for index in 0..comptime!(shape.down * across) {
                     #[unroll]
-                    for half in 0..2usize {
-                        let stats = if owns_queries {
-                            outer_stats[index / across * 2 + quarter % 2]
-                        } else {
-                            let (_, column) = pair_at(quarter);
-                            let query = first + column + (index % across * 16 + half);
-                            row_stats
-                                [place.head * problem.queries + min(query, problem.queries - 1)]
-                        };
-                        let power = exp2(weight.extract(half) * rate - stats.extract(0usize));
-                        weight.insert(half, power);
-                        score_grad.insert(
-                            half,
-                            power * (score_grad.extract(half) - stats.extract(1usize)),
-                        );
+                    for quarter in 0..4usize {
+                        let mut weight = weights.get(index, quarter);
+                        let mut score_grad = score_grads.get(index, quarter);
+                        #[unroll]
+                        for half in 0..2usize {
+                            let stats = if owns_queries {
+                                outer_stats[index / across * 2 + quarter % 2]
+                            } else {
+                                let (_, column) = pair_at(quarter);
+                                let query = first + column + (index % across * 16 + half);
+                                row_stats
+                                    [place.head * problem.queries + min(query, problem.queries - 1)]
+                            };
+                            let power = exp2(weight.extract(half) * rate - stats.extract(0usize));
+                            weight.insert(half, power);
+                            score_grad.insert(
+                                half,
+                                power * (score_grad.extract(half) - stats.extract(1usize)),
+                            );
+                        }
+                        weights.set(index, quarter, weight);
+                        score_grads.set(index, quarter, score_grad);
                     }
-                    weights.set(index, quarter, weight);
-                    score_grads.set(index, quarter, score_grad);
+                }
+                if comptime!(side.has_value_grad()) {
+                    add_weighted::<T>(&mut value_sums, &weights, base + bytes(size), shape);
+                }
+                if comptime!(side.has_outer_grad()) {
+                    add_weighted::<T>(&mut outer_sums, &score_grads, base, shape);
                 }
             }
-            if comptime!(side.has_value_grad()) {
-                add_weighted::<T>(&mut value_sums, &weights, base + bytes(size), shape);
-            }
-            if comptime!(side.has_outer_grad()) {
-                add_weighted::<T>(&mut outer_sums, &score_grads, base, shape);
-            }
+            now = next;
         }
-        now = next;
     }
     // The last copies are of absent tokens, and no cube may end with any under way.
     wait_for_copies(0usize);

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::steps::{Stage, power, read_line, result, row_sum};
 use super::{Rows, TILE};
-use crate::attention::gpu::problem::{Place, Problem, Side, locate};
+use crate::attention::gpu::problem::{Place, Problem, Side, in_walk, locate, walks};
 use crate::gpu::mma::Pair;
 use crate::gpu::stage::{Words, quad_of};
 use crate::gpu::tile::{Quad, plane_width};
@@ -57,39 +57,43 @@ pub fn attention_backward_rows<T: Float>(
     let outer_sums = result(rows);
     let value_sums = result(rows);
 
-    for first in range_stepped(0, place.inner.rows, TILE) {
-        stage.load(inner, inner_second, place.inner, first, first, 0usize);
-        let mut weights = stage.dot(&firsts, 0usize);
-        let mut score_grads = if comptime!(side.has_outer_grad()) {
-            stage.dot(&seconds, 1usize)
-        } else {
-            Array::<Quad<f32>>::new(quads)
-        };
-        stage.score(&mut weights, bias, problem, &place, first, owns_queries);
-        #[unroll]
-        for quad in 0..quads {
-            let mut weight = weights[quad];
-            let mut delta = Quad::<f32>::zeroed();
+    for walk in 0..walks(problem, owns_queries) {
+        let place = in_walk(&place, walk);
+        for first in range_stepped(0, place.inner.rows, TILE) {
+            stage.load(inner, inner_second, place.inner, first, first, 0usize);
+            let mut weights = stage.dot(&firsts, 0usize);
+            let mut score_grads = if comptime!(side.has_outer_grad()) {
+                stage.dot(&seconds, 1usize)
+            } else {
+                Array::<Quad<f32>>::new(quads)
+            };
+            stage.score(&mut weights, bias, problem, &place, first, owns_queries);
             #[unroll]
-            for lane in 0..4usize {
-                let mut stats = outer_stats;
-                if !owns_queries {
-                    let query = min(first + 4 * (stage.quad + quad) + lane, problem.queries - 1);
-                    stats = row_stats[place.head * problem.queries + query];
+            for quad in 0..quads {
+                let mut weight = weights[quad];
+                let mut delta = Quad::<f32>::zeroed();
+                #[unroll]
+                for lane in 0..4usize {
+                    let mut stats = outer_stats;
+                    if !owns_queries {
+                        let query =
+                            min(first + 4 * (stage.quad + quad) + lane, problem.queries - 1);
+                        stats = row_stats[place.head * problem.queries + query];
+                    }
+                    weight.insert(lane, power(weight.extract(lane) - stats.extract(0usize), rows));
+                    delta.insert(lane, stats.extract(1usize));
                 }
-                weight.insert(lane, power(weight.extract(lane) - stats.extract(0usize), rows));
-                delta.insert(lane, stats.extract(1usize));
+                weights[quad] = weight;
+                if comptime!(side.has_outer_grad()) {
+                    score_grads[quad] = weight * (score_grads[quad] - delta);
+                }
             }
-            weights[quad] = weight;
+            if comptime!(side.has_value_grad()) {
+                stage.add_weighted(&value_sums, &weights, 1usize);
+            }
             if comptime!(side.has_outer_grad()) {
-                score_grads[quad] = weight * (score_grads[quad] - delta);
+                stage.add_weighted(&outer_sums, &score_grads, 0usize);
             }
-        }
-        if comptime!(side.has_value_grad()) {
-            stage.add_weighted(&value_sums, &weights, 1usize);
-        }
-        if comptime!(side.has_outer_grad()) {
-            stage.add_weighted(&outer_sums, &score_grads, 0usize);
         }
     }
 

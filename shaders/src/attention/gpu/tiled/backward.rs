@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::steps::{Dot, WeightedSum, locate, weight, write_row};
 use super::{CELLS, TOKENS, Tiles};
-use crate::attention::gpu::problem::{Problem, bias_and_mask, head_view};
+use crate::attention::gpu::problem::{Problem, bias_and_mask, in_walk, query_view, walks};
 use crate::gpu::tile::{Stage, Sum, cell_column, cell_row};
 
 /// Pairs each query's logsumexp with the dot product of its result and that result's gradient.
@@ -23,7 +23,7 @@ pub fn compute_row_stats<T: Float>(
         row_stats[ABSOLUTE_POS] = bias[ABSOLUTE_POS];
     }
     if ABSOLUTE_POS < logsumexp.len() {
-        let view = head_view(problem, ABSOLUTE_POS / problem.queries, problem.queries);
+        let view = query_view(problem, ABSOLUTE_POS / problem.queries);
         let start = view.offset + ABSOLUTE_POS % problem.queries * view.pitch;
         let mut delta = 0.0f32;
         for channel in start..start + problem.head_size {
@@ -52,46 +52,45 @@ pub fn attention_backward_tiled<T: Float, N: Size, S: Float>(
     #[comptime] tiles: Tiles,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
-    let place = if owns_queries {
-        locate(problem, problem.queries, problem.keys, tiles)
-    } else {
-        locate(problem, problem.keys, problem.queries, tiles)
-    };
+    let place = locate(problem, owns_queries, tiles);
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
     let mut outer_sums = Sum::new(comptime!(tiles.result));
     let mut value_sums = Sum::new(comptime!(tiles.result));
-    let mut dot = Dot::<T>::new::<N>(outer, inner, &place, tiles);
-    let mut second_dot = Dot::<T>::new::<N>(outer_second, inner_second, &place, tiles);
-    let mut weighted = WeightedSum::<T>::new::<N>(inner, &place, tiles);
-    let mut second_weighted = WeightedSum::<T>::new::<N>(inner_second, &place, tiles);
 
-    for first in range_stepped(0, place.inner.rows, TOKENS) {
-        let mut weights = dot.next::<N, S>(outer, inner, &place, first, &mut stage);
-        let mut score_grads =
-            second_dot.next::<N, S>(outer_second, inner_second, &place, first, &mut stage);
-        #[unroll]
-        for cell in 0..CELLS * CELLS {
-            let row = place.first_token + cell_row(cell / CELLS);
-            let column = first + cell_column(cell % CELLS);
-            let (query, key) = if owns_queries { (row, column) } else { (column, row) };
-            let stats = problem.bias_len
-                + 2 * (place.head * problem.queries + min(query, problem.queries - 1));
-            let score =
-                bias_and_mask(weights.cells[cell], row_stats, problem, place.head, query, key);
-            weights.cells[cell] = weight(score, row_stats[stats]);
-            score_grads.cells[cell] =
-                weights.cells[cell] * (score_grads.cells[cell] - row_stats[stats + 1]);
-        }
-        weighted.next::<N, S>(&mut outer_sums, &score_grads, inner, &place, first, &mut stage);
-        if !owns_queries {
-            second_weighted.next::<N, S>(
-                &mut value_sums,
-                &weights,
-                inner_second,
-                &place,
-                first,
-                &mut stage,
-            );
+    for walk in 0..walks(problem, owns_queries) {
+        let place = in_walk(&place, walk);
+        let mut dot = Dot::<T>::new::<N>(outer, inner, &place, tiles);
+        let mut second_dot = Dot::<T>::new::<N>(outer_second, inner_second, &place, tiles);
+        let mut weighted = WeightedSum::<T>::new::<N>(inner, &place, tiles);
+        let mut second_weighted = WeightedSum::<T>::new::<N>(inner_second, &place, tiles);
+        for first in range_stepped(0, place.inner.rows, TOKENS) {
+            let mut weights = dot.next::<N, S>(outer, inner, &place, first, &mut stage);
+            let mut score_grads =
+                second_dot.next::<N, S>(outer_second, inner_second, &place, first, &mut stage);
+            #[unroll]
+            for cell in 0..CELLS * CELLS {
+                let row = place.first_token + cell_row(cell / CELLS);
+                let column = first + cell_column(cell % CELLS);
+                let (query, key) = if owns_queries { (row, column) } else { (column, row) };
+                let stats = problem.bias_len
+                    + 2 * (place.head * problem.queries + min(query, problem.queries - 1));
+                let score =
+                    bias_and_mask(weights.cells[cell], row_stats, problem, place.head, query, key);
+                weights.cells[cell] = weight(score, row_stats[stats]);
+                score_grads.cells[cell] =
+                    weights.cells[cell] * (score_grads.cells[cell] - row_stats[stats + 1]);
+            }
+            weighted.next::<N, S>(&mut outer_sums, &score_grads, inner, &place, first, &mut stage);
+            if !owns_queries {
+                second_weighted.next::<N, S>(
+                    &mut value_sums,
+                    &weights,
+                    inner_second,
+                    &place,
+                    first,
+                    &mut stage,
+                );
+            }
         }
     }
 

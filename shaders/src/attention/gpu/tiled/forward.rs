@@ -21,7 +21,7 @@ pub fn attention_forward_tiled<T: Float, N: Size, S: Float>(
     #[comptime] tiles: Tiles,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
-    let place = locate(problem, problem.queries, problem.keys, tiles);
+    let place = locate(problem, true, tiles);
     let columns = comptime!(tiles.result.cells().1);
     let mut stage = Stage::<S>::new(comptime!(tiles.widest()), comptime!(tiles.scratch_len()));
     let mut result = Sum::new(comptime!(tiles.result));

@@ -4,25 +4,24 @@ use cubecl::prelude::*;
 
 use super::{CELLS, TOKENS, Tiles};
 use crate::attention::MASKED;
-use crate::attention::gpu::problem::{Place, Problem, head_view};
+use crate::attention::gpu::problem::{Place, Problem, place_in};
 use crate::gpu::stage::{Order, TileLoader, View};
 use crate::gpu::tile::{Quad, SIDE, Stage, Sum, Tile, cell_column, cell_row, loop_count};
 
 /// Cubes count channels fastest, then tokens, then heads.
 #[cube]
-pub fn locate(problem: &Problem, outer: usize, inner: usize, #[comptime] tiles: Tiles) -> Place {
+pub fn locate(
+    problem: &Problem,
+    #[comptime] owns_queries: bool,
+    #[comptime] tiles: Tiles,
+) -> Place {
     let cube = problem.first_cube + CUBE_POS_X as usize;
     let channels = comptime!(tiles.result.columns);
     let across = problem.head_size.div_ceil(channels);
+    let outer = if owns_queries { problem.queries } else { problem.keys };
     let down = outer.div_ceil(TOKENS);
-    let head = cube / across / down;
-    Place {
-        head,
-        first_token: cube / across % down * TOKENS,
-        first_channel: cube % across * channels,
-        outer: head_view(problem, head, outer),
-        inner: head_view(problem, head, inner),
-    }
+    let first_token = cube / across % down * TOKENS;
+    place_in(problem, cube / across / down, first_token, cube % across * channels, owns_queries)
 }
 
 /// The dot products of the cube's tokens with each 64 of the others in turn. What the next step
