@@ -4,7 +4,7 @@
     peer.py attention TOKENS      scaled_dot_product_attention, forward and backward, 8 heads of 40
     peer.py load FOLDER           loads the SD 1.5 of random_models.py as a trainer would
 
-A step has rank 16 on every linear layer of the transformers, f32 adapters under autocast, fused AdamW, clipping, and
+A step has rank 16 on the linear layers that lorakiln adapts, f32 adapters under autocast, fused AdamW, clipping, and
 cached latents and text. Weights are random, since time and memory do not depend on their values.
 """
 
@@ -18,30 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_models import adapted_layers, denoiser
-
-
-def inputs(family: str, pixels: int, batch: int) -> dict[str, Any]:
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(batch, *shape)
-
-    if family == "flux":
-        patches = (pixels // 16) ** 2
-        return {
-            "hidden_states": normal(patches, 64),
-            "encoder_hidden_states": normal(512, 4096),
-            "pooled_projections": normal(768),
-            "timestep": torch.rand(batch),
-            "guidance": torch.ones(batch),
-            "img_ids": torch.randn(patches, 3),
-            "txt_ids": torch.randn(512, 3),
-        }
-    return {
-        "sample": normal(4, pixels // 8, pixels // 8),
-        "timestep": torch.tensor([500]),
-        "encoder_hidden_states": normal(77, 2048 if family == "sdxl" else 768),
-        "added_cond_kwargs": {"text_embeds": normal(1280), "time_ids": normal(6)} if family == "sdxl" else None,
-    }
+from denoisers import adapted_layers, denoiser, inputs, predict
 
 
 def timed(work: Callable[[], object], gpu: bool) -> dict[str, float]:
@@ -58,19 +35,21 @@ def timed(work: Callable[[], object], gpu: bool) -> dict[str, float]:
     return {"seconds": statistics.median(times[3 if gpu else 1 :]), "bytes": peak}
 
 
-def step(family: str, pixels: int, batch: int, small: bool, device: str, dtype: torch.dtype) -> dict[str, Any]:
+def step(
+    family: str, pixels: int, batch: int, blocks: int | None, small: bool, device: str, dtype: torch.dtype
+) -> dict[str, Any]:
     """Each setting that fits the card."""
     from peft import LoraConfig
 
     torch.set_default_dtype(dtype)
     try:
         with torch.device(device):
-            model = denoiser(family, small).train().requires_grad_(False)
+            model = denoiser(family, small, blocks).train().requires_grad_(False)
             given = inputs(family, pixels, batch)
     except torch.OutOfMemoryError:
         return {}
     torch.set_default_dtype(torch.float32)
-    model.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=list(adapted_layers(model))))
+    model.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=list(adapted_layers(family, model))))
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in adapters:
         weight.data = weight.data.float()
@@ -79,7 +58,7 @@ def step(family: str, pixels: int, batch: int, small: bool, device: str, dtype: 
 
     def once() -> float:
         with torch.autocast(device, dtype=torch.bfloat16, enabled=gpu):
-            prediction = model(**given).sample.float()
+            prediction = predict(model, given)
         loss = (prediction - torch.randn_like(prediction)).square().mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(adapters, 1.0)
@@ -121,12 +100,13 @@ def main() -> None:
     parser.add_argument("words", nargs="+")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--blocks", type=int, help="how many of each kind of a transformer's blocks to keep")
     parser.add_argument("--small", action="store_true", help="a narrow model, for a rehearsal")
     args = parser.parse_args()
     first = args.words[0]
     where = (args.device, torch.bfloat16 if args.device == "cuda" else torch.float32)
     commands: dict[str, Callable[[], dict[str, Any]]] = {
-        "step": lambda: step(first, int(args.words[1]), args.batch, args.small, *where),
+        "step": lambda: step(first, int(args.words[1]), args.batch, args.blocks, args.small, *where),
         "attention": lambda: attention(int(first), *where),
         "load": lambda: load(Path(first), *where),
     }

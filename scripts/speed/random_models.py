@@ -9,13 +9,13 @@ The written FLUX has one block of each kind, and its T5 one layer. The tokenizer
 import argparse
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
+from denoisers import SHALLOW_FLUX, adapted_layers, denoiser
+from diffusers import AutoencoderKL
 from safetensors.torch import save_file
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, T5Config, T5EncoderModel
 
@@ -23,44 +23,6 @@ ROOT = Path(__file__).resolve().parents[2]
 DOODLE = ROOT / "examples/doodle/model"
 FAMILIES = ROOT / "tests/fixtures/families"
 RANK = 16
-
-# In all else, diffusers' defaults are the sizes of SD 1.5 and of FLUX.
-DENOISERS: dict[str, dict[str, Any]] = {
-    "sd15": {"cross_attention_dim": 768, "sample_size": 64},
-    "sdxl": {
-        "sample_size": 128,
-        "block_out_channels": (320, 640, 1280),
-        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        "transformer_layers_per_block": (1, 2, 10),
-        "attention_head_dim": (5, 10, 20),
-        "cross_attention_dim": 2048,
-        "use_linear_projection": True,
-        "addition_embed_type": "text_time",
-        "addition_time_embed_dim": 256,
-        "projection_class_embeddings_input_dim": 2816,
-    },
-    "flux": {"guidance_embeds": True},
-}
-SHALLOW_FLUX = {"num_layers": 1, "num_single_layers": 1}
-# For rehearsals. The text's widths stay, so that the same inputs fit.
-SMALL_UNET = {"layers_per_block": 1, "transformer_layers_per_block": 1, "attention_head_dim": 1}
-SMALL: dict[str, dict[str, Any]] = {
-    "sd15": SMALL_UNET | {"block_out_channels": (64, 64, 64, 64)},
-    "sdxl": SMALL_UNET | {"block_out_channels": (64, 64, 64)},
-    "flux": SHALLOW_FLUX | {"num_attention_heads": 1},
-}
-
-
-def denoiser(family: str, small: bool, **changes: Any) -> Any:
-    settings = DENOISERS[family] | changes | (SMALL[family] if small else {})
-    return (FluxTransformer2DModel if family == "flux" else UNet2DConditionModel)(**settings)
-
-
-def adapted_layers(model: Any) -> dict[str, torch.nn.Linear]:
-    """Every linear layer of the transformers."""
-    linear = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
-    return {name: layer for name, layer in linear.items() if re.search("attentions|transformer_blocks", name)}
 
 
 def vae(family: str, small: bool) -> Any:
@@ -127,9 +89,9 @@ def write_network(network: Any, folder: Path, device: str) -> None:
     save_file(weights, folder / file, {"format": "pt"})
 
 
-def write_replay(folder: Path, name: str, model: Any, pixels: int) -> None:
+def write_replay(family: str, folder: Path, name: str, model: Any, pixels: int) -> None:
     lora = {}
-    for path, layer in adapted_layers(model).items():
+    for path, layer in adapted_layers(family, model).items():
         lora[f"{name}.{path}.lora_A.weight"] = torch.randn(RANK, layer.in_features) / layer.in_features**0.5
         lora[f"{name}.{path}.lora_B.weight"] = 0.05 * torch.randn(layer.out_features, RANK)
     save_file(lora, folder / "lora.safetensors")
@@ -153,12 +115,12 @@ def write(family: str, folder: Path, device: str, small: bool, replay: int | Non
         write_network(network, folder / name, device)
     if replay:
         name = "transformer" if family == "flux" else "unet"
-        write_replay(folder, name, parts[name], replay)
+        write_replay(family, folder, name, parts[name], replay)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", choices=DENOISERS)
+    parser.add_argument("family", choices=["sd15", "sdxl", "flux"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cpu", help="where the weights are drawn")
     parser.add_argument("--small", action="store_true", help="narrow, for a rehearsal")
