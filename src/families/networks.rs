@@ -102,6 +102,11 @@ pub trait Networks: Debug + Send + Sync {
     fn turn_to_depth(&mut self) -> bool {
         false
     }
+
+    /// Keeps at most `count` of each kind of the denoiser's blocks, and returns whether it can.
+    fn keep_blocks(&mut self, _count: usize) -> bool {
+        false
+    }
 }
 
 /// How a picture is pushed towards its prompt.

@@ -148,6 +148,13 @@ impl Networks for Flux {
         Some(self.transformer.patch_order(cells).collect())
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        let flux = &mut self.transformer;
+        flux.double_blocks = flux.double_blocks.min(count);
+        flux.single_blocks = flux.single_blocks.min(count);
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         keys::original(&weight.name, weight.form.outputs(), &self.transformer)
     }
