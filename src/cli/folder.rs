@@ -10,6 +10,7 @@ use super::flags::{Model, over};
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{CaptionLines, Pictures, Sources, TrainConfig, check_range, foreign, native};
 use crate::data::archive::is_zip;
+use crate::data::is_list;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -75,7 +76,7 @@ impl Folder {
         report: &dyn Fn(Event),
     ) -> Result<TrainConfig> {
         let resume = Resume::take(&mut flags, &self.ignore);
-        let file = (source.is_file() && !is_zip(&source)).then_some(&*source);
+        let file = (source.is_file() && !is_zip(&source) && !is_list(&source)).then_some(&*source);
         let (config, swap) =
             Sources { file, flags, ignore: &self.ignore }.read_with_swap(report)?;
         let apply = |mut config: TrainConfig, report: &dyn Fn(Event)| {

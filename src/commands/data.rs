@@ -57,13 +57,17 @@ pub fn run(
     report: &dyn Fn(Event),
 ) -> Result<[String; 2]> {
     config.check_settings()?;
-    let listings = Listing::all(config)?;
+    let mut listings = Listing::all(config)?;
     let folders = config.all_pictures();
-    let (resolution, side_multiple, lines) = model_facts(config, needs_model, report)?;
+    let ModelFacts { resolution, side_multiple, lines, takes_references } =
+        model_facts(config, needs_model, report)?;
+    listings.iter_mut().for_each(|listing| listing.ignores_references = !takes_references);
     config.resolution.map(|side| check_side("--resolution", side, side_multiple)).transpose()?;
     if let Some(export) = export {
-        for options in &folders {
-            check_outside(export, &options.folder)?;
+        for folder in
+            folders.iter().flat_map(|options| options.references.iter().chain([&options.folder]))
+        {
+            check_outside(export, folder)?;
         }
     }
 
@@ -119,12 +123,20 @@ pub fn root(config: &TrainConfig, listings: &[Listing]) -> PathBuf {
     first.map(|listing| listing.options.folder.clone()).unwrap_or_default()
 }
 
-/// The run's resolution, what its buckets' sides are multiples of, and its family's caption lines.
+/// What a model decides of its pictures.
+struct ModelFacts {
+    resolution: usize,
+    /// What the sides of buckets are multiples of.
+    side_multiple: usize,
+    lines: CaptionLines,
+    takes_references: bool,
+}
+
 fn model_facts(
     config: &TrainConfig,
     needs_model: bool,
     report: &dyn Fn(Event),
-) -> Result<(usize, usize, CaptionLines)> {
+) -> Result<ModelFacts> {
     let is_assumed = config.resolution.is_none()
         && config.all_pictures().iter().any(|folder| folder.resolution.is_none());
     let assumption = match is_assumed {
@@ -136,8 +148,12 @@ fn model_facts(
         match open_model(config, report) {
             Ok(job) => {
                 let architecture = &job.checkpoint.architecture;
-                let lines = architecture.family().caption_lines;
-                return Ok((job.resolution(), architecture.side_multiple(), lines));
+                return Ok(ModelFacts {
+                    resolution: job.resolution(),
+                    side_multiple: architecture.side_multiple(),
+                    lines: architecture.family().caption_lines,
+                    takes_references: architecture.networks.takes_references(),
+                });
             }
             Err(error) if needs_model => return Err(error),
             Err(error) => report(Event::notice(format!(
@@ -149,11 +165,12 @@ fn model_facts(
             "no model is named, so {assumption}; add --model to see a run's true buckets"
         )));
     }
-    Ok((
-        config.resolution.unwrap_or(DEFAULT_RESOLUTION),
-        DEFAULT_SIDE_MULTIPLE,
-        CaptionLines::First,
-    ))
+    Ok(ModelFacts {
+        resolution: config.resolution.unwrap_or(DEFAULT_RESOLUTION),
+        side_multiple: DEFAULT_SIDE_MULTIPLE,
+        lines: CaptionLines::First,
+        takes_references: true,
+    })
 }
 
 /// A job with the config's model and folders. It has none of the recipe, whose faults are no reason
@@ -212,14 +229,19 @@ fn write(item: &Item, base: &Path, suffix: &str) -> Result {
     };
     let (colours, mask) = item.load(item.centre_crop())?;
     picture::write_png(&path(".png"), &colours)?;
+    for (number, (reference, view)) in item.reference_views(item.centre_crop()).enumerate() {
+        picture::write_png(&path(&format!(".reference{number}.png")), &reference.load(view)?.0)?;
+    }
     mask.iter().try_for_each(|mask| picture::write_png(&path(".mask.png"), mask))
 }
 
 fn warn_of_duplicates(dataset: &Dataset, report: &dyn Fn(Event)) {
     let mut items: Vec<_> = dataset.all().collect();
-    items.sort_by(|a, b| (a.digest, &a.path).cmp(&(b.digest, &b.path)));
+    // One result may be meant for several references.
+    let contents = |item: &Item| (item.digest, item.reference_digests());
+    items.sort_by_cached_key(|item| (contents(item), &item.path));
     items.dedup_by(|a, b| a.path == b.path);
-    for same in items.chunk_by(|a, b| a.digest == b.digest).filter(|same| same.len() > 1) {
+    for same in items.chunk_by(|a, b| contents(a) == contents(b)).filter(|same| same.len() > 1) {
         let names: Vec<_> =
             same.iter().take(5).map(|item| format!("`{}`", item.path.display())).collect();
         report(Event::notice(format!(
@@ -243,8 +265,13 @@ fn summary(dataset: &Dataset) -> [String; 2] {
     let pictures = dataset.items.len();
     let held = dataset.held_out.len();
     let epoch = dataset.epoch_len();
+    let paired = dataset.all().filter(|item| !item.references.is_empty()).count();
+    let paired = (paired > 0).then(|| format!(" Pictures with references: {paired}."));
+    let paired = paired.unwrap_or_default();
     [
-        format!("Pictures: {pictures}, and {held} held out. An epoch has {epoch}, with repeats."),
+        format!(
+            "Pictures: {pictures}, and {held} held out. An epoch has {epoch}, with repeats.{paired}"
+        ),
         format!("Buckets: {}.", buckets.join(", ")),
     ]
 }

@@ -92,7 +92,7 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let mut once = || {
             let workload = &session.request.workload;
             workload
-                .rehearse(phase.task, &pipeline, phase.largest, pictures, &mut gradient)
+                .rehearse(phase.task, &pipeline, &phase.largest, pictures, &mut gradient)
                 .map_err(from_device)
         };
         // A GPU's first pass also compiles its kernels.

@@ -8,7 +8,7 @@ use lorakiln_shaders::DType;
 use crate::adapters::transpose;
 use crate::autograd::Part;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora, save};
-use crate::config::ModelOptions;
+use crate::config::{MAX_REFERENCES, ModelOptions, check_range};
 use crate::containers::{LazyTensor, Safetensors, TensorFile};
 use crate::diffusion::Example;
 use crate::error::{Error, Result, from_device};
@@ -17,7 +17,8 @@ use crate::families::Architecture;
 use crate::files;
 use crate::hardware::Hardware;
 use crate::models::{DenoiserInput, Size};
-use crate::planner::{Task, Workload};
+use crate::planner::{Shape, Task, Workload};
+use crate::sample::references::{check_taken, of_moments};
 use crate::session::{Placement, Request, Session};
 use crate::train::{Gradient, LossScale};
 
@@ -35,6 +36,8 @@ pub struct Replay {
 struct Batch {
     size: Size,
     pixels: Vec<Vec<f32>>,
+    /// The size of each reference, and its pixels for each picture.
+    references: Vec<(Size, Vec<Vec<f32>>)>,
     noise: Vec<Vec<f32>>,
     timesteps: Vec<f32>,
     captions: Vec<String>,
@@ -54,7 +57,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
     let architecture = &checkpoint.architecture;
     let tokenizer = Tokenizer::of(&checkpoint, report)?;
-    let Batch { size, pixels, noise, timesteps, captions } =
+    let Batch { size, pixels, references, noise, timesteps, captions } =
         Batch::read(&replay.batch, architecture)?;
     checkpoint.refuse_depth()?;
     let mut loaded = lora::Loaded::default();
@@ -70,17 +73,18 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
 
     let count = captions.len();
     let channels = architecture.vae.channels;
+    let shape = Shape { size, references: references.iter().map(|(size, _)| *size).collect() };
     let workload = Workload {
+        tasks: vec![
+            (Task::EncodeText, vec![size.into()]),
+            (Task::EncodeImage, Shape::for_encoder(&[size], shape.references.iter().copied())),
+            (Task::Train, vec![shape.clone()]),
+        ],
         batch: count,
         held: (4 * loaded.adapters.len()
             + 12 * (loaded.values.len() + loaded.adapters.full.largest())
-            + 16 * count * size[0] * size[1]) as u64,
-        ..Workload::new(
-            &checkpoint,
-            &loaded.adapters,
-            &[Task::EncodeText, Task::EncodeImage, Task::Train],
-            &[size],
-        )
+            + 16 * count * shape.area()) as u64,
+        ..Workload::new(&checkpoint, &loaded.adapters, &[], &[])
     };
     let announce = |request: &Request, placement: &Placement| {
         report(Event::Plan(placement.forecast(request, 1, Vec::new())))
@@ -95,19 +99,23 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     drop(pipeline);
 
     let pipeline = session.load(Task::EncodeImage, &|| ());
-    let means = |moments: Vec<f32>| {
-        moments.chunks(2 * channels).flat_map(|cell| &cell[..channels]).copied().collect()
+    let encode = |size: Size, pixels: &[f32]| {
+        let moments = pipeline.encode(size, pixels).map_err(from_device)?;
+        Ok(of_moments(architecture, size, &moments))
     };
-    let latents = pixels.iter().map(|pixels| pipeline.encode(size, pixels).map(means));
-    let latents = latents.collect::<Result<Vec<Vec<f32>>, _>>().map_err(from_device)?;
+    let latents = pixels.iter().map(|pixels| Ok(encode(size, pixels)?.latents));
+    let latents = latents.collect::<Result<Vec<_>>>()?;
+    let shown =
+        |place: usize| references.iter().map(|(size, all)| encode(*size, &all[place])).collect();
+    let references = (0..count).map(shown).collect::<Result<Vec<_>>>()?;
     drop(pipeline);
 
-    let parts = latents.iter().zip(noise).zip(timesteps).zip(texts);
+    let parts = latents.iter().zip(noise).zip(timesteps).zip(texts).zip(references);
     let examples: Vec<_> = parts
-        .map(|(((latents, noise), timestep), text)| {
+        .map(|((((latents, noise), timestep), text), references)| {
             Example::noised(
                 &architecture.schedule,
-                DenoiserInput { timestep, ..DenoiserInput::new(size, text) },
+                DenoiserInput { timestep, references, ..DenoiserInput::new(size, text) },
                 latents,
                 &noise,
             )
@@ -206,7 +214,23 @@ impl Batch {
                 .map(|picture| transpose(picture, picture.len() / channels))
                 .collect()
         };
+        let mut references = Vec::new();
+        for key in reference_keys(&file, architecture)? {
+            let reference = file.get(&key)?;
+            let fits = |side: usize| side > 0 && side.is_multiple_of(side_multiple);
+            match reference.shape[..] {
+                [own, 3, height, width] if own == count && fits(height) && fits(width) => {
+                    references.push(([height, width], pictures(reference.values(), 3)))
+                }
+                _ => {
+                    return Err(wrong(&format!(
+                        "does not hold `{key}` as [N, 3, h, w], with sides that are multiples of {side_multiple}"
+                    )));
+                }
+            }
+        }
         Ok(Self {
+            references,
             size: [height, width],
             pixels: pictures(pixels.values(), 3),
             noise: pictures(noise.values(), channels),
@@ -214,4 +238,14 @@ impl Batch {
             captions,
         })
     }
+}
+
+/// `reference.0`, `reference.1` and so on, as many as the file has.
+fn reference_keys(file: &TensorFile, architecture: &Architecture) -> Result<Vec<String>> {
+    let count = file.keys().filter(|key| key.starts_with("reference.")).count();
+    check_range("the number of a batch's references", count, 0..=MAX_REFERENCES)?;
+    if count > 0 {
+        check_taken(architecture, "a batch's `reference.0`")?;
+    }
+    Ok((0..count).map(|number| format!("reference.{number}")).collect())
 }

@@ -6,16 +6,17 @@ use image::RgbImage;
 
 use crate::adapters::{Trainable, transpose};
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
-use crate::config::{SampleConfig, check_range, check_side, word};
+use crate::config::{MAX_REFERENCES, SampleConfig, check_range, check_side, word};
 use crate::containers::TensorFile;
-use crate::data::picture;
+use crate::data::{picture, reference};
 use crate::diffusion::Schedule;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Architecture, Guidance, Preset};
 use crate::job::state::trained;
 use crate::models::Size;
-use crate::planner::{Task, Workload};
+use crate::planner::{Shape, Task, Workload};
+use crate::sample::references::{self, Fitted};
 use crate::sample::{self, Drawing};
 use crate::session::{Request, Session};
 use crate::{cancel, files};
@@ -25,7 +26,8 @@ pub fn run(config: &SampleConfig, report: &dyn Fn(Event)) -> Result {
         .into_iter()
         .flatten();
     let model_files = config.model_options.files();
-    let inputs: Vec<_> = inputs.chain(model_files.iter().map(PathBuf::as_path)).collect();
+    let others = model_files.iter().chain(&config.references).map(PathBuf::as_path);
+    let inputs: Vec<_> = inputs.chain(others).collect();
     files::check_writable(&config.out, &inputs)?;
     if !config.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
         return Err(Error::file(&config.out, "is not the name of a PNG file", "end it in .png"));
@@ -46,6 +48,7 @@ pub fn draw(
     check_range("--steps", config.steps, 1..=Schedule::STEPS)?;
     check_range("--guidance", config.guidance.unwrap_or(0.0), 0.0..=100.0)?;
     check_range("--strength", config.strength, -10.0..=10.0)?;
+    check_range("the number of references", config.references.len(), 0..=MAX_REFERENCES)?;
     if config.lora.is_none() && config.strength != 1.0 {
         return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
     }
@@ -63,7 +66,9 @@ pub fn draw(
     tokenizer.report_cuts(architecture, texts(), report);
     check_sampling_options(config, architecture, report)?;
 
-    let size = config.size.map_or([architecture.resolution; 2], |(width, height)| [height, width]);
+    let references = read_references(config, architecture)?;
+    let usual = references.first().map_or([architecture.resolution; 2], Fitted::size);
+    let size = config.size.map_or(usual, |(width, height)| [height, width]);
     for side in size {
         check_side("a side of --size", side, architecture.side_multiple())?;
     }
@@ -76,16 +81,25 @@ pub fn draw(
     loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
     let adapters = loaded.adapters.at_strength(config.strength);
 
-    let tasks = [Task::EncodeText, Task::Denoise, Task::Decode];
+    let shape = Shape { size, references: references.iter().map(Fitted::size).collect() };
+    let tasks = [
+        (Task::EncodeText, vec![size.into()]),
+        (Task::EncodeImage, Shape::for_encoder(&[], shape.references.iter().copied())),
+        (Task::Denoise, vec![shape]),
+        (Task::Decode, vec![size.into()]),
+    ];
     let workload = Workload {
-        held: 4 * adapters.len() as u64,
-        ..Workload::new(&checkpoint, &adapters, &tasks, &[size])
+        tasks: tasks.into_iter().filter(|(_, shapes)| !shapes.is_empty()).collect(),
+        held: 4 * adapters.len() as u64 + references::memory_bytes(references.iter(), architecture),
+        ..Workload::new(&checkpoint, &adapters, &[], &[])
     };
+    let steps = steps(config, architecture, report);
     cancel::check()?;
     let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
     let drawing = |(index, prompt): (u64, &&str)| Drawing {
         negative: config.negative_prompt.clone(),
-        steps: config.steps,
+        references: references.clone(),
+        steps,
         guidance: config.guidance,
         sampler: config.sampler,
         noise: noise.clone(),
@@ -104,6 +118,25 @@ pub fn draw(
         &drawings,
         &tick,
     )
+}
+
+fn read_references(config: &SampleConfig, architecture: &Architecture) -> Result<Vec<Fitted>> {
+    if !config.references.is_empty() {
+        references::check_taken(architecture, "--reference")?;
+    }
+    let read = |path: &PathBuf| Fitted::read(path, reference::USUAL_AREA, architecture);
+    config.references.iter().map(read).collect()
+}
+
+/// The config's steps, or the model's own where the config leaves them open.
+fn steps(config: &SampleConfig, architecture: &Architecture, report: &dyn Fn(Event)) -> usize {
+    let own = architecture.networks.sampling_steps();
+    let is_open = config.prefers_model_steps && config.steps == SampleConfig::STEPS;
+    if !is_open || own == config.steps {
+        return config.steps;
+    }
+    report(Event::notice(format!("taking {own} steps, as is usual for {}", architecture.name())));
+    own
 }
 
 /// Refuses a sampler that the model cannot use, and reports options that have no effect on it.

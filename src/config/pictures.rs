@@ -136,6 +136,8 @@ pub enum Conventions {
     AiToolkit,
     /// As in OneTrainer.
     OneTrainer,
+    /// As in musubi-tuner.
+    Musubi,
     /// As in lorakiln's first release, which a run that it began keeps to.
     #[serde(rename = "first-release")]
     FirstRelease,
@@ -224,6 +226,7 @@ impl Conventions {
             Self::Kohya => "kohya",
             Self::AiToolkit => "ai-toolkit",
             Self::OneTrainer => "OneTrainer",
+            Self::Musubi => "musubi-tuner",
         }
     }
 }
@@ -233,7 +236,7 @@ impl Pictures {
     pub(crate) fn lines(&self, usual: CaptionLines) -> CaptionLines {
         self.caption_lines.unwrap_or(match self.conventions {
             _ if self.wildcards => CaptionLines::Random,
-            Conventions::AiToolkit => CaptionLines::All,
+            Conventions::AiToolkit | Conventions::Musubi => CaptionLines::All,
             Conventions::OneTrainer => CaptionLines::Random,
             _ => usual,
         })

@@ -100,7 +100,9 @@ impl<'a> Layout<'a> {
         let conventions = self.options.conventions;
         let is_control = picture.parent().is_some_and(|at| at.ends_with(byproducts::CONTROLS));
         let (extensions, kind) = match conventions {
-            Conventions::Kohya => (Some("png jpg jpeg webp bmp avif jxl"), None),
+            Conventions::Kohya | Conventions::Musubi => {
+                (Some("png jpg jpeg webp bmp avif jxl"), None)
+            }
             Conventions::AiToolkit => (Some("png jpg jpeg webp"), kind.filter(|_| is_control)),
             Conventions::OneTrainer => {
                 (Some("png jpg jpeg webp bmp tif tiff avif"), byproducts::label(picture))

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
-use super::archive;
 use super::picture::Flaw;
-use crate::config::{Pictures, TrainConfig};
+use super::{archive, metadata};
+use crate::config::{Pictures, Subfolders, TrainConfig};
 use crate::error::{Error, Result};
 use crate::files::run::{ENDINGS, RunFiles};
 use crate::files::{self, LinkVisits, extension};
@@ -19,11 +19,16 @@ const IGNORED_EXTENSIONS: [&str; 7] = ["db", "ini", "npz", "safetensors", "state
 /// One folder's files, in the order of their names.
 #[derive(Default)]
 pub struct Listing {
-    /// A zip file is replaced here by the folder that it was unpacked to.
+    /// A zip file is replaced here by the folder that it was unpacked to, and a list of pictures by
+    /// the folder that it lies in.
     pub options: Pictures,
     pub files: Vec<PathBuf>,
     /// Those in the folder of masks, or of depth maps.
     pub masks: Vec<PathBuf>,
+    /// Those in each folder of references.
+    pub references: Vec<Vec<PathBuf>>,
+    /// Whether the model takes no references, so that those which a table names go unused.
+    pub ignores_references: bool,
     /// Each picture's depth map, where a list names them.
     pub pairs: HashMap<PathBuf, PathBuf>,
     /// What could not be listed, such as a link that leads back or an empty folder.
@@ -31,8 +36,8 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Lists each of the run's folders but that of its class pictures. Masks, samples and the like
-    /// are left out where they lie inside a folder of pictures.
+    /// Lists each of the run's folders but that of its class pictures. Masks, references, samples
+    /// and the like are left out where they lie inside a folder of pictures.
     pub fn all(config: &TrainConfig) -> Result<Vec<Self>> {
         let all = config.all_pictures();
         let named = &all[..all.len() - usize::from(config.class_folder().is_some())];
@@ -49,6 +54,7 @@ impl Listing {
         for options in &all {
             excluded.extend(&options.masks);
             excluded.extend(&options.depth);
+            excluded.extend(&options.references);
             excluded.extend(&options.metadata);
             excluded.extend(options.regularization.then_some(&options.folder));
         }
@@ -69,14 +75,15 @@ impl Listing {
     fn new(mut options: Pictures, excluded: &[PathBuf]) -> Result<Self> {
         let mut flaws = Vec::new();
         let folders = [Some(&mut options.folder), options.masks.as_mut(), options.depth.as_mut()];
-        for folder in folders.into_iter().flatten().filter(|path| archive::is_zip(path)) {
+        let folders = folders.into_iter().flatten().chain(&mut options.references);
+        for folder in folders.filter(|path| archive::is_zip(path)) {
             *folder = archive::unpack(folder, &files::cache_folder(), &mut flaws)?;
         }
         if let Some(file) = options.depth.as_ref().filter(|path| path.is_file()) {
             let pairs = HashMap::from_iter(super::depth::pairs(file, &options.folder)?);
             let mut files = Vec::from_iter(pairs.keys().cloned());
             files.sort_unstable();
-            return Ok(Self { options, files, masks: Vec::new(), pairs, flaws });
+            return Ok(Self { options, files, pairs, flaws, ..Self::default() });
         }
 
         let mut masks = Vec::new();
@@ -86,10 +93,62 @@ impl Listing {
                 return Err(no_pictures(folder));
             }
         }
-        let files = list(&options.folder, excluded, &mut flaws)?;
+        let references = list_references(&options, excluded, &mut flaws)?;
+        let files = match is_list(&options.folder) {
+            true => take_list(&mut options)?,
+            false => list(&options.folder, excluded, &mut flaws)?,
+        };
         flaws.sort_unstable();
-        Ok(Self { options, files, masks, pairs: HashMap::new(), flaws })
+        Ok(Self { options, files, masks, references, flaws, ..Self::default() })
     }
+}
+
+/// Whether `path` is a file that lists pictures, and stands for a folder of them.
+pub fn is_list(path: &Path) -> bool {
+    extension(path) == "jsonl" && path.is_file()
+}
+
+/// The pictures in the list that is given as a folder. It becomes that folder's metadata.
+fn take_list(options: &mut Pictures) -> Result<Vec<PathBuf>> {
+    let list = options.folder.clone();
+    if options.metadata.is_some() {
+        return Err(Error::file(&list, "lists the pictures itself", "leave `metadata` out"));
+    }
+    options.folder = files::folder(&list).into();
+    options.subfolders = Subfolders::Plain;
+    let pictures = metadata::pictures(&list, options)?;
+    options.metadata = Some(list);
+    Ok(pictures)
+}
+
+/// The files in each folder of references. The folder of pictures may lie inside one.
+fn list_references(
+    options: &Pictures,
+    excluded: &[PathBuf],
+    flaws: &mut Vec<(PathBuf, Flaw)>,
+) -> Result<Vec<Vec<PathBuf>>> {
+    let excluded = Vec::from_iter(excluded.iter().cloned().chain(options.folder.canonicalize()));
+    let mut all = Vec::new();
+    for (place, folder) in options.references.iter().enumerate() {
+        let is_same = |other: &PathBuf| same_file::is_same_file(folder, other).unwrap_or(false);
+        if is_same(&options.folder) {
+            let remedy = "move the references to a folder of their own, which may lie inside it";
+            return Err(Error::file(
+                folder,
+                "is given for the pictures and for their references",
+                remedy,
+            ));
+        }
+        if options.references[..place].iter().any(is_same) {
+            return Err(Error::file(folder, "is given twice as --references", "give it once"));
+        }
+        let files = list(folder, &excluded, flaws)?;
+        if files.is_empty() {
+            return Err(no_pictures(folder));
+        }
+        all.push(files);
+    }
+    Ok(all)
 }
 
 /// Whether a file or a folder of this name is the system's own.

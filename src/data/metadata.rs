@@ -1,13 +1,14 @@
-//! Captions that are listed in one file: Hugging Face's `metadata.jsonl` and `metadata.csv`, and
-//! kohya's two kinds.
+//! Captions that are listed in one file: Hugging Face's `metadata.jsonl` and `metadata.csv`, kohya's
+//! two kinds, and musubi-tuner's, which has references too.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Component, Path, PathBuf};
 
 use serde_json::Value;
 use unicode_normalization::UnicodeNormalization;
 
 use super::byproducts::is_picture;
+use super::picture::Flaw;
 use super::table::{self, Row};
 use crate::config::{Conventions, Pictures, spelling};
 use crate::error::{Error, Result};
@@ -23,6 +24,8 @@ const FILE_COLUMNS: &str = "file_name image_path image_file_name file_names imag
     images_file_names filename image file path";
 const CAPTION_COLUMNS: [&str; 3] = ["text", "caption", "prompt"];
 const TAGS: &str = "tags";
+/// The column of a row's reference. With a number after it, as in `_0`, there may be several.
+const REFERENCE: &str = "control_path";
 /// What the name of another column of captions is likely to contain.
 const CAPTION_WORDS: &str = "text caption prompt description sentence";
 /// Words in the names of columns that hold something else.
@@ -36,6 +39,8 @@ pub struct Metadata {
     captions: HashMap<PathBuf, String>,
     /// The files that go with a row's picture, such as its mask.
     companions: HashSet<PathBuf>,
+    /// The references of the pictures that have any.
+    references: HashMap<PathBuf, Result<Vec<PathBuf>, Flaw>>,
 }
 
 /// A table, and the folder that its names are relative to.
@@ -93,7 +98,9 @@ impl Metadata {
     fn add_row(&mut self, source: &Source, row: &Row, named: &str, columns: &[String]) {
         let caption = source.caption(row, columns);
         for name in texts(&row[named]) {
-            let lines = self.captions.entry(source.locate(name)).or_default();
+            let picture = source.locate(name);
+            self.add_references(&picture, source.references(row));
+            let lines = self.captions.entry(picture).or_default();
             if source.options.conventions != Conventions::Lorakiln {
                 lines.clear();
             } else if !lines.is_empty() && !caption.is_empty() {
@@ -106,6 +113,34 @@ impl Metadata {
             let companions = texts(cell).into_iter().filter(is_file);
             self.companions.extend(companions.map(|name| source.locate(name)));
         }
+    }
+
+    fn add_references(&mut self, picture: &Path, references: Result<Vec<PathBuf>, Flaw>) {
+        let earlier = self.captions.contains_key(picture).then(|| self.references(picture));
+        if earlier.is_some_and(|earlier| earlier != references) {
+            let flaw = "is in several rows of the metadata, which give it different references";
+            self.references.insert(picture.into(), Err(flaw.into()));
+        } else if references != Ok(Vec::new()) {
+            self.references.insert(picture.into(), references);
+        }
+    }
+
+    /// Those that a table gives `picture`, or why it cannot have them.
+    pub fn references(&self, picture: &Path) -> Result<Vec<PathBuf>, Flaw> {
+        let path = (!self.references.is_empty()).then(|| key(picture));
+        path.and_then(|path| self.references.get(&path).cloned()).unwrap_or(Ok(Vec::new()))
+    }
+
+    /// Takes out of `files` those that a table names only as references.
+    pub fn take_references(&self, files: &mut Vec<PathBuf>) {
+        let named = self.references.values().flatten().flatten();
+        let named = HashSet::<_>::from_iter(named.map(|path| key(path)));
+        files.retain(|file| named.is_empty() || !named.contains(&key(file)) || self.has(file));
+    }
+
+    /// Drops the references, and returns the pictures that had any.
+    pub fn drop_references(&mut self) -> Vec<PathBuf> {
+        self.references.drain().map(|(picture, _)| picture).collect()
     }
 
     pub fn has(&self, picture: &Path) -> bool {
@@ -228,17 +263,85 @@ impl<'a> Source<'a> {
         Vec::from_iter(lines.into_iter().map(with_tags)).join("\n")
     }
 
+    /// A table that merely lies among the pictures may have come with them from anywhere, so it
+    /// cannot lead out of their folder.
+    fn references(&self, row: &Row) -> Result<Vec<PathBuf>, Flaw> {
+        let paths = Vec::from_iter(reference_names(row).into_iter().map(|name| self.path(name)));
+        let is_inside = |path: &PathBuf| {
+            let relative = key(path).strip_prefix(key(&self.options.folder)).map(Path::to_owned);
+            relative.is_ok_and(|path| path.components().all(|part| part != Component::ParentDir))
+        };
+        if self.options.metadata.as_deref() == Some(self.file) || paths.iter().all(is_inside) {
+            return Ok(paths);
+        }
+        Err(format!(
+            "has a reference outside its folder, which counts only if `{}` is given as --data",
+            self.file.display()
+        ))
+    }
+
     fn locate(&self, name: &str) -> PathBuf {
+        key(&self.path(name))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
         let name = spelling::path(name);
         let inside = self.folder.join(&name);
-        // kohya's may also be relative to the working folder.
-        key(if inside.exists() || !name.exists() { &inside } else { &name })
+        // kohya's and musubi-tuner's may also be relative to the working folder.
+        if inside.exists() || !name.exists() { inside } else { name }
     }
 
     fn wrong(&self, cause: String) -> Error {
         let remedy = "give each picture a `file_name`, and its caption as `text` or `caption`";
         Error::file(self.file, cause, remedy)
     }
+}
+
+/// The pictures that the rows of `file` name, in the order of their paths.
+pub fn pictures(file: &Path, options: &Pictures) -> Result<Vec<PathBuf>> {
+    let mut pictures = BTreeMap::new();
+    for_each_row(file, options, |source, row| {
+        let paths = picture_names(row).into_iter().map(|name| source.path(name));
+        pictures.extend(paths.map(|path| (key(&path), path)));
+    })?;
+    Ok(BTreeSet::from_iter(pictures.into_values()).into_iter().collect())
+}
+
+/// The names, as they are written in `file`, of the references and perhaps of the pictures too.
+pub fn named_files(file: &Path, with_pictures: bool) -> Result<Vec<PathBuf>> {
+    let mut names = Vec::new();
+    for_each_row(file, &Pictures::default(), |_, row| {
+        let pictures = picture_names(row).into_iter().filter(|_| with_pictures);
+        names.extend(pictures.chain(reference_names(row)).map(spelling::path));
+    })?;
+    Ok(names)
+}
+
+fn for_each_row(file: &Path, options: &Pictures, mut visit: impl FnMut(&Source, &Row)) -> Result {
+    files::check_plain(file)?;
+    let text = &files::read_text(file, MAX_BYTES)?;
+    let source = Source { file, text, folder: &options.folder, options, has_caption: false };
+    for (line, row) in source.rows()?.into_iter().flatten() {
+        let row =
+            row.map_err(|cause| source.wrong(format!("is damaged in line {line}: {cause}")))?;
+        visit(&source, &row);
+    }
+    Ok(())
+}
+
+fn picture_names(row: &Row) -> Vec<&str> {
+    file_column(row).map(|column| texts(&row[column])).unwrap_or_default()
+}
+
+/// In the order of their columns' numbers.
+fn reference_names(row: &Row) -> Vec<&str> {
+    let number = |column: &str| match column.strip_prefix(REFERENCE)? {
+        "" => Some(None),
+        rest => rest.strip_prefix('_')?.parse::<u64>().ok().map(Some),
+    };
+    let cells = row.iter().filter_map(|(column, cell)| Some(((number(column)?, column), cell)));
+    let names = BTreeMap::from_iter(cells).into_values().flat_map(texts);
+    names.filter(|name| !name.trim().is_empty()).collect()
 }
 
 fn is_file_column(name: &str) -> bool {

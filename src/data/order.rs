@@ -5,9 +5,9 @@ use rand::seq::SliceRandom;
 use super::dataset::Dataset;
 use crate::random;
 
-/// Every epoch shows each picture as often as it repeats. Batches keep to one bucket where they
-/// can, and are always full: a bucket's last few join other buckets', and the epoch's last batch
-/// is topped up with pictures drawn again.
+/// Every epoch shows each picture as often as it repeats. Batches keep to one bucket, and to
+/// references of the same sizes, where they can. They are always full: a bucket's last few join
+/// other buckets', and the epoch's last batch is topped up with pictures drawn again.
 pub struct BatchOrder<'a> {
     dataset: &'a Dataset,
     batch: usize,
@@ -44,11 +44,12 @@ impl<'a> BatchOrder<'a> {
         once.shuffle(&mut generator);
         let mut all: Vec<usize> = once.into_iter().cycle().take(steps * self.batch).collect();
         all.shuffle(&mut generator);
-        all.sort_by_key(|index| items[*index].bucket);
+        let sizes = |index: &usize| items[*index].with_references().map(|item| item.bucket);
+        all.sort_by(|a, b| sizes(a).cmp(sizes(b)));
 
         let mut batches = Vec::new();
         let mut left_over = Vec::new();
-        for bucket in all.chunk_by(|a, b| items[*a].bucket == items[*b].bucket) {
+        for bucket in all.chunk_by(|a, b| sizes(a).eq(sizes(b))) {
             batches.extend(bucket.chunks_exact(self.batch).map(<[usize]>::to_vec));
             left_over.extend(bucket.chunks_exact(self.batch).remainder());
         }

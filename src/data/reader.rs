@@ -1,4 +1,4 @@
-//! Finds the pictures among a folder's files, with their captions, masks and buckets.
+//! Finds the pictures among a folder's files, with their captions, masks, references and buckets.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::buckets::Buckets;
+use super::byproducts::is_picture;
 use super::caption::Captioner;
 use super::depth::DepthFile;
 use super::footprint::Header;
 use super::item::{Item, Mask, is_black};
 use super::layout::{self, Layout};
 use super::listing::{Listing, Sidecars, no_pictures};
+use super::pairing::{self, Pairing};
+use super::reference::Sizing;
 use super::tally::Tally;
 use super::written::Written;
 use super::{byproducts, picture, released};
@@ -41,6 +44,7 @@ pub(super) struct Entry {
     pub repeats: usize,
     /// OneTrainer's mask beside it.
     pub mask_label: Option<PathBuf>,
+    pub references: Vec<PathBuf>,
 }
 
 impl Reader<'_> {
@@ -66,7 +70,14 @@ impl Reader<'_> {
         for (folder, listing) in listings.into_iter().enumerate() {
             let buckets = Buckets::new(&listing.options, resolution, side_multiple)?;
             let (first, path) = (items.len(), listing.options.folder.clone());
-            reader.scan_folder(folder, listing, &buckets, usual_lines, &mut items)?;
+            reader.scan_folder(
+                folder,
+                listing,
+                &buckets,
+                side_multiple,
+                usual_lines,
+                &mut items,
+            )?;
             empty.extend((items.len() == first).then_some(path));
         }
         if let (Some(folder), true) = (empty.first(), items.is_empty()) {
@@ -96,14 +107,22 @@ impl Reader<'_> {
             check_stop()?;
             let rest = &mut items[is_usable.len()..];
             let sums = rest.iter().take(256).scan(0, |sum, item| {
-                *sum += item.decoding_bytes;
+                *sum += item.with_references().map(|one| one.decoding_bytes).max()?;
                 Some(*sum)
             });
             let count = sums.take_while(|sum| *sum <= budget).count().max(1);
 
-            let verdicts: Vec<_> =
-                rest[..count].par_iter_mut().map(|item| verify(item, &known)).collect();
-            for (item, verdict) in rest.iter().zip(verdicts) {
+            let with_references = |item: &mut Item| {
+                let references = item.references.iter_mut().map(|one| verify(one, &known).err());
+                (Vec::from_iter(references), verify(item, &known))
+            };
+            let verdicts: Vec<_> = rest[..count].par_iter_mut().map(with_references).collect();
+            for (item, (flaws, mut verdict)) in rest.iter().zip(verdicts) {
+                for (reference, flaw) in item.references.iter().zip(flaws) {
+                    let Some(flaw) = flaw else { continue };
+                    (self.skip)(&reference.path, &pairing::of_reference(&flaw));
+                    verdict = verdict.and(Err(pairing::UNUSABLE.into()));
+                }
                 match (&verdict, item.mask_file()) {
                     (Err(flaw), _) => (self.skip)(&item.path, flaw),
                     (Ok(is_black), Some(mask)) => black.count_if(*is_black, mask),
@@ -124,16 +143,22 @@ impl Reader<'_> {
         folder: usize,
         listing: Listing,
         buckets: &Buckets,
+        side_multiple: usize,
         usual_lines: CaptionLines,
         items: &mut Vec<Item>,
     ) -> Result {
-        let Listing { mut options, files, masks, mut pairs, flaws } = listing;
+        let Listing { mut options, files, masks, references, ignores_references, mut pairs, flaws } =
+            listing;
         options.conventions = layout::conventions(&options, &files);
         flaws.iter().for_each(|(path, flaw)| (self.skip)(path, flaw));
-        let entries = match options.conventions {
+        let named = files.iter().filter(|path| !references.is_empty() && is_picture(path));
+        let named = Vec::from_iter(named.cloned());
+        let mut entries = match options.conventions {
             Conventions::FirstRelease => released::entries(self, &options, files)?,
-            _ => self.entries(&options, options.lines(usual_lines), files)?,
+            _ => self.entries(&options, options.lines(usual_lines), ignores_references, files)?,
         };
+        let pairing = Pairing::new(self, &options, &named, &references, &mut entries)?;
+        let sizing = Sizing { options: &options, buckets, side_multiple };
         let first = items.len();
         let captioner = Captioner::new(&options, self.config.trigger.as_deref());
         let masks = Sidecars::new(masks);
@@ -142,7 +167,7 @@ impl Reader<'_> {
         let mut unmasked = Tally::default();
         items.reserve_exact(entries.len());
 
-        for Entry { path, header, caption, repeats, mask_label } in entries {
+        for Entry { path, header, caption, repeats, mask_label, references } in entries {
             let file = pairs.remove(&path).or_else(|| mask_file(&masks, &options, &path));
             let mask = match (file, &options.depth) {
                 (Some(file), Some(_)) => Some(Mask::Depth(DepthFile::new(file, &options))),
@@ -164,7 +189,7 @@ impl Reader<'_> {
             let size = header.size;
             headers.push(header);
             let (bucket, scaled) = buckets.fit(size);
-            items.push(Item {
+            let item = items.push_mut(Item {
                 path,
                 caption: captioner.with_trigger(&caption.unwrap_or_default()),
                 folder,
@@ -175,6 +200,8 @@ impl Reader<'_> {
                 mask: mask.map(Box::new),
                 ..Item::default()
             });
+            let references = references.into_iter().map(|path| pairing.item(path, item, &sizing));
+            item.references = references.collect();
         }
         for (items, headers) in items[first..].chunks_mut(GROUP).zip(headers.chunks(GROUP)) {
             cancel::check()?;
@@ -200,9 +227,18 @@ impl Reader<'_> {
         &self,
         options: &Pictures,
         lines: CaptionLines,
+        ignores_references: bool,
         mut files: Vec<PathBuf>,
     ) -> Result<Vec<Entry>> {
         let mut written = Written::gather(options, lines, &mut files, self)?;
+        if ignores_references {
+            Tally::of(written.listed.drop_references().iter().map(PathBuf::as_path)).report(
+                "pictures have references in the metadata",
+                "; the model takes none, so they are trained on without",
+                self.report,
+            );
+        }
+        written.listed.take_references(&mut files);
         let labels = take_mask_labels(options, &mut files);
         let pictures = self.pictures(files, |path| written.pass_over(path))?;
         let paths = Vec::from_iter(pictures.iter().map(|(path, _)| path.clone()));
@@ -227,13 +263,19 @@ impl Reader<'_> {
             } else {
                 layout.place(index)
             };
-            let Ok(place) = place.inspect_err(|flaw| (self.skip)(&path, flaw)) else {
+            let placed = place.and_then(|place| Ok((place, written.listed.references(&path)?)));
+            let Ok((place, references)) = placed.inspect_err(|flaw| (self.skip)(&path, flaw))
+            else {
                 written.pass_over(&path);
                 continue;
             };
             let text = if options.depth.is_some() { None } else { written.take(&path)? };
             if options.metadata.is_some() && text.is_none() {
                 (self.skip)(&path, "is not in the metadata file");
+                continue;
+            }
+            if options.conventions == Conventions::Musubi && text.is_none() && !written.has(&path) {
+                (self.skip)(&path, "has no caption file, which musubi-tuner asks for");
                 continue;
             }
 
@@ -243,7 +285,7 @@ impl Reader<'_> {
             let mut others = [Some(named), given, Some(own_caption)].into_iter().flatten();
             let caption = text.or_else(|| others.find(|text| !text.is_empty()).map(Into::into));
             mask_label.iter().for_each(|label| labelled.count_if(true, label));
-            entries.push(Entry { path, header, caption, repeats, mask_label });
+            entries.push(Entry { path, header, caption, repeats, mask_label, references });
         }
 
         layout.report(self.report);

@@ -54,7 +54,14 @@ pub fn entries(reader: &Reader, options: &Pictures, mut files: Vec<PathBuf>) -> 
         let given = [options.caption.as_deref(), reader.config.caption.as_deref()];
         let texts = [written.as_deref(), Some(named)].into_iter().chain(given);
         let caption = texts.flatten().find(|text| !text.is_empty()).map(Into::into);
-        entries.push(Entry { path, header, caption, repeats, mask_label: None });
+        entries.push(Entry {
+            path,
+            header,
+            caption,
+            repeats,
+            mask_label: None,
+            references: Vec::new(),
+        });
     }
     Ok(entries)
 }

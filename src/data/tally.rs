@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::event::Event;
 
 /// The files that are named for each cause of being left out.
-const MAX_NAMED: usize = 10;
+pub const MAX_NAMED: usize = 10;
 
 /// How many files have something wrong with them, and the first.
 #[derive(Default)]

@@ -203,7 +203,7 @@ fn endings(options: &Pictures) -> Vec<String> {
         (Some(named), _) if named.starts_with(['_', '-']) => return vec![named],
         (Some(named), _) => return vec![format!(".{}", named.trim_start_matches('.'))],
         (None, Conventions::Kohya) => &["caption", "txt"],
-        (None, Conventions::AiToolkit | Conventions::OneTrainer) => &["txt"],
+        (None, Conventions::AiToolkit | Conventions::OneTrainer | Conventions::Musubi) => &["txt"],
         (None, _) => &caption::EXTENSIONS,
     };
     usual.iter().map(|extension| format!(".{extension}")).collect()
@@ -223,7 +223,7 @@ fn bases(picture: &Path, conventions: Conventions) -> Vec<PathBuf> {
 }
 
 /// One spelling for names that differ in case, or in how their accents are kept.
-fn fold(name: &OsStr) -> String {
+pub fn fold(name: &OsStr) -> String {
     name.to_string_lossy().nfc().flat_map(char::to_lowercase).collect()
 }
 

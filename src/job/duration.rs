@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Job, full};
+use crate::data::Item;
 use crate::device::speeds;
 use crate::planner::{CostRates, Phase, Task, Workload};
 use crate::sample::Drawing;
@@ -31,10 +32,14 @@ pub fn times(job: &Job, task: Task) -> usize {
             2 * samples + BTreeSet::from_iter(captions).len()
         }
         Task::EncodeImage => {
+            let files = |item: &Item| 1 + item.references.len() + usize::from(config.is_depth());
             let views =
-                job.dataset.all().map(|item| 1 + usize::from(job.folders[item.folder].flip));
+                |item: &Item| files(item) * (1 + usize::from(job.folders[item.folder].flip));
+            let all = || job.dataset.all();
             let crops = job.folders.iter().any(|folder| folder.random_crop);
-            (1 + usize::from(config.is_depth())) * if crops { seen } else { views.sum() }
+            let shown: usize = drawings.iter().map(|(drawing, _)| drawing.references.len()).sum();
+            let most_files = all().map(files).max().unwrap_or(1);
+            previews * shown + if crops { seen * most_files } else { all().map(views).sum() }
         }
         Task::Denoise => {
             previews * drawings.iter().map(|(drawing, _)| passes(drawing)).sum::<usize>()
@@ -50,10 +55,10 @@ pub fn times(job: &Job, task: Task) -> usize {
 /// is trained on.
 pub fn preview_passes(job: &Job) -> f64 {
     let drawings = job.previews().drawings();
-    let pixels = drawings
-        .iter()
-        .map(|(drawing, _)| passes(job, drawing) * drawing.size[0] * drawing.size[1]);
-    pixels.sum::<usize>() as f64 / job.resolution().pow(2) as f64
+    let pixels = drawings.iter().map(|(drawing, _)| passes(job, drawing) * drawing.shape().area());
+    let items = &job.dataset.items;
+    let shown = items.iter().flat_map(Item::reference_buckets).map(|[h, w]| h * w).sum::<usize>();
+    pixels.sum::<usize>() as f64 / (job.resolution().pow(2) + shown / items.len().max(1)) as f64
 }
 
 /// The denoiser's passes for one measurement of the held-out pictures.

@@ -9,17 +9,19 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::mpsc;
 use std::thread;
 
+use super::picture_cache::PictureCache;
 use super::{Job, preservation};
 use crate::autograd::Weight;
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::config::Conventions;
 use crate::data::caption::{self, Captioner};
-use crate::data::{Augmentation, Cache, Item, Key, Loader, TemporaryCache, picture};
+use crate::data::{Augmentation, Item, Key, Loader, TemporaryCache, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 use crate::files;
-use crate::models::{Text, Tokens};
+use crate::models::{Reference, Text, Tokens};
 use crate::planner::Task;
+use crate::sample::references;
 use crate::session::Session;
 
 /// An encoder that is too large to train is too large to hash whole at each start, so only this
@@ -27,39 +29,6 @@ use crate::session::Session;
 const FROZEN_SAMPLE: usize = 1 << 20;
 /// The most pictures, and bytes of their encodings, in a stretch.
 const STRETCH: (usize, usize) = (1000, 2 << 30);
-
-/// The cache, and what names a picture's entry in it.
-pub struct PictureCache {
-    cache: Cache,
-    /// A hash of the encoder's weights and settings.
-    vae: String,
-}
-
-impl PictureCache {
-    pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
-        let vae = checkpoint.digest(checkpoint.models.encoder.weights(), |_| usize::MAX);
-        Ok(Self {
-            cache: Cache::open(&files::cache_folder())?,
-            vae: format!("{vae} {:?}", checkpoint.architecture.vae),
-        })
-    }
-
-    /// Whether the picture has been encoded before, and so can be decoded.
-    pub fn knows(&self, item: &Item) -> bool {
-        self.cache.has(self.key(item, item.centre_crop()))
-    }
-
-    fn key(&self, item: &Item, augmentation: Augmentation) -> Key {
-        // Caches on the disk are keyed by this text. Another would have every picture encoded again.
-        let Augmentation { crop, flipped } = augmentation;
-        let colours = if item.is_recoloured { " recoloured" } else { "" };
-        let seen = format!(
-            "{:?} {:?} View {{ crop: {crop:?}, flipped: {flipped} }}{colours}",
-            item.scaled, item.bucket
-        );
-        Key::new(&[self.vae.as_bytes(), &item.digest, item.mask_digest(), seen.as_bytes()])
-    }
-}
 
 pub struct Encodings<'a> {
     job: &'a Job,
@@ -117,9 +86,9 @@ impl<'a> Encodings<'a> {
             tick,
         );
 
-        let (text_bytes, picture_bytes) = self.bytes_each();
+        let (text_bytes, _) = self.bytes_each();
         let needed = captions.len() * text_bytes
-            + pictures.len() * picture_bytes
+            + pictures.iter().map(|(item, _)| self.picture_bytes(item)).sum::<usize>()
             + self
                 .stretch_steps()
                 .map_or(0, |steps| steps * job.config.batch * self.passing_bytes());
@@ -183,6 +152,16 @@ impl<'a> Encodings<'a> {
         Ok((moments, Some(mask).filter(|mask| !mask.is_empty())))
     }
 
+    /// What the denoiser is shown beside this use of a picture.
+    pub fn references(&self, item: &Item, augmentation: Augmentation) -> Result<Vec<Reference>> {
+        let architecture = &self.job.checkpoint.architecture;
+        let of = |(reference, view)| {
+            let (moments, _) = self.picture(reference, view)?;
+            Ok(references::of_moments(architecture, reference.bucket, &moments))
+        };
+        item.reference_views(augmentation).map(of).collect()
+    }
+
     pub fn tokens(&self, caption: &str) -> Vec<Tokens> {
         let reordered = self.with_trigger_first(caption);
         let caption = reordered.as_deref().unwrap_or(caption);
@@ -206,14 +185,16 @@ impl<'a> Encodings<'a> {
         all.into_iter().inspect(|_| tick()).filter(|caption| self.text(caption).is_err()).collect()
     }
 
+    /// Those of `pictures` and of their references that have no encoding yet.
     fn missing_pictures<'b>(
         &self,
         pictures: impl Iterator<Item = (&'b Item, Augmentation)>,
         tick: &dyn Fn(),
     ) -> Vec<(&'b Item, Augmentation)> {
         let mut seen = HashSet::new();
-        let mut is_missing = |key: Key| self.get(key).is_err() && seen.insert(key);
+        let mut is_missing = |key: Key| seen.insert(key) && self.get(key).is_err();
         pictures
+            .flat_map(|(item, view)| [(item, view)].into_iter().chain(item.reference_views(view)))
             .inspect(|_| tick())
             .filter(|(item, augmentation)| is_missing(self.pictures.key(item, *augmentation)))
             .collect()
@@ -290,12 +271,16 @@ impl<'a> Encodings<'a> {
         })
     }
 
-    /// The most that a caption's encoding and a picture's take.
+    /// The most that a caption's encoding takes, and a picture's with those of its references.
     fn bytes_each(&self) -> (usize, usize) {
         let architecture = &self.job.checkpoint.architecture;
-        let latents =
-            self.job.dataset.all().map(|item| architecture.latents(item.bucket)).max().unwrap_or(0);
-        (4 * (architecture.context_len() + architecture.networks.pooled()), 9 * latents)
+        let each = |item: &Item| item.with_references().map(|one| self.picture_bytes(one)).sum();
+        let picture = self.job.dataset.all().map(each).max().unwrap_or(0);
+        (4 * (architecture.context_len() + architecture.networks.pooled()), picture)
+    }
+
+    fn picture_bytes(&self, item: &Item) -> usize {
+        9 * self.job.checkpoint.architecture.latents(item.bucket)
     }
 
     /// What each picture of a step needs that no other step does.
@@ -355,20 +340,5 @@ impl<'a> Encodings<'a> {
             message,
             "its weights are damaged; fetch the model again, or use another",
         ))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_picture_whose_colours_were_corrected_is_not_known_by_its_old_encoding() {
-        let folder = tempfile::tempdir().unwrap();
-        let pictures =
-            PictureCache { cache: Cache::open(folder.path()).unwrap(), vae: "vae".into() };
-        let old = Item::default();
-        pictures.cache.put(pictures.key(&old, old.centre_crop()), &[1.0]).unwrap();
-        assert!(pictures.knows(&old) && !pictures.knows(&Item { is_recoloured: true, ..old }));
     }
 }

@@ -142,6 +142,7 @@ fn input_and_latents(
     Ok((
         DenoiserInput {
             picture,
+            references: encodings.references(item, *augmentation)?,
             original: item.size,
             crop: item.crop_offset(*augmentation),
             ..input

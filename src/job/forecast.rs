@@ -22,6 +22,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
         if count == 0 { String::new() } else { format!("; {count} {what}") }
     };
     let prior = items.iter().filter(|item| job.folders[item.folder].regularization).count();
+    let paired = items.iter().filter(|item| !item.references.is_empty()).count();
     let resolution = |folder: &Pictures| match folder.resolution.unwrap_or([job.resolution(); 2]) {
         [width, height] if width == height => width.to_string(),
         [width, height] => format!("{width}x{height}"),
@@ -34,10 +35,11 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
 
     let mut about = vec![
         format!(
-            "Data: {} in {}, at {} px{}{}.",
+            "Data: {} in {}, at {} px{}{}{}.",
             plural(items.len(), "picture"),
             plural(Dataset::buckets(&**items).len(), "bucket"),
             Vec::from_iter(resolutions).join(" and "),
+            aside(paired, "of them with references"),
             aside(prior, "of them for regularization"),
             aside(held_out.len(), "more held out"),
         ),

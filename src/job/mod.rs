@@ -12,6 +12,7 @@ pub mod forecast;
 pub mod framing;
 pub mod full;
 mod model_files;
+mod picture_cache;
 pub mod pictures;
 pub mod preservation;
 mod previews;
@@ -24,9 +25,9 @@ use std::sync::Arc;
 pub use self::calendar::{Calendar, Lengths, Shift};
 use self::class_pictures::ClassPictures;
 pub use self::encodings::Encodings;
-use self::encodings::PictureCache;
 pub use self::fingerprint::Fingerprint;
 pub use self::model_files::ModelFiles;
+use self::picture_cache::PictureCache;
 use self::previews::Previews;
 use crate::adapters::Adapters;
 use crate::checkpoint::{Checkpoint, lora};
@@ -39,6 +40,7 @@ use crate::families;
 use crate::files::run::RunFiles;
 use crate::models::Role;
 use crate::sample::Drawing;
+use crate::sample::references::{self, Fitted};
 use crate::train::optimizer::{Optimizer, tensor_shapes};
 use crate::train::{PeakRates, targets};
 
@@ -60,6 +62,8 @@ pub struct Job {
     /// It watches nothing in a job that is only planned.
     pub model_files: ModelFiles,
     epoch_len: usize,
+    /// Those of each sample prompt. They are read once, so their files may change during the run.
+    sample_references: Vec<Vec<Fitted>>,
 }
 
 impl Job {
@@ -86,7 +90,7 @@ impl Job {
         config.check()?;
         // A mistyped folder should not cost a download first, nor a wrong setting the reading of
         // every picture.
-        let listings = Listing::all(config)?;
+        let mut listings = Listing::all(config)?;
         let checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
         let mut job = Self::new(config.clone(), checkpoint, Dataset::default())?;
         let side_multiple = job.checkpoint.architecture.side_multiple();
@@ -106,6 +110,8 @@ impl Job {
             job.sources = Some(pictures::sources(config, &listings));
         }
         let lines = job.checkpoint.architecture.family().caption_lines;
+        let takes_references = job.checkpoint.architecture.networks.takes_references();
+        listings.iter_mut().for_each(|listing| listing.ignores_references = !takes_references);
         let mut items = reader.scan(listings, job.resolution(), side_multiple, lines)?;
         if let Some(check_stop) = verifying {
             let cache = PictureCache::open(&job.checkpoint)?;
@@ -170,6 +176,10 @@ impl Job {
         }
         let is_velocity = architecture.schedule.objective == Objective::Velocity;
         config.loss.check_for(name, is_flow, is_velocity, architecture.is_classifier_free())?;
+        let folders = config.all_pictures();
+        if folders.iter().any(|folder| !folder.references.is_empty()) {
+            references::check_taken(architecture, "--references")?;
+        }
 
         let options = &config.adapter;
         let mut lora_notices = Vec::new();
@@ -191,9 +201,8 @@ impl Job {
             None if config.full => targets::whole(&config, &checkpoint)?,
             None => targets::choose(&config, &checkpoint)?,
         };
-        let folders = config.all_pictures();
         let epoch_len = dataset.epoch_len();
-        let job = Self {
+        let mut job = Self {
             files: RunFiles::of(&config.out),
             shift: Shift::default(),
             found: Vec::new(),
@@ -206,9 +215,11 @@ impl Job {
             adapters,
             lora_notices,
             epoch_len,
+            sample_references: Vec::new(),
         };
         job.adapters.check(&job.config.adapter)?;
         job.peak_rates().check()?;
+        job.sample_references = job.previews().read_references()?;
         Ok(job)
     }
 
@@ -251,6 +262,7 @@ impl Job {
             architecture: &self.checkpoint.architecture,
             resolution: self.resolution(),
             files: &self.files,
+            references: &self.sample_references,
         }
     }
 

@@ -18,9 +18,9 @@ const MAX_TEXT_BYTES: u64 = 1 << 30;
 pub fn sources(config: &TrainConfig, listings: &[Listing]) -> String {
     let mut hasher = blake3::Hasher::new();
     let outputs = files::run::RunFiles::of(&config.out);
-    for Listing { options, files, masks, .. } in listings {
+    for Listing { options, files, masks, references, .. } in listings {
         let lists = options.metadata.iter().chain(&options.depth);
-        for path in files.iter().chain(masks).chain(lists) {
+        for path in files.iter().chain(masks).chain(references.iter().flatten()).chain(lists) {
             let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { continue };
             if path.file_name().is_some_and(|name| outputs.includes(name)) {
                 continue;
@@ -52,10 +52,12 @@ pub fn in_stored_order(present: &[Item], stored: &[Item], folders: &[Pictures]) 
     placed.into_iter().map(|(item, _)| item.clone()).collect()
 }
 
-/// Whether the pictures and masks of `stored` are still in their files, byte for byte.
+/// Whether the pictures, masks and references of `stored` are still in their files, byte for byte.
 pub fn are_intact(stored: &[Item], present: &[Item]) -> bool {
-    let by_path: HashMap<_, _> = present.iter().map(|item| (&item.path, item)).collect();
-    stored.iter().all(|item| match by_path.get(&item.path) {
+    // A file that is both is taken as the picture, which may have a mask.
+    let present = present.iter().flat_map(|item| &item.references).chain(present);
+    let by_path: HashMap<_, _> = present.map(|item| (&item.path, item)).collect();
+    stored.iter().flat_map(Item::with_references).all(|item| match by_path.get(&item.path) {
         Some(now) if now.mask.is_some() == item.mask.is_some() => {
             now.digest == item.digest && now.mask_digest() == item.mask_digest()
         }
@@ -66,7 +68,7 @@ pub fn are_intact(stored: &[Item], present: &[Item]) -> bool {
 /// What differs, as phrases that name the files.
 pub fn differences(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<String> {
     let mut is_kept = vec![false; stored.len()];
-    let mut kinds: [Vec<String>; 6] = Default::default();
+    let mut kinds: [Vec<String>; 7] = Default::default();
     for (item, place) in present.iter().zip(pair(present, stored, folders)) {
         let name = format!("`{}`", item.path.display());
         let Some(place) = place else {
@@ -83,12 +85,26 @@ pub fn differences(present: &[Item], stored: &[Item], folders: &[Pictures]) -> V
             }),
             (item.mask_digest() != earlier.mask_digest())
                 .then(|| format!("{name} has another mask")),
+            other_references(item, earlier),
         ];
         kinds[1..].iter_mut().zip(changes).for_each(|(kind, change)| kind.extend(change));
     }
     let gone = stored.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept);
-    kinds[5].extend(gone.map(|(item, _)| format!("`{}` is gone", item.path.display())));
+    kinds[6].extend(gone.map(|(item, _)| format!("`{}` is gone", item.path.display())));
     kinds.into_iter().flat_map(first_few).collect()
+}
+
+fn other_references(item: &Item, earlier: &Item) -> Option<String> {
+    let name = item.path.display();
+    let (count, earlier_count) = (item.references.len(), earlier.references.len());
+    if count != earlier_count {
+        return Some(format!(
+            "the references of `{name}` number {count}, and were {earlier_count}"
+        ));
+    }
+    let mut both = item.references.iter().zip(&earlier.references);
+    let (reference, _) = both.find(|(now, then)| now.digest != then.digest)?;
+    Some(format!("`{name}` has another reference in `{}`", reference.path.display()))
 }
 
 fn another_caption(picture: &Path) -> String {
@@ -124,7 +140,9 @@ fn pair(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<Option<u
         places: vec![None; present.len()],
         taken: vec![false; stored.len()],
     };
-    pairing.by(|item| (item.digest, &item.caption, item.repeats, item.mask_digest()));
+    pairing.by(|item| {
+        (item.digest, &item.caption, item.repeats, item.mask_digest(), item.reference_digests())
+    });
     pairing.by(|item| item.digest);
     pairing.by(|item| item.path.file_name());
     pairing.places

@@ -1,18 +1,20 @@
 //! The sample pictures of a run.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::fs;
 use std::path::PathBuf;
 
 use crate::adapters::Trainable;
 use crate::checkpoint::Tokenizer;
 use crate::config::{SamplePrompt, Sampler, TrainConfig, word};
-use crate::data::picture;
+use crate::data::{picture, reference};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Architecture, Preset};
 use crate::files;
 use crate::files::run::{RunFiles, SAMPLES};
 use crate::models::Size;
+use crate::sample::references::{self, Fitted};
 use crate::sample::{self, Drawing};
 use crate::session::Session;
 
@@ -22,6 +24,8 @@ pub struct Previews<'a> {
     /// The side of a picture whose size is not set.
     pub resolution: usize,
     pub files: &'a RunFiles,
+    /// What [`Self::read_references`] gave.
+    pub references: &'a [Vec<Fitted>],
 }
 
 impl Previews<'_> {
@@ -34,6 +38,29 @@ impl Previews<'_> {
         plain.chain(self.config.samples.prompts.iter().cloned()).collect()
     }
 
+    /// Each prompt's references. Those of a prompt that sets no size are shrunk to the run's
+    /// resolution, as the first of them gives the picture its size.
+    pub fn read_references(&self) -> Result<Vec<Vec<Fitted>>> {
+        let mut known = HashMap::<_, Fitted>::new();
+        let mut all = Vec::new();
+        for SamplePrompt { references: paths, width, height, .. } in self.prompts() {
+            let max_area =
+                width.or(height).map_or(self.resolution.pow(2), |_| reference::USUAL_AREA);
+            let own = all.push_mut(Vec::new());
+            for path in paths {
+                references::check_taken(self.architecture, "a sample prompt's reference")?;
+                let fitted = match known.entry((path.clone(), max_area)) {
+                    Entry::Occupied(read) => read.into_mut(),
+                    Entry::Vacant(new) => {
+                        new.insert(Fitted::read(&path, max_area, self.architecture)?)
+                    }
+                };
+                own.push(fitted.clone());
+            }
+        }
+        Ok(all)
+    }
+
     /// Each prompt's picture, and the LoRA's strength in it.
     pub fn drawings(&self) -> Vec<(Drawing, f32)> {
         let architecture = self.architecture;
@@ -43,12 +70,14 @@ impl Previews<'_> {
                 prompt.prompt.replace("[trigger]", trigger)
             });
             let seed = prompt.seed.unwrap_or(self.config.seed.wrapping_add(index));
-            let default = Drawing::new(architecture, &text, self.size_of(&prompt), seed);
+            let references = self.references[index as usize].clone();
+            let size = self.size_of(&prompt, references.first());
+            let default = Drawing::new(architecture, &text, size, seed);
             let steps = prompt.steps.unwrap_or(default.steps);
             let sampler = prompt.sampler.filter(|sampler| self.has_sampler(*sampler));
             let strength = prompt.strength.unwrap_or(1.0);
             let SamplePrompt { negative, guidance, .. } = prompt;
-            (Drawing { negative, steps, guidance, sampler, ..default }, strength)
+            (Drawing { negative, references, steps, guidance, sampler, ..default }, strength)
         };
         (0..).zip(self.prompts()).map(drawing).collect()
     }
@@ -115,10 +144,11 @@ impl Previews<'_> {
         self.files.with(SAMPLES).join(format!("step{step:08}-{number}.png"))
     }
 
-    fn size_of(&self, prompt: &SamplePrompt) -> Size {
+    fn size_of(&self, prompt: &SamplePrompt, first_reference: Option<&Fitted>) -> Size {
         let side_multiple = self.architecture.side_multiple();
-        [prompt.height, prompt.width]
-            .map(|side| (side.unwrap_or(self.resolution) / side_multiple).max(2) * side_multiple)
+        let [height, width] = first_reference.map_or([self.resolution; 2], Fitted::size);
+        [prompt.height.unwrap_or(height), prompt.width.unwrap_or(width)]
+            .map(|side| (side / side_multiple).max(2) * side_multiple)
     }
 
     fn has_sampler(&self, sampler: Sampler) -> bool {

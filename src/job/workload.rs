@@ -7,7 +7,8 @@ use lorakiln_shaders::DType;
 use super::{Job, examples, full};
 use crate::data::{Dataset, Item};
 use crate::event::Event;
-use crate::planner::{Lists, Task, Workload};
+use crate::planner::{Lists, Shape, Task, Workload};
+use crate::sample::{Drawing, references};
 use crate::session::Request;
 use crate::train::optimizer;
 
@@ -19,21 +20,24 @@ pub const MAX_IN_MEMORY: usize = 1 << 30;
 const ITEM_JSON_BYTES: usize = 280;
 
 pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
-    let mut drawn: BTreeSet<_> =
-        job.previews().drawings().iter().map(|(drawing, _)| drawing.size).collect();
-    drawn.extend(job.missing_class_pictures().iter().map(|(_, drawing)| drawing.size));
-    let drawn = Vec::from_iter(drawn);
-    let measured = Dataset::buckets(&*job.dataset.held_out);
-    let reads_text = job.caches_text() || !drawn.is_empty() || !measured.is_empty();
+    let previews = job.previews().drawings().into_iter().map(|(drawing, _)| drawing.shape());
+    let class = job.missing_class_pictures().into_iter().map(|(_, drawing)| drawing.shape());
+    let drawn = BTreeSet::from_iter(previews.chain(class));
+    let decoded = BTreeSet::from_iter(drawn.iter().map(|shape| Shape::from(shape.size)));
+    let Dataset { items, held_out } = &job.dataset;
+    let shape = |item: &Item| Shape { size: item.bucket, references: item.reference_buckets() };
+    let references = job.dataset.all().flat_map(Item::reference_buckets);
+    let references = references.chain(drawn.iter().flat_map(|shape| shape.references.clone()));
+    let reads_text = job.caches_text() || !drawn.is_empty() || !held_out.is_empty();
     let tasks = [
-        (Task::EncodeText, Vec::from_iter(reads_text.then_some([job.resolution(); 2]))),
-        (Task::EncodeImage, Dataset::buckets(job.dataset.all())),
-        (Task::Train, Dataset::buckets(&*job.dataset.items)),
-        (Task::Denoise, [&drawn[..], &measured].concat()),
-        (Task::Decode, drawn),
+        (Task::EncodeText, Vec::from_iter(reads_text.then(|| [job.resolution(); 2].into()))),
+        (Task::EncodeImage, Shape::for_encoder(&Dataset::buckets(job.dataset.all()), references)),
+        (Task::Train, Shape::for_denoiser(items.iter().map(shape))),
+        (Task::Denoise, Shape::for_denoiser(drawn.into_iter().chain(held_out.iter().map(shape)))),
+        (Task::Decode, Vec::from_iter(decoded)),
     ];
     let workload = Workload {
-        tasks: tasks.into_iter().filter(|(_, sizes)| !sizes.is_empty()).collect(),
+        tasks: tasks.into_iter().filter(|(_, shapes)| !shapes.is_empty()).collect(),
         batch: job.config.batch,
         preserves: job.config.loss.preserves(),
         bypasses_guidance: job.config.loss.bypass_guidance,
@@ -56,7 +60,8 @@ pub fn is_state_on_disk(bytes: usize) -> bool {
 
 /// About what a state takes to list the job's pictures.
 pub fn listing_bytes(job: &Job) -> usize {
-    job.dataset.all().map(|item| ITEM_JSON_BYTES + text_bytes(item)).sum()
+    let all = job.dataset.all().flat_map(Item::with_references);
+    all.map(|item| ITEM_JSON_BYTES + text_bytes(item)).sum()
 }
 
 fn text_bytes(item: &Item) -> usize {
@@ -66,7 +71,7 @@ fn text_bytes(item: &Item) -> usize {
 /// Host memory outside tensors.
 fn held(job: &Job) -> u64 {
     let architecture = &job.checkpoint.architecture;
-    let all = || job.dataset.all();
+    let all = || job.dataset.all().flat_map(Item::with_references);
     let stored = job.config.saving.lora_precision().dtype();
     let states = match job.config.full {
         true => full::memory(job).1,
@@ -77,17 +82,23 @@ fn held(job: &Job) -> u64 {
     // state has it too.
     let each = |item: &Item| size_of::<Item>() + text_bytes(item);
     let list = 3 * (all().map(each).sum::<usize>() + listing_bytes(job));
-    let samples: usize = job
-        .previews()
-        .drawings()
-        .iter()
-        .map(|(drawing, _)| 3 * drawing.size[0] * drawing.size[1])
-        .sum();
-    let measured = job.dataset.held_out.iter().take(examples::HELD_OUT_GROUP);
     let text = architecture.context_len();
-    let measured: usize = measured.map(|item| 5 * (text + architecture.latents(item.bucket))).sum();
+    let drawings = job.previews().drawings();
+    // Each has its pixels, and until then its prompt and its negative.
+    let each = |(drawing, _): &(Drawing, _)| 3 * drawing.size[0] * drawing.size[1] + 8 * text;
+    let samples: usize = drawings.iter().map(each).sum();
+    // Both processes have read these.
+    let shown = drawings.iter().flat_map(|(drawing, _)| &drawing.references);
+    let shown = 2 * references::memory_bytes(shown, architecture) as usize;
+    let with_references = |item: &Item| -> usize {
+        item.with_references().map(|one| architecture.latents(one.bucket)).sum()
+    };
+    let groups = job.dataset.held_out.chunks(examples::HELD_OUT_GROUP);
+    let of_group =
+        |group: &[Item]| group.iter().map(|item| 5 * (text + with_references(item))).sum();
+    let measured: usize = groups.map(of_group).max().unwrap_or(0);
     // A second example has its own input, text, target and weights.
-    let latents = all().map(|item| architecture.latents(item.bucket)).max().unwrap_or(0);
+    let latents: usize = job.dataset.all().map(with_references).max().unwrap_or(0);
     let preserved = usize::from(job.config.loss.preserves()) * job.config.batch;
     (states
         + 4 * preserved * (text + 3 * latents)
@@ -95,6 +106,7 @@ fn held(job: &Job) -> u64 {
         + list
         + 32 * job.epoch_len
         + samples
+        + shown
         + job.class_pictures().memory_bytes(job.missing_class_pictures().len())
         + measured) as u64
 }

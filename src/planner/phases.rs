@@ -2,19 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::slice;
 
 use lorakiln_shaders::{DType, Device, DeviceError, Speeds, Variant};
 use rayon::prelude::*;
 
 use super::cost::{CostRates, Footprint, StageCost};
 use super::search::{self, Budget, Problem};
+use super::shape::Shape;
 use super::spill::Spill;
 use super::target::{MemorySize, Target};
 use super::workload::{Task, Workload};
 use crate::autograd::{Limit, Types};
 use crate::config::Quantize;
 use crate::executor::Plan;
-use crate::models::{Size, Stage};
+use crate::models::Stage;
 use crate::text_encoders::TextEncoder;
 
 /// A task, planned.
@@ -24,8 +26,8 @@ pub struct Phase {
     pub types: Types,
     pub plan: Plan,
     pub footprint: Footprint,
-    /// The size that takes the most memory.
-    pub largest: Size,
+    /// The shape that takes the most memory.
+    pub largest: Shape,
     /// All of a workload's phases have the same.
     pub spill: Spill,
 }
@@ -58,7 +60,7 @@ impl Workload<'_> {
         let within = |budget| -> Option<Vec<Phase>> {
             self.tasks
                 .iter()
-                .map(|(task, sizes)| self.plan_task(*task, sizes, target, budget, spill))
+                .map(|(task, shapes)| self.plan_task(*task, shapes, target, budget, spill))
                 .collect()
         };
         let phases = within(budget)?;
@@ -81,11 +83,12 @@ impl Workload<'_> {
     }
 
     fn leanest(&self, target: &Target) -> Footprint {
-        let each = self.tasks.iter().map(|(task, sizes)| {
-            let (plan, _) = self.solve(*task, &[largest_by_area(sizes)], target, |problem| {
-                search::leanest(problem, target.shared)
-            });
-            self.measure(*task, sizes, target, &plan).0
+        let each = self.tasks.iter().map(|(task, shapes)| {
+            let (plan, _) =
+                self.solve(*task, &[largest_by_area(shapes).clone()], target, |problem| {
+                    search::leanest(problem, target.shared)
+                });
+            self.measure(*task, shapes, target, &plan).0
         });
         each.fold(Footprint::default(), Footprint::max)
     }
@@ -94,40 +97,40 @@ impl Workload<'_> {
         target.memory_for(footprint(phases), self.fixed_bytes(spill(phases)))
     }
 
-    /// The variants of kernels that the phases launch on a GPU, at any of their sizes.
+    /// The variants of kernels that the phases launch on a GPU, at any of their shapes.
     pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
         let uses = self.tasks.iter().zip(phases).filter(|_| !target.is_cpu());
         let uses =
-            uses.flat_map(|((_, sizes), phase)| sizes.iter().map(move |size| (phase, *size)));
-        let of = |(phase, size): (&Phase, Size)| {
+            uses.flat_map(|((_, shapes), phase)| shapes.iter().map(move |shape| (phase, shape)));
+        let of = |(phase, shape): (&Phase, &Shape)| {
             let device = target.dry();
             device
-                .variants(|| drop(self.measure_at(phase.task, size, target, &phase.plan, &device)))
+                .variants(|| drop(self.measure_at(phase.task, shape, target, &phase.plan, &device)))
         };
         Vec::from_iter(uses).into_par_iter().flat_map_iter(of).collect()
     }
 
-    /// The seconds of one pass of a phase at its largest size, or of one step, at measured speeds.
+    /// The seconds of one pass of a phase at its largest shape, or of one step, at measured speeds.
     pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
         let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
         let target = Target { rates, ..target.clone() };
-        self.measure(phase.task, &[phase.largest], &target, &phase.plan).0.seconds
+        self.measure(phase.task, slice::from_ref(&phase.largest), &target, &phase.plan).0.seconds
     }
 
     /// Plans for the largest picture, then checks the others, and plans again for any that fails.
     fn plan_task(
         &self,
         task: Task,
-        sizes: &[Size],
+        shapes: &[Shape],
         target: &Target,
         budget: Budget,
         spill: Spill,
     ) -> Option<Phase> {
-        let mut probes = vec![largest_by_area(sizes)];
+        let mut probes = vec![largest_by_area(shapes).clone()];
         loop {
             let (plan, _) =
                 self.solve(task, &probes, target, |problem| search::fastest(problem, budget))?;
-            let (footprint, largest) = self.measure(task, sizes, target, &plan);
+            let (footprint, largest) = self.measure(task, shapes, target, &plan);
             if budget.holds(footprint) {
                 return Some(Phase {
                     task,
@@ -139,7 +142,7 @@ impl Workload<'_> {
                 });
             }
             probes = if probes.contains(&largest) {
-                sizes.to_vec()
+                shapes.to_vec()
             } else {
                 [probes, vec![largest]].concat()
             };
@@ -149,7 +152,7 @@ impl Workload<'_> {
     fn solve<R>(
         &self,
         task: Task,
-        sizes: &[Size],
+        shapes: &[Shape],
         target: &Target,
         solver: impl FnOnce(&Problem) -> R,
     ) -> R {
@@ -159,7 +162,7 @@ impl Workload<'_> {
             Task::Train | Task::Denoise => Some(Limit::Chunks),
         };
         // From 256 bytes a pixel, a quarter of the VAE's largest value, down to 4.
-        let area = (sizes[0][0] * sizes[0][1]).next_power_of_two();
+        let area = shapes[0].area().next_power_of_two();
         let bytes = [256, 64, 16, 4]
             .map(|each| each * area)
             .into_iter()
@@ -176,36 +179,36 @@ impl Workload<'_> {
                 && task == Task::Train
                 && !target.shared,
             costs: &|micro_batch, limit| {
-                self.stage_costs(task, sizes[0], target, micro_batch, limit)
+                self.stage_costs(task, &shapes[0], target, micro_batch, limit)
             },
-            measure: &|plan| self.measure(task, sizes, target, plan).0,
+            measure: &|plan| self.measure(task, shapes, target, plan).0,
         })
     }
 
-    /// The most that `plan` takes at any of `sizes`, and the size that takes it.
+    /// The most that `plan` takes at any of `shapes`, and the shape that takes it.
     fn measure(
         &self,
         task: Task,
-        sizes: &[Size],
+        shapes: &[Shape],
         target: &Target,
         plan: &Plan,
-    ) -> (Footprint, Size) {
-        let at = |size: &Size| {
-            self.measure_at(task, *size, target, plan, &target.dry())
+    ) -> (Footprint, Shape) {
+        let at = |shape: &Shape| {
+            self.measure_at(task, shape, target, plan, &target.dry())
                 .unwrap_or(Footprint::IMPOSSIBLE)
         };
-        let each: Vec<_> = sizes.par_iter().map(at).collect();
+        let each: Vec<_> = shapes.par_iter().map(at).collect();
         let largest =
-            each.iter().zip(sizes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
-        let (_, largest) = largest.expect("a task has a size");
+            each.iter().zip(shapes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
+        let (_, largest) = largest.expect("a task has a shape");
         let footprint = each.iter().copied().fold(Footprint::default(), Footprint::max);
-        (footprint, *largest)
+        (footprint, largest.clone())
     }
 
     fn measure_at(
         &self,
         task: Task,
-        size: Size,
+        shape: &Shape,
         target: &Target,
         plan: &Plan,
         device: &Device,
@@ -213,7 +216,7 @@ impl Workload<'_> {
         let pipeline = self.load(task, self.types(task, target), plan, device, &|| ());
         let loading = device.take_work();
         let is_full = !self.adapters.full.is_empty();
-        self.rehearse(task, &pipeline, size, plan.micro_batch, &mut [])?;
+        self.rehearse(task, &pipeline, shape, plan.micro_batch, &mut [])?;
 
         let passes_in_step = if task == Task::Train { self.batch / plan.micro_batch } else { 1 };
         let seconds = target.rates.seconds(device.take_work()) * passes_in_step as f64;
@@ -222,7 +225,7 @@ impl Workload<'_> {
             + if is_full && task == Task::Train { target.rates.seconds(loading) } else { 0.0 };
         let read = pipeline.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
-            self.rehearse(task, &pipeline, size, 1, &mut [])?;
+            self.rehearse(task, &pipeline, shape, 1, &mut [])?;
         }
         Ok(Footprint {
             device: if target.is_cpu() { 0 } else { device.peak() },
@@ -236,7 +239,7 @@ impl Workload<'_> {
     fn stage_costs(
         &self,
         task: Task,
-        size: Size,
+        shape: &Shape,
         target: &Target,
         micro_batch: usize,
         limit: Limit,
@@ -254,7 +257,7 @@ impl Workload<'_> {
         let plan = Plan { limit, ..Plan::all_on_device(model.stages.len(), micro_batch) };
         let pipeline = self.load(task, types, &plan, &device, &tick);
         ticks.borrow_mut().clear();
-        self.rehearse(task, &pipeline, size, micro_batch, &mut [])
+        self.rehearse(task, &pipeline, shape, micro_batch, &mut [])
             .expect("a dry device with no limit refuses nothing");
 
         let adapters = |stage: &Stage| self.adapters.of_stage(stage.number?);
@@ -280,17 +283,15 @@ impl Workload<'_> {
     /// Host memory outside tensors.
     fn fixed_bytes(&self, spill: Spill) -> u64 {
         let architecture = &self.checkpoint.architecture;
-        let area = self
-            .tasks
-            .iter()
-            .map(|(_, sizes)| largest_by_area(sizes))
-            .map(|[h, w]| h * w)
-            .max()
-            .unwrap_or(0);
-        // A picture's values on their way in or out, and each example's latents and text.
-        let latents = area / architecture.vae.factor().pow(2) * architecture.vae.channels;
+        let shapes = || self.tasks.iter().flat_map(|(_, shapes)| shapes);
+        let own_area = |shape: &Shape| shape.size[0] * shape.size[1];
+        let area = shapes().map(own_area).max().unwrap_or(0);
+        let shown = shapes().map(|shape| shape.area() - own_area(shape)).max().unwrap_or(0);
+        // A picture's values on their way in or out, and each example's latents, references and text.
+        let latents = |area| area / architecture.vae.factor().pow(2) * architecture.vae.channels;
         let text = architecture.context_len();
-        let pictures = 32 * area + self.batch * (28 * latents + 8 * text);
+        let example = 28 * latents(area) + 16 * latents(shown) + 8 * text;
+        let pictures = 32 * area + self.batch * example;
         // The text encoders' inputs are built on the host first, at another time.
         let text_inputs =
             architecture.networks.text_encoders().into_iter().map(TextEncoder::input_bytes).sum();
@@ -299,6 +300,6 @@ impl Workload<'_> {
     }
 }
 
-fn largest_by_area(sizes: &[Size]) -> Size {
-    *sizes.iter().max_by_key(|[height, width]| height * width).expect("a task has a size")
+fn largest_by_area(shapes: &[Shape]) -> &Shape {
+    shapes.iter().max_by_key(|shape| shape.area()).expect("a task has a shape")
 }

@@ -7,6 +7,7 @@ use lorakiln_shaders::optimizer::OptimizerSpec;
 use lorakiln_shaders::{Device, DeviceError, FastPath};
 
 use super::phases::Phase;
+use super::shape::Shape;
 use super::spill::Lists;
 use crate::adapters::{Adapters, Trainable};
 use crate::autograd::{Storage, Types, WeightSource};
@@ -14,7 +15,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Quantize;
 use crate::diffusion::Example;
 use crate::executor::Plan;
-use crate::models::{DenoiserInput, Model, Size};
+use crate::models::{DenoiserInput, Model, Reference, Size};
 use crate::pipeline::{DeviceOptimizer, LiveWeights, Pipeline};
 
 /// One use of one model. Only one is loaded at a time.
@@ -30,8 +31,8 @@ pub enum Task {
 #[derive(Clone)]
 pub struct Workload<'a> {
     pub checkpoint: &'a Checkpoint,
-    /// Each task, with every size of picture that it will meet.
-    pub tasks: Vec<(Task, Vec<Size>)>,
+    /// Each task, with the shapes that it is planned for.
+    pub tasks: Vec<(Task, Vec<Shape>)>,
     pub batch: usize,
     /// Whether training predicts each picture without the LoRA too, and learns it a second time.
     pub preserves: bool,
@@ -55,7 +56,8 @@ impl<'a> Workload<'a> {
         tasks: &[Task],
         sizes: &[Size],
     ) -> Self {
-        let tasks = tasks.iter().map(|task| (*task, sizes.to_vec())).collect();
+        let shapes = Vec::from_iter(sizes.iter().copied().map(Shape::from));
+        let tasks = tasks.iter().map(|task| (*task, shapes.clone())).collect();
         Self {
             checkpoint,
             tasks,
@@ -70,17 +72,18 @@ impl<'a> Workload<'a> {
         }
     }
 
-    /// One task, at one size.
-    pub fn only(&self, task: Task, size: Size) -> Self {
-        Self { tasks: vec![(task, vec![size])], ..self.clone() }
+    /// One task, at one shape.
+    pub fn only(&self, task: Task, shape: &Shape) -> Self {
+        Self { tasks: vec![(task, vec![shape.clone()])], ..self.clone() }
     }
 
-    /// The same work on square pictures of another size.
+    /// The same work on square pictures and references of another size.
     pub fn at_resolution(&self, side: usize) -> Self {
-        Self {
-            tasks: self.tasks.iter().map(|(task, _)| (*task, vec![[side; 2]])).collect(),
-            ..self.clone()
-        }
+        let square = |(task, shapes): &(Task, Vec<Shape>)| {
+            let count = shapes.iter().map(|shape| shape.references.len()).max().unwrap_or(0);
+            (*task, vec![Shape { size: [side; 2], references: vec![[side; 2]; count] }])
+        };
+        Self { tasks: self.tasks.iter().map(square).collect(), ..self.clone() }
     }
 
     /// What the self-check must cover.
@@ -144,21 +147,25 @@ impl<'a> Workload<'a> {
         &self,
         task: Task,
         pipeline: &Pipeline,
-        size: Size,
+        shape: &Shape,
         pictures: usize,
         gradient: &mut [f32],
     ) -> Result<f64, DeviceError> {
         let architecture = &self.checkpoint.architecture;
+        let size = shape.size;
         // A dry run never looks at values.
         let zeros =
             |count: usize| vec![0.0; if pipeline.executor.device.is_dry() { 0 } else { count }];
         let latents = || zeros(architecture.latents(size));
+        let reference =
+            |&size: &Size| Reference { size, latents: zeros(architecture.latents(size)) };
         let input = || {
             let text = architecture.made_up_text(&[], |_, count| zeros(count));
             let picture = if architecture.is_depth() { latents() } else { Vec::new() };
             DenoiserInput {
                 noisy: latents(),
                 picture,
+                references: shape.references.iter().map(reference).collect(),
                 timestep: 500.0,
                 ..DenoiserInput::new(size, text)
             }

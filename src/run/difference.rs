@@ -120,7 +120,9 @@ fn is_original_reading(job: &Job, ordered: &[Item], state: &State, earlier: &[It
 
 /// All of a picture that decides what it teaches.
 fn reading(item: &Item) -> impl PartialEq {
-    (item.digest, item.mask_digest(), &item.caption, item.repeats, item.scaled, item.bucket)
+    let files =
+        Vec::from_iter(item.with_references().map(|one| (one.digest, one.scaled, one.bucket)));
+    (files, item.mask_digest(), &item.caption, item.repeats)
 }
 
 /// Names the files that differ, or else what makes another dataset of the same files.

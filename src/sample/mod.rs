@@ -1,9 +1,13 @@
 //! Drawing pictures.
 
 pub mod depth;
+pub mod references;
+
+use std::cell::LazyCell;
 
 use image::RgbImage;
 
+use self::references::Fitted;
 use crate::adapters::Trainable;
 use crate::checkpoint::Tokenizer;
 use crate::config::Sampler;
@@ -12,8 +16,8 @@ use crate::diffusion::{Trajectory, blend};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 use crate::families::Architecture;
-use crate::models::{DenoiserInput, Size, Text};
-use crate::planner::Task;
+use crate::models::{DenoiserInput, Reference, Size, Text};
+use crate::planner::{Shape, Task};
 use crate::random;
 use crate::session::Session;
 
@@ -23,6 +27,8 @@ pub struct Drawing {
     pub prompt: String,
     /// What guidance pushes away from.
     pub negative: Option<String>,
+    /// What the model is shown, with the prompt and with the negative.
+    pub references: Vec<Fitted>,
     pub size: Size,
     pub steps: usize,
     pub guidance: Option<f32>,
@@ -38,6 +44,7 @@ impl Drawing {
         Self {
             prompt: prompt.into(),
             negative: None,
+            references: Vec::new(),
             size,
             steps,
             guidance: None,
@@ -47,6 +54,10 @@ impl Drawing {
         }
     }
 
+    pub fn shape(&self) -> Shape {
+        Shape { size: self.size, references: self.references.iter().map(Fitted::size).collect() }
+    }
+
     /// The scale of classifier-free guidance, if a second prediction is needed for it.
     pub fn cfg_scale(&self, architecture: &Architecture) -> Option<f32> {
         let guidance = self.guidance.unwrap_or(architecture.guidance());
@@ -54,7 +65,15 @@ impl Drawing {
     }
 }
 
-/// Draws each picture, loading the text encoders once for all, then the denoiser, then the decoder.
+/// What one picture is drawn from.
+struct Condition {
+    prompt: Text,
+    negative: Option<Text>,
+    references: Vec<Reference>,
+}
+
+/// Draws each picture, loading the text encoders once for all, then the VAE's encoder if there are
+/// references, then the denoiser, then the decoder.
 pub fn draw(
     session: &Session,
     tokenizer: &Tokenizer,
@@ -76,7 +95,12 @@ pub fn draw_with(
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<RgbImage>> {
     let texts = encode_prompts(session, tokenizer, lora, drawings, tick)?;
-    let all_latents = denoise(session, lora, drawings, texts, tick, progress)?;
+    let references = encode_references(session, drawings, tick)?;
+    let conditions = texts
+        .into_iter()
+        .zip(references)
+        .map(|((prompt, negative), references)| Condition { prompt, negative, references });
+    let all_latents = denoise(session, lora, drawings, conditions.collect(), tick, progress)?;
     let pipeline = session.load(Task::Decode, tick);
     let decode = |(drawing, latents): (&Drawing, Vec<f32>)| {
         let pixels = pipeline.decode(drawing.size, &latents).map_err(from_device)?;
@@ -123,11 +147,26 @@ fn encode_prompts(
     drawings.iter().map(both).collect()
 }
 
+fn encode_references(
+    session: &Session,
+    drawings: &[Drawing],
+    tick: &dyn Fn(),
+) -> Result<Vec<Vec<Reference>>> {
+    // The encoder has a plan only where there are references.
+    let pipeline = LazyCell::new(|| session.load(Task::EncodeImage, tick));
+    let encode = |fitted: &Fitted| {
+        let pixels = picture::to_values(&fitted.pixels);
+        let moments = pipeline.encode(fitted.size(), &pixels).map_err(from_device)?;
+        Ok(references::of_moments(&pipeline.checkpoint.architecture, fitted.size(), &moments))
+    };
+    drawings.iter().map(|drawing| drawing.references.iter().map(encode).collect()).collect()
+}
+
 fn denoise(
     session: &Session,
     lora: Trainable,
     drawings: &[Drawing],
-    texts: Vec<(Text, Option<Text>)>,
+    conditions: Vec<Condition>,
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Vec<f32>>> {
@@ -137,7 +176,8 @@ fn denoise(
     let mut done = 0;
     let total = drawings.iter().map(|drawing| drawing.steps).sum();
 
-    let latents_of = |(drawing, (prompt, negative)): (&Drawing, (Text, Option<Text>))| {
+    let latents_of = |(drawing, condition): (&Drawing, Condition)| {
+        let Condition { prompt, negative, references } = condition;
         let normal = |purpose, place: &[usize]| {
             random::normal(
                 &mut random::generator(drawing.seed, purpose, place),
@@ -157,6 +197,7 @@ fn denoise(
         let denoise = |noisy: Vec<f32>, timestep: f32| {
             let input = DenoiserInput {
                 noisy,
+                references: references.clone(),
                 timestep,
                 guidance,
                 ..DenoiserInput::new(drawing.size, prompt.clone())
@@ -173,5 +214,5 @@ fn denoise(
         };
         trajectory.follow(&start, |step| normal("ancestral", &[step]), denoise).map_err(from_device)
     };
-    drawings.iter().zip(texts).map(latents_of).collect()
+    drawings.iter().zip(conditions).map(latents_of).collect()
 }

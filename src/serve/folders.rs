@@ -8,8 +8,8 @@ use walkdir::WalkDir;
 
 use super::http::{HttpResult, Refusal};
 use crate::checkpoint::hub;
-use crate::config::{TrainConfig, spelling, walk};
-use crate::data::depth;
+use crate::config::{Pictures, TrainConfig, spelling, walk};
+use crate::data::{depth, is_list, named_files};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::files::run::{ENDINGS, RunFiles};
@@ -97,6 +97,7 @@ impl Folders {
         let beside = ENDINGS.into_iter().filter(|_| is_named).map(|ending| outputs.with(ending));
         let pictures = config.all_pictures();
         for options in &pictures {
+            self.confine_rows(options, folder)?;
             let Some(depth) = &options.depth else { continue };
             let list = folder.join(depth);
             if self.confine(&list)?.is_file() {
@@ -118,6 +119,23 @@ impl Folders {
         // Each folder is walked for links, so one that is named twice is taken once.
         let paths: BTreeSet<_> = walk::paths(&rest).into_iter().chain(beside).collect();
         paths.iter().try_for_each(|path| self.confine_setting(folder, path))
+    }
+
+    /// A list of pictures, and a metadata file, name files that may lie anywhere.
+    fn confine_rows(&self, options: &Pictures, folder: &Path) -> HttpResult<()> {
+        let data = self.confine(folder.join(&options.folder))?;
+        let metadata = options.metadata.as_ref().map(|file| self.confine(folder.join(file)));
+        let (names, root) = match metadata.transpose()?.filter(|file| file.is_file()) {
+            _ if is_list(&data) => (named_files(&data, true)?, files::folder(&data)),
+            Some(file) => (named_files(&file, false)?, &*data),
+            None => return Ok(()),
+        };
+        for name in names {
+            if !self.confine(root.join(&name))?.exists() {
+                self.confine(folder.join(name))?;
+            }
+        }
+        Ok(())
     }
 
     fn confine_setting(&self, folder: &Path, path: &Path) -> HttpResult<()> {

@@ -210,7 +210,7 @@ impl Placement {
         let offer = |quantize: Quantize| {
             let workload = Workload {
                 quantize: Some(quantize),
-                ..request.workload.only(Task::Train, now.largest)
+                ..request.workload.only(Task::Train, &now.largest)
             };
             let then = workload.plan(&self.target, self.budget)?[0].footprint;
             let gain = now.footprint.seconds / then.seconds;
@@ -239,7 +239,7 @@ impl Placement {
     }
 
     fn gain_line(&self, request: &Request) -> String {
-        let workload = request.workload.only(Task::Train, self.phase(Task::Train).largest);
+        let workload = request.workload.only(Task::Train, &self.phase(Task::Train).largest);
         let gain = workload.plan(&self.target, MemorySize::ENDLESS).map(|best| {
             let gain = self.phase(Task::Train).footprint.seconds / best[0].footprint.seconds;
             (gain, workload.memory_for(&self.target, &best))

@@ -363,8 +363,8 @@ impl<'a> Request<'a> {
             .workload
             .tasks
             .iter()
-            .flat_map(|(_, sizes)| sizes)
-            .map(|[h, w]| (h * w).isqrt())
+            .flat_map(|(_, shapes)| shapes)
+            .map(|shape| (shape.size[0] * shape.size[1]).isqrt())
             .max()
             .unwrap_or(0);
         let mut smaller = [768, 512, 384, 256, 128, 64].into_iter().filter(|side| *side < longest);

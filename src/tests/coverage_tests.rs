@@ -118,7 +118,9 @@ fn unchecked(
     for phase in &phases {
         let pipeline = workload.load(phase.task, phase.types, &phase.plan, &device, &|| ());
         for (size, pictures) in sizes.iter().zip([phase.plan.micro_batch, 1]) {
-            workload.rehearse(phase.task, &pipeline, *size, pictures, &mut gradient).unwrap();
+            workload
+                .rehearse(phase.task, &pipeline, &(*size).into(), pictures, &mut gradient)
+                .unwrap();
         }
         if phase.task == Task::Train && sizes.len() > 1 {
             // A rehearsal drops nothing.

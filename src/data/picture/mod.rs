@@ -155,11 +155,16 @@ pub fn fit<P: Pixel<Subpixel = u8> + 'static>(
 
 /// Checks that a file of this width and height has the aspect ratio of a picture of `size`.
 pub fn check_shape((width, height): (u32, u32), size: Size) -> Result<(), Flaw> {
-    let stretch = f64::from(width) * size[0] as f64 / (f64::from(height) * size[1] as f64);
-    if (stretch - 1.0).abs() > 0.02 {
+    if !has_shape([height, width].map(|side| side as usize), size) {
         return Err(format!("is {width} × {height}, which is another shape"));
     }
     Ok(())
+}
+
+/// Whether two sizes have the same aspect ratio, but for rounding.
+pub fn has_shape([height, width]: Size, other: Size) -> bool {
+    let stretch = (width * other[0]) as f64 / (height * other[1]) as f64;
+    (stretch - 1.0).abs() <= 0.02
 }
 
 /// [H, W, 3] in −1…1.

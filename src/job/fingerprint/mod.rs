@@ -7,9 +7,10 @@ mod released;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use self::released::{LAYOUT, PICTURES, pictures, shape, started_from};
+pub use self::released::{LAYOUT, PICTURES, shape, started_from};
 use super::Job;
 use crate::config::{Pictures, TrainConfig, aliases, native};
+use crate::data::{Dataset, Item};
 use crate::error::Result;
 use crate::event::Event;
 
@@ -21,7 +22,21 @@ pub fn of(job: &Job, report: &dyn Fn(Event)) -> Result<Fingerprint> {
     let entries =
         released::entries(job)?.into_iter().chain(job.checkpoint.text_fingerprint(report)?);
     fingerprint.extend(entries.map(|(name, text)| (name.into(), text)));
+    fingerprint.insert(PICTURES.into(), pictures(&job.dataset));
     Ok(fingerprint)
+}
+
+/// A hash of what the pictures teach. Without references it is the one that stored runs have.
+pub fn pictures(dataset: &Dataset) -> String {
+    let plain = released::pictures(dataset);
+    if dataset.items.iter().all(|item| item.references.is_empty()) {
+        return plain;
+    }
+    let mut hasher = blake3::Hasher::new();
+    for digests in dataset.items.iter().map(Item::reference_digests) {
+        hasher.update(&(digests.len() as u64).to_le_bytes()).update(&digests);
+    }
+    hasher.update(plain.as_bytes()).finalize().to_string()
 }
 
 /// The names of what `stored` recorded and `present` has otherwise.
@@ -57,7 +72,9 @@ fn settings(config: &TrainConfig) -> Fingerprint {
     }
     entries.retain(|name, text| {
         let (_, key) = split(name);
-        !(released::covers(key) || text.is_empty() && released::is_default_if_absent(key))
+        // As with masks, where references lie counts only through what is found there.
+        let is_covered = released::covers(key) || key == "pictures.references";
+        !(is_covered || text.is_empty() && released::is_default_if_absent(key))
     });
     entries
 }
