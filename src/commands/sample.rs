@@ -22,10 +22,10 @@ use crate::session::{Request, Session};
 use crate::{cancel, files};
 
 pub fn run(config: &SampleConfig, report: &dyn Fn(Event)) -> Result {
+    let model_files = config.model_options.files();
     let inputs = [Some(&*config.model), config.lora.as_deref(), config.noise.as_deref()]
         .into_iter()
         .flatten();
-    let model_files = config.model_options.files();
     let others = model_files.iter().chain(&config.references).map(PathBuf::as_path);
     let inputs: Vec<_> = inputs.chain(others).collect();
     files::check_writable(&config.out, &inputs)?;
