@@ -96,26 +96,13 @@ pub fn product(pass: &Pass, a: Var, b: Var) -> Var {
 
 /// `x`, taken as a row of blocks `[outer, first, second, inner]`, with its middle axes swapped.
 pub fn swap(pass: &Pass, x: Var, dims: [usize; 4], shape: &[usize]) -> Var {
-    permute(pass, x, dims, [0, 2, 1, 3], shape)
+    pass.permute(x, dims, [0, 2, 1, 3], shape)
 }
 
 /// [rows, C] to [C, rows].
 pub fn transposed(pass: &Pass, x: Var) -> Var {
     let [rows, columns] = sides(&x);
     swap(pass, x, [1, rows, columns, 1], &[columns, rows])
-}
-
-/// See [`layout::permute`]. The result is given `shape`.
-pub fn permute(pass: &Pass, x: Var, dims: [usize; 4], order: [usize; 4], shape: &[usize]) -> Var {
-    let before = x.shape().to_vec();
-    let (x, node) = x.into_parts();
-    let out = layout::permute(&x, dims, order).reshape(shape);
-    pass.result(out, node.is_some(), move |grad, backward| {
-        let mut back = [0; 4];
-        order.iter().enumerate().for_each(|(place, axis)| back[*axis] = place);
-        let permuted = order.map(|axis| dims[axis]);
-        backward.add(node, || layout::permute(&grad, permuted, back).reshape(&before));
-    })
 }
 
 /// See [`layout::repeat_rows`]. `x` is in f32.

@@ -7,9 +7,7 @@ use lorakiln_shaders::DType;
 use lorakiln_shaders::matmul::Convolution;
 
 use super::adapted::Adapted;
-use super::algebra::{
-    linear, pairs_of_rows, permute, product, repeat_rows, sides, swap, transposed,
-};
+use super::algebra::{linear, pairs_of_rows, product, repeat_rows, sides, swap, transposed};
 use super::parameter::{LayerSize, Parameter, Side, Start, Taps};
 use super::update::{Factors, LowRank, Update, dot, through_core};
 use super::{Adapter, Shapes};
@@ -226,7 +224,7 @@ impl Update for Lokr {
         let first = by_row(first(factors, pass, of_first), 1, b);
         let dims = [form.inputs() / d, taps, d, rows.len()];
         let shape = [taps, rows.len(), form.inputs()];
-        permute(pass, pairs_of_rows(pass, first, second), dims, [1, 3, 0, 2], &shape)
+        pass.permute(pairs_of_rows(pass, first, second), dims, [1, 3, 0, 2], &shape)
     }
 
     fn as_low_rank(&self, _: Factors, _: &Pass) -> Option<LowRank> {

@@ -180,13 +180,17 @@ impl Checkpoint {
         let roots: HashSet<_> = others
             .flat_map(|component| component.prefixes)
             .filter_map(|prefix| Some(prefix.split_once('.')?.0))
+            .filter(|root| !detect::DENOISER_PREFIXES.contains(&&*format!("{root}.")))
             .chain(NOT_LAYERS)
             .collect();
+        let unused = self.architecture.family().unused_keys;
         for file in &denoiser.files {
             let of_an_adapter: HashSet<_> = detect::adapter_keys(file).collect();
             let is_left_over = |key: &&str| {
                 let is_of_another = key.split('.').next().is_some_and(|root| roots.contains(root));
+                let inner = key.strip_prefix(denoiser.prefix).unwrap_or(key);
                 let is_known = used.contains(*key)
+                    || unused.iter().any(|start| inner.starts_with(start))
                     || of_an_adapter.contains(key)
                     || TensorFile::is_annotation(key);
                 key.starts_with(denoiser.prefix) && !is_of_another && !is_known

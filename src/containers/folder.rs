@@ -2,16 +2,22 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::json::JsonConfig;
 use super::network::{Component, NetworkFiles};
-use super::{TensorFile, variants};
-use crate::autograd::Part;
+use super::{Library, TensorFile, variants};
 use crate::error::{Error, Result};
 
 pub const INDEX: &str = "model_index.json";
+/// What a modular pipeline has in its place.
+pub const MODULAR_INDEX: &str = "modular_model_index.json";
 pub const SCHEDULER: &str = "scheduler/scheduler_config.json";
+
+/// The index of a diffusers folder, if `model` is one.
+pub fn index(model: &Path) -> Option<PathBuf> {
+    [INDEX, MODULAR_INDEX].into_iter().map(|name| model.join(name)).find(|index| index.is_file())
+}
 
 /// A network in a model's folder, if its subfolder is there.
 pub fn component(model: &Path, component: &'static Component) -> Result<Option<NetworkFiles>> {
@@ -22,7 +28,7 @@ pub fn component(model: &Path, component: &'static Component) -> Result<Option<N
 /// The network whose config and weights are in `folder`.
 pub fn network(folder: &Path, component: &'static Component) -> Result<NetworkFiles> {
     let config = JsonConfig::read(&folder.join("config.json"))?;
-    let name = weights_name(folder, component.part)?;
+    let name = weights_name(folder, component.library)?;
     let files = match variants::is_index(&name) {
         true => shards(&folder.join(name))?,
         false => [name].into(),
@@ -37,9 +43,9 @@ pub fn network(folder: &Path, component: &'static Component) -> Result<NetworkFi
 }
 
 /// The name of the weights in `folder`, or of the index of their shards.
-fn weights_name(folder: &Path, part: Part) -> Result<String> {
+fn weights_name(folder: &Path, library: Library) -> Result<String> {
     let present = |variants: &[&str]| {
-        let mut names = variants::names(part, variants);
+        let mut names = variants::names(library, variants);
         names.retain(|name| folder.join(name).exists());
         names
     };
@@ -57,12 +63,12 @@ fn weights_name(folder: &Path, part: Part) -> Result<String> {
 
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let files = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
-    let unusual = variants::unusual(part, &files);
+    let unusual = variants::unusual(library, &files);
     let whole = unusual.iter().filter_map(|variant| present(&[variant]).into_iter().find(is_whole));
     match &whole.collect::<Vec<_>>()[..] {
         // Opening an incomplete one names the shard that it lacks.
         [] => usual.into_iter().chain(present(&unusual)).next().ok_or_else(|| {
-            let remedy = format!("fetch `{}` into it", variants::plain_name(part));
+            let remedy = format!("fetch `{}` into it", variants::plain_name(library));
             Error::file(folder, "holds no weights", remedy)
         }),
         [name] => Ok(name.clone()),

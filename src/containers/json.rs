@@ -55,6 +55,28 @@ impl JsonConfig {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
+    /// A number of layers or of heads.
+    pub fn count(&self, key: &str, default: usize) -> Result<usize> {
+        self.at_most(key, default, 256)
+    }
+
+    /// A number of channels.
+    pub fn size(&self, key: &str, default: usize) -> Result<usize> {
+        self.at_most(key, default, 1 << 20)
+    }
+
+    /// The object under `key`, or else the whole, where older configs keep its settings.
+    pub fn section(&self, key: &str) -> Self {
+        let value = Some(&self.value[key]).filter(|value| value.is_object()).unwrap_or(&self.value);
+        Self { path: self.path.clone(), value: value.clone() }
+    }
+
+    fn at_most(&self, key: &str, default: usize, limit: usize) -> Result<usize> {
+        Some(self.or(key, default)?)
+            .filter(|value| *value <= limit)
+            .ok_or_else(|| self.unsupported(key))
+    }
+
     /// Demands that each key of `expected` be absent, null, or as it is there.
     pub fn expect(&self, expected: Value) -> Result {
         let same = |found: &Value, expected: &Value| {

@@ -23,11 +23,12 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-pub use self::folder::{INDEX, SCHEDULER};
+pub use self::folder::{INDEX, MODULAR_INDEX, SCHEDULER};
 pub use self::json::JsonConfig;
 pub use self::kind::Kind;
 pub use self::network::{Component, NetworkFiles, Spelling, is_same_shape, respell};
 pub use self::stored::{StoredTensor, View, decode_unaligned, read_ahead};
+pub use self::variants::Library;
 pub use self::writer::{LazyTensor, Safetensors};
 use crate::error::{Error, Result};
 use crate::files;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::json::JsonConfig;
 use super::stored::{StoredTensor, View};
-use super::{TensorFile, USE_SUPPORTED};
+use super::{Library, TensorFile, USE_SUPPORTED};
 use crate::autograd::{Form, Part};
 use crate::error::{Error, Result};
 
@@ -22,6 +22,7 @@ pub struct Component {
     pub title: &'static str,
     /// Its place in a diffusers folder, which is also its name in diffusers' LoRAs.
     pub subfolder: &'static str,
+    pub library: Library,
     /// What its keys may start with in a single file.
     pub prefixes: &'static [&'static str],
     /// A weight that any copy of it has, by its name in diffusers or its key.
@@ -91,6 +92,12 @@ impl NetworkFiles {
         })
     }
 
+    /// Whether any key, below the prefix, has this `start`.
+    pub fn has_keys_under(&self, start: &str) -> bool {
+        let start = format!("{}{start}", self.prefix);
+        self.files.iter().flat_map(TensorFile::keys).any(|key| key.starts_with(&start))
+    }
+
     /// The shapes of the tensors whose keys, below the prefix, have this ending.
     pub fn shapes_ending(&self, ending: &str) -> impl Iterator<Item = &[usize]> {
         self.files.iter().flat_map(move |file| {
@@ -146,8 +153,18 @@ impl NetworkFiles {
         let (file, key, view) = self.locate(spellings);
         let whole = file.get(&key)?;
         let expected = form.file_shape();
-        let fits = |stored: &StoredTensor| is_same_shape(&stored.shape, &expected);
-        let stored = whole.clone().viewed(view).filter(fits).ok_or_else(|| {
+        let fits = |stored: &StoredTensor| match form {
+            Form::Table { .. } => stored.count() == form.count(),
+            // A norm over a picture's channels may have an axis of 1 for each of the others.
+            Form::Vector(len) => stored.shape.first() == Some(&len) && stored.count() == len,
+            _ => is_same_shape(&stored.shape, &expected),
+        };
+        let stored = whole
+            .clone()
+            .last_frame()
+            .and_then(|frame| frame.viewed(view))
+            .filter(fits)
+            .ok_or_else(|| {
             let mut needed = expected.clone();
             if let View::Rows { total, .. } = view {
                 needed[0] = total;

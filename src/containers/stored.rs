@@ -81,6 +81,17 @@ impl StoredTensor {
         Some(self)
     }
 
+    /// Of a video's kernel, [O, I, frames, height, width], the slice that meets a lone frame. Any
+    /// other tensor stays as it is.
+    pub fn last_frame(mut self) -> Option<Self> {
+        let [_, _, frames @ (1..), _, _] = self.shape[..] else { return Some(self) };
+        (self.kind.block().0 == 1).then_some(())?;
+        let mut strides = self.all_strides();
+        self.range.start += self.kind.bytes((frames - 1) * strides.remove(2))?;
+        self.shape.remove(2);
+        Some(Self { strides: Some(strides), ..self })
+    }
+
     /// A kernel of twice the inputs, with each half at half the strength.
     pub fn doubled(mut self) -> Self {
         let mut strides = self.all_strides();
@@ -105,14 +116,23 @@ impl StoredTensor {
         let mut bytes = match &self.strides {
             None => Cow::Borrowed(all),
             Some(strides) => {
-                let element = |index: usize| {
-                    let axes = self.shape.iter().zip(strides).rev();
-                    let (_, at) = axes.fold((index, 0), |(rest, at), (side, stride)| {
-                        (rest / side, at + rest % side * stride)
-                    });
-                    &all[at * size..][..size]
-                };
-                (0..self.count()).flat_map(element).copied().collect()
+                // The last axes are often dense, and are then copied together.
+                let mut run = 1;
+                let mut axes = Vec::from_iter(self.shape.iter().zip(strides));
+                while let Some((side, _)) =
+                    axes.pop_if(|(side, stride)| **stride == run && **side > 0)
+                {
+                    run *= side;
+                }
+                let mut dense = Vec::with_capacity(self.count() * size);
+                for index in 0..self.count() / run {
+                    let (_, at) =
+                        axes.iter().rev().fold((index, 0), |(rest, at), (side, stride)| {
+                            (rest / *side, at + rest % *side * *stride)
+                        });
+                    dense.extend_from_slice(&all[at * size..][..run * size]);
+                }
+                Cow::Owned(dense)
             }
         };
         if self.swapped {

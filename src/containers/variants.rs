@@ -3,21 +3,26 @@
 
 use std::collections::BTreeSet;
 
-use crate::autograd::Part;
+/// Whose network it is, which decides the names of its files.
+#[derive(Clone, Copy)]
+pub enum Library {
+    Diffusers,
+    Transformers,
+}
 
 /// The variants that are chosen without asking, the first before the others. The empty one is the
 /// plain name.
 pub const USUAL: [&str; 4] = ["", "fp16", "bf16", "fp32"];
 
 /// The name under which diffusers saves a network.
-pub fn plain_name(part: Part) -> String {
-    format!("{}.safetensors", stems(part)[0].0)
+pub fn plain_name(library: Library) -> String {
+    format!("{}.safetensors", stems(library)[0].0)
 }
 
 /// The names of these variants' weights, or of the index of their shards. Pickles come last.
-pub fn names(part: Part, variants: &[&str]) -> Vec<String> {
+pub fn names(library: Library, variants: &[&str]) -> Vec<String> {
     let mut names = Vec::new();
-    for (stem, extension) in stems(part) {
+    for (stem, extension) in stems(library) {
         for variant in variants {
             if variant.is_empty() {
                 names.push(format!("{stem}.{extension}"));
@@ -34,11 +39,11 @@ pub fn names(part: Part, variants: &[&str]) -> Vec<String> {
 }
 
 /// The variants that these files are of, but for the usual ones.
-pub fn unusual(part: Part, files: &[String]) -> Vec<&str> {
+pub fn unusual(library: Library, files: &[String]) -> Vec<&str> {
     let mut found = BTreeSet::new();
     for file in files {
         let is_shard = file.contains("-of-");
-        let is_its_variant = |word: &&str| names(part, &[word]).contains(file);
+        let is_its_variant = |word: &&str| names(library, &[word]).contains(file);
         found.extend(file.split('.').filter(|_| !is_shard).find(is_its_variant));
     }
     found.into_iter().filter(|variant| !USUAL.contains(variant)).collect()
@@ -49,10 +54,10 @@ pub fn is_index(name: &str) -> bool {
 }
 
 /// The stem and the extension of a network's safetensors, and of its pickle.
-fn stems(part: Part) -> [(&'static str, &'static str); 2] {
-    let [safe, pickle] = match part {
-        Part::Text(_) => ["model", "pytorch_model"],
-        Part::Vae | Part::Denoiser => ["diffusion_pytorch_model"; 2],
+fn stems(library: Library) -> [(&'static str, &'static str); 2] {
+    let [safe, pickle] = match library {
+        Library::Transformers => ["model", "pytorch_model"],
+        Library::Diffusers => ["diffusion_pytorch_model"; 2],
     };
     [(safe, "safetensors"), (pickle, "bin")]
 }

@@ -107,7 +107,7 @@ impl Architecture {
     pub fn spellings(&self, weight: &Weight) -> Vec<Spelling> {
         let others = match weight.part {
             Part::Denoiser => vec![self.networks.original_key(weight)],
-            Part::Vae => vae::other_keys(&weight.name, self.vae.widths.len()),
+            Part::Vae => vae::keys(&weight.name, &self.vae),
             Part::Text(index) => {
                 (self.preset.text_encoders[index].other_keys)(&weight.name, weight.form.outputs())
             }
@@ -170,12 +170,16 @@ impl Architecture {
 
     /// Why no models can be built with these sizes, if none can.
     pub fn flaw(&self) -> Option<&'static str> {
-        let VaeConfig { widths, resnets, groups, .. } = &self.vae;
+        let VaeConfig { channels, widths, resnets, groups, statistics, .. } = &self.vae;
         let vae_flaw = first_broken([
             (are_few(&[widths.len(), *resnets]), "it has too few or too many layers"),
             (
                 widths.iter().all(|width| divides(*groups, *width)),
                 "its VAE's groups do not divide its widths",
+            ),
+            (
+                [0, *channels, 4 * channels].contains(&statistics.len()),
+                "its VAE has other latents than its statistics are for",
             ),
         ]);
         vae_flaw.or_else(|| self.networks.flaw(&self.vae))

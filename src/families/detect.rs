@@ -43,6 +43,18 @@ pub const DENOISER_LORA_PREFIXES: &[&str] = &[
     "",
 ];
 
+/// Models that people also have and that no family reads: each one's name, what only its keys
+/// contain, and its denoiser's class in diffusers.
+const UNSUPPORTED: [(&str, &str, &str); 7] = [
+    ("a Stable Diffusion 3", "joint_blocks.", "SD3Transformer2DModel"),
+    ("a Qwen-Image", "transformer_blocks.0.img_mod.1.", "QwenImageTransformer2DModel"),
+    ("a Wan", "head.modulation", "WanTransformer3DModel"),
+    ("a HiDream", "double_stream_blocks.", "HiDreamImageTransformer2DModel"),
+    ("a HunyuanVideo", "individual_token_refiner.", "HunyuanVideoTransformer3DModel"),
+    ("an AuraFlow", "cond_seq_linear.", "AuraFlowTransformer2DModel"),
+    ("a Lumina 2", "time_caption_embed.", "Lumina2Transformer2DModel"),
+];
+
 /// What a model's own file or folder must tell.
 pub struct Detected {
     /// Its VAE and its text encoders are still the preset's.
@@ -62,7 +74,7 @@ pub fn model(path: &Path) -> Result<Detected> {
             cells: None,
         });
     }
-    if !path.join(folder::INDEX).is_file() && !path.join(FAMILIES[0].denoiser.subfolder).is_dir() {
+    if folder::index(path).is_none() && !path.join(FAMILIES[0].denoiser.subfolder).is_dir() {
         let remedy = "give a folder with `model_index.json` in it, or a checkpoint itself";
         return Err(Error::file(path, "is not a diffusers folder", remedy));
     }
@@ -77,23 +89,30 @@ pub fn model(path: &Path) -> Result<Detected> {
 pub fn from_configs(folder: &Path) -> Result<(Architecture, Option<usize>)> {
     let candidates: Vec<_> =
         FAMILIES.iter().filter(|family| folder.join(family.denoiser.subfolder).is_dir()).collect();
-    let has_class = |family: &&&&Family| {
+    let class = |family: &Family| {
         let config = JsonConfig::read(&folder.join(family.denoiser.subfolder).join("config.json"));
-        config.is_ok_and(|config| config.value["_class_name"] == family.denoiser_class)
+        config.map(|config| config.value["_class_name"].clone()).unwrap_or_default()
     };
-    let family = candidates
-        .iter()
-        .find(has_class)
-        .or(candidates.first())
-        .map_or(FAMILIES[0], |family| family);
+    let by_class = candidates.iter().find(|family| class(family) == family.denoiser_class);
+    let family = by_class.or(candidates.first()).map_or(FAMILIES[0], |family| family);
+    let class = class(family);
+    if let Some((name, ..)) = UNSUPPORTED.iter().find(|(.., known)| class == *known) {
+        return Err(unsupported(folder, name));
+    }
     (family.read_folder)(folder)
 }
 
 /// The preset that an adapter's file is for: by its modules, or else by its metadata.
 pub fn adapted_preset(file: &TensorFile, index: &Index) -> Option<&'static Preset> {
     let version = file.metadata("ss_base_model_version").unwrap_or_default();
-    let by_modules = FAMILIES.iter().find_map(|family| (family.adapted_preset)(file, index));
-    by_modules.or_else(|| presets().find(|preset| version.starts_with(preset.kohya_version)))
+    let by_modules = FAMILIES.iter().rev().find_map(|family| (family.adapted_preset)(file, index));
+    by_modules
+        .or_else(|| presets().filter(|preset| version.starts_with(preset.kohya_version)).last())
+}
+
+/// The error for a model that is known and not supported. `name` has its article.
+pub fn unsupported(path: &Path, name: &str) -> Error {
+    Error::file(path, format!("is {name} model, which is not supported"), USE_SUPPORTED)
 }
 
 /// The error for a single file from which the denoiser's sizes cannot be told.
@@ -135,13 +154,20 @@ pub fn unused_adapter(file: &TensorFile) -> Option<Event> {
 }
 
 fn denoiser(file: &TensorFile) -> Option<(&'static Family, NetworkFiles)> {
-    FAMILIES.iter().find_map(|family| Some((*family, NetworkFiles::within(family.denoiser, file)?)))
+    FAMILIES
+        .iter()
+        .rev()
+        .find_map(|family| Some((*family, NetworkFiles::within(family.denoiser, file)?)))
 }
 
 /// A single file has no configs, so its keys tell.
 fn recognize(file: &TensorFile) -> Result<(&'static Family, NetworkFiles)> {
     let has = |text: &str| file.keys().any(|key| key.contains(text));
     let found = denoiser(file);
+    let lookalike = UNSUPPORTED.iter().find(|(_, mark, _)| has(mark));
+    if let Some((name, ..)) = lookalike.filter(|_| !is_adapter(file)) {
+        return Err(unsupported(&file.path, name));
+    }
     let (cause, remedy) = match () {
         () if is_adapter(file) => {
             ("is a LoRA, not a model", "give the checkpoint that it was made for")
@@ -150,12 +176,6 @@ fn recognize(file: &TensorFile) -> Result<(&'static Family, NetworkFiles)> {
             "is packed in a format that is not supported, such as bitsandbytes' NF4",
             "use a copy in bf16, fp8 or GGUF; --quantize nf4 packs it while loading",
         ),
-        () if has("joint_blocks.") => {
-            ("is a Stable Diffusion 3 model, which is not supported", USE_SUPPORTED)
-        }
-        () if has("distilled_guidance_layer.") => {
-            ("is a Chroma model, which is not supported", USE_SUPPORTED)
-        }
         () if has("edm_mean") || has("edm_vpred.") => (
             "has the EDM objective of Playground 2.5 or CosXL, which is not supported",
             USE_SUPPORTED,

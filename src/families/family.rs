@@ -32,6 +32,9 @@ pub struct Family {
     /// The preset that an adapter's file is for, if its modules tell.
     pub adapted_preset: fn(&TensorFile, &Index) -> Option<&'static Preset>,
 
+    /// The small files of its diffusers folders that not every family's have.
+    pub other_files: &'static [&'static str],
+
     /// Those that it takes of [`ModelOptions::family_specific_flags`].
     pub flags: &'static [&'static str],
     /// Whether its objective is flow matching.

@@ -3,16 +3,23 @@
 //! Nothing outside this folder names a family. It asks a [`Family`], a [`Preset`] or a checkpoint's
 //! [`Networks`] for the fact that it needs.
 
+pub mod anima;
 mod architecture;
+pub mod chroma;
 pub mod depth;
 pub mod detect;
 mod family;
+mod flow;
 pub mod flux;
+pub mod klein;
+pub mod krea2;
 mod models;
 mod networks;
 pub mod options;
 pub mod stable_diffusion;
 pub mod vae;
+mod wan_vae;
+pub mod z_image;
 
 pub use self::architecture::Architecture;
 pub use self::depth::FIRST_LAYER;
@@ -23,8 +30,17 @@ pub use self::networks::{Guidance, Networks};
 use crate::containers::{Component, USE_SUPPORTED};
 use crate::error::Error;
 
-/// The first one's first preset stands in wherever any model will do.
-pub static FAMILIES: &[&Family] = &[&stable_diffusion::FAMILY, &flux::FAMILY];
+/// The first one's first preset stands in wherever any model will do. Files are recognized from the
+/// last to the first, so a family comes after any whose keys it shares.
+pub static FAMILIES: &[&Family] = &[
+    &stable_diffusion::FAMILY,
+    &flux::FAMILY,
+    &chroma::FAMILY,
+    &z_image::FAMILY,
+    &klein::FAMILY,
+    &krea2::FAMILY,
+    &anima::FAMILY,
+];
 
 pub fn presets() -> impl Iterator<Item = &'static Preset> + Clone {
     FAMILIES.iter().flat_map(|family| family.presets).copied()

@@ -16,7 +16,9 @@ pub trait Networks: Debug + Send + Sync {
     fn text_encoders_mut(&mut self) -> Vec<&mut dyn TextEncoder>;
 
     /// The encoder whose length is that of the context.
-    fn context_encoder(&self) -> &dyn TextEncoder;
+    fn context_encoder(&self) -> &dyn TextEncoder {
+        self.text_encoders().pop().expect("a model reads text")
+    }
 
     /// The most tokens, and the channels, of the states that the denoiser attends to.
     fn context(&self) -> [usize; 2];
@@ -82,6 +84,11 @@ pub trait Networks: Debug + Send + Sync {
 
     /// How the sampler shifts its levels, if distilling fixed that.
     fn distilled_shift(&self) -> Option<Shift> {
+        None
+    }
+
+    /// The LoRA on Hugging Face that keeps training from wearing away its distillation.
+    fn training_adapter(&self) -> Option<&'static str> {
         None
     }
 

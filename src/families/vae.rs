@@ -1,19 +1,21 @@
 //! How files keep the VAE that the families share, and its sizes.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use std::path::Path;
 
 use serde_json::json;
 
 use super::family::Scale;
+use super::wan_vae;
 use crate::autograd::Part;
-use crate::containers::{Component, JsonConfig, NetworkFiles, Spelling, View, respell};
-use crate::models::VaeConfig;
+use crate::containers::{Component, JsonConfig, Library, NetworkFiles, Spelling, View, respell};
+use crate::models::{Scaling, VaeConfig, VaeDesign};
 
 pub const COMPONENT: Component = Component {
     part: Part::Vae,
     title: "VAE",
     subfolder: "vae",
+    library: Library::Diffusers,
     prefixes: &["first_stage_model.", "vae.", ""],
     marker_key: "encoder.conv_in.weight",
     // Only the decoder's blocks are numbered by the levels, and sizing reads none of those.
@@ -24,9 +26,20 @@ pub const COMPONENT: Component = Component {
     if_missing: "give one as --vae",
 };
 
+/// FLUX.1's, which other families have too.
+pub const SIXTEEN_CHANNELS: Component = Component {
+    if_missing: "give `ae.safetensors`, from black-forest-labs/FLUX.1-schnell on Hugging Face, as --vae",
+    ..COMPONENT
+};
+
+const BATCH_NORM_EPSILON: f32 = 1e-4;
+
 /// The sizes of the VAE in `files`, for the model at `model`. The denoiser was trained on latents
 /// of one scale, whichever VAE makes them now.
 pub fn read(model: &Path, files: &NetworkFiles, default: &VaeConfig) -> Result<VaeConfig> {
+    let is_wan = default.design == VaeDesign::Wan;
+    let from_config = if is_wan { wan_vae::from_config } else { from_config };
+    let from_shapes = if is_wan { wan_vae::from_shapes } else { from_shapes };
     let config = model.join("vae/config.json");
     let original = if config.is_file() {
         from_config(&JsonConfig::read(&config)?, default)?
@@ -37,7 +50,38 @@ pub fn read(model: &Path, files: &NetworkFiles, default: &VaeConfig) -> Result<V
         Some(config) => from_config(config, &original)?,
         None => from_shapes(files, &original).ok_or_else(|| files.incomplete())?,
     };
-    Ok(VaeConfig { scale: original.scale, shift: original.shift, ..vae })
+    let statistics = match default.design {
+        VaeDesign::BatchNormed => batch_norm(files)?,
+        _ => original.statistics,
+    };
+    Ok(VaeConfig { scale: original.scale, shift: original.shift, statistics, ..vae })
+}
+
+/// The statistics of the patches of latents, which FLUX.2's VAE holds.
+fn batch_norm(files: &NetworkFiles) -> Result<Vec<Scaling>> {
+    let values = |key: &str| {
+        let absent =
+            || Error::file(files.path(), "is not FLUX.2's VAE", files.component.if_missing);
+        let (file, key) = files.holder(key).ok_or_else(absent)?;
+        Ok::<_, Error>(file.get(&key)?.values())
+    };
+    let means = values("bn.running_mean")?;
+    let variances = values("bn.running_var")?.into_iter();
+    let deviations =
+        Vec::from_iter(variances.map(|variance| (variance + BATCH_NORM_EPSILON).sqrt()));
+    Ok(Scaling::of(&means, &deviations))
+}
+
+/// FLUX.1's VAE at this scale.
+pub fn sixteen_channels(scale: Scale) -> VaeConfig {
+    let vae = VaeConfig {
+        channels: 16,
+        scale: 0.3611,
+        shift: 0.1159,
+        projected: false,
+        ..VaeConfig::kl_f8()
+    };
+    scaled(vae, scale)
 }
 
 /// `vae` at this scale.
@@ -49,10 +93,22 @@ pub fn scaled(vae: VaeConfig, scale: Scale) -> VaeConfig {
     }
 }
 
-/// A weight's keys in the original files, and in those of early diffusers.
+/// The other keys of one of the weights of `vae`.
+pub fn keys(name: &str, vae: &VaeConfig) -> Vec<Spelling> {
+    match vae.design {
+        VaeDesign::Wan => wan_vae::other_keys(name, vae.resnets),
+        _ => other_keys(name, vae.widths.len()),
+    }
+}
+
+/// A weight's keys in the original files, in those of early diffusers, and in FLUX.2's, which has
+/// the convolutions beside the latents within its two halves.
 pub fn other_keys(name: &str, levels: usize) -> Vec<Spelling> {
     let early = [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")];
-    [original_key(name, levels), respell(name, &early)].map(|key| (key, View::Whole)).into()
+    let half = if name.starts_with("post_") { "decoder" } else { "encoder" };
+    let within = name.contains("quant_conv").then(|| format!("{half}.{name}"));
+    let keys = [original_key(name, levels), respell(name, &early)].into_iter().chain(within);
+    keys.map(|key| (key, View::Whole)).collect()
 }
 
 fn original_key(name: &str, levels: usize) -> String {
@@ -93,8 +149,13 @@ pub fn split_block(name: &str) -> Option<(&str, usize, &str, usize, &str)> {
 
 fn from_config(config: &JsonConfig, default: &VaeConfig) -> Result<VaeConfig> {
     let projected = config.or("use_quant_conv", true)?;
+    if default.design == VaeDesign::BatchNormed {
+        config.expect(json!({ "batch_norm_eps": 1e-4, "patch_size": [2, 2], "decoder_block_out_channels": config.value["block_out_channels"] }))?;
+    }
+    let class =
+        if default.design == VaeDesign::Kl { "AutoencoderKL" } else { "AutoencoderKLFlux2" };
     config.expect(json!({
-        "_class_name": "AutoencoderKL", "act_fn": "silu", "in_channels": 3, "out_channels": 3, "latents_mean": null,
+        "_class_name": class, "act_fn": "silu", "in_channels": 3, "out_channels": 3, "latents_mean": null,
         "latents_std": null, "mid_block_add_attention": true, "use_post_quant_conv": projected,
     }))?;
     Ok(VaeConfig {
@@ -105,6 +166,7 @@ fn from_config(config: &JsonConfig, default: &VaeConfig) -> Result<VaeConfig> {
         scale: config.or("scaling_factor", default.scale)?,
         shift: config.or("shift_factor", 0.0)?,
         projected,
+        ..default.clone()
     })
 }
 
@@ -117,6 +179,6 @@ fn from_shapes(files: &NetworkFiles, default: &VaeConfig) -> Option<VaeConfig> {
         widths: (0..).map_while(|level| files.side(&first(level, 0), 0)).collect(),
         resnets: files.count(|resnet| first(0, resnet)),
         projected: files.shape("quant_conv.weight").is_some(),
-        ..*default
+        ..default.clone()
     })
 }

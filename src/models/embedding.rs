@@ -1,7 +1,8 @@
 //! The sinusoidal embedding of a number, such as the timestep, and the MLP that follows it.
 
-use lorakiln_shaders::pointwise::Activation::Silu;
+use lorakiln_shaders::pointwise::Activation;
 
+use super::heads::NewLinear;
 use crate::autograd::{Pass, Scope, Var};
 use crate::nn::Linear;
 
@@ -12,23 +13,29 @@ pub fn sinusoids(value: f32, count: usize) -> Vec<f32> {
     angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32).collect()
 }
 
-/// Two linear layers with a SiLU between.
+/// Two linear layers with an activation between.
+#[derive(Clone, Copy)]
 pub struct Embedder {
-    linear_1: Linear,
-    linear_2: Linear,
+    pub layers: [Linear; 2],
+    pub activation: Activation,
 }
 
 impl Embedder {
+    /// With biases and a SiLU.
     pub fn new(w: Scope, inputs: usize, width: usize) -> Self {
-        Self {
-            linear_1: Linear::new(w.at("linear_1"), inputs, width),
-            linear_2: Linear::new(w.at("linear_2"), width, width),
-        }
+        Self::of(w, [inputs, width, width], Linear::new)
+    }
+
+    /// With a SiLU, and the `widths` of its input, its middle and its result.
+    pub fn of(w: Scope, [inputs, inner, outputs]: [usize; 3], linear: NewLinear) -> Self {
+        let layers =
+            [linear(w.at("linear_1"), inputs, inner), linear(w.at("linear_2"), inner, outputs)];
+        Self { layers, activation: Activation::Silu }
     }
 
     pub fn forward(&self, pass: &Pass, x: Var) -> Var {
-        let h = self.linear_1.forward(pass, x);
-        let h = pass.activate(Silu, h);
-        self.linear_2.forward(pass, h)
+        let h = self.layers[0].forward(pass, x);
+        let h = pass.activate(self.activation, h);
+        self.layers[1].forward(pass, h)
     }
 }

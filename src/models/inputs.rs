@@ -1,7 +1,12 @@
 //! What the denoiser and the text encoders are given, and how that becomes their input tensors.
 
+use std::ops::Range;
+
 use super::Size;
 use super::embedding::sinusoids;
+
+/// Added to an attention score, this hides its key.
+pub const MASKED: f32 = -2e30;
 
 /// One text's tokens for one encoder.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -99,6 +104,37 @@ impl<'a> InputTensor<'a> {
     /// `features` sinusoids of one number for each of `count` pictures.
     pub fn sinusoids(count: usize, features: usize, value: fn(&DenoiserInput) -> f32) -> Self {
         Self::new(&[count, features], move |input, _| sinusoids(value(input), features))
+    }
+
+    /// [`count`, 1, 1, `keys`]: what is added to attention's scores, to keep it from the `hidden` keys.
+    pub fn mask(
+        count: usize,
+        keys: usize,
+        hidden: impl Fn(&DenoiserInput) -> Range<usize> + 'a,
+    ) -> Self {
+        let fill = move |input: &DenoiserInput, _| {
+            let hidden = hidden(input);
+            (0..keys).map(|key| if hidden.contains(&key) { MASKED } else { 0.0 }).collect()
+        };
+        Self::new(&[count, 1, 1, keys], fill).in_f32()
+    }
+
+    /// [`count`, `tokens`, `width`]: ones for the `marked` tokens, and zeros for the others.
+    pub fn marks(
+        [count, tokens, width]: [usize; 3],
+        marked: impl Fn(&DenoiserInput) -> Range<usize> + 'a,
+    ) -> Self {
+        Self::new(&[count, tokens, width], move |input, _| {
+            let marked = marked(input);
+            let mut marks = vec![0.0; tokens * width];
+            marks[marked.start * width..marked.end * width].fill(1.0);
+            marks
+        })
+    }
+
+    /// [`rows`, 1], for a stage that reads only its shape.
+    pub fn counting(rows: usize) -> Self {
+        Self::new(&[rows, 1], move |_, _| vec![0.0; rows]).shared()
     }
 
     pub fn in_f32(self) -> Self {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::autograd::{Part, Pass, Scope, Var, Weight};
+use crate::nn::Linear;
 
 /// What a model's input or output is. B counts pictures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +84,17 @@ impl Model {
         let inputs = inputs.to_vec();
         self.stages.push(Stage { path, number: None, inputs, weights, forward });
         self.inputs.len() + self.stages.len() - 1
+    }
+
+    /// Appends a stage that is one linear layer, at `path`.
+    pub fn linear(&mut self, path: &str, x: Value, build: impl FnOnce(Scope) -> Linear) -> Value {
+        let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
+        self.stage(parent, [x], |w| build(w.at(name)), |linear, pass, [x]| linear.forward(pass, x))
+    }
+
+    /// Appends a stage that puts the tokens of one value after those of another.
+    pub fn chain(&mut self, parts: [Value; 2]) -> Value {
+        self.stage("", parts, |_| (), |(), pass, parts| pass.chain(parts, 1))
     }
 
     /// Makes the last stage's value the output.

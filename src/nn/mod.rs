@@ -7,7 +7,9 @@ mod linear;
 mod norm;
 mod ops;
 mod shapes;
+mod table;
 
 pub use self::conv::Conv;
 pub use self::linear::Linear;
 pub use self::norm::Norm;
+pub use self::table::Table;

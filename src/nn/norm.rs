@@ -16,18 +16,29 @@ pub struct Norm {
     groups: Option<usize>,
     epsilon: f32,
     silu: bool,
+    /// What is added to the weight.
+    offset: f32,
 }
 
 impl Norm {
     pub fn layer(scope: Scope, channels: usize, epsilon: f32) -> Self {
-        let weight = scope.declare("weight", Form::Vector(channels));
-        let bias = scope.declare("bias", Form::Vector(channels));
-        Self { weight, bias: Some(bias), groups: None, epsilon, silu: false }
+        let rms = Self::rms_named(&scope, "weight", channels, epsilon);
+        Self { bias: Some(scope.declare("bias", Form::Vector(channels))), ..rms }
     }
 
     pub fn rms(scope: Scope, channels: usize, epsilon: f32) -> Self {
-        let weight = scope.declare("weight", Form::Vector(channels));
-        Self { weight, bias: None, groups: None, epsilon, silu: false }
+        Self::rms_named(&scope, "weight", channels, epsilon)
+    }
+
+    /// An RMS norm whose weight has this `name`.
+    pub fn rms_named(scope: &Scope, name: &str, channels: usize, epsilon: f32) -> Self {
+        let weight = scope.declare(name, Form::Vector(channels));
+        Self { weight, bias: None, groups: None, epsilon, silu: false, offset: 0.0 }
+    }
+
+    /// An RMS norm that multiplies by 1 + its weight.
+    pub fn zero_centred(scope: Scope, channels: usize, epsilon: f32) -> Self {
+        Self { offset: 1.0, ..Self::rms(scope, channels, epsilon) }
     }
 
     pub fn group(scope: Scope, channels: usize, groups: usize, epsilon: f32) -> Self {
@@ -40,12 +51,28 @@ impl Norm {
         Self { silu: true, ..self }
     }
 
+    /// The result has the pass's type, also where `x` is wide.
     pub fn forward(self, pass: &Pass, x: Var) -> Var {
+        self.run(pass, x, pass.bound.dtype)
+    }
+
+    /// The result has `x`'s type.
+    pub fn wide(self, pass: &Pass, x: Var) -> Var {
+        let dtype = x.clone().into_parts().0.dtype();
+        self.run(pass, x, dtype)
+    }
+
+    fn run(self, pass: &Pass, x: Var, dtype: DType) -> Var {
         if let Some(groups) = self.groups {
             return self.over_groups(pass, x, groups);
         }
+        let kernel = self.for_tokens(pass.bound);
+        if let Some(bands) = pass.bands(&x, 0) {
+            let channels = bands.shape[3];
+            return bands.map(channels, move |band| kernel.apply(&band, dtype)).into();
+        }
         let (x, node) = x.into_parts();
-        let out = self.for_tokens(pass.bound).apply(&x, x.dtype());
+        let out = kernel.apply(&x, dtype);
         pass.result(out, node.is_some() || self.is_trained(pass.bound), move |grad, backward| {
             let kernel = self.for_tokens(backward.bound);
             if self.is_trained(backward.bound) {
@@ -54,6 +81,40 @@ impl Norm {
             }
             backward.add_onto(node, x.dtype(), |earlier| kernel.input_gradient(&x, &grad, earlier));
         })
+    }
+
+    /// For an RMS norm: its result times `1 + scale`, plus any `shift`, in the pass's type. Those
+    /// two have one row for each picture.
+    pub fn modulated(self, pass: &Pass, x: Var, scale: Var, shift: Option<Var>) -> Var {
+        let factor = self.weigh(pass, pass.one_plus(scale));
+        pass.normalize(x, self.bare(), factor, shift, pass.bound.dtype)
+    }
+
+    /// For an RMS norm: its result times `gate`, which has one row for each picture, in `x`'s type.
+    pub fn gated(self, pass: &Pass, x: Var, gate: Var) -> Var {
+        let dtype = x.clone().into_parts().0.dtype();
+        pass.normalize(x, self.bare(), self.weigh(pass, gate), None, dtype)
+    }
+
+    /// A few `rows` times the weight, so that one kernel applies both to the many tokens.
+    fn weigh(self, pass: &Pass, rows: Var) -> Var {
+        let weighed = move |bound: Bindings, rows: &Tensor| {
+            let product = scaling::multiply(rows, &self.vectors(bound).0, DType::F32);
+            pointwise::combine(1.0, &product, self.offset, rows, rows.dtype())
+        };
+        let (rows, node) = rows.into_parts();
+        let tracked = node.is_some() || self.is_trained(pass.bound);
+        pass.result(weighed(pass.bound, &rows), tracked, move |grad, backward| {
+            let bound = backward.bound;
+            if self.is_trained(bound) {
+                self.differentiate(&rows, &grad, backward);
+            }
+            backward.add(node, || weighed(bound, &grad));
+        })
+    }
+
+    fn bare(self) -> TokenNorm {
+        TokenNorm { epsilon: self.epsilon, centred: false, weight: None, bias: None, offset: 0.0 }
     }
 
     fn over_groups(self, pass: &Pass, x: Var, groups: usize) -> Var {
@@ -151,32 +212,39 @@ impl Norm {
     fn for_tokens(self, bound: Bindings) -> TokenNorm {
         let (weight, bias) = self.vectors(bound);
         let centred = bias.is_some();
-        TokenNorm { epsilon: self.epsilon, centred, weight: Some(weight), bias, offset: 0.0 }
+        TokenNorm { centred, weight: Some(weight), bias, offset: self.offset, ..self.bare() }
     }
 }
 
 impl Pass<'_> {
-    /// The layer norm of `x`, times `1 + scale`, plus `shift`, in the pass's type. Those two have
+    /// The layer norm of `x`, times `1 + scale`, plus any `shift`, in the pass's type. Those two have
     /// one row for each picture.
-    pub fn modulate(&self, x: Var, epsilon: f32, scale: Var, shift: Var) -> Var {
+    pub fn modulate(&self, x: Var, epsilon: f32, scale: Var, shift: impl Into<Option<Var>>) -> Var {
+        let norm = TokenNorm { epsilon, centred: true, weight: None, bias: None, offset: 1.0 };
+        self.normalize(x, norm, scale, shift.into(), self.bound.dtype)
+    }
+
+    /// The `bare` norm of `x` with this weight and bias, as `result`.
+    fn normalize(
+        &self,
+        x: Var,
+        bare: TokenNorm,
+        weight: Var,
+        bias: Option<Var>,
+        result: DType,
+    ) -> Var {
         let (x, node) = x.into_parts();
-        let (scale, scale_node) = scale.into_parts();
-        let (shift, shift_node) = shift.into_parts();
-        let shape = scale.shape().to_vec();
-        let dtype = scale.dtype();
-        let norm = TokenNorm {
-            epsilon,
-            centred: true,
-            weight: Some(scale),
-            bias: Some(shift),
-            offset: 1.0,
-        };
-        let out = norm.apply(&x, self.bound.dtype);
-        self.result(out, node.or(scale_node).or(shift_node).is_some(), move |grad, backward| {
-            backward.add(shift_node, || sum_broadcast(&grad, None, &shape, dtype));
-            backward.add(scale_node, || {
-                let normalized =
-                    TokenNorm { weight: None, bias: None, ..norm }.apply(&x, grad.dtype());
+        let (weight, weight_node) = weight.into_parts();
+        let (bias, bias_node) = bias.map(Var::into_parts).unzip();
+        let bias_node = bias_node.flatten();
+        let shape = weight.shape().to_vec();
+        let dtype = weight.dtype();
+        let norm = TokenNorm { weight: Some(weight), bias, ..bare };
+        let out = norm.apply(&x, result);
+        self.result(out, node.or(weight_node).or(bias_node).is_some(), move |grad, backward| {
+            backward.add(bias_node, || sum_broadcast(&grad, None, &shape, dtype));
+            backward.add(weight_node, || {
+                let normalized = bare.apply(&x, grad.dtype());
                 sum_broadcast(&grad, Some(&normalized), &shape, dtype)
             });
             backward.add_onto(node, x.dtype(), |earlier| norm.input_gradient(&x, &grad, earlier));

@@ -116,11 +116,6 @@ impl Pass<'_> {
         })
     }
 
-    /// [`Self::rotate`] with [`Pairing::Adjacent`].
-    pub fn apply_rope(&self, x: Var, rope: Var) -> Var {
-        self.rotate(x, rope, Pairing::Adjacent)
-    }
-
     /// The rotary position embedding (RoPE): see [`scaling::rotate`].
     pub fn rotate(&self, x: Var, rope: Var, pairing: Pairing) -> Var {
         let (x, node) = x.into_parts();

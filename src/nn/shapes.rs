@@ -16,6 +16,19 @@ impl Pass<'_> {
         })
     }
 
+    /// See [`layout::permute`]. The result is given `shape`.
+    pub fn permute(&self, x: Var, dims: [usize; 4], order: [usize; 4], shape: &[usize]) -> Var {
+        let before = x.shape().to_vec();
+        let (x, node) = x.into_parts();
+        let out = layout::permute(&x, dims, order).reshape(shape);
+        self.result(out, node.is_some(), move |grad, backward| {
+            let mut back = [0; 4];
+            order.iter().enumerate().for_each(|(place, axis)| back[*axis] = place);
+            let permuted = order.map(|axis| dims[axis]);
+            backward.add(node, || layout::permute(&grad, permuted, back).reshape(&before));
+        })
+    }
+
     /// Part of `x` along one axis.
     pub fn narrow(&self, x: Var, axis: usize, range: Range<usize>) -> Var {
         let whole = x.shape().to_vec();
@@ -33,6 +46,43 @@ impl Pass<'_> {
         let last = x.shape().len() - 1;
         let width = x.shape()[last] / N;
         std::array::from_fn(|part| self.narrow(x.clone(), last, part * width..(part + 1) * width))
+    }
+
+    /// The channels of `x` in parts of these `widths`, for a large `x` whose parts are all used.
+    pub fn cut<const N: usize>(&self, x: Var, widths: [usize; N]) -> [Var; N] {
+        let whole = x.shape().to_vec();
+        let last = whole.len() - 1;
+        let mut end = 0;
+        let places = widths.map(|width| {
+            end += width;
+            end - width..end
+        });
+        let (x, node) = x.into_parts();
+        let parts = places.iter().map(|place| layout::narrow(&x, last, place.clone())).collect();
+        let dtype = x.dtype();
+        let parts = self.results(parts, node.is_some(), move |grads, backward| {
+            let mut of_x = Tensor::empty(backward.bound.device, &whole, dtype);
+            for (grad, place) in grads.into_iter().zip(places) {
+                layout::slice_assign(
+                    &mut of_x,
+                    last,
+                    place.start,
+                    &grad.expect("each part is used"),
+                );
+            }
+            backward.add(node, || of_x);
+        });
+        parts.try_into().unwrap_or_else(|_| unreachable!("each width has its part"))
+    }
+
+    /// `factor * x` in the pass's type, for an `x` that may be wide.
+    pub fn narrowed(&self, factor: f32, x: Var) -> Var {
+        let (x, node) = x.into_parts();
+        let dtype = x.dtype();
+        let out = pointwise::convert(factor, &x, self.bound.dtype);
+        self.result(out, node.is_some(), move |grad, backward| {
+            backward.add(node, || pointwise::convert(factor, &grad, dtype));
+        })
     }
 
     /// `parts`, one after another along an axis.

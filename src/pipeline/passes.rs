@@ -11,7 +11,7 @@ use crate::autograd::Types;
 use crate::checkpoint::Checkpoint;
 use crate::diffusion::{Example, loss};
 use crate::executor::{Executor, Plan, Run};
-use crate::models::{DenoiserInput, Extent, Model, Role, Size, Text, Tokens};
+use crate::models::{DenoiserInput, Extent, Model, Role, Scaling, Size, Text, Tokens};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -53,14 +53,15 @@ impl<'a> Pipeline<'a> {
     pub fn encode(&self, [height, width]: Size, pixels: &[f32]) -> Result<Vec<f32>> {
         let vae = &self.checkpoint.architecture.vae;
         let mut moments = self.through_vae(&[1, height, width, 3], pixels)?;
+        let mut scalings = vae.scalings(self.checkpoint.architecture.cells([height, width]));
         for cell in moments.chunks_mut(2 * vae.channels) {
             let (means, deviations) = cell.split_at_mut(vae.channels);
-            for mean in means {
-                *mean = (*mean - vae.shift) * vae.scale;
-            }
-            for value in deviations {
+            for ((mean, value), Scaling { shift, scale }) in
+                means.iter_mut().zip(deviations).zip(&mut scalings)
+            {
+                *mean = (*mean - shift) * scale;
                 let log_variance = value.clamp(-30.0, 20.0);
-                *value = (0.5 * log_variance).exp() * vae.scale;
+                *value = (0.5 * log_variance).exp() * scale;
             }
         }
         Ok(moments)
@@ -70,8 +71,9 @@ impl<'a> Pipeline<'a> {
     pub fn decode(&self, size: Size, latents: &[f32]) -> Result<Vec<f32>> {
         let vae = &self.checkpoint.architecture.vae;
         let [height, width] = self.checkpoint.architecture.cells(size);
-        let unscaled: Vec<f32> =
-            latents.iter().map(|value| value / vae.scale + vae.shift).collect();
+        let scaled = latents.iter().zip(vae.scalings([height, width]));
+        let unscaled =
+            Vec::from_iter(scaled.map(|(value, Scaling { shift, scale })| value / scale + shift));
         self.through_vae(&[1, height, width, vae.channels], &unscaled)
     }
 

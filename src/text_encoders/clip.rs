@@ -6,7 +6,7 @@ use serde_json::json;
 use super::clip_tokenizer::ClipTokenizer;
 use super::{LookUp, TextEncoder, Tokenize, TokenizerSource};
 use crate::autograd::{Part, Pass, Var, Weight};
-use crate::containers::{Component, JsonConfig, NetworkFiles, Spelling, View, respell};
+use crate::containers::{Component, JsonConfig, Library, NetworkFiles, Spelling, View, respell};
 use crate::error::Result;
 use crate::models::{ClipConfig, InputTensor, Role, Tokens};
 
@@ -15,6 +15,7 @@ pub const COMPONENT: Component = Component {
     part: Part::Text(0),
     title: "CLIP text encoder",
     subfolder: "text_encoder",
+    library: Library::Transformers,
     prefixes: &[
         "cond_stage_model.transformer.",
         "cond_stage_model.model.",

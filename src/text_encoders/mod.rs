@@ -2,18 +2,26 @@
 
 pub mod clip;
 mod clip_tokenizer;
+pub mod qwen3;
+mod qwen_tokenizer;
 pub mod t5;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
 pub use self::clip::Clip;
+pub use self::qwen_tokenizer::QwenTokenizer;
+pub use self::qwen3::Qwen3;
 pub use self::t5::T5;
 use crate::autograd::Weight;
 use crate::config::ModelOptions;
 use crate::containers::NetworkFiles;
 use crate::error::Result;
 use crate::models::{InputTensor, Role, Tokens};
+
+const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
+/// This is 128 bytes for each token of the longest context.
+const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// Gives some rows of a table of weights, one after another.
 pub type LookUp<'a> = &'a dyn Fn(&Weight, &[usize]) -> Vec<f32>;

@@ -1,21 +1,25 @@
 //! T5 as a checkpoint's text encoder. It runs once for each caption, and is never trained.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::{LookUp, TextEncoder, Tokenize, TokenizerSource, start_of};
+use super::{
+    LookUp, MAX_TEXT_BYTES, MAX_TOKENIZER_BYTES, TextEncoder, Tokenize, TokenizerSource, start_of,
+};
 use crate::autograd::{Part, Weight};
-use crate::containers::{Component, JsonConfig, NetworkFiles, Spelling, View, respell};
+use crate::containers::{Component, JsonConfig, Library, NetworkFiles, Spelling, View, respell};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::models::{DenoiserInput, InputTensor, Role, T5Config, Text, Tokens};
+use crate::models::{DenoiserInput, InputTensor, MASKED, Role, T5Config, Text, Tokens};
 
 /// A checkpoint's second text encoder.
 pub const COMPONENT: Component = Component {
     part: Part::Text(1),
     title: "T5 text encoder",
     subfolder: "text_encoder_2",
+    library: Library::Transformers,
     prefixes: &["text_encoders.t5xxl.transformer.", ""],
     marker_key: "encoder.final_layer_norm.weight",
     other_keys,
@@ -27,9 +31,6 @@ pub const COMPONENT: Component = Component {
 
 /// An open repository with T5's vocabulary, which single files lack.
 const TOKENIZER_SOURCE: &str = "google/flan-t5-small";
-const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
-/// This is 128 bytes for each token of the longest context.
-const MAX_TEXT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub struct T5 {
@@ -49,10 +50,15 @@ impl T5 {
         Role::Named(Part::Text(self.index), "position bias")
     }
 
-    /// What is added to the scores of `key`, to hide it if it is masked padding.
-    pub fn mask(&self, text: &Text, key: usize) -> f32 {
+    /// Where a diffusers folder has its tokenizer.
+    fn tokenizer_folder(&self) -> &'static str {
+        if self.index == 0 { "tokenizer" } else { "tokenizer_2" }
+    }
+
+    /// The keys that attention is kept from: the padding, if that is masked.
+    pub fn hidden(&self, text: &Text) -> Range<usize> {
         let Tokens { ids, len } = &text.tokens[self.index];
-        if self.config.masked && (*len..ids.len()).contains(&key) { -2e30 } else { 0.0 }
+        if self.config.masked { *len..ids.len() } else { 0..0 }
     }
 }
 
@@ -84,15 +90,11 @@ impl TextEncoder for T5 {
     }
 
     fn tokenizer(&self, source: &TokenizerSource) -> Result<Box<dyn Tokenize>> {
-        Ok(Box::new(T5Tokenizer(read_tokenizer(&find_tokenizer(source)?)?)))
+        tokenizer(source, self.tokenizer_folder())
     }
 
     fn pad(&self, ids: &[usize], _: [usize; 2]) -> Tokens {
-        let mut ids: Vec<_> =
-            ids.iter().copied().take(self.capacity()).chain([T5Config::END]).collect();
-        let len = ids.len();
-        ids.resize(self.config.tokens, 0);
-        Tokens { ids, len }
+        pad(ids, self.config.tokens)
     }
 
     fn tables(&self) -> Vec<Weight> {
@@ -114,9 +116,10 @@ impl TextEncoder for T5 {
         }
         let bias = move |input: &DenoiserInput, _| {
             let table = &look_up(&bias_table, &Vec::from_iter(0..buckets));
-            let pair = |at: usize| {
-                (self.config.bucket(at / tokens, at % tokens), self.mask(&input.text, at % tokens))
-            };
+            let hidden = self.hidden(&input.text);
+            let mask = |key: usize| if hidden.contains(&key) { MASKED } else { 0.0 };
+            let pair =
+                |at: usize| (self.config.bucket(at / tokens, at % tokens), mask(at % tokens));
             let pairs: Vec<_> = (0..tokens * tokens).map(pair).collect();
             let of_head = |head: usize| {
                 pairs.iter().map(move |(bucket, mask)| table[bucket * heads + head] + mask)
@@ -131,13 +134,29 @@ impl TextEncoder for T5 {
     }
 
     fn fingerprint(&self, source: &TokenizerSource) -> Result<Vec<(&'static str, String)>> {
-        let path = find_tokenizer(source)?;
-        let tokenizer = files::read_file_or_pipe(&path, MAX_TOKENIZER_BYTES)?;
         Ok(vec![
             ("--max-tokens", self.capacity().to_string()),
-            ("--t5-tokenizer", blake3::hash(&tokenizer).to_string()),
+            ("--t5-tokenizer", tokenizer_hash(source, self.tokenizer_folder())?),
         ])
     }
+}
+
+/// T5's tokenizer, which a diffusers folder has in this `subfolder`.
+pub fn tokenizer(source: &TokenizerSource, subfolder: &str) -> Result<Box<dyn Tokenize>> {
+    Ok(Box::new(T5Tokenizer(read_tokenizer(&find_tokenizer(source, subfolder)?)?)))
+}
+
+pub fn tokenizer_hash(source: &TokenizerSource, subfolder: &str) -> Result<String> {
+    let bytes = files::read_file_or_pipe(&find_tokenizer(source, subfolder)?, MAX_TOKENIZER_BYTES)?;
+    Ok(blake3::hash(&bytes).to_string())
+}
+
+/// `ids` and the end token, cut or padded to so many `tokens`.
+pub fn pad(ids: &[usize], tokens: usize) -> Tokens {
+    let mut ids: Vec<_> = ids.iter().copied().take(tokens - 1).chain([T5Config::END]).collect();
+    let len = ids.len();
+    ids.resize(tokens, 0);
+    Tokens { ids, len }
 }
 
 struct T5Tokenizer(tokenizers::Tokenizer);
@@ -161,11 +180,14 @@ impl Tokenize for T5Tokenizer {
     }
 }
 
-fn find_tokenizer(&TokenizerSource { model, options, fetch }: &TokenizerSource) -> Result<PathBuf> {
+fn find_tokenizer(
+    &TokenizerSource { model, options, fetch }: &TokenizerSource,
+    subfolder: &str,
+) -> Result<PathBuf> {
     if let Some(given) = &options.t5_tokenizer {
         return Ok(if given.is_dir() { given.join("tokenizer.json") } else { given.clone() });
     }
-    let folders = [Some(model.join("tokenizer_2")), options.t5.clone()].into_iter().flatten();
+    let folders = [Some(model.join(subfolder)), options.t5.clone()].into_iter().flatten();
     if let Some(file) =
         folders.map(|folder| folder.join("tokenizer.json")).find(|file| file.is_file())
     {

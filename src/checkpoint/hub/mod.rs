@@ -21,7 +21,7 @@ pub use self::repository::id;
 use self::repository::{Repository, is_commit};
 use self::snapshot::Snapshot;
 use super::gather::{self, Given};
-use crate::containers::{Component, folder};
+use crate::containers::{Component, INDEX, MODULAR_INDEX, folder};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
@@ -57,9 +57,13 @@ impl Hub {
         report: &dyn Fn(Event),
     ) -> Result<PathBuf> {
         let is_whole = |folder: &Path| gather::read(folder, given).is_ok();
-        self.fetch(id, ("model_index.json", "a diffusers model"), is_whole, report, |snapshot| {
-            snapshot.download_model(given)
-        })
+        self.fetch(
+            id,
+            (&[INDEX, MODULAR_INDEX], "a diffusers model"),
+            is_whole,
+            report,
+            |snapshot| snapshot.download_model(given),
+        )
     }
 
     /// The folder of a repository that is one network, such as a VAE.
@@ -70,26 +74,26 @@ impl Hub {
         report: &dyn Fn(Event),
     ) -> Result<PathBuf> {
         let is_whole = |folder: &Path| folder::network(folder, component).is_ok();
-        self.fetch(id, ("config.json", "a single network"), is_whole, report, |snapshot| {
-            snapshot.download_network("", component.part)
+        self.fetch(id, (&["config.json"], "a single network"), is_whole, report, |snapshot| {
+            snapshot.download_network("", component.library)
         })
     }
 
     pub fn fetch_file(&self, id: &str, name: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {
-        let marker = (name, &*format!("a repository with `{name}`"));
+        let marker = (&[name][..], &*format!("a repository with `{name}`"));
         let is_whole = |folder: &Path| folder.join(name).is_file();
         Ok(self
             .fetch(id, marker, is_whole, report, |snapshot| snapshot.download(name).map(drop))?
             .join(name))
     }
 
-    /// The folder that holds a repository of the `kind` that has the file `marker`. A whole copy in
+    /// The folder that holds a repository of the `kind` that has one of the `markers`. A whole copy in
     /// the cache is used without asking the hub, so that a run always resumes on the weights that
     /// it began with.
     fn fetch(
         &self,
         id: &str,
-        (marker, kind): (&str, &str),
+        (markers, kind): (&[&str], &str),
         is_whole: impl Fn(&Path) -> bool,
         report: &dyn Fn(Event),
         download: impl FnOnce(&Snapshot) -> Result,
@@ -120,7 +124,8 @@ impl Hub {
             )
         };
         client.heeding_cancel(|| {
-            let commit = client.head(repository.revision, marker)?.ok_or_else(absent)?.commit;
+            let mut heads = markers.iter().map(|marker| client.head(repository.revision, marker));
+            let commit = heads.find_map(Result::transpose).ok_or_else(absent)??.commit;
             let snapshot = Snapshot { client: &client, root: &root, commit: &commit };
             download(&snapshot)?;
             if !is_commit(repository.revision) {

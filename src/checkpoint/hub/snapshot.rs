@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::client::Client;
 use super::{blob, create_parent};
-use crate::autograd::Part;
 use crate::checkpoint::gather::Given;
-use crate::containers::{Component, SCHEDULER, folder, variants};
+use crate::containers::{Component, INDEX, Library, MODULAR_INDEX, SCHEDULER, folder, variants};
 use crate::error::{Error, Result};
 use crate::families::{FAMILIES, detect};
 
@@ -34,7 +33,6 @@ impl Snapshot<'_> {
 
     pub fn download_model(&self, given: &[Given]) -> Result {
         let small = [
-            "model_index.json",
             SCHEDULER,
             "vae/config.json",
             "tokenizer/vocab.json",
@@ -49,6 +47,9 @@ impl Snapshot<'_> {
             "tokenizer_2/tokenizer_config.json",
             "tokenizer_2/special_tokens_map.json",
         ];
+        if !self.download(INDEX)? {
+            self.download(MODULAR_INDEX)?;
+        }
         small.into_iter().try_for_each(|name| self.download(name).map(drop))?;
         let denoisers: BTreeSet<_> =
             FAMILIES.iter().map(|family| family.denoiser.subfolder).collect();
@@ -58,24 +59,26 @@ impl Snapshot<'_> {
 
         // An unsupported model is refused before its gigabytes are fetched.
         let (architecture, _) = detect::from_configs(&self.folder())?;
+        let mut others = architecture.family().other_files.iter();
+        others.try_for_each(|name| self.download(name).map(drop))?;
         let is_given =
             |component: &Component| given.iter().any(|(flag, _)| component.flag == Some(flag));
         let mut wanted = architecture.preset.components().filter(|component| !is_given(component));
         wanted.try_for_each(|component| {
-            self.download_network(&format!("{}/", component.subfolder), component.part)
+            self.download_network(&format!("{}/", component.subfolder), component.library)
         })
     }
 
     /// `within` is empty, or a subfolder and its slash.
-    pub fn download_network(&self, within: &str, part: Part) -> Result {
+    pub fn download_network(&self, within: &str, library: Library) -> Result {
         self.download(&format!("{within}config.json"))?;
-        if self.download_weights(within, variants::names(part, &PREFERRED))? {
+        if self.download_weights(within, variants::names(library, &PREFERRED))? {
             return Ok(());
         }
         let all = self.client.list(self.commit)?;
         let files = all.iter().filter_map(|name| Some(name.strip_prefix(within)?.to_owned()));
         let files = Vec::from_iter(files);
-        match variants::unusual(part, &files)[..] {
+        match variants::unusual(library, &files)[..] {
             [first, second, ..] => Err(Error::input(
                 format!(
                     "`{}` has only unusual variants of its weights, such as `{first}` and `{second}`",
@@ -84,7 +87,7 @@ impl Snapshot<'_> {
                 "download the one that you want, and give its folder",
             )),
             // With none, opening the folder says that it holds no weights.
-            ref only => self.download_weights(within, variants::names(part, only)).map(drop),
+            ref only => self.download_weights(within, variants::names(library, only)).map(drop),
         }
     }
 

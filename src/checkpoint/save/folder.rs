@@ -10,7 +10,9 @@ use walkdir::WalkDir;
 use super::{Findings, Save};
 use crate::autograd::Part;
 use crate::checkpoint::Checkpoint;
-use crate::containers::{INDEX, JsonConfig, NetworkFiles, SCHEDULER, variants};
+use crate::containers::{
+    INDEX, JsonConfig, MODULAR_INDEX, NetworkFiles, SCHEDULER, folder, variants,
+};
 use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::families::depth;
@@ -28,7 +30,7 @@ pub fn check_folder(out: &Path, inputs: &[&Path]) -> Result {
             .is_some_and(|(input, out)| input.starts_with(out))
     };
     let is_other = fs::read_dir(out).is_ok_and(|mut files| files.next().is_some())
-        && !out.join(INDEX).exists()
+        && folder::index(out).is_none()
         && !out.join("unet").exists();
     let flaws = [
         (inputs.iter().any(is_within), "is also an input, and would be replaced"),
@@ -43,7 +45,13 @@ pub fn check_folder(out: &Path, inputs: &[&Path]) -> Result {
 
 impl Save<'_> {
     /// Each network gets one file of safetensors, whatever shards, variants or pickles it came in.
-    pub(super) fn write_folder(&self, to: &Path, findings: &Findings) -> io::Result<()> {
+    /// The folder is written `to` a draft, which will be renamed to `out`.
+    pub(super) fn write_folder(
+        &self,
+        to: &Path,
+        out: &Path,
+        findings: &Findings,
+    ) -> io::Result<()> {
         let Checkpoint { path, architecture, .. } = self.checkpoint;
         for inner in self.copied().map_err(io::Error::other)? {
             fs::create_dir_all(files::folder(&to.join(&inner)))?;
@@ -57,7 +65,7 @@ impl Save<'_> {
             let tensors: Vec<_> =
                 network.files.iter().flat_map(|file| self.tensors(file, findings)).collect();
             self.write_tensors(
-                &place.join(variants::plain_name(network.part())),
+                &place.join(variants::plain_name(network.component.library)),
                 tensors,
                 Default::default(),
             )?;
@@ -69,6 +77,9 @@ impl Save<'_> {
         }
         if let Some(scheduler) = self.scheduler() {
             write_json(&to.join(SCHEDULER), scheduler)?;
+        }
+        if let Some(index) = self.modular_index(out) {
+            write_json(&to.join(MODULAR_INDEX), index)?;
         }
         self.index(to).map_or(Ok(()), |index| write_json(&to.join(INDEX), index))
     }
@@ -90,7 +101,7 @@ impl Save<'_> {
     /// The licences, and the files of the pipeline's other parts, by their paths within the model.
     pub(super) fn copied(&self) -> Result<Vec<PathBuf>> {
         let root = &self.checkpoint.path;
-        let index = self.read(INDEX).unwrap_or_default();
+        let index = self.read(INDEX).or_else(|| self.read(MODULAR_INDEX)).unwrap_or_default();
         let is_wanted = |name: &str| {
             let is_written =
                 self.saved_networks().any(|network| network.component.subfolder == name);
@@ -167,6 +178,21 @@ impl Save<'_> {
             index
         });
         index.insert(depth::SIDE.into(), self.longest_side.into());
+        Some(index)
+    }
+
+    /// A modular pipeline's index names where each part is loaded from, and would lead diffusers
+    /// to the denoiser that was not trained.
+    fn modular_index(&self, out: &Path) -> Option<Map<String, Value>> {
+        let mut index = self.read(MODULAR_INDEX)?;
+        let denoiser = index.get_mut(self.checkpoint.architecture.family().denoiser.subfolder);
+        if let Some(source) = denoiser.and_then(|part| part.get_mut(2)?.as_object_mut()) {
+            let out = std::path::absolute(out).unwrap_or(out.into());
+            merge(
+                source,
+                json!({ "pretrained_model_name_or_path": out.to_string_lossy(), "revision": null, "variant": null }),
+            );
+        }
         Some(index)
     }
 

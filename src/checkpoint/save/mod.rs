@@ -121,7 +121,7 @@ impl Save<'_> {
         let draft = draft(path);
         let findings = Findings::default();
         let written = match self.checkpoint.path.is_dir() {
-            true => self.write_folder(&draft, &findings),
+            true => self.write_folder(&draft, path, &findings),
             false => self.write_single(&draft, &findings),
         };
         let finish = || {
@@ -211,7 +211,7 @@ impl Save<'_> {
 /// A saved file, or a saved folder's denoiser, which has its metadata.
 pub fn open(path: &Path) -> Option<TensorFile> {
     let in_folder = |family: &&Family| {
-        path.join(family.denoiser.subfolder).join(variants::plain_name(Part::Denoiser))
+        path.join(family.denoiser.subfolder).join(variants::plain_name(family.denoiser.library))
     };
     let mut paths = [path.into()].into_iter().chain(FAMILIES.iter().map(in_folder));
     paths.find_map(|path| TensorFile::open(&path).ok())

@@ -8,12 +8,12 @@ use serde_json::json;
 use super::networks::Flux;
 use super::transformer::FluxConfig;
 use super::{FAMILY, FLUX1};
-use crate::containers::{JsonConfig, NetworkFiles, SCHEDULER, USE_SUPPORTED};
-use crate::diffusion::Schedule;
+use crate::containers::{JsonConfig, NetworkFiles, USE_SUPPORTED};
+use crate::diffusion::{Schedule, Shift};
 use crate::error::Error;
 use crate::families::architecture::Architecture;
-use crate::families::detect;
 use crate::families::family::Scale;
+use crate::families::{detect, flow};
 
 pub fn read_file(files: &NetworkFiles) -> Result<Architecture> {
     let channels = files.side("x_embedder.weight", 1);
@@ -25,13 +25,13 @@ pub fn read_file(files: &NetworkFiles) -> Result<Architecture> {
 }
 
 pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
-    let config = JsonConfig::read(&folder.join("transformer/config.json"))?;
+    let config = flow::transformer_config(folder)?;
     config.expect(json!({ "_class_name": FAMILY.denoiser_class, "patch_size": 1 }))?;
     let transformer = from_config(&config)?;
     let outputs = config.or("out_channels", transformer.channels)?;
     check_channels(Some(transformer.channels), Some(outputs))
         .map_err(|cause| Error::file(folder, cause, USE_SUPPORTED))?;
-    let schedule = schedule(&JsonConfig::read(&folder.join(SCHEDULER))?)?;
+    let schedule = flow::schedule(flow::shift(folder)?, Shift::BY_SIZE);
     Ok((Flux::new(transformer).architecture(Scale::Published, schedule), None))
 }
 
@@ -44,8 +44,17 @@ fn check_channels(inputs: Option<usize>, outputs: Option<usize>) -> Result<(), &
     }
 }
 
-/// How a head's channels are shared among the axes is as in the published models.
 fn from_shapes(files: &NetworkFiles) -> Option<FluxConfig> {
+    Some(FluxConfig {
+        pooled: files.side("time_text_embed.text_embedder.linear_1.weight", 1)?,
+        guided: files.shape("time_text_embed.guidance_embedder.linear_1.weight").is_some(),
+        ..blocks_from_shapes(files)?
+    })
+}
+
+/// All but the conditioning. How a head's channels are shared among the axes is as in the
+/// published models.
+pub fn blocks_from_shapes(files: &NetworkFiles) -> Option<FluxConfig> {
     let width = files.side("x_embedder.weight", 0)?;
     let head_size = files.side("transformer_blocks.0.attn.norm_k.weight", 0)?;
     Some(FluxConfig {
@@ -56,24 +65,19 @@ fn from_shapes(files: &NetworkFiles) -> Option<FluxConfig> {
         double_blocks: files.count(|i| format!("transformer_blocks.{i}.attn.norm_k.weight")),
         single_blocks: files.count(|i| format!("single_transformer_blocks.{i}.attn.norm_k.weight")),
         context: files.side("context_embedder.weight", 1)?,
-        pooled: files.side("time_text_embed.text_embedder.linear_1.weight", 1)?,
-        guided: files.shape("time_text_embed.guidance_embedder.linear_1.weight").is_some(),
+        pooled: 0,
+        guided: false,
     })
 }
 
-fn from_config(config: &JsonConfig) -> Result<FluxConfig> {
+pub fn from_config(config: &JsonConfig) -> Result<FluxConfig> {
     let dev = FluxConfig::dev();
-    let blocks = |key: &str, default| {
-        Some(config.or(key, default)?)
-            .filter(|count| *count <= 256)
-            .ok_or_else(|| config.unsupported(key))
-    };
     let flux = FluxConfig {
         channels: config.or("in_channels", dev.channels)?,
-        heads: blocks("num_attention_heads", dev.heads)?,
+        heads: config.count("num_attention_heads", dev.heads)?,
         axes: config.or("axes_dims_rope", dev.axes)?,
-        double_blocks: blocks("num_layers", dev.double_blocks)?,
-        single_blocks: blocks("num_single_layers", dev.single_blocks)?,
+        double_blocks: config.count("num_layers", dev.double_blocks)?,
+        single_blocks: config.count("num_single_layers", dev.single_blocks)?,
         context: config.or("joint_attention_dim", dev.context)?,
         pooled: config.or("pooled_projection_dim", dev.pooled)?,
         guided: config.or("guidance_embeds", false)?,
@@ -81,13 +85,4 @@ fn from_config(config: &JsonConfig) -> Result<FluxConfig> {
     };
     config.expect(json!({ "attention_head_dim": flux.head_size() }))?;
     Ok(FluxConfig { inner_width: 4 * flux.width(), ..flux })
-}
-
-fn schedule(config: &JsonConfig) -> Result<Schedule> {
-    config.expect(json!({ "num_train_timesteps": Schedule::STEPS }))?;
-    if !config.or("use_dynamic_shifting", false)? {
-        return Ok(Schedule::flow(Some(config.or("shift", 1.0)?)));
-    }
-    config.expect(json!({ "base_shift": 0.5, "max_shift": 1.15, "base_image_seq_len": 256, "max_image_seq_len": 4096 }))?;
-    Ok(Schedule::flow(None))
 }

@@ -1,7 +1,6 @@
 //! The names in Black Forest Labs' files.
 
 use self::Cut::{Parallel, Third, Whole};
-use super::transformer::FluxConfig;
 use crate::containers::{Spelling, View, respell};
 
 /// How a block's weight is cut from the tensor that holds it.
@@ -58,8 +57,9 @@ const OTHERS: [(&str, &str); 9] = [
     ("proj_out", "final_layer.linear"),
 ];
 
-/// The key of the weight that diffusers calls `name`, which has so many `rows`.
-pub fn original(name: &str, rows: usize, config: &FluxConfig) -> Spelling {
+/// The key of the weight that diffusers calls `name`, which has so many `rows`, in a model of this
+/// width and inner width.
+pub fn original(name: &str, rows: usize, [width, inner_width]: [usize; 2]) -> Spelling {
     let in_block = || {
         let (path, leaf) = name.rsplit_once('.')?;
         let [kind, index, layer] = path.splitn(3, '.').collect::<Vec<_>>()[..] else { return None };
@@ -73,11 +73,9 @@ pub fn original(name: &str, rows: usize, config: &FluxConfig) -> Spelling {
         let view = match cut {
             Whole => View::Whole,
             Third(index) => View::third(index, rows),
-            Parallel(index) => View::Rows {
-                start: index * config.width(),
-                len: rows,
-                total: 3 * config.width() + config.inner_width,
-            },
+            Parallel(index) => {
+                View::Rows { start: index * width, len: rows, total: 3 * width + inner_width }
+            }
         };
         Some((format!("{kind}.{index}.{layer}.{leaf}"), view))
     };

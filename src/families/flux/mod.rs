@@ -1,18 +1,20 @@
-//! FLUX.1 dev and schnell: a flow-matching transformer, with T5's states and CLIP's pooled text.
+//! FLUX.1 dev, schnell and Kontext: a flow-matching transformer, with T5's states and CLIP's pooled text.
 
 mod files;
 mod keys;
 mod networks;
 mod transformer;
 
+pub use self::files::{blocks_from_shapes, from_config};
+pub use self::keys::original as original_key;
 use self::networks::Flux;
-use self::transformer::FluxConfig;
+pub use self::networks::tiny_t5;
+pub use self::transformer::{FluxConfig, Modulated};
 use super::family::{Family, Preset};
-use super::{detect, vae};
+use super::{flow, vae};
 use crate::adapters::Index;
-use crate::autograd::Part;
-use crate::config::{CaptionLines, Sampler};
-use crate::containers::{Component, TensorFile, USE_SUPPORTED};
+use crate::config::CaptionLines;
+use crate::containers::{Component, TensorFile};
 use crate::diffusion::Schedule;
 use crate::text_encoders::{clip, t5};
 
@@ -24,17 +26,11 @@ pub static FAMILY: Family = Family {
     read_file: files::read_file,
     read_folder: files::read_folder,
     adapted_preset,
+    other_files: &[],
     flags: &["--t5-mask", "--t5-tokenizer"],
-    is_flow: true,
-    patch: 2,
-    prefers_bf16: true,
     caption_lines: CaptionLines::First,
-    samplers: &[Sampler::Euler],
-    block_mark: "transformer_blocks.",
-    convolution_marks: &[],
-    default_layers: None,
     has_peft_loras: false,
-    unused_keys: &[],
+    ..flow::FAMILY
 };
 
 pub static FLUX1: Preset = Preset {
@@ -43,20 +39,14 @@ pub static FLUX1: Preset = Preset {
     ids: &["flux", "flux-dev"],
     kohya_version: "flux",
     kohya_has_original_keys: true,
-    vae: &Component {
-        if_missing: "give `ae.safetensors`, from black-forest-labs/FLUX.1-schnell on Hugging Face, as --vae",
-        ..vae::COMPONENT
-    },
+    vae: &vae::SIXTEEN_CHANNELS,
     text_encoders: &[
         &Component {
             flag: Some("--clip-l"),
             if_missing: "give `clip_l.safetensors`, from comfyanonymous/flux_text_encoders, as --clip-l",
             ..clip::COMPONENT
         },
-        &Component {
-            if_missing: "give `t5xxl_fp16.safetensors`, from comfyanonymous/flux_text_encoders, as --t5",
-            ..t5::COMPONENT
-        },
+        &T5_COMPONENT,
     ],
     resolution: |_| 1024,
     guidance: 3.5,
@@ -66,17 +56,18 @@ pub static FLUX1: Preset = Preset {
     build: |_, scale| Flux::at(scale).architecture(scale, Schedule::flow(None)),
 };
 
+pub const T5_COMPONENT: Component = Component {
+    if_missing: "give `t5xxl_fp16.safetensors`, from comfyanonymous/flux_text_encoders, as --t5",
+    ..t5::COMPONENT
+};
+
 static TRANSFORMER: Component = Component {
-    part: Part::Denoiser,
-    title: "denoiser",
-    subfolder: "transformer",
-    prefixes: detect::DENOISER_PREFIXES,
     marker_key: "x_embedder.weight",
-    other_keys: |name, rows| vec![keys::original(name, rows, &FluxConfig::dev())],
-    is_renamed_in_files: true,
-    lora_prefixes: detect::DENOISER_LORA_PREFIXES,
-    flag: None,
-    if_missing: USE_SUPPORTED,
+    other_keys: |name, rows| {
+        let dev = FluxConfig::dev();
+        vec![keys::original(name, rows, [dev.width(), dev.inner_width])]
+    },
+    ..flow::TRANSFORMER
 };
 
 fn adapted_preset(file: &TensorFile, _: &Index) -> Option<&'static Preset> {

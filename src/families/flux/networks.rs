@@ -11,9 +11,7 @@ use crate::families::architecture::{Architecture, first_broken};
 use crate::families::family::Scale;
 use crate::families::networks::{Guidance, Networks};
 use crate::families::vae;
-use crate::models::{
-    ClipConfig, DenoiserInput, Extent, InputTensor, Model, Role, Size, T5Config, VaeConfig,
-};
+use crate::models::{ClipConfig, Extent, InputTensor, Model, Role, Size, T5Config, VaeConfig};
 use crate::text_encoders::{Clip, T5, TextEncoder};
 
 #[derive(Debug)]
@@ -38,39 +36,30 @@ impl Flux {
             return flux;
         }
         flux.clip.config = flux.clip.config.tiny(1);
-        flux.t5.config = T5Config {
-            vocabulary: 9,
-            width: 8,
-            inner_width: 12,
-            heads: 2,
-            head_size: 8,
-            layers: 1,
-            tokens: if scale == Scale::SelfCheck { 12 } else { flux.t5.config.tokens },
-            ..flux.t5.config
-        };
-        flux.transformer = FluxConfig {
-            heads: 2,
-            axes: [4, 14, 14],
-            inner_width: 96,
-            double_blocks: 1,
-            single_blocks: 2,
-            context: flux.context()[1],
-            pooled: flux.pooled(),
-            ..flux.transformer
-        };
+        flux.t5.config = tiny_t5(flux.t5.config, scale);
+        let pooled = flux.pooled();
+        flux.transformer = FluxConfig { pooled, ..flux.transformer.tiny(flux.t5.config.width) };
         flux
     }
 
     /// With FLUX's VAE at this scale.
     pub fn architecture(self, scale: Scale, schedule: Schedule) -> Architecture {
-        let vae = VaeConfig {
-            channels: 16,
-            scale: 0.3611,
-            shift: 0.1159,
-            projected: false,
-            ..VaeConfig::kl_f8()
-        };
-        Architecture::new(&FLUX1, self, vae::scaled(vae, scale), schedule)
+        Architecture::new(&FLUX1, self, vae::sixteen_channels(scale), schedule)
+    }
+}
+
+/// `t5` at a scale below the published one.
+pub fn tiny_t5(t5: T5Config, scale: Scale) -> T5Config {
+    let tokens = if scale == Scale::SelfCheck { 12 } else { t5.tokens };
+    T5Config {
+        vocabulary: 9,
+        width: 8,
+        inner_width: 12,
+        heads: 2,
+        head_size: 8,
+        layers: 1,
+        tokens,
+        ..t5
     }
 }
 
@@ -81,10 +70,6 @@ impl Networks for Flux {
 
     fn text_encoders_mut(&mut self) -> Vec<&mut dyn TextEncoder> {
         vec![&mut self.clip, &mut self.t5]
-    }
-
-    fn context_encoder(&self) -> &dyn TextEncoder {
-        &self.t5
     }
 
     fn context(&self) -> [usize; 2] {
@@ -112,40 +97,29 @@ impl Networks for Flux {
     }
 
     fn input(&self, role: Role, count: usize, extent: &Extent) -> InputTensor<'_> {
-        let cells = extent.cells;
-        let flux = &self.transformer;
-        let tokens = self.t5.config.tokens;
-        let grid = cells.map(|side| side / 2);
-        let patches = grid[0] * grid[1];
         match role {
-            Role::Latents => InputTensor::new(&[count, patches, flux.channels], move |input, _| {
-                flux.patch_order(cells).map(|at| input.noisy[at]).collect()
-            }),
             Role::Time => {
                 InputTensor::sinusoids(count, FluxConfig::FEATURES, |input| input.timestep)
             }
             FluxConfig::GUIDANCE => {
                 InputTensor::sinusoids(count, FluxConfig::FEATURES, |input| 1000.0 * input.guidance)
             }
-            FluxConfig::ROPE => {
-                InputTensor::new(&[tokens + patches, flux.head_size()], move |_, _| {
-                    flux.rope(tokens, grid)
-                })
-                .in_f32()
-                .shared()
-            }
             FluxConfig::MASK => {
-                let mask = move |input: &DenoiserInput, _| {
-                    (0..tokens + patches).map(|key| self.t5.mask(&input.text, key)).collect()
-                };
-                InputTensor::new(&[count, 1, 1, tokens + patches], mask).in_f32()
+                InputTensor::mask(count, extent.tokens + extent.all_patches(), |input| {
+                    self.t5.hidden(&input.text)
+                })
             }
-            _ => unreachable!("FLUX has no input {role:?}"),
+            _ => self.transformer.input(role, count, extent),
         }
     }
 
+    /// Kontext's files are dev's in all but their values.
+    fn takes_references(&self) -> bool {
+        self.transformer.guided
+    }
+
     fn patch_order(&self, cells: Size) -> Option<Vec<usize>> {
-        Some(self.transformer.patch_order(cells).collect())
+        Some(self.transformer.patch_order(cells))
     }
 
     fn keep_blocks(&mut self, count: usize) -> bool {
@@ -156,29 +130,14 @@ impl Networks for Flux {
     }
 
     fn original_key(&self, weight: &Weight) -> Spelling {
-        keys::original(&weight.name, weight.form.outputs(), &self.transformer)
+        let flux = &self.transformer;
+        keys::original(&weight.name, weight.form.outputs(), [flux.width(), flux.inner_width])
     }
 
     fn flaw(&self, vae: &VaeConfig) -> Option<&'static str> {
-        let flux = &self.transformer;
-        let t5 = &self.t5.config;
-        self.clip.flaw().or_else(|| {
-            first_broken([
-                (
-                    flux.channels == 4 * vae.channels,
-                    "its transformer and its VAE have different latents",
-                ),
-                (
-                    flux.context == t5.width && t5.buckets >= 4 && t5.heads * t5.head_size > 0,
-                    "its transformer does not fit its T5",
-                ),
-                (flux.pooled == self.pooled(), "its transformer does not fit its CLIP"),
-                (
-                    flux.width() > 0 && flux.axes.iter().all(|axis| axis.is_multiple_of(2)),
-                    "its heads cannot take rotary positions",
-                ),
-            ])
-        })
+        let fits_clip = self.transformer.pooled == self.pooled();
+        let flaw = self.clip.flaw().or_else(|| self.transformer.flaw(vae, &self.t5.config));
+        flaw.or_else(|| first_broken([(fits_clip, "its transformer does not fit its CLIP")]))
     }
 
     fn apply(&mut self, options: &ModelOptions) -> Result {
@@ -198,6 +157,10 @@ impl Networks for Flux {
 
     fn is_distilled(&self) -> bool {
         !self.transformer.guided
+    }
+
+    fn training_adapter(&self) -> Option<&'static str> {
+        Some("ostris/FLUX.1-schnell-training-adapter")
     }
 
     fn sampling_steps(&self) -> usize {

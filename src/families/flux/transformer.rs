@@ -5,10 +5,24 @@
 use lorakiln_shaders::pointwise::Activation::{Silu, TanhGelu};
 
 use crate::autograd::{Part, Pass, Scope, Var};
-use crate::models::{Embedder, Model, Role, Size, Value};
-use crate::nn::{Linear, Norm};
+use crate::families::architecture::first_broken;
+use crate::families::flow;
+use crate::models::{
+    Embedder, Extent, Heads, InputTensor, Mmdit, Model, PatchOrder, Projections, Role, Rope, Size,
+    T5Config, VaeConfig, Value,
+};
+use crate::nn::Linear;
 
-const EPSILON: f32 = 1e-6;
+const ORDER: PatchOrder = PatchOrder::ChannelsFirst;
+
+/// What takes a modulation: a stream of a double block, a single block, or the last layer.
+#[derive(Clone, Copy)]
+pub enum Modulated {
+    Text(usize),
+    Picture(usize),
+    Single(usize),
+    Output,
+}
 
 #[derive(Clone, Debug)]
 pub struct FluxConfig {
@@ -32,10 +46,12 @@ impl FluxConfig {
     pub const FEATURES: usize = 256;
     /// The sinusoids of the guidance, [B, n].
     pub const GUIDANCE: Role = Role::Named(Part::Denoiser, "guidance");
-    /// The rotary position embedding: see [`Self::rope`].
+    /// The rotary position embedding of the text and then the pictures.
     pub const ROPE: Role = Role::Named(Part::Denoiser, "rope");
     /// What is added to the attention scores of each key, [B, 1, 1, keys].
     pub const MASK: Role = Role::Named(Part::Denoiser, "mask");
+    /// A row for each patch that is predicted. Those of any references follow them.
+    pub const TARGET: Role = Role::Named(Part::Denoiser, "target");
 
     pub fn dev() -> Self {
         Self {
@@ -59,79 +75,120 @@ impl FluxConfig {
         self.heads * self.head_size()
     }
 
+    /// About the least that a single file can describe, for a text of `context` channels.
+    pub fn tiny(self, context: usize) -> Self {
+        Self {
+            heads: 2,
+            axes: [4, 14, 14],
+            inner_width: 96,
+            double_blocks: 1,
+            single_blocks: 2,
+            context,
+            ..self
+        }
+    }
+
+    /// Why it cannot be built between this VAE and this T5, if it cannot.
+    pub fn flaw(&self, vae: &VaeConfig, t5: &T5Config) -> Option<&'static str> {
+        let fits_t5 = self.context == t5.width && t5.buckets >= 4 && t5.heads * t5.head_size > 0;
+        flow::flaw(vae, self.channels, Heads::new(self.heads, self.head_size()), &self.rope())
+            .or_else(|| first_broken([(fits_t5, "its transformer does not fit its T5")]))
+    }
+
     /// From noisy patches to their velocity, given `tokens` of text, whose padding may be `masked`.
     pub fn model(&self, tokens: usize, masked: bool) -> Model {
         use Role::{Context, Latents, Pooled, Time};
-        let (mut model, [latents, time, guidance, pooled, text, rope, mask]) = Model::new(
-            Part::Denoiser,
-            [Latents, Time, Self::GUIDANCE, Pooled, Context, Self::ROPE, Self::MASK],
-        );
+        let roles =
+            [Latents, Time, Self::GUIDANCE, Pooled, Context, Self::ROPE, Self::MASK, Self::TARGET];
+        let (mut model, [latents, time, guidance, pooled, text, rope, mask, target]) =
+            Model::new(Part::Denoiser, roles);
         let width = self.width();
-        let attention = JointAttention { heads: self.heads, masked };
         let conditioning = self.conditioning(&mut model, [time, guidance, pooled]);
-        let mut linear = |path: &str, x: Value, inputs: usize| {
-            let build = |w: &Scope| Linear::new(w.at(path), inputs, width).wide();
-            model.stage("", [x], build, |linear, pass, [x]| linear.forward(pass, x))
+        let modulation = |model: &mut Model, part: Modulated| {
+            let (path, parts) = match part {
+                Modulated::Text(block) => (format!("transformer_blocks.{block}.norm1_context"), 6),
+                Modulated::Picture(block) => (format!("transformer_blocks.{block}.norm1"), 6),
+                Modulated::Single(block) => (format!("single_transformer_blocks.{block}.norm"), 3),
+                Modulated::Output => ("norm_out".into(), 2),
+            };
+            model.linear(&format!("{path}.linear"), conditioning, |w| {
+                Linear::new(w, width, parts * width)
+            })
         };
-        let mut txt = linear("context_embedder", text, self.context);
-        let mut img = linear("x_embedder", latents, self.channels);
+        self.blocks(&mut model, [latents, text, rope, mask, target], tokens, masked, modulation);
+        model.giving(Latents)
+    }
 
-        // [B, parts × C], from which a block takes its shifts, scales and gates.
-        let modulation_stage = |model: &mut Model, path: String, parts: usize| {
-            let build = |w: &Scope| Linear::new(w.at("linear"), width, parts * width);
-            model.stage(&path, [conditioning], build, |linear, pass, [x]| linear.forward(pass, x))
+    /// Appends all but the conditioning. `modulation` appends a value of [B, parts × C], from which
+    /// a block takes its shifts, scales and gates.
+    pub fn blocks(
+        &self,
+        model: &mut Model,
+        [latents, text, rope, mask, target]: [Value; 5],
+        tokens: usize,
+        is_masked: bool,
+        modulation: impl Fn(&mut Model, Modulated) -> Value,
+    ) {
+        let width = self.width();
+        let heads = Heads::new(self.heads, self.head_size());
+        let mmdit = Mmdit {
+            heads,
+            inner_width: self.inner_width,
+            linear: Linear::new,
+            is_gated: false,
+            is_masked,
         };
+        let txt =
+            model.linear("context_embedder", text, |w| Linear::new(w, self.context, width).wide());
+        let img =
+            model.linear("x_embedder", latents, |w| Linear::new(w, self.channels, width).wide());
 
+        let mut streams = [txt, img];
         for i in 0..self.double_blocks {
-            let path = format!("transformer_blocks.{i}");
-            let txt_mod = modulation_stage(&mut model, format!("{path}.norm1_context"), 6);
-            let img_mod = modulation_stage(&mut model, format!("{path}.norm1"), 6);
-            let attended = model.stage(
-                &path,
-                [txt, img, txt_mod, img_mod, rope, mask],
-                |w| DoubleAttention::new(w, self, attention),
-                DoubleAttention::forward,
-            );
-            txt = model.stage(
-                &path,
-                [txt, attended, txt_mod],
-                |w| Stream::new(w, self, true),
-                Stream::forward,
-            );
-            img = model.stage(
-                &path,
-                [img, attended, img_mod],
-                |w| Stream::new(w, self, false),
-                Stream::forward,
+            let modulations =
+                [Modulated::Text(i), Modulated::Picture(i)].map(|part| modulation(model, part));
+            streams = mmdit.double_block(
+                model,
+                &format!("transformer_blocks.{i}"),
+                streams,
+                modulations,
+                [rope, mask],
             );
         }
 
-        let mut x = model.stage("", [txt, img], |_| (), |(), pass, streams| pass.chain(streams, 1));
+        let mut x = model.chain(streams);
         for i in 0..self.single_blocks {
             let path = format!("single_transformer_blocks.{i}");
-            let modulation = modulation_stage(&mut model, format!("{path}.norm"), 3);
-            x = model.stage(
-                &path,
-                [x, modulation, rope, mask],
-                |w| SingleBlock::new(w, self, attention),
-                SingleBlock::forward,
-            );
+            let inputs = [x, modulation(model, Modulated::Single(i)), rope, mask];
+            x = model.stage(&path, inputs, |w| SingleBlock::new(w, mmdit), SingleBlock::forward);
         }
 
-        let modulation = modulation_stage(&mut model, "norm_out".into(), 2);
-        model.stage(
-            "",
-            [x, modulation],
-            |w| Linear::new(w.at("proj_out"), width, self.channels),
-            move |proj_out, pass, [x, modulation]| {
-                let [scale, shift] = pass.split(modulation);
-                let patches = tokens..x.shape()[1];
-                let img = pass.narrow(x, 1, patches);
-                let h = pass.modulate(img, EPSILON, scale, shift);
-                proj_out.forward(pass, h)
-            },
-        );
-        model.giving(Latents)
+        let last = modulation(model, Modulated::Output);
+        mmdit.output(model, [x, last, target], tokens, self.channels);
+    }
+
+    /// The inputs that depend only on the pictures. The text lies at the origin, and each of
+    /// Kontext's references a step further along the first axis.
+    pub fn input(&self, role: Role, count: usize, extent: &Extent) -> InputTensor<'static> {
+        match role {
+            Role::Latents => ORDER.input(count, extent, self.channels / 4),
+            Self::ROPE => {
+                let pictures =
+                    extent.grid().map(|[picture, row, column]| [picture, row, column, 0]);
+                self.rope().input(std::iter::repeat_n([0; 4], extent.tokens).chain(pictures))
+            }
+            Self::TARGET => InputTensor::counting(extent.patches()),
+            _ => unreachable!("FLUX has no input {role:?}"),
+        }
+    }
+
+    /// For each value of the patches, where it lies in latents of so many `cells`.
+    pub fn patch_order(&self, cells: Size) -> Vec<usize> {
+        ORDER.places(cells, self.channels / 4).collect()
+    }
+
+    fn rope(&self) -> Rope {
+        Rope::new(&self.axes, 10_000.0)
     }
 
     /// The timestep, the guidance and the pooled text as one vector, through its SiLU.
@@ -158,183 +215,6 @@ impl FluxConfig {
             },
         )
     }
-
-    /// [tokens + patches, D]: each pair of channels' cosine and sine. Text lies at the origin.
-    pub fn rope(&self, tokens: usize, [rows, columns]: Size) -> Vec<f32> {
-        let along = |axis: usize, places: usize| -> Vec<Vec<f32>> {
-            let size = self.axes[axis];
-            let pair = |place: usize, i: usize| {
-                let (sin, cos) =
-                    (place as f64 * 10_000f64.powf(-2.0 * i as f64 / size as f64)).sin_cos();
-                [cos as f32, sin as f32]
-            };
-            (0..places).map(|place| (0..size / 2).flat_map(|i| pair(place, i)).collect()).collect()
-        };
-        let still = along(0, 1);
-        let down = along(1, rows);
-        let across = along(2, columns);
-        let patches = (0..rows * columns).map(|patch| (patch / columns, patch % columns));
-        let places = std::iter::repeat_n((0, 0), tokens).chain(patches);
-        places
-            .flat_map(|(row, column)| [&still[0], &down[row], &across[column]])
-            .flatten()
-            .copied()
-            .collect()
-    }
-
-    /// For each value of the patches, where it lies in latents of `size` cells, [h, w, C].
-    pub fn patch_order(&self, [height, width]: Size) -> impl Iterator<Item = usize> + use<> {
-        let channels = self.channels / 4;
-        (0..height * width * channels).map(move |i| {
-            let patch = i / 4 / channels;
-            let channel = i / 4 % channels;
-            let corner = i % 4;
-            let row = patch / (width / 2) * 2 + corner / 2;
-            let column = patch % (width / 2) * 2 + corner % 2;
-            (row * width + column) * channels + channel
-        })
-    }
-}
-
-/// A stream's queries, keys and values, the first two normalized in each head.
-struct Projections {
-    qkv: [Linear; 3],
-    norms: [Norm; 2],
-    head_size: usize,
-}
-
-impl Projections {
-    fn new(w: &Scope, config: &FluxConfig) -> Self {
-        Self::named(w, config, ["to_q", "to_k", "to_v"], ["norm_q", "norm_k"])
-    }
-
-    fn for_text(w: &Scope, config: &FluxConfig) -> Self {
-        Self::named(
-            w,
-            config,
-            ["add_q_proj", "add_k_proj", "add_v_proj"],
-            ["norm_added_q", "norm_added_k"],
-        )
-    }
-
-    fn named(w: &Scope, config: &FluxConfig, qkv: [&str; 3], norms: [&str; 2]) -> Self {
-        let w = w.at("attn");
-        let width = config.width();
-        let head_size = config.head_size();
-        Self {
-            qkv: qkv.map(|name| Linear::new(w.at(name), width, width)),
-            norms: norms.map(|name| Norm::rms(w.at(name), head_size, EPSILON)),
-            head_size,
-        }
-    }
-
-    fn forward(&self, pass: &Pass, x: Var) -> [Var; 3] {
-        let heads = [x.shape().iter().product::<usize>() / self.head_size, self.head_size];
-        let shape = x.shape().to_vec();
-        let norm_heads = |norm: Norm, x: Var| {
-            let x = pass.reshape(x, &heads); // [B × L × H, D]
-            let x = norm.forward(pass, x);
-            pass.reshape(x, &shape) // [B, L, C]
-        };
-
-        let [q, k, v] = Linear::each(self.qkv, pass, x);
-        let q = norm_heads(self.norms[0], q);
-        let k = norm_heads(self.norms[1], k);
-        [q, k, v]
-    }
-}
-
-/// Attention over the text and the picture together.
-#[derive(Clone, Copy)]
-struct JointAttention {
-    heads: usize,
-    masked: bool,
-}
-
-impl JointAttention {
-    fn forward(self, pass: &Pass, [q, k, v]: [Var; 3], rope: Var, mask: Var) -> Var {
-        let q = pass.apply_rope(q, rope.clone());
-        let k = pass.apply_rope(k, rope.clone());
-        pass.attend([q, k, v], self.heads, false, self.masked.then_some(mask))
-    }
-}
-
-/// The first half of a double block: each stream's projections, then their joint attention.
-struct DoubleAttention {
-    txt: Projections,
-    img: Projections,
-    attention: JointAttention,
-}
-
-impl DoubleAttention {
-    fn new(w: &Scope, config: &FluxConfig, attention: JointAttention) -> Self {
-        Self { txt: Projections::for_text(w, config), img: Projections::new(w, config), attention }
-    }
-
-    /// `txt` is [B, T, C], `img` is [B, L, C], and the result is [B, T + L, C].
-    fn forward(&self, pass: &Pass, [txt, img, txt_mod, img_mod, rope, mask]: [Var; 6]) -> Var {
-        let qkv = |projections: &Projections, x: Var, modulation: Var| {
-            let [shift, scale, _, _, _, _] = pass.split(modulation);
-            let h = pass.modulate(x, EPSILON, scale, shift);
-            projections.forward(pass, h)
-        };
-        let [txt_q, txt_k, txt_v] = qkv(&self.txt, txt, txt_mod);
-        let [img_q, img_k, img_v] = qkv(&self.img, img, img_mod);
-
-        let q = pass.chain([txt_q, img_q], 1);
-        let k = pass.chain([txt_k, img_k], 1);
-        let v = pass.chain([txt_v, img_v], 1);
-        self.attention.forward(pass, [q, k, v], rope, mask)
-    }
-}
-
-/// What follows the attention in one stream of a double block.
-struct Stream {
-    out: Linear,
-    ff: [Linear; 2],
-    inner_width: usize,
-    is_text: bool,
-}
-
-impl Stream {
-    fn new(w: &Scope, config: &FluxConfig, is_text: bool) -> Self {
-        let (out, ff) =
-            if is_text { ("attn.to_add_out", "ff_context") } else { ("attn.to_out.0", "ff") };
-        let ff = w.at(ff);
-        let width = config.width();
-        let inner_width = config.inner_width;
-        Self {
-            out: Linear::new(w.at(out), width, width).wide(),
-            ff: [
-                Linear::new(ff.at("net.0.proj"), width, inner_width),
-                Linear::new(ff.at("net.2"), inner_width, width).wide(),
-            ],
-            inner_width,
-            is_text,
-        }
-    }
-
-    /// `x` is [B, this stream's tokens, C], and `attended` [B, all tokens, C].
-    fn forward(&self, pass: &Pass, [x, attended, modulation]: [Var; 3]) -> Var {
-        let [_, _, gate, shift, scale, ff_gate] = pass.split(modulation);
-        let [ff_in, ff_out] = self.ff;
-        let tokens = x.shape()[1];
-        let start = if self.is_text { 0 } else { attended.shape()[1] - tokens };
-
-        let h = pass.narrow(attended, 1, start..start + tokens);
-        let h = self.out.forward(pass, h);
-        let h = pass.multiply(h, gate);
-        let x = pass.add(h, x);
-
-        let h = pass.modulate(x.clone(), EPSILON, scale, shift);
-        let h = pass.rowwise([h], self.inner_width, move |pass, [h]| {
-            let h = ff_in.forward(pass, h);
-            let h = pass.activate(TanhGelu, h);
-            ff_out.forward(pass, h)
-        });
-        let h = pass.multiply(h, ff_gate);
-        pass.add(h, x)
-    }
 }
 
 /// A block whose attention and feed-forward layer run side by side.
@@ -342,19 +222,19 @@ struct SingleBlock {
     projections: Projections,
     proj_mlp: Linear,
     proj_out: Linear,
-    attention: JointAttention,
+    config: Mmdit,
     widest: usize,
 }
 
 impl SingleBlock {
-    fn new(w: &Scope, config: &FluxConfig, attention: JointAttention) -> Self {
-        let width = config.width();
-        let widest = config.width() + config.inner_width;
+    fn new(w: &Scope, config: Mmdit) -> Self {
+        let width = config.heads.width();
+        let widest = width + config.inner_width;
         Self {
-            projections: Projections::new(w, config),
+            projections: config.projections(w),
             proj_mlp: Linear::new(w.at("proj_mlp"), width, config.inner_width),
             proj_out: Linear::new(w.at("proj_out"), widest, width).wide(),
-            attention,
+            config,
             widest,
         }
     }
@@ -363,9 +243,9 @@ impl SingleBlock {
         let [shift, scale, gate] = pass.split(modulation);
         let &Self { proj_mlp, proj_out, .. } = self;
 
-        let h = pass.modulate(x.clone(), EPSILON, scale, shift);
+        let h = pass.modulate(x.clone(), Mmdit::EPSILON, scale, shift);
         let qkv = self.projections.forward(pass, h.clone());
-        let attended = self.attention.forward(pass, qkv, rope, mask);
+        let attended = self.config.attend(pass, qkv, rope, mask);
 
         let out = pass.rowwise([attended, h], self.widest, move |pass, [attended, h]| {
             let mlp = proj_mlp.forward(pass, h);

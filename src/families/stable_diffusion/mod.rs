@@ -11,7 +11,7 @@ use super::family::{Family, Preset};
 use crate::adapters::Index;
 use crate::autograd::Part;
 use crate::config::{CaptionLines, Sampler};
-use crate::containers::{Component, TensorFile, USE_SUPPORTED};
+use crate::containers::{Component, Library, TensorFile, USE_SUPPORTED};
 
 pub static FAMILY: Family = Family {
     name: "Stable Diffusion",
@@ -21,6 +21,7 @@ pub static FAMILY: Family = Family {
     read_file: single_file::read,
     read_folder: diffusers::read,
     adapted_preset,
+    other_files: &[],
     flags: &["--prediction", "--zero-snr"],
     is_flow: false,
     patch: 1,
@@ -38,6 +39,7 @@ static UNET: Component = Component {
     part: Part::Denoiser,
     title: "denoiser",
     subfolder: "unet",
+    library: Library::Diffusers,
     prefixes: detect::DENOISER_PREFIXES,
     marker_key: "time_embed.0.weight",
     other_keys: |_, _| Vec::new(),
