@@ -157,6 +157,8 @@ impl NetworkFiles {
             Form::Table { .. } => stored.count() == form.count(),
             // A norm over a picture's channels may have an axis of 1 for each of the others.
             Form::Vector(len) => stored.shape.first() == Some(&len) && stored.count() == len,
+            // llama.cpp's quantizer writes a matrix of one row as a vector.
+            _ if stored.shape.len() == 1 => expected == [1, stored.count()],
             _ => is_same_shape(&stored.shape, &expected),
         };
         let stored = whole

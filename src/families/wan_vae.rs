@@ -61,7 +61,7 @@ pub fn other_keys(name: &str, resnets: usize) -> Vec<Spelling> {
     ];
     let mut key = respell(name, &renames);
     // The decoder's layers are counted through, with each level's upsampler after its resnets.
-    if let Some((_, level, kind, index, rest)) =
+    if let Some(("up_blocks", level, kind, index, rest)) =
         key.strip_prefix("decoder.").and_then(vae::split_block)
     {
         let place = if kind == "resnets" { index } else { resnets + 1 };

@@ -179,6 +179,20 @@ mod tests {
         QwenTokenizer::open(&source, Template { before: "<|im_start|>", ..Template::PLAIN })
     }
 
+    /// `scripts/reference/flow_tokenizer.py` wrote the cases, and the tokenizer in both its forms.
+    #[test]
+    fn accents_digits_spaces_and_whole_tokens_are_split_as_transformers_splits_them() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/families");
+        let cases = fs::read(fixtures.join("z-image/tokens.json")).unwrap();
+        let cases: Vec<(String, Vec<usize>)> = serde_json::from_slice(&cases).unwrap();
+        for folder in ["z-image", "klein"] {
+            let tokenizer = open(&fixtures.join(folder)).unwrap();
+            for (text, ids) in &cases {
+                assert_eq!(tokenizer.ids(text)[1..], *ids, "{text:?} in {folder}");
+            }
+        }
+    }
+
     #[test]
     fn the_two_older_files_are_read_as_an_editor_saves_them() {
         let folder = tempfile::tempdir().unwrap();

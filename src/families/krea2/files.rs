@@ -83,7 +83,7 @@ fn from_shapes(files: &NetworkFiles) -> Option<Krea2Config> {
         rope: Krea2Config::published().rope.resized(main.heads.size),
         blocks: count("transformer_blocks"),
         text: sizes(text_lists[0])?,
-        states: files.side("text_fusion.projector.weight", 1)?,
+        states: files.shape("text_fusion.projector.weight")?.pop()?,
         text_blocks: text_lists.map(count),
     })
 }
