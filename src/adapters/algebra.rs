@@ -28,7 +28,7 @@ pub fn linear(
     dtype: DType,
 ) -> Var {
     let (x, node) = x.into_parts();
-    let matrix = for_input(pass.bound.run(Vec::new(), |pass, _| weight(pass)), &x);
+    let matrix = for_input(pass.bound.run(Vec::new(), |pass, _| weight(pass)), x.dtype());
     let taps = window.map_or(1, |window| window.size * window.size);
     let outputs = matrix.rows() / taps;
     let out = match window {
@@ -38,20 +38,20 @@ pub fn linear(
             .compute(&x.shape_with_width(outputs), dtype),
     };
 
+    if pass.bound.freezes_adapters {
+        let input = (x.shape().to_vec(), x.dtype());
+        return pass.result(out, node.is_some(), move |grad, backward| {
+            let matrix = backward.bound.run(Vec::new(), |pass, _| weight(pass));
+            let matrix = for_input(matrix, input.1);
+            let grad = for_matrix(grad, &matrix);
+            backward.add(node, || input_gradient(&grad, &matrix, window, (&input.0, input.1)));
+        });
+    }
     pass.result(out, true, move |grad, backward| {
         differentiate(&weight, backward, |matrix, backward| {
-            let matrix = for_input(matrix, &x);
-            let grad = match matrix.dtype() {
-                F32 => grad,
-                half => pointwise::convert(1.0, &grad, half),
-            };
-            backward.add(node, || {
-                let matmul = match window {
-                    Some(window) => Matmul::input_gradient(&grad, &matrix, window),
-                    None => Matmul::new(Matrix::of(&grad), Matrix::of(&matrix)),
-                };
-                matmul.compute(x.shape(), x.dtype())
-            });
+            let matrix = for_input(matrix, x.dtype());
+            let grad = for_matrix(grad, &matrix);
+            backward.add(node, || input_gradient(&grad, &matrix, window, (x.shape(), x.dtype())));
 
             let mut sum = pointwise::zeros(x.device(), matrix.shape(), F32);
             for tap in 0..taps {
@@ -65,10 +65,30 @@ pub fn linear(
     })
 }
 
+fn input_gradient(
+    grad: &Tensor,
+    matrix: &Tensor,
+    window: Option<Convolution>,
+    (shape, dtype): (&[usize], DType),
+) -> Tensor {
+    let matmul = match window {
+        Some(window) => Matmul::input_gradient(grad, matrix, window),
+        None => Matmul::new(Matrix::of(grad), Matrix::of(matrix)),
+    };
+    matmul.compute(shape, dtype)
+}
+
+fn for_matrix(grad: Tensor, matrix: &Tensor) -> Tensor {
+    match matrix.dtype() {
+        F32 => grad,
+        half => pointwise::convert(1.0, &grad, half),
+    }
+}
+
 /// A wide weight takes the type of its input, as under PyTorch's autocast.
-fn for_input(weight: Tensor, x: &Tensor) -> Tensor {
+fn for_input(weight: Tensor, dtype: DType) -> Tensor {
     let is_narrow = weight.shape().iter().rev().take(2).any(|side| *side <= NARROW);
-    if is_narrow { weight } else { pointwise::convert(1.0, &weight, x.dtype()) }
+    if is_narrow { weight } else { pointwise::convert(1.0, &weight, dtype) }
 }
 
 /// Makes the recipe's value again, and takes the gradient that `grad` gives it to the parameters.

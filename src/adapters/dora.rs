@@ -2,7 +2,7 @@
 //!
 //! With V = W + ΔW, the weight is V with each input's column, or each output's row, scaled to its
 //! magnitude. So the layer is the updated one with its input or its output rescaled. As in LyCORIS,
-//! the gradient passes through the norm.
+//! the gradient passes through the norm. W is the frozen weight with any base LoRAs.
 
 use std::ops::Range;
 
@@ -13,6 +13,7 @@ use lorakiln_shaders::{Tensor, layout, pointwise};
 
 use super::adapted::Adapted;
 use super::algebra::{self, column_dots, combine, constant, of_tap, product, swap, transposed};
+use super::base::{merged_pieces, merged_rows};
 use super::lora::{self, Lora};
 use super::parameter::{Parameter, Side, Start, Taps};
 use super::update::{Factors, LowRank};
@@ -71,10 +72,10 @@ fn low_rank_row_squares(low_rank: LowRank, pass: &Pass) -> Var {
     let change = column_dots(pass, transposed(pass, up), transposed(pass, both));
 
     let form = factors.layer.form;
-    let frozen = factors.layer.frozen(pass.bound);
     let of_frozen = factors.join_runs(pass, |rows| {
         let dims = [1, form.taps(), rows.len(), form.inputs()];
-        let columns = layout::permute(&frozen.run(rows), dims, [0, 1, 3, 2]);
+        let frozen = merged_rows(factors.layer, pass.bound, rows);
+        let columns = layout::permute(&frozen, dims, [0, 1, 3, 2]);
         constant(pass, sum_rows(&columns, Some(&columns), 1))
     });
     pass.add(change, of_frozen)
@@ -86,7 +87,7 @@ fn frozen_times(layer: Affine, pass: &Pass, down: Var) -> Var {
     let taps = layer.form.taps();
     let rank = down.rows() / taps;
     let mut out = pointwise::zeros(down.device(), &[layer.form.outputs(), rank], F32);
-    for (rows, weights) in layer.frozen(pass.bound).pieces() {
+    for (rows, weights) in merged_pieces(layer, pass.bound) {
         for tap in 0..taps {
             Matmul::new(of_tap(&weights, tap, rows.len()), of_tap(&down, tap, rank).t())
                 .add_to(&mut out, rows.start * rank);
@@ -95,7 +96,7 @@ fn frozen_times(layer: Affine, pass: &Pass, down: Var) -> Var {
     let shape = down.shape().to_vec();
     pass.result(out, true, move |grad, backward| {
         let mut sum = pointwise::zeros(grad.device(), &shape, F32);
-        for (rows, weights) in layer.frozen(backward.bound).pieces() {
+        for (rows, weights) in merged_pieces(layer, backward.bound) {
             let grad = Matrix::within(&grad, rows.start * rank, rows.len(), rank);
             for tap in 0..taps {
                 Matmul::new(grad.t(), of_tap(&weights, tap, rows.len()))
@@ -108,7 +109,7 @@ fn frozen_times(layer: Affine, pass: &Pass, down: Var) -> Var {
 
 /// Some rows of V, [taps, rows, I]. A norm must read all of W anyway, so this costs little more.
 fn updated_rows(factors: Factors, pass: &Pass, rows: Range<usize>) -> Var {
-    let frozen = constant(pass, factors.layer.frozen(pass.bound).run(rows.clone()));
+    let frozen = constant(pass, merged_rows(factors.layer, pass.bound, rows.clone()));
     pass.add(factors.kind.form_rows(factors, pass, rows), frozen)
 }
 
@@ -148,7 +149,7 @@ fn rescale_for_lora(layer: Affine, pass: &Pass, x: Var) -> Var {
 
     let mut p = pointwise::zeros(flat.device(), down.shape(), F32);
     let mut squares = pointwise::zeros(flat.device(), &[1, inputs], F32);
-    for (rows, weights) in layer.frozen(pass.bound).pieces() {
+    for (rows, weights) in merged_pieces(layer, pass.bound) {
         squares = pointwise::add(&squares, &sum_rows(&weights, Some(&weights), 1));
         let up = Matrix::within(flat, up_start + rows.start * rank, rows.len(), rank);
         for tap in 0..taps {
@@ -179,7 +180,7 @@ fn rescale_for_lora(layer: Affine, pass: &Pass, x: Var) -> Var {
         backward.sums.add_to_adapters(down_start, -slot.scale, &times(&q, &slopes));
         if let Some(sum) = backward.sums.adapters.as_deref_mut() {
             let sloped = times(&down, &slopes);
-            for (rows, weights) in layer.frozen(bound).pieces() {
+            for (rows, weights) in merged_pieces(layer, bound) {
                 for tap in 0..taps {
                     Matmul::new(of_tap(&weights, tap, rows.len()), of_tap(&sloped, tap, rank).t())
                         .scaled(-slot.scale)

@@ -42,7 +42,7 @@ impl Adapters {
         let mut adapters = Self::default();
         for weights in stages {
             let mut groups: Vec<(AdapterSpec, Vec<Weight>)> = Vec::new();
-            for weight in weights.iter().filter(|weight| !weight.is_bias()) {
+            for weight in weights.iter().filter(|weight| weight.is_adaptable()) {
                 let Some(spec) = choose(weight) else { continue };
                 match groups.iter_mut().find(|(earlier, _)| {
                     (&earlier.name, earlier.rank, earlier.alpha)
@@ -56,13 +56,10 @@ impl Adapters {
             let mut slots = vec![None; weights.len()];
             for (spec, layers) in groups {
                 let module = Module::new(spec, layers, adapters.len());
-                let mut first_output = 0;
-                for share in module.split() {
-                    let index = weights.iter().position(|weight| *weight == share.layers[0]);
-                    let slot = share.slot(adapters.modules.len(), start);
-                    slots[index.expect("a module's layers are its stage's")] =
-                        Some(Slot { outputs: module.outputs(), first_output, ..slot });
-                    first_output += share.outputs();
+                let number = adapters.modules.len();
+                for (layer, slot) in module.layers.iter().zip(module.slots(number, start)) {
+                    let index = weights.iter().position(|weight| weight == layer);
+                    slots[index.expect("a module's layers are its stage's")] = Some(slot);
                 }
                 adapters.modules.push(module);
             }
@@ -126,10 +123,7 @@ impl Adapters {
     /// The same LoRA with its change to each weight multiplied, for drawing.
     pub fn at_strength(mut self, strength: f32) -> Self {
         for slot in self.stages.iter_mut().flat_map(|(_, slots)| slots).flatten() {
-            match slot.structure.dora {
-                Some(_) => slot.strength *= strength,
-                None => slot.scale *= strength,
-            }
+            *slot = slot.at_strength(strength);
         }
         self
     }

@@ -2,6 +2,7 @@
 
 mod adapted;
 mod algebra;
+pub mod base;
 mod dora;
 mod full;
 pub mod keys;

@@ -7,7 +7,7 @@ use lorakiln_shaders::{DType, Device, Tensor};
 use super::parameter::{LayerSize, Parameter, Side, Start};
 use super::update::Factors;
 use super::{Adapter, FrozenNorms};
-use crate::autograd::{Affine, Bindings, Form, Limit, Part, Slot, Structure, Weight};
+use crate::autograd::{Affine, Bindings, Form, Part, Slot, Structure, Weight};
 use crate::random;
 
 /// The adapter that a layer is to have.
@@ -54,6 +54,11 @@ impl Module {
 
     pub fn outputs(&self) -> usize {
         self.layers.iter().map(|layer| layer.form.outputs()).sum()
+    }
+
+    /// Where all its numbers lie in the flat list.
+    pub fn range(&self) -> Range<usize> {
+        self.ranges[0].start..self.ranges[self.ranges.len() - 1].end
     }
 
     /// Each parameter, and where it lies in the flat list.
@@ -120,19 +125,12 @@ impl Module {
             kernel => kernel,
         };
         let factors = Factors { kind, layer: Affine { weight: 0, bias: None, form, wide: false } };
-        let range = self.ranges.first()?.start..self.ranges.last()?.end;
+        let range = self.range();
         let device = Device::cpu();
         let flat = Tensor::from_values(&device, &[range.len()], DType::F32, &values[range.clone()]);
         let bound = Bindings {
-            device: &device,
-            dtype: DType::F32,
-            weights: &[],
-            storage: &[],
             adapters: Some((&flat, 0, &[Some(self.slot(0, range.start))])),
-            trains_weights: false,
-            limit: Limit::None,
-            dropout: None,
-            chunk: None,
+            ..Bindings::empty(&device)
         };
         Some(kind.squared_norm(factors, &bound.unrecorded()).max(0.0).sqrt())
     }
@@ -159,8 +157,17 @@ impl Module {
         }
     }
 
-    /// Its place in a stage's part of the flat list, which begins at `offset`.
-    pub(super) fn slot(&self, number: usize, offset: usize) -> Slot {
+    /// Each layer's place in a part of the flat list that begins at `offset`.
+    pub fn slots(&self, number: usize, offset: usize) -> impl Iterator<Item = Slot> {
+        let mut next_output = 0;
+        self.split().map(move |share| {
+            let first_output = next_output;
+            next_output += share.outputs();
+            Slot { outputs: self.outputs(), first_output, ..share.slot(number, offset) }
+        })
+    }
+
+    fn slot(&self, number: usize, offset: usize) -> Slot {
         let AdapterSpec { kind, structure, rank, alpha, .. } = self.spec;
         let mut starts = [0; Slot::MAX_PARAMETERS];
         for (place, range) in self.ranges.iter().enumerate() {

@@ -11,7 +11,7 @@ use lorakiln_shaders::matmul::Convolution;
 use super::Adapter;
 use super::algebra::{self, column_dots, linear, product, recomputed, sides, swap, transposed};
 use super::parameter::{LayerSize, Parameter, Side};
-use crate::autograd::{Affine, Limit, Pass, Slot, Storage, Var};
+use crate::autograd::{Affine, Bindings, Limit, Pass, Slot, Storage, Var};
 
 /// The most values of ΔW that are formed at once.
 const MAX_FORMED_VALUES: usize = 1 << 22;
@@ -59,6 +59,21 @@ pub fn dot(pass: &Pass, x: Var, y: Var) -> f32 {
     column_dots(pass, x, y).into_parts().0.values().iter().sum()
 }
 
+/// The runs of outputs in which ΔW is formed. A packed weight is unpacked from every 256th row.
+pub fn runs(layer: Affine, bound: Bindings) -> impl Iterator<Item = Range<usize>> + use<> {
+    let form = layer.form;
+    let values = match bound.limit {
+        Limit::Chunks(bytes) => {
+            (bytes / (COPIES * F32.size())).clamp(MIN_FORMED_VALUES, MAX_FORMED_VALUES)
+        }
+        _ => MAX_FORMED_VALUES,
+    };
+    let storage = bound.storage.get(layer.weight);
+    let least = if matches!(storage, Some(Storage::Packed { .. })) { 256 } else { 16 };
+    let step = (values / (form.taps() * form.inputs() * least)).max(1) * least;
+    (0..form.outputs()).step_by(step).map(move |first| first..form.outputs().min(first + step))
+}
+
 /// Gives an adapted layer's parameters to whichever pass asks.
 #[derive(Clone, Copy)]
 pub struct Factors {
@@ -93,7 +108,7 @@ impl Factors {
         let (flat, slot) = super::lora::adapter(self.layer, pass.bound);
         let start = slot.starts[place];
         let values = layout::narrow(flat, 0, start..start + shape.iter().product::<usize>());
-        pass.result(values.reshape(&shape), true, move |grad, backward| {
+        pass.result(values.reshape(&shape), !pass.bound.freezes_adapters, move |grad, backward| {
             let (_, slot) = backward.bound.adapter(weight).expect("the layer is still adapted");
             backward.sums.add_to_adapters(slot.starts[place], 1.0, &grad);
         })
@@ -107,19 +122,8 @@ impl Factors {
         swap(pass, flat, [1, rank * width / taps, taps, 1], &[taps, rank, width / taps])
     }
 
-    /// The runs of outputs in which ΔW is formed. A packed weight is unpacked from every 256th row.
     pub fn runs(self, pass: &Pass) -> impl Iterator<Item = Range<usize>> + use<> {
-        let form = self.layer.form;
-        let values = match pass.bound.limit {
-            Limit::Chunks(bytes) => {
-                (bytes / (COPIES * F32.size())).clamp(MIN_FORMED_VALUES, MAX_FORMED_VALUES)
-            }
-            _ => MAX_FORMED_VALUES,
-        };
-        let storage = pass.bound.storage.get(self.layer.weight);
-        let least = if matches!(storage, Some(Storage::Packed { .. })) { 256 } else { 16 };
-        let step = (values / (form.taps() * form.inputs() * least)).max(1) * least;
-        (0..form.outputs()).step_by(step).map(move |first| first..form.outputs().min(first + step))
+        runs(self.layer, pass.bound)
     }
 
     /// The results for each run of outputs, side by side.
@@ -165,7 +169,10 @@ pub struct LowRank {
 impl LowRank {
     pub fn apply(self, pass: &Pass, x: Var, window: Option<Convolution>, dtype: DType) -> Var {
         let Self { factors, down, up } = self;
-        let hidden = linear(pass, x, move |pass: &Pass| down(factors, pass), window, F32);
+        // With no gradient to take from them, hidden values need only f32's range.
+        let is_narrow = pass.bound.freezes_adapters && dtype == DType::BF16;
+        let within = if is_narrow { dtype } else { F32 };
+        let hidden = linear(pass, x, move |pass: &Pass| down(factors, pass), window, within);
         linear(pass, hidden, move |pass: &Pass| up(factors, pass), None, dtype)
     }
 

@@ -61,11 +61,12 @@ impl Affine {
             (layer.form, layer.wide, adapter)
         };
         signature(self) == signature(other)
+            && !bound.has_base_lora(self.weight)
             && self.slot(bound).is_none_or(|slot| slot.maths.shares_launches(slot.structure))
     }
 
     /// The results of layers that are alike and share their input. Only a single layer may have a
-    /// window or a residual.
+    /// window, a residual or a base LoRA.
     pub fn forward_each(
         layers: &[Self],
         pass: &Pass,
@@ -89,6 +90,12 @@ impl Affine {
         residual: Option<Var>,
     ) -> Vec<Var> {
         let bound = pass.bound;
+        let residual = match bound.base.filter(|_| bound.has_base_lora(layers[0].weight)) {
+            Some((_, base)) => {
+                Some(pass.add_any((base.change)(layers[0], pass, x.clone(), window), residual))
+            }
+            None => residual,
+        };
         let (x, node) = x.into_parts();
         let (residual, residual_node) = residual.map(Var::into_parts).unzip();
         let residual_node = residual_node.flatten();

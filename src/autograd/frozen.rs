@@ -191,12 +191,15 @@ impl Frozen {
 
     /// Runs of outputs with their weights: [rows, I], or all of a kernel, [9, O, I].
     pub fn pieces(&self) -> impl Iterator<Item = (Range<usize>, Tensor)> {
+        self.piece_ranges().map(|range| (range.clone(), self.rows(range)))
+    }
+
+    pub fn piece_ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let outputs = self.form.outputs();
         let rows_per_piece = self.rows_per_piece();
-        let ranges = (0..outputs)
+        (0..outputs)
             .step_by(rows_per_piece)
-            .map(move |first| first..outputs.min(first + rows_per_piece));
-        ranges.map(|range| (range.clone(), self.rows(range)))
+            .map(move |first| first..outputs.min(first + rows_per_piece))
     }
 
     /// The weights of a run of outputs. If they are packed, it starts at a multiple of 256.

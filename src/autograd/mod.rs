@@ -6,6 +6,7 @@
 
 mod affine;
 mod bands;
+mod base;
 mod frozen;
 mod pass;
 mod slot;
@@ -14,6 +15,7 @@ mod tape;
 mod weight;
 
 pub use self::affine::Affine;
+pub use self::base::Base;
 pub use self::frozen::Storage;
 pub use self::pass::{Bindings, Limit, Pass, Var};
 pub use self::slot::{AdapterMaths, Kronecker, LowRankBranch, Reached, Slot, Structure};

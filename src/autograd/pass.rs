@@ -6,6 +6,7 @@ use lorakiln_shaders::dropout::LoraDropout;
 use lorakiln_shaders::{DType, Device, Tensor};
 
 use super::bands::Bands;
+use super::base::Base;
 use super::frozen::Storage;
 use super::slot::Slot;
 use super::tape::{Backward, Node, Recording, Step};
@@ -33,6 +34,10 @@ pub struct Bindings<'a> {
     /// The flat tensor that holds the stage's adapters, where they start in it, and where each
     /// weight's lies from there.
     pub adapters: Option<(&'a Tensor, usize, &'a [Option<Slot>])>,
+    /// Whether those adapters need no gradient.
+    pub freezes_adapters: bool,
+    /// The stage's share of any base LoRAs, and the tensor that holds it.
+    pub base: Option<(&'a Tensor, &'a Base)>,
     /// Whether the weights themselves are trained.
     pub trains_weights: bool,
     pub limit: Limit,
@@ -43,6 +48,23 @@ pub struct Bindings<'a> {
 }
 
 impl<'a> Bindings<'a> {
+    /// In f32, with no weights and no adapters.
+    pub fn empty(device: &'a Device) -> Self {
+        Self {
+            device,
+            dtype: DType::F32,
+            weights: &[],
+            storage: &[],
+            adapters: None,
+            freezes_adapters: false,
+            base: None,
+            trains_weights: false,
+            limit: Limit::None,
+            dropout: None,
+            chunk: None,
+        }
+    }
+
     pub fn adapter(&self, weight: usize) -> Option<(&'a Tensor, Slot)> {
         self.adapters.and_then(|(flat, start, slots)| Some((flat, slots[weight]?.offset_by(start))))
     }

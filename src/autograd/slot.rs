@@ -82,6 +82,14 @@ impl Slot {
     pub fn offset_by(self, offset: usize) -> Self {
         Self { starts: self.starts.map(|start| offset + start), ..self }
     }
+
+    /// With its change to the weight multiplied.
+    pub fn at_strength(self, strength: f32) -> Self {
+        match self.structure.dora {
+            Some(_) => Self { strength: self.strength * strength, ..self },
+            None => Self { scale: self.scale * strength, ..self },
+        }
+    }
 }
 
 /// A low-rank branch beside a frozen weight. The weight's own matmul computes its second half, in

@@ -3,6 +3,7 @@
 use lorakiln_shaders::DType;
 use lorakiln_shaders::quant::Format;
 
+use super::base::Base;
 use super::frozen::Storage;
 use super::weight::Weight;
 
@@ -18,6 +19,14 @@ pub trait WeightSource {
     fn bytes_read(&self, weight: &Weight) -> usize;
     /// Starts bringing weights from the disk, without waiting for them.
     fn read_ahead(&self, weights: &[Weight]);
+
+    /// The share that a stage with these weights has of any base LoRAs.
+    fn base(&self, _weights: &[Weight]) -> Option<Base> {
+        None
+    }
+
+    /// Writes the numbers of that share.
+    fn fill_base(&self, _weights: &[Weight], _bytes: &mut [u8]) {}
 }
 
 /// The types that a model runs in.

@@ -30,6 +30,11 @@ impl Weight {
         self.name.ends_with(".bias")
     }
 
+    /// Whether an adapter can have a module for it. A bias changes with its norm, if at all.
+    pub fn is_adaptable(&self) -> bool {
+        !self.is_bias() && !matches!(self.form, Form::Table { .. })
+    }
+
     /// Whether it is a norm's scale.
     pub fn is_norm(&self) -> bool {
         matches!(self.form, Form::Vector(_)) && !self.is_bias()

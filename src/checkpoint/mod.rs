@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::depth_model::DepthDefaults;
 use self::gather::Gathered;
+use self::lora::BaseLoras;
 pub use self::tokenizer::Tokenizer;
 use crate::autograd::{Part, Weight};
 use crate::config::ModelOptions;
@@ -41,6 +42,7 @@ pub struct Checkpoint {
     /// `None` for a model with made-up weights.
     pub tensors: Option<HashMap<Weight, StoredTensor>>,
     pub networks: Vec<NetworkFiles>,
+    pub base: BaseLoras,
 }
 
 impl Checkpoint {
@@ -84,8 +86,15 @@ impl Checkpoint {
         let Gathered { mut architecture, networks } = gather::read(&path, &given)?;
         options::apply(options, &mut architecture, report)?;
         let models = Models::new(&architecture);
-        let mut checkpoint =
-            Self { path, architecture, models, options: options.clone(), tensors: None, networks };
+        let mut checkpoint = Self {
+            path,
+            architecture,
+            models,
+            options: options.clone(),
+            tensors: None,
+            networks,
+            base: BaseLoras::default(),
+        };
         checkpoint.tensors = Some(checkpoint.find_weights()?);
         let mut seen = HashSet::new();
         let files = checkpoint.networks.iter().flat_map(|network| &network.files);
@@ -105,6 +114,7 @@ impl Checkpoint {
             options,
             tensors: None,
             networks: Vec::new(),
+            base: BaseLoras::default(),
         }
     }
 
@@ -117,7 +127,8 @@ impl Checkpoint {
     /// The most bytes of the file that are in memory at once.
     pub fn largest_read(&self) -> u64 {
         let staged = self.models.all().into_iter().flat_map(|model| model.weights());
-        staged.filter_map(|weight| Some(self.stored(weight)?.span())).max().unwrap_or(0) as u64
+        let largest = staged.filter_map(|weight| Some(self.stored(weight)?.span())).max();
+        (largest.unwrap_or(0) + self.base.reading_bytes()) as u64
     }
 
     /// Some rows of a table, one after another.

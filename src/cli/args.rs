@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::depth::Depth;
@@ -11,7 +11,7 @@ use super::flags::{Model, Picture, over};
 use super::folder::Folder;
 use super::run::Run;
 use super::serve::Serve;
-use crate::config::{Quantize, TrainConfig};
+use crate::config::{BaseLora, Quantize, TrainConfig};
 use crate::families::{self, Preset};
 use crate::hardware::{DeviceName, Hardware, Precision};
 
@@ -100,6 +100,9 @@ pub enum Command {
         /// Differentiate by each of the denoiser's own weights
         #[arg(long, conflicts_with_all = ["lora", "quantize"])]
         full: bool,
+        /// Add this LoRA to the frozen model; may be repeated
+        #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = base_lora())]
+        base_lora: Vec<BaseLora>,
         /// Pixels, noise, timesteps and captions, as safetensors
         #[arg(long, value_name = "FILE")]
         batch: PathBuf,
@@ -207,6 +210,11 @@ pub fn word<T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static>(
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(words.iter().copied())
         .try_map(|word| serde_json::from_value(word.into()))
+}
+
+pub fn base_lora() -> impl TypedValueParser<Value = BaseLora> {
+    let parse = |given| BaseLora::parse(given).map_err(|error| error.remedy().to_owned());
+    PathBufValueParser::new().try_map(parse)
 }
 
 fn device(text: &str) -> Result<DeviceChoice, String> {

@@ -154,9 +154,10 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         Command::Save { out } => save::run(&out, report)?,
         Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
         Command::Depth(flags) => flags.run(hardware, terminal)?,
-        Command::Replay { model, lora, batch, out, full: _ } => {
+        Command::Replay { model, lora, base_lora: base_loras, batch, out, full: _ } => {
             let (model, model_options) = model.into_parts()?;
-            replay::run(&Replay { model, model_options, lora, batch, out, hardware }, report)?
+            let step = Replay { model, model_options, lora, base_loras, batch, out, hardware };
+            replay::run(&step, report)?
         }
         Command::Inspect { file } => {
             let found = inspect(&file, report)?;

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::args::word;
+use super::args::{base_lora, word};
 use super::flags::{Model, over};
 use super::folder::{Folder, is_dataset};
 use super::kind::Kind;
 use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
-    AdapterKind, DoraAxis, Fallback, LayerPreset, LokrOptions, LrSchedule, Naming, OptimizerKind,
-    SamplePrompt, ScheduleOptions, Sources, Timesteps, TrainConfig, check_range, foreign,
+    AdapterKind, BaseLora, DoraAxis, Fallback, LayerPreset, LokrOptions, LrSchedule, Naming,
+    OptimizerKind, SamplePrompt, ScheduleOptions, Sources, Timesteps, TrainConfig, check_range,
+    foreign,
 };
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -179,6 +180,9 @@ struct Adapter {
     /// Go on from this LoRA or a run's state, with its layers, ranks and alphas
     #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha", "preset"])]
     from_lora: Option<PathBuf>,
+    /// Add this LoRA, such as a Turbo model's training adapter, to the frozen model while training; may be on Hugging Face, and repeated
+    #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = base_lora())]
+    base_lora: Vec<BaseLora>,
     /// How the file names its tensors [default: kohya]
     #[arg(long, value_parser = word::<Naming>(&["kohya", "diffusers"]))]
     naming: Option<Naming>,
@@ -341,6 +345,9 @@ impl Recipe {
 
 impl Adapter {
     fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) {
+        if !self.base_lora.is_empty() {
+            config.base_loras = self.base_lora;
+        }
         let adapter = &mut config.adapter;
         if self.from_lora.is_some() && adapter.forget_shape() {
             report(Event::notice(

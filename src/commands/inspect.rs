@@ -18,7 +18,7 @@ use crate::job::state::{self, Unreadable, trained};
 use crate::run::metadata;
 
 /// The metadata that tells how a LoRA was trained.
-const SETTINGS: [&str; 26] = [
+const SETTINGS: [&str; 27] = [
     "ss_sd_model_name",
     "ss_base_model_version",
     "ss_network_module",
@@ -40,6 +40,7 @@ const SETTINGS: [&str; 26] = [
     "ss_max_token_length",
     "ss_seed",
     "ss_training_started_at",
+    "lorakiln_base_loras",
     "lorakiln_changes",
     "ss_training_comment",
     "modelspec.prediction_type",

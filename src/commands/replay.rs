@@ -8,7 +8,7 @@ use lorakiln_shaders::DType;
 use crate::adapters::transpose;
 use crate::autograd::Part;
 use crate::checkpoint::{Checkpoint, Tokenizer, lora, save};
-use crate::config::{MAX_REFERENCES, ModelOptions, check_range};
+use crate::config::{BaseLora, MAX_REFERENCES, ModelOptions, check_range};
 use crate::containers::{LazyTensor, Safetensors, TensorFile};
 use crate::diffusion::Example;
 use crate::error::{Error, Result, from_device};
@@ -27,6 +27,7 @@ pub struct Replay {
     pub model_options: ModelOptions,
     /// Without one, the gradient is that of the denoiser's own weights.
     pub lora: Option<PathBuf>,
+    pub base_loras: Vec<BaseLora>,
     pub batch: PathBuf,
     pub out: PathBuf,
     pub hardware: Hardware,
@@ -50,11 +51,13 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
         .map(PathBuf::as_path)
         .chain([&replay.model, &replay.batch].map(PathBuf::as_path))
         .chain(replay.lora.as_deref())
+        .chain(replay.base_loras.iter().map(|lora| lora.file.as_path()))
         .collect();
     files::check_writable(&replay.out, &inputs)?;
     files::check_not_within(&replay.out, &inputs)?;
 
-    let checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
+    let mut checkpoint = Checkpoint::open(&replay.model, &replay.model_options, report)?;
+    checkpoint.add_base_loras(&replay.base_loras, replay.lora.is_none(), report)?;
     let architecture = &checkpoint.architecture;
     let tokenizer = Tokenizer::of(&checkpoint, report)?;
     let Batch { size, pixels, references, noise, timesteps, captions } =

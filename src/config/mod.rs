@@ -2,6 +2,7 @@
 
 mod adapter;
 pub mod aliases;
+mod base_lora;
 mod corrections;
 mod document;
 mod extent;
@@ -29,6 +30,7 @@ use std::path::Path;
 pub use self::adapter::{
     AdapterKind, AdapterOptions, DoraAxis, LayerGroup, LayerPreset, LokrOptions, Naming,
 };
+pub use self::base_lora::BaseLora;
 pub use self::file::Sources;
 pub use self::flow::{FlowOptions, Timesteps};
 pub use self::kinds::Prior;

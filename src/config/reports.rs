@@ -60,6 +60,8 @@ pub struct Samples {
     pub every_epochs: Option<usize>,
     /// Whether none are drawn before the first step.
     pub skip_first: bool,
+    /// Whether they are drawn with the run's base LoRAs.
+    pub with_base_loras: bool,
     /// They follow the run's plain prompts.
     pub prompts: Vec<SamplePrompt>,
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::AdapterOptions;
+use super::base_lora::{self, BaseLora};
 use super::corrections::Correction;
 use super::flow::FlowOptions;
 use super::kinds::Prior;
@@ -53,6 +54,9 @@ pub struct TrainConfig {
     /// The rest of the LoRA's shape.
     #[serde(default)]
     pub adapter: AdapterOptions,
+    /// LoRAs that are added to the frozen model while it is trained, such as a training adapter.
+    #[serde(default, deserialize_with = "base_lora::list")]
+    pub base_loras: Vec<BaseLora>,
     /// How timesteps are sampled in flow matching.
     #[serde(default)]
     pub flow: FlowOptions,
@@ -189,6 +193,7 @@ impl TrainConfig {
             alpha: None,
             model_options: ModelOptions::default(),
             adapter: AdapterOptions::default(),
+            base_loras: Vec::new(),
             flow: FlowOptions::default(),
             learning_rate: DEFAULT_LORA_LEARNING_RATE,
             seed: 0,
@@ -292,6 +297,7 @@ impl TrainConfig {
         self.schedule.check()?;
         self.loss.check()?;
         self.adapter.check()?;
+        BaseLora::check_all(&self.base_loras)?;
         self.flow.check()
     }
 

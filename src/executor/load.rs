@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 
-use lorakiln_shaders::{Device, GraphCache, Stream, Tensor};
+use lorakiln_shaders::{DType, Device, GraphCache, Stream, Tensor};
 
 use super::buffers::ParameterBuffer;
 use super::passes::Run;
 use super::plan::{Home, Plan};
 use crate::adapters::{Adapters, Trainable};
-use crate::autograd::{Storage, Types, Weight, WeightSource};
+use crate::autograd::{Base, Storage, Types, Weight, WeightSource};
 use crate::models::Model;
 
 /// Runs any model on any device, real or dry, and does all moving and recomputing.
@@ -22,6 +22,8 @@ pub struct Executor<'a> {
     source: Box<dyn WeightSource + 'a>,
     /// For each weight of each stage.
     pub storage: Vec<Vec<Storage>>,
+    /// Each stage's share of any base LoRAs, whose tensor follows its weights.
+    pub base: Vec<Option<Base>>,
     /// Each stage's weights, where they have a home on the device or the host.
     held: Vec<Option<Vec<Tensor>>>,
     bytes_read: Cell<u64>,
@@ -41,6 +43,7 @@ impl<'a> Executor<'a> {
         let storage = stages
             .map(|stage| stage.weights.iter().map(|weight| source.storage(weight, types)).collect())
             .collect();
+        let base = model.stages.iter().map(|stage| source.base(&stage.weights)).collect();
         let mut executor = Self {
             device,
             types,
@@ -49,6 +52,7 @@ impl<'a> Executor<'a> {
             tick,
             source: Box::new(source),
             storage,
+            base,
             held: Vec::new(),
             bytes_read: Cell::new(0),
             graphs: GraphCache::default(),
@@ -94,7 +98,14 @@ impl<'a> Executor<'a> {
     /// The memory that a stage's weights take.
     pub fn weight_bytes(&self, stage: usize) -> u64 {
         let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
-        weights.map(|(weight, storage)| storage.bytes(weight.form) as u64).sum()
+        let of_base = self.base[stage].iter().map(Base::bytes);
+        weights.map(|(weight, storage)| storage.bytes(weight.form)).chain(of_base).sum::<usize>()
+            as u64
+    }
+
+    /// How many tensors those are.
+    pub fn tensor_count(&self, stage: usize) -> usize {
+        self.storage[stage].len() + usize::from(self.base[stage].is_some())
     }
 
     /// A stage's weights on the device, in order with its kernels.
@@ -115,6 +126,7 @@ impl<'a> Executor<'a> {
         let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
         weights
             .map(|(weight, storage)| storage.tensor(weight.form))
+            .chain(self.base[stage].iter().map(|base| (vec![base.len], DType::F32)))
             .map(|(shape, dtype)| Tensor::empty(self.device, &shape, dtype))
             .collect()
     }
@@ -138,14 +150,20 @@ impl<'a> Executor<'a> {
                 tensor.fill_from(&self.read(weight, *storage), stream);
             }
         }
+        if let Some((tensor, base)) = slot.last_mut().zip(self.base[stage].as_ref()) {
+            tensor.fill_from(&self.read_base(stage, base), stream);
+        }
     }
 
     /// A stage's weights one by one, from wherever they wait.
     fn weights(&self, stage: usize) -> impl Iterator<Item = Tensor> {
-        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
-        weights.enumerate().map(move |(index, (weight, storage))| match self.held.get(stage) {
-            Some(Some(held)) => held[index].clone(),
-            _ => self.read(weight, *storage),
+        let weights = &self.model.stages[stage].weights;
+        (0..self.tensor_count(stage)).map(move |index| {
+            match (self.held.get(stage), &self.base[stage]) {
+                (Some(Some(held)), _) => held[index].clone(),
+                (_, Some(base)) if index == weights.len() => self.read_base(stage, base),
+                _ => self.read(&weights[index], self.storage[stage][index]),
+            }
         })
     }
 
@@ -157,6 +175,14 @@ impl<'a> Executor<'a> {
 
     fn count_read(&self, weight: &Weight) {
         self.bytes_read.update(|bytes| bytes + self.source.bytes_read(weight) as u64);
+    }
+
+    fn read_base(&self, stage: usize, base: &Base) -> Tensor {
+        // Its file may hold the numbers in half of that.
+        self.bytes_read.update(|bytes| bytes + base.bytes() as u64);
+        let weights = &self.model.stages[stage].weights;
+        let fill = |bytes: &mut [u8]| self.source.fill_base(weights, bytes);
+        Tensor::from_bytes(self.device.host(), &[base.len], DType::F32, fill)
     }
 
     fn read(&self, weight: &Weight, storage: Storage) -> Tensor {

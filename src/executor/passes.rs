@@ -288,6 +288,8 @@ impl<'a> Run<'a> {
             storage: &self.executor.storage[stage],
             weights,
             adapters: buffer.zip(self.adapters(stage)).map(within),
+            freezes_adapters: false,
+            base: weights.last().zip(self.executor.base[stage].as_ref()),
             trains_weights: self.gradient.is_some() && self.trains_weights(stage),
             limit: self.executor.plan.limit,
             dropout: self.dropout.as_ref().map(|(seeds, rates)| (seeds, *rates)),

@@ -60,7 +60,7 @@ impl<'a> Prefetcher<'a> {
             tensors
         };
         let mut weights: Vec<_> = self.ahead.take_if(|_| overlaps).unwrap_or_else(send_now);
-        let inputs = weights.split_off(executor.model.stages[stage].weights.len());
+        let inputs = weights.split_off(executor.tensor_count(stage));
         if overlaps {
             // Past this, kernels find that everything has arrived, and copies that no kernel still
             // uses freed memory. So the second slot may be filled while this stage computes.

@@ -1,10 +1,10 @@
-//! A checkpoint's weights as a full fine-tune has them now.
+//! A checkpoint's weights as a run has them now: with its base LoRAs, and a full fine-tune's changes.
 
 use lorakiln_shaders::DType;
 use rayon::prelude::*;
 
 use crate::adapters::FullWeights;
-use crate::autograd::{Storage, Types, Weight, WeightSource};
+use crate::autograd::{Base, Storage, Types, Weight, WeightSource};
 use crate::checkpoint::Checkpoint;
 use crate::host_buffer::release;
 
@@ -21,6 +21,9 @@ pub struct LiveWeights<'a> {
     pub values: &'a [f32],
     /// Whether the embedding of the guidance adds nothing, as its last layer is read as zeros.
     pub bypasses_guidance: bool,
+    /// Whether the base LoRAs add nothing. They still take their memory and their kernels, so that
+    /// one plan holds with them and without.
+    pub mutes_base: bool,
 }
 
 impl LiveWeights<'_> {
@@ -41,18 +44,12 @@ impl LiveWeights<'_> {
     fn is_bypassed(&self, weight: &Weight) -> bool {
         self.bypasses_guidance && weight.name.contains(GUIDANCE_OUTPUT)
     }
-}
 
-impl WeightSource for LiveWeights<'_> {
-    fn storage(&self, weight: &Weight, types: Types) -> Storage {
-        match (self.full.range(weight), weight.form) {
-            (None, _) => self.checkpoint.storage(weight, types),
-            (Some(_), form) if form.is_flat() => Storage::Plain(DType::F32),
-            (Some(_), _) => Storage::Plain(types.activations),
-        }
+    fn change_of_norm(&self, weight: &Weight) -> Option<Vec<f32>> {
+        self.checkpoint.base.change_of_norm(weight).filter(|_| !self.mutes_base)
     }
 
-    fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+    fn fill_own(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
         if self.is_bypassed(weight) {
             return bytes.fill(0);
         }
@@ -66,9 +63,29 @@ impl WeightSource for LiveWeights<'_> {
         });
         release(self.full.bytes(self.values, range));
     }
+}
+
+impl WeightSource for LiveWeights<'_> {
+    fn storage(&self, weight: &Weight, types: Types) -> Storage {
+        match (self.full.range(weight), weight.form) {
+            (None, _) => self.checkpoint.storage(weight, types),
+            (Some(_), form) if form.is_flat() => Storage::Plain(DType::F32),
+            (Some(_), _) => Storage::Plain(types.activations),
+        }
+    }
+
+    fn fill(&self, weight: &Weight, storage: Storage, bytes: &mut [u8]) {
+        self.fill_own(weight, storage, bytes);
+        if let Some(change) = self.change_of_norm(weight) {
+            let values: &mut [f32] = bytemuck::cast_slice_mut(bytes);
+            values.iter_mut().zip(change).for_each(|(value, change)| *value += change);
+        }
+    }
 
     fn lend(&self, weight: &Weight, storage: Storage, reader: &mut dyn FnMut(&[u8])) -> bool {
-        let is_as_stored = self.full.range(weight).is_none() && !self.is_bypassed(weight);
+        let is_as_stored = self.full.range(weight).is_none()
+            && !self.is_bypassed(weight)
+            && self.change_of_norm(weight).is_none();
         is_as_stored && self.checkpoint.lend(weight, storage, reader)
     }
 
@@ -80,5 +97,14 @@ impl WeightSource for LiveWeights<'_> {
         if weights.iter().all(|weight| self.full.range(weight).is_none()) {
             self.checkpoint.read_ahead(weights);
         }
+    }
+
+    fn base(&self, weights: &[Weight]) -> Option<Base> {
+        let is_muted = |weight: &Weight| self.mutes_base || self.is_bypassed(weight);
+        self.checkpoint.base.share(weights, |weight| if is_muted(weight) { 0.0 } else { 1.0 })
+    }
+
+    fn fill_base(&self, weights: &[Weight], bytes: &mut [u8]) {
+        self.checkpoint.fill_base(weights, bytes)
     }
 }

@@ -124,6 +124,7 @@ impl<'a> Workload<'a> {
             full: &self.adapters.full,
             values,
             bypasses_guidance: false,
+            mutes_base: false,
         }
     }
 

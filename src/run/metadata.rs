@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::adapters::{AdapterSpec, LORA, Module};
 use crate::checkpoint::hub;
-use crate::config::{DoraAxis, LrSchedule, OptimizerKind, word};
+use crate::config::{BaseLora, DoraAxis, LrSchedule, OptimizerKind, TrainConfig, native, word};
 use crate::job::Job;
 use crate::job::clock;
 use crate::job::state::State;
@@ -110,6 +110,7 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         .chain(architecture.networks.lora_metadata(architecture.schedule.objective))
         .chain(network_module.map(|module| ("ss_network_module", module.into())))
         .chain(config.trigger.clone().map(|trigger| ("modelspec.trigger_phrase", trigger)))
+        .chain(base_loras(config))
         .chain(changes(state))
         .map(|(key, value)| (key.to_owned(), value));
     let is_kept = |(key, _): &(String, _)| {
@@ -151,6 +152,16 @@ fn kohya_network(job: &Job) -> (&AdapterSpec, Option<&'static str>, Value) {
         arguments.insert("conv_alpha", format!("{:?}", spec.alpha));
     }
     (spec, is_lycoris.then_some("lycoris.kohya"), json!(arguments))
+}
+
+/// The entry that lists the file's name and the strength of each base LoRA.
+fn base_loras(config: &TrainConfig) -> Option<(&'static str, String)> {
+    let describe = |BaseLora { file, strength }: &BaseLora| {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        json!({ "name": name, "strength": native::tree(strength) })
+    };
+    let all = Vec::from_iter(config.base_loras.iter().map(describe));
+    (!all.is_empty()).then(|| ("lorakiln_base_loras", json!(all).to_string()))
 }
 
 /// The entry that lists what was changed each time that the run was continued.

@@ -48,6 +48,9 @@ fn attempt(
         Checkpoint::open(&assignment.model, &assignment.config.model_options, &report)?;
     assignment.model_files.check()?;
     let mut job = Job::new(assignment.config, checkpoint, assignment.dataset)?;
+    job.checkpoint.prepare_to_train(&job.config, &|_| ())?;
+    // Class pictures are the model's own, and other runs share them.
+    job.checkpoint.base.are_drawn &= !assignment.only_class;
     job.model_files = assignment.model_files;
     job.files = assignment.files;
     job.shift = assignment.shift;

@@ -63,13 +63,17 @@ impl Placement {
         let bytes = |weight: &Weight| {
             workload.weights(&[]).storage(weight, *types).bytes(weight.form) as u64
         };
+        let of_base = |weights: &[Weight]| {
+            workload.weights(&[]).base(weights).map_or(0, |base| base.bytes() as u64)
+        };
         let stages = workload.model(Task::Train).stages.iter().zip(&plan.stages);
         stages
             .filter(|(stage, _)| !stage.weights.is_empty())
             .map(|(stage, plan)| PlacedStage {
                 name: if stage.path.is_empty() { &stage.weights[0].name } else { &stage.path }
                     .into(),
-                weight_bytes: stage.weights.iter().map(bytes).sum(),
+                weight_bytes: stage.weights.iter().map(bytes).sum::<u64>()
+                    + of_base(&stage.weights),
                 weights: word(plan.weights),
                 activations: word(plan.activations),
             })

@@ -9,7 +9,7 @@ use crate::device::{Checker, Demands, Records};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
 use crate::hardware::{DeviceName, Precision};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{LiveWeights, Pipeline};
 use crate::planner::{MemorySize, Phase, Task};
 
 pub struct Session<'a> {
@@ -115,9 +115,29 @@ impl<'a> Session<'a> {
         values: &'b [f32],
         tick: &'b dyn Fn(),
     ) -> Pipeline<'b> {
+        self.load_weights(task, self.request.workload.weights(values), tick)
+    }
+
+    /// The same for drawing, which as a rule leaves the base LoRAs out.
+    pub fn load_to_draw<'b>(
+        &'b self,
+        task: Task,
+        values: &'b [f32],
+        tick: &'b dyn Fn(),
+    ) -> Pipeline<'b> {
+        let mut weights = self.request.workload.weights(values);
+        weights.mutes_base = !weights.checkpoint.base.are_drawn;
+        self.load_weights(task, weights, tick)
+    }
+
+    fn load_weights<'b>(
+        &'b self,
+        task: Task,
+        mut weights: LiveWeights<'b>,
+        tick: &'b dyn Fn(),
+    ) -> Pipeline<'b> {
         let Phase { types, plan, .. } = self.placement.phase(task);
         let workload = &self.request.workload;
-        let mut weights = workload.weights(values);
         weights.bypasses_guidance = task == Task::Train && workload.bypasses_guidance;
         let model = workload.model(task);
         Pipeline::load(weights, model, *types, plan, &self.placement.device, tick)

@@ -1,6 +1,7 @@
 //! The binary and the library, from outside.
 
 mod adapters;
+mod base_loras;
 #[cfg(target_os = "linux")]
 mod card;
 mod changing;

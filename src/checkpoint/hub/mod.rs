@@ -8,6 +8,7 @@
 mod blob;
 mod client;
 mod environment;
+mod lora;
 mod repository;
 mod retry;
 mod snapshot;
@@ -17,6 +18,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use self::client::Client;
+pub use self::lora::lora_id;
 pub use self::repository::id;
 use self::repository::{Repository, is_commit};
 use self::snapshot::Snapshot;

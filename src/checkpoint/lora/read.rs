@@ -84,73 +84,98 @@ pub fn open(path: &Path) -> Result<TensorFile> {
 }
 
 pub fn read(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
-    let architecture = &checkpoint.architecture;
-    let file = open(path)?;
-    let index = index(&file, path)?;
-    let alphas = Alphas::of(&file, architecture.preset)?;
+    let file = LoraFile::open(path, checkpoint)?;
+    let mut values = Vec::with_capacity(file.adapters.len());
+    for module in 0..file.adapters.modules.len() {
+        values.extend(file.values(module)?);
+    }
+    let LoraFile { adapters, keys, notices, .. } = file;
+    Ok(Loaded { adapters, values, keys, notices })
+}
 
-    let biased = names::biased_layers(checkpoint);
-    let mut views = HashMap::new();
-    let adapters = checkpoint.models.adapters(|weight| {
-        let mut names = names::modules(architecture, weight).into_iter();
-        let (keys, name, view) =
-            names.find_map(|(name, view)| Some((index.modules.get(&name)?, name, view)))?;
-        let kind = keys.kind();
-        if kind.update().is_none() != weight.is_norm() {
-            return None;
+/// A LoRA whose keys and shapes fit a model, and whose numbers are still in its file.
+pub struct LoraFile {
+    file: TensorFile,
+    pub adapters: Adapters,
+    /// As in [`Loaded`].
+    keys: Vec<(View, Vec<String>)>,
+    pub notices: Vec<String>,
+}
+
+impl LoraFile {
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    /// A module's numbers, in the order of the flat list.
+    pub fn values(&self, module: usize) -> Result<Vec<f32>> {
+        let values = self.unchecked_values(module);
+        let alpha = self.adapters.modules[module].spec.alpha;
+        if values.iter().chain([&alpha]).all(|value| value.is_finite()) {
+            return Ok(values);
         }
-        let (rank, mut structure) = keys.recognize(|key| file.shape(key))?;
-        structure.has_bias &= biased.contains(&(weight.part, weight.layer()));
-        let alpha = match keys.alpha {
-            _ if !kind.has_rank(structure) => rank as f32,
-            Some(key) => file.scalar(key).unwrap_or(f32::NAN),
-            None => alphas.of_layer(weight, rank),
-        };
-        views.insert(name.clone(), view);
-        Some(AdapterSpec { name, kind, structure, rank, alpha })
-    });
-    let left_out = left_out(&file, &index, &adapters, architecture.preset)?;
+        let remedy = "its training diverged; use an earlier save";
+        Err(Error::file(self.path(), "holds numbers that are not finite", remedy))
+    }
 
-    // A damaged file may promise far more numbers than it has.
-    let mut values = Vec::with_capacity(adapters.len().min(file.data().len()));
-    let mut keys = Vec::new();
-    for module in &adapters.modules {
-        let name = &module.spec.name;
-        check_form(&file, &index, module, views[name])?;
-        let (view, module_keys) = keys.push_mut((views[name], Vec::new()));
-        for (parameter, _) in module.parameters() {
-            let key = index.modules[name].get(parameter).ok_or_else(|| {
-                Error::file(
-                    &file.path,
-                    format!("lacks the {} of `{name}`", parameter.name),
-                    "fetch this file again",
-                )
-            })?;
-            let mut tensor = tensor(&file, key, module, parameter)?;
+    pub fn unchecked_values(&self, number: usize) -> Vec<f32> {
+        let module = &self.adapters.modules[number];
+        let (view, keys) = &self.keys[number];
+        let mut values = Vec::with_capacity(module.range().len());
+        for ((parameter, _), key) in module.parameters().zip(keys) {
+            let stored = self.file.get(key).expect("it was found when the file was opened");
+            let mut tensor = parameter.to_flat_order(module.form(), &stored.values());
+            stored.release();
             names::reorder(&mut tensor, parameter, *view);
             values.extend(tensor);
-            module_keys.push(key.to_owned());
         }
+        values
     }
-    if !values
-        .iter()
-        .chain(adapters.modules.iter().map(|module| &module.spec.alpha))
-        .all(|value| value.is_finite())
-    {
-        return Err(Error::file(
-            &file.path,
-            "holds numbers that are not finite",
-            "its training diverged; use an earlier save",
-        ));
+
+    pub fn open(path: &Path, checkpoint: &Checkpoint) -> Result<Self> {
+        let architecture = &checkpoint.architecture;
+        let file = open(path)?;
+        let index = index(&file, path)?;
+        let alphas = Alphas::of(&file, architecture.preset)?;
+
+        let biased = names::biased_layers(checkpoint);
+        let mut views = HashMap::new();
+        let adapters = checkpoint.models.adapters(|weight| {
+            let mut names = names::modules(architecture, weight).into_iter();
+            let (keys, name, view) =
+                names.find_map(|(name, view)| Some((index.modules.get(&name)?, name, view)))?;
+            let kind = keys.kind();
+            if kind.update().is_none() != weight.is_norm() {
+                return None;
+            }
+            let (rank, mut structure) = keys.recognize(|key| file.shape(key))?;
+            structure.has_bias &= biased.contains(&(weight.part, weight.layer()));
+            let alpha = match keys.alpha {
+                _ if !kind.has_rank(structure) => rank as f32,
+                Some(key) => file.scalar(key).unwrap_or(f32::NAN),
+                None => alphas.of_layer(weight, rank),
+            };
+            views.insert(name.clone(), view);
+            Some(AdapterSpec { name, kind, structure, rank, alpha })
+        });
+        let left_out = left_out(&file, &index, &adapters, architecture.preset)?;
+
+        let mut keys = Vec::new();
+        for module in &adapters.modules {
+            let name = &module.spec.name;
+            check_form(&file, &index, module, views[name])?;
+            let key_of = |(parameter, _)| find_key(&file, &index, module, parameter);
+            keys.push((views[name], module.parameters().map(key_of).collect::<Result<Vec<_>>>()?));
+        }
+        let renamed = keys.iter().flat_map(|(_, keys)| keys).filter(|key| key.contains(".diff"));
+        let notices = [
+            (Vec::from_iter(renamed.map(String::as_str)), "read as changes to norms"),
+            (left_out, "left out, as whole weights and biases cannot be trained or applied"),
+            (index.embeddings, "left out, as textual inversions cannot be trained or applied"),
+        ];
+        let notices = notices.iter().filter_map(|(keys, fate)| notice(&file, keys, fate)).collect();
+        Ok(Self { file, adapters, keys, notices })
     }
-    let renamed = keys.iter().flat_map(|(_, keys)| keys).filter(|key| key.contains(".diff"));
-    let notices = [
-        (Vec::from_iter(renamed.map(String::as_str)), "read as changes to norms"),
-        (left_out, "left out, as whole weights and biases cannot be trained or applied"),
-        (index.embeddings, "left out, as textual inversions cannot be trained or applied"),
-    ];
-    let notices = notices.iter().filter_map(|(keys, fate)| notice(&file, keys, fate)).collect();
-    Ok(Loaded { adapters, values, keys, notices })
 }
 
 fn notice(file: &TensorFile, keys: &[&str], fate: &str) -> Option<String> {
@@ -247,13 +272,18 @@ fn check_form(file: &TensorFile, index: &Index, module: &Module, view: View) -> 
     Err(Error::file(&file.path, format!("holds `{key}`: {flaw}"), remedy))
 }
 
-/// One of a module's parameters, in the order of the flat list.
-fn tensor(
+/// The key of one of a module's parameters, which must have its shape.
+fn find_key(
     file: &TensorFile,
-    key: &str,
+    index: &Index,
     module: &Module,
     parameter: &Parameter,
-) -> Result<Vec<f32>> {
+) -> Result<String> {
+    let name = &module.spec.name;
+    let key = index.modules[name].get(parameter).ok_or_else(|| {
+        let cause = format!("lacks the {} of `{name}`", parameter.name);
+        Error::file(&file.path, cause, "fetch this file again")
+    })?;
     let stored = file.get(key)?;
     let shape = module.shape(parameter);
     // Tools give magnitudes different axes of length 1.
@@ -267,9 +297,7 @@ fn tensor(
         );
         return Err(Error::file(&file.path, cause, ITS_MODEL));
     }
-    let values = stored.values();
-    stored.release();
-    Ok(parameter.to_flat_order(module.form(), &values))
+    Ok(key.into())
 }
 
 /// PEFT keeps alpha in a config: in the file's metadata, or beside it.

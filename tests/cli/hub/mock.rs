@@ -87,7 +87,10 @@ impl Answer {
     pub fn of_hub(folder: &Path, request: &Request) -> Self {
         if request.token() != Some("secret") {
             return Self::status(401);
-        } else if request.path == format!("/api/models/owner/doodle/revision/{COMMIT}") {
+        } else if [COMMIT, "main"]
+            .iter()
+            .any(|at| request.path == format!("/api/models/owner/doodle/revision/{at}"))
+        {
             return Self::listing(folder);
         }
         Self::of_store(folder, request)

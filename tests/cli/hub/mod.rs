@@ -1,6 +1,7 @@
 //! Hugging Face ids, against a hub on this machine that serves Doodle.
 
 mod faults;
+mod loras;
 mod mock;
 
 use std::fs;

@@ -91,7 +91,7 @@ pub fn samples(
         let every_epochs = settings.count("sample_every_n_epochs");
         config.sample_every =
             every_epochs.is_none().then(|| settings.count("sample_every_n_steps")).flatten();
-        config.samples =
-            Samples { every_epochs, skip_first: !settings.is_on("sample_at_first"), prompts };
+        let skip_first = !settings.is_on("sample_at_first");
+        config.samples = Samples { every_epochs, skip_first, prompts, ..config.samples };
     }
 }
