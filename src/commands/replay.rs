@@ -1,6 +1,7 @@
 //! One step on given inputs, through the trainer's own code, for comparing with other trainers.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::DType;
@@ -76,7 +77,7 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
 
     let count = captions.len();
     let channels = architecture.vae.channels;
-    let shape = Shape { size, references: references.iter().map(|(size, _)| *size).collect() };
+    let shape = Shape::new(size, references.iter().map(|(size, _)| *size).collect());
     let workload = Workload {
         tasks: vec![
             (Task::EncodeText, vec![size.into()]),
@@ -146,9 +147,12 @@ pub fn run(replay: &Replay, report: &dyn Fn(Event)) -> Result {
     ];
     // The states of an encoder that no step runs are written too, so that they can be compared.
     if !architecture.networks.context_encoder().is_trainable() {
-        let states: Vec<f32> =
-            examples.iter().flat_map(|example| &example.input.text.context).copied().collect();
-        let [tokens, width] = architecture.networks.context();
+        let texts = || examples.iter().map(|example| &example.input.text);
+        let networks = &architecture.networks;
+        let tokens = texts().map(|text| networks.context_tokens(text)).max().unwrap_or(0);
+        let [_, width] = networks.context();
+        let padded = texts().map(|text| text.context.iter().copied().chain(repeat(0.0)));
+        let states = padded.flat_map(|states| states.take(tokens * width)).collect();
         entries.push(entry("text", &[count, tokens, width], states));
     }
     let gradients = loaded.as_in_file(&gradient_values);

@@ -81,7 +81,7 @@ pub fn draw(
     loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
     let adapters = loaded.adapters.at_strength(config.strength);
 
-    let shape = Shape { size, references: references.iter().map(Fitted::size).collect() };
+    let shape = Shape::new(size, references.iter().map(Fitted::size).collect());
     let tasks = [
         (Task::EncodeText, vec![size.into()]),
         (Task::EncodeImage, Shape::for_encoder(&[], shape.references.iter().copied())),

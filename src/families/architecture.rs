@@ -150,21 +150,43 @@ impl Architecture {
         }
     }
 
+    /// The lengths that the text of one picture may have in tokens, if that varies, without the longest.
+    pub fn shorter_texts(&self) -> Vec<usize> {
+        let mut lengths = self.networks.context_encoder().lengths();
+        lengths.pop();
+        lengths
+    }
+
     /// A text of these token `ids`, whose encodings are what `values` gives for a purpose and a count.
     /// It is padded as far as any text is.
     pub fn made_up_text(&self, ids: &[usize], values: impl Fn(&str, usize) -> Vec<f32>) -> Text {
+        self.made_up_text_of(None, ids, values)
+    }
+
+    /// The same, of any `length` among the [`Self::shorter_texts`].
+    pub fn made_up_text_of(
+        &self,
+        length: Option<usize>,
+        ids: &[usize],
+        values: impl Fn(&str, usize) -> Vec<f32>,
+    ) -> Text {
         let pad = |encoder: &dyn TextEncoder| {
             let ids = Vec::from_iter(ids.iter().map(|id| id % encoder.vocabulary()));
             let mut tokens = encoder.pad(&ids, [0, 1]);
-            if let Some(longest) = encoder.lengths().last() {
-                tokens.ids.resize(*longest, 1);
+            if let Some(length) = length.or(encoder.lengths().pop()) {
+                tokens.ids.resize(length, 1);
             }
             tokens
         };
-        Text {
+        let text = Text {
             tokens: self.networks.text_encoders().into_iter().map(pad).collect(),
-            context: values("context", self.context_len()),
+            ..Text::default()
+        };
+        let context = self.networks.context_tokens(&text) * self.networks.context()[1];
+        Text {
+            context: values("context", context),
             pooled: values("pooled", self.networks.pooled()),
+            ..text
         }
     }
 

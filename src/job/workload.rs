@@ -25,7 +25,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     let drawn = BTreeSet::from_iter(previews.chain(class));
     let decoded = BTreeSet::from_iter(drawn.iter().map(|shape| Shape::from(shape.size)));
     let Dataset { items, held_out } = &job.dataset;
-    let shape = |item: &Item| Shape { size: item.bucket, references: item.reference_buckets() };
+    let shape = |item: &Item| Shape::new(item.bucket, item.reference_buckets());
     let references = job.dataset.all().flat_map(Item::reference_buckets);
     let references = references.chain(drawn.iter().flat_map(|shape| shape.references.clone()));
     let reads_text = job.caches_text() || !drawn.is_empty() || !held_out.is_empty();

@@ -60,7 +60,9 @@ impl Workload<'_> {
         let within = |budget| -> Option<Vec<Phase>> {
             self.tasks
                 .iter()
-                .map(|(task, shapes)| self.plan_task(*task, shapes, target, budget, spill))
+                .map(|(task, shapes)| {
+                    self.plan_task(*task, &self.with_texts(*task, shapes), target, budget, spill)
+                })
                 .collect()
         };
         let phases = within(budget)?;
@@ -88,7 +90,7 @@ impl Workload<'_> {
                 self.solve(*task, &[largest_by_area(shapes).clone()], target, |problem| {
                     search::leanest(problem, target.shared)
                 });
-            self.measure(*task, shapes, target, &plan).0
+            self.measure(*task, &self.with_texts(*task, shapes), target, &plan).0
         });
         each.fold(Footprint::default(), Footprint::max)
     }
@@ -100,12 +102,14 @@ impl Workload<'_> {
     /// The variants of kernels that the phases launch on a GPU, at any of their shapes.
     pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
         let uses = self.tasks.iter().zip(phases).filter(|_| !target.is_cpu());
-        let uses =
-            uses.flat_map(|((_, shapes), phase)| shapes.iter().map(move |shape| (phase, shape)));
-        let of = |(phase, shape): (&Phase, &Shape)| {
+        let uses = uses.flat_map(|((task, shapes), phase)| {
+            self.with_texts(*task, shapes).into_iter().map(move |shape| (phase, shape))
+        });
+        let of = |(phase, shape): (&Phase, Shape)| {
             let device = target.dry();
-            device
-                .variants(|| drop(self.measure_at(phase.task, shape, target, &phase.plan, &device)))
+            device.variants(|| {
+                drop(self.measure_at(phase.task, &shape, target, &phase.plan, &device))
+            })
         };
         Vec::from_iter(uses).into_par_iter().flat_map_iter(of).collect()
     }

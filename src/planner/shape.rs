@@ -13,15 +13,22 @@ const MAX_MEASURED: usize = 128;
 pub struct Shape {
     pub size: Size,
     pub references: Vec<Size>,
+    /// The tokens of its text, if that is not as long as a text can be.
+    pub text: Option<usize>,
 }
 
 impl From<Size> for Shape {
     fn from(size: Size) -> Self {
-        Self { size, references: Vec::new() }
+        Self::new(size, Vec::new())
     }
 }
 
 impl Shape {
+    /// With the longest text.
+    pub fn new(size: Size, references: Vec<Size>) -> Self {
+        Self { size, references, text: None }
+    }
+
     /// The pixels of the picture and of its references.
     pub fn area(&self) -> usize {
         self.references.iter().chain([&self.size]).map(|[height, width]| height * width).sum()
@@ -40,6 +47,17 @@ impl Shape {
             }
         }
         plain.into_iter().chain(thinned(by_areas.into_values().collect())).collect()
+    }
+
+    /// `shapes`, after the same with texts of the `shorter` lengths. Smaller tensors take other
+    /// kernels, and may leave other gaps in memory.
+    pub fn with_texts(shapes: &[Self], shorter: &[usize]) -> Vec<Self> {
+        let with_each = |shape: &Self| {
+            Vec::from_iter(shorter.iter().map(|&text| Self { text: Some(text), ..shape.clone() }))
+        };
+        let mut others = Vec::from_iter(shapes.iter().flat_map(with_each));
+        others.sort_by_key(Self::area);
+        [thinned(others), shapes.to_vec()].concat()
     }
 
     /// The shapes that stand for these pictures and references in the VAE, which takes each alone.

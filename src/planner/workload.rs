@@ -81,7 +81,7 @@ impl<'a> Workload<'a> {
     pub fn at_resolution(&self, side: usize) -> Self {
         let square = |(task, shapes): &(Task, Vec<Shape>)| {
             let count = shapes.iter().map(|shape| shape.references.len()).max().unwrap_or(0);
-            (*task, vec![Shape { size: [side; 2], references: vec![[side; 2]; count] }])
+            (*task, vec![Shape::new([side; 2], vec![[side; 2]; count])])
         };
         Self { tasks: self.tasks.iter().map(square).collect(), ..self.clone() }
     }
@@ -161,7 +161,7 @@ impl<'a> Workload<'a> {
         let reference =
             |&size: &Size| Reference { size, latents: zeros(architecture.latents(size)) };
         let input = || {
-            let text = architecture.made_up_text(&[], |_, count| zeros(count));
+            let text = architecture.made_up_text_of(shape.text, &[], |_, count| zeros(count));
             let picture = if architecture.is_depth() { latents() } else { Vec::new() };
             DenoiserInput {
                 noisy: latents(),
@@ -210,6 +210,14 @@ impl<'a> Workload<'a> {
             }
         }
         Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// `shapes`, with every length of text that `task` may meet.
+    pub fn with_texts(&self, task: Task, shapes: &[Shape]) -> Vec<Shape> {
+        match task {
+            Task::EncodeImage | Task::Decode => shapes.to_vec(),
+            _ => Shape::with_texts(shapes, &self.checkpoint.architecture.shorter_texts()),
+        }
     }
 
     pub fn model(&self, task: Task) -> &'a Model {

@@ -55,7 +55,7 @@ impl Drawing {
     }
 
     pub fn shape(&self) -> Shape {
-        Shape { size: self.size, references: self.references.iter().map(Fitted::size).collect() }
+        Shape::new(self.size, self.references.iter().map(Fitted::size).collect())
     }
 
     /// The scale of classifier-free guidance, if a second prediction is needed for it.

@@ -89,8 +89,13 @@ fn only_the_families_folder_names_a_family() {
     let mut found = Vec::new();
     for (name, text) in sources().iter().filter(|(name, _)| !may_name(name)) {
         let lines = text.lines().filter(|line| !is_help(name, line));
-        let naming =
-            lines.filter(|line| names.iter().any(|family| line.to_lowercase().contains(family)));
+        // In a picture's file, chroma is its colour.
+        let is_of_pictures = name.starts_with("data/picture/") || name.starts_with("data/colour/");
+        let names = || names.iter().filter(|family| !(is_of_pictures && *family == "chroma"));
+        let naming = lines.filter(|line| {
+            let line = line.to_lowercase().replace("animat", "");
+            names().any(|family| line.contains(family))
+        });
         found.extend(naming.map(|line| format!("{name}: {}", line.trim())));
     }
     assert!(found.is_empty(), "{found:#?}");

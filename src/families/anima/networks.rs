@@ -138,6 +138,11 @@ impl Networks for Anima {
         Some(PatchOrder::ChannelsLast.places(cells, self.transformer.channels / 4).collect())
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        self.transformer.blocks = self.transformer.blocks.min(count);
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         keys::original(&weight.name)
     }

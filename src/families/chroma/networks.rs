@@ -93,6 +93,11 @@ impl Networks for Chroma {
         Some(self.transformer.flux.patch_order(cells))
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        self.transformer.flux.keep_blocks(count);
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         original_key(&weight.name, weight.form.outputs(), &self.transformer.flux)
     }

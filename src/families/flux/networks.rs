@@ -123,9 +123,7 @@ impl Networks for Flux {
     }
 
     fn keep_blocks(&mut self, count: usize) -> bool {
-        let flux = &mut self.transformer;
-        flux.double_blocks = flux.double_blocks.min(count);
-        flux.single_blocks = flux.single_blocks.min(count);
+        self.transformer.keep_blocks(count);
         true
     }
 

@@ -88,6 +88,11 @@ impl FluxConfig {
         }
     }
 
+    pub fn keep_blocks(&mut self, count: usize) {
+        self.double_blocks = self.double_blocks.min(count);
+        self.single_blocks = self.single_blocks.min(count);
+    }
+
     /// Why it cannot be built between this VAE and this T5, if it cannot.
     pub fn flaw(&self, vae: &VaeConfig, t5: &T5Config) -> Option<&'static str> {
         let fits_t5 = self.context == t5.width && t5.buckets >= 4 && t5.heads * t5.head_size > 0;

@@ -132,6 +132,13 @@ impl Networks for Klein {
         Some(ORDER.places(cells, self.transformer.channels / 4).collect())
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        let klein = &mut self.transformer;
+        klein.double_blocks = klein.double_blocks.min(count);
+        klein.single_blocks = klein.single_blocks.min(count);
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         keys::original(&weight.name, weight.form.outputs())
     }

@@ -125,6 +125,13 @@ impl Networks for Krea2 {
         Some(ORDER.places(cells, self.transformer.channels / 4).collect())
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        let krea = &mut self.transformer;
+        krea.blocks = krea.blocks.min(count);
+        krea.text_blocks = krea.text_blocks.map(|blocks| blocks.min(count));
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         keys::original(&weight.name)
     }

@@ -122,6 +122,13 @@ impl Networks for ZImage {
         Some(ORDER.places(cells, self.transformer.channels / 4).collect())
     }
 
+    fn keep_blocks(&mut self, count: usize) -> bool {
+        let z_image = &mut self.transformer;
+        z_image.blocks = z_image.blocks.min(count);
+        z_image.refiners = z_image.refiners.min(count);
+        true
+    }
+
     fn original_key(&self, weight: &Weight) -> Spelling {
         keys::original(&weight.name, weight.form.outputs())
     }
