@@ -86,6 +86,7 @@ DENOISERS = {
             "intermediate_size": 64,
             "text_intermediate_size": 64,
         },
+        adapted="",
         stacks=("num_layers", "num_layerwise_text_blocks", "num_refiner_text_blocks"),
     ),
     # Its 17th channel is given with the latents, as diffusers would need torchvision to append it.

@@ -118,7 +118,7 @@ pub enum Command {
         #[arg(required_unless_present = "kernels")]
         size: Option<usize>,
         /// Time each heavy kernel at the models' shapes, and the link to the card
-        #[arg(long, conflicts_with_all = ["family", "size", "batch", "quantize"])]
+        #[arg(long, conflicts_with_all = ["family", "size", "batch", "blocks", "quantize"])]
         kernels: bool,
         /// With --kernels, shrink every size, for a slow device
         #[arg(long, conflicts_with_all = ["family", "size"])]
@@ -126,6 +126,9 @@ pub enum Command {
         /// Pictures in each step
         #[arg(long, value_name = "N", default_value_t = 1)]
         batch: usize,
+        /// Keep only this many of each kind of a transformer's blocks, at their full width
+        #[arg(long, value_name = "N")]
+        blocks: Option<usize>,
         /// Pack the frozen transformers
         #[arg(long, value_parser = word::<Quantize>(&["int8", "nf4"]))]
         quantize: Option<Quantize>,

@@ -170,15 +170,20 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 ));
             }
         }
-        Command::Bench { family: Some(family), size: Some(size), batch, quantize, .. } => {
+        Command::Bench {
+            family: Some(family), size: Some(size), batch, blocks, quantize, ..
+        } => {
             let timing = match family {
                 Benchmark::Step(preset) => {
-                    bench::step(preset, size, batch, quantize, &hardware, report)
+                    bench::step(preset, size, batch, blocks, quantize, &hardware, report)
                 }
                 Benchmark::Attention if quantize.is_some() => Err(Error::input(
                     "attention has no weights to quantize",
                     "leave --quantize out",
                 )),
+                Benchmark::Attention if blocks.is_some() => {
+                    Err(Error::input("attention has no blocks", "leave --blocks out"))
+                }
                 Benchmark::Attention => bench::attention(size, batch, &hardware, report),
             }?;
             terminal.long_result(&timing, &timing::describe(&timing));

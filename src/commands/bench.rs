@@ -52,16 +52,18 @@ pub struct KernelTiming {
     pub bytes: f64,
 }
 
-/// Times the step of a rank 16 LoRA on a published model, with its encodings cached.
+/// Times the step of a rank 16 LoRA on a published model, with its encodings cached. With `blocks`,
+/// its denoiser has only so many of each kind.
 pub fn step(
     preset: &'static Preset,
     pixels: usize,
     batch: usize,
+    blocks: Option<usize>,
     quantize: Option<Quantize>,
     hardware: &Hardware,
     report: &dyn Fn(Event),
 ) -> Result<Timing> {
-    let checkpoint = Checkpoint::made_up(preset.architecture(Scale::Published));
+    let checkpoint = Checkpoint::made_up(shortened(preset, blocks)?);
     let architecture = &checkpoint.architecture;
     let size = [pixels; 2];
     check_side("the size", pixels, architecture.side_multiple())?;
@@ -96,6 +98,17 @@ pub fn step(
     time(&session, || {
         trainer.step(&mut optimizer, &mut scale, &examples, &rates, &|| Ok(())).map(drop)
     })
+}
+
+fn shortened(preset: &'static Preset, blocks: Option<usize>) -> Result<Architecture> {
+    let mut architecture = preset.architecture(Scale::Published);
+    let Some(count) = blocks else { return Ok(architecture) };
+    check_range("--blocks", count, 1..=4096)?;
+    if !architecture.networks.keep_blocks(count) {
+        let message = format!("the denoiser of {} is not a stack of like blocks", preset.name);
+        return Err(Error::input(message, "leave --blocks out"));
+    }
+    Ok(architecture)
 }
 
 /// Random latents, noise and text, which differ with `index`.
@@ -238,4 +251,28 @@ fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
         breakdown,
         idle_seconds: (seconds_per_step - busy).max(0.0),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::families;
+
+    #[test]
+    fn every_flow_model_can_be_shortened_and_a_unet_cannot() {
+        for preset in families::presets() {
+            let adapted = |blocks| -> Result<usize> {
+                let checkpoint = Checkpoint::made_up(shortened(preset, blocks)?);
+                Ok(targets::choose(&TrainConfig::new("", "", ""), &checkpoint)?.len())
+            };
+            assert!(adapted(Some(0)).is_err());
+            if preset.family.is_flow {
+                let [one, two, many, all] =
+                    [Some(1), Some(2), Some(4096), None].map(|blocks| adapted(blocks).unwrap());
+                assert!(one < two && two < all && many == all, "{preset:?}");
+            } else {
+                assert_eq!(adapted(Some(1)).unwrap_err().remedy(), "leave --blocks out");
+            }
+        }
+    }
 }
