@@ -83,8 +83,8 @@ pub use config::{
     FlowOptions, HeldOut, HuberSchedule, LayerGroup, LayerPreset, LokrOptions, LossKind,
     LossOptions, LrSchedule, ModelOptions, Naming, OptimizerKind, OptimizerOptions, Pictures,
     Prediction, Prior, Quantize, ReferenceFit, SampleConfig, SamplePrompt, Sampler, Samples,
-    SavePrecision, Saving, ScheduleOptions, Start, Subfolders, TimestepBias, Timesteps,
-    TrainConfig, Weighting,
+    SavePrecision, Saving, ScheduleOptions, SigmoidDraw, Start, Subfolders, TimestepBias,
+    TimestepRange, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};

@@ -67,17 +67,21 @@ impl Checkpoint {
         client: fn() -> hub::Hub,
         report: &dyn Fn(Event),
     ) -> Result<Self> {
+        let file = |name: &Path| match hub::file_id(name) {
+            Some((id, file)) => client().fetch_file(id, file, report),
+            None => Ok(name.to_owned()),
+        };
         let mut given = Vec::new();
         for (flag, name) in options.networks() {
             let component = families::components()
                 .find(|component| component.flag == Some(flag))
                 .expect("some family takes each flag");
             let fetch = |id| client().fetch_network(id, component, report);
-            given.push((flag, hub::id(name).map_or_else(|| Ok(name.into()), fetch)?));
+            given.push((flag, hub::id(name).map_or_else(|| file(name), fetch)?));
         }
         let path = match hub::id(name) {
             Some(id) => client().fetch_model(id, &given, report)?,
-            None if name.exists() => name.to_owned(),
+            None if name.exists() || hub::file_id(name).is_some() => file(name)?,
             None => {
                 let remedy = "give a checkpoint, a diffusers folder or a Hugging Face id";
                 return Err(Error::file(name, "does not exist", remedy));

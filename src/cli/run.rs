@@ -192,7 +192,7 @@ struct Adapter {
 #[command(next_help_heading = "FLUX's timesteps")]
 struct Flow {
     /// How the share of noise is drawn [default: sigmoid]
-    #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode", "lognormal-blend"]))]
+    #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode", "lognormal-blend", "inverted-parabola"]))]
     timesteps: Option<Timesteps>,
     /// Shift it towards pure noise; 1 leaves it [default: by the picture's size, 3.16 at 1024 px]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
@@ -217,7 +217,8 @@ impl Run {
                 false => (&[][..], &ignored[..]),
             };
         let sources = Sources { file: self.config.as_deref(), flags, ignore };
-        let (config, swap) = sources.read_with_swap(report)?;
+        let (mut config, swap) = sources.read_with_swap(report)?;
+        let parts = std::mem::take(&mut config.parts);
 
         let mut again = self.clone();
         // It may be a pipe, which can be read only once.
@@ -225,6 +226,7 @@ impl Run {
         again.reports.sample_reference.clear();
         let released = config.as_released();
         let mut config = self.apply(config, ignore_in_dataset, report)?;
+        parts.complete(&mut config, report);
         let released = released.map(|read| again.clone().apply(read, ignore_in_dataset, &|_| ()));
         released.and_then(Result::ok).into_iter().for_each(|read| config.set_released(read));
         resume.explain(&config, report)?;

@@ -22,7 +22,9 @@ pub struct Sources<'a> {
 
 impl Sources<'_> {
     pub fn read(self, report: &dyn Fn(Event)) -> Result<TrainConfig> {
-        self.read_with_swap(report).map(|(config, _)| config)
+        let (mut config, _) = self.read_with_swap(report)?;
+        std::mem::take(&mut config.parts).complete(&mut config, report);
+        Ok(config)
     }
 
     /// Also says whether kohya's flags have brought kohya's defaults to a command of lorakiln's.

@@ -16,6 +16,7 @@ mod marks;
 mod model;
 pub mod native;
 mod optimizer;
+mod parts;
 mod pictures;
 mod reports;
 mod sample;
@@ -32,7 +33,7 @@ pub use self::adapter::{
 };
 pub use self::base_lora::BaseLora;
 pub use self::file::Sources;
-pub use self::flow::{FlowOptions, Timesteps};
+pub use self::flow::{FlowOptions, SigmoidDraw, TimestepRange, Timesteps};
 pub use self::kinds::Prior;
 pub use self::loss::{HuberSchedule, LossKind, LossOptions, TimestepBias, Weighting};
 pub use self::model::{ModelOptions, Prediction, Quantize};

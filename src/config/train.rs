@@ -12,6 +12,7 @@ use super::kinds::Prior;
 use super::loss::LossOptions;
 use super::model::ModelOptions;
 use super::optimizer::{OptimizerOptions, ScheduleOptions};
+use super::parts::Parts;
 use super::pictures::Pictures;
 use super::reports::{HeldOut, SamplePrompt, Samples, Saving};
 use super::{check_positive, check_range, marks};
@@ -132,6 +133,9 @@ pub struct TrainConfig {
     /// A hash of the command and of the configs that these settings were read from.
     #[serde(skip)]
     pub(crate) given: Option<String>,
+    /// What another trainer would take beside a model that lacks its other parts.
+    #[serde(skip)]
+    pub(crate) parts: Parts,
     /// What the first release read otherwise in another trainer's config.
     #[serde(skip)]
     pub(crate) corrections: Vec<Correction>,
@@ -217,6 +221,7 @@ impl TrainConfig {
             accumulated: None,
             start: Start::Auto,
             given: None,
+            parts: Parts::default(),
             corrections: Vec::new(),
             released: None,
         }

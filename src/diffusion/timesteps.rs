@@ -1,6 +1,8 @@
 //! The timestep at which a picture is trained.
 
+use std::convert::identity;
 use std::f64::consts::FRAC_PI_2;
+use std::iter::repeat_with;
 
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
@@ -8,10 +10,14 @@ use rand_distr::StandardNormal;
 
 use super::schedule::{Objective, Schedule};
 use super::shift::Shift;
-use crate::config::{FlowOptions, TimestepBias, Timesteps, TrainConfig};
+use crate::config::{FlowOptions, TimestepBias, TimestepRange, Timesteps, TrainConfig};
 
 /// ai-toolkit divides 750 log-normal draws of this deviation by their largest, which is about this.
 const LOGNORMAL: (f64, f64) = (0.333, 2.85);
+/// How often a draw may miss its range, before one is squeezed into it.
+const MAX_REDRAWS: usize = 1000;
+/// A line's shift is held within this logarithm, so that it stays finite for any picture.
+const MAX_LOG_SHIFT: f32 = 20.0;
 
 /// A whole timestep, or for a flow any from 0 to 1000, which may depend on the picture's `patches`.
 pub fn draw(
@@ -30,18 +36,55 @@ pub fn draw(
         };
     }
 
-    let share = match (flow.quantiles, bias) {
-        (None, None) => share(flow, generator),
-        (quantiles, _) => {
-            let [low, high] = quantiles.unwrap_or([0.0, 1.0]).map(f64::from);
-            let quantile = low + (high - low) * biased(bias, generator);
-            share_at(flow, quantile, generator)
-        }
-    };
     let all = Schedule::STEPS as f64;
-    let squeezed = first as f64 / all + (end - first) as f64 / all * share;
-    let shift = flow.shift.map_or(schedule.training_shift, Shift::Fixed);
-    (all * shift.apply(squeezed, patches, Schedule::STEPS)) as f32
+    let squeeze = |share: f64| first as f64 / all + (end - first) as f64 / all * share;
+    let shift = shift(flow, patches).map_or(schedule.training_shift, Shift::Fixed);
+    let mut shifted = |before_shift: &dyn Fn(f64) -> f64| match mixed_in(flow, generator) {
+        Some(share) => before_shift(share),
+        None => shift.apply(before_shift(ranked(flow, bias, generator)), patches, Schedule::STEPS),
+    };
+    let share = match flow.range {
+        TimestepRange::BeforeShift => shifted(&squeeze),
+        TimestepRange::AfterShift => squeeze(shifted(&identity)),
+        TimestepRange::Redraw => repeat_with(|| shifted(&identity))
+            .take(MAX_REDRAWS)
+            .find(|share| (squeeze(0.0)..=squeeze(1.0)).contains(share))
+            .unwrap_or_else(|| squeeze(shifted(&identity))),
+    };
+    (all * share) as f32
+}
+
+/// The shift that the settings give to a picture of so many `patches`, if they give one.
+fn shift(flow: &FlowOptions, patches: usize) -> Option<f32> {
+    let patches = patches as f32;
+    let on_line = flow.shift_line.map(|[[few, low], [many, high]]| {
+        let logarithm = low + (high - low) * (patches - few) / (many - few);
+        logarithm.clamp(-MAX_LOG_SHIFT, MAX_LOG_SHIFT).exp()
+    });
+    let by_root = flow.shift_root.map(|unshifted| (patches / unshifted as f32).sqrt());
+    flow.shift.or(on_line).or(by_root)
+}
+
+/// The share of noise from one of the mixture's draws, if it is the turn of one.
+fn mixed_in(flow: &FlowOptions, generator: &mut ChaCha8Rng) -> Option<f64> {
+    flow.mixture.first()?;
+    let mut rest: f32 = generator.random();
+    let draw = flow.mixture.iter().find(|draw| {
+        rest -= draw.chance;
+        rest < 0.0
+    })?;
+    let normal: f64 = generator.sample(StandardNormal);
+    Some(1.0 / (1.0 + (-f64::from(draw.mean) - f64::from(draw.scale) * normal).exp()))
+}
+
+/// A flow's share of noise from among the quantiles that are trained.
+fn ranked(flow: &FlowOptions, bias: Option<TimestepBias>, generator: &mut ChaCha8Rng) -> f64 {
+    if flow.quantiles.is_none() && bias.is_none() {
+        return share(flow, generator);
+    }
+    let [low, high] = flow.quantiles.unwrap_or([0.0, 1.0]).map(f64::from);
+    let quantile = low + (high - low) * biased(bias, generator);
+    share_at(flow, quantile, generator)
 }
 
 /// A draw from 0 to 1.
@@ -87,6 +130,17 @@ fn share(flow: &FlowOptions, generator: &mut ChaCha8Rng) -> f64 {
         }
         Timesteps::LognormalBlend if uniform < 0.25 => 4.0 * uniform,
         Timesteps::LognormalBlend => (1.0 - (LOGNORMAL.0 * normal).exp() / LOGNORMAL.1).max(0.0),
+        Timesteps::InvertedParabola => under_parabola(0.5 + f64::from(flow.mean), scale, generator),
+    }
+}
+
+/// By rejection. The `peak` lies between 0 and 1, so that some draw is taken.
+fn under_parabola(peak: f64, steepness: f64, generator: &mut ChaCha8Rng) -> f64 {
+    loop {
+        let [share, height]: [f64; 2] = generator.random();
+        if 2.0 * height < 2.0 - steepness * (share - peak).powi(2) {
+            return share;
+        }
     }
 }
 

@@ -74,7 +74,8 @@ pub fn model(path: &Path) -> Result<Detected> {
             cells: None,
         });
     }
-    if folder::index(path).is_none() && !path.join(FAMILIES[0].denoiser.subfolder).is_dir() {
+    let has_denoiser = FAMILIES.iter().any(|family| path.join(family.denoiser.subfolder).is_dir());
+    if folder::index(path).is_none() && !has_denoiser {
         let remedy = "give a folder with `model_index.json` in it, or a checkpoint itself";
         return Err(Error::file(path, "is not a diffusers folder", remedy));
     }

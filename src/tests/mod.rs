@@ -6,3 +6,5 @@ mod coverage_tests;
 mod layering_tests;
 #[cfg(test)]
 mod plan_tests;
+#[cfg(test)]
+mod timestep_tests;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::client::Client;
-use super::repository::{Repository, id};
+use super::repository::{Repository, file_id, id, is_weights};
 use super::{Hub, snapshot::Snapshot};
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -19,16 +19,11 @@ pub fn lora_id(name: &Path) -> Option<(&str, Option<&str>)> {
     if let Some(id) = id(name) {
         return Some((id, None));
     }
-    let text = name.to_str()?;
-    let (at, _) = text.match_indices('/').nth(1)?;
-    let file = &text[at + 1..];
-    is_lora(file).then_some((id(Path::new(&text[..at]))?, Some(file)))
+    file_id(name).filter(|(_, file)| is_lora(file)).map(|(id, file)| (id, Some(file)))
 }
 
-/// Whether a repository's file may be a LoRA, and stays within its folder in the cache.
 fn is_lora(file: &str) -> bool {
-    let is_part = |part: &str| !part.is_empty() && !part.starts_with('.');
-    file.ends_with(ENDING) && !file.contains(['\\', ':']) && file.split('/').all(is_part)
+    file.ends_with(ENDING) && is_weights(file)
 }
 
 impl Hub {

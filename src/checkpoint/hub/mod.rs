@@ -19,8 +19,8 @@ use std::path::{Path, PathBuf};
 
 use self::client::Client;
 pub use self::lora::lora_id;
-pub use self::repository::id;
 use self::repository::{Repository, is_commit};
+pub use self::repository::{file_id, id};
 use self::snapshot::Snapshot;
 use super::gather::{self, Given};
 use crate::containers::{Component, INDEX, MODULAR_INDEX, folder};
@@ -30,6 +30,8 @@ use crate::files;
 
 /// Far more than a commit's hash.
 const MAX_REFERENCE_BYTES: u64 = 1 << 10;
+/// A fine-tune is often published without the parts that it has not changed, and with no index.
+const LONE_DENOISER: &str = "transformer/config.json";
 
 /// The folder of the diffusers model `id`, if all of it is in the cache. The hub is not asked.
 pub fn cached(id: &str) -> Option<PathBuf> {
@@ -61,24 +63,33 @@ impl Hub {
         let is_whole = |folder: &Path| gather::read(folder, given).is_ok();
         self.fetch(
             id,
-            (&[INDEX, MODULAR_INDEX], "a diffusers model"),
+            (&[INDEX, MODULAR_INDEX, LONE_DENOISER], "a diffusers model"),
             is_whole,
             report,
             |snapshot| snapshot.download_model(given),
         )
     }
 
-    /// The folder of a repository that is one network, such as a VAE.
+    /// The folder of a repository that is one network, such as a VAE, or that network's
+    /// subfolder in a whole model's.
     pub fn fetch_network(
         &self,
         id: &str,
         component: &'static Component,
         report: &dyn Fn(Event),
     ) -> Result<PathBuf> {
-        let is_whole = |folder: &Path| folder::network(folder, component).is_ok();
-        self.fetch(id, (&["config.json"], "a single network"), is_whole, report, |snapshot| {
-            snapshot.download_network("", component.library)
-        })
+        let find = |root: &Path| {
+            let mut folders = [root.to_owned(), root.join(component.subfolder)].into_iter();
+            folders.find(|folder| folder::network(folder, component).is_ok())
+        };
+        let download = |snapshot: &Snapshot| {
+            let is_model = snapshot.download(INDEX)? || snapshot.download(MODULAR_INDEX)?;
+            let within = if is_model { format!("{}/", component.subfolder) } else { String::new() };
+            snapshot.download_network(&within, component.library)
+        };
+        let kind = (&["config.json", INDEX, MODULAR_INDEX][..], "a network or a diffusers model");
+        let root = self.fetch(id, kind, |root| find(root).is_some(), report, download)?;
+        Ok(find(&root).unwrap_or(root))
     }
 
     pub fn fetch_file(&self, id: &str, name: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {

@@ -39,6 +39,21 @@ pub fn id(name: &Path) -> Option<&str> {
     (is_id && !is_path()).then_some(repository.id)
 }
 
+/// `OWNER/NAME/FILE` as a repository's id and a file of weights in it, if it does not look like a path.
+pub fn file_id(name: &Path) -> Option<(&str, &str)> {
+    let text = name.to_str()?;
+    let (at, _) = text.match_indices('/').nth(1)?;
+    let file = &text[at + 1..];
+    is_weights(file).then_some((id(Path::new(&text[..at]))?, file))
+}
+
+/// Whether a repository's file holds weights, and stays within its folder in the cache.
+pub fn is_weights(file: &str) -> bool {
+    let is_part = |part: &str| !part.is_empty() && !part.starts_with('.');
+    let has_ending = [".safetensors", ".gguf"].iter().any(|ending| file.ends_with(ending));
+    has_ending && !file.contains(['\\', ':']) && file.split('/').all(is_part)
+}
+
 /// Whether a revision is a commit's whole hash, which never names anything else.
 pub fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit())

@@ -9,8 +9,9 @@ use super::Format;
 const PATH_KEYS: &str = "model data out vae ae clip_l clip_g t5 t5xxl t5_tokenizer from masks depth
     metadata log resume in_json dataset_config log_tracker_config network_weights lora_network_weights
     base_weights base_model_name model_name output_model_destination LyCORIS_preset
-    text_encoder tokenizer base_loras";
-const PATH_WORDS: [&str; 5] = ["dir", "path", "paths", "folder", "file"];
+    text_encoder tokenizer dit turbo_dit qwen3 text_encoder1 text_encoder2 ctrl_img ctrl_img_1
+    ctrl_img_2 ctrl_img_3 base_loras";
+const PATH_WORDS: [&str; 6] = ["dir", "directory", "path", "paths", "folder", "file"];
 const FILE_ENDINGS: [&str; 9] =
     [".txt", ".toml", ".json", ".yaml", ".csv", ".zip", ".safetensors", ".ckpt", ".gguf"];
 

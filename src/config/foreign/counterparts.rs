@@ -3,10 +3,12 @@
 /// A key, lorakiln's flag if it has one, and kohya's flags. What any other flag of kohya's sets is
 /// found by leaving it out.
 const COUNTERPARTS: &[(&str, &str, &str)] = &[
-    ("model", "--model", "pretrained_model_name_or_path"),
+    ("model", "--model", "pretrained_model_name_or_path dit"),
     ("model_options.vae", "--vae", "vae ae"),
-    ("model_options.clip_l", "--clip-l", "clip_l"),
-    ("model_options.t5", "--t5", "t5xxl"),
+    ("model_options.clip_l", "--clip-l", "clip_l text_encoder2"),
+    ("model_options.t5", "--t5", "t5xxl text_encoder1"),
+    ("model_options.text_encoder", "--text-encoder", "qwen3 text_encoder"),
+    ("model_options.t5_tokenizer", "--t5-tokenizer", "t5_tokenizer_path"),
     ("model_options.t5_mask", "--t5-mask", "apply_t5_attn_mask"),
     ("model_options.prediction", "--prediction", "v_parameterization"),
     ("model_options.zero_snr", "--zero-snr", "zero_terminal_snr"),
@@ -28,6 +30,7 @@ const COUNTERPARTS: &[(&str, &str, &str)] = &[
     ("adapter.dora", "--dora", ""),
     ("adapter.layers", "--layers", ""),
     ("adapter.from", "--from-lora", "network_weights"),
+    ("base_loras", "--base-lora", "base_weights base_weights_multiplier"),
     ("optimizer.kind", "--optimizer", "optimizer_type use_8bit_adam use_lion_optimizer"),
     ("optimizer.ema_decay", "--ema", ""),
     ("trigger", "--trigger", ""),

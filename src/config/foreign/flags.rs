@@ -1,4 +1,4 @@
-//! Parses kohya's command-line flags.
+//! Parses the command-line flags of kohya's sd-scripts and musubi-tuner.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use super::settings::{Settings, as_text};
 use crate::config::spelling;
 
 /// Those of kohya's flags that have no underscore to tell them by.
-const WITHOUT_UNDERSCORE: [&str; 11] = [
+const WITHOUT_UNDERSCORE: [&str; 18] = [
     "sdxl",
     "ae",
     "t5xxl",
@@ -22,6 +22,14 @@ const WITHOUT_UNDERSCORE: [&str; 11] = [
     "highvram",
     "deepspeed",
     "resume",
+    "qwen3",
+    "dit",
+    "flash3",
+    "compile",
+    // These are for models that are refused by name.
+    "task",
+    "clip",
+    "byt5",
 ];
 /// The flags whose value may end in `.toml` or the like. After any other, such a word is the run's
 /// config.
@@ -129,6 +137,14 @@ pub(super) fn expand(settings: &mut Settings, list: &str) {
     let mut pairs: Vec<(String, String)> = Vec::new();
     let text = settings.texts(list).join(" ");
     for word in text.split_whitespace() {
+        // The quotes within a list of texts are its own.
+        let is_open =
+            |value: &str| value.starts_with('[') && value.contains(QUOTES) && !value.ends_with(']');
+        if let Some((_, value)) = pairs.last_mut().filter(|(_, value)| is_open(value)) {
+            let is_last = word.trim_end_matches(QUOTES).ends_with("']") || word.ends_with("\"]'");
+            value.extend([" ", if is_last { word.trim_end_matches(QUOTES) } else { word }]);
+            continue;
+        }
         let word = word.trim_matches(QUOTES);
         match (word.split_once('='), pairs.last_mut()) {
             (Some((key, value)), _) => pairs.push((key.into(), value.trim_matches(QUOTES).into())),

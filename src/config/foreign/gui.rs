@@ -11,6 +11,10 @@ const RENAMED: [(&str, &str); 3] = [
     ("max_resolution", "resolution"),
     ("lora_network_weights", "network_weights"),
 ];
+/// Anima's widgets, which are these settings with `anima_` before them.
+const ANIMA: &str =
+    "qwen3 vae llm_adapter_path t5_tokenizer_path discrete_flow_shift timestep_sampling
+    sigmoid_scale qwen3_max_token_length t5_max_token_length cache_text_encoder_outputs";
 /// The widgets that become `network_args`, in sets.
 const SHARED: &str = "rank_dropout module_dropout loraplus_lr_ratio loraplus_unet_lr_ratio
     loraplus_text_encoder_lr_ratio";
@@ -33,9 +37,10 @@ const UNUSED: &str = "constrain rescaled unit train_on_input rank_dropout_scale 
 struct Kind(&'static str, Option<&'static str>, &'static [&'static str]);
 
 const LOCON: Kind = Kind("lycoris.kohya", Some("locon"), &[LYCORIS, KERNELS, "use_tucker"]);
-const KINDS: [(&str, Kind); 9] = [
+const KINDS: [(&str, Kind); 10] = [
     ("Standard", Kind("networks.lora", None, &[BLOCKS])),
     ("Flux1", Kind("networks.lora_flux", None, &[FLUX])),
+    ("Anima", Kind("networks.lora_anima", None, &[])),
     ("Kohya LoCon", Kind("networks.lora", None, &[BLOCKS, KERNELS])),
     ("Kohya LoHa", Kind("networks.loha", None, &[KERNELS, "use_tucker"])),
     ("Kohya LoKr", Kind("networks.lokr", None, &[KERNELS, "use_tucker factor"])),
@@ -73,6 +78,13 @@ pub fn translate(widgets: Map<String, Value>, settings: &mut Settings) -> Extras
         }
     }
 
+    if table.remove("anima_checkbox").is_some() {
+        for key in ANIMA.split_whitespace() {
+            let value = table.remove(&format!("anima_{key}"));
+            table.insert(key.into(), value.unwrap_or_default());
+        }
+    }
+
     let mut extras = Extras {
         prompts: table.remove("sample_prompts"),
         is_flux: table.remove("flux1_checkbox").is_some(),
@@ -97,7 +109,7 @@ pub fn translate(widgets: Map<String, Value>, settings: &mut Settings) -> Extras
         true => "noise_offset noise_offset_random_strength adaptive_noise_scale",
         false => "multires_noise_*",
     });
-    settings.refuse("sd3_checkbox hunyuan_image_checkbox anima_checkbox lumina_checkbox");
+    settings.refuse("sd3_checkbox hunyuan_image_checkbox lumina_checkbox");
     settings.skip(if extras.is_flux { "train_inpainting" } else { "ae t5xxl clip_l model_type" });
     if !settings.is_set("sdxl") {
         settings.skip("learning_rate_te1 learning_rate_te2");

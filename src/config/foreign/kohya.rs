@@ -1,27 +1,35 @@
 //! Reads the config of kohya's sd-scripts. What it leaves out has kohya's default, and not ours.
 
+mod anima;
+mod expressions;
 mod flux_blocks;
+mod layers;
 mod lycoris;
 mod lycoris_preset;
 mod network;
+#[cfg(test)]
+mod newer_tests;
 mod outputs;
 mod rates;
 mod released;
 #[cfg(test)]
 mod tests;
+mod timesteps;
 mod unet_blocks;
 
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use self::network::Run;
-pub(super) use self::network::argument;
+pub(super) use self::network::{Module, Run, argument, module, read as network};
+pub(super) use self::outputs::read as saves;
 pub(super) use self::rates::STOP_TEXT_SHARE;
+pub(super) use self::timesteps::{levels, weighting_scheme};
+use super::family::Family;
 use super::flags::Flags;
 use super::gui::Extras;
 use super::settings::Settings;
-use super::{flags, gui, kohya_data, optimizer, resume};
+use super::{flags, gui, kohya_data, musubi, optimizer, resume};
 use crate::config::*;
 use crate::error::Result;
 use crate::event::Event;
@@ -40,13 +48,12 @@ const NEEDLESS: &str = "v2 sdxl mixed_precision full_fp16 full_bf16 no_half_vae 
     use_safetensors diffusers_xformers fused_optimizer_groups blockwise_fused_optimizers skip_latents_validity_check
     config_file show_timesteps* base_weights_multiplier huber_c huber_scale huber_schedule sample_prompts
     sample_every_n_steps sample_every_n_epochs";
-const FOR_FLUX: &str = "ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask guidance_scale timestep_sampling
-    sigmoid_scale discrete_flow_shift model_prediction_type weighting_scheme logit_mean logit_std mode_scale";
-const FOR_STABLE_DIFFUSION: &str = "vae v_parameterization zero_terminal_snr clip_skip max_token_length min_snr_gamma
+const FOR_FLUX: &str = "ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask guidance_scale
+    model_prediction_type";
+const FOR_STABLE_DIFFUSION: &str = "v_parameterization zero_terminal_snr clip_skip max_token_length min_snr_gamma
     debiased_estimation_loss scale_v_pred_loss_like_noise_pred v_pred_like_loss noise_offset* adaptive_noise_scale
     multires_noise_* min_timestep max_timestep";
-const REFUSED: &str =
-    "base_weights v_pred_like_loss initial_epoch=1 initial_step model_type=flux block_lr
+const REFUSED: &str = "v_pred_like_loss initial_epoch=1 initial_step block_lr
     no_token_padding train_inpainting skip_image_resolution";
 /// Settings that only SDXL's scripts take, among those for a UNet.
 const FOR_SDXL: [&str; 5] = [
@@ -129,14 +136,20 @@ pub(super) fn translate(
         flags::expand(settings, "network_args");
     }
 
+    if musubi::recognizes(&settings) {
+        let config = musubi::translate(&mut settings, flags.is_full);
+        return (config, settings);
+    }
+
+    let family = family(&mut settings, extras.is_flux);
     let run = Run {
-        is_flux: extras.is_flux || is_flux(&settings),
+        family,
         is_sdxl: FOR_SDXL.iter().any(|key| settings.is_set(key)),
         is_full: flags.is_full,
     };
     let mut config = TrainConfig::new("", "", "");
     let dataset_batch = kohya_data::read(&mut settings, &mut config);
-    kohya_data::round_sides(&mut settings, &mut config, if run.is_flux { 16 } else { 8 });
+    kohya_data::round_sides(&mut settings, &mut config, if family.is_flow() { 16 } else { 8 });
     if is_datasets_alone {
         // It has no recipe, and kohya's defaults, such as a rate of 2e-6, teach nothing.
         config.batch = dataset_batch.unwrap_or(1);
@@ -144,14 +157,20 @@ pub(super) fn translate(
     }
 
     let was_flux = is_flux(&released);
-    recipe(&mut released, &mut config, was_flux, dataset_batch);
+    let released_family = if was_flux { Family::Flux } else { Family::StableDiffusion };
+    recipe(&mut released, &mut config, released_family, dataset_batch);
     released::network(&mut released, &mut config, was_flux);
     config.correct(|config| {
-        recipe(&mut settings, config, run.is_flux, dataset_batch);
-        network::read(&mut settings, config, run);
+        recipe(&mut settings, config, family, dataset_batch);
+        if family == Family::Anima {
+            anima::frozen_parts(&mut settings, run.is_full);
+        }
+        let module = module(&mut settings, run);
+        network(&mut settings, config, module, run);
     });
-    outputs::read(&mut settings, &mut config);
-    outputs::samples(&mut settings, &mut config, run.is_flux, extras.prompts);
+    base_weights(&mut settings, &mut config);
+    saves(&mut settings, &mut config);
+    outputs::samples(&mut settings, &mut config, family, extras.prompts);
 
     resume::read(&mut settings);
     settings.skip(NEEDLESS);
@@ -187,6 +206,17 @@ fn insert_sections(table: Map<String, Value>, settings: &mut Settings) {
     }
 }
 
+/// `is_ticked` says whether the GUI's box for FLUX is.
+fn family(settings: &mut Settings, is_ticked: bool) -> Family {
+    let types = [("flux", Family::Flux), ("chroma", Family::Chroma)];
+    match settings.choice("model_type", &types) {
+        Some(Family::Chroma) => Family::Chroma,
+        _ if anima::recognizes(settings) => Family::Anima,
+        _ if is_ticked || is_flux(settings) => Family::Flux,
+        _ => Family::StableDiffusion,
+    }
+}
+
 fn is_flux(settings: &Settings) -> bool {
     match settings.peek("network_module").as_str() {
         "networks.lora" => false,
@@ -198,20 +228,28 @@ fn is_flux(settings: &Settings) -> bool {
 fn recipe(
     settings: &mut Settings,
     config: &mut TrainConfig,
-    is_flux: bool,
+    family: Family,
     dataset_batch: Option<usize>,
 ) {
-    settings.skip(if is_flux { FOR_STABLE_DIFFUSION } else { FOR_FLUX });
-    model(settings, config, is_flux);
+    let unread: &[&str] = match family {
+        Family::StableDiffusion => &[FOR_FLUX, timesteps::KEYS],
+        Family::Anima => &[FOR_STABLE_DIFFUSION, FOR_FLUX],
+        // Chroma has no CLIP and no input for guidance, and always masks T5's padding.
+        Family::Chroma => &[FOR_STABLE_DIFFUSION, "vae clip_l guidance_scale apply_t5_attn_mask"],
+        _ => &[FOR_STABLE_DIFFUSION, "vae"],
+    };
+    settings.skip(&unread.join(" "));
+    model(settings, config, family);
     length(settings, config, dataset_batch);
     optimizer::kohya(settings, config);
     loss(settings, config);
-    if is_flux {
-        flow(settings, config);
+    if family.is_flow() {
+        timesteps::read(settings, config, family);
     }
 }
 
-fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+fn model(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
+    let is_flux = matches!(family, Family::Flux | Family::Chroma);
     config.model = settings.path("pretrained_model_name_or_path").unwrap_or_default();
     let options = &mut config.model_options;
     options.vae = settings.path(if is_flux { "ae" } else { "vae" });
@@ -226,6 +264,11 @@ fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     options.prediction =
         settings.is_on("v_parameterization").then_some(Prediction::V).or(unflagged);
     options.zero_snr = settings.is_on("zero_terminal_snr").then_some(true);
+    if family == Family::Anima {
+        options.quantize = None;
+        return anima::model(settings, config);
+    }
+
     let is_quantized = settings.is_on("fp8_base") | settings.is_on("fp8_base_unet");
     options.quantize = is_quantized.then_some(Quantize::Int8);
     if is_quantized {
@@ -233,7 +276,24 @@ fn model(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     }
 }
 
-fn length(settings: &mut Settings, config: &mut TrainConfig, dataset_batch: Option<usize>) {
+/// kohya merges them into the model, so its samples have them too.
+pub(super) fn base_weights(settings: &mut Settings, config: &mut TrainConfig) {
+    let files = settings.texts("base_weights");
+    if files.is_empty() {
+        return;
+    }
+    let strengths = settings.numbers("base_weights_multiplier");
+    let strengths = strengths.into_iter().chain(std::iter::repeat(1.0));
+    let lora = |(file, strength): (&String, f32)| BaseLora::new(spelling::path(file), strength);
+    config.base_loras = files.iter().zip(strengths).map(lora).collect();
+    config.samples.with_base_loras = true;
+}
+
+pub(super) fn length(
+    settings: &mut Settings,
+    config: &mut TrainConfig,
+    dataset_batch: Option<usize>,
+) {
     let steps = settings.count("max_train_steps");
     config.epochs = settings.count("max_train_epochs");
     config.steps = config.epochs.is_none().then_some(steps.unwrap_or(1600));
@@ -283,48 +343,4 @@ fn loss(settings: &mut Settings, config: &mut TrainConfig) {
         config.correct(|config| config.loss.adaptive_noise_scale = 0.0);
         settings.remark("`adaptive_noise_scale` is left out, as kohya needs `noise_offset` for it");
     }
-}
-
-fn flow(settings: &mut Settings, config: &mut TrainConfig) {
-    let is_raw = settings.is_set("model_prediction_type");
-    if !is_raw {
-        settings.remark(
-            "`model_prediction_type` is unset, and is taken as `raw`, as kohya's guide advises",
-        );
-    }
-    settings.refuse("model_prediction_type=raw");
-    config.loss.guidance = settings.number("guidance_scale").unwrap_or(3.5);
-    let schemes = ["sigma_sqrt", "cosmap", "logit_normal", "mode", "none", "uniform"]
-        .map(|word| (word, word));
-    let scheme = settings.choice("weighting_scheme", &schemes).unwrap_or("none");
-    config.loss.weighting = match scheme {
-        "sigma_sqrt" => Some(Weighting::SigmaSqrt),
-        "cosmap" => Some(Weighting::Cosmap),
-        _ => None,
-    };
-    if is_raw && config.loss.weighting.is_some() {
-        config.correct(|config| config.loss.weighting = None);
-        settings
-            .remark("`weighting_scheme` does not weight a `raw` prediction's loss, as in kohya");
-    }
-
-    let samplings = ["sigma", "uniform", "sigmoid", "shift", "flux_shift"].map(|word| (word, word));
-    let sampling = settings.choice("timestep_sampling", &samplings).unwrap_or("sigma");
-    let flow = &mut config.flow;
-    flow.shift = match sampling {
-        "sigma" | "shift" => Some(settings.nonzero_number("discrete_flow_shift").unwrap_or(3.0)),
-        "flux_shift" => None,
-        _ => Some(1.0),
-    };
-    (flow.timesteps, flow.scale) = match (sampling, scheme) {
-        ("sigma", "logit_normal") => {
-            flow.mean = settings.number("logit_mean").unwrap_or(0.0);
-            (Timesteps::LogitNormal, settings.nonzero_number("logit_std"))
-        }
-        ("sigma", "mode") => (Timesteps::Mode, settings.nonzero_number("mode_scale")),
-        ("sigma", _) => (Timesteps::Discrete, None),
-        ("uniform", _) => (Timesteps::Uniform, None),
-        _ => (Timesteps::Sigmoid, settings.nonzero_number("sigmoid_scale")),
-    };
-    settings.skip(FOR_FLUX);
 }

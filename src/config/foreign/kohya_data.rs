@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use super::musubi;
 use super::settings::Settings;
 use crate::config::pictures::{CaptionLines, Conventions, Pictures, Subfolders};
 use crate::config::train::TrainConfig;
@@ -62,10 +63,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
     }
     held_out(settings, "", config);
 
-    if let Some(path) = settings.path("dataset_config") {
-        let tree = settings.read_file(&path);
-        settings.insert("", tree.unwrap_or(Value::Object(Default::default())));
-    }
+    insert_datasets(settings);
     let has_datasets = !settings.entries("datasets").is_empty();
     let takes_repeats = has_datasets || settings.is_set("in_json");
     let given_repeats = takes_repeats.then(|| settings.count("dataset_repeats")).flatten();
@@ -91,7 +89,18 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) -> Option<usize> 
     batch
 }
 
+/// Adds the file that `dataset_config` names to the settings.
+pub fn insert_datasets(settings: &mut Settings) {
+    if let Some(path) = settings.path("dataset_config") {
+        let tree = settings.read_file(&path);
+        settings.insert("", tree.unwrap_or(Value::Object(Default::default())));
+    }
+}
+
 fn follow_kohya(pictures: &mut Pictures) {
+    if pictures.conventions == Conventions::Musubi {
+        return;
+    }
     pictures.conventions = Conventions::Kohya;
     let lines = if pictures.wildcards { CaptionLines::Random } else { CaptionLines::First };
     pictures.caption_lines = Some(lines);
@@ -151,6 +160,9 @@ fn datasets(
     is_masked: bool,
     repeats: Option<usize>,
 ) -> Option<usize> {
+    if musubi::datasets::recognizes(settings) {
+        return musubi::datasets::read(settings, config);
+    }
     let inherits =
         |settings: &Settings, prefix: &str| !settings.is_set(&format!("{prefix}num_repeats"));
     let general_repeats = repeats.filter(|_| inherits(settings, "general."));
@@ -205,6 +217,11 @@ fn datasets(
             }
         }
     }
+    one_batch(settings, &batches)
+}
+
+/// The batch size that the datasets agree on.
+pub fn one_batch(settings: &mut Settings, batches: &[usize]) -> Option<usize> {
     if batches.iter().any(|batch| *batch != batches[0]) {
         settings.fail(Error::input(
             "the datasets differ in `batch_size`, and a run has one",
@@ -233,19 +250,7 @@ fn pictures(
     is_masked: bool,
 ) -> Pictures {
     let key = |name: &str| format!("{prefix}{name}");
-    let resolution = match settings.numbers(&key("resolution"))[..] {
-        [] => inherited.resolution,
-        [side] => Some([side as usize; 2]),
-        [width, height] => Some([width as usize, height as usize]),
-        _ => {
-            settings.invalid(
-                &key("resolution"),
-                "more than two numbers",
-                "a side, or a width and a height",
-            );
-            None
-        }
-    };
+    let resolution = resolution(settings, &key("resolution")).or(inherited.resolution);
     let extensions =
         ["caption_extension", "caption_extention"].map(|name| settings.text(&key(name)));
 
@@ -287,6 +292,19 @@ fn pictures(
         secondary_separator: settings
             .text_over(&key("secondary_separator"), inherited.secondary_separator),
         ..inherited
+    }
+}
+
+/// A width and a height.
+pub fn resolution(settings: &mut Settings, key: &str) -> Option<[usize; 2]> {
+    match settings.numbers(key)[..] {
+        [] => None,
+        [side] => Some([side as usize; 2]),
+        [width, height] => Some([width as usize, height as usize]),
+        _ => {
+            settings.invalid(key, "more than two numbers", "a side, or a width and a height");
+            None
+        }
     }
 }
 

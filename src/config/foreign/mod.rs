@@ -1,10 +1,12 @@
 //! Other trainers' configs. Each setting is honoured, reported as needless, or refused by name.
 
 mod counterparts;
+mod family;
 mod flags;
 mod gui;
 mod kohya;
 mod kohya_data;
+mod musubi;
 mod onetrainer;
 mod optimizer;
 mod prompts;

@@ -1,18 +1,19 @@
-//! Sample prompts with options: kohya's three kinds of file, and lines such as `a kite --w 640`.
+//! Sample prompts with options: kohya's and musubi's files, and lines such as `a kite --w 640`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::family::Family;
 use super::settings::Settings;
-use crate::config::document;
 use crate::config::reports::SamplePrompt;
 use crate::config::sample::Sampler;
+use crate::config::{document, spelling};
 use crate::error::Result;
 use crate::event::Event;
 use crate::files;
 
-const OPTIONS: [(&str, &str); 9] = [
+const OPTIONS: [(&str, &str); 10] = [
     ("w", "width"),
     ("h", "height"),
     ("d", "seed"),
@@ -22,7 +23,10 @@ const OPTIONS: [(&str, &str); 9] = [
     ("n", "negative_prompt"),
     ("ss", "sample_sampler"),
     ("m", "network_multiplier"),
+    ("fs", "flow_shift"),
 ];
+/// musubi's key for a prompt's references. Its option `--ci` may be repeated.
+const REFERENCES: &str = "control_image_path";
 
 /// Which of a prompt's two scales is our guidance.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +36,8 @@ pub enum Scale {
     /// Only `--g`. For FLUX, kohya's `--l` is classifier-free guidance, which lorakiln does not
     /// use.
     Embedded,
+    /// Only `--l`.
+    ClassifierFree,
 }
 
 /// A file for `--sample-prompts`.
@@ -108,6 +114,11 @@ fn parse_line(line: &str) -> Value {
     let mut table = Map::new();
     for part in parts {
         let (flag, value) = part.split_once(' ').unwrap_or((part, ""));
+        if flag.eq_ignore_ascii_case("ci") {
+            let list = table.entry(REFERENCES).or_insert(Value::Array(Vec::new()));
+            list.as_array_mut().into_iter().for_each(|list| list.push(value.trim().into()));
+            continue;
+        }
         let option = OPTIONS.iter().find(|(short, _)| short.eq_ignore_ascii_case(flag));
         let key = option.map_or(flag, |(_, long)| long);
         table.insert(key.into(), value.trim().into());
@@ -125,7 +136,16 @@ pub fn one(
 ) -> SamplePrompt {
     let key = |name: &str| format!("{prefix}{name}");
     let default = default.clone();
-    let cfg_scale = (scale == Scale::Either).then(|| settings.number(&key("scale"))).flatten();
+    let mut number =
+        |name, unread| (scale != unread).then(|| settings.number(&key(name))).flatten();
+    let cfg_scale = number("scale", Scale::Embedded).or(number("cfg_scale", Scale::Embedded));
+    let embedded = number("guidance_scale", Scale::ClassifierFree);
+    let references = Some(references(settings, prefix)).filter(|paths| !paths.is_empty());
+    for name in ["flow_shift", "discrete_flow_shift"] {
+        if settings.take(&key(name)).is_some() {
+            settings.remark("samples are drawn with the model's own shift, and not that of `--fs`");
+        }
+    }
     // A seed of −1 asks for a random one.
     let seed = settings.text(&key("seed")).and_then(|seed| seed.parse().ok());
     let prompt = SamplePrompt {
@@ -138,13 +158,48 @@ pub fn one(
         height: settings.count(&key("height")).or(default.height),
         seed: seed.or(default.seed),
         steps: settings.count(&key("sample_steps")).or(default.steps),
-        guidance: cfg_scale.or(settings.number(&key("guidance_scale"))).or(default.guidance),
+        guidance: cfg_scale.or(embedded).or(default.guidance),
         sampler: sampler(settings, &key("sample_sampler")).or(default.sampler),
         strength: settings.number(&key("network_multiplier")).or(default.strength),
-        references: default.references,
+        references: references.unwrap_or(default.references),
     };
     settings.skip(&key("*"));
     prompt
+}
+
+/// In musubi's or in ai-toolkit's spelling.
+fn references(settings: &mut Settings, prefix: &str) -> Vec<PathBuf> {
+    let listed = settings.texts(&format!("{prefix}{REFERENCES}"));
+    let [plain, first, second, third] =
+        ["", "_1", "_2", "_3"].map(|end| settings.path(&format!("{prefix}ctrl_img{end}")));
+    let numbered = [plain.or(first), second, third].into_iter().flatten();
+    listed.iter().map(|path| spelling::path(path)).chain(numbered).collect()
+}
+
+/// Leaves each prompt with what its trainer would use of it for this family.
+pub fn suit(settings: &mut Settings, prompts: &mut [SamplePrompt], family: Family) {
+    let most = match family {
+        Family::Kontext => 1,
+        _ if family.takes_references() => usize::MAX,
+        _ => 0,
+    };
+    for prompt in prompts {
+        if prompt.references.len() > most {
+            prompt.references.truncate(most);
+            let limit = if most == 0 { "no" } else { "only the first" };
+            settings.remark(format!("samples take {limit} control picture with this model"));
+        }
+        if matches!(family, Family::StableDiffusion | Family::Flux) {
+            continue;
+        }
+        for side in prompt.width.iter_mut().chain(&mut prompt.height) {
+            *side = (*side / 16 * 16).max(16);
+        }
+        if !family.embeds_guidance() {
+            // A scale below 1 is a way to ask for none.
+            prompt.guidance = prompt.guidance.map(|scale| scale.max(1.0));
+        }
+    }
 }
 
 pub fn sampler(settings: &mut Settings, key: &str) -> Option<Sampler> {

@@ -34,7 +34,7 @@ impl Swap {
     /// `None` without kohya's flags, and for a config or a whole command of kohya's, whose author
     /// expects kohya's defaults.
     pub fn find(table: &Map<String, Value>, flags: &Flags, ignore: &[String]) -> Option<Self> {
-        let is_whole_command = flags.has("pretrained_model_name_or_path")
+        let is_whole_command = (flags.has("pretrained_model_name_or_path") || flags.has("dit"))
             && ["network_module", "train_data_dir", "dataset_config"]
                 .iter()
                 .any(|name| flags.has(name));

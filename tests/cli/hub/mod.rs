@@ -3,6 +3,7 @@
 mod faults;
 mod loras;
 mod mock;
+mod parts;
 
 use std::fs;
 use std::process::Command;

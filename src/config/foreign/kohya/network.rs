@@ -1,6 +1,7 @@
 //! Reads `network_module` and its arguments. Each module reads only some, and ignores the rest.
 
-use super::{flux_blocks, lycoris, rates, unet_blocks};
+use super::{expressions, flux_blocks, layers, lycoris, rates, unet_blocks};
+use crate::config::foreign::family::Family;
 use crate::config::foreign::settings::Settings;
 use crate::config::{AdapterKind, AdapterOptions, LayerGroup, TrainConfig};
 
@@ -14,7 +15,8 @@ const ARGUMENTS: &str = "algo preset conv_dim conv_alpha dropout rank_dropout mo
     up_lr_weight block_lr_zero_threshold train_blocks train_double_block_indices train_single_block_indices
     split_qkv img_attn_dim txt_attn_dim img_mlp_dim txt_mlp_dim img_mod_dim txt_mod_dim single_dim
     single_mod_dim in_dims ggpo_beta ggpo_sigma network_reg_dims network_reg_lrs loraplus_lr_ratio
-    loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio train_llm_adapter verbose";
+    loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio train_llm_adapter verbose
+    exclude_patterns include_patterns";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Module {
@@ -22,14 +24,17 @@ pub enum Module {
     Unnamed,
     Lora,
     FluxLora,
+    /// A LoRA whose layers are chosen by regular expressions, as all of musubi's are.
+    ByExpressions,
     Lycoris,
     /// sd-scripts' own LoHa or LoKr.
     Additional(AdapterKind),
 }
 
-const MODULES: [(&str, Module); 5] = [
+const MODULES: [(&str, Module); 6] = [
     ("networks.lora", Module::Lora),
     ("networks.lora_flux", Module::FluxLora),
+    ("networks.lora_anima", Module::ByExpressions),
     ("networks.loha", Module::Additional(AdapterKind::Loha)),
     ("networks.lokr", Module::Additional(AdapterKind::Lokr)),
     ("lycoris.kohya", Module::Lycoris),
@@ -38,7 +43,7 @@ const MODULES: [(&str, Module); 5] = [
 /// What is known of a run before its network is read.
 #[derive(Clone, Copy)]
 pub struct Run {
-    pub is_flux: bool,
+    pub family: Family,
     /// Whether the config has a setting that only SDXL's scripts take.
     pub is_sdxl: bool,
     /// Whether `--full` is given.
@@ -55,8 +60,7 @@ pub fn arguments(names: &str) -> String {
     Vec::from_iter(names.split_whitespace().map(argument)).join(" ")
 }
 
-pub fn read(settings: &mut Settings, config: &mut TrainConfig, run: Run) {
-    let module = module(settings, run);
+pub fn read(settings: &mut Settings, config: &mut TrainConfig, module: Module, run: Run) {
     config.adapter = AdapterOptions::default();
     rank(settings, config);
     rates::read(settings, config, module, run);
@@ -80,10 +84,13 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, run: Run) {
         config.adapter.kind = AdapterKind::default();
         config.rank = config.rank.min(MAX_RANK);
     }
-    if matches!(module, Module::Lora | Module::Unnamed) && !run.is_flux {
+    if matches!(module, Module::Lora | Module::Unnamed) && !run.family.is_flow() {
         unet_blocks::read(settings, config, is_new);
     }
 
+    if run.family == Family::Anima && module != Module::Lycoris && !run.is_full {
+        expressions::rates(settings, config, run.family);
+    }
     if matches!(module, Module::FluxLora | Module::Unnamed | Module::Additional(_)) {
         settings.refuse(&arguments("ggpo_beta ggpo_sigma network_reg_lrs"));
     }
@@ -91,7 +98,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, run: Run) {
     settings.skip(&arguments(ARGUMENTS));
 }
 
-fn module(settings: &mut Settings, run: Run) -> Module {
+pub fn module(settings: &mut Settings, run: Run) -> Module {
     if !settings.is_set("network_module") && !run.is_full {
         settings.remark("no `network_module` is named; a LoRA is trained, unless --full is given");
     }
@@ -123,7 +130,7 @@ fn dropout(settings: &mut Settings, adapter: &mut AdapterOptions, module: Module
     adapter.module_dropout = settings.number(&argument("module_dropout")).unwrap_or(0.0);
     let chance = settings.number("network_dropout");
     adapter.dropout = match module {
-        Module::Lora | Module::FluxLora => chance,
+        Module::Lora | Module::FluxLora | Module::ByExpressions => chance,
         Module::Unnamed => settings.number(&argument("dropout")).or(chance),
         Module::Lycoris => lycoris::dropout(settings, adapter, chance),
         Module::Additional(_) => {
@@ -140,16 +147,23 @@ fn dropout(settings: &mut Settings, adapter: &mut AdapterOptions, module: Module
 /// The layers of a new network, and what each is made of.
 fn shape(settings: &mut Settings, config: &mut TrainConfig, module: Module, run: Run) {
     if module == Module::Lycoris {
-        lycoris::shape(settings, config, run.is_flux);
-    } else if !run.is_flux {
+        lycoris::shape(settings, config, run.family.is_flow());
+    } else if !run.family.is_flow() {
         kernels(settings, config);
+    }
+
+    let has_expressions = !layers::of(run.family).is_empty();
+    if has_expressions && module != Module::Lycoris && !run.is_full {
+        expressions::choose(settings, config, module, run.family);
     }
 
     let adapter = &mut config.adapter;
     match module {
         Module::FluxLora => flux_blocks::read(settings, adapter),
         Module::Unnamed => {
-            flux_blocks::read(settings, adapter);
+            if !has_expressions {
+                flux_blocks::read(settings, adapter);
+            }
             adapter.dora = settings.is_on(&argument("dora_wd"));
         }
         Module::Additional(kind) => {
@@ -159,7 +173,7 @@ fn shape(settings: &mut Settings, config: &mut TrainConfig, module: Module, run:
             }
             settings.refuse(&arguments("exclude_patterns include_patterns network_reg_dims"));
         }
-        Module::Lora | Module::Lycoris => {}
+        Module::Lora | Module::ByExpressions | Module::Lycoris => {}
     }
     if config.adapter.kind == AdapterKind::Lokr {
         limit_lokr_ranks(settings, config);

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
+use crate::config::foreign::family::Family;
 use crate::config::foreign::prompts::{self, Scale};
 use crate::config::foreign::settings::Settings;
-use crate::config::{SamplePrompt, Samples, SavePrecision, TrainConfig};
+use crate::config::{SamplePrompt, SavePrecision, TrainConfig};
 
 pub fn read(settings: &mut Settings, config: &mut TrainConfig) {
     let name = format!("{}.safetensors", settings.text("output_name").unwrap_or("last".into()));
@@ -63,7 +64,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig) {
 pub fn samples(
     settings: &mut Settings,
     config: &mut TrainConfig,
-    is_flux: bool,
+    family: Family,
     text: Option<Value>,
 ) {
     let is_due = ["sample_every_n_steps", "sample_every_n_epochs", "sample_at_first"]
@@ -73,25 +74,33 @@ pub fn samples(
         return;
     }
 
+    let (steps, guidance, scale) = match family {
+        Family::Flux => (20, 3.5, Scale::Embedded),
+        Family::Chroma => (20, 1.0, Scale::ClassifierFree),
+        Family::Anima => (30, 7.5, Scale::ClassifierFree),
+        _ => (30, 7.5, Scale::Either),
+    };
+    let has_samplers = !family.is_flow();
     let default = SamplePrompt {
         width: Some(512),
         height: Some(512),
-        steps: Some(if is_flux { 20 } else { 30 }),
-        guidance: Some(if is_flux { 3.5 } else { 7.5 }),
-        sampler: (!is_flux).then(|| prompts::sampler(settings, "sample_sampler")).flatten(),
+        steps: Some(steps),
+        guidance: Some(guidance),
+        sampler: has_samplers.then(|| prompts::sampler(settings, "sample_sampler")).flatten(),
         ..SamplePrompt::default()
     };
-    let scale = if is_flux { Scale::Embedded } else { Scale::Either };
-    let prompts = match settings.path("sample_prompts") {
+    let mut prompts = match settings.path("sample_prompts") {
         Some(path) => prompts::file(settings, &path, &default, scale),
         None => prompts::list(settings, "prompts", text.unwrap_or_default(), &default, scale),
     };
+    prompts::suit(settings, &mut prompts, family);
 
     if !prompts.is_empty() {
         let every_epochs = settings.count("sample_every_n_epochs");
         config.sample_every =
             every_epochs.is_none().then(|| settings.count("sample_every_n_steps")).flatten();
-        let skip_first = !settings.is_on("sample_at_first");
-        config.samples = Samples { every_epochs, skip_first, prompts, ..config.samples };
+        config.samples.every_epochs = every_epochs;
+        config.samples.skip_first = !settings.is_on("sample_at_first");
+        config.samples.prompts = prompts;
     }
 }

@@ -12,13 +12,23 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, module: Module, r
     let default_rate = of_network(settings, config);
     let adapter = &mut config.adapter;
     // Of the other modules, FLUX's gives its second rate to T5, and the rest take only one.
-    let has_two_rates = matches!(module, Module::Additional(_) | Module::Unnamed) && !run.is_flux;
-    if adapter.second_text_learning_rate.take_if(|_| !has_two_rates).is_some() && !run.is_flux {
+    let has_two_rates =
+        matches!(module, Module::Additional(_) | Module::Unnamed) && !run.family.is_flow();
+    if adapter.second_text_learning_rate.take_if(|_| !has_two_rates).is_some()
+        && !run.family.is_flow()
+    {
         settings.remark("as in kohya, both text encoders have the first of `text_encoder_lr`");
     }
 
     if run.is_full && module == Module::Unnamed {
         of_fine_tune(settings, config, run, default_rate);
+    }
+    if !run.family.has_clip() {
+        let adapter = &mut config.adapter;
+        (adapter.text_learning_rate, adapter.second_text_learning_rate) = (None, None);
+        if std::mem::take(&mut adapter.text_only) {
+            settings.refuse_as("network_train_text_encoder_only", "a LoRA of this text encoder");
+        }
     }
     stop_text(settings, config, run.is_full);
 }
@@ -42,7 +52,8 @@ pub fn of_network(settings: &mut Settings, config: &mut TrainConfig) -> f32 {
 
 /// `train_db.py` always trains the text encoder, and the other scripts only if they are told to.
 fn of_fine_tune(settings: &mut Settings, config: &mut TrainConfig, run: Run, default_rate: f32) {
-    let may_be_dreambooth = !run.is_flux && !run.is_sdxl && config.pictures.metadata.is_none();
+    let may_be_dreambooth =
+        !run.family.is_flow() && !run.is_sdxl && config.pictures.metadata.is_none();
     let is_wanted = settings.boolean("train_text_encoder");
     let adapter = &mut config.adapter;
     let usual_rate = adapter.text_learning_rate;

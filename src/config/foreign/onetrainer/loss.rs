@@ -1,8 +1,9 @@
 //! OneTrainer's loss, its masks, and how it draws timesteps.
 
 use super::Model;
+use crate::config::foreign::family::{FLUX_SHIFT, Family, KREA_SHIFT};
 use crate::config::foreign::settings::Settings;
-use crate::config::{LossKind, Timesteps, TrainConfig, Weighting};
+use crate::config::{LossKind, TimestepRange, Timesteps, TrainConfig, Weighting};
 
 pub fn read(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     let loss = &mut config.loss;
@@ -13,7 +14,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     settings.refuse("mse_strength=1 mae_strength log_cosh_strength huber_strength");
 
     loss.noise_offset = settings.number("offset_noise_weight").unwrap_or(0.0);
-    if loss.noise_offset > 0.0 && model != Model::Flux {
+    if loss.noise_offset > 0.0 && !model.is_flow() {
         settings.refuse("generalized_offset_noise");
     }
 
@@ -28,7 +29,11 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
         (1000.0 * settings.number(key).unwrap_or(default)).round() as usize
     };
     loss.timesteps = [timestep("min_noising_strength", 0.0), timestep("max_noising_strength", 1.0)];
-    if model == Model::Flux { flow(settings, config) } else { diffusion(settings, config) }
+    if model.is_flow() {
+        flow(settings, config, model.family())
+    } else {
+        diffusion(settings, config)
+    }
 }
 
 fn diffusion(settings: &mut Settings, config: &mut TrainConfig) {
@@ -46,19 +51,28 @@ fn diffusion(settings: &mut Settings, config: &mut TrainConfig) {
     config.loss.debiased = debiased;
 }
 
-fn flow(settings: &mut Settings, config: &mut TrainConfig) {
+fn flow(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
     let weights = [("CONSTANT", None), ("SIGMA", Some(Weighting::Sigma))];
     config.loss.weighting = settings.choice("loss_weight_fn", &weights).flatten();
-    config.loss.guidance = settings.number("transformer.guidance_scale").unwrap_or(1.0);
+    if family.embeds_guidance() {
+        config.loss.guidance = settings.number("transformer.guidance_scale").unwrap_or(1.0);
+    }
 
     let flow = &mut config.flow;
     let shift = settings.number("timestep_shift").unwrap_or(1.0);
-    flow.shift = (!settings.is_on("dynamic_timestep_shifting")).then_some(shift);
+    let is_dynamic = family != Family::Chroma && settings.is_on("dynamic_timestep_shifting");
+    match family {
+        _ if !is_dynamic => flow.shift = Some(shift),
+        Family::Flux => {}
+        Family::Krea2 => flow.shift_line = Some(KREA_SHIFT),
+        _ => flow.shift_line = Some(FLUX_SHIFT),
+    }
 
     let draws = [
         ("UNIFORM", Timesteps::Uniform),
         ("LOGIT_NORMAL", Timesteps::Sigmoid),
         ("HEAVY_TAIL", Timesteps::Mode),
+        ("INVERTED_PARABOLA", Timesteps::InvertedParabola),
     ];
     flow.timesteps = settings.choice("timestep_distribution", &draws).unwrap_or(Timesteps::Uniform);
     match flow.timesteps {
@@ -66,9 +80,13 @@ fn flow(settings: &mut Settings, config: &mut TrainConfig) {
             flow.mean = settings.number("noising_bias").unwrap_or(0.0);
             flow.scale = settings.nonzero_number("noising_weight").map(|weight| weight + 1.0);
         }
-        Timesteps::Mode => {
+        Timesteps::Mode | Timesteps::InvertedParabola => {
+            if flow.timesteps == Timesteps::InvertedParabola {
+                flow.mean = settings.number("noising_bias").unwrap_or(0.0);
+                flow.range = TimestepRange::AfterShift;
+            }
             flow.scale = settings.nonzero_number("noising_weight");
-            // Without a weight, the heavy-tailed draw is even.
+            // Without a weight, either draw is even.
             if flow.scale.is_none() {
                 flow.timesteps = Timesteps::Uniform;
             }

@@ -13,8 +13,9 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use super::family::Family;
 use super::settings::Settings;
-use crate::config::{Prediction, Quantize, TrainConfig, word};
+use crate::config::{Prediction, Quantize, TrainConfig, spelling, word};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -62,23 +63,39 @@ enum Model {
     Sd1,
     Sd2,
     Sdxl,
-    Flux,
+    Flow(Family),
 }
 
-const MODELS: [(&str, Model); 7] = [
+const MODELS: [(&str, Model); 12] = [
     ("STABLE_DIFFUSION_15", Model::Sd1),
     ("STABLE_DIFFUSION_20", Model::Sd2),
     ("STABLE_DIFFUSION_20_BASE", Model::Sd2),
     ("STABLE_DIFFUSION_21", Model::Sd2),
     ("STABLE_DIFFUSION_21_BASE", Model::Sd2),
     ("STABLE_DIFFUSION_XL_10_BASE", Model::Sdxl),
-    ("FLUX_DEV_1", Model::Flux),
+    ("FLUX_DEV_1", Model::FLUX),
+    ("CHROMA_1", Model::Flow(Family::Chroma)),
+    ("Z_IMAGE", Model::Flow(Family::ZImage)),
+    // Its files tell which size of klein it is, or that it is FLUX.2 dev.
+    ("FLUX_2", Model::Flow(Family::Klein9b)),
+    ("KREA_2", Model::Flow(Family::Krea2)),
+    ("ANIMA", Model::Flow(Family::Anima)),
 ];
 
 impl Model {
+    const FLUX: Self = Self::Flow(Family::Flux);
+
+    fn family(self) -> Family {
+        if let Self::Flow(family) = self { family } else { Family::StableDiffusion }
+    }
+
+    fn is_flow(self) -> bool {
+        self.family().is_flow()
+    }
+
     /// The table of its denoiser's settings.
     fn denoiser(self) -> &'static str {
-        if self == Self::Flux { "transformer" } else { "unet" }
+        if self.is_flow() { "transformer" } else { "unet" }
     }
 }
 
@@ -158,17 +175,38 @@ fn without_versions(tree: Value) -> Value {
     settings.map(|(key, value)| (key, without_versions(value))).collect()
 }
 
+/// A file or its address on Hugging Face, which takes the place of the base model's transformer.
+fn denoiser_file(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
+    let Some(name) = settings.text("transformer.model_name") else { return };
+    config.parts = family.parts_of(&config.model);
+    config.model = match name.trim().strip_prefix("https://huggingface.co/") {
+        Some(path) => {
+            path.replacen("/blob/main/", "/", 1).replacen("/resolve/main/", "/", 1).into()
+        }
+        None => spelling::path(&name),
+    };
+}
+
 fn base_model(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     let default = "stable-diffusion-v1-5/stable-diffusion-v1-5";
     config.model = settings.path("base_model_name").unwrap_or(default.into());
+    if model.is_flow() {
+        denoiser_file(settings, config, model.family());
+    }
     let options = &mut config.model_options;
     options.vae = settings.path("vae.model_name");
     settings.refuse("text_encoder.include=true");
 
-    if model == Model::Flux {
+    if model == Model::FLUX {
         options.max_tokens = settings.count("text_encoder_2_sequence_length").or(Some(77));
         options.t5_mask = settings.is_on("transformer.attention_mask");
-        settings.refuse("transformer.model_name text_encoder_2.include=true");
+        settings.refuse("text_encoder_2.include=true");
+    }
+    if model.family().is_klein() {
+        let tokens = settings.count("text_encoder_sequence_length");
+        options.max_tokens = tokens.filter(|tokens| *tokens != 512);
+    }
+    if model.is_flow() {
         settings.skip("rescale_noise_* force_*_prediction");
     } else {
         options.zero_snr =
@@ -181,7 +219,7 @@ fn base_model(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
         options.clip_skip = settings.count("text_encoder_layer_skip").map(|skipped| skipped + 1);
     }
     settings.refuse("text_encoder_layer_skip");
-    if matches!(model, Model::Sdxl | Model::Flux) {
+    if matches!(model, Model::Sdxl | Model::FLUX) {
         settings.refuse("text_encoder_2_layer_skip");
     }
 

@@ -2,16 +2,28 @@
 
 use super::Model;
 use crate::config::adapter::{AdapterKind, DoraAxis, LayerGroup, LayerPreset};
+use crate::config::foreign::family::Family;
 use crate::config::foreign::settings::Settings;
 use crate::config::{Naming, TrainConfig};
 use crate::error::Error;
 
 /// The epochs after which OneTrainer stops training a text encoder, unless it is told otherwise.
 const TEXT_EPOCHS: usize = 30;
+/// The regular expressions of Z-Image's presets, and the names that they take outside the refiners.
+const Z_IMAGE_FILTERS: [(&str, &str); 2] = [
+    (
+        "^(?=.*attention)(?!.*refiner).*,^(?=.*feed_forward)(?!.*refiner).*",
+        "attention,feed_forward",
+    ),
+    ("^(?=.*attention)(?!.*refiner).*", "attention"),
+];
 
 pub fn read(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     rates(settings, config, model);
     if config.full {
+        if model.is_flow() && settings.is_set("layer_filter") {
+            filter(settings, config, model);
+        }
         return settings.refuse("layer_filter");
     }
 
@@ -50,6 +62,10 @@ fn rates(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     ];
     let factor = (settings.choice("learning_rate_scaler", &scalers).unwrap_or(1) as f32).sqrt();
     let default = settings.number("learning_rate").unwrap_or(3e-6);
+    if !model.family().has_clip() {
+        settings.refuse("text_encoder.train");
+        settings.insert("text_encoder.train", false.into());
+    }
     let mut rate = |part: &str| {
         let is_trained = settings.boolean(&format!("{part}.train")).unwrap_or(true);
         is_trained.then(|| {
@@ -58,7 +74,7 @@ fn rates(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
         })
     };
 
-    let has_second = matches!(model, Model::Sdxl | Model::Flux);
+    let has_second = matches!(model, Model::Sdxl | Model::FLUX);
     let denoiser = rate(model.denoiser());
     let first = rate("text_encoder");
     let second = has_second.then(|| rate("text_encoder_2")).flatten();
@@ -82,7 +98,7 @@ fn rates(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
             "lorakiln cannot train the second text encoder without the first",
             "give `text_encoder.train` and `text_encoder_2.train` the same value",
         )),
-        (Model::Flux, _, Some(_)) => settings
+        (Model::FLUX, _, Some(_)) => settings
             .fail(Error::input("lorakiln cannot train T5", "set `text_encoder_2.train` to false")),
         _ => {}
     }
@@ -112,30 +128,49 @@ fn stop(settings: &mut Settings, config: &mut TrainConfig, part: &str) {
 
 /// OneTrainer adapts every linear layer and convolution that passes its filter.
 fn layers(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
-    let is_flux = model == Model::Flux;
-    let presets = [
-        ("full", ""),
-        ("custom", ""),
-        ("attn-mlp", if is_flux { "attn,ff.net,proj_mlp" } else { "attentions" }),
-        ("attn-only", "attn"),
-        ("blocks", "transformer_block"),
-    ];
-    let filter = match settings.text("layer_filter") {
-        Some(filter) => filter,
-        None => settings.choice("layer_filter_preset", &presets).unwrap_or_default().into(),
-    };
-    let names = filter.split(',').map(str::trim).filter(|name| !name.is_empty());
     let adapter = &mut config.adapter;
-    adapter.layers = names.map(Into::into).collect();
-    if !adapter.layers.is_empty() {
-        settings.refuse("layer_filter_regex");
-    }
-    adapter.preset = (!is_flux).then_some(LayerPreset::Full);
+    adapter.preset = (!model.is_flow()).then_some(LayerPreset::Full);
     adapter.groups.push(LayerGroup {
         layers: vec!["^".into()],
         adds: true,
         ..LayerGroup::default()
     });
+    filter(settings, config, model);
+}
+
+fn filter(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
+    let [with_mlp, attention, blocks] = match model.family() {
+        Family::StableDiffusion => ["attentions", "attn", "transformer_block"],
+        Family::Anima => ["attn1,attn2,ff", "attn1,attn2", "transformer_block"],
+        Family::Krea2 => ["attn,ff", "attn", "transformer_blocks"],
+        Family::ZImage => [Z_IMAGE_FILTERS[0].0, Z_IMAGE_FILTERS[1].0, "layers"],
+        _ => ["attn,ff.net,proj_mlp", "attn", "transformer_block"],
+    };
+    let presets = [
+        ("full", ""),
+        ("custom", ""),
+        ("attn-mlp", with_mlp),
+        ("attn-only", attention),
+        ("blocks", blocks),
+    ];
+    let given = match settings.text("layer_filter") {
+        Some(filter) => filter,
+        None => settings.choice("layer_filter_preset", &presets).unwrap_or_default().into(),
+    };
+
+    let adapter = &mut config.adapter;
+    let plain = Z_IMAGE_FILTERS.iter().find(|(expressions, _)| *expressions == given);
+    let filter = plain.map_or(&*given, |(_, names)| names);
+    let names = filter.split(',').map(str::trim).filter(|name| !name.is_empty());
+    adapter.layers = names.map(Into::into).collect();
+    if plain.is_some() {
+        let layers = vec!["_refiner.".into()];
+        let refiners =
+            LayerGroup { layers, rank: Some(0), optional: true, ..LayerGroup::default() };
+        adapter.groups.push(refiners);
+    } else if !adapter.layers.is_empty() {
+        settings.refuse("layer_filter_regex");
+    }
 }
 
 fn shape(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
@@ -150,7 +185,7 @@ fn shape(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
             adapter.lokr.factor = factor.map(|factor| factor as usize);
             adapter.lokr.full_matrix = settings.is_on("lokr_full_matrix");
             adapter.lokr.decompose_both = settings.is_on("lokr_decompose_both");
-            adapter.tucker = settings.is_on("lokr_use_tucker") && model != Model::Flux;
+            adapter.tucker = settings.is_on("lokr_use_tucker") && !model.is_flow();
             adapter.dora = settings.is_on("lokr_weight_decompose");
             settings.boolean("lokr_dora_on_output").unwrap_or(true)
         }
@@ -163,8 +198,14 @@ fn shape(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     // The format decides whether queries, keys and values share a module.
     let format = settings.text("output_model_format").unwrap_or_default();
     let is_fused = ["KOHYA_LORA", "ORIGINAL_LORA", "COMFY_LORA"].contains(&format.as_str());
-    adapter.separate_qkv = model == Model::Flux && !is_fused;
-    if format == "DIFFUSERS_LORA" && adapter.kind == AdapterKind::Lora && !adapter.dora {
+    adapter.separate_qkv = model.is_flow() && !is_fused;
+    // The newer families have one naming that every tool loads.
+    let has_namings = model.family().has_clip();
+    if has_namings
+        && format == "DIFFUSERS_LORA"
+        && adapter.kind == AdapterKind::Lora
+        && !adapter.dora
+    {
         adapter.naming = Naming::Diffusers;
     }
 }

@@ -1,6 +1,7 @@
 //! What a OneTrainer run saves and draws.
 
 use super::Model;
+use crate::config::foreign::prompts;
 use crate::config::foreign::settings::Settings;
 use crate::config::{SamplePrompt, Sampler, SavePrecision, TrainConfig};
 
@@ -31,6 +32,7 @@ pub fn samples(
     }
     config.samples.prompts =
         prefixes.iter().map(|prefix| prompt(settings, prefix, model)).collect();
+    prompts::suit(settings, &mut config.samples.prompts, model.family());
     config.samples.skip_first = settings.count("sample_skip_first").is_some();
     [config.sample_every, config.samples.every_epochs] =
         interval(settings, "sample_after", (10, "MINUTE"), "--sample-every");
@@ -65,9 +67,9 @@ fn prompt(settings: &mut Settings, prefix: &str, model: Model) -> SamplePrompt {
         ("EULER_A", Sampler::EulerAncestral),
         ("DPMPP", Sampler::DpmPp2M),
     ];
-    // OneTrainer draws with FLUX's own sampler, whichever is named.
+    // OneTrainer draws with a flow's own sampler, whichever is named.
     let name = settings.peek(&key("noise_scheduler"));
-    let sampler = samplers.iter().find(|(known, _)| *known == name && model != Model::Flux);
+    let sampler = samplers.iter().find(|(known, _)| *known == name && !model.is_flow());
     if sampler.is_some() {
         settings.take(&key("noise_scheduler"));
     }

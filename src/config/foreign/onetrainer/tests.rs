@@ -141,3 +141,19 @@ fn what_lorakiln_lacks_is_refused_at_once_and_a_typo_gets_a_guess() {
         assert!(error.remedy().contains(guess), "{error}");
     }
 }
+
+#[test]
+fn a_transformers_own_file_takes_the_other_parts_from_the_base_model() {
+    let address = "https://huggingface.co/o/de-turbo/blob/main/z.safetensors";
+    has(
+        &lora(json!({
+            "model_type": "Z_IMAGE", "base_model_name": "o/turbo", "transformer": { "model_name": address },
+            "layer_filter_preset": "attn-mlp", "layer_filter_regex": true,
+        })),
+        json!({
+            "model": "o/de-turbo/z.safetensors", "model_options.vae": "o/turbo",
+            "model_options.text_encoder": "o/turbo", "adapter.text_learning_rate": null,
+            "adapter.layers": ["attention", "feed_forward"], "adapter.groups.1.layers": ["_refiner."],
+        }),
+    );
+}

@@ -39,7 +39,9 @@ impl Settings {
         for (why, keys) in lists.into_iter().filter(|(_, keys)| !keys.is_empty()) {
             report(Event::notice(format!("{why}: {}", keys.join(", "))));
         }
-        self.remarks.iter().for_each(|remark| report(Event::notice(remark)));
+        let mut seen = BTreeSet::new();
+        let remarks = self.remarks.iter().filter(|remark| seen.insert(*remark));
+        remarks.for_each(|remark| report(Event::notice(remark)));
         Ok(())
     }
 

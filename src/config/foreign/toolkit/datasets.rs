@@ -3,8 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use super::model::kwarg;
+use crate::config::foreign::family::Family;
 use crate::config::foreign::settings::Settings;
-use crate::config::{CaptionLines, Conventions, Pictures, Subfolders, TrainConfig};
+use crate::config::{
+    CaptionLines, Conventions, Pictures, ReferenceFit, Subfolders, TrainConfig, spelling,
+};
 
 /// A dataset as the first release read it, and what that left out.
 struct Dataset {
@@ -17,9 +21,15 @@ struct Dataset {
     caches_text: bool,
 }
 
-pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+pub fn read(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
     let prefixes = settings.entries("datasets");
-    let datasets = Vec::from_iter(prefixes.iter().map(|prefix| dataset(settings, prefix)));
+    let mut datasets = Vec::from_iter(prefixes.iter().map(|prefix| dataset(settings, prefix)));
+    if family.takes_references() {
+        let fit = reference_fit(settings, family);
+        for (dataset, prefix) in datasets.iter_mut().zip(&prefixes) {
+            references(settings, prefix, &mut dataset.pictures, fit);
+        }
+    }
     config.folders = Vec::from_iter(datasets.iter().flat_map(|it| it.folders(it.pictures.clone())));
     trigger(settings, config, &datasets);
     masks(settings, config, &datasets);
@@ -36,7 +46,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
 
     let corrected = |dataset: &Dataset| {
         let mut pictures = dataset.pictures.clone();
-        follow_conventions(&mut pictures, is_flux);
+        follow_conventions(&mut pictures, family);
         pictures.folder = dataset.path.clone().unwrap_or(pictures.folder);
         // Mirrored pictures are added to their dataset, which then outweighs the others.
         if pictures.flip && !all_flip {
@@ -56,7 +66,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     };
     config.correct(|config| {
         config.folders = datasets.iter().flat_map(corrected).collect();
-        follow_conventions(&mut config.pictures, is_flux);
+        follow_conventions(&mut config.pictures, family);
     });
 }
 
@@ -68,11 +78,52 @@ impl Dataset {
     }
 }
 
-fn follow_conventions(pictures: &mut Pictures, is_flux: bool) {
+fn follow_conventions(pictures: &mut Pictures, family: Family) {
     pictures.conventions = Conventions::AiToolkit;
     pictures.caption_lines = Some(CaptionLines::All);
     pictures.caption_extension.get_or_insert("txt".into());
-    pictures.bucket_step = Some(if is_flux { 32 } else { 16 });
+    let is_coarse = matches!(family, Family::Flux | Family::Chroma | Family::Anima);
+    pictures.bucket_step = Some(if is_coarse { 32 } else { 16 });
+}
+
+fn reference_fit(settings: &mut Settings, family: Family) -> ReferenceFit {
+    match family {
+        Family::Kontext => ReferenceFit::Bucket,
+        _ if settings.is_on(&kwarg("match_target_res")) => ReferenceFit::Area,
+        _ => ReferenceFit::Own,
+    }
+}
+
+/// The numbered keys, which ai-toolkit's page writes, win over `control_path`.
+fn references(settings: &mut Settings, prefix: &str, pictures: &mut Pictures, fit: ReferenceFit) {
+    let key = |name: &str| format!("{prefix}{name}");
+    let numbered =
+        (1..=3).filter_map(|number| settings.path(&key(&format!("control_path_{number}"))));
+    pictures.references = numbered.collect();
+    if pictures.references.is_empty() {
+        let listed = settings.texts(&key("control_path"));
+        pictures.references = listed.iter().map(|path| spelling::path(path)).collect();
+    }
+    settings.skip(&key("control_path"));
+    if pictures.references.is_empty() {
+        return;
+    }
+
+    pictures.reference_fit = fit;
+    pictures.keep_unpaired = true;
+    let is_whole = settings.boolean(&key("full_size_control_images")).unwrap_or(true);
+    if !is_whole && fit == ReferenceFit::Own {
+        pictures.reference_fit = ReferenceFit::Area;
+        pictures.reference_resolution = Some([512; 2]);
+        settings
+            .remark("references keep their shape at the area of 512 × 512, and are not stretched");
+    }
+    let colour = settings.numbers(&key("control_transparent_color"));
+    if colour.iter().any(|channel| *channel != 255.0) {
+        settings.remark(
+            "a transparent reference goes over white, whatever `control_transparent_color` is",
+        );
+    }
 }
 
 fn dataset(settings: &mut Settings, prefix: &str) -> Dataset {

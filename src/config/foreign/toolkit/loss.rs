@@ -1,5 +1,6 @@
 //! ai-toolkit's loss, and how it draws timesteps.
 
+use crate::config::foreign::family::{FLUX_SHIFT, Family, KREA_SHIFT, counting};
 use crate::config::foreign::settings::Settings;
 use crate::config::{
     FlowOptions, HuberSchedule, LossKind, TimestepBias, Timesteps, TrainConfig, Weighting,
@@ -11,7 +12,7 @@ const LAST_PLACE: usize = 999;
 /// A way to draw timesteps, its shift and its number of levels.
 type Draw = (Timesteps, Option<f32>, Option<usize>);
 
-/// Each `timestep_type`.
+/// Each `timestep_type`. One without a shift takes that of the model's scheduler.
 const TYPES: [(&str, Draw); 11] = [
     ("sigmoid", (Timesteps::Sigmoid, Some(1.0), None)),
     ("linear", (Timesteps::Uniform, Some(1.0), None)),
@@ -26,7 +27,7 @@ const TYPES: [(&str, Draw); 11] = [
     ("eight_step", (Timesteps::Discrete, Some(1.0), Some(8))),
 ];
 
-pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+pub fn read(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
     let loss = &mut config.loss;
     let kinds =
         [("mse", LossKind::L2), ("mae", LossKind::L1), ("pseudo_huber", LossKind::SmoothL1)];
@@ -45,7 +46,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     ];
     loss.timestep_bias = settings.choice("train.content_or_style", &biases).flatten();
     preservation(settings, config);
-    if is_flux { flow(settings, config) } else { diffusion(settings, config) }
+    if family.is_flow() { flow(settings, config, family) } else { diffusion(settings, config) }
 }
 
 fn preservation(settings: &mut Settings, config: &mut TrainConfig) {
@@ -75,10 +76,13 @@ fn diffusion(settings: &mut Settings, config: &mut TrainConfig) {
     config.correct(|config| config.loss.timesteps = range);
 }
 
-fn flow(settings: &mut Settings, config: &mut TrainConfig) {
+fn flow(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
     settings.skip("min_snr_gamma");
-    config.loss.guidance = settings.number("train.cfg_scale").unwrap_or(1.0);
-    config.loss.bypass_guidance = settings.is_on("train.bypass_guidance_embedding");
+    if family.embeds_guidance() {
+        config.loss.guidance = settings.number("train.cfg_scale").unwrap_or(1.0);
+        config.loss.bypass_guidance = settings.is_on("train.bypass_guidance_embedding");
+    }
+    settings.skip("train.cfg_scale train.bypass_guidance_embedding");
 
     let weightings = [
         (settings.peek("train.timestep_type") == "weighted", Weighting::Empirical),
@@ -94,6 +98,9 @@ fn flow(settings: &mut Settings, config: &mut TrainConfig) {
         };
     config.loss.weighting = weighting;
     config.flow = FlowOptions { timesteps, shift, levels, ..FlowOptions::default() };
+    if shift.is_none() {
+        config.correct(|config| schedulers_shift(settings, &mut config.flow, family));
+    }
 
     if levels.is_some() {
         config.loss.timestep_bias = None;
@@ -104,6 +111,19 @@ fn flow(settings: &mut Settings, config: &mut TrainConfig) {
         [0, 1000] => {}
         range if timesteps == Timesteps::Uniform => config.loss.timesteps = range,
         range => config.flow.quantiles = Some(range.map(|end| end as f32 / 1000.0)),
+    }
+}
+
+/// The shift of the scheduler that ai-toolkit gives the family. Unless it is told that a model packs
+/// its latents, it counts each of a patch's four cells as a token.
+fn schedulers_shift(settings: &Settings, flow: &mut FlowOptions, family: Family) {
+    match family {
+        Family::StableDiffusion | Family::Flux => {}
+        Family::ZImage | Family::Anima => flow.shift = Some(3.0),
+        Family::Klein4b | Family::Klein9b => flow.shift_line = Some(FLUX_SHIFT),
+        Family::Kontext if settings.is_set("model.is_flux") => flow.shift_line = Some(FLUX_SHIFT),
+        Family::Kontext | Family::Chroma => flow.shift_line = Some(counting(4.0, FLUX_SHIFT)),
+        Family::Krea2 => flow.shift_line = Some(counting(4.0, KREA_SHIFT)),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod datasets;
 mod loss;
+mod model;
 mod network;
 mod outputs;
 mod placeholders;
@@ -11,9 +12,10 @@ mod tests;
 use serde_json::{Map, Value};
 
 use self::placeholders::{Placeholders, too_large};
+use super::family::Family;
 use super::optimizer;
 use super::settings::{Settings, as_text};
-use crate::config::{Prediction, Quantize, TrainConfig, extent, word};
+use crate::config::{TrainConfig, extent};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -26,14 +28,15 @@ const NEEDLESS: &str = "device performance_log_every sqlite_db_path logging.* mo
     switch_boundary_every diff_output_preservation_* blank_prompt_preservation_multiplier ema_decay
     timestep_type text_encoder_lr differential_guidance_scale inverted_mask_prior_multiplier
     shrink_video_to_frames do_i2v fps audio_* bucket_tolerance full_size_control_images
-    replay_transforms paramiter_swapping_factor train_refiner refiner_lr embedding_lr adapter_lr guidance_loss_*";
+    replay_transforms paramiter_swapping_factor train_refiner refiner_lr embedding_lr adapter_lr guidance_loss_*
+    match_target_res extras_name_or_path num_controls_from_same_folder control_transparent_color";
 const REFUSED: &str = "lora_path assistant_lora_path inference_lora_path accuracy_recovery_adapter
     do_paramiter_swapping refiner_name_or_path unet_path te_name_or_path attn_masking use_flux_cfg use_text_encoder_1=true
     use_text_encoder_2=true all_layers adapter.* embedding.* decorator.* slider.* snr_gamma
     learnable_snr_gos do_cfg do_random_cfg do_differential_guidance do_guidance_loss
     inverted_mask_prior loss_target=noise num_train_timesteps=1000 noise_multiplier=1 img_multiplier=1
     latent_multiplier=1 pred_scaler=1 prompt_dropout_prob max_loss use_feedback param_multiplier=1
-    start_step augmentations augmentations.* augments control_path* controls random_scale flip_y
+    unconditional_lora_path start_step augmentations augmentations.* augments control_path* controls control_from_same_folder random_scale flip_y
     random_triggers replacements prior_reg num_frames=1 network_weight=1 invert_mask scale=1
     loss_multiplier=1";
 
@@ -70,46 +73,31 @@ pub fn read(
         .choice("type", &["sd_trainer", "ui_trainer", "diffusion_trainer"].map(|word| (word, ())));
 
     let mut config = TrainConfig::new("", "", "");
-    let is_flux = settings.is_set("model.is_flux")
-        || settings.peek("model.arch").starts_with("flux")
-        || settings.peek("train.noise_scheduler") == "flowmatch";
+    let family = model::family(&mut settings);
     config.full = !network::is_present(&settings);
     if config.full {
         settings.remark("there is no `network`, so the model itself is trained, as with --full");
     }
     config.trigger = settings.text("trigger_word");
-    model(&mut settings, &mut config);
-    datasets::read(&mut settings, &mut config, is_flux);
+    model::read(&mut settings, &mut config, family);
+    datasets::read(&mut settings, &mut config, family);
     let accumulation_steps = training(&mut settings, &mut config);
-    network::read(&mut settings, &mut config, is_flux);
-    loss::read(&mut settings, &mut config, is_flux);
+    freeze_text(&mut settings, &mut config, family);
+    network::read(&mut settings, &mut config, family);
+    loss::read(&mut settings, &mut config, family);
     outputs::saves(&mut settings, &mut config, &name, accumulation_steps);
     outputs::samples(&mut settings, &mut config, samples.or(prompts), accumulation_steps);
+    super::prompts::suit(&mut settings, &mut config.samples.prompts, family);
 
     settings.skip(NEEDLESS);
     settings.refuse(REFUSED);
     settings.finish(false, report).map(|()| config)
 }
 
-fn model(settings: &mut Settings, config: &mut TrainConfig) {
-    config.model = settings.path("model.name_or_path").unwrap_or_default();
-    let options = &mut config.model_options;
-    options.vae = settings.path("model.vae_path");
-    let unflagged = settings.is_set("model.is_v2").then_some(Prediction::Epsilon);
-    options.prediction = settings.is_on("model.is_v_pred").then_some(Prediction::V).or(unflagged);
-    if settings.is_on("model.quantize") {
-        if settings.peek("model.qtype").contains('|') {
-            settings.refuse_as("model.qtype", "the accuracy recovery adapter of `model.qtype`");
-        }
-        let has_over_4_bits =
-            settings.text("model.qtype").is_none_or(|kind| kind.contains(['8', '7', '6', '5']));
-        options.quantize = Some(if has_over_4_bits { Quantize::Int8 } else { Quantize::Nf4 });
-        settings.remark(format!("`quantize` becomes --quantize {}", word(options.quantize)));
-    }
-    if settings.peek("model.arch") == "sd2" {
-        config.correct(|config| {
-            config.model_options.prediction.get_or_insert(Prediction::Epsilon);
-        });
+fn freeze_text(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
+    if !family.has_clip() && config.adapter.text_learning_rate.is_some() {
+        settings.remark("`train_text_encoder` is left out, as this model's text encoder is frozen");
+        config.correct(|config| config.adapter.text_learning_rate = None);
     }
 }
 

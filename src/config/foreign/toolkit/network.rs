@@ -2,12 +2,14 @@
 
 use crate::config::TrainConfig;
 use crate::config::adapter::{AdapterKind, DoraAxis, LayerGroup, LayerPreset};
+use crate::config::foreign::family::Family;
 use crate::config::foreign::settings::Settings;
 
 /// ai-toolkit gives a LoKr a rank of 9999999999 to make its matrices whole.
 const MAX_RANK: usize = 1024;
 /// What ai-toolkit puts before the name of each of the denoiser's layers.
-const PREFIXES: [&str; 5] = ["transformer.", "unet.", "lora_unet.", "lora_unet_", "unet_"];
+const PREFIXES: [&str; 6] =
+    ["transformer.transformer.", "transformer.", "unet.", "lora_unet.", "lora_unet_", "unet_"];
 /// The ends of the names of a CLIP layer's linear layers.
 const CLIP_LAYERS: &str =
     "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj mlp.fc1 mlp.fc2";
@@ -34,7 +36,8 @@ pub fn is_present(settings: &Settings) -> bool {
     ["network.type", "network.linear", "network.rank"].iter().any(|key| settings.is_set(key))
 }
 
-pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+pub fn read(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
+    let is_flow = family.is_flow();
     if config.full {
         let mut names = |key| settings.texts(key).iter().map(|name| anchored(name)).collect();
         config.adapter.layers = names("model.only_if_contains");
@@ -43,7 +46,9 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     }
 
     let kind = settings.choice("network.type", &TYPES).unwrap_or(Type::Lora);
-    let has_alpha = !is_flux || kind == Type::Lokr && settings.is_on("network.old_lokr_format");
+    let has_old_format = !(family.is_klein() || matches!(family, Family::Krea2 | Family::Anima));
+    let has_alpha = !is_flow
+        || kind == Type::Lokr && has_old_format && settings.is_on("network.old_lokr_format");
     rank_and_alpha(settings, config, has_alpha);
 
     let adapter = &mut config.adapter;
@@ -54,8 +59,8 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     adapter.rank_dropout = settings.number("network.network_kwargs.rank_dropout").unwrap_or(0.0);
     adapter.module_dropout =
         settings.number("network.network_kwargs.module_dropout").unwrap_or(0.0);
-    // It leaves out only what lies outside FLUX's blocks.
-    let has_all_layers = settings.boolean("network.transformer_only") == Some(false) && is_flux;
+    // It leaves out only what lies outside a transformer's blocks.
+    let has_all_layers = settings.boolean("network.transformer_only") == Some(false) && is_flow;
 
     adapter.from = settings.path("network.pretrained_lora_path");
     if adapter.from.is_some() {
@@ -67,23 +72,40 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     }
 
     adapter.dora = kind == Type::Dora;
-    adapter.conv_rank = (!is_flux).then(|| settings.count("network.conv")).flatten();
+    adapter.conv_rank = (!is_flow).then(|| settings.count("network.conv")).flatten();
     adapter.conv_alpha =
         adapter.conv_rank.and_then(|_| settings.nonzero_number("network.conv_alpha"));
     adapter.groups.extend(has_all_layers.then(|| adding(&["^"])));
     if kind == Type::Lokr {
-        lokr(settings, config, is_flux);
+        lokr(settings, config, is_flow);
     }
-    layers(settings, config, kind == Type::Locon && !is_flux);
+    layers(settings, config, kind == Type::Locon && !is_flow);
     config.correct(|config| {
-        config.adapter.separate_qkv = is_flux;
+        // The other models keep the names of their original files, which fuse these layers.
+        config.adapter.separate_qkv = family.embeds_guidance() || family == Family::ZImage;
+        if !has_all_layers {
+            config.adapter.groups.splice(..0, blocks(family));
+        }
         if kind == Type::Dora {
             config.adapter.dora_axis = DoraAxis::Output;
         }
     });
 }
 
-/// FLUX's LoRAs have no alpha in ai-toolkit, whatever the config says.
+/// The groups that make lorakiln's layers those that ai-toolkit counts as the family's blocks.
+fn blocks(family: Family) -> Vec<LayerGroup> {
+    let optional = |layers| LayerGroup { optional: true, ..adding(layers) };
+    match family {
+        Family::ZImage => {
+            let refiners = LayerGroup { rank: Some(0), adds: false, ..optional(&["_refiner."]) };
+            vec![optional(&["^layers."]), refiners]
+        }
+        Family::Krea2 | Family::Anima => vec![optional(&["blocks."])],
+        _ => Vec::new(),
+    }
+}
+
+/// A transformer's LoRAs have no alpha in ai-toolkit, whatever the config says.
 fn rank_and_alpha(settings: &mut Settings, config: &mut TrainConfig, has_alpha: bool) {
     let [linear, rank] = ["network.linear", "network.rank"].map(|key| settings.count(key));
     let alphas = ["network.linear_alpha", "network.alpha"].map(|key| settings.number(key));
@@ -103,7 +125,7 @@ fn rank_and_alpha(settings: &mut Settings, config: &mut TrainConfig, has_alpha: 
     });
 }
 
-fn lokr(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
+fn lokr(settings: &mut Settings, config: &mut TrainConfig, is_flow: bool) {
     let adapter = &mut config.adapter;
     adapter.kind = AdapterKind::Lokr;
     let factor = settings.number("network.lokr_factor").filter(|factor| *factor >= 1.0);
@@ -114,7 +136,7 @@ fn lokr(settings: &mut Settings, config: &mut TrainConfig, is_flux: bool) {
     if adapter.lokr.full_matrix {
         config.rank = config.rank.min(MAX_RANK);
         config.alpha = None;
-        let has_kernels = !is_flux && (is_full || adapter.conv_rank.is_some());
+        let has_kernels = !is_flow && (is_full || adapter.conv_rank.is_some());
         adapter.conv_rank = has_kernels.then_some(config.rank);
         adapter.conv_alpha = None;
     }

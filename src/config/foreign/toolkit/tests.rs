@@ -181,10 +181,85 @@ fn the_first_releases_reading_can_be_had_back() {
 
 #[test]
 fn all_refusals_come_at_once() {
-    let model = "model: {name_or_path: m, is_flux: true, assistant_lora_path: a}";
+    let model = "model: {name_or_path: m, is_flux: true, inference_lora_path: a}";
     let error = try_job(&[model, "train: {optimizer: automagic, do_cfg: true}"]).unwrap_err();
     assert_eq!(
         error.remedy(),
-        "add --ignore assistant_lora_path,do_cfg,optimizer to go on without"
+        "add --ignore do_cfg,inference_lora_path,optimizer to go on without"
     );
+}
+
+#[test]
+fn a_repository_stands_for_its_file_and_the_other_parts_are_those_that_ai_toolkit_fetches() {
+    for (model, file, text_encoder) in [
+        (
+            "arch: flux2_klein_9b, name_or_path: o/k",
+            "o/k/flux-2-klein-base-9b.safetensors",
+            json!("Qwen/Qwen3-8B"),
+        ),
+        (
+            "arch: 'krea2:turbo', name_or_path: o/K-Turbo",
+            "o/K-Turbo/turbo.safetensors",
+            json!("Qwen/Qwen3-VL-4B-Instruct"),
+        ),
+        (
+            "arch: krea2, name_or_path: o/k, model_kwargs: {checkpoint_filename: a.safetensors, text_encoder_path: q}",
+            "o/k/a.safetensors",
+            json!("q"),
+        ),
+        ("arch: zimage, name_or_path: o/z", "o/z", json!(null)),
+        ("arch: zimage, name_or_path: o/z, extras_name_or_path: o/turbo", "o/z", json!("o/turbo")),
+        (
+            "arch: zimage, name_or_path: o/z/z.safetensors",
+            "o/z/z.safetensors",
+            json!("Tongyi-MAI/Z-Image-Turbo"),
+        ),
+        (
+            "arch: chroma, name_or_path: lodestones/Chroma1-Base",
+            "lodestones/Chroma1-Base/Chroma1-Base.safetensors",
+            json!(null),
+        ),
+    ] {
+        let expected = json!({ "model": file, "model_options.text_encoder": text_encoder });
+        has(&job(&[&format!("model: {{{model}}}")]), expected);
+    }
+}
+
+#[test]
+fn a_training_adapter_is_a_base_lora_that_samples_leave_out() {
+    for (model, file) in [
+        ("is_flux: true, assistant_lora_path: o/a", "o/a/pytorch_lora_weights.safetensors"),
+        ("arch: 'zimage:turbo', assistant_lora_path: o/a/v2.safetensors", "o/a/v2.safetensors"),
+    ] {
+        let expected = json!({ "base_loras.0.file": file, "samples.with_base_loras": false });
+        has(&job(&[&format!("model: {{{model}}}")]), expected);
+    }
+}
+
+#[test]
+fn control_pictures_are_references_where_the_model_edits() {
+    let datasets = "datasets: [{folder_path: a, control_path: old, control_path_1: x, control_path_3: z}, \
+                    {folder_path: b, control_path: [v, w]}]";
+    let sample = "sample: {guidance_scale: 0, samples: [{prompt: a, ctrl_img_1: p, ctrl_img_2: q}], \
+                  prompts: []}";
+    let klein = "model: {arch: flux2_klein_4b}";
+    has(
+        &job(&[klein, datasets, sample, "train: {bypass_guidance_embedding: true}"]),
+        json!({
+            "folders.0.references": ["x", "z"], "folders.1.references": ["v", "w"],
+            "folders.0.reference_fit": "own", "folders.0.keep_unpaired": true, "folders.0.bucket_step": 16,
+            "samples.prompts.0.references": ["p", "q"], "samples.prompts.0.guidance": 1.0,
+            "loss.bypass_guidance": false, "adapter.separate_qkv": false,
+        }),
+    );
+    let matched = klein.replace('}', ", model_kwargs: {match_target_res: true}}");
+    has(&job(&[&matched, datasets]), json!({ "folders.0.reference_fit": "area" }));
+    has(
+        &job(&["model: {arch: flux_kontext}", datasets, "sample: {prompts: [a --ctrl_img p.jpg]}"]),
+        json!({ "folders.0.reference_fit": "bucket", "samples.prompts.0.references": ["p.jpg"] }),
+    );
+
+    let error =
+        try_job(&["model: {arch: krea2, model_kwargs: {edit: true}}", datasets]).unwrap_err();
+    assert!(error.to_string().contains("Krea 2's edit training"), "{error}");
 }
