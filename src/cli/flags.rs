@@ -75,6 +75,9 @@ pub struct Picture {
     /// A picture to edit or to draw from, for a model that takes references; may be repeated
     #[arg(long = "reference", value_name = "FILE")]
     references: Vec<PathBuf>,
+    /// Shrink each reference to the area of a square with this side [default: 1024]
+    #[arg(long, value_name = "N")]
+    reference_resolution: Option<usize>,
     /// The picture to write
     #[arg(long, value_name = "FILE.png")]
     out: PathBuf,
@@ -165,6 +168,7 @@ impl Picture {
             out: self.out,
             size: self.size,
             references: self.references,
+            reference_resolution: self.reference_resolution,
             steps: self.steps.unwrap_or(SampleConfig::STEPS),
             prefers_model_steps: self.steps.is_none(),
             sampler: self.sampler,

@@ -6,7 +6,7 @@ use image::RgbImage;
 
 use crate::adapters::{Trainable, transpose};
 use crate::checkpoint::{Checkpoint, Tokenizer, lora};
-use crate::config::{MAX_REFERENCES, SampleConfig, check_range, check_side, word};
+use crate::config::{MAX_REFERENCES, MAX_SIDE, SampleConfig, check_range, check_side, word};
 use crate::containers::TensorFile;
 use crate::data::{picture, reference};
 use crate::diffusion::Schedule;
@@ -49,6 +49,15 @@ pub fn draw(
     check_range("--guidance", config.guidance.unwrap_or(0.0), 0.0..=100.0)?;
     check_range("--strength", config.strength, -10.0..=10.0)?;
     check_range("the number of references", config.references.len(), 0..=MAX_REFERENCES)?;
+    if let Some(side) = config.reference_resolution {
+        check_range("--reference-resolution", side, 16..=MAX_SIDE)?;
+        if config.references.is_empty() {
+            return Err(Error::input(
+                "--reference-resolution has nothing to shrink",
+                "add --reference",
+            ));
+        }
+    }
     if config.lora.is_none() && config.strength != 1.0 {
         return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
     }
@@ -124,7 +133,8 @@ fn read_references(config: &SampleConfig, architecture: &Architecture) -> Result
     if !config.references.is_empty() {
         references::check_taken(architecture, "--reference")?;
     }
-    let read = |path: &PathBuf| Fitted::read(path, reference::USUAL_AREA, architecture);
+    let max_area = config.reference_resolution.map_or(reference::USUAL_AREA, |side| side * side);
+    let read = |path: &PathBuf| Fitted::read(path, max_area, architecture);
     config.references.iter().map(read).collect()
 }
 

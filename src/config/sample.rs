@@ -25,6 +25,8 @@ pub struct SampleConfig {
     pub negative_prompt: Option<String>,
     /// Pictures for the model to edit or to draw from.
     pub references: Vec<PathBuf>,
+    /// A larger reference is shrunk to the area of a square with this side. `None` is 1024.
+    pub reference_resolution: Option<usize>,
     /// The PNG file to write.
     pub out: PathBuf,
     /// Width and height. `None` is the size of the first reference, or the model's own square.
@@ -85,6 +87,7 @@ impl SampleConfig {
             steps: Self::STEPS,
             prefers_model_steps: true,
             references: Vec::new(),
+            reference_resolution: None,
             guidance: None,
             seed: 0,
             hardware: Hardware::default(),
