@@ -285,10 +285,7 @@ impl<'a> Source<'a> {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        let name = spelling::path(name);
-        let inside = self.folder.join(&name);
-        // kohya's and musubi-tuner's may also be relative to the working folder.
-        if inside.exists() || !name.exists() { inside } else { name }
+        resolve(name, self.folder, Path::new(""))
     }
 
     fn wrong(&self, cause: String) -> Error {
@@ -307,14 +304,32 @@ pub fn pictures(file: &Path, options: &Pictures) -> Result<Vec<PathBuf>> {
     Ok(BTreeSet::from_iter(pictures.into_values()).into_iter().collect())
 }
 
-/// The names, as they are written in `file`, of the references and perhaps of the pictures too.
-pub fn named_files(file: &Path, with_pictures: bool) -> Result<Vec<PathBuf>> {
-    let mut names = Vec::new();
+/// The references that `file` names for the pictures in `folder`, and perhaps those pictures too,
+/// as a run in the folder `working` would find them.
+pub fn named_files(
+    file: &Path,
+    folder: &Path,
+    working: &Path,
+    with_pictures: bool,
+) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
     for_each_row(file, &Pictures::default(), |_, row| {
         let pictures = picture_names(row).into_iter().filter(|_| with_pictures);
-        names.extend(pictures.chain(reference_names(row)).map(spelling::path));
+        paths.extend(
+            pictures.chain(reference_names(row)).map(|name| resolve(name, folder, working)),
+        );
     })?;
-    Ok(names)
+    Ok(paths)
+}
+
+/// The file of this `name`, however its accents are kept. kohya's and musubi-tuner's names may be
+/// relative to the `working` folder, and not to that of the pictures.
+fn resolve(name: &str, folder: &Path, working: &Path) -> PathBuf {
+    let mut spellings = vec![name.to_owned(), name.nfc().collect(), name.nfd().collect()];
+    spellings.dedup();
+    let names = Vec::from_iter(spellings.iter().map(|name| spelling::path(name)));
+    let within = |root: &Path| names.iter().map(|name| root.join(name)).find(|path| path.exists());
+    within(folder).or_else(|| within(working)).unwrap_or_else(|| folder.join(&names[0]))
 }
 
 fn for_each_row(file: &Path, options: &Pictures, mut visit: impl FnMut(&Source, &Row)) -> Result {

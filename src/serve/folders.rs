@@ -125,17 +125,12 @@ impl Folders {
     fn confine_rows(&self, options: &Pictures, folder: &Path) -> HttpResult<()> {
         let data = self.confine(folder.join(&options.folder))?;
         let metadata = options.metadata.as_ref().map(|file| self.confine(folder.join(file)));
-        let (names, root) = match metadata.transpose()?.filter(|file| file.is_file()) {
-            _ if is_list(&data) => (named_files(&data, true)?, files::folder(&data)),
-            Some(file) => (named_files(&file, false)?, &*data),
-            None => return Ok(()),
+        let paths = match metadata.transpose()?.filter(|file| file.is_file()) {
+            _ if is_list(&data) => named_files(&data, files::folder(&data), folder, true)?,
+            Some(file) => named_files(&file, &data, folder, false)?,
+            None => Vec::new(),
         };
-        for name in names {
-            if !self.confine(root.join(&name))?.exists() {
-                self.confine(folder.join(name))?;
-            }
-        }
-        Ok(())
+        paths.iter().try_for_each(|path| self.confine(path).map(drop))
     }
 
     fn confine_setting(&self, folder: &Path, path: &Path) -> HttpResult<()> {
