@@ -4,6 +4,8 @@ mod cost;
 pub mod phases;
 mod search;
 mod shape;
+#[cfg(test)]
+mod shape_tests;
 mod spill;
 mod target;
 mod workload;

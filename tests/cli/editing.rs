@@ -130,7 +130,7 @@ fn a_program_draws_in_the_models_own_steps_unless_it_sets_them() {
         let mut steps = 0;
         let count = |event: &Event| {
             let event = serde_json::to_value(event).unwrap();
-            steps += usize::from(event["what"] == "drawing");
+            steps += usize::from(event["task"] == "drawing");
         };
         lorakiln::sample(config, count).unwrap();
         steps
