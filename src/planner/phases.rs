@@ -19,6 +19,12 @@ use crate::executor::Plan;
 use crate::models::Stage;
 use crate::text_encoders::TextEncoder;
 
+/// The shapes that are measured between two looks at whether a plan still fits.
+const GROUP: usize = 64;
+
+/// What a plan takes at one shape.
+type Measured<'a> = (Footprint, &'a Shape);
+
 /// A task, planned.
 #[derive(Clone)]
 pub struct Phase {
@@ -90,7 +96,7 @@ impl Workload<'_> {
                 self.solve(*task, &[largest_by_area(shapes).clone()], target, |problem| {
                     search::leanest(problem, target.shared)
                 });
-            self.measure(*task, &self.with_texts(*task, shapes), target, &plan).0
+            self.measure(*task, &self.with_texts(*task, shapes), target, &plan)
         });
         each.fold(Footprint::default(), Footprint::max)
     }
@@ -118,10 +124,11 @@ impl Workload<'_> {
     pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
         let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
         let target = Target { rates, ..target.clone() };
-        self.measure(phase.task, slice::from_ref(&phase.largest), &target, &phase.plan).0.seconds
+        self.measure(phase.task, slice::from_ref(&phase.largest), &target, &phase.plan).seconds
     }
 
     /// Plans for the largest picture, then checks the others, and plans again for any that fails.
+    /// A smaller picture may fragment the arena more, so none can be passed over.
     fn plan_task(
         &self,
         task: Task,
@@ -134,22 +141,25 @@ impl Workload<'_> {
         loop {
             let (plan, _) =
                 self.solve(task, &probes, target, |problem| search::fastest(problem, budget))?;
-            let (footprint, largest) = self.measure(task, shapes, target, &plan);
-            if budget.holds(footprint) {
-                return Some(Phase {
-                    task,
-                    types: self.types(task, target),
-                    plan,
-                    footprint,
-                    largest,
-                    spill,
-                });
+            let mut each = Vec::new();
+            for group in shapes.rchunks(GROUP) {
+                each.extend(self.measure_each(task, group, target, &plan));
+                if !budget.holds(most(&each)) {
+                    break;
+                }
             }
-            probes = if probes.contains(&largest) {
-                shapes.to_vec()
-            } else {
-                [probes, vec![largest]].concat()
-            };
+            let footprint = most(&each);
+            let largest = worst(&each, |footprint| (footprint.device, footprint.host));
+            if budget.holds(footprint) {
+                let types = self.types(task, target);
+                return Some(Phase { task, types, plan, footprint, largest, spill });
+            }
+            // The plan fits the probes, so at least one of these is new.
+            for shape in [largest, worst(&each, |footprint| (footprint.host, footprint.device))] {
+                if !probes.contains(&shape) {
+                    probes.push(shape);
+                }
+            }
         }
     }
 
@@ -185,28 +195,27 @@ impl Workload<'_> {
             costs: &|micro_batch, limit| {
                 self.stage_costs(task, &shapes[0], target, micro_batch, limit)
             },
-            measure: &|plan| self.measure(task, shapes, target, plan).0,
+            measure: &|plan| self.measure(task, shapes, target, plan),
         })
     }
 
-    /// The most that `plan` takes at any of `shapes`, and the shape that takes it.
-    fn measure(
+    /// The most that `plan` takes at any of `shapes`.
+    fn measure(&self, task: Task, shapes: &[Shape], target: &Target, plan: &Plan) -> Footprint {
+        most(&self.measure_each(task, shapes, target, plan))
+    }
+
+    fn measure_each<'a>(
         &self,
         task: Task,
-        shapes: &[Shape],
+        shapes: &'a [Shape],
         target: &Target,
         plan: &Plan,
-    ) -> (Footprint, Shape) {
-        let at = |shape: &Shape| {
-            self.measure_at(task, shape, target, plan, &target.dry())
-                .unwrap_or(Footprint::IMPOSSIBLE)
+    ) -> Vec<Measured<'a>> {
+        let at = |shape: &'a Shape| {
+            let footprint = self.measure_at(task, shape, target, plan, &target.dry());
+            (footprint.unwrap_or(Footprint::IMPOSSIBLE), shape)
         };
-        let each: Vec<_> = shapes.par_iter().map(at).collect();
-        let largest =
-            each.iter().zip(shapes).max_by_key(|(footprint, _)| (footprint.device, footprint.host));
-        let (_, largest) = largest.expect("a task has a shape");
-        let footprint = each.iter().copied().fold(Footprint::default(), Footprint::max);
-        (footprint, largest.clone())
+        shapes.par_iter().map(at).collect()
     }
 
     fn measure_at(
@@ -302,6 +311,16 @@ impl Workload<'_> {
         let pictures = pictures.max(text_inputs);
         self.held + self.lists.in_memory(spill) + self.checkpoint.largest_read() + pictures as u64
     }
+}
+
+fn most(each: &[Measured]) -> Footprint {
+    each.iter().map(|(footprint, _)| *footprint).fold(Footprint::default(), Footprint::max)
+}
+
+/// The shape whose footprint has the greatest `key`.
+fn worst(each: &[Measured], key: fn(&Footprint) -> (u64, u64)) -> Shape {
+    let worst = each.iter().max_by_key(|(footprint, _)| key(footprint));
+    worst.expect("a task has a shape").1.clone()
 }
 
 fn largest_by_area(shapes: &[Shape]) -> &Shape {

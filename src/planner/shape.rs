@@ -4,10 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::models::Size;
 
-/// Each shape takes a dry run, and references can give a run as many shapes as it has pictures. So
-/// many of those are measured at most.
-const MAX_MEASURED: usize = 128;
-
 /// The size of a picture and those of its references, in pixels.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
@@ -36,6 +32,7 @@ impl Shape {
 
     /// The shapes that stand for `all` in the denoiser. It takes a picture and its references as
     /// one row of tokens, so of those with references only one is needed for each pair of areas.
+    /// The largest of those come last.
     pub fn for_denoiser(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut plain = BTreeSet::new();
         let mut by_areas = BTreeMap::new();
@@ -46,7 +43,7 @@ impl Shape {
                 by_areas.insert((shape.area(), shape.size[0] * shape.size[1]), shape);
             }
         }
-        plain.into_iter().chain(thinned(by_areas.into_values().collect())).collect()
+        plain.into_iter().chain(by_areas.into_values()).collect()
     }
 
     /// `shapes`, after the same with texts of the `shorter` lengths. Smaller tensors take other
@@ -65,16 +62,6 @@ impl Shape {
         let others = references.filter(|size| !pictures.contains(size));
         let mut others = Vec::from_iter(BTreeSet::from_iter(others).into_iter().map(Self::from));
         others.sort_by_key(Self::area);
-        pictures.iter().copied().map(Self::from).chain(thinned(others)).collect()
+        pictures.iter().copied().map(Self::from).chain(others).collect()
     }
-}
-
-/// All of `ascending`, or if those are too many, the largest and an even spread of the rest.
-fn thinned(mut ascending: Vec<Shape>) -> Vec<Shape> {
-    if ascending.len() <= MAX_MEASURED {
-        return ascending;
-    }
-    let largest = ascending.split_off(ascending.len() - MAX_MEASURED / 2);
-    let stride = ascending.len().div_ceil(MAX_MEASURED / 2);
-    ascending.into_iter().step_by(stride).chain(largest).collect()
 }

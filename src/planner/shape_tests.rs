@@ -11,8 +11,8 @@ use crate::random::generator;
 use crate::train::targets;
 
 /// Calls `test` with a LoRA's workload for each model that takes references.
-fn for_each_model(scale: Scale, test: impl Fn(Workload)) {
-    let all = families::presets().map(|preset| preset.architecture(scale));
+fn for_each_model(test: impl Fn(Workload)) {
+    let all = families::presets().map(|preset| preset.architecture(Scale::Tiny));
     let editors = Vec::from_iter(all.filter(|one| one.networks.takes_references()));
     assert!(!editors.is_empty());
     for checkpoint in editors.into_iter().map(Checkpoint::made_up) {
@@ -29,15 +29,11 @@ fn peaks(workload: &Workload, target: &Target, phase: &Phase, shape: &Shape) -> 
     [device.peak(), device.host().peak()]
 }
 
-/// Pictures of about 1024 × 1024 pixels in a few buckets, each with a reference of any size.
+/// Small pictures, each with a reference of any size.
 fn many(count: usize) -> Vec<Shape> {
     let mut generator = generator(1, "shapes", &[]);
-    let shape = |_| {
-        let height = 64 * generator.random_range(12..=20);
-        let reference = [0, 1].map(|_| 16 * generator.random_range(32..=64));
-        Shape { size: [height, (1 << 20) / height / 64 * 64], references: vec![reference] }
-    };
-    (0..count).map(shape).collect()
+    let mut size = |most: usize| [0, 1].map(|_| 16 * generator.random_range(2..=most));
+    (0..count).map(|_| Shape { size: size(6), references: vec![size(24)] }).collect()
 }
 
 #[test]
@@ -48,7 +44,7 @@ fn the_denoisers_memory_goes_by_the_areas_alone() {
         Shape { size: [64, 32], references: vec![[64, 64]] },
     ];
     assert_eq!(Shape::for_denoiser(alike.clone()).len(), 1);
-    for_each_model(Scale::Tiny, |workload| {
+    for_each_model(|workload| {
         let workload = workload.only(Task::Train, &alike[0]);
         let phase = &workload.plan(&target, MemorySize::ENDLESS).unwrap()[0];
         let at = |shape: &Shape| peaks(&workload, &target, phase, shape);
@@ -58,28 +54,16 @@ fn the_denoisers_memory_goes_by_the_areas_alone() {
 }
 
 #[test]
-#[ignore]
-fn experiment() {
-    use rayon::prelude::*;
+fn a_tight_plans_footprint_is_the_most_of_all_shapes() {
     let target = Target::imagined(Precision::Auto);
-    let all = many(3000);
-    let measured = Shape::for_denoiser(all.clone());
-    let mut classes = std::collections::BTreeMap::new();
-    for s in &all { classes.insert((s.area(), s.size[0]*s.size[1]), s.clone()); }
-    let classes = Vec::from_iter(classes.into_values());
-    println!("{} classes {} measured", classes.len(), measured.len());
-    for_each_model(Scale::Published, |workload| {
-        let name = workload.checkpoint.architecture.name();
-        if !name.contains("4B") { println!("skip {name}"); return }
-        for gib in [2u64, 4, 12] {
-            let t = std::time::Instant::now();
-            let w = workload.only(Task::Train, classes.last().unwrap());
-            let Some(ph) = w.plan(&target, MemorySize { vram: gib << 30, ram: 16 << 30 }) else { println!("none"); continue };
-            println!("{name} {gib} plan {:?} {:?}", t.elapsed(), ph[0].plan.limit);
-            let t = std::time::Instant::now();
-            let some = Vec::from_iter(classes.iter().step_by(classes.len() / 100).chain(&classes[classes.len()-20..]));
-            let p: Vec<_> = some.par_iter().map(|s| (s.area() / 256, peaks(&w, &target, &ph[0], s)[0] >> 20)).collect();
-            println!("{:?} {p:?}", t.elapsed());
-        }
+    let all = many(100);
+    for_each_model(|workload| {
+        let tasks = vec![(Task::Train, Shape::for_denoiser(all.clone()))];
+        let workload = Workload { tasks, ..workload };
+        let allowed = MemorySize { vram: workload.min_memory(&target).vram, ..MemorySize::ENDLESS };
+        let phases = workload.plan(&target, allowed).unwrap();
+        let most = all.iter().map(|shape| peaks(&workload, &target, &phases[0], shape)[0]).max();
+        assert_eq!(most, Some(phases[0].footprint.device));
+        assert!(workload.memory_for(&target, &phases).vram <= allowed.vram);
     });
 }

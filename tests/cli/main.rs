@@ -8,6 +8,7 @@ mod changing;
 mod checkpoints;
 mod data;
 mod depth;
+mod editing;
 mod errors;
 mod explaining;
 mod families;
