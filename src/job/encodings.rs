@@ -307,7 +307,8 @@ impl<'a> Encodings<'a> {
             let weights =
                 self.job.checkpoint.digest(models.text.weights().chain(&models.tables), sample);
             format!(
-                "{weights} {} {:?}",
+                "{weights}{} {} {:?}",
+                self.job.checkpoint.base.text_fingerprint(),
                 architecture.preset.name,
                 architecture.networks.text_encoders()
             )

@@ -98,6 +98,7 @@ impl Job {
             .resolution
             .map(|side| check_side("--resolution", side, side_multiple))
             .transpose()?;
+        job.checkpoint.prepare_to_train(config, report)?;
         job.previews().report_limits(report);
         let naming = lora::naming_doubt(&job.adapters, &job.checkpoint, job.config.adapter.naming);
         job.lora_notices.iter().chain(&naming).for_each(|notice| report(Event::notice(notice)));

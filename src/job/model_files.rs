@@ -49,6 +49,7 @@ impl ModelFiles {
             let inner = inner.map(walkdir::DirEntry::into_path);
             paths.extend(inner.filter(|path| is_settings(path) && path.is_file()));
         }
+        paths.extend(checkpoint.base.files());
         paths.sort();
         paths.dedup();
         let watch = |path: PathBuf| {

@@ -125,7 +125,7 @@ fn encode_prompts(
     drawings: &[Drawing],
     tick: &dyn Fn(),
 ) -> Result<Vec<(Text, Option<Text>)>> {
-    let pipeline = session.load_trained(Task::EncodeText, lora.values, tick);
+    let pipeline = session.load_to_draw(Task::EncodeText, lora.values, tick);
     let architecture = &pipeline.checkpoint.architecture;
     let encode = |text: &str| {
         pipeline.encode_text(Some(lora), tokenizer.encode(architecture, text)).map_err(from_device)
@@ -170,7 +170,7 @@ fn denoise(
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Vec<f32>>> {
-    let pipeline = session.load_trained(Task::Denoise, lora.values, tick);
+    let pipeline = session.load_to_draw(Task::Denoise, lora.values, tick);
     let architecture = &pipeline.checkpoint.architecture;
     let run = pipeline.executor.start(Some(lora));
     let mut done = 0;

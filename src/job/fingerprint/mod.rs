@@ -23,6 +23,8 @@ pub fn of(job: &Job, report: &dyn Fn(Event)) -> Result<Fingerprint> {
         released::entries(job)?.into_iter().chain(job.checkpoint.text_fingerprint(report)?);
     fingerprint.extend(entries.map(|(name, text)| (name.into(), text)));
     fingerprint.insert(PICTURES.into(), pictures(&job.dataset));
+    // They count by what their files hold, wherever those lie.
+    fingerprint.insert("base_loras".into(), job.checkpoint.base.fingerprint());
     Ok(fingerprint)
 }
 
