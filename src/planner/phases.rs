@@ -296,10 +296,9 @@ impl Workload<'_> {
     /// Host memory outside tensors.
     fn fixed_bytes(&self, spill: Spill) -> u64 {
         let architecture = &self.checkpoint.architecture;
-        let shapes = || self.tasks.iter().flat_map(|(_, shapes)| shapes);
-        let own_area = |shape: &Shape| shape.size[0] * shape.size[1];
-        let area = shapes().map(own_area).max().unwrap_or(0);
-        let shown = shapes().map(|shape| shape.area() - own_area(shape)).max().unwrap_or(0);
+        let areas = || self.tasks.iter().flat_map(|(_, shapes)| shapes).map(Shape::areas);
+        let area = areas().map(|(_, own)| own).max().unwrap_or(0);
+        let shown = areas().map(|(whole, own)| whole - own).max().unwrap_or(0);
         // A picture's values on their way in or out, and each example's latents, references and text.
         let latents = |area| area / architecture.vae.factor().pow(2) * architecture.vae.channels;
         let text = architecture.context_len();

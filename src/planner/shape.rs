@@ -30,6 +30,11 @@ impl Shape {
         self.references.iter().chain([&self.size]).map(|[height, width]| height * width).sum()
     }
 
+    /// The whole area, and the picture's own.
+    pub fn areas(&self) -> (usize, usize) {
+        (self.area(), self.size[0] * self.size[1])
+    }
+
     /// The shapes that stand for `all` in the denoiser. It takes a picture and its references as
     /// one row of tokens, so of those with references only one is needed for each pair of areas.
     /// The largest of those come last.
@@ -40,7 +45,7 @@ impl Shape {
             if shape.references.is_empty() {
                 plain.insert(shape);
             } else {
-                by_areas.insert((shape.area(), shape.size[0] * shape.size[1]), shape);
+                by_areas.insert(shape.areas(), shape);
             }
         }
         plain.into_iter().chain(by_areas.into_values()).collect()
@@ -52,9 +57,9 @@ impl Shape {
         let with_each = |shape: &Self| {
             Vec::from_iter(shorter.iter().map(|&text| Self { text: Some(text), ..shape.clone() }))
         };
-        let mut others = Vec::from_iter(shapes.iter().flat_map(with_each));
-        others.sort_by_key(Self::area);
-        [thinned(others), shapes.to_vec()].concat()
+        // Texts vary in length only beside a row of tokens.
+        let by_areas = BTreeMap::from_iter(shapes.iter().map(|shape| (shape.areas(), shape)));
+        by_areas.into_values().flat_map(with_each).chain(shapes.iter().cloned()).collect()
     }
 
     /// The shapes that stand for these pictures and references in the VAE, which takes each alone.

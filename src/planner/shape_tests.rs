@@ -33,16 +33,14 @@ fn peaks(workload: &Workload, target: &Target, phase: &Phase, shape: &Shape) -> 
 fn many(count: usize) -> Vec<Shape> {
     let mut generator = generator(1, "shapes", &[]);
     let mut size = |most: usize| [0, 1].map(|_| 16 * generator.random_range(2..=most));
-    (0..count).map(|_| Shape { size: size(6), references: vec![size(24)] }).collect()
+    (0..count).map(|_| Shape::new(size(6), vec![size(24)])).collect()
 }
 
 #[test]
 fn the_denoisers_memory_goes_by_the_areas_alone() {
     let target = Target::imagined(Precision::Auto);
-    let alike = [
-        Shape { size: [32, 64], references: vec![[32, 32], [32, 96]] },
-        Shape { size: [64, 32], references: vec![[64, 64]] },
-    ];
+    let alike =
+        [Shape::new([32, 64], vec![[32, 32], [32, 96]]), Shape::new([64, 32], vec![[64, 64]])];
     assert_eq!(Shape::for_denoiser(alike.clone()).len(), 1);
     for_each_model(|workload| {
         let workload = workload.only(Task::Train, &alike[0]);

@@ -9,7 +9,8 @@ use lorakiln::{DeviceName, Event, SampleConfig};
 
 use crate::support::*;
 
-const EDIT: &str = "train --model klein --data after --caption a+hat --resolution 32 --rank 2 --lr 1e-2 --batch 2";
+const EDIT: &str =
+    "train --model klein --data after --caption a+hat --resolution 32 --rank 2 --lr 1e-2 --batch 2";
 
 /// A picture that no crop or flip leaves as it was.
 fn put(place: &Place, name: &str, [width, height]: [u32; 2], shade: u8) {
@@ -149,13 +150,22 @@ fn references_that_cannot_be_used_are_refused_before_any_work() {
     for (words, cause) in [
         (format!("{sample} model --reference before/a.png"), "models that do: FLUX"),
         (format!("{TRAIN} --references before"), "klein"),
-        (format!("{TRAIN} --sample-prompt a --sample-reference before/a.png"), "takes no references"),
+        (
+            format!("{TRAIN} --sample-prompt a --sample-reference before/a.png"),
+            "takes no references",
+        ),
         (format!("{sample} klein --reference text.png"), "`text.png` is not a JPEG"),
         (format!("{sample} klein --reference-resolution 64"), "add --reference"),
         (format!("{sample} klein {}", "--reference before/a.png ".repeat(11)), "from 0 to 10"),
-        (format!("{train} --sample-prompt a --sample-reference gone.png"), "`gone.png` cannot be read"),
+        (
+            format!("{train} --sample-prompt a --sample-reference gone.png"),
+            "`gone.png` cannot be read",
+        ),
         (format!("{train} --sample-reference before/a.png"), "add --sample-prompt"),
-        ("sample --model klein --prompt a --reference before/a.png --out before/a.png".into(), "input"),
+        (
+            "sample --model klein --prompt a --reference before/a.png --out before/a.png".into(),
+            "input",
+        ),
     ] {
         let ran = place.run(&words);
         assert_eq!(ran.status, Some(2), "{words}");

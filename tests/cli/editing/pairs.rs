@@ -71,7 +71,8 @@ fn a_list_names_references_anywhere_and_a_table_among_the_pictures_only_inside()
         json!({"image_path": place.at("d/b.png"), "caption": "two", "control_path": "far/b.png"}),
         json!({"image_path": "d/c.png", "caption": "three"}),
     ];
-    fs::write(place.at("d/metadata.jsonl"), lines.map(|line| format!("{line}\n")).concat()).unwrap();
+    fs::write(place.at("d/metadata.jsonl"), lines.map(|line| format!("{line}\n")).concat())
+        .unwrap();
 
     let listed = pairs(&place.run("data d/metadata.jsonl --resolution 32").succeeded());
     assert_eq!(listed["a.png"], json!(["from/a.png", "from/a2.png"]));
