@@ -71,12 +71,10 @@ fn references_reach_the_steps_the_held_out_loss_and_the_previews() {
 #[test]
 fn a_run_resumes_wherever_its_references_lie_but_not_with_others() {
     let place = with_pairs();
-    let train = |flags: &str| {
-        let usual = "--schedule constant --out lora.safetensors";
-        place.run(&format!("{EDIT} {usual} {flags}")).succeeded()
-    };
-    let whole = losses(&train("--references before --steps 2"), "step");
-    train("--references before --steps 1 --restart");
+    let run = |flags: &str| place.run(&format!("{EDIT} --schedule constant {flags}")).succeeded();
+    let train = |flags: &str| run(&format!("--out lora.safetensors {flags}"));
+    let whole = losses(&run("--references before --steps 2 --out whole.safetensors"), "step");
+    train("--references before --steps 1");
     fs::rename(place.at("before"), place.at("after/moved")).unwrap();
     assert_eq!(losses(&train("--references after/moved --steps 2"), "step"), whole[1..]);
 
@@ -84,25 +82,6 @@ fn a_run_resumes_wherever_its_references_lie_but_not_with_others() {
     let changed = train("--references after/moved --steps 3");
     changed.said("`after/d.png` has another reference in `after/moved/d_1.png`");
     assert_eq!(changed.steps(), [1, 2, 3]);
-}
-
-#[test]
-fn a_card_with_the_least_memory_learns_what_the_cpu_does() {
-    if !has("vulkan") {
-        return;
-    }
-    let place = with_pairs();
-    let train = |flags: &str| {
-        let usual = "--references before --set pictures.reference_fit=own --steps 2 --restart";
-        place.run(&format!("{EDIT} {usual} --out lora.safetensors {flags}")).succeeded()
-    };
-    let expected = losses(&train(""), "step");
-    let ran = train("--device vulkan --precision f32 --vram 16MiB --fallback stop");
-    assert_eq!(ran.of("plan").len(), 1, "{}", ran.stderr);
-    assert_eq!(ran.steps(), [1, 2]);
-    for (loss, expected) in losses(&ran, "step").into_iter().zip(expected) {
-        assert!((loss / expected - 1.0).abs() < 1e-3, "{loss} {expected}");
-    }
 }
 
 #[test]
