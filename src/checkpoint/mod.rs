@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod damage_tests;
 mod depth_model;
+#[cfg(test)]
+mod family_tests;
 pub mod gather;
 pub mod hub;
 #[cfg(test)]

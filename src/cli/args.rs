@@ -15,7 +15,7 @@ use crate::config::{BaseLora, Quantize, TrainConfig};
 use crate::families::{self, Preset};
 use crate::hardware::{DeviceName, Hardware, Precision};
 
-/// Trains LoRAs for Stable Diffusion and FLUX on any vendor's GPU, or on the CPU.
+/// Trains LoRAs for Stable Diffusion, FLUX, Z-Image, Krea 2, Anima and Chroma on any vendor's GPU, or on the CPU.
 #[derive(Parser)]
 #[command(name = "lorakiln", version, max_term_width = 100)]
 pub struct Arguments {
@@ -33,7 +33,7 @@ pub struct HardwareFlags {
     /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N] [default: auto]
     #[arg(long, global = true, help_heading = "Hardware", value_parser = device)]
     device: Option<DeviceChoice>,
-    /// The denoiser's precision; auto is f16 on a GPU, or bf16 for FLUX, and f32 on the CPU
+    /// The denoiser's precision; auto is bf16 on a GPU, or f16 for SD and SDXL, and f32 on the CPU
     #[arg(long, global = true, help_heading = "Hardware", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
     precision: Option<Precision>,
     /// The most GPU memory to take, such as 4GiB [default: what is free]

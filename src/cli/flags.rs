@@ -84,13 +84,13 @@ pub struct Picture {
     /// Width and height [default: the first reference's, or the model's own square]
     #[arg(long, value_name = "WxH", value_parser = sides)]
     size: Option<(usize, usize)>,
-    /// [default: ddim; euler for FLUX]
+    /// [default: ddim for SD and SDXL; the others have only euler]
     #[arg(long, value_parser = word::<Sampler>(&["ddim", "euler", "euler-a", "dpmpp-2m"]))]
     sampler: Option<Sampler>,
     /// Denoising steps [default: the model's own, such as 20 for Stable Diffusion]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// How hard to push the picture towards the prompt [default: 7.5; SDXL 5; FLUX 3.5; under 256 px 2]
+    /// How hard to push the picture towards the prompt [default: the model's own, such as 7.5 for SD 1.5]
     #[arg(long, value_name = "X")]
     guidance: Option<f32>,
     /// Decides the starting noise

@@ -270,7 +270,17 @@ proptest! {
 
 #[test]
 fn each_example_is_a_run_once_it_has_its_paths() {
-    for name in ["sdxl-full", "dreambooth", "marigold", "one-picture"] {
+    for name in [
+        "sdxl-full",
+        "dreambooth",
+        "marigold",
+        "one-picture",
+        "z-image",
+        "klein",
+        "krea2",
+        "anima",
+        "chroma",
+    ] {
         let path = format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"));
         let mut config = TrainConfig::open(path, |event| panic!("{event:?}")).unwrap();
         config.model = "model".into();

@@ -16,6 +16,7 @@ use crate::commands::bench::made_up_example;
 use crate::config::{AdapterKind, DoraAxis, OptimizerKind, Quantize, TrainConfig};
 use crate::device::{self, Checker, Demands, Gpu, Records};
 use crate::families::flux::FLUX1;
+use crate::families::krea2::KREA2;
 use crate::families::stable_diffusion::presets::{SD1, SDXL};
 use crate::families::{Preset, Scale};
 use crate::hardware::Precision;
@@ -77,8 +78,9 @@ fn training_launches_no_kernel_that_the_self_check_has_not_run() {
         unchecked(tiny(&FLUX1), &TASKS, &ragged, 64, |config| {
             config.model_options.quantize = Some(Quantize::Int8)
         }),
+        unchecked(KREA2.architecture(Scale::SelfCheck), &TASKS, &ragged, 64, |_| ()),
     ];
-    assert_eq!(counts, [0; 5]);
+    assert_eq!(counts, [0; 6]);
 }
 
 /// How many of the kernels that a run launches its self-check did not, on a card of `vram` MiB.

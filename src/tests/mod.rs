@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod coverage_tests;
 #[cfg(test)]
+mod family_plan_tests;
 mod layering_tests;
 #[cfg(test)]
 mod plan_tests;

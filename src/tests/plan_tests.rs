@@ -25,7 +25,7 @@ use crate::testing::{distance, gpu, seeded, tiny};
 use crate::train::optimizer::{self, Optimizer, tensor_shapes};
 use crate::train::{AdapterTrainer, Gradient, LossScale, targets};
 
-const F32: Types = Types { activations: DType::F32, native: [true; 3], quantize: None };
+pub const F32: Types = Types { activations: DType::F32, native: [true; 3], quantize: None };
 
 static TINY: LazyLock<Fixture> = LazyLock::new(|| {
     Fixture::new(tiny(), |config| {
@@ -36,13 +36,13 @@ static TINY: LazyLock<Fixture> = LazyLock::new(|| {
 static SD15: LazyLock<Fixture> =
     LazyLock::new(|| Fixture::new(SD1.architecture(Scale::Published), |_| ()));
 
-struct Fixture {
-    checkpoint: Checkpoint,
+pub struct Fixture {
+    pub checkpoint: Checkpoint,
     adapters: Adapters,
 }
 
 impl Fixture {
-    fn new(architecture: Architecture, change: impl FnOnce(&mut TrainConfig)) -> Self {
+    pub fn new(architecture: Architecture, change: impl FnOnce(&mut TrainConfig)) -> Self {
         let checkpoint = Checkpoint::made_up(architecture);
         let mut config = TrainConfig::new("", "", "");
         change(&mut config);
@@ -50,22 +50,22 @@ impl Fixture {
         Self { adapters: choose(&config, &checkpoint).unwrap(), checkpoint }
     }
 
-    fn workload(&self, tasks: &[Task], sizes: &[Size], batch: usize) -> Workload<'_> {
+    pub fn workload(&self, tasks: &[Task], sizes: &[Size], batch: usize) -> Workload<'_> {
         Workload { batch, ..Workload::new(&self.checkpoint, &self.adapters, tasks, sizes) }
     }
 
-    fn stages(&self) -> usize {
+    pub fn stages(&self) -> usize {
         self.workload(&[], &[], 1).model(Task::Train).stages.len()
     }
 
-    fn examples(&self, sizes: &[Size]) -> Vec<Example> {
+    pub fn examples(&self, sizes: &[Size]) -> Vec<Example> {
         (0..)
             .zip(sizes)
             .map(|(place, size)| made_up_example(&self.checkpoint.architecture, *size, place))
             .collect()
     }
 
-    fn gradient(
+    pub fn gradient(
         &self,
         device: &Device,
         types: Types,
@@ -96,7 +96,7 @@ fn open(gpu: &crate::device::Gpu, bytes: u64) -> Device {
     device
 }
 
-fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
+pub fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
     let activations =
         prop::sample::select(vec![Activations::Keep, Activations::Recompute, Activations::Offload]);
     let homes = prop::sample::select(vec![Home::Device, Home::Host, Home::File]);
