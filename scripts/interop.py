@@ -5,19 +5,23 @@
 
 MODEL is a diffusers folder of any family. FLUX must have its real width, which diffusers assumes. Each LoRA is loaded
 by diffusers, which must use every key. The other kinds are loaded by LyCORIS's modules, which decide their own shapes.
+For Z-Image, FLUX.2 klein, Krea 2 and Anima, diffusers loads every file, and a LoKr too where it can.
 Each figure is a relative error.
 """
 
 import argparse
+import importlib
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+import transformers
 from lycoris.modules.locon import LoConModule
 from lycoris.modules.loha import LohaModule
 from lycoris.modules.lokr import LokrModule
@@ -26,6 +30,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
+# These have their steps in `reference/flow_steps.py`. They go by their denoisers' classes.
+FLOW_FAMILIES = {
+    "ZImageTransformer2DModel": "z-image",
+    "Flux2Transformer2DModel": "klein",
+    "Krea2Transformer2DModel": "krea2",
+    "CosmosTransformer3DModel": "anima",
+}
 CAPTION = "a photo of sks"
 SIDE = 64
 TIMESTEP = 400
@@ -57,8 +68,41 @@ def lorakiln(*words: object) -> None:
         sys.exit(done.stderr)
 
 
+def reference(name: str) -> Any:
+    sys.path.append(str(Path(__file__).parent / "reference"))
+    return importlib.import_module(name)
+
+
+def flow_family(model: Path) -> str | None:
+    config = model / "transformer/config.json"
+    return FLOW_FAMILIES.get(json.loads(config.read_text())["_class_name"]) if config.exists() else None
+
+
+def load_pipeline(model: Path) -> Any:
+    if flow_family(model) != "anima":
+        return diffusers.DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
+    # Its index would send each part's loader to the published repository.
+    networks = {
+        "transformer": diffusers.CosmosTransformer3DModel,
+        "text_conditioner": diffusers.AnimaTextConditioner,
+        "text_encoder": transformers.Qwen3Model,
+    }
+    pipe = diffusers.AnimaAutoBlocks().init_pipeline()
+    pipe.update_components(
+        **{name: kind.from_pretrained(model / name, dtype=torch.float32) for name, kind in networks.items()},
+        tokenizer=transformers.Qwen2Tokenizer.from_pretrained(model / "tokenizer"),
+        t5_tokenizer=transformers.T5Tokenizer.from_pretrained(model / "t5_tokenizer"),
+    )
+    reference("flow_models").pad_without_torchvision(pipe.transformer)
+    return pipe
+
+
 @torch.no_grad()
 def predict(pipe: Any, latents: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    if family := FLOW_FAMILIES.get(type(getattr(pipe, "transformer", None)).__name__):
+        share = torch.tensor([TIMESTEP / 1000])
+        noisy = (1 - share) * latents + share * noise
+        return reference("flow_steps").PREDICTORS[family](pipe, noisy, share, [CAPTION])
     if isinstance(pipe, diffusers.FluxPipeline):
         text, pooled, text_ids = pipe.encode_prompt(CAPTION, None)
         share = torch.tensor([TIMESTEP / 1000])
@@ -82,11 +126,15 @@ def predict(pipe: Any, latents: torch.Tensor, noise: torch.Tensor) -> torch.Tens
 
 
 def load_with_diffusers(pipe: Any, path: Path) -> int:
-    """Return how many numbers of the file's up matrices went unused."""
+    """Return how many numbers of the file's up matrices, or of its LoKr's matrices, went unused."""
     pipe.load_lora_weights(path.parent, weight_name=path.name)
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
-    loaded = sum(weight.numel() for part in parts for name, weight in part.named_parameters() if "lora_B" in name)
-    return sum(value.numel() for key, value in load_file(path).items() if "lora_up" in key or "lora_B" in key) - loaded
+    loaded = [pair for part in parts for pair in part.named_parameters()]
+    return count_numbers(load_file(path).items()) - count_numbers(loaded)
+
+
+def count_numbers(tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
+    return sum(value.numel() for key, value in tensors if any(mark in key for mark in ("lora_up", "lora_B", "lokr_w")))
 
 
 def fused(layers: list[Any]) -> torch.nn.Module:
@@ -123,25 +171,41 @@ def load_with_lycoris(pipe: Any, path: Path, kind: Any, options: dict[str, Any])
     return len(lora)
 
 
+def kinds_for(model: Path) -> tuple[dict[str, list[str]], dict[str, tuple[str, Any, dict[str, Any]]]]:
+    """The flags that train each file, and those of the files that LyCORIS loads."""
+    if family := flow_family(model):
+        kinds = {"auto": [], "diffusers": ["--naming", "diffusers"]}
+        if family in ("z-image", "klein"):
+            kinds["kohya"] = ["--naming", "kohya"]
+            kinds["queries"] = ["--layers", "to_q"]
+            kinds["lokr"] = ["--adapter", "lokr", "--lokr-factor", "2"]
+            kinds["whole-lokr"] = [*kinds["lokr"], "--set", "adapter.lokr.full_matrix=true"]
+        return kinds, {}
+    is_flux = (model / "transformer").is_dir()
+    conv = [] if is_flux else ["--conv-rank", "2"]
+    kinds = {"kohya": ["--text-lora", *conv], "diffusers": ["--text-lora", "--naming", "diffusers", *conv]}
+    of_lycoris = LYCORIS | ({} if is_flux else FOR_UNETS)
+    # The state of this kind has diffusers' names, and SDXL's file has the original ones.
+    if "XL" in (model / "model_index.json").read_text():
+        del of_lycoris["dora"]
+    kinds |= {kind: ["--preset", "full", *flags.split()] for kind, (flags, _, _) in of_lycoris.items()}
+    return kinds, of_lycoris
+
+
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     arguments.add_argument("model", type=Path)
     arguments.add_argument("pictures", type=Path)
     args = arguments.parse_args()
-    is_flux = (args.model / "transformer").is_dir()
-    conv = [] if is_flux else ["--conv-rank", "2"]
-    kinds = {"kohya": ["--text-lora", *conv], "diffusers": ["--text-lora", "--naming", "diffusers", *conv]}
-    of_lycoris = LYCORIS | ({} if is_flux else FOR_UNETS)
-    # The state of this kind has diffusers' names, and SDXL's file has the original ones.
-    if "XL" in (args.model / "model_index.json").read_text():
-        del of_lycoris["dora"]
-    kinds |= {kind: ["--preset", "full", *flags.split()] for kind, (flags, _, _) in of_lycoris.items()}
+    kinds, of_lycoris = kinds_for(args.model)
+    vae = json.loads((args.model / "vae/config.json").read_text())
+    channels = vae.get("latent_channels") or vae["z_dim"]
     failed = False
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         batch = {
             "pixels": torch.rand(1, 3, SIDE, SIDE) * 2 - 1,
-            "noise": torch.randn(1, 16 if is_flux else 4, SIDE // 8, SIDE // 8),
+            "noise": torch.randn(1, channels, SIDE // 8, SIDE // 8),
             "timesteps": torch.tensor([float(TIMESTEP)]),
         }
         save_file(batch, work / "batch", {"captions": json.dumps([CAPTION])})
@@ -151,7 +215,7 @@ def main() -> None:
             lorakiln("train", "--model", args.model, "--data", args.pictures, "--out", lora, *usual, *flags)
             lorakiln("replay", "--model", args.model, "--lora", lora, "--batch", work / "batch", "--out", work / "ours")
             ours = load_file(work / "ours")
-            pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, dtype=torch.float32)
+            pipe = load_pipeline(args.model)
             before = predict(pipe, ours["latents"], batch["noise"])
             if kind in of_lycoris:
                 unused = load_with_lycoris(pipe, lora, *of_lycoris[kind][1:])

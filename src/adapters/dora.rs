@@ -23,7 +23,12 @@ use crate::config::DoraAxis;
 static OF_INPUTS: Parameter = Parameter {
     name: "magnitudes",
     side: Side::Gain,
-    endings: &[".dora_scale", ".lora_magnitude_vector", ".lora_magnitude_vector.weight"],
+    endings: &[
+        ".dora_scale",
+        ".lora_magnitude_vector",
+        ".lora_magnitude_vector.weight",
+        ".magnitude",
+    ],
     matrix: |size| [1, size.inputs],
     taps: Taps::One,
     start: Start::Norms(DoraAxis::Input),

@@ -101,9 +101,14 @@ impl Parameter {
         matches!(self.start, Start::Norms(_))
     }
 
+    /// Whether it is a LoRA's up matrix.
+    pub fn is_up(&self) -> bool {
+        *self == super::lora::UP
+    }
+
     /// Whether LoRA+ raises its rate. As in kohya's trainer and in LyCORIS, only an up matrix's is.
     pub fn is_boosted(&self) -> bool {
-        *self == super::lora::UP
+        self.is_up()
     }
 
     fn leading_taps(&self, form: Form) -> usize {

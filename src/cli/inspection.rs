@@ -13,7 +13,10 @@ pub fn describe(path: &Path, found: &Inspection) -> Vec<String> {
     let mut rows = vec![
         ("file", format!("{} ({})", path.display(), found.container)),
         ("kind", found.kind.into()),
-        ("family", found.family.clone().unwrap_or("unknown".into())),
+        match &found.fits[..] {
+            [] => ("family", found.family.clone().unwrap_or("unknown".into())),
+            presets => ("fits", presets.join(", ")),
+        },
         ("objective", found.objective.clone().unwrap_or_default()),
         ("networks", networks.join(", ")),
         ("precision", tally(&found.precision, "numbers")),

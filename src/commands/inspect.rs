@@ -1,19 +1,22 @@
 //! Says what a checkpoint or a LoRA is, and whether it is damaged.
 
+mod held;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Serialize;
 use walkdir::WalkDir;
 
+use self::held::Held;
 use crate::adapters::{self, Index, ModuleKeys, Side, keys};
 use crate::autograd::Part;
 use crate::checkpoint::{Checkpoint, lora};
 use crate::config::ModelOptions;
-use crate::containers::{Kind, NetworkFiles, TensorFile};
+use crate::containers::{Component, Kind, TensorFile, folder};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::families::{self, detect};
+use crate::families::{Preset, detect};
 use crate::job::state::{self, Unreadable, trained};
 use crate::run::metadata;
 
@@ -54,6 +57,8 @@ pub struct Inspection {
     pub kind: &'static str,
     pub container: &'static str,
     pub family: Option<String>,
+    /// For a text encoder or a VAE by itself, the published models that it has the shapes for.
+    pub fits: Vec<&'static str>,
     pub objective: Option<String>,
     /// How many numbers there are of each type.
     pub precision: BTreeMap<String, usize>,
@@ -70,10 +75,11 @@ pub struct Inspection {
 
 /// Reads all of a file, or of a folder's files. One that cannot be opened is an error.
 pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
-    let is_pipeline = path.join("model_index.json").is_file();
-    let files = match is_pipeline {
-        true => files_under(path)?,
-        false => vec![lora::open(path)?],
+    let is_pipeline = folder::index(path).is_some();
+    let files = match lora::open(path) {
+        _ if is_pipeline => files_under(path, 2)?,
+        Err(_) if path.join("config.json").is_file() => files_under(path, 1)?,
+        file => vec![file?],
     };
     let mut found = Inspection {
         container: if path.is_dir() { "folder" } else { files[0].container() },
@@ -84,16 +90,20 @@ pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
     } else if !is_pipeline && detect::is_adapter(&files[0]) {
         found.describe_adapter(&files[0]);
     } else {
-        found.describe_model(path, &files[0]);
+        found.describe_model(path, &files[0], is_pipeline);
         files.iter().filter_map(detect::unused_adapter).for_each(report);
     }
     files.iter().for_each(|file| found.scan(file, report));
     Ok(found)
 }
 
-fn files_under(folder: &Path) -> Result<Vec<TensorFile>> {
-    let entries =
-        WalkDir::new(folder).min_depth(2).max_depth(2).sort_by_file_name().into_iter().flatten();
+fn files_under(folder: &Path, depth: usize) -> Result<Vec<TensorFile>> {
+    let entries = WalkDir::new(folder)
+        .min_depth(depth)
+        .max_depth(depth)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten();
     let is_weights = |path: &Path| {
         path.extension().is_some_and(|extension| extension == "safetensors" || extension == "bin")
     };
@@ -107,19 +117,35 @@ fn files_under(folder: &Path) -> Result<Vec<TensorFile>> {
     Ok(files)
 }
 
+/// The title of the network beside the denoiser that a module is of, if it is of one.
+fn other_network(preset: &Preset, module: &str) -> Option<&'static str> {
+    let has_module = |component: &&Component| {
+        component.lora_prefixes.iter().any(|prefix| module.starts_with(prefix))
+    };
+    preset.other_components().find(has_module).map(|component| component.title)
+}
+
 impl Inspection {
-    fn describe_model(&mut self, path: &Path, file: &TensorFile) {
+    fn describe_model(&mut self, path: &Path, file: &TensorFile, is_pipeline: bool) {
         let detected = detect::model(path).map(|detected| detected.architecture);
+        let mut held = if is_pipeline { Vec::new() } else { Held::all(path, file) };
+        // Several presets may read one network, each under its own title.
+        held.sort_by_cached_key(|held| !held.is_accepted());
+        let mut seen = BTreeSet::new();
+        let is_new = |component: &&Component| {
+            let marker = (component.part != Part::Vae).then_some(component.marker_key);
+            seen.insert((marker, component.prefixes))
+        };
         let components: Vec<_> = match &detected {
-            _ if !path.is_dir() => families::components()
-                .filter(|component| NetworkFiles::within(component, file).is_some())
-                .collect(),
+            _ if !is_pipeline => {
+                held.iter().map(|held| held.files.component).filter(is_new).collect()
+            }
             Ok(architecture) => architecture.preset.components().collect(),
             Err(_) => Vec::new(),
         };
         self.networks = components.iter().map(|component| component.title).collect();
         self.kind = match components.first() {
-            None if !path.is_dir() => "unknown",
+            None if !is_pipeline => "unknown",
             Some(only) if self.networks.len() == 1 && only.part != Part::Denoiser => only.title,
             _ => "checkpoint",
         };
@@ -134,6 +160,9 @@ impl Inspection {
                 &|_| (),
             );
             self.objection = opened.err().map(|error| format!("{error}; {}", error.remedy()));
+        } else {
+            let fitting = held.iter().filter(|held| held.is_accepted() && held.fits());
+            self.fits = fitting.map(|held| held.preset.name).collect();
         }
     }
 
@@ -204,12 +233,16 @@ impl Inspection {
             .into_iter()
             .filter_map(|key| Some((key, file.metadata(key)?.into())))
             .collect();
-        self.family = detect::adapted_preset(file, &index).map(|preset| preset.name.into());
+        let preset = detect::adapted_preset(file, &index);
+        self.family = preset.map(|preset| preset.name.into());
 
         let mut unmatched = Vec::new();
         for (name, module) in modules {
             let is_text = name.starts_with("lora_te") || name.starts_with("text_encoder");
-            self.networks.insert(if is_text { "text encoder" } else { "denoiser" });
+            self.networks.insert(match () {
+                () if is_text => "text encoder",
+                () => preset.and_then(|preset| other_network(preset, name)).unwrap_or("denoiser"),
+            });
             if module.kind().update().is_none() {
                 continue;
             }

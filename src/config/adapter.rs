@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{check_positive, check_range, first_that_holds, marks};
 use crate::error::{Error, Result};
 
-/// The default is a plain LoRA of the denoiser's transformers, in kohya's naming.
+/// The default is a plain LoRA of the denoiser's transformers, in the model's usual naming.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -168,11 +168,14 @@ pub struct LayerGroup {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Naming {
-    /// As kohya's trainer does, which every tool loads.
-    #[default]
+    /// As kohya's trainer and musubi-tuner do.
     Kohya,
     /// As diffusers and PEFT do.
     Diffusers,
+    /// In the form that both ComfyUI and diffusers load for the model. That is kohya's, or for the
+    /// newer families ai-toolkit's.
+    #[default]
+    Auto,
 }
 
 impl AdapterOptions {

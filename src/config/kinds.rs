@@ -83,7 +83,7 @@ impl TrainConfig {
                 ("--preset", adapter.preset.is_some()),
                 ("`adapter.groups`", !adapter.groups.is_empty()),
                 ("--from-lora", adapter.from.is_some()),
-                ("--naming", adapter.naming != Naming::default()),
+                ("--naming", adapter.naming == Naming::Diffusers),
                 ("a LoRA's dropout", adapter.dropouts() != [0.0; 3]),
                 ("--quantize", self.model_options.quantize.is_some()),
                 ("`saving.metadata`", !self.saving.metadata.is_empty()),

@@ -11,7 +11,7 @@ use super::stored;
 use super::{metadata, rescue};
 use crate::adapters::Trainable;
 use crate::checkpoint::lora;
-use crate::config::{Naming, SavePrecision, TrainConfig, native};
+use crate::config::{SavePrecision, TrainConfig, native};
 use crate::containers::writer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
@@ -205,7 +205,8 @@ impl<'a> Outputs<'a> {
         let mut path = job.files.out.clone();
         // A setting that was only left out asks for nothing.
         let asks_for_form =
-            job.config.adapter.naming != Naming::default() || job.config.saving.precision.is_some();
+            !lora::is_usual(job.config.adapter.naming, &job.checkpoint.architecture)
+                || job.config.saving.precision.is_some();
         if was_over && asks_for_form && save.is_other_form() {
             // Waiting for room would be no use, as the result is safe.
             save.convert().map_err(|error| error.of_kind(ErrorKind::Device))?;

@@ -17,6 +17,7 @@ const END_KERNELS: [&str; 2] = ["conv_in", "conv_out"];
 const TIME_EMBEDDING: [&str; 2] = ["time_embedding.linear_1", "time_embedding.linear_2"];
 
 pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> {
+    check_text(config, checkpoint)?;
     let is_wanted = |part| {
         if part == Part::Denoiser {
             !config.adapter.text_only
@@ -39,6 +40,17 @@ pub fn whole(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters> 
         ));
     }
     checkpoint.check_trainable(&adapters.full).map(|()| adapters)
+}
+
+fn check_text(config: &TrainConfig, Checkpoint { architecture, .. }: &Checkpoint) -> Result {
+    let encoders = architecture.networks.text_encoders();
+    if !config.adapter.trains_text() || encoders.iter().any(|encoder| encoder.is_trainable()) {
+        return Ok(());
+    }
+    Err(Error::input(
+        format!("{} has no text encoder that can be trained", architecture.preset.name),
+        "leave out --text-lora and --text-lr, or with kohya's config add --network_train_unet_only",
+    ))
 }
 
 /// The denoiser's weights that `--layers` and `--skip-layers` keep out of a full fine-tune. The
@@ -84,6 +96,7 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
             "leave it out",
         ));
     }
+    check_text(config, checkpoint)?;
     let candidates =
         checkpoint.models.denoiser.weights().filter(|weight| choice.is_candidate(weight));
     let candidates = Vec::from_iter(candidates.map(|weight| Names::of(weight, architecture)));
@@ -93,9 +106,12 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
     let kind = adapters::asked_for(options);
     let dora = options.dora.then_some(options.dora_axis);
     // Layers that the original files fuse share a module, unless each needs its own norms, its own
-    // settings, or a module that cannot be cut.
+    // settings, or a module that cannot be cut, or the model's LoRAs usually have them apart.
     let may_differ = kind.splits() && options.groups.is_empty();
+    let preset = architecture.preset;
+    let has_separate_keys = preset.family.has_peft_loras && !preset.kohya_has_original_keys;
     let fuses = !options.separate_qkv
+        && !has_separate_keys
         && dora != Some(DoraAxis::Input)
         && (may_differ || choice.treats_fused_layers_alike());
     let biased = lora::names::biased_layers(checkpoint);
@@ -156,7 +172,8 @@ pub fn for_training(
     let names = |layers: &mut dyn Iterator<Item = &Weight>| {
         Vec::from_iter(layers.map(|weight| Names::of(weight, architecture)))
     };
-    let all = names(&mut checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias()));
+    let all =
+        names(&mut checkpoint.models.denoiser.weights().filter(|weight| weight.is_adaptable()));
     let adapted = names(&mut adapters.modules.iter().flat_map(|module| &module.layers));
     for group in needed {
         // A later group may have left out some of its layers.
@@ -190,7 +207,7 @@ impl Choice<'_> {
     fn is_candidate(self, weight: &Weight) -> bool {
         let options = &self.config.adapter;
         let architecture = &self.checkpoint.architecture;
-        if weight.is_bias() || weight.is_norm() && !options.norms {
+        if !weight.is_adaptable() || weight.is_norm() && !options.norms {
             return false;
         }
         let is_in_blocks = architecture.is_in_blocks(weight);
@@ -199,9 +216,10 @@ impl Choice<'_> {
         let is_among = |names: [&str; 2]| {
             names.contains(&weight.layer()) && !architecture.preset.kohya_has_original_keys
         };
-        let is_in_body = is_in_blocks || is_in_resnets || is_among(TIME_EMBEDDING);
+        let is_default = architecture.is_adapted_by_default(weight);
+        let is_in_body = is_default || is_in_blocks || is_in_resnets || is_among(TIME_EMBEDDING);
         match options.preset {
-            None => is_in_blocks || is_in_resnets && options.conv_rank.is_some(),
+            None => is_default || is_in_resnets && options.conv_rank.is_some(),
             Some(LayerPreset::Full | LayerPreset::UnetOnly) => is_in_body || is_among(END_KERNELS),
             Some(LayerPreset::FullLin) => is_in_body && weight.form.taps() == 1,
             Some(LayerPreset::AttnMlp | LayerPreset::UnetTransformerOnly) => is_in_blocks,
@@ -212,7 +230,8 @@ impl Choice<'_> {
 
     /// By its original name, as a layer that is fused with a feed-forward one does not count.
     fn is_in_attention(self, weight: &Weight) -> bool {
-        lora::paths(&self.checkpoint.architecture, weight)[1].0.contains("attn")
+        let [_, (path, _)] = lora::paths(&self.checkpoint.architecture, weight);
+        (path.contains("attn") || path.contains(".attention.")) && !path.contains("modulation")
     }
 
     fn is_wanted(self, weight: &Weight) -> bool {
@@ -263,11 +282,13 @@ impl Choice<'_> {
 
     fn treats_fused_layers_alike(self) -> bool {
         let mut shares = HashMap::new();
-        self.checkpoint.models.denoiser.weights().filter(|weight| !weight.is_bias()).all(|weight| {
-            let [_, (name, _)] = lora::paths(&self.checkpoint.architecture, weight);
-            let share = self.share(weight);
-            *shares.entry(name).or_insert(share) == share
-        })
+        self.checkpoint.models.denoiser.weights().filter(|weight| weight.is_adaptable()).all(
+            |weight| {
+                let [_, (name, _)] = lora::paths(&self.checkpoint.architecture, weight);
+                let share = self.share(weight);
+                *shares.entry(name).or_insert(share) == share
+            },
+        )
     }
 }
 

@@ -23,6 +23,7 @@ mod keeping;
 mod library;
 #[cfg(target_os = "linux")]
 mod limits;
+mod lora_files;
 mod optimizers;
 mod recipes;
 mod released;

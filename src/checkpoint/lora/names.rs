@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use crate::adapters::{Parameter, Side};
 use crate::autograd::{Part, Weight};
 use crate::checkpoint::Checkpoint;
+use crate::config::Naming;
 use crate::containers::{Spelling, View};
 use crate::families::Architecture;
 
@@ -23,24 +24,53 @@ pub fn paths(architecture: &Architecture, weight: &Weight) -> [Spelling; 2] {
 
 /// Every module name under which a file may adapt a layer.
 pub fn modules(architecture: &Architecture, weight: &Weight) -> Vec<Spelling> {
-    let paths = paths(architecture, weight).map(|(path, view)| (path.replace('.', "_"), view));
-    let under = |prefix: &&str| paths.clone().map(|(path, view)| (format!("{prefix}{path}"), view));
-    architecture.preset.component(weight.part).lora_prefixes.iter().flat_map(under).collect()
+    let component = architecture.preset.component(weight.part);
+    // Some trainers keep the prefix that the denoiser has in its own file.
+    let of_model = if weight.part == Part::Denoiser { component.prefixes } else { &[] };
+    let paths = paths(architecture, weight);
+    let under = |prefix: &&str| {
+        paths.clone().map(|(path, view)| (format!("{prefix}{path}").replace('.', "_"), view))
+    };
+    component.lora_prefixes.iter().chain(of_model).flat_map(under).collect()
 }
 
-/// kohya's name for a layer's module. Where the original files fuse layers and the LoRA is not
-/// `fused`, it is OneTrainer's.
-pub fn kohya(architecture: &Architecture, weight: &Weight, fused: bool) -> Spelling {
-    let preset = architecture.preset;
-    let [in_diffusers, original] = paths(architecture, weight);
-    let (network, (path, view)) = match weight.part {
-        Part::Text(_) if preset.text_encoders.len() == 1 => ("te".into(), in_diffusers),
-        Part::Text(index) => (format!("te{}", index + 1), in_diffusers),
-        _ if !fused => (preset.family.denoiser.subfolder.into(), in_diffusers),
-        _ if preset.kohya_has_original_keys => ("unet".into(), original),
-        _ => ("unet".into(), in_diffusers),
-    };
-    (format!("lora_{network}_{}", path.replace('.', "_")), view)
+/// How a file that lorakiln writes names its modules.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    Kohya,
+    Diffusers,
+    /// ai-toolkit's: diffusers' endings, under the prefix that ComfyUI gives a denoiser.
+    Toolkit,
+}
+
+impl Style {
+    pub fn of(naming: Naming, architecture: &Architecture) -> Self {
+        match naming {
+            Naming::Diffusers => Self::Diffusers,
+            Naming::Auto if architecture.family().has_peft_loras => Self::Toolkit,
+            Naming::Auto | Naming::Kohya => Self::Kohya,
+        }
+    }
+
+    /// The name of a layer's module, by the layer's `original` path or else by diffusers'. Where
+    /// LoRAs usually have the original paths, those of diffusers go under its name for the network.
+    pub fn name(self, architecture: &Architecture, weight: &Weight, original: bool) -> Spelling {
+        let preset = architecture.preset;
+        let is_original = original && weight.part == Part::Denoiser;
+        let (path, view) = paths(architecture, weight)[usize::from(is_original)].clone();
+        let is_usual = is_original || !preset.kohya_has_original_keys;
+        let network = match (self, weight.part) {
+            (Self::Kohya, Part::Text(_)) if preset.text_encoders.len() == 1 => "te".into(),
+            (Self::Kohya, Part::Text(index)) => format!("te{}", index + 1),
+            (Self::Kohya, _) if is_usual => "unet".into(),
+            (Self::Toolkit, Part::Denoiser) if is_usual => "diffusion_model".into(),
+            _ => preset.component(weight.part).subfolder.to_owned(),
+        };
+        match self {
+            Self::Kohya => (format!("lora_{network}_{}", path.replace('.', "_")), view),
+            Self::Diffusers | Self::Toolkit => (format!("{network}.{path}"), view),
+        }
+    }
 }
 
 /// The layers that have a bias.

@@ -4,14 +4,13 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use serde_json::Value;
-
+use super::alphas::{self, Alphas};
 use super::names;
-use crate::adapters::{AdapterSpec, Adapters, Index, Module, Parameter, Trainable, keys};
-use crate::autograd::{Structure, Weight};
+use crate::adapters::{AdapterSpec, Adapters, Index, LORA, Module, Parameter, Trainable, keys};
+use crate::autograd::Structure;
 use crate::checkpoint::Checkpoint;
 use crate::config::DoraAxis;
-use crate::containers::{JsonConfig, TensorFile, View, is_same_shape};
+use crate::containers::{TensorFile, View, is_same_shape};
 use crate::error::{Error, Result};
 use crate::families::{Architecture, Preset, detect};
 
@@ -22,10 +21,30 @@ const ITS_MODEL: &str = "give the model that the LoRA was made for";
 pub struct Loaded {
     pub adapters: Adapters,
     pub values: Vec<f32>,
-    /// For each module, the file's view of its layer, and the key of each of its parameters.
-    keys: Vec<(View, Vec<String>)>,
+    /// For each module.
+    keys: Vec<InFile>,
     /// What the user should know of how the file was read.
     pub notices: Vec<String>,
+}
+
+/// How a file holds a module.
+struct InFile {
+    /// Its view of the module's layer.
+    view: View,
+    /// The key of each parameter.
+    keys: Vec<String>,
+    /// What its up matrix was multiplied by.
+    folded_scale: f32,
+}
+
+impl InFile {
+    /// Takes a parameter from the file to us, or its gradient from us to the file.
+    fn convert(&self, values: &mut [f32], parameter: &Parameter) {
+        names::reorder(values, parameter, self.view);
+        if parameter.is_up() {
+            values.iter_mut().for_each(|value| *value /= self.folded_scale);
+        }
+    }
 }
 
 impl Loaded {
@@ -38,12 +57,12 @@ impl Loaded {
         Trainable { adapters: &self.adapters, values: &self.values }
     }
 
-    /// The keys, shapes and numbers that the file would have for another flat list.
+    /// The keys, shapes and numbers of the gradient by the file's tensors, from that by the flat list.
     pub fn as_in_file(&self, flat: &[f32]) -> impl Iterator<Item = (&str, Vec<usize>, Vec<f32>)> {
-        self.adapters.modules.iter().zip(&self.keys).flat_map(move |(module, (view, keys))| {
-            module.parameters().zip(keys).map(move |((parameter, range), key)| {
+        self.adapters.modules.iter().zip(&self.keys).flat_map(move |(module, in_file)| {
+            module.parameters().zip(&in_file.keys).map(move |((parameter, range), key)| {
                 let mut values = parameter.to_file_order(module.form(), &flat[range]);
-                names::reorder(&mut values, parameter, *view);
+                in_file.convert(&mut values, parameter);
                 (key.as_str(), module.shape(parameter), values)
             })
         })
@@ -97,8 +116,7 @@ pub fn read(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
 pub struct LoraFile {
     file: TensorFile,
     pub adapters: Adapters,
-    /// As in [`Loaded`].
-    keys: Vec<(View, Vec<String>)>,
+    keys: Vec<InFile>,
     pub notices: Vec<String>,
 }
 
@@ -120,23 +138,37 @@ impl LoraFile {
 
     pub fn unchecked_values(&self, number: usize) -> Vec<f32> {
         let module = &self.adapters.modules[number];
-        let (view, keys) = &self.keys[number];
+        let in_file = &self.keys[number];
         let mut values = Vec::with_capacity(module.range().len());
-        for ((parameter, _), key) in module.parameters().zip(keys) {
+        for ((parameter, _), key) in module.parameters().zip(&in_file.keys) {
             let stored = self.file.get(key).expect("it was found when the file was opened");
             let mut tensor = parameter.to_flat_order(module.form(), &stored.values());
             stored.release();
-            names::reorder(&mut tensor, parameter, *view);
+            in_file.convert(&mut tensor, parameter);
             values.extend(tensor);
         }
         values
     }
 
     pub fn open(path: &Path, checkpoint: &Checkpoint) -> Result<Self> {
-        let architecture = &checkpoint.architecture;
         let file = open(path)?;
         let index = index(&file, path)?;
-        let alphas = Alphas::of(&file, architecture.preset)?;
+        let own = checkpoint.architecture.preset;
+        Self::fit(&file, &index, checkpoint).map_err(|error| {
+            match detect::adapted_preset(&file, &index).filter(|other| other.name != own.name) {
+                Some(other) if error.remedy() == ITS_MODEL => Error::input(
+                    format!("{error}: it is a LoRA for {}", other.name),
+                    format!("give that model, or a LoRA for {}", own.name),
+                ),
+                _ => error,
+            }
+        })
+    }
+
+    fn fit(file: &TensorFile, index: &Index, checkpoint: &Checkpoint) -> Result<Self> {
+        let architecture = &checkpoint.architecture;
+        let alphas = Alphas::of(file, architecture.preset)?;
+        let folded = alphas::folded(file, architecture.preset);
 
         let biased = names::biased_layers(checkpoint);
         let mut views = HashMap::new();
@@ -150,31 +182,40 @@ impl LoraFile {
             }
             let (rank, mut structure) = keys.recognize(|key| file.shape(key))?;
             structure.has_bias &= biased.contains(&(weight.part, weight.layer()));
+            let is_peft = kind.name() == LORA.name() && keys.alpha.is_none();
+            let folded = folded.filter(|(its_rank, _)| is_peft && *its_rank == rank);
+            let folded_scale = folded.map_or(1.0, |(_, alpha)| alpha / rank as f32);
             let alpha = match keys.alpha {
                 _ if !kind.has_rank(structure) => rank as f32,
                 Some(key) => file.scalar(key).unwrap_or(f32::NAN),
-                None => alphas.of_layer(weight, rank),
+                None => folded_scale * alphas.of_layer(weight, rank),
             };
-            views.insert(name.clone(), view);
+            views.insert(name.clone(), (view, folded_scale));
             Some(AdapterSpec { name, kind, structure, rank, alpha })
         });
-        let left_out = left_out(&file, &index, &adapters, architecture.preset)?;
+        let left_out = left_out(file, index, &adapters, architecture.preset)?;
 
         let mut keys = Vec::new();
         for module in &adapters.modules {
             let name = &module.spec.name;
-            check_form(&file, &index, module, views[name])?;
-            let key_of = |(parameter, _)| find_key(&file, &index, module, parameter);
-            keys.push((views[name], module.parameters().map(key_of).collect::<Result<Vec<_>>>()?));
+            let (view, folded_scale) = views[name];
+            check_form(file, index, module, view)?;
+            let key_of = |(parameter, _)| find_key(file, index, module, parameter);
+            let found = module.parameters().map(key_of).collect::<Result<_>>()?;
+            keys.push(InFile { view, keys: found, folded_scale });
         }
-        let renamed = keys.iter().flat_map(|(_, keys)| keys).filter(|key| key.contains(".diff"));
+        let renamed =
+            keys.iter().flat_map(|module| &module.keys).filter(|key| key.contains(".diff"));
         let notices = [
             (Vec::from_iter(renamed.map(String::as_str)), "read as changes to norms"),
             (left_out, "left out, as whole weights and biases cannot be trained or applied"),
-            (index.embeddings, "left out, as textual inversions cannot be trained or applied"),
+            (
+                index.embeddings.clone(),
+                "left out, as textual inversions cannot be trained or applied",
+            ),
         ];
-        let notices = notices.iter().filter_map(|(keys, fate)| notice(&file, keys, fate)).collect();
-        Ok(Self { file, adapters, keys, notices })
+        let notices = notices.iter().filter_map(|(keys, fate)| notice(file, keys, fate)).collect();
+        Ok(Self { file: file.clone(), adapters, keys, notices })
     }
 }
 
@@ -298,53 +339,4 @@ fn find_key(
         return Err(Error::file(&file.path, cause, ITS_MODEL));
     }
     Ok(key.into())
-}
-
-/// PEFT keeps alpha in a config: in the file's metadata, or beside it.
-struct Alphas {
-    config: Value,
-    preset: &'static Preset,
-}
-
-impl Alphas {
-    fn of(file: &TensorFile, preset: &'static Preset) -> Result<Self> {
-        let beside = file.path.with_file_name("adapter_config.json");
-        let config = match file.metadata("lora_adapter_metadata") {
-            Some(text) => serde_json::from_str(text).map_err(|error| {
-                Error::file(
-                    &file.path,
-                    format!("has damaged `lora_adapter_metadata`: {error}"),
-                    "fetch this file again",
-                )
-            })?,
-            None if beside.is_file() && file.keys().any(|key| key.starts_with("base_model.")) => {
-                JsonConfig::read(&beside)?.value
-            }
-            None => Value::Null,
-        };
-        Ok(Self { config, preset })
-    }
-
-    fn of_layer(&self, weight: &Weight, rank: usize) -> f32 {
-        let setting = |name: &str| {
-            let of_network =
-                self.config.get(format!("{}.{name}", self.preset.component(weight.part).subfolder));
-            of_network.unwrap_or(&self.config[name])
-        };
-        let is_ending = |ending: &str| {
-            format!(".{}", weight.layer())
-                .ends_with(&format!(".{}", ending.trim_start_matches('^')))
-        };
-        let pattern = setting("alpha_pattern")
-            .as_object()
-            .into_iter()
-            .flatten()
-            .find(|(ending, _)| is_ending(ending));
-        let alpha = pattern
-            .map_or(setting("lora_alpha"), |(_, alpha)| alpha)
-            .as_f64()
-            .map_or(rank as f32, |alpha| alpha as f32);
-        // Rank-stabilized LoRA divides by the rank's root.
-        if *setting("use_rslora") == true { alpha * (rank as f32).sqrt() } else { alpha }
-    }
 }
