@@ -382,6 +382,9 @@ impl Adapter {
 
 impl Flow {
     fn apply(self, config: &mut TrainConfig) {
+        if self.timesteps.is_some() {
+            config.flow.mixture.clear();
+        }
         over(&mut config.flow.timesteps, self.timesteps);
         over(&mut config.flow.shift, self.flow_shift);
         over(&mut config.flow.scale, self.timestep_scale);

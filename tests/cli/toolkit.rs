@@ -1,5 +1,7 @@
 //! Runs of ai-toolkit's and OneTrainer's recipes.
 
+mod newer_families;
+
 use std::fs;
 
 use image::{GrayImage, Luma};

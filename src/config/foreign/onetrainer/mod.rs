@@ -29,7 +29,7 @@ const NEEDLESS: &str = "debug_* workspace_dir cache_dir huggingface_cache_dir of
     tensorboard* validation validate_* continue_last_backup prevent_overwrites include_train_config
     device_indexes gradient_reduce_precision *_gradient_reduce *_reduce_buffer *_offloading
     *offload_fraction gradient_checkpointing compile *_dtype *_device clear_cache_before_training
-    dataloader_threads enable_autocast_cache only_cache frames attention_mechanism quantization.*
+    dataloader_threads enable_autocast_cache only_cache frames attention_mechanism
     custom_conditioning_image unmasked_probability vb_loss_strength non_ema_sampling sample_*
     samples_to_tensorboard backup_* rolling_backup* save_skip_first save_filename_prefix embedding_*
     train_embedding preserve_embedding_norm bundle_additional_embeddings lora_decompose_norm_epsilon

@@ -20,6 +20,8 @@ const Z_IMAGE_FILTERS: [(&str, &str); 2] = [
 
 pub fn read(settings: &mut Settings, config: &mut TrainConfig, model: Model) {
     rates(settings, config, model);
+    // It has a filter of its own, which says only what is quantized.
+    settings.skip("quantization.*");
     if config.full {
         if model.is_flow() && settings.is_set("layer_filter") {
             filter(settings, config, model);

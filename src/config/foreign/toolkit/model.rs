@@ -27,6 +27,7 @@ pub fn family(settings: &mut Settings) -> Family {
     let tagged = settings.peek("model.arch");
     let arch = tagged.split(':').next().unwrap_or_default();
     if let Some((_, family)) = ARCHS.iter().find(|(name, _)| *name == arch) {
+        settings.take("model.arch");
         return *family;
     }
     if !EARLY_ARCHS.contains(&arch) {
