@@ -122,8 +122,12 @@ pub fn lora_metadata(
     ]
 }
 
-/// How the scheduler of a diffusers `folder` shifts its levels.
-pub fn shift(folder: &Path) -> Result<Shift> {
+/// How the scheduler of a diffusers `folder` shifts its levels. A denoiser that was saved
+/// alone, with no index and no scheduler, has the `usual` shift.
+pub fn shift(folder: &Path, usual: Shift) -> Result<Shift> {
+    if folder::index(folder).is_none() && !folder.join(SCHEDULER).exists() {
+        return Ok(usual);
+    }
     let config = JsonConfig::read(&folder.join(SCHEDULER))?;
     config.expect(json!({ "num_train_timesteps": Schedule::STEPS }))?;
     if !config.or("use_dynamic_shifting", false)? {

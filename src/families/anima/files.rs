@@ -49,7 +49,7 @@ pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
         context: config.size("text_embed_dim", published.context)?,
     };
     let networks = Anima::new(transformer, flow::is_named_turbo(folder));
-    Ok((networks.architecture(Scale::Published, flow::shift(folder)?), None))
+    Ok((networks.architecture(Scale::Published, flow::shift(folder, Anima::SHIFT)?), None))
 }
 
 fn from_shapes(files: &NetworkFiles) -> Option<CosmosConfig> {

@@ -29,7 +29,7 @@ pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
     };
     let flux = flux::FluxConfig { pooled: 0, guided: false, ..flux::from_config(&config)? };
     let networks = Chroma::new(ChromaConfig { flux, approximator });
-    Ok((networks.architecture(Scale::Published, flow::shift(folder)?), None))
+    Ok((networks.architecture(Scale::Published, flow::shift(folder, Chroma::SHIFT)?), None))
 }
 
 fn from_shapes(files: &NetworkFiles) -> Option<ChromaConfig> {

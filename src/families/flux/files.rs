@@ -31,7 +31,8 @@ pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
     let outputs = config.or("out_channels", transformer.channels)?;
     check_channels(Some(transformer.channels), Some(outputs))
         .map_err(|cause| Error::file(folder, cause, USE_SUPPORTED))?;
-    let schedule = flow::schedule(flow::shift(folder)?, Shift::BY_SIZE);
+    let usual = if transformer.guided { Shift::BY_SIZE } else { Shift::Fixed(1.0) };
+    let schedule = flow::schedule(flow::shift(folder, usual)?, Shift::BY_SIZE);
     Ok((Flux::new(transformer).architecture(Scale::Published, schedule), None))
 }
 

@@ -28,7 +28,7 @@ pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
     let transformer = from_config(&flow::transformer_config(folder)?)?;
     let is_distilled = flow::is_listed_as_distilled(folder).unwrap_or(flow::is_named_turbo(folder));
     let networks = Krea2::new(transformer, is_distilled);
-    Ok((networks.architecture(Scale::Published, flow::shift(folder)?), None))
+    Ok((networks.architecture(Scale::Published, flow::shift(folder, Krea2::SHIFT)?), None))
 }
 
 fn from_config(config: &JsonConfig) -> Result<Krea2Config> {

@@ -60,7 +60,7 @@ pub fn read_folder(folder: &Path) -> Result<(Architecture, Option<usize>)> {
     };
     let is_distilled = flow::is_listed_as_distilled(folder).unwrap_or(flow::is_named_turbo(folder));
     let networks = ZImage::new(transformer, is_distilled);
-    Ok((networks.architecture(Scale::Published, flow::shift(folder)?), None))
+    Ok((networks.architecture(Scale::Published, flow::shift(folder, ZImage::BASE_SHIFT)?), None))
 }
 
 fn from_shapes(files: &NetworkFiles) -> Option<ZImageConfig> {
