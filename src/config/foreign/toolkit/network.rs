@@ -10,6 +10,8 @@ const MAX_RANK: usize = 1024;
 /// What ai-toolkit puts before the name of each of the denoiser's layers.
 const PREFIXES: [&str; 6] =
     ["transformer.transformer.", "transformer.", "unet.", "lora_unet.", "lora_unet_", "unet_"];
+/// Krea 2's layers outside its blocks.
+const KREA_ENDS: [&str; 6] = ["^first.", "^tmlp.", "^tproj.", "^txtmlp.", ".projector.", "^last."];
 /// The ends of the names of a CLIP layer's linear layers.
 const CLIP_LAYERS: &str =
     "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.out_proj mlp.fc1 mlp.fc2";
@@ -79,7 +81,7 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
     if kind == Type::Lokr {
         lokr(settings, config, is_flow);
     }
-    layers(settings, config, kind == Type::Locon && !is_flow);
+    layers(settings, config, kind == Type::Locon && !is_flow, family);
     config.correct(|config| {
         // The other models keep the names of their original files, which fuse these layers.
         config.adapter.separate_qkv = family.embeds_guidance() || family == Family::ZImage;
@@ -95,12 +97,11 @@ pub fn read(settings: &mut Settings, config: &mut TrainConfig, family: Family) {
 /// The groups that make lorakiln's layers those that ai-toolkit counts as the family's blocks.
 fn blocks(family: Family) -> Vec<LayerGroup> {
     let optional = |layers| LayerGroup { optional: true, ..adding(layers) };
+    let without = |layers| LayerGroup { rank: Some(0), adds: false, ..optional(layers) };
     match family {
-        Family::ZImage => {
-            let refiners = LayerGroup { rank: Some(0), adds: false, ..optional(&["_refiner."]) };
-            vec![optional(&["^layers."]), refiners]
-        }
-        Family::Krea2 | Family::Anima => vec![optional(&["blocks."])],
+        Family::ZImage => vec![optional(&["^layers."]), without(&["_refiner."])],
+        Family::Krea2 => vec![without(&KREA_ENDS)],
+        Family::Anima => vec![optional(&["blocks."])],
         _ => Vec::new(),
     }
 }
@@ -142,7 +143,7 @@ fn lokr(settings: &mut Settings, config: &mut TrainConfig, is_flow: bool) {
     }
 }
 
-fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool) {
+fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool, family: Family) {
     let only = settings.texts("network.network_kwargs.only_if_contains");
     let ignored = settings.texts("network.network_kwargs.ignore_if_contains");
     config.adapter.layers = only.iter().map(|name| without_prefix(name).into()).collect();
@@ -170,9 +171,12 @@ fn layers(settings: &mut Settings, config: &mut TrainConfig, is_locon: bool) {
     }
     config.correct(|TrainConfig { adapter, .. }| {
         adapter.layers = only.iter().map(|name| anchored(name)).collect();
-        // An anchored name may match nothing, which ai-toolkit lets pass.
+        // An anchored name may match nothing, which ai-toolkit lets pass. In the newer families
+        // any name may be of a layer that only ai-toolkit would adapt.
+        let is_newer = !matches!(family, Family::StableDiffusion | Family::Flux);
         let ignored = ignored.iter().map(|name| anchored(name));
-        let (layers, plain): (Vec<_>, _) = ignored.partition(|name| name.starts_with('^'));
+        let (layers, plain): (Vec<_>, _) =
+            ignored.partition(|name| is_newer || name.starts_with('^'));
         adapter.skip_layers = plain;
         adapter.groups.extend((!layers.is_empty()).then(|| LayerGroup {
             layers,
