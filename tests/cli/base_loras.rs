@@ -66,7 +66,7 @@ fn with_copy() -> Place {
 /// Writes `still.safetensors`, a copy of a plain LoRA that changes nothing.
 fn write_still(place: &Place, lora: &str) {
     let mut lora = read(&place.at(lora));
-    let ups = lora.iter_mut().filter(|(key, _)| key.contains("lora_up"));
+    let ups = lora.iter_mut().filter(|(key, _)| key.contains("lora_up") || key.contains("lora_B"));
     ups.for_each(|(_, (_, values))| values.fill(0.0));
     write(&place.at("still.safetensors"), &lora);
 }
@@ -117,7 +117,7 @@ fn a_base_lora_of_any_kind_changes_the_model_as_in_lycoris() {
     let place = with_copy();
     write_still(&place, "given/lora.safetensors");
     let expected = &read(&place.at("given/lycoris-expected.safetensors"))["prediction"].1;
-    for (precision, limit) in [("f32", F32.0), ("f16", 2e-2)] {
+    for (precision, limit) in [("f32", F32.0), ("f16", 2e-2), ("bf16", 6e-2)] {
         place.run(&format!("replay --model model --lora still.safetensors --base-lora given/lycoris.safetensors --batch given/batch.safetensors --out ours.safetensors --precision {precision}")).succeeded();
         let error = distance(&read(&place.at("ours.safetensors"))["prediction"].1, expected);
         assert!(error < limit, "{error} in {precision}");
@@ -143,6 +143,19 @@ fn packed_and_fused_layers_keep_a_faint_base_lora() {
         read(&place.at("ours.safetensors")).remove("prediction").unwrap().1
     });
     assert!(distance(&as_base, &as_lora) < 0.01 * distance(&plain, &as_lora));
+}
+
+#[test]
+fn each_newer_family_takes_a_base_lora_as_diffusers_takes_the_lora() {
+    let place = with_families();
+    for family in ["z-image", "klein", "krea2", "anima", "chroma"] {
+        let lora = format!("{family}/lora.safetensors");
+        write_still(&place, &lora);
+        let expected = &read(&place.at(&format!("{family}/expected.safetensors")))["prediction"].1;
+        place.run(&format!("replay --model {family} --lora still.safetensors --base-lora {lora} --batch {family}/batch.safetensors --out ours.safetensors")).succeeded();
+        let error = distance(&read(&place.at("ours.safetensors"))["prediction"].1, expected);
+        assert!(error < F32.0, "{family} is off by {error}");
+    }
 }
 
 #[test]
