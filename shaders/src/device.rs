@@ -327,7 +327,14 @@ impl Device {
     }
 
     fn engine(&self) -> Engine<'_> {
-        if self.ledger().muted { Engine::Idle } else { self.copier() }
+        let is_muted = self.ledger().muted;
+        match self.copier() {
+            Engine::Gpu(card) if is_muted => {
+                card.replay_ahead();
+                Engine::Idle
+            }
+            engine => engine,
+        }
     }
 
     /// What makes the next copy. No recording holds copies, so they are never muted.

@@ -283,6 +283,31 @@ fn work_that_repeats_is_replayed_as_one_launch() {
     }
 }
 
+/// Otherwise the card would stand idle while the host runs through the whole of a step.
+#[test]
+fn a_replay_starts_at_the_first_launch_after_each_copy() {
+    for device in cards().map(|card| open(card, MEMORY)) {
+        device.card().unwrap().turn_on(FastPath::Replay);
+        let replays = crate::GraphCache::default();
+        let x = Tensor::from_values(&device, &[1, 1], DType::F32, &[1.0]);
+        let work = || {
+            device.take_work();
+            let doubled = pointwise::add(&x, &x);
+            let before_copy = device.take_work().launches;
+            let y = Tensor::from_values(&device, &[1, 1], DType::F32, &[3.0]);
+            let during_copy = device.take_work().launches;
+            let sum = pointwise::add(&doubled, &y);
+            (sum, [before_copy, during_copy, device.take_work().launches])
+        };
+        for _ in 0..2 {
+            replays.run(&device, vec![x.clone()], work);
+        }
+        let (sum, launches) = replays.run(&device, vec![x.clone()], work);
+        assert_eq!(launches, [1, 0, 1]);
+        assert_eq!(sum.read(), Ok(vec![5.0]));
+    }
+}
+
 /// In half precision such a tensor ends in two spare bytes, which once shifted the pairing of rows.
 #[test]
 fn rows_are_paired_rightly_where_a_tensor_has_an_odd_length() {

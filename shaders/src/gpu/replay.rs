@@ -3,10 +3,12 @@
 //! The arena places tensors by rule, so work that starts from the same memory makes the same
 //! launches at the same addresses. Its code still runs each time, muted, to give the results their
 //! tensors. Copies and waits cannot be recorded, so they are made each time, and the launches
-//! between two of them are a graph of their own.
+//! between two of them are a graph of their own. A graph is issued as soon as the code reaches its
+//! first launch, so that the card computes while the host runs through the rest.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::iter::Peekable;
 
 use cubecl::client::Graph;
 
@@ -34,7 +36,7 @@ pub enum Recorder {
         /// Whether launches are going into a graph just now.
         is_open: bool,
     },
-    Replaying(std::vec::IntoIter<Entry>),
+    Replaying(Peekable<std::vec::IntoIter<Entry>>),
 }
 
 enum Known {
@@ -79,7 +81,7 @@ impl GraphCache {
             }
             Some(Known::Seen | Known::Unfit) => work(),
             Some(Known::Recorded(entries)) => {
-                let replaying = Recorder::Replaying(entries.clone().into_iter());
+                let replaying = Recorder::Replaying(entries.clone().into_iter().peekable());
                 card.with_recorder(replaying, || device.muted(work)).0
             }
         }
@@ -107,18 +109,25 @@ impl Card {
         }
     }
 
+    /// Issues the recorded launches up to the next copy or wait, unless that has been done.
+    pub(crate) fn replay_ahead(&self) {
+        let Recorder::Replaying(entries) = &mut *locked(&self.recorder) else { return };
+        while let Some(Entry::Graph(graph)) =
+            entries.next_if(|entry| matches!(entry, Entry::Graph(_)))
+        {
+            self.issue(&graph);
+        }
+    }
+
     /// Issues the launches that come before a copy or a wait.
     pub(super) fn pause(&self) {
+        self.replay_ahead();
         let recorder = &mut *locked(&self.recorder);
         self.close(recorder);
         match recorder {
             Recorder::Off => {}
             Recorder::Recording { entries, .. } => entries.push(Entry::Pause),
-            Recorder::Replaying(entries) => {
-                while let Some(Entry::Graph(graph)) = entries.next() {
-                    self.issue(&graph);
-                }
-            }
+            Recorder::Replaying(entries) => drop(entries.next()),
         }
     }
 
