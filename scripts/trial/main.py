@@ -27,6 +27,7 @@ PARTS = {
     "kernels": timing.run_kernels,
     "steps-cuda": timing.run_cuda_steps,
     "steps-flux": timing.run_flux_step,
+    "steps-transformers": timing.run_transformer_steps,
     "steps-vulkan": timing.run_vulkan_steps,
     "start-up": timing.run_start_up,
 }

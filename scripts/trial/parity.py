@@ -20,8 +20,12 @@ LIMITS = {"f32": (3e-4, 2e-3), "f16": (2e-2, 6e-2), "bf16": (1.2e-1, 4e-1)}
 STORED = {"sd2": "--clip-skip 2 --max-tokens 150", "sdxl": "--max-tokens 225", "flux": "--max-tokens 24 --t5-mask"}
 # Their layers are 8 wide, so rounding does not average out: the CPU's own gradients are off by 4e-2 in f16.
 TINY_LIMITS = {"f32": LIMITS["f32"], "f16": (2e-2, 1.2e-1)}
+# Each of these folders holds a whole model and its own step. They are 32 wide or more, which is enough for bf16.
+WHOLE = ("z-image", "klein", "krea2", "anima", "chroma")
+# These are written by widening the tiny model.
+WIDENED = ("z-image", "klein", "krea2", "anima")
 # Each family, with the precision that it trains in by default.
-WIDE = {"sd15": "f16", "sdxl": "f16", "flux": "bf16"}
+WIDE = {"sd15": "f16", "sdxl": "f16"} | dict.fromkeys(["flux", *WIDENED], "bf16")
 
 
 @dataclass
@@ -101,7 +105,12 @@ def stored_steps(folder: Path) -> list[Step]:
             shutil.copytree(DOODLE / part, model / part)
         files = (model / "lora.safetensors", FIXTURES / "families/batch.safetensors", model / "expected.safetensors")
         steps.append(Step(f"tiny {family}", model, *files, flags, is_tiny=True))
-    return steps
+    for family in WHOLE:
+        model = FIXTURES / "families" / family
+        steps.append(Step(f"tiny {family}", model, *step_files(model)))
+    klein = FIXTURES / "families/klein"
+    lora, batch, expected = (klein / f"{name}.safetensors" for name in ("lora", "edit-batch", "edit-expected"))
+    return [*steps, Step("tiny klein with references", klein, lora, batch, expected)]
 
 
 def run_stored(trial: Trial) -> None:
@@ -125,7 +134,8 @@ def run_stored(trial: Trial) -> None:
 
 def write_model(trial: Trial, family: str, model: Path, *flags: object) -> None:
     small = ["--small"] * trial.rehearse
-    trial.python("speed/random_models.py", family, model, "--device", trial.machine.torch_device, *small, *flags)
+    script = "widened_models.py" if family in WIDENED else "random_models.py"
+    trial.python(f"speed/{script}", family, model, "--device", trial.machine.torch_device, *small, *flags)
 
 
 def wide_step(trial: Trial, family: str, folder: Path) -> Step:

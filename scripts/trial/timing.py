@@ -7,6 +7,7 @@ from typing import Any
 
 from rows import ROWS, Row
 
+from .parity import WIDENED
 from .runner import PYTORCH, Failed, Json, Trial, Unmeasured
 
 PORTABLE = Row("sdxl 1024", "vulkan", 0)
@@ -71,11 +72,15 @@ def run_rows(trial: Trial, wanted: Callable[[Row], bool], portable: bool = False
 
 
 def run_cuda_steps(trial: Trial) -> None:
-    run_rows(trial, lambda row: row.device == "cuda" and "flux" not in row.bench)
+    run_rows(trial, lambda row: row.device == "cuda" and not row.bench.startswith(("flux", *WIDENED)))
 
 
 def run_flux_step(trial: Trial) -> None:
     run_rows(trial, lambda row: "flux" in row.bench)
+
+
+def run_transformer_steps(trial: Trial) -> None:
+    run_rows(trial, lambda row: row.device == "cuda" and row.bench.startswith(WIDENED))
 
 
 def run_vulkan_steps(trial: Trial) -> None:
