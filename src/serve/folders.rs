@@ -167,3 +167,27 @@ impl Folders {
                 .is_ok_and(|real| self.0.iter().any(|folder| real.starts_with(&folder.real)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_list_of_pictures_cannot_lead_outside() {
+        let root = tempfile::tempdir().unwrap();
+        let served = root.path().join("served");
+        fs::create_dir(&served).unwrap();
+        let folders = Folders::new(std::slice::from_ref(&served)).unwrap();
+        let config = TrainConfig::new("", "list.jsonl", "");
+        let status = |picture: &str, reference: &str| {
+            let row = serde_json::json!({"image_path": picture, "control_path": reference});
+            fs::write(served.join("list.jsonl"), row.to_string()).unwrap();
+            folders.confine_run(&config, folders.first()).err().map(|refusal| refusal.status)
+        };
+        assert_eq!(status("a.png", "before/a.png"), None);
+        assert_eq!(status("../a.png", "before/a.png"), Some(StatusCode::FORBIDDEN));
+        assert_eq!(status("a.png", "../a.png"), Some(StatusCode::FORBIDDEN));
+    }
+}
