@@ -89,6 +89,17 @@ fn a_list_names_references_anywhere_and_a_table_among_the_pictures_only_inside()
 }
 
 #[test]
+fn under_musubis_conventions_a_picture_needs_a_caption_file_which_is_read_whole() {
+    let place = Place::new();
+    put_all(&place, "d/a.png d/b.png r/a_0.png r/b.png");
+    fs::write(place.at("d/a.txt"), "one\ntwo").unwrap();
+    let ran = place.run("data d --references r --set pictures.conventions=musubi").succeeded();
+    let uncaptioned = "has no caption file, which musubi-tuner asks for";
+    assert_eq!(pairs(&ran), json!({"a.png": ["r/a_0.png"], "b.png": uncaptioned}));
+    assert_eq!(ran.events[1]["caption"], "one\ntwo");
+}
+
+#[test]
 fn an_export_shows_a_pair_cropped_alike_and_another_shape_in_its_own_bucket() {
     let place = Place::new();
     put(&place, "d/a.png", [192, 64], 1);
