@@ -6,10 +6,11 @@
 
 use pulp::{Simd, WithSimd};
 
+use super::memory::{CACHE_LINE, prefetch, transpose};
+
 /// The result's rows that are summed in registers at a time, each in [`VECTORS`] vectors.
 pub const ROWS: usize = 6;
 const VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
-const CACHE_LINE: usize = 16;
 
 /// A right factor, as panels of a few vectors' width in which each depth's values are together.
 #[derive(Default)]
@@ -26,6 +27,12 @@ pub struct Panels {
 pub struct Rows<'a, 'b> {
     pub starts: &'b [&'a [f32]],
     pub step: usize,
+}
+
+/// Rows that receive `scale` times a product. They may end before the product's do.
+pub struct Target<'a, 'b> {
+    pub rows: &'a mut [&'b mut [f32]],
+    pub scale: f32,
 }
 
 impl Panels {
@@ -68,12 +75,7 @@ impl Panels {
             for (column, line) in (first..).zip(self.lines.chunks_exact_mut(depth)) {
                 if column < columns { read(column, line) } else { line.fill(0.0) }
             }
-            for (pair, lines) in self.lines.chunks_exact(2 * depth).enumerate() {
-                let (even, odd) = lines.split_at(depth);
-                for ((row, even), odd) in panel.chunks_exact_mut(width).zip(even).zip(odd) {
-                    row[2 * pair..][..2].copy_from_slice(&[*even, *odd]);
-                }
-            }
+            transpose(&self.lines, depth, panel);
         }
     }
 
@@ -99,9 +101,15 @@ impl Panels {
 
 /// Sets the rows `out` to `scale * a * b`, or with `add` adds that to them.
 pub fn multiply(out: &mut [&mut [f32]], add: bool, scale: f32, a: Rows, b: &Panels) {
-    assert!(a.starts.len() == out.len() && out.iter().all(|row| row.len() == b.columns));
+    assert_eq!(a.starts.len(), out.len());
+    spread(&mut [Target { rows: out, scale }], add, a, b);
+}
+
+/// The same for several targets, for which the product is computed once.
+pub fn spread(targets: &mut [Target], add: bool, a: Rows, b: &Panels) {
+    assert!(targets.iter().all(|target| target.rows.iter().all(|row| row.len() == b.columns)));
     assert!(b.depth > 0 && a.starts.iter().all(|row| row.len() > (b.depth - 1) * a.step));
-    pulp::Arch::new().dispatch(Block { out, add, scale, a, b });
+    pulp::Arch::new().dispatch(Block { targets, add, a, b });
 }
 
 /// The same, for dense matrices. With `transposed`, `a` is stored column by column.
@@ -112,41 +120,74 @@ pub fn gemm(out: &mut [f32], add: bool, scale: f32, (a, transposed): (&[f32], bo
     multiply(&mut out, add, scale, Rows { starts: &starts, step }, b);
 }
 
-struct Block<'a, 'b, 'c> {
-    out: &'b mut [&'c mut [f32]],
+struct Block<'a, 'b, 'c, 'd> {
+    targets: &'b mut [Target<'c, 'd>],
     add: bool,
-    scale: f32,
     a: Rows<'a, 'b>,
     b: &'b Panels,
 }
 
-impl WithSimd for Block<'_, '_, '_> {
+impl WithSimd for Block<'_, '_, '_, '_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { out, add, scale, a, b } = self;
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let Self { a: Rows { starts, step }, b, .. } = self;
         let width = VECTORS * S::F32_LANES;
-        let scale = simd.splat_f32s(scale);
-        for (out, starts) in out.chunks_mut(ROWS).zip(a.starts.chunks(ROWS)) {
+        for (top, starts) in (0..).step_by(ROWS).zip(starts.chunks(ROWS)) {
             // Past the last row, that one is summed again and not written.
             let starts = std::array::from_fn(|row| starts[row.min(starts.len() - 1)]);
             let panels = b.values[b.start..].chunks_exact(b.depth * width);
             for (first, panel) in (0..b.columns).step_by(width).zip(panels) {
                 let panel = S::as_simd_f32s(panel).0;
-                let len = width.min(b.columns - first);
-                // SAFETY: `multiply` has checked that every row reaches the panel's depth.
+                let columns = first..b.columns.min(first + width);
+                // The targets' memory arrives while the tile is summed.
+                for target in self.targets.iter_mut() {
+                    for row in target.tile(top).iter() {
+                        prefetch(row, columns.start);
+                        prefetch(row, columns.end - 1);
+                    }
+                }
+                // SAFETY: `spread` has checked that every row reaches the panel's depth.
                 unsafe {
-                    if len <= S::F32_LANES {
-                        let sums = sum_tile::<S, 1>(simd, starts, a.step, panel);
-                        write_tile(simd, sums, out, first..first + len, add, scale);
+                    if columns.len() <= S::F32_LANES {
+                        self.write(simd, sum_tile::<S, 1>(simd, starts, step, panel), top, columns);
                     } else {
-                        let sums = sum_tile::<S, VECTORS>(simd, starts, a.step, panel);
-                        write_tile(simd, sums, out, first..first + len, add, scale);
+                        self.write(
+                            simd,
+                            sum_tile::<S, VECTORS>(simd, starts, step, panel),
+                            top,
+                            columns,
+                        );
                     }
                 }
             }
         }
+    }
+}
+
+impl Block<'_, '_, '_, '_> {
+    #[inline(always)]
+    fn write<S: Simd, const WIDTH: usize>(
+        &mut self,
+        simd: S,
+        sums: [[S::f32s; WIDTH]; ROWS],
+        top: usize,
+        columns: std::ops::Range<usize>,
+    ) {
+        for target in self.targets.iter_mut() {
+            let scale = simd.splat_f32s(target.scale);
+            write_tile(simd, sums, target.tile(top), columns.clone(), self.add, scale);
+        }
+    }
+}
+
+impl<'b> Target<'_, 'b> {
+    /// Those that it has of a tile's rows.
+    #[inline(always)]
+    fn tile(&mut self, top: usize) -> &mut [&'b mut [f32]] {
+        let end = self.rows.len().min(top + ROWS);
+        &mut self.rows[top.min(end)..end]
     }
 }
 
@@ -200,7 +241,7 @@ fn write_tile<S: Simd, const WIDTH: usize>(
     }
 }
 
-fn panel_width() -> usize {
+pub fn panel_width() -> usize {
     struct Lanes;
     impl WithSimd for Lanes {
         type Output = usize;

@@ -2,7 +2,9 @@
 
 pub mod gemm;
 pub mod math;
+pub mod memory;
 pub mod pool;
+pub mod sums;
 
 use std::ops::Range;
 

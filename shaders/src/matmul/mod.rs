@@ -7,6 +7,7 @@ mod cpu;
 mod form;
 mod gpu;
 pub(crate) mod reference;
+mod strassen;
 mod strategy;
 mod unfold;
 mod winograd;
@@ -14,6 +15,7 @@ mod winograd;
 pub use self::batch::{add_each, compute_each, compute_sum};
 pub use self::form::Form;
 pub(crate) use self::form::Sample;
+use self::strassen::Strassen;
 use self::strategy::Kernel;
 pub use self::unfold::{unfold, unfold_tap};
 use self::winograd::Winograd;
@@ -179,17 +181,22 @@ impl<'a> Matmul<'a> {
 
     fn run_on_cpu(self, out: &mut Tensor, offset: usize, add: bool) {
         let device = self.device();
-        let mut shortcut = Winograd::of(&self).filter(|_| !add).map(|winograd| {
-            (winograd, Tensor::empty(device, &[winograd.scratch_len()], DType::F32))
-        });
+        let winograd = Winograd::of(&self).filter(|_| !add);
+        let strassen = Strassen::of(&self);
+        let scratch_len =
+            winograd.map(Winograd::scratch_len).or(strassen.map(Strassen::scratch_len));
+        let mut scratch = scratch_len.map(|len| Tensor::empty(device, &[len], DType::F32));
         let (flops, bytes_accessed) = self.cost(out.dtype(), add);
         if let Engine::Cpu = device.run(self.name(), flops, bytes_accessed).engine {
             out.update(|out| {
                 let out = &mut out[offset..][..self.cells()];
-                if let Some((winograd, scratch)) = &mut shortcut {
+                if let (Some(winograd), Some(scratch)) = (winograd, &mut scratch) {
                     scratch.update(|scratch| winograd.multiply(out, scratch));
                 }
-                cpu::multiply(&self, out, add, shortcut.is_some())
+                if let (Some(strassen), Some(scratch)) = (strassen, &mut scratch) {
+                    scratch.update(|scratch| strassen.multiply(out, add, scratch));
+                }
+                cpu::multiply(&self, out, add, scratch.is_some())
             })
         }
     }
