@@ -53,6 +53,14 @@ export function part(id) {
 }
 
 /**
+ * The lines of a field that are not blank.
+ * @param {{ value: string }} field
+ */
+export function lines({ value }) {
+  return value.split("\n").filter((line) => line.trim());
+}
+
+/**
  * Shows a template of index.html as the page's content.
  * @param {string} id
  */

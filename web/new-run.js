@@ -2,10 +2,10 @@
 
 /** @import { Device, Form, Preview, Setup } from "./types.js" */
 import { get, inTurn, problemOf, send } from "./api.js";
-import { find, h, mount, notes, part, render, say, showProblem } from "./dom.js";
+import { h, mount, notes, part, render, say, showProblem } from "./dom.js";
 import { Gallery } from "./gallery.js";
 import { meters, placement } from "./memory.js";
-import { pick } from "./picker.js";
+import { listenForBrowsing } from "./picker.js";
 import { FIRST, PRESETS } from "./presets.js";
 import { Settings } from "./settings.js";
 import { count, sentence } from "./words.js";
@@ -18,12 +18,15 @@ const OF_PICTURES = [
   "vae",
   "clip-l",
   "t5",
+  "text-encoder",
   "data",
+  "references",
   "out",
   "resolution",
   "repeats",
   "trigger",
   "caption",
+  "caption-lines",
   "held-out",
   "seed",
 ];
@@ -74,14 +77,7 @@ class NewRun {
     // Half a path names nothing, so a path counts once it is left.
     form.addEventListener("change", () => this.changed());
     form.addEventListener("submit", (event) => event.preventDefault());
-    for (const browse of form.querySelectorAll("[data-browse]")) {
-      browse.addEventListener("click", async () => {
-        const input = find(browse.getAttribute("data-browse") ?? "", HTMLInputElement);
-        const wants = input.dataset.wants === "folder" ? "folder" : "model";
-        input.value = (await pick(wants, input.value)) ?? input.value;
-        this.changed();
-      });
-    }
+    listenForBrowsing(form, () => this.changed());
     part("start").addEventListener("click", () => {
       const form = this.settings.read();
       const missing = ["model", "data"].find((flag) => !form[flag]);

@@ -1,7 +1,7 @@
 // The form's controls as flags of `lorakiln train`. A control has the name of its flag.
 
 /** @import { Device, Form, Setup } from "./types.js" */
-import { find, h } from "./dom.js";
+import { find, h, lines } from "./dom.js";
 
 const ENDING = ".safetensors";
 
@@ -45,7 +45,7 @@ export class Settings {
     const form = {};
     for (const control of this.controls()) {
       if (control instanceof HTMLTextAreaElement) {
-        form[control.name] = control.value.split("\n").filter((line) => line.trim());
+        form[control.name] = lines(control);
       } else if (control instanceof HTMLInputElement && control.type === "checkbox") {
         form[control.name] = control.checked;
       } else {

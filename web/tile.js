@@ -1,25 +1,9 @@
-// One picture of the gallery, with its caption to edit.
+// One picture of the gallery, with its references and its caption to edit.
 
-/** @import { Picture } from "./types.js" */
-import { address, get, problemOf, send } from "./api.js";
+/** @import { Crop, Picture } from "./types.js" */
+import { problemOf, send } from "./api.js";
 import { h, render, say, showProblem } from "./dom.js";
-
-/** The server finishes a thumbnail that it has begun, so few are asked for at once, and none is dropped. */
-const MAX_LOADING = 3;
-/** The tiles in or near the window. @type {Set<Tile>} */
-const near = new Set();
-/** @type {Set<Tile>} */
-const loading = new Set();
-
-function loadThumbnails() {
-  for (const tile of near) {
-    const source = address("thumbnail", tile.query());
-    if (loading.size >= MAX_LOADING) return;
-    if (loading.has(tile) || tile.image.getAttribute("src") === source) continue;
-    loading.add(tile);
-    Object.assign(tile.image, { src: source, hidden: false });
-  }
-}
+import { Thumbnail } from "./thumbnail.js";
 
 export class Tile {
   /**
@@ -35,19 +19,22 @@ export class Tile {
     /** The caption on disk, and the one that the server last listed. */
     this.written = picture.caption;
     this.listed = picture.caption;
-    this.image = h("img", { alt: "", decoding: "async", fetchpriority: "low" });
     this.editor = h("textarea", { rows: 3, dir: "auto", "aria-label": `Caption of ${picture.file}` });
     this.editor.value = picture.caption;
     this.facts = h("div", { class: "facts" });
     this.status = h("small", { class: "saved", role: "status" });
     this.problem = h("div", { role: "alert" });
+    this.thumbnail = new Thumbnail(picture, this.problem);
+    this.references = h("ul", { class: "references", "aria-label": `References of ${picture.file}` });
     const name = h(
       "div",
       { class: "file" },
       h("span", { class: "name", title: picture.file }, picture.file),
       this.status,
     );
-    this.element = h("li", { class: "tile" }, this.image, name, this.editor, this.facts, this.problem);
+    const parts = [this.thumbnail.image, name, this.references, this.editor, this.facts, this.problem];
+    this.element = h("li", { class: "tile" }, ...parts);
+    this.thumbnail.loadNear(this.element);
     this.listen();
   }
 
@@ -65,35 +52,14 @@ export class Tile {
       if (event.key === "Escape") this.editor.value = this.written;
       save();
     });
-    const loadNext = () => {
-      loading.delete(this);
-      loadThumbnails();
-    };
-    const onMoved = (/** @type {IntersectionObserverEntry[]} */ entries) => {
-      if (entries.at(-1)?.isIntersecting) near.add(this);
-      else near.delete(this);
-      // Each tile is told in turn, and those that have just left must not start to load.
-      setTimeout(loadThumbnails);
-    };
-    new IntersectionObserver(onMoved, { rootMargin: "100%" }).observe(this.element);
-    this.image.addEventListener("load", loadNext);
-    this.image.addEventListener("error", () => {
-      loadNext();
-      this.image.hidden = true;
-      get("thumbnail", this.query()).catch((error) => showProblem(this.problem, problemOf(error)));
-    });
-  }
-
-  query() {
-    const { path, scaled, bucket, stamp } = this.picture;
-    return { path, scaled: scaled.join("x"), bucket: bucket.join("x"), stamp };
   }
 
   /** @param {Picture} picture */
   show(picture) {
-    const { caption, trained_caption, size, bucket, repeats, warnings } = picture;
+    const { caption, trained_caption, size, bucket, repeats, warnings, references } = picture;
     this.picture = picture;
-    if (near.has(this)) setTimeout(loadThumbnails);
+    this.thumbnail.show(picture);
+    render(this.references, references, () => references.map((crop) => this.reference(crop)));
     if (caption !== this.listed && !this.unsaved.has(this)) {
       this.written = caption;
       if (this.editor.value !== caption) this.editor.value = caption;
@@ -106,6 +72,15 @@ export class Tile {
       repeats === 0 && h("p", { class: "tag" }, "Held out"),
       ...warnings.map((warning) => h("p", { class: "tag warning" }, warning)),
     ]);
+  }
+
+  /** @param {Crop} crop */
+  reference(crop) {
+    const thumbnail = new Thumbnail(crop, this.problem);
+    const label = h("small", { title: crop.file }, `From ${crop.file} at ${crop.bucket.join("×")}`);
+    const row = h("li", {}, thumbnail.image, label);
+    thumbnail.loadNear(row);
+    return row;
   }
 
   /** Writes the caption if it has changed, after any write that is under way. */

@@ -2,8 +2,9 @@
 
 /** @import { Run, Trial } from "./types.js" */
 import { address, problemOf, send } from "./api.js";
-import { button, find, h, part, render, showProblem } from "./dom.js";
+import { button, find, h, lines, part, render, showProblem } from "./dom.js";
 import { download } from "./grid.js";
+import { listenForBrowsing } from "./picker.js";
 import { enlarge } from "./viewer.js";
 import { stepName } from "./words.js";
 
@@ -14,6 +15,8 @@ import { stepName } from "./words.js";
 export function listenForTrials(id, refresh) {
   const save = find("trial-save", HTMLSelectElement);
   const problems = part("trial-problem");
+  const references = find("trial-references", HTMLTextAreaElement);
+  listenForBrowsing(part("trial"), () => showProblem(problems, null));
   save.addEventListener("change", () => save.setAttribute("data-chosen", save.value));
   part("trial").addEventListener("submit", async (event) => {
     event.preventDefault();
@@ -25,6 +28,7 @@ export function listenForTrials(id, refresh) {
       save: save.value || null,
       strength: strength.value ? strength.valueAsNumber : null,
       seed: seed.value ? seed.valueAsNumber : null,
+      references: lines(references),
     };
     showProblem(problems, await send(`runs/${id}/trials`, request).then(() => null, problemOf));
     refresh();
@@ -50,6 +54,7 @@ export function showTrials(run) {
   );
   find("trial-prompt", HTMLInputElement).placeholder = run.prompts[0] ?? "";
   find("trial-strength", HTMLInputElement).disabled = run.full || !select.value;
+  offerReferences(run);
 
   render(part("trials"), run.trials, () => {
     const pictures = run.trials.map((trial) => {
@@ -70,11 +75,24 @@ export function showTrials(run) {
         trial.drawing && h("div", { class: "blank" }, "Drawing…"),
         h("p", { dir: "auto" }, trial.prompt),
         h("small", {}, title(run, trial)),
+        ...trial.references.map((path) => h("small", { title: path }, `From ${path.split(/[\\/]/).at(-1)}`)),
         column && download(run, column, { "data-key": `save ${trial.number}` }, "Download this step"),
         problem,
       );
     });
   });
+}
+
+/**
+ * Fills in the references of the run's own samples. That is done once, so that they can be changed or cleared.
+ * @param {Run} run
+ */
+function offerReferences({ references }) {
+  const field = find("trial-references", HTMLTextAreaElement);
+  if (references.length === 0 || field.dataset.offered) return;
+  field.dataset.offered = "true";
+  field.value ||= references.join("\n");
+  find("trial-editing", HTMLDetailsElement).open = true;
 }
 
 /**

@@ -9,7 +9,7 @@ export type Setup = { folders: string[]; separator: string; form: Form };
 
 export type Device = { device: string; name: string; problem: string | null };
 
-export type Entry = { name: string; path: string; kind: "folder" | "diffusers" | "weights" };
+export type Entry = { name: string; path: string; kind: "folder" | "diffusers" | "weights" | "picture" };
 
 export type Contents = { path: string | null; parent: string | null; pictures: number; entries: Entry[] };
 
@@ -43,17 +43,15 @@ export type Preview = {
 /** Width and height. */
 export type Size = [number, number];
 
-export type Picture = {
-  file: string;
-  path: string;
+/** A picture's file, and how it is scaled and cropped. */
+export type Crop = { file: string; path: string; size: Size; scaled: Size; bucket: Size; stamp: string };
+
+export type Picture = Crop & {
   caption: string;
   trained_caption: string;
   is_whole: boolean;
   repeats: number;
-  size: Size;
-  scaled: Size;
-  bucket: Size;
-  stamp: string;
+  references: Crop[];
   warnings: string[];
 };
 
@@ -85,6 +83,7 @@ export type Trial = {
   save: string | null;
   strength: number | null;
   seed: number | null;
+  references: string[];
   step: number;
   drawing: boolean;
   error: Problem | null;
@@ -108,6 +107,8 @@ export type Run = Summary & {
   earlier_notes: number;
   origin: string;
   prompts: string[];
+  /** Those of the first sample prompt that has any. */
+  references: string[];
   columns: Column[];
   trials: Trial[];
   has_report: boolean;

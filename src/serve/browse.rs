@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::files::extension;
 
 const WEIGHTS: [&str; 6] = ["safetensors", "sft", "ckpt", "gguf", "pt", "bin"];
+const INDEXES: [&str; 2] = ["model_index.json", "modular_model_index.json"];
 
 #[derive(Default, Serialize)]
 pub struct Contents {
@@ -37,13 +38,17 @@ enum Kind {
     /// A folder that is a model.
     Diffusers,
     Weights,
+    Picture,
 }
 
-pub fn list(folders: &Folders, path: Option<String>) -> HttpResult<Contents> {
+/// Pictures are always counted, and are listed too if `with_pictures`.
+pub fn list(folders: &Folders, path: Option<String>, with_pictures: bool) -> HttpResult<Contents> {
     let text = |path: &Path| path.display().to_string();
     let entry = |name, path: &Path| {
         let kind = match path.is_dir() {
-            true if folders.holds(path) && path.join("model_index.json").exists() => {
+            true if folders.holds(path)
+                && INDEXES.iter().any(|index| path.join(index).exists()) =>
+            {
                 Kind::Diffusers
             }
             true => Kind::Folder,
@@ -66,6 +71,9 @@ pub fn list(folders: &Folders, path: Option<String>) -> HttpResult<Contents> {
         let path = file.path();
         if picture::EXTENSIONS.contains(&&*extension(&path)) && !path.is_dir() {
             contents.pictures += 1;
+            if with_pictures && !name.starts_with('.') {
+                contents.entries.push(Entry { name, path: text(&path), kind: Kind::Picture });
+            }
         } else if !name.starts_with('.') {
             contents.entries.extend(entry(name, &path));
         }

@@ -17,8 +17,23 @@ use crate::files;
 use crate::hardware::{Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
-const PATHS: [&str; 7] = ["model", "vae", "clip-l", "t5", "t5-tokenizer", "data", "out"];
-const SETTINGS: [&str; 32] = [
+const PATHS: [&str; 11] = [
+    "model",
+    "vae",
+    "clip-l",
+    "t5",
+    "t5-tokenizer",
+    "text-encoder",
+    "tokenizer",
+    "data",
+    "references",
+    "sample-reference",
+    "out",
+];
+/// It may be true, false or left to the model, and takes its value only after `=`.
+const DISTILLED: &str = "distilled";
+const SETTINGS: [&str; 33] = [
+    DISTILLED,
     "trigger",
     "caption",
     "resolution",
@@ -114,8 +129,12 @@ impl Forms {
 
         let mut words = vec!["train".to_owned()];
         for flag in flags() {
-            if let Some(Field::Switch(true)) = form.0.get(flag) {
-                words.push(format!("--{flag}"));
+            match form.0.get(flag) {
+                Some(Field::Switch(true)) => words.push(format!("--{flag}")),
+                Some(Field::Switch(false)) if flag == DISTILLED => {
+                    words.push(format!("--{flag}=false"))
+                }
+                _ => (),
             }
             let given = form.texts(flag);
             let texts = if given.is_empty() { self.defaults.texts(flag) } else { given };
@@ -126,7 +145,7 @@ impl Forms {
                 if flag == "out" && !files::folder(Path::new(&text)).exists() {
                     words.extend(["--set".into(), "saving.create_folder=true".into()]);
                 }
-                match text.starts_with('-') {
+                match text.starts_with('-') || flag == DISTILLED {
                     true => words.push(format!("--{flag}={text}")),
                     false => words.extend([format!("--{flag}"), text]),
                 }

@@ -31,9 +31,8 @@ pub struct Survey {
 
 #[derive(Serialize)]
 struct Picture {
-    /// Within the folder.
-    file: String,
-    path: String,
+    #[serde(flatten)]
+    crop: Crop,
     /// As it is written down, and as it is trained with.
     caption: String,
     trained_caption: String,
@@ -41,13 +40,43 @@ struct Picture {
     is_whole: bool,
     /// 0 for a picture that is held out.
     repeats: usize,
+    references: Vec<Crop>,
+    warnings: Vec<String>,
+}
+
+/// A picture's file, and how it is scaled and cropped.
+#[derive(Serialize)]
+struct Crop {
+    /// Within the folder.
+    file: String,
+    path: String,
     /// Widths come first.
     size: [usize; 2],
     scaled: [usize; 2],
     bucket: [usize; 2],
     /// Changes when the file does.
     stamp: String,
-    warnings: Vec<String>,
+}
+
+impl Crop {
+    fn new(item: &Item, file: String, stamp: &Stamp) -> Self {
+        let width_first = |[height, width]: Size| [width, height];
+        Self {
+            file,
+            path: item.path.display().to_string(),
+            size: width_first(item.size),
+            scaled: width_first(item.scaled),
+            bucket: width_first(item.bucket),
+            stamp: format!("{:x}-{:x}", stamp.len, stamp.modified),
+        }
+    }
+
+    /// A reference has its picture's name, so its folder's name is shown too.
+    fn of_reference(item: &Item) -> Self {
+        let above = item.path.ancestors().nth(2).unwrap_or(Path::new(""));
+        let stamp = Stamp::of(&item.path).unwrap_or_default();
+        Self::new(item, relative_name(&item.path, above), &stamp)
+    }
 }
 
 #[derive(Serialize)]
@@ -105,23 +134,18 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
                 .get(&index)
                 .map(|first| format!("Duplicate of {}", name(&items[*first].path))),
         ];
-        let width_first = |[height, width]: Size| [width, height];
         Picture {
-            file: name(&item.path),
-            path: item.path.display().to_string(),
+            crop: Crop::new(item, name(&item.path), &stamps[index]),
             caption: item.caption.clone(),
             trained_caption: captioner.with_trigger(text.map_or("", String::as_str)),
             is_whole: options.lines(lines) != CaptionLines::First,
             repeats: if index < dataset.items.len() { item.repeats } else { 0 },
-            size: width_first(item.size),
-            scaled: width_first(item.scaled),
-            bucket: width_first(item.bucket),
-            stamp: format!("{:x}-{:x}", stamps[index].len, stamps[index].modified),
+            references: item.references.iter().map(Crop::of_reference).collect(),
             warnings: warnings.into_iter().flatten().collect(),
         }
     };
     let mut pictures: Vec<_> = items.iter().enumerate().map(describe).collect();
-    pictures.sort_by(|a, b| a.file.cmp(&b.file));
+    pictures.sort_by(|a, b| a.crop.file.cmp(&b.crop.file));
     Ok(Survey {
         resolution,
         has_model: model.is_some(),

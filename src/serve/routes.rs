@@ -97,7 +97,10 @@ fn route(site: &Site, request: &mut Request) -> HttpResult {
             "form": site.forms.defaults(),
         })),
         ("GET", ["api", "devices"]) => http::json(&devices::list(&|_| ())),
-        ("GET", ["api", "folder"]) => http::json(&browse::list(folders, query(request, "path"))?),
+        ("GET", ["api", "folder"]) => {
+            let with_pictures = query(request, "pictures").is_some_and(|text| text == "true");
+            http::json(&browse::list(folders, query(request, "path"), with_pictures)?)
+        }
         ("POST", ["api", "demo"]) => http::json(&Form::of_demo(folders)?),
         ("POST", ["api", "plan"]) => http::json(&preview::of(form(request)?)),
         ("POST", ["api", "pictures"]) => http::json(&pictures::survey(&form(request)?.config)?),

@@ -17,7 +17,9 @@ use super::child::ChildCommand;
 use super::folders::Folders;
 use super::http::{HttpResult, Refusal};
 use super::runs::Run;
-use crate::config::{ModelOptions, TrainConfig, check_range, native, word};
+use crate::config::{
+    MAX_REFERENCES, ModelOptions, TrainConfig, check_range, native, spelling, word,
+};
 use crate::error::{Error, Result};
 use crate::job::clock;
 
@@ -32,6 +34,9 @@ pub struct TrialRequest {
     save: Option<String>,
     strength: Option<f32>,
     seed: Option<u32>,
+    /// Pictures to edit, within the named folders.
+    #[serde(default)]
+    references: Vec<String>,
 }
 
 #[derive(Clone, Serialize)]
@@ -79,7 +84,12 @@ impl Trials {
             .into());
         }
 
+        check_range("the number of references", request.references.len(), 0..=MAX_REFERENCES)?;
+
         let mut words = flags(config, &request);
+        for reference in &request.references {
+            words.push(flag("reference", folders.confine(spelling::path(reference.trim()))?));
+        }
         let mut model = config.model.clone();
         let mut step = 0;
         if let Some(name) = &request.save {

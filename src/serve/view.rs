@@ -29,6 +29,14 @@ fn summary(id: &str, run: &Run) -> Value {
     })
 }
 
+/// The references of the first sample prompt that has any.
+fn references(run: &Run) -> Vec<String> {
+    let Ok((config, folder)) = run.config_and_folder() else { return Vec::new() };
+    let first = config.samples.prompts.iter().find(|sample| !sample.references.is_empty());
+    let paths = first.into_iter().flat_map(|sample| &sample.references);
+    paths.map(|path| folder.join(path).display().to_string()).collect()
+}
+
 pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
     let history = &run.history;
     let config = history.config.as_ref();
@@ -58,6 +66,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "earlier_notes": earlier_notes,
         "origin": history.origin(),
         "prompts": history.prompts(),
+        "references": references(run),
         "columns": columns::columns(history),
         "trials": trials,
         "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),
