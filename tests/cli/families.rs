@@ -1,5 +1,7 @@
 //! SD2, SDXL and FLUX against diffusers' results, which `scripts/reference/families.py` wrote.
 
+mod flow;
+
 use std::fs;
 
 use crate::replay::{F32, compare};
@@ -29,6 +31,17 @@ fn replay(place: &Place, family: &str, lora: &str, flags: &str) -> Tensors {
     read(&place.at("ours.safetensors"))
 }
 
+/// Compares `x.png` with the one of the family's stored pictures that is under `key`.
+#[track_caller]
+fn compare_picture(place: &Place, family: &str, key: &str) {
+    let ours = image::open(place.at("x.png")).unwrap().into_rgb8();
+    let theirs = &read(&place.at(family).join("picture.safetensors"))[key].1;
+    assert_eq!(ours.len(), theirs.len());
+    let errors = ours.iter().zip(theirs).map(|(ours, theirs)| (f32::from(*ours) - theirs).abs());
+    let worst = errors.fold(0.0, f32::max);
+    assert!(worst < 1.0, "{family}'s {key} is off by {worst} of 255");
+}
+
 #[test]
 fn each_familys_step_agrees_with_diffusers() {
     let place = with_families();
@@ -56,16 +69,7 @@ fn from_the_same_noise_each_family_ends_at_diffusers_picture() {
                 "sample --model {family} --lora {family}/lora.safetensors {usual} {flags}"
             ))
             .succeeded();
-        let (ours, theirs) = (
-            image::open(place.at("x.png")).unwrap().into_rgb8(),
-            read(&place.at(family).join("picture.safetensors")),
-        );
-        let errors = ours
-            .iter()
-            .zip(&theirs["picture"].1)
-            .map(|(ours, theirs)| (f32::from(*ours) - theirs).abs());
-        let worst = errors.fold(0.0, f32::max);
-        assert!(worst < 1.0, "{family} is off by {worst} of 255");
+        compare_picture(&place, family, "picture");
     }
 }
 

@@ -1,5 +1,7 @@
 //! The server, through its routes. `tests/web` has the page.
 
+mod editing;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};

@@ -3,9 +3,10 @@
 /** @import { TestContext } from "node:test" */
 import assert from "node:assert/strict";
 import fs from "node:fs";
+import path from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-import { Site } from "./support.js";
+import { PROJECT, Site } from "./support.js";
 
 const MARKUP = `<img src=x onerror="document.title='broken'"><b>bold</b> &amp; </textarea>`;
 
@@ -149,6 +150,66 @@ test("a run is saved as it goes, resumed with another caption, and started afres
   await site.press("Stop");
   await site.press("Start afresh");
   await site.shows("#happenings", "me.old-1");
+});
+
+test("an edit is set up from separate files, shown in pairs, and tried with another reference", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  fs.cpSync(path.join(PROJECT, "tests/fixtures/families/klein"), site.at("klein"), { recursive: true });
+  for (const part of ["text_encoder", "tokenizer"]) fs.renameSync(site.at(`klein/${part}`), site.at(part));
+  fs.cpSync(site.at("subject"), site.at("before"), { recursive: true });
+  fs.rmSync(site.at("before/03.png"));
+  /** @param {string} summary */
+  const unfold = (summary) => page.locator(`summary:text-is('${summary}')`).click();
+  /** @param {string[]} names */
+  const browse = async (...names) => {
+    for (const name of names) await page.locator(`#picker-list button:has(span:text-is('${name}'))`).click();
+  };
+
+  await page.goto(site.url);
+  await site.fill("Model", "klein");
+  await site.fill("Picture folder", "subject");
+  await site.fill("Resolution", "32");
+  await site.fill("Steps", "2");
+  await page.getByLabel("Sample prompts, one").fill("make it red");
+  await site.shows("#forecast-problem", "--text-encoder");
+  await unfold("Separate model files");
+  await site.fill("Qwen3 text encoder", "text_encoder/model.safetensors");
+  await site.fill("Qwen’s tokenizer", "tokenizer");
+  await site.shows("#forecast", "2 steps on cpu");
+
+  await unfold("Turbo and other distilled models");
+  await page.getByLabel("Distilled").selectOption("Yes");
+  await site.shows("#forecast", "--base-lora");
+  await site.fill("Training adapters, one a line", "klein/lora.safetensors:0.5");
+  await site.shows("#command", /--base-lora \S+lora\.safetensors:0\.5.* --distilled=true/);
+
+  await unfold("Editing");
+  await site.press("Browse: Reference folders");
+  await browse(site.at(""), "before");
+  await site.press("Use this folder");
+  await site.shows("#gallery-notes", "03.png is left out");
+  const pair = page.getByRole("list", { name: "References of 00.png" });
+  await pair.scrollIntoViewIfNeeded();
+  assert.match(await pair.innerText(), /From before.00\.png at 32×32/);
+  await page.waitForFunction(() => document.querySelector(".references img[src]")?.matches(":not([hidden])"));
+  await site.press("Browse: References of the sample prompts");
+  await browse(site.at(""), "before", "01.png");
+  await site.shows("#command", /--sample-reference \S+01\.png/);
+  await page.setViewportSize({ width: 360, height: 740 });
+  assert(await fitsItsWidth(site));
+
+  await site.press("Start training");
+  await site.shows("#run-state", "Finished");
+  const references = page.getByLabel("References, one a line");
+  assert.equal(await references.inputValue(), site.at("before/01.png"));
+  await references.fill("../elsewhere.png");
+  await site.press("Draw");
+  await site.shows("#trial-problem", "leads outside the folders");
+  await references.fill("before/02.png");
+  await site.press("Draw");
+  await site.shows("#trials li:has(img)", "From 02.png");
+  assert(await fitsItsWidth(site));
 });
 
 test("markup in captions, names and prompts is shown as typed", async (context) => {
