@@ -122,7 +122,7 @@ class NewRun {
     panel.removeAttribute("aria-busy");
     const isWhole = Boolean(form.model && form.data);
     const hint = isWhole
-      ? "The model will be fetched from Hugging Face when the run starts, and the forecast comes then."
+      ? "What is not here yet will be fetched from Hugging Face when the run starts, and the forecast comes then."
       : "Choose a model and pictures to see what memory the run will take.";
     // The gallery tells of the pictures.
     const remarks = notices

@@ -11,13 +11,13 @@ use super::folders::Folders;
 use super::http::HttpResult;
 use crate::checkpoint::hub;
 use crate::commands::demo;
-use crate::config::{TrainConfig, spelling, word};
+use crate::config::{BaseLora, TrainConfig, spelling, word};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::hardware::{Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
-const PATHS: [&str; 11] = [
+const PATHS: [&str; 12] = [
     "model",
     "vae",
     "clip-l",
@@ -25,6 +25,7 @@ const PATHS: [&str; 11] = [
     "t5-tokenizer",
     "text-encoder",
     "tokenizer",
+    "base-lora",
     "data",
     "references",
     "sample-reference",
@@ -199,12 +200,12 @@ impl Form {
     }
 }
 
-/// The absolute path that `text` means, or for a model the Hugging Face id that it is.
+/// The absolute path that `text` means, or for weights the Hugging Face id that it is.
 fn locate(flag: &str, text: &str, folders: &Folders) -> HttpResult<String> {
     let path = spelling::path(text);
     let is_here = path.iter().take(1).any(|first| folders.first().join(first).exists());
-    if let Some(id) = hub::id(&path).filter(|_| flag == "model" && !is_here) {
-        return Ok(id.into());
+    if !is_here && is_hub_id(flag, &path) {
+        return Ok(path.display().to_string());
     }
     let absolute = folders.confine(&path)?;
     // The command line would read a dataset's TOML, which names further files.
@@ -214,6 +215,16 @@ fn locate(flag: &str, text: &str, folders: &Folders) -> HttpResult<String> {
         );
     }
     Ok(absolute.display().to_string())
+}
+
+fn is_hub_id(flag: &str, path: &Path) -> bool {
+    match flag {
+        "model" | "text-encoder" => hub::id(path).is_some(),
+        "base-lora" => {
+            BaseLora::parse(path.into()).is_ok_and(|lora| hub::lora_id(&lora.file).is_some())
+        }
+        _ => false,
+    }
 }
 
 /// For a POSIX shell, or on Windows for PowerShell.

@@ -5,11 +5,12 @@ use std::cell::RefCell;
 use serde::Serialize;
 
 use super::form::ParsedForm;
-use crate::checkpoint::hub;
+use crate::checkpoint::hub::{self, Hub};
 use crate::commands::plan;
-use crate::config::{TrainConfig, native};
+use crate::config::{BaseLora, TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::event::{Event, Forecast};
+use crate::families;
 
 #[derive(Serialize)]
 pub struct Preview {
@@ -30,14 +31,26 @@ pub fn of(ParsedForm { config, command }: ParsedForm) -> Preview {
     Preview { command, config: native::print(&config), forecast, error, notices }
 }
 
-/// `None` if the model is not here yet.
+/// `None` if the model or a base LoRA is not here yet.
 pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Option<Forecast>> {
     config.check()?;
-    with_local_model(config).map(|config| plan::forecast(&config, report)).transpose()
+    let is_here = |lora: &BaseLora| {
+        let is_cached = |(id, file)| Hub::offline().fetch_lora(id, file, &|_| ()).is_ok();
+        hub::lora_id(&lora.file).is_none_or(is_cached)
+    };
+    let local = with_local_model(config).filter(|config| config.base_loras.iter().all(is_here));
+    local.map(|config| plan::forecast(&config, report)).transpose()
 }
 
 /// `config` with a model that is on this computer, as looking must not start a download.
 pub fn with_local_model(config: &TrainConfig) -> Option<TrainConfig> {
+    for (flag, name) in config.model_options.networks() {
+        if let Some(id) = hub::id(name) {
+            let component =
+                families::components().find(|component| component.flag == Some(flag))?;
+            Hub::offline().fetch_network(id, component, &|_| ()).ok()?;
+        }
+    }
     let model = hub::id(&config.model).map_or(Some(config.model.clone()), hub::cached)?;
     Some(TrainConfig { model, ..config.clone() })
 }

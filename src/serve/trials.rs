@@ -181,10 +181,12 @@ fn flags(config: &TrainConfig, request: &TrialRequest) -> Vec<OsString> {
     let hardware = &config.hardware;
     let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
     let size = |bytes: u64| format!("{}KiB", bytes >> 10);
+    // An edit has the shape of its first reference.
+    let sizing = if request.references.is_empty() { "size" } else { "reference-resolution" };
     let settings = [
         ("prompt", Some(request.prompt.replace("[trigger]", trigger))),
         ("seed", Some(request.seed.map_or(config.seed, u64::from).to_string())),
-        ("size", config.resolution.map(|side| side.to_string())),
+        (sizing, config.resolution.map(|side| side.to_string())),
         ("device", hardware.device.map(String::from)),
         ("precision", Some(word(hardware.precision))),
         ("vram", hardware.vram.map(size)),

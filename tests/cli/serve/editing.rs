@@ -46,7 +46,7 @@ fn parts_references_and_training_adapters_are_held_to_the_named_folders() {
 }
 
 #[test]
-fn a_form_says_whether_a_model_is_distilled_and_fetches_no_training_adapter() {
+fn a_form_says_whether_a_model_is_distilled_and_its_forecast_fetches_nothing() {
     let place = with_klein();
     let server = Server::start(&place, "");
     let plan = |changes| server.send("POST", "api/plan", &form(changes)).json();
@@ -55,9 +55,11 @@ fn a_form_says_whether_a_model_is_distilled_and_fetches_no_training_adapter() {
         let preview = plan(json!({"model": "klein", "distilled": value}));
         assert!(preview["config"].as_str().unwrap().contains(&format!("distilled = {line}")));
     }
-    let preview = plan(json!({"model": "klein", "base-lora": "someone/adapter:0.5"}));
-    assert!(preview["command"].as_str().unwrap().contains("--base-lora someone/adapter:0.5"));
-    assert_eq!([&preview["forecast"], &preview["error"]], [&Value::Null; 2]);
+    for (flag, id) in [("base-lora", "someone/adapter:0.5"), ("text-encoder", "someone/encoder")] {
+        let preview = plan(json!({"model": "klein", flag: id}));
+        assert!(preview["command"].as_str().unwrap().contains(&format!("--{flag} {id}")));
+        assert_eq!([&preview["forecast"], &preview["error"]], [&Value::Null; 2]);
+    }
 }
 
 #[test]
