@@ -59,10 +59,12 @@ fn draws(place: &Place, family: &str, case: &str, flags: &str) {
 #[test]
 fn each_step_agrees_with_diffusers_for_a_short_a_longer_and_an_empty_caption() {
     let place = with_families();
-    for device in ["cpu"].into_iter().chain(has("webgpu").then_some("webgpu")) {
-        for family in FAMILIES {
-            agrees(&place, family, "", &format!("--device {device}"));
-        }
+    for family in FAMILIES {
+        agrees(&place, family, "", "");
+    }
+    // Compiling kernels is slow, so one family stands for all. It has grouped heads and both RoPEs.
+    if has("webgpu") {
+        agrees(&place, "krea2", "", "--device webgpu");
     }
 }
 
@@ -136,20 +138,13 @@ fn streams_and_gated_products_beyond_f16_do_no_harm_in_f16() {
 
             let [half, whole] = ["f16", "f32"]
                 .map(|precision| replay(&place, family, "", &format!("--precision {precision}")));
-            let error = distance(&half["prediction"].1, &whole["prediction"].1);
-            assert!(error < 2e-2, "with {family}'s {case} at {peak}, f16 is off by {error}");
-            let error = distance(&gradient(&half), &gradient(&whole));
-            assert!(
-                error < 6e-2,
-                "with {family}'s {case} at {peak}, the gradient is off by {error}"
-            );
+            for (key, (_, expected)) in &whole {
+                let error = distance(&half[key].1, expected);
+                let limit = if key.ends_with(".grad") { 6e-2 } else { 2e-2 };
+                assert!(error < limit, "with {family}'s {case} at {peak}, {key} is off by {error}");
+            }
         }
     }
-}
-
-fn gradient(results: &Tensors) -> Vec<f32> {
-    let gradients = results.iter().filter(|(key, _)| key.ends_with(".grad"));
-    gradients.flat_map(|(_, (_, values))| values).copied().collect()
 }
 
 #[test]
