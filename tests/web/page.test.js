@@ -171,7 +171,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await site.fill("Picture folder", "subject");
   await site.fill("Resolution", "32");
   await site.fill("Steps", "2");
-  await page.getByLabel("Sample prompts, one").fill("make it red");
+  await page.getByLabel("Sample prompts").fill("make it red");
   await site.shows("#forecast-problem", "--text-encoder");
   await unfold("Separate model files");
   await site.fill("Qwen3 text encoder", "text_encoder/model.safetensors");
@@ -193,7 +193,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await pair.scrollIntoViewIfNeeded();
   assert.match(await pair.innerText(), /From before.00\.png at 32×32/);
   await page.waitForFunction(() => document.querySelector(".references img[src]")?.matches(":not([hidden])"));
-  await site.press("Browse: References of the sample prompts");
+  await site.press("Browse: References for samples");
   await browse(site.at(""), "before", "01.png");
   await site.shows("#command", /--sample-reference \S+01\.png/);
   await page.setViewportSize({ width: 360, height: 740 });
