@@ -183,8 +183,8 @@ struct Adapter {
     /// Add this LoRA, such as a Turbo model's training adapter, to the frozen model while training; may be on Hugging Face, and repeated
     #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = base_lora())]
     base_lora: Vec<BaseLora>,
-    /// How the file names its tensors [default: kohya]
-    #[arg(long, value_parser = word::<Naming>(&["kohya", "diffusers"]))]
+    /// How the file names its tensors [default: auto, which both ComfyUI and diffusers load]
+    #[arg(long, value_parser = word::<Naming>(&["auto", "kohya", "diffusers"]))]
     naming: Option<Naming>,
 }
 

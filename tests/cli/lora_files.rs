@@ -133,12 +133,14 @@ fn the_other_kinds_have_the_same_prefix_and_lycoris_endings() {
             "diffusion_model.layers.0.attention.to_k",
             &["alpha", "hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"],
         ),
-        ("krea2", "--train-norms", "diffusion_model.blocks.0.prenorm", &["w_norm"]),
+        ("krea2", "--train-norms", "diffusion_model.blocks.0.prenorm", &["scale.w_norm"]),
     ] {
         let lora = trained(&place, family, "a", &format!("--restart {flags}"));
         assert_eq!(endings(&lora, module), expected, "{family} {flags}");
         assert!(!lora.keys().any(|key| key.contains("mod.lin") || key.contains("pad_token")));
     }
+    let next = trained(&place, "krea2", "next", "--from-lora a.safetensors");
+    assert!(next.keys().eq(read(&place.at("a.safetensors")).keys()));
     train(&place, "anima", "b", "--text-lora").said("has no text encoder that can be trained");
 }
 

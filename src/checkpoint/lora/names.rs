@@ -27,11 +27,20 @@ pub fn modules(architecture: &Architecture, weight: &Weight) -> Vec<Spelling> {
     let component = architecture.preset.component(weight.part);
     // Some trainers keep the prefix that the denoiser has in its own file.
     let of_model = if weight.part == Part::Denoiser { component.prefixes } else { &[] };
-    let paths = paths(architecture, weight);
-    let under = |prefix: &&str| {
-        paths.clone().map(|(path, view)| (format!("{prefix}{path}").replace('.', "_"), view))
+    let paths = paths(architecture, weight).into_iter().chain(whole_key(architecture, weight));
+    let under = |prefix: &&'static str| {
+        let prefix = *prefix;
+        paths.clone().map(move |(path, view)| (format!("{prefix}{path}").replace('.', "_"), view))
     };
     component.lora_prefixes.iter().chain(of_model).flat_map(under).collect()
+}
+
+/// A norm's original key, if ComfyUI knows its module only by all of that. It drops the ending
+/// `.weight`, but the ending `.scale` only where that follows `_norm`.
+fn whole_key(architecture: &Architecture, weight: &Weight) -> Option<Spelling> {
+    let is_norm = weight.part == Part::Denoiser && weight.is_norm();
+    let original = is_norm.then(|| architecture.networks.original_key(weight));
+    original.filter(|(key, _)| key.ends_with(".scale") && !key.ends_with("_norm.scale"))
 }
 
 /// How a file that lorakiln writes names its modules.
@@ -57,7 +66,9 @@ impl Style {
     pub fn name(self, architecture: &Architecture, weight: &Weight, original: bool) -> Spelling {
         let preset = architecture.preset;
         let is_original = original && weight.part == Part::Denoiser;
-        let (path, view) = paths(architecture, weight)[usize::from(is_original)].clone();
+        let (path, view) = whole_key(architecture, weight)
+            .filter(|_| is_original && self == Self::Toolkit)
+            .unwrap_or_else(|| paths(architecture, weight)[usize::from(is_original)].clone());
         let is_usual = is_original || !preset.kohya_has_original_keys;
         let network = match (self, weight.part) {
             (Self::Kohya, Part::Text(_)) if preset.text_encoders.len() == 1 => "te".into(),
