@@ -182,6 +182,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await page.getByLabel("Distilled").selectOption("Yes");
   await site.shows("#forecast", "--base-lora");
   await site.fill("Training adapters, one a line", "klein/lora.safetensors:0.5");
+  await unfold("As a command");
   await site.shows("#command", /--base-lora \S+lora\.safetensors:0\.5.* --distilled=true/);
 
   await unfold("Editing");
