@@ -193,7 +193,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   const pair = page.getByRole("list", { name: "References of 00.png" });
   await pair.scrollIntoViewIfNeeded();
   assert.match(await pair.innerText(), /From before.00\.png at 32×32/);
-  await page.waitForFunction(() => document.querySelector(".references img[src]")?.matches(":not([hidden])"));
+  await pair.locator("img[src]").evaluate((/** @type {HTMLImageElement} */ image) => image.decode());
   await site.press("Browse: References for samples");
   await browse(site.at(""), "before", "01.png");
   await site.shows("#command", /--sample-reference \S+01\.png/);
