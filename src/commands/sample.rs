@@ -141,8 +141,7 @@ fn read_references(config: &SampleConfig, architecture: &Architecture) -> Result
 /// The config's steps, or the model's own where the config leaves them open.
 fn steps(config: &SampleConfig, architecture: &Architecture, report: &dyn Fn(Event)) -> usize {
     let own = architecture.networks.sampling_steps();
-    let is_open = config.prefers_model_steps && config.steps == SampleConfig::STEPS;
-    if !is_open || own == config.steps {
+    if !config.prefers_model_steps || own == config.steps {
         return config.steps;
     }
     report(Event::notice(format!("taking {own} steps, as is usual for {}", architecture.name())));

@@ -31,9 +31,9 @@ pub struct SampleConfig {
     pub out: PathBuf,
     /// Width and height. `None` is the size of the first reference, or the model's own square.
     pub size: Option<(usize, usize)>,
-    /// Denoising steps. See `prefers_model_steps` for the default.
+    /// Denoising steps.
     pub steps: usize,
-    /// Whether the model's own number of steps is taken while `steps` is at its default of 20.
+    /// Whether the model's own number of steps is taken in place of `steps`.
     pub prefers_model_steps: bool,
     /// `None` is DDIM, or Euler for flow matching.
     pub sampler: Option<Sampler>,
@@ -85,7 +85,7 @@ impl SampleConfig {
             out: out.into(),
             size: None,
             steps: Self::STEPS,
-            prefers_model_steps: true,
+            prefers_model_steps: false,
             references: Vec::new(),
             reference_resolution: None,
             guidance: None,

@@ -37,6 +37,8 @@ pub struct Family {
 
     /// Those that it takes of [`ModelOptions::family_specific_flags`].
     pub flags: &'static [&'static str],
+    /// What its models that edit pictures are called, if it has any.
+    pub editor: Option<&'static str>,
     /// Whether its objective is flow matching.
     pub is_flow: bool,
     /// The side of the square of latent cells that the denoiser takes as one token, or else 1.

@@ -43,6 +43,7 @@ pub const FAMILY: Family = Family {
     adapted_preset: |_, _| None,
     other_files: &["tokenizer/chat_template.jinja", "tokenizer/added_tokens.json"],
     flags: &["--tokenizer", "--distilled"],
+    editor: None,
     is_flow: true,
     patch: 2,
     prefers_bf16: true,

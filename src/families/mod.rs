@@ -56,6 +56,11 @@ pub fn names(has: impl Fn(&Family) -> bool) -> String {
     alternatives(FAMILIES.iter().filter(|family| has(family)).map(|family| family.name))
 }
 
+/// The names of the models that take references, for a message.
+pub fn editors() -> String {
+    alternatives(FAMILIES.iter().filter_map(|family| family.editor))
+}
+
 /// The error with the supported models spelled out, if its remedy is to choose one of them.
 pub fn with_supported_names(error: Error) -> Error {
     if error.remedy() != USE_SUPPORTED {

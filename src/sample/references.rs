@@ -7,7 +7,7 @@ use image::RgbImage;
 
 use crate::data::{Item, picture, reference};
 use crate::error::{Error, Result};
-use crate::families::{self, Architecture, Scale};
+use crate::families::{self, Architecture};
 use crate::models::{Reference, Size};
 
 /// A reference, fitted for the model. Clones share its pixels.
@@ -61,11 +61,8 @@ pub fn check_taken(architecture: &Architecture, what: &str) -> Result {
     if architecture.networks.takes_references() {
         return Ok(());
     }
-    let published = families::presets().map(|preset| preset.architecture(Scale::Published));
-    let takers = published.filter(|published| published.networks.takes_references());
-    let names = Vec::from_iter(takers.map(|published| published.name())).join(", ");
     Err(Error::input(
         format!("{what} is not for {}, which takes no references", architecture.name()),
-        format!("leave it out, or use one of the models that do: {names}"),
+        format!("leave it out, or use {}", families::editors()),
     ))
 }

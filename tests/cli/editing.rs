@@ -115,9 +115,9 @@ fn a_program_draws_in_the_models_own_steps_unless_it_sets_them() {
         lorakiln::sample(config, count).unwrap();
         steps
     };
-    assert_eq!(steps(&config), 4);
-    config.prefers_model_steps = false;
     assert_eq!(steps(&config), 20);
+    config.prefers_model_steps = true;
+    assert_eq!(steps(&config), 4);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn references_that_cannot_be_used_are_refused_before_any_work() {
     let sample = "sample --prompt a+hat --out x.png --model";
     let train = format!("{EDIT} --out lora.safetensors");
     for (words, cause) in [
-        (format!("{sample} model --reference before/a.png"), "models that do: FLUX"),
+        (format!("{sample} model --reference before/a.png"), "use FLUX.1 Kontext or FLUX.2 klein"),
         (format!("{TRAIN} --references before"), "klein"),
         (
             format!("{TRAIN} --sample-prompt a --sample-reference before/a.png"),

@@ -69,7 +69,7 @@ fn models_that_are_missing_truncated_or_unsupported() {
 #[test]
 #[cfg(unix)]
 fn configs_that_would_change_the_maths() {
-    let use_known = "choose a Stable Diffusion 1.x, Stable Diffusion 2, SDXL or FLUX.1 checkpoint";
+    let use_known = "choose a Stable Diffusion 1.x, Stable Diffusion 2, SDXL, FLUX.1, Chroma, Z-Image, FLUX.2 klein 4B, FLUX.2 klein 9B, Krea 2 or Anima checkpoint";
     for (file, from, to, cause) in [
         (
             "scheduler/scheduler_config.json",

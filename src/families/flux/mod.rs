@@ -28,6 +28,7 @@ pub static FAMILY: Family = Family {
     adapted_preset,
     other_files: &[],
     flags: &["--t5-mask", "--t5-tokenizer"],
+    editor: Some("FLUX.1 Kontext"),
     caption_lines: CaptionLines::First,
     has_peft_loras: false,
     ..flow::FAMILY

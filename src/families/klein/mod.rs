@@ -25,6 +25,7 @@ pub static FAMILY: Family = Family {
     read_file: files::read_file,
     read_folder: files::read_folder,
     adapted_preset,
+    editor: Some("FLUX.2 klein"),
     ..flow::FAMILY
 };
 

@@ -23,6 +23,7 @@ pub static FAMILY: Family = Family {
     adapted_preset,
     other_files: &[],
     flags: &["--prediction", "--zero-snr"],
+    editor: None,
     is_flow: false,
     patch: 1,
     prefers_bf16: false,
