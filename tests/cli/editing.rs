@@ -100,7 +100,7 @@ fn the_first_reference_gives_a_picture_its_size() {
 }
 
 #[test]
-fn a_program_draws_in_the_models_own_steps_unless_it_sets_them() {
+fn a_program_draws_in_the_models_own_steps_if_it_asks_to() {
     let place = with_pairs();
     edit(&place.at("klein/model_index.json"), "\"is_distilled\": false", "\"is_distilled\": true");
     let mut config = SampleConfig::new(place.at("klein"), "a hat", place.at("x.png"));
