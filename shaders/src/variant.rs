@@ -64,6 +64,14 @@ pub enum Variant {
     },
     /// Permuting and repeating.
     Gather(DType),
+    /// Attention whose query heads share key heads.
+    GroupedAttention {
+        dtype: DType,
+        head_size: usize,
+        causal: bool,
+        biased: bool,
+        backward: bool,
+    },
     Swiglu {
         dtype: DType,
         lanes: usize,

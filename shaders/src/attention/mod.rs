@@ -111,12 +111,10 @@ impl Attention {
         let dtype = self.q.dtype();
         let causal = self.causal;
         let biased = self.bias.is_some();
-        device.note(Variant::Attention {
-            dtype,
-            head_size: sizes.head_size,
-            causal,
-            biased,
-            backward,
+        let head_size = sizes.head_size;
+        device.note(match sizes.group {
+            1 => Variant::Attention { dtype, head_size, causal, biased, backward },
+            _ => Variant::GroupedAttention { dtype, head_size, causal, biased, backward },
         });
         let matmuls = if backward { 5 } else { 2 };
         device.tally(|work| work.attention_flops += (matmuls * sizes.flops()) as f64);

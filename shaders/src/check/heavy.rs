@@ -92,9 +92,14 @@ pub fn launch(group: Group, device: &Device, dtype: DType) {
             }
         }
         Group::Attention(head_size) => {
-            let [q, k, v, grad] = [(); 4].map(|()| new(&[1, 4096, 2 * head_size]));
-            let attention = Attention { q, k, v, heads: 2, causal: false, bias: None };
-            attention.backward(&attention.forward(), &grad);
+            // The published models that group their heads all have this size.
+            let fewest = if head_size == 128 { 1 } else { 2 };
+            for key_heads in fewest..=2 {
+                let [q, grad] = [(); 2].map(|()| new(&[1, 4096, 2 * head_size]));
+                let [k, v] = [(); 2].map(|()| new(&[1, 4096, key_heads * head_size]));
+                let attention = Attention { q, k, v, heads: 2, causal: false, bias: None };
+                attention.backward(&attention.forward(), &grad);
+            }
         }
         Group::Vae => {
             let [q, k, v] = [(); 3].map(|()| new(&[1, 4096, 512]));

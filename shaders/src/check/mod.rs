@@ -164,8 +164,8 @@ fn check_attention(trial: &Trial) -> Result<(), Fault> {
     let bias = None;
     trial.attention(AttentionCase {
         batch: 1,
-        heads: 4,
-        group: 2,
+        heads: 2,
+        group: 1,
         queries: 70,
         keys: 67,
         head_size,

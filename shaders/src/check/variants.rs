@@ -68,7 +68,8 @@ impl Case {
     fn of(variant: Variant, card: &Card) -> Self {
         match variant {
             Variant::Matmul(form) => Self::Matmul(form.sample(card)),
-            Variant::Attention { dtype, head_size, .. } => {
+            Variant::Attention { dtype, head_size, .. }
+            | Variant::GroupedAttention { dtype, head_size, .. } => {
                 let path = attention::path(card, head_size, dtype);
                 Self::Other(variant, path.and_then(|path| Some((path, card.width_of(path)?))))
             }
@@ -125,14 +126,16 @@ fn exercise(
     let rows = |lanes: usize, dtype: DType| random(&shape(lanes), dtype);
     match variant {
         Variant::Matmul(_) => unreachable!("a product has a sample"),
-        Variant::Attention { dtype, head_size, causal, biased, backward } => {
-            // Both sides have whole tiles and a ragged one. The heads share one key head, but
-            // two of the widest would not fit the self-check's memory.
-            let heads = if head_size > 256 { 1 } else { 2 };
+        Variant::Attention { dtype, head_size, causal, biased, backward }
+        | Variant::GroupedAttention { dtype, head_size, causal, biased, backward } => {
+            // Both sides have whole tiles and a ragged one.
+            let key_heads = if head_size > 64 { 1 } else { 2 };
+            let is_grouped = matches!(variant, Variant::GroupedAttention { .. });
+            let heads = if is_grouped { 2 * key_heads } else { key_heads };
             let queries = 139;
             let keys = 75;
             let [q, grad] = [(); 2].map(|()| random(&[1, queries, heads * head_size], dtype));
-            let [k, v] = [(); 2].map(|()| random(&[1, keys, head_size], dtype));
+            let [k, v] = [(); 2].map(|()| random(&[1, keys, key_heads * head_size], dtype));
             let bias = biased.then(|| random(&[1, heads, queries, keys], DType::F32));
             let attention = Attention { q, k, v, heads, causal, bias };
             let output = attention.forward();

@@ -132,6 +132,7 @@ impl<'a> Launcher<'a> {
         let is_wrong = self.card.is_attention_wrong(q.dtype(), self.kernel.path());
         ProblemLaunch::new(
             sizes.heads,
+            sizes.group > 1,
             sizes.group,
             sizes.queries,
             sizes.keys,

@@ -33,8 +33,10 @@ impl Side {
 #[derive(CubeType, CubeLaunch)]
 pub struct Problem {
     pub heads: usize,
-    /// The query heads that share a key head.
-    pub group: usize,
+    /// Whether query heads share a key head, and how many do. Only [`group`] reads these.
+    #[cube(comptime)]
+    pub grouped: bool,
+    pub group_size: usize,
     pub queries: usize,
     pub keys: usize,
     pub head_size: usize,
@@ -88,20 +90,26 @@ pub fn place_in(
 ) -> Place {
     if owns_queries {
         let outer = query_view(problem, owner);
-        let inner = key_view(problem, owner / problem.group);
+        let inner = key_view(problem, owner / group(problem));
         Place { head: owner, first_token, first_channel, outer, inner }
     } else {
-        let head = owner * problem.group;
+        let head = owner * group(problem);
         let outer = key_view(problem, owner);
         let inner = query_view(problem, head);
         Place { head, first_token, first_channel, outer, inner }
     }
 }
 
+/// The query heads for each key head. A constant 1 spares the registers of a loop over them.
+#[cube]
+fn group(problem: &Problem) -> usize {
+    if comptime!(problem.grouped) { problem.group_size } else { 1usize.runtime() }
+}
+
 /// The heads whose tokens a cube walks over: one key head, or a key head's group of query heads.
 #[cube]
 pub fn walks(problem: &Problem, #[comptime] owns_queries: bool) -> usize {
-    if owns_queries { 1usize.runtime() } else { problem.group }
+    if owns_queries { 1usize.runtime() } else { group(problem) }
 }
 
 /// A cube's place in one of those walks, from its place in the first.
@@ -136,7 +144,7 @@ pub fn query_view(problem: &Problem, head: usize) -> View {
 
 #[cube]
 fn key_view(problem: &Problem, key_head: usize) -> View {
-    head_view(problem, key_head, problem.heads / problem.group, problem.keys)
+    head_view(problem, key_head, problem.heads / group(problem), problem.keys)
 }
 
 #[cube]
