@@ -189,12 +189,12 @@ struct Adapter {
 }
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "FLUX's timesteps")]
+#[command(next_help_heading = "Timesteps of flow matching")]
 struct Flow {
     /// How the share of noise is drawn [default: sigmoid]
     #[arg(long, value_parser = word::<Timesteps>(&["sigmoid", "uniform", "discrete", "logit-normal", "mode", "lognormal-blend", "inverted-parabola"]))]
     timesteps: Option<Timesteps>,
-    /// Shift it towards pure noise; 1 leaves it [default: by the picture's size, 3.16 at 1024 px]
+    /// Shift it towards pure noise; 1 leaves it [default: the model's; FLUX's goes by size, 3.16 at 1024 px]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     flow_shift: Option<f32>,
     /// The deviation of the normal draw [default: 1; the scale of mode, 1.29]

@@ -7,12 +7,12 @@ use serde::Serialize;
 
 use super::folders::Folders;
 use super::http::HttpResult;
+use crate::containers::folder;
 use crate::data::picture;
 use crate::error::Error;
 use crate::files::extension;
 
 const WEIGHTS: [&str; 6] = ["safetensors", "sft", "ckpt", "gguf", "pt", "bin"];
-const INDEXES: [&str; 2] = ["model_index.json", "modular_model_index.json"];
 
 #[derive(Default, Serialize)]
 pub struct Contents {
@@ -46,11 +46,7 @@ pub fn list(folders: &Folders, path: Option<String>, with_pictures: bool) -> Htt
     let text = |path: &Path| path.display().to_string();
     let entry = |name, path: &Path| {
         let kind = match path.is_dir() {
-            true if folders.holds(path)
-                && INDEXES.iter().any(|index| path.join(index).exists()) =>
-            {
-                Kind::Diffusers
-            }
+            true if folders.holds(path) && folder::index(path).is_some() => Kind::Diffusers,
             true => Kind::Folder,
             false => WEIGHTS.contains(&&*extension(path)).then_some(Kind::Weights)?,
         };
