@@ -105,7 +105,7 @@ impl Save<'_> {
         let is_wanted = |name: &str| {
             let is_written =
                 self.saved_networks().any(|network| network.component.subfolder == name);
-            let is_part = index.get(name).is_some_and(Value::is_array)
+            let is_part = index.get(name).is_some_and(names_a_part)
                 || ["scheduler", "tokenizer", "tokenizer_2"].contains(&name);
             is_part && !is_written || name.to_uppercase().starts_with("LICEN")
         };
@@ -162,7 +162,7 @@ impl Save<'_> {
             // A copy from Hugging Face may lack a part that training has no use for.
             let parts = index
                 .iter_mut()
-                .filter(|(name, value)| value.is_array() && !written.join(name).is_dir());
+                .filter(|(name, value)| names_a_part(value) && !written.join(name).is_dir());
             parts.for_each(|(_, value)| *value = json!([null, null]));
             return Some(index);
         }
@@ -199,6 +199,11 @@ impl Save<'_> {
     fn read(&self, name: &str) -> Option<Map<String, Value>> {
         JsonConfig::read(&self.checkpoint.path.join(name)).ok().as_ref().map(settings)
     }
+}
+
+/// A part's entry in an index starts with its library. Other lists are settings of the pipeline.
+fn names_a_part(entry: &Value) -> bool {
+    entry[0].is_string()
 }
 
 /// Without the path of the model that they came from. Python's infinities, which were read as

@@ -172,3 +172,20 @@ fn each_family_trains_draws_and_resumes_under_its_trainers_keys() {
         }
     }
 }
+
+#[test]
+fn a_fine_tuned_folder_keeps_its_pipelines_settings_and_opens_again() {
+    let place = with_families();
+    let index = |folder: &str| {
+        let text = fs::read(place.at(folder).join("model_index.json")).ok()?;
+        serde_json::from_slice::<serde_json::Value>(&text).ok()
+    };
+    for family in FAMILIES {
+        let out = format!("{family}-tuned");
+        let usual = "--data subject --resolution 32 --max-tokens 64 --steps 1 --full";
+        place.run(&format!("train --model {family} {usual} --out {out}")).succeeded();
+        assert_eq!(index(&out), index(family));
+        let drawn = "--prompt a --size 32x32 --max-tokens 64 --steps 1 --out x.png";
+        place.run(&format!("sample --model {out} {drawn}")).succeeded();
+    }
+}
