@@ -289,7 +289,7 @@ impl<'a> Source<'a> {
     }
 
     fn wrong(&self, cause: String) -> Error {
-        let remedy = "give each picture a `file_name`, and its caption as `text` or `caption`";
+        let remedy = "give each picture a row with its `file_name` or `image_path`, and its `text` or `caption`";
         Error::file(self.file, cause, remedy)
     }
 }
