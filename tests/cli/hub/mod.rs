@@ -73,6 +73,21 @@ fn a_model_is_fetched_once_into_the_standard_cache() {
 }
 
 #[test]
+fn a_newer_family_draws_the_same_from_the_hub_as_from_its_folder() {
+    for family in ["z-image", "klein", "krea2", "anima", "chroma"] {
+        let place = Place::new();
+        let folder = project("tests/fixtures/families").join(family);
+        copy(&folder, &place.at(family));
+        let hub = Server::new(move |request, _| Answer::of_hub(&folder, request));
+        let pictures = ["owner/doodle", family].map(|model| {
+            run(hub.serve(draw(&place, &format!("{model} --max-tokens 64")))).succeeded();
+            fs::read(place.at("x.png")).unwrap()
+        });
+        assert_eq!(pictures[0], pictures[1], "{family}");
+    }
+}
+
+#[test]
 fn the_token_follows_every_form_of_redirect_within_the_hub_and_none_out_of_it() {
     let place = Place::new();
     let model = place.at("model");
