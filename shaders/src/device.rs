@@ -147,6 +147,14 @@ impl Device {
         matches!(self.0.kind, Kind::Cpu { dry: true } | Kind::Gpu { card: None, .. })
     }
 
+    /// The largest tensor, in bytes.
+    pub fn largest_buffer(&self) -> u64 {
+        match self.0.kind {
+            Kind::Cpu { .. } => u64::MAX,
+            Kind::Gpu { slab, .. } => slab,
+        }
+    }
+
     pub fn card(&self) -> Option<&Card> {
         match &self.0.kind {
             Kind::Cpu { .. } => None,

@@ -132,8 +132,13 @@ impl Tensor {
     /// Beside the kernels, no queued one may use this memory, and the copy counts as complete only
     /// after [`Device::join_streams`].
     pub fn fill_from(&mut self, source: &Self, stream: Stream) {
+        self.fill_from_part(source, 0, stream);
+    }
+
+    /// The same from the elements of `source` at `start` and after.
+    pub fn fill_from_part(&mut self, source: &Self, start: usize, stream: Stream) {
         if !Arc::ptr_eq(&self.allocation, &source.allocation) {
-            self.upload(source, 0, stream);
+            self.upload(source, start, stream);
         }
     }
 

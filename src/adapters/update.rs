@@ -68,8 +68,7 @@ pub fn runs(layer: Affine, bound: Bindings) -> impl Iterator<Item = Range<usize>
         }
         _ => MAX_FORMED_VALUES,
     };
-    let storage = bound.storage.get(layer.weight);
-    let least = if matches!(storage, Some(Storage::Packed { .. })) { 256 } else { 16 };
+    let least = bound.storage.get(layer.weight).unwrap_or(&Storage::Plain(F32)).row_multiple();
     let step = (values / (form.taps() * form.inputs() * least)).max(1) * least;
     (0..form.outputs()).step_by(step).map(move |first| first..form.outputs().min(first + step))
 }

@@ -26,9 +26,11 @@ impl Affine {
     }
 
     pub fn frozen(self, bound: Bindings) -> Frozen {
+        let storage = bound.storage[self.weight];
         Frozen {
-            tensor: bound.weights[self.weight].clone(),
-            storage: bound.storage[self.weight],
+            tensors: bound.tensors_of(self.weight),
+            rows_per_tensor: storage.rows_per_tensor(self.form, bound.device.largest_buffer()),
+            storage,
             form: self.form,
             dtype: bound.dtype,
         }

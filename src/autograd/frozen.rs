@@ -1,11 +1,11 @@
-//! Matmuls with a frozen weight, which may be packed.
+//! Matmuls with a frozen weight, which may be packed, or divided between several tensors.
 
 use std::ops::Range;
 
 use lorakiln_shaders::matmul::{self, Convolution, Matmul, Matrix};
-use lorakiln_shaders::quant::{self, Format};
-use lorakiln_shaders::{DType, Tensor, layout, pointwise};
+use lorakiln_shaders::{DType, Tensor, layout, pointwise, quant};
 
+use super::storage::Storage;
 use super::weight::Form;
 
 /// The most values of a packed weight that are unpacked at once.
@@ -14,39 +14,11 @@ const MAX_UNPACKED_VALUES: usize = 1 << 24;
 /// The two factors of an adapter's matmul, if there is one.
 type LoraFactors<'a> = Option<(&'a Tensor, Matrix<'a>)>;
 
-/// How a frozen weight is held, on the host and on the device alike.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Storage {
-    Plain(DType),
-    /// For a linear layer's matrix only.
-    Packed {
-        format: Format,
-        scale: f32,
-    },
-}
-
-impl Storage {
-    /// The shape and type of the tensor that holds a weight. Packed bytes travel as f32 words.
-    pub fn tensor(self, form: Form) -> (Vec<usize>, DType) {
-        match self {
-            Self::Plain(dtype) => (form.device_shape(), dtype),
-            Self::Packed { .. } => (vec![self.bytes(form).div_ceil(4)], DType::F32),
-        }
-    }
-
-    pub fn bytes(self, form: Form) -> usize {
-        match self {
-            Self::Plain(dtype) => form.count() * dtype.size(),
-            Self::Packed { format, .. } => {
-                format.bytes(form.count()).expect("only whole blocks are packed")
-            }
-        }
-    }
-}
-
 /// A matrix or a kernel on the device.
 pub struct Frozen {
-    pub tensor: Tensor,
+    /// Runs of its rows. There are several only if no buffer of the device holds them all.
+    pub tensors: Vec<Tensor>,
+    pub rows_per_tensor: usize,
     pub storage: Storage,
     pub form: Form,
     /// What it is unpacked to.
@@ -68,20 +40,20 @@ impl<'a> Added<'a> {
 }
 
 impl Frozen {
-    /// The results of layers of one form, each with its bias, in one launch if none is packed.
+    /// The results of layers of one form, each with its bias, in one launch if all are whole.
     pub fn apply_each(
         layers: &[(Self, Option<&Tensor>, Added)],
         x: &Tensor,
         window: Option<Convolution>,
         dtype: DType,
     ) -> Vec<Tensor> {
-        if window.is_some() || layers.iter().any(|(layer, ..)| layer.is_packed()) {
+        if window.is_some() || !layers.iter().all(|(layer, ..)| layer.is_whole()) {
             let apply =
                 |(layer, bias, added): &(Self, _, _)| layer.apply(x, window, *bias, *added, dtype);
             return layers.iter().map(apply).collect();
         }
         let matmuls = layers.iter().map(|(layer, bias, added)| {
-            added.to(Matmul::new(Matrix::of(x), Matrix::of(&layer.tensor).t())).with_bias(*bias)
+            added.to(Matmul::new(Matrix::of(x), Matrix::of(&layer.tensors[0]).t())).with_bias(*bias)
         });
         let shape = x.shape_with_width(layers[0].0.form.outputs());
         matmul::compute_each(&Vec::from_iter(matmuls), &shape, dtype)
@@ -94,7 +66,7 @@ impl Frozen {
         window: Option<Convolution>,
         earlier: Option<&Tensor>,
     ) -> Tensor {
-        if window.is_some() || layers.iter().any(|(layer, ..)| layer.is_packed()) {
+        if window.is_some() || !layers.iter().all(|(layer, ..)| layer.is_whole()) {
             let mut sum = earlier.cloned();
             for (layer, grad, lora) in layers {
                 let added = Added { lora: *lora, earlier: sum.as_ref() };
@@ -104,15 +76,16 @@ impl Frozen {
         }
         let matmuls = layers.iter().enumerate().map(|(index, (layer, grad, lora))| {
             let added = Added { lora: *lora, earlier: earlier.filter(|_| index == 0) };
-            added.to(Matmul::new(Matrix::of(grad), Matrix::of(&layer.tensor)))
+            added.to(Matmul::new(Matrix::of(grad), Matrix::of(&layer.tensors[0])))
         });
         let (layer, grad, _) = &layers[0];
         let shape = grad.shape_with_width(layer.form.inputs());
         matmul::compute_sum(&Vec::from_iter(matmuls), &shape, grad.dtype())
     }
 
-    fn is_packed(&self) -> bool {
-        matches!(self.storage, Storage::Packed { .. })
+    /// Whether a matmul can read all of it as it lies.
+    fn is_whole(&self) -> bool {
+        matches!(self.storage, Storage::Plain(_)) && self.tensors.len() == 1
     }
 
     /// The layer's result. `window` is that of a convolution.
@@ -128,7 +101,7 @@ impl Frozen {
         if let Some(window) = window {
             let shape = [x.shape()[0], window.output[0], window.output[1], outputs];
             return added
-                .to(Matmul::convolution(x, &self.tensor, window))
+                .to(Matmul::convolution(x, &self.tensors[0], window))
                 .with_bias(bias)
                 .compute(&shape, dtype);
         }
@@ -141,7 +114,7 @@ impl Frozen {
                 .compute(&shape, dtype)
         };
         if self.rows_per_piece() >= outputs {
-            return matmul(&self.rows(0..outputs), bias, added);
+            return matmul(&self.run(0..outputs), bias, added);
         }
 
         let mut out = Tensor::empty(x.device(), &x.shape_with_width(outputs), dtype);
@@ -168,7 +141,7 @@ impl Frozen {
         if let Some(window) = window {
             let shape = [grad.shape()[0], window.input[0], window.input[1], inputs];
             return added
-                .to(Matmul::input_gradient(grad, &self.tensor, window))
+                .to(Matmul::input_gradient(grad, &self.tensors[0], window))
                 .compute(&shape, dtype);
         }
 
@@ -191,7 +164,7 @@ impl Frozen {
 
     /// Runs of outputs with their weights: [rows, I], or all of a kernel, [9, O, I].
     pub fn pieces(&self) -> impl Iterator<Item = (Range<usize>, Tensor)> {
-        self.piece_ranges().map(|range| (range.clone(), self.rows(range)))
+        self.piece_ranges().map(|range| (range.clone(), self.run(range)))
     }
 
     pub fn piece_ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -204,47 +177,54 @@ impl Frozen {
 
     /// The weights of a run of outputs. If they are packed, it starts at a multiple of 256.
     pub fn run(&self, rows: Range<usize>) -> Tensor {
-        match self.storage {
-            Storage::Plain(_) if rows.len() < self.form.outputs() => {
-                layout::narrow(&self.tensor, self.tensor.shape().len() - 2, rows)
-            }
-            _ => self.rows(rows),
+        let each = self.rows_per_tensor;
+        let holders = rows.start / each..rows.end.div_ceil(each);
+        if holders.len() == 1 {
+            return self.run_in_one_tensor(rows);
         }
+        let parts =
+            holders.map(|index| rows.start.max(index * each)..rows.end.min((index + 1) * each));
+        let parts = Vec::from_iter(parts.map(|part| self.run_in_one_tensor(part)));
+        layout::concatenate(&parts, 0)
     }
 
-    /// Rows in a piece. A multiple of 256 starts a block in every format.
     fn rows_per_piece(&self) -> usize {
+        let least = self.storage.row_multiple();
+        let unpacked = (MAX_UNPACKED_VALUES / self.form.inputs() / least).max(1) * least;
         match self.storage {
-            Storage::Plain(_) => self.form.outputs(),
-            Storage::Packed { .. } => (MAX_UNPACKED_VALUES / self.form.inputs() / 256).max(1) * 256,
+            Storage::Plain(_) => self.rows_per_tensor,
+            Storage::Packed { .. } => unpacked,
         }
     }
 
-    fn rows(&self, rows: Range<usize>) -> Tensor {
-        let Storage::Packed { format, scale } = self.storage else { return self.tensor.clone() };
+    fn run_in_one_tensor(&self, rows: Range<usize>) -> Tensor {
+        let tensor = &self.tensors[rows.start / self.rows_per_tensor];
+        let first = rows.start % self.rows_per_tensor;
         let inputs = self.form.inputs();
-        quant::dequantize(
-            &self.tensor,
-            format,
-            scale,
-            rows.start * inputs,
-            &[rows.len(), inputs],
-            self.dtype,
-        )
+        let axis = tensor.shape().len().saturating_sub(2);
+        match self.storage {
+            Storage::Packed { format, scale } => {
+                let shape = [rows.len(), inputs];
+                quant::dequantize(tensor, format, scale, first * inputs, &shape, self.dtype)
+            }
+            Storage::Plain(_) if rows.len() == tensor.shape()[axis] => tensor.clone(),
+            Storage::Plain(_) => layout::narrow(tensor, axis, first..first + rows.len()),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use lorakiln_shaders::Device;
+    use lorakiln_shaders::quant::Format;
 
     use super::*;
     use crate::random::{generator, normal};
     use crate::testing::distance;
 
-    /// The last layer is unpacked in two pieces.
+    /// The last layer is unpacked in two pieces, and the one before it lies in several tensors.
     #[test]
-    fn a_packed_layer_has_the_result_and_the_gradient_of_its_unpacked_copy() {
+    fn a_packed_or_divided_layer_has_the_result_and_the_gradient_of_its_plain_copy() {
         let device = Device::cpu();
         let dtype = DType::F32;
         let random = |shape: &[usize]| {
@@ -258,7 +238,7 @@ mod tests {
         for (format, outputs, inputs) in Format::ALL
             .map(|format| (format, 5, 512))
             .into_iter()
-            .chain([(Format::Q8_0, 300, 1 << 16)])
+            .chain([(Format::Q8_0, 600, 512), (Format::Q8_0, 300, 1 << 16)])
         {
             let form = Form::matrix(outputs, inputs);
             let storage = Storage::Packed { format, scale: 0.5 };
@@ -266,32 +246,41 @@ mod tests {
             let bytes: Vec<u8> = (0..storage.bytes(form)).map(|i| (i * 7 % 61) as u8).collect();
             let mut values = vec![0.0; form.count()];
             format.decode(&bytes, 0.5, &mut values);
-            let words = Tensor::from_bytes(&device, &storage.tensor(form).0, dtype, |words| {
-                words[..bytes.len()].copy_from_slice(&bytes)
-            });
-            let plain = Tensor::from_values(&device, &[outputs, inputs], dtype, &values);
             let x = random(&[3, inputs]);
             let grad = random(&[3, outputs]);
             let bias = random(&[outputs]);
             let hidden = random(&[3, 2]);
             let up = random(&[2, outputs]);
             let down = random(&[2, inputs]);
-            let results = |tensor, storage| {
-                let layer = Frozen { tensor, storage, form, dtype };
+            let results = |storage: Storage, mut bytes: &[u8], largest_buffer| {
+                let hold = |run: Form| {
+                    let own = bytes.split_off(..storage.bytes(run)).unwrap();
+                    let fill = |words: &mut [u8]| words[..own.len()].copy_from_slice(own);
+                    Tensor::from_bytes(&device, &storage.tensor(run).0, dtype, fill)
+                };
+                let tensors = storage.runs(form, largest_buffer).into_iter().map(hold).collect();
+                let rows_per_tensor = storage.rows_per_tensor(form, largest_buffer);
+                let layer = Frozen { tensors, rows_per_tensor, storage, form, dtype };
                 let added = |factor, earlier| Added {
                     lora: Some((&hidden, Matrix::of(factor))),
                     earlier: Some(earlier),
                 };
                 let out = layer.apply(&x, None, Some(&bias), added(&up, &grad), dtype);
                 let gradient = layer.input_gradient(&grad, None, added(&down, &x));
-                [out.read().unwrap(), gradient.read().unwrap()]
+                [out, gradient, layer.run(0..outputs)].map(|tensor| tensor.read().unwrap())
             };
-            let packed = results(words, storage);
-            let plain = results(plain, Storage::Plain(dtype));
-            assert!(
-                distance(&packed[0], &plain[0]) < 1e-5 && distance(&packed[1], &plain[1]) < 1e-5,
-                "{format}"
-            );
+            let plain = (Storage::Plain(dtype), bytemuck::cast_slice(&values));
+            let packed = (storage, &bytes[..]);
+            let expected = results(plain.0, plain.1, u64::MAX);
+            let largest_buffer = if outputs == 600 { 150_000 } else { u64::MAX };
+            for (storage, bytes) in [packed, plain] {
+                assert_eq!(storage.runs(form, largest_buffer).len() > 2, outputs == 600);
+                for (ours, expected) in
+                    results(storage, bytes, largest_buffer).iter().zip(&expected)
+                {
+                    assert!(distance(ours, expected) < 1e-5, "{storage:?}");
+                }
+            }
         }
     }
 }

@@ -11,14 +11,15 @@ mod frozen;
 mod pass;
 mod slot;
 mod source;
+mod storage;
 mod tape;
 mod weight;
 
 pub use self::affine::Affine;
 pub use self::base::Base;
-pub use self::frozen::Storage;
 pub use self::pass::{Bindings, Limit, Pass, Var};
 pub use self::slot::{AdapterMaths, Kronecker, LowRankBranch, Reached, Slot, Structure};
 pub use self::source::{Types, WeightSource};
+pub use self::storage::Storage;
 pub use self::tape::{Backward, Gradients, Recording};
 pub use self::weight::{Form, Part, Scope, Weight};

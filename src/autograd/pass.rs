@@ -7,8 +7,8 @@ use lorakiln_shaders::{DType, Device, Tensor};
 
 use super::bands::Bands;
 use super::base::Base;
-use super::frozen::Storage;
 use super::slot::Slot;
+use super::storage::Storage;
 use super::tape::{Backward, Node, Recording, Step};
 
 /// The size in bytes above which layers cut up their work.
@@ -29,8 +29,11 @@ pub struct Bindings<'a> {
     pub device: &'a Device,
     /// The type of the activations.
     pub dtype: DType,
+    /// A tensor for each weight, and then the further runs of any that no one buffer holds.
     pub weights: &'a [Tensor],
     pub storage: &'a [Storage],
+    /// The weight that each of those further runs belongs to.
+    pub further_runs: &'a [usize],
     /// The flat tensor that holds the stage's adapters, where they start in it, and where each
     /// weight's lies from there.
     pub adapters: Option<(&'a Tensor, usize, &'a [Option<Slot>])>,
@@ -55,6 +58,7 @@ impl<'a> Bindings<'a> {
             dtype: DType::F32,
             weights: &[],
             storage: &[],
+            further_runs: &[],
             adapters: None,
             freezes_adapters: false,
             base: None,
@@ -63,6 +67,13 @@ impl<'a> Bindings<'a> {
             dropout: None,
             chunk: None,
         }
+    }
+
+    /// The tensors that hold a weight, in the order of its rows.
+    pub fn tensors_of(&self, weight: usize) -> Vec<Tensor> {
+        let further = self.weights[self.storage.len()..].iter().zip(self.further_runs);
+        let own = further.filter(|(_, owner)| **owner == weight).map(|(tensor, _)| tensor);
+        [&self.weights[weight]].into_iter().chain(own).cloned().collect()
     }
 
     pub fn adapter(&self, weight: usize) -> Option<(&'a Tensor, Slot)> {

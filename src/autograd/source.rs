@@ -4,7 +4,7 @@ use lorakiln_shaders::DType;
 use lorakiln_shaders::quant::Format;
 
 use super::base::Base;
-use super::frozen::Storage;
+use super::storage::Storage;
 use super::weight::Weight;
 
 /// Where weights come from.

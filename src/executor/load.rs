@@ -8,7 +8,7 @@ use super::buffers::ParameterBuffer;
 use super::passes::Run;
 use super::plan::{Home, Plan};
 use crate::adapters::{Adapters, Trainable};
-use crate::autograd::{Base, Storage, Types, Weight, WeightSource};
+use crate::autograd::{Base, Form, Storage, Types, Weight, WeightSource};
 use crate::models::Model;
 
 /// Runs any model on any device, real or dry, and does all moving and recomputing.
@@ -22,12 +22,23 @@ pub struct Executor<'a> {
     source: Box<dyn WeightSource + 'a>,
     /// For each weight of each stage.
     pub storage: Vec<Vec<Storage>>,
+    /// For each stage, as [`Bindings`](crate::autograd::Bindings) has them.
+    pub further_runs: Vec<Vec<usize>>,
     /// Each stage's share of any base LoRAs, whose tensor follows its weights.
     pub base: Vec<Option<Base>>,
-    /// Each stage's weights, where they have a home on the device or the host.
+    /// Each stage's weights, where they have a home on the device or the host. On the host each
+    /// is one tensor.
     held: Vec<Option<Vec<Tensor>>>,
     bytes_read: Cell<u64>,
     pub graphs: GraphCache,
+}
+
+/// The rows of a weight that one tensor on the device holds. Mostly they are all of its rows.
+struct RowRun {
+    weight: usize,
+    form: Form,
+    /// Its first byte within the weight.
+    start: usize,
 }
 
 impl<'a> Executor<'a> {
@@ -52,12 +63,15 @@ impl<'a> Executor<'a> {
             tick,
             source: Box::new(source),
             storage,
+            further_runs: Vec::new(),
             base,
             held: Vec::new(),
             bytes_read: Cell::new(0),
             graphs: GraphCache::default(),
         };
         for (stage, plan) in plan.stages.iter().enumerate() {
+            let further = executor.runs(stage).into_iter().skip(executor.storage[stage].len());
+            executor.further_runs.push(further.map(|run| run.weight).collect());
             let weights = match plan.weights {
                 Home::Device => Some(executor.on_device(stage)),
                 Home::Host => Some(executor.weights(stage).collect()),
@@ -103,9 +117,10 @@ impl<'a> Executor<'a> {
             as u64
     }
 
-    /// How many tensors those are.
+    /// How many tensors those are on the device.
     pub fn tensor_count(&self, stage: usize) -> usize {
-        self.storage[stage].len() + usize::from(self.base[stage].is_some())
+        let of_weights = self.storage[stage].len() + self.further_runs[stage].len();
+        of_weights + usize::from(self.base[stage].is_some())
     }
 
     /// A stage's weights on the device, in order with its kernels.
@@ -120,12 +135,12 @@ impl<'a> Executor<'a> {
 
     /// A slot on the device for a stage's weights. Resident weights are returned as they are.
     pub fn allocate(&self, stage: usize) -> Vec<Tensor> {
-        if self.plan.stages[stage].weights == Home::Device && stage < self.held.len() {
-            return self.weights(stage).collect();
+        if let Some(resident) = self.resident(stage) {
+            return resident.clone();
         }
-        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
-        weights
-            .map(|(weight, storage)| storage.tensor(weight.form))
+        self.runs(stage)
+            .into_iter()
+            .map(|run| self.storage[stage][run.weight].tensor(run.form))
             .chain(self.base[stage].iter().map(|base| (vec![base.len], DType::F32)))
             .map(|(shape, dtype)| Tensor::empty(self.device, &shape, dtype))
             .collect()
@@ -134,31 +149,62 @@ impl<'a> Executor<'a> {
     /// Starts copying a stage's weights into their slot: straight from the mapped file, where that
     /// has them as the device wants them.
     pub fn send(&self, stage: usize, slot: &mut [Tensor], stream: Stream) {
-        if let Some(Some(held)) = self.held.get(stage) {
-            for (tensor, weight) in slot.iter_mut().zip(held) {
-                tensor.fill_from(weight, stream);
-            }
+        if self.resident(stage).is_some() {
             return;
         }
+        let held = self.held.get(stage).and_then(Option::as_ref);
+        let runs = self.runs(stage);
         let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
-        for (tensor, (weight, storage)) in slot.iter_mut().zip(weights) {
+        for (index, (weight, storage)) in weights.enumerate() {
+            let own = slot.iter_mut().zip(&runs).filter(|(_, run)| run.weight == index);
+            let mut own = Vec::from_iter(own);
+            let mut fill = |bytes: &[u8]| {
+                for (tensor, run) in &mut own {
+                    tensor.fill_with(&bytes[run.start..][..storage.bytes(run.form)], stream);
+                }
+            };
             // A dry run allows for the copy on the host that converting takes, and opens no file.
-            let mut fill = |bytes: &[u8]| tensor.fill_with(bytes, stream);
-            if !self.device.is_dry() && self.source.lend(weight, *storage, &mut fill) {
+            let may_lend = held.is_none() && !self.device.is_dry();
+            if may_lend && self.source.lend(weight, *storage, &mut fill) {
                 self.count_read(weight);
-            } else {
-                tensor.fill_from(&self.read(weight, *storage), stream);
+                continue;
+            }
+            let whole =
+                held.map_or_else(|| self.read(weight, *storage), |held| held[index].clone());
+            for (tensor, run) in own {
+                tensor.fill_from_part(&whole, run.start / whole.dtype().size(), stream);
             }
         }
         if let Some((tensor, base)) = slot.last_mut().zip(self.base[stage].as_ref()) {
-            tensor.fill_from(&self.read_base(stage, base), stream);
+            let held = held.and_then(|held| held.last().cloned());
+            tensor.fill_from(&held.unwrap_or_else(|| self.read_base(stage, base)), stream);
         }
     }
 
-    /// A stage's weights one by one, from wherever they wait.
+    /// A stage's tensors, if they stay on the device and have been loaded.
+    fn resident(&self, stage: usize) -> Option<&Vec<Tensor>> {
+        self.held.get(stage)?.as_ref().filter(|_| self.plan.stages[stage].weights == Home::Device)
+    }
+
+    /// Each weight's first run, and then any further ones.
+    fn runs(&self, stage: usize) -> Vec<RowRun> {
+        let weights = self.model.stages[stage].weights.iter().zip(&self.storage[stage]);
+        let mut runs = Vec::new();
+        for (weight, (Weight { form, .. }, storage)) in weights.enumerate() {
+            let mut start = 0;
+            for form in storage.runs(*form, self.device.largest_buffer()) {
+                runs.push(RowRun { weight, form, start });
+                start += storage.bytes(form);
+            }
+        }
+        runs.sort_by_key(|run| run.start > 0);
+        runs
+    }
+
+    /// A stage's weights on the host one by one, from wherever they wait.
     fn weights(&self, stage: usize) -> impl Iterator<Item = Tensor> {
         let weights = &self.model.stages[stage].weights;
-        (0..self.tensor_count(stage)).map(move |index| {
+        (0..weights.len() + usize::from(self.base[stage].is_some())).map(move |index| {
             match (self.held.get(stage), &self.base[stage]) {
                 (Some(Some(held)), _) => held[index].clone(),
                 (_, Some(base)) if index == weights.len() => self.read_base(stage, base),

@@ -286,6 +286,7 @@ impl<'a> Run<'a> {
             device: self.executor.device,
             dtype: self.executor.types.activations,
             storage: &self.executor.storage[stage],
+            further_runs: &self.executor.further_runs[stage],
             weights,
             adapters: buffer.zip(self.adapters(stage)).map(within),
             freezes_adapters: false,

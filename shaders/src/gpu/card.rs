@@ -32,6 +32,7 @@ pub struct Card {
     /// Bytes that have been queued for upload since the last wait.
     pub(super) backlog: AtomicUsize,
     dtypes: Vec<DType>,
+    largest_buffer: u64,
     switches: Switches,
     pace: Mutex<Pace>,
     launches: AtomicU64,
@@ -79,6 +80,8 @@ impl Card {
         unsafe { client.set_stream(stream) };
         Self {
             cuda: cuda_index.map(|index| Cuda::new(&client, stream, index, failure.clone())),
+            // Kernels address bytes with 32 bits.
+            largest_buffer: client.properties().memory.max_page_size.min(1 << 31),
             client,
             recorder: Mutex::default(),
             failure,
@@ -103,6 +106,11 @@ impl Card {
     /// compares no result. This is for tools that collect the kernels.
     pub fn compile_only(self) -> Self {
         Self { is_compile_only: true, ..self }
+    }
+
+    /// Makes it act as a card whose buffers hold no more than `bytes`.
+    pub fn with_largest_buffer(self, bytes: u64) -> Self {
+        Self { largest_buffer: self.largest_buffer.min(bytes), ..self }
     }
 
     pub fn with_injected_fault(self, injected_fault: Option<InjectedFault>) -> Self {
@@ -136,9 +144,9 @@ impl Card {
         &self.dtypes
     }
 
-    /// The largest tensor, in bytes. Kernels address bytes with 32 bits.
+    /// The largest tensor, in bytes.
     pub fn largest_buffer(&self) -> u64 {
-        self.client.properties().memory.max_page_size.min(1 << 31) / ALIGNMENT * ALIGNMENT
+        self.largest_buffer / ALIGNMENT * ALIGNMENT
     }
 
     /// Whether the card has `path` for tensors of `dtype`, and it has not failed.

@@ -50,6 +50,19 @@ pub fn slice_assign(whole: &mut Tensor, axis: usize, start: usize, part: &Tensor
     );
 }
 
+/// `parts`, one after another along an axis.
+pub fn concatenate(parts: &[Tensor], axis: usize) -> Tensor {
+    let mut shape = parts[0].shape().to_vec();
+    shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+    let mut whole = Tensor::empty(parts[0].device(), &shape, parts[0].dtype());
+    let mut end = 0;
+    for part in parts {
+        slice_assign(&mut whole, axis, end, part);
+        end += part.shape()[axis];
+    }
+    whole
+}
+
 /// `x`, taken to have the axes `dims`, with those axes in another `order`.
 pub fn permute(x: &Tensor, dims: [usize; 4], order: [usize; 4]) -> Tensor {
     assert_eq!(dims.iter().product::<usize>(), x.count());
