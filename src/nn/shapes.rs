@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use lorakiln_shaders::matmul::{Matmul, Matrix};
-use lorakiln_shaders::{Tensor, layout, pointwise};
+use lorakiln_shaders::{layout, pointwise};
 
 use crate::autograd::{Pass, Var};
 
@@ -48,33 +48,6 @@ impl Pass<'_> {
         std::array::from_fn(|part| self.narrow(x.clone(), last, part * width..(part + 1) * width))
     }
 
-    /// The channels of `x` in parts of these `widths`, for a large `x` whose parts are all used.
-    pub fn cut<const N: usize>(&self, x: Var, widths: [usize; N]) -> [Var; N] {
-        let whole = x.shape().to_vec();
-        let last = whole.len() - 1;
-        let mut end = 0;
-        let places = widths.map(|width| {
-            end += width;
-            end - width..end
-        });
-        let (x, node) = x.into_parts();
-        let parts = places.iter().map(|place| layout::narrow(&x, last, place.clone())).collect();
-        let dtype = x.dtype();
-        let parts = self.results(parts, node.is_some(), move |grads, backward| {
-            let mut of_x = Tensor::empty(backward.bound.device, &whole, dtype);
-            for (grad, place) in grads.into_iter().zip(places) {
-                layout::slice_assign(
-                    &mut of_x,
-                    last,
-                    place.start,
-                    &grad.expect("each part is used"),
-                );
-            }
-            backward.add(node, || of_x);
-        });
-        parts.try_into().unwrap_or_else(|_| unreachable!("each width has its part"))
-    }
-
     /// `factor * x` in the pass's type, for an `x` that may be wide.
     pub fn narrowed(&self, factor: f32, x: Var) -> Var {
         let (x, node) = x.into_parts();
@@ -88,17 +61,13 @@ impl Pass<'_> {
     /// `parts`, one after another along an axis.
     pub fn chain(&self, parts: impl IntoIterator<Item = Var>, axis: usize) -> Var {
         let parts: Vec<_> = parts.into_iter().map(Var::into_parts).collect();
-        let first = &parts[0].0;
         let mut places = Vec::new();
         let mut end = 0;
-        let mut shape = first.shape().to_vec();
-        shape[axis] = parts.iter().map(|(part, _)| part.shape()[axis]).sum();
-        let mut out = Tensor::empty(first.device(), &shape, first.dtype());
-        for (part, node) in parts {
-            layout::slice_assign(&mut out, axis, end, &part);
-            places.push((node, end..end + part.shape()[axis]));
+        for (part, node) in &parts {
+            places.push((*node, end..end + part.shape()[axis]));
             end += part.shape()[axis];
         }
+        let out = layout::concatenate(&Vec::from_iter(parts.into_iter().map(|part| part.0)), axis);
         self.result(out, places.iter().any(|(node, _)| node.is_some()), move |grad, backward| {
             for (node, place) in places {
                 backward.add(node, || layout::narrow(&grad, axis, place));

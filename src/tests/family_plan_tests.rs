@@ -7,7 +7,7 @@ use proptest::test_runner::TestRunner;
 use super::plan_tests::{F32, Fixture, any_plan};
 use crate::autograd::Limit;
 use crate::config::ModelOptions;
-use crate::executor::Plan;
+use crate::executor::{Home, Plan};
 use crate::families::Scale;
 use crate::families::anima::ANIMA;
 use crate::families::chroma::CHROMA;
@@ -17,7 +17,8 @@ use crate::families::z_image::Z_IMAGE;
 use crate::hardware::Precision;
 use crate::planner::{MemorySize, Target, Task};
 use crate::random::{generator, normal};
-use crate::testing::{distance, seeded};
+use crate::size::MIB;
+use crate::testing::{distance, gpu, seeded};
 use crate::train::LossScale;
 
 #[test]
@@ -54,6 +55,31 @@ fn every_plan_gives_the_same_gradient_with_texts_of_several_lengths() {
             });
             result.unwrap();
         }
+    }
+}
+
+#[test]
+fn weights_larger_than_a_cards_buffers_give_the_same_gradient_from_every_home() {
+    const LARGEST_BUFFER: u64 = 64 << 10;
+    let Some(gpu) = gpu() else { return };
+    let device = Device::gpu(gpu.open().unwrap().with_largest_buffer(LARGEST_BUFFER));
+    device.reserve(4 * MIB).unwrap();
+    let fixture = Fixture::new(KLEIN_4B.architecture(Scale::SelfCheck), |config| config.rank = 2);
+    let model = fixture.checkpoint.architecture.networks.denoiser();
+    let mut weights = model.stages.iter().flat_map(|stage| &stage.weights);
+    assert!(weights.any(|weight| 4 * weight.form.count() as u64 > LARGEST_BUFFER));
+
+    let examples = fixture.examples(&[[24, 32]]);
+    let gradient = |device: &Device, plan: &Plan| {
+        fixture.gradient(device, F32, plan, &examples, &mut LossScale::default())
+    };
+    let mut plan = Plan::all_on_device(fixture.stages(), 1);
+    let expected = gradient(&Device::cpu(), &plan);
+    plan.limit = Limit::Chunks(LARGEST_BUFFER as usize / 2);
+    for (home, overlap) in [(Home::Device, false), (Home::Host, true), (Home::File, false)] {
+        plan.stages.iter_mut().for_each(|stage| stage.weights = home);
+        plan.overlap = overlap;
+        assert!(distance(&gradient(&device, &plan), &expected) < 1e-4, "{home:?}");
     }
 }
 
@@ -96,6 +122,7 @@ fn bands_leave_no_seams_in_wans_vae() {
     }
 }
 
+/// With the smallest buffers that WebGPU and Vulkan allow.
 #[test]
 fn the_published_models_fit_their_small_cards() {
     let all = [Task::EncodeText, Task::EncodeImage, Task::Train, Task::Denoise, Task::Decode];
@@ -104,9 +131,8 @@ fn the_published_models_fit_their_small_cards() {
     {
         let fixture = Fixture::new(preset.architecture(Scale::Published), |_| ());
         let allowed = MemorySize { vram: gibibytes << 30, ram: 16 << 30 };
-        let plan = fixture
-            .workload(&all, &[[1024; 2]], 1)
-            .plan(&Target::imagined(Precision::Auto), allowed);
+        let target = Target { largest_buffer: 128 * MIB, ..Target::imagined(Precision::F16) };
+        let plan = fixture.workload(&all, &[[1024; 2]], 1).plan(&target, allowed);
         assert!(plan.is_some(), "{preset:?}");
     }
 }

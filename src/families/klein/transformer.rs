@@ -139,20 +139,21 @@ impl SingleBlock {
         let [shift, scale, gate] = pass.split(modulation);
         let Mmdit { heads, inner_width, .. } = self.config;
         let width = heads.width();
-        let to_out = self.to_out;
+        let &Self { to_qkv_mlp, to_out, .. } = self;
 
         let h = pass.modulate(x.clone(), Mmdit::EPSILON, scale, shift);
-        let h = self.to_qkv_mlp.forward(pass, h);
-        let [q, k, v, mlp] = pass.cut(h, [width, width, width, 2 * inner_width]);
+        let widths = [width, width, width, inner_width, inner_width];
+        let [q, k, v, mlp_gate, mlp_value] =
+            pass.rowwise_cut([h], widths, move |pass, [h]| to_qkv_mlp.forward(pass, h));
         let qkv = pass.normalize_heads([q, k, v], self.norms, heads.size);
         let attended = self.config.attend(pass, qkv, rope, mask);
 
-        let out =
-            pass.rowwise([attended, mlp], width + inner_width, move |pass, [attended, mlp]| {
-                let mlp = pass.swiglu(mlp);
-                let both = pass.join(attended, mlp);
-                to_out.forward(pass, both)
-            });
+        let parts = [attended, mlp_gate, mlp_value];
+        let out = pass.rowwise(parts, width + inner_width, move |pass, [attended, gate, value]| {
+            let mlp = pass.gate(Silu, gate, value, 1.0);
+            let both = pass.join(attended, mlp);
+            to_out.forward(pass, both)
+        });
         let out = pass.multiply(out, gate);
         pass.add(out, x)
     }
