@@ -5,8 +5,11 @@ use std::collections::BTreeSet;
 use crate::families::with_families;
 use crate::support::*;
 
+/// Paths, each with the names of some layers under it.
+type Layers = &'static [(&'static str, &'static str)];
+
 /// Each family, its name, and the layers of its first blocks that a LoRA adapts by default.
-const DEFAULTS: [(&str, &str, &[(&str, &str)]); 4] = [
+const DEFAULTS: [(&str, &str, Layers); 4] = [
     (
         "z-image",
         "Z-Image",
