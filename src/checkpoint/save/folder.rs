@@ -185,12 +185,17 @@ impl Save<'_> {
     /// to the denoiser that was not trained.
     fn modular_index(&self, out: &Path) -> Option<Map<String, Value>> {
         let mut index = self.read(MODULAR_INDEX)?;
-        let denoiser = index.get_mut(self.checkpoint.architecture.family().denoiser.subfolder);
-        if let Some(source) = denoiser.and_then(|part| part.get_mut(2)?.as_object_mut()) {
+        let subfolder = self.checkpoint.architecture.family().denoiser.subfolder;
+        if let Some(source) =
+            index.get_mut(subfolder).and_then(|part| part.get_mut(2)?.as_object_mut())
+        {
             let out = std::path::absolute(out).unwrap_or(out.into());
             merge(
                 source,
-                json!({ "pretrained_model_name_or_path": out.to_string_lossy(), "revision": null, "variant": null }),
+                json!({
+                    "pretrained_model_name_or_path": out.to_string_lossy(), "subfolder": subfolder,
+                    "revision": null, "variant": null,
+                }),
             );
         }
         Some(index)

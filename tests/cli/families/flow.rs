@@ -176,10 +176,11 @@ fn each_family_trains_draws_and_resumes_under_its_trainers_keys() {
 #[test]
 fn a_fine_tuned_folder_keeps_its_pipelines_settings_and_opens_again() {
     let place = with_families();
-    let index = |folder: &str| {
-        let text = fs::read(place.at(folder).join("model_index.json")).ok()?;
+    let json = |file: &str| {
+        let text = fs::read(place.at(file)).ok()?;
         serde_json::from_slice::<serde_json::Value>(&text).ok()
     };
+    let index = |folder: &str| json(&format!("{folder}/model_index.json"));
     for family in FAMILIES {
         let out = format!("{family}-tuned");
         let usual = "--data subject --resolution 32 --max-tokens 64 --steps 1 --full";
@@ -188,4 +189,9 @@ fn a_fine_tuned_folder_keeps_its_pipelines_settings_and_opens_again() {
         let drawn = "--prompt a --size 32x32 --max-tokens 64 --steps 1 --out x.png";
         place.run(&format!("sample --model {out} {drawn}")).succeeded();
     }
+
+    let source = &json("anima-tuned/modular_model_index.json").unwrap()["transformer"][2];
+    let [root, inner] =
+        ["pretrained_model_name_or_path", "subfolder"].map(|key| source[key].as_str().unwrap());
+    assert!(root.ends_with("anima-tuned") && inner == "transformer", "{source}");
 }
