@@ -1,7 +1,7 @@
-//! Large matmuls on the CPU in 7 ÷ 8 of the multiplications, or in 49 ÷ 64: Strassen's method (1969),
-//! arranged as by Huang et al. (2016).
+//! Large matmuls on the CPU in 7 ÷ 8 of the multiplications: Strassen's method (1969), arranged as
+//! by Huang et al. (2016). Applying it twice costs more in sums than it saves.
 //!
-//! Each matrix is cut into 2 × 2 blocks, once or twice. A product of a sum of left blocks and a sum
+//! Each matrix is cut into 2 × 2 blocks. A product of a sum of left blocks and a sum
 //! of right blocks then goes to several blocks of the result. The right sum is formed as it is
 //! packed, so that weights stay as small as they are stored.
 //!
@@ -36,10 +36,9 @@ const PRODUCTS: [[&[Term]; 3]; 7] = [
 ];
 
 /// The most blocks in a sum.
-const MAX_TERMS: usize = 4;
-/// The least rows, and the least depth and columns, with which halving once and twice gains more
-/// than its sums cost.
-const THRESHOLDS: [[usize; 2]; 2] = [[500, 1024], [1400, 3072]];
+const MAX_TERMS: usize = 2;
+/// The least rows, and the least depth and columns, with which halving gains more than its sums cost.
+const THRESHOLDS: [usize; 2] = [500, 1024];
 /// The most rows and depths of a block that are taken at a time.
 const ROWS: usize = 1026;
 const DEPTH: usize = 1024;
@@ -52,8 +51,6 @@ const AHEAD: usize = 10;
 #[derive(Clone, Copy)]
 pub struct Strassen<'a> {
     matmul: &'a Matmul<'a>,
-    /// How many times the matrices are halved.
-    levels: usize,
     /// The rows of the result that are taken at a time.
     band: usize,
     /// The depth of a block, and how much of that is taken at a time.
@@ -72,26 +69,22 @@ impl<'a> Strassen<'a> {
     /// The way to a matmul's main term, if it is large enough to gain by it.
     pub fn of(matmul: &'a Matmul) -> Option<Self> {
         let Matmul { a, b, window, .. } = matmul;
-        let gains = |levels: &usize| {
-            let [rows, side] = THRESHOLDS[levels - 1];
-            let suits = |len: usize| len >= side && len.is_multiple_of(1 << levels);
-            a.rows >= rows && suits(a.columns) && suits(b.rows)
-        };
-        let levels = (1..=THRESHOLDS.len()).rfind(gains)?;
-        (window.is_none() && !a.transposed).then(|| Self::with_levels(matmul, levels))
+        let [rows, side] = THRESHOLDS;
+        let suits = |len: usize| len >= side && len.is_multiple_of(2);
+        let gains = a.rows >= rows && suits(a.columns) && suits(b.rows);
+        (gains && window.is_none() && !a.transposed).then(|| Self::new(matmul))
     }
 
-    fn with_levels(matmul: &'a Matmul, levels: usize) -> Self {
+    fn new(matmul: &'a Matmul) -> Self {
         let Matrix { rows, columns, .. } = matmul.a;
-        let parts = 1 << levels;
-        let depth = columns / parts;
-        let band = rows.div_ceil(rows.div_ceil(parts * ROWS));
+        let depth = columns / 2;
+        let band = rows.div_ceil(rows.div_ceil(2 * ROWS));
         let at_once = depth.div_ceil(depth.div_ceil(DEPTH));
-        Self { matmul, levels, band, depth, at_once }
+        Self { matmul, band, depth, at_once }
     }
 
     pub fn scratch_len(self) -> usize {
-        self.band.div_ceil(self.parts()) * self.at_once
+        self.band.div_ceil(2) * self.at_once
     }
 
     /// Sets `out` to the main term, or with `add` adds that to it.
@@ -102,17 +95,16 @@ impl<'a> Strassen<'a> {
         }
         let left = a.tensor.values();
         let left = &left[a.offset..][..a.rows * a.columns];
-        let products = products(self.levels);
         let workspaces: Vec<Mutex<Panels>> =
             (0..rayon::current_num_threads()).map(|_| Mutex::default()).collect();
         for (left, out) in
             left.chunks(self.band * a.columns).zip(out.chunks_mut(self.band * b.rows))
         {
-            let height = (out.len() / b.rows).div_ceil(self.parts());
+            let height = (out.len() / b.rows).div_ceil(2);
             let mut tasks = self.tasks(out, height);
             for depths in spans(0..self.depth, self.at_once) {
                 let sum = &mut scratch[..height * depths.len()];
-                for [lefts, rights, results] in &products {
+                for [lefts, rights, results] in PRODUCTS {
                     self.sum_left(left, lefts, &depths, sum);
                     let rows: Vec<_> = sum.chunks(depths.len()).collect();
                     tasks.par_iter_mut().with_max_len(1).for_each(|task| {
@@ -127,14 +119,9 @@ impl<'a> Strassen<'a> {
         }
     }
 
-    /// The blocks along each side of a matrix.
-    fn parts(self) -> usize {
-        1 << self.levels
-    }
-
     /// The columns of a block of the result.
     fn width(self) -> usize {
-        self.matmul.b.rows / self.parts()
+        self.matmul.b.rows / 2
     }
 
     /// Whole panels of columns, shared out so that every thread has as many as the others.
@@ -148,12 +135,11 @@ impl<'a> Strassen<'a> {
     }
 
     fn tasks(self, out: &mut [f32], height: usize) -> Vec<Task<'_>> {
-        let parts = self.parts();
-        let blocks = || (0..parts * parts).map(|_| Vec::with_capacity(height)).collect();
+        let blocks = || (0..4).map(|_| Vec::with_capacity(height)).collect();
         let empty = |columns| Task { columns, blocks: blocks() };
         let mut tasks: Vec<_> = self.columns().into_iter().map(empty).collect();
         for (index, mut line) in out.chunks_mut(self.width()).enumerate() {
-            let block = index / parts / height * parts + index % parts;
+            let block = index / 2 / height * 2 + index % 2;
             for task in &mut tasks {
                 task.blocks[block].extend(line.split_off_mut(..task.columns.len()));
             }
@@ -219,29 +205,12 @@ impl<'a> Strassen<'a> {
 
     fn targets<'b, 'c>(self, task: &'b mut Task<'c>, terms: &[Term]) -> Vec<Target<'b, 'c>> {
         let target = |(block, rows): (usize, &'b mut Vec<&'c mut [f32]>)| {
-            let is_here = |(_, down, across): &&Term| down * self.parts() + across == block;
+            let is_here = |(_, down, across): &&Term| down * 2 + across == block;
             let (sign, ..) = terms.iter().find(is_here)?;
             Some(Target { rows, scale: sign * self.matmul.scale })
         };
         task.blocks.iter_mut().enumerate().filter_map(target).collect()
     }
-}
-
-/// [`PRODUCTS`], applied to its own products until there are so many levels.
-fn products(levels: usize) -> Vec<[Vec<Term>; 3]> {
-    let within = |outer: &[Term], inner: &[Term]| {
-        let each = |&(sign, down, across): &Term| {
-            inner.iter().map(move |term| (sign * term.0, 2 * down + term.1, 2 * across + term.2))
-        };
-        outer.iter().flat_map(each).collect()
-    };
-    let whole = [(); 3].map(|()| vec![(1.0, 0, 0)]);
-    (0..levels).fold(vec![whole], |products, _| {
-        let refine = |outer: &[Vec<Term>; 3]| {
-            PRODUCTS.map(|inner| [0, 1, 2].map(|matrix| within(&outer[matrix], inner[matrix])))
-        };
-        products.iter().flat_map(refine).collect()
-    })
 }
 
 #[cfg(test)]
@@ -262,7 +231,7 @@ mod tests {
 
     /// The sizes leave blocks that lack rows, partial panels, and several bands and runs of depths.
     #[test]
-    fn each_level_is_exact_on_whole_numbers_in_every_layout_and_type() {
+    fn it_is_exact_on_whole_numbers_in_every_layout_and_type() {
         let sizes = [[1, 4, 4], [37, 280, 404], [4111, 8, 12], [9, 4108, 36]];
         let forms = DType::ALL.map(|dtype| [(dtype, false), (dtype, true)]).concat();
         for ([rows, depth, columns], (dtype, transposed)) in
@@ -275,15 +244,12 @@ mod tests {
                 false => Matrix::within(&weight, 5, depth, columns),
             };
             let matmul = Matmul::new(Matrix::within(&x, 3, rows, depth), right).scaled(0.5);
-            for (levels, add) in [(1, false), (1, true), (2, false), (2, true)] {
-                let strassen = Strassen::with_levels(&matmul, levels);
+            for add in [false, true] {
+                let strassen = Strassen::new(&matmul);
                 let mut out = vec![1.0; rows * columns];
                 strassen.multiply(&mut out, add, &mut vec![f32::NAN; strassen.scratch_len()]);
                 let expected = summed_directly(&matmul, vec![f32::from(add); rows * columns]);
-                assert!(
-                    out == expected,
-                    "{rows} × {depth} × {columns} in {dtype}, {levels} levels"
-                );
+                assert!(out == expected, "{rows} × {depth} × {columns} in {dtype}");
             }
         }
     }
@@ -291,21 +257,20 @@ mod tests {
     #[test]
     fn only_large_matmuls_whose_sides_divide_are_halved() {
         let dry = Device::dry_gpu(1 << 31);
-        let levels = |rows, depth, columns| {
+        let is_halved = |rows, depth, columns| {
             let [x, weight] =
                 [rows, columns].map(|rows| Tensor::empty(&dry, &[rows, depth], DType::F32));
             let matmul = Matmul::new(Matrix::of(&x), Matrix::of(&weight).t());
-            Strassen::of(&matmul).map_or(0, |strassen| strassen.levels)
+            Strassen::of(&matmul).is_some()
         };
-        assert_eq!(levels(77, 3072, 3072), 0);
-        assert_eq!(levels(1537, 3073, 3072), 0);
-        assert_eq!(levels(1537, 3072, 3074), 1);
-        assert_eq!(levels(1537, 3072, 3072), 2);
+        assert!(!is_halved(77, 3072, 3072));
+        assert!(!is_halved(1537, 3073, 3072));
+        assert!(is_halved(1537, 3072, 3074));
     }
 
     #[test]
     fn a_layer_that_is_halved_gets_its_other_terms_once() {
-        let [rows, side] = THRESHOLDS[0];
+        let [rows, side] = THRESHOLDS;
         let x = whole_numbers(rows * side, DType::F32).reshape(&[rows, side]);
         let weight = whole_numbers(side * side, DType::BF16).reshape(&[side, side]);
         let hidden = whole_numbers(rows, DType::F32).reshape(&[rows, 1]);
