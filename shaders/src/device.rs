@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cubecl::server::Handle;
 
 use crate::arena::{ALIGNMENT, Arena};
-use crate::cpu::pool::BufferPool;
+use crate::cpu::pool::{self, BufferPool};
 use crate::gpu::{Card, Stream, part};
 use crate::profile::{Profile, Timer, Totals};
 use crate::{Tensor, Variant};
@@ -362,7 +362,8 @@ impl Device {
             address: None,
             bytes,
         };
-        let ledger = &mut *self.ledger();
+        let mut guard = self.ledger();
+        let ledger = &mut *guard;
         if ledger.refuse_at == Some(ledger.allocations) {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
         }
@@ -372,7 +373,10 @@ impl Device {
             ledger.peak = ledger.peak.max(ledger.in_use);
             if !self.is_dry() {
                 // What is spare and what is in use never come to more than the peak.
-                allocation.words = ledger.pool.take(exact.div_ceil(4), ledger.peak - ledger.in_use);
+                let len = exact.div_ceil(4);
+                let kept = ledger.pool.take(len, ledger.peak - ledger.in_use);
+                drop(guard);
+                allocation.words = kept.unwrap_or_else(|| pool::fresh(len));
             }
             return allocation;
         };

@@ -1,19 +1,27 @@
 //! The CPU twins.
 
+use rayon::prelude::*;
+
 use super::Block;
 use crate::Tensor;
 use crate::cpu::each_row;
 
+/// The least bytes that are worth a thread of their own.
+const COPIED_TOGETHER: usize = 1 << 20;
+
 pub fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
     let size = source.dtype().size();
-    let run = |(start, pitch): (usize, usize), row: usize| {
-        let first = (start + row * pitch) * size;
-        first..first + block.len * size
-    };
-    let target = target.bytes_mut();
-    for row in 0..block.rows {
-        target[run(block.target, row)].copy_from_slice(&source.bytes()[run(block.source, row)]);
+    let len = block.len * size;
+    let [(from, source_pitch), (to, target_pitch)] =
+        [block.source, block.target].map(|(start, pitch)| (start * size, pitch * size));
+    if block.rows * len == 0 {
+        return;
     }
+    let source = source.bytes();
+    let rows = target.bytes_mut()[to..].par_chunks_mut(target_pitch.max(len)).take(block.rows);
+    rows.enumerate().with_min_len(COPIED_TOGETHER.div_ceil(len)).for_each(|(row, target)| {
+        target[..len].copy_from_slice(&source[from + row * source_pitch..][..len]);
+    });
 }
 
 pub fn gather(x: &Tensor, shape: [usize; 4], strides: [usize; 4], out: &mut Tensor) {
