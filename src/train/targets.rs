@@ -97,8 +97,8 @@ pub fn choose(config: &TrainConfig, checkpoint: &Checkpoint) -> Result<Adapters>
         ));
     }
     check_text(config, checkpoint)?;
-    let candidates =
-        checkpoint.models.denoiser.weights().filter(|weight| choice.is_candidate(weight));
+    let weights = checkpoint.models.denoiser.weights();
+    let candidates = weights.filter(|weight| choice.is_candidate_or_added(weight));
     let candidates = Vec::from_iter(candidates.map(|weight| Names::of(weight, architecture)));
     let patterns = options.layers.iter().chain(&options.skip_layers);
     let remedy = check_patterns(patterns, &candidates)?;
@@ -234,6 +234,13 @@ impl Choice<'_> {
         (path.contains("attn") || path.contains(".attention.")) && !path.contains("modulation")
     }
 
+    /// Whether `--layers` can choose it.
+    fn is_candidate_or_added(self, weight: &Weight) -> bool {
+        let groups = groups_of(weight, &self.config.adapter.groups, &self.checkpoint.architecture);
+        let is_added = groups.iter().any(|group| group.adds);
+        self.is_candidate(weight) || is_added && weight.is_adaptable() && !weight.is_norm()
+    }
+
     fn is_wanted(self, weight: &Weight) -> bool {
         let options = &self.config.adapter;
         let architecture = &self.checkpoint.architecture;
@@ -249,12 +256,9 @@ impl Choice<'_> {
             // Its inputs were doubled, and until trained it cannot tell picture from depth.
             _ if architecture.is_depth() && weight.name == depth::FIRST_LAYER => true,
             _ => {
-                let names = Names::of(weight, architecture);
-                let groups = groups_of(weight, &options.groups, architecture);
-                let is_added = !weight.is_norm() && groups.iter().any(|group| group.adds);
-                (self.is_candidate(weight) || is_added)
+                self.is_candidate_or_added(weight)
                     && !options.text_only
-                    && names.are_chosen(options)
+                    && Names::of(weight, architecture).are_chosen(options)
             }
         }
     }

@@ -28,14 +28,14 @@ fn a_lora_has_the_layers_that_its_trainer_adapts() {
             "--dit {model} --network_module networks.lora_{module} --dataset_config musubi.toml"
         )
     };
-    let toolkit = |model: &str, arch: &str, ignored: &str| {
+    let toolkit = |model: &str, arch: &str, filter: &str| {
         let process = format!(
             "model: {{arch: {arch}, name_or_path: {model}}}, \
-             network: {{linear: 4, network_kwargs: {{ignore_if_contains: [{ignored}]}}}}, \
+             network: {{linear: 4, network_kwargs: {{{filter}}}}}, \
              datasets: [{{folder_path: subject, resolution: 64}}], train: {{timestep_type: weighted}}"
         );
         let job = format!("job: extension\nconfig: {{name: job, process: [{{{process}}}]}}");
-        let file = format!("{arch}{ignored}.yaml");
+        let file = format!("{arch}{}.yaml", filter.len());
         fs::write(place.at(&file), job).unwrap();
         file
     };
@@ -47,7 +47,16 @@ fn a_lora_has_the_layers_that_its_trainer_adapts() {
         (musubi("klein", "flux_2"), 8 + 2 * 2, "double_blocks.0.txt_attn.qkv"),
         (musubi("krea2", "krea2"), 5 * 8 + 8, "txtfusion.projector"),
         (toolkit("z-image", "zimage", ""), 2 * 8, "layers.0.adaLN_modulation.0"),
-        (toolkit("z-image", "zimage", "adaLN"), 2 * 7, "layers.0.feed_forward.w3"),
+        (
+            toolkit("z-image", "zimage", "ignore_if_contains: [adaLN]"),
+            2 * 7,
+            "layers.0.feed_forward.w3",
+        ),
+        (
+            toolkit("z-image", "zimage", "only_if_contains: [adaLN]"),
+            2,
+            "layers.1.adaLN_modulation.0",
+        ),
         (toolkit("krea2", "krea2", ""), 5 * 8, "txtfusion.refiner_blocks.1.mlp.up"),
         (toolkit("anima", "anima", ""), 16, "blocks.0.adaln_modulation_mlp.2"),
         (kohya.into(), 10, "blocks.0.cross_attn.output_proj"),
