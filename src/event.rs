@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::hardware::{DeviceName, Precision};
+use crate::hardware::{DeviceName, Engine, Precision};
 
 /// News of a run. With `--json` each is one line, with its name under the key `event`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -100,6 +100,9 @@ pub enum Unit {
 pub struct Forecast {
     /// The device.
     pub device: DeviceName,
+    /// The engine, never `Auto`. A plan that was recorded without one was the native engine's.
+    #[serde(default = "native")]
+    pub engine: Engine,
     /// The denoiser's precision, never `Auto`.
     pub precision: Precision,
     /// The peak of the GPU's memory, with the driver's overhead. On the CPU it is 0.
@@ -132,6 +135,10 @@ pub struct Forecast {
     /// The stages of a training step, in order. Only the web page shows them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stages: Vec<PlacedStage>,
+}
+
+fn native() -> Engine {
+    Engine::Native
 }
 
 /// Where one stage of a step has its weights and activations.

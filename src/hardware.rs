@@ -14,12 +14,37 @@ use crate::error::Error;
 pub struct Hardware {
     /// `None` picks the best real GPU, or else the CPU.
     pub device: Option<DeviceName>,
+    /// What computes the model.
+    #[serde(default)]
+    pub engine: Engine,
     /// The denoiser's precision.
     pub precision: Precision,
     /// The most GPU memory to take, in bytes.
     pub vram: Option<u64>,
     /// The most host memory to take, in bytes.
     pub ram: Option<u64>,
+}
+
+/// What computes a model's stages. Either gives the same result but for rounding, and a run that
+/// began on one can go on with the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Engine {
+    /// The native engine, and Burn on a card where that fails its self-check.
+    #[default]
+    Auto,
+    /// lorakiln's own kernels, which are the faster and whose memory is forecast exactly.
+    Native,
+    /// Burn's operations and autodiff.
+    Burn,
+}
+
+impl Engine {
+    /// The engine that is tried first.
+    pub(crate) fn first(self) -> Self {
+        if self == Self::Auto { Self::Native } else { self }
+    }
 }
 
 /// The type in which the denoiser's activations are stored. Sums are always in f32.

@@ -88,7 +88,7 @@ pub use config::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Forecast, Outcome, Unit};
-pub use hardware::{DeviceName, Hardware, Precision};
+pub use hardware::{DeviceName, Engine, Hardware, Precision};
 
 #[doc(hidden)]
 pub use cli::run_command_line;

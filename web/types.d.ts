@@ -22,6 +22,7 @@ export type Stage = {
 
 export type Forecast = {
   device: string;
+  engine: string;
   precision: string;
   vram_bytes: number;
   ram_bytes: number;

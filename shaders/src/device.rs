@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
 
 use crate::arena::{ALIGNMENT, Arena};
 use crate::cpu::pool::{self, BufferPool};
 use crate::gpu::{Card, Stream, part};
+use crate::plain::Pools;
 use crate::profile::{Profile, Timer, Totals};
 use crate::{Tensor, Variant};
 
@@ -50,12 +52,18 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     kind: Kind,
+    /// Whether Burn's operations take the place of this crate's kernels.
+    is_on_burn: bool,
+    /// Whether its tensors come from Burn's pools, as those of a Burn program's kernels do.
+    is_pooled: bool,
+    pooled: OnceLock<Device>,
     ledger: Mutex<Ledger>,
 }
 
+#[derive(Clone)]
 enum Kind {
     Cpu { dry: bool },
-    Gpu { card: Option<Box<Card>>, slab: u64, host: Device },
+    Gpu { card: Option<Arc<Card>>, slab: u64, host: Device },
 }
 
 #[derive(Default)]
@@ -72,21 +80,24 @@ struct Ledger {
     /// Whether kernels are counted and not run, as a recording will run them.
     muted: bool,
     pool: BufferPool,
+    pools: Pools,
     profile: Option<Profile>,
     variants: Option<BTreeSet<Variant>>,
 }
 
 /// A kernel under way. In a profile it is timed until this is dropped.
 pub(crate) struct Running<'a> {
-    pub engine: Engine<'a>,
+    pub runner: Runner<'a>,
     _timer: Option<Timer>,
 }
 
 /// What runs the next kernel.
 #[derive(Clone, Copy)]
-pub(crate) enum Engine<'a> {
+pub(crate) enum Runner<'a> {
     Cpu,
     Gpu(&'a Card),
+    /// Plain Burn operations. They count their allowance on a dry device too.
+    Burn,
     /// The device is dry or muted, or has failed.
     Idle,
 }
@@ -97,6 +108,8 @@ pub(crate) struct Allocation {
     pub handle: Option<Handle>,
     /// The elements, on a real CPU. Words keep them aligned for every type.
     pub words: Vec<u32>,
+    /// Burn's memory that holds them in place of `words`.
+    pub borrowed: Option<Arc<Bytes>>,
     pub address: Option<u64>,
     bytes: u64,
 }
@@ -128,7 +141,60 @@ impl Device {
             Kind::Cpu { .. } => None,
             Kind::Gpu { slab, .. } => Some(Arena::new(slab)),
         };
-        Self(Arc::new(Inner { kind, ledger: Mutex::new(Ledger { arena, ..Ledger::default() }) }))
+        let ledger = Mutex::new(Ledger { arena, ..Ledger::default() });
+        let pooled = OnceLock::new();
+        Self(Arc::new(Inner { kind, is_on_burn: false, is_pooled: false, pooled, ledger }))
+    }
+
+    /// The same device on the Burn engine, or not.
+    ///
+    /// # Panics
+    /// If it has been used.
+    pub fn on_burn(mut self, is_on_burn: bool) -> Self {
+        let unused = "the engine is chosen before a device is used";
+        let inner = Arc::get_mut(&mut self.0).expect(unused);
+        inner.is_on_burn = is_on_burn;
+        if let Kind::Gpu { card: Some(card), .. } = &mut inner.kind {
+            Arc::get_mut(card).expect(unused).is_on_burn = is_on_burn;
+        }
+        self
+    }
+
+    pub fn is_on_burn(&self) -> bool {
+        self.0.is_on_burn
+    }
+
+    /// The same card or CPU with its tensors in Burn's pools, where Burn can own them.
+    pub(crate) fn pooled(&self) -> &Self {
+        let Inner { kind, is_on_burn, is_pooled, pooled, .. } = &*self.0;
+        let new = || {
+            let (pooled, ledger) = Default::default();
+            let is_on_burn = *is_on_burn;
+            Self(Arc::new(Inner {
+                kind: kind.clone(),
+                is_on_burn,
+                is_pooled: true,
+                pooled,
+                ledger,
+            }))
+        };
+        if *is_pooled { self } else { pooled.get_or_init(new) }
+    }
+
+    /// On the CPU, the most bytes that the kernels of Burn programs have held at once.
+    pub fn pooled_peak(&self) -> u64 {
+        self.pooled().peak()
+    }
+
+    pub(crate) fn take_on_pooled_failure(&self) {
+        let failure = self.pooled().ledger().failure.take();
+        if let Some(error) = failure {
+            self.fail(error);
+        }
+    }
+
+    pub(crate) fn pools<R>(&self, change: impl FnOnce(&mut Pools) -> R) -> R {
+        change(&mut self.ledger().pools)
     }
 
     /// Where this device's offloaded tensors go. The CPU is its own host.
@@ -190,8 +256,10 @@ impl Device {
 
     /// Does `work`, which frees all that it takes, and leaves it out of the peak.
     pub fn excluding_from_peak<R>(&self, work: impl FnOnce() -> R) -> R {
-        let peaks = [self, self.host()].map(|device| (device, device.peak()));
+        let peaks = [self, self.host(), self.pooled()].map(|device| (device, device.peak()));
+        let allowed = self.allowance_peak();
         let result = work();
+        self.ledger().pools.peak = allowed;
         for (device, peak) in peaks {
             let ledger = &mut *device.ledger();
             ledger.peak = peak;
@@ -290,7 +358,7 @@ impl Device {
     /// Has later kernels wait for the copies so far that went beside them, and later copies for
     /// the kernels so far. The host does not wait.
     pub fn join_streams(&self) {
-        if let Engine::Gpu(card) = self.copier() {
+        if let Runner::Gpu(card) = self.copier() {
             card.join();
         }
     }
@@ -331,37 +399,65 @@ impl Device {
             work.kernels += 1;
         });
         let timer = self.is_profiled().then(|| Timer::of_kernel(self, name, flops, bytes_accessed));
-        Running { engine: self.engine(), _timer: timer }
+        Running {
+            runner: if self.is_on_burn() { Runner::Burn } else { self.runner() },
+            _timer: timer,
+        }
     }
 
-    fn engine(&self) -> Engine<'_> {
+    /// The same for a kernel that stays this crate's on the Burn engine.
+    pub(crate) fn run_own(&self, name: &'static str, flops: usize, bytes: usize) -> Running<'_> {
+        Running { runner: self.runner(), ..self.run(name, flops, bytes) }
+    }
+
+    /// Does `work` with Burn, unless the device is dry or has failed. Burn's pools may give it other
+    /// addresses each time, so no recording holds it.
+    pub(crate) fn run_plainly<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
+        match self.copier() {
+            Runner::Gpu(card) => Some(card.unrecorded(work)),
+            Runner::Idle => None,
+            _ => Some(work()),
+        }
+    }
+
+    fn runner(&self) -> Runner<'_> {
         let is_muted = self.ledger().muted;
         match self.copier() {
-            Engine::Gpu(card) if is_muted => {
+            Runner::Gpu(card) if is_muted => {
                 card.replay_ahead();
-                Engine::Idle
+                Runner::Idle
             }
-            engine => engine,
+            runner => runner,
         }
     }
 
     /// What makes the next copy. No recording holds copies, so they are never muted.
-    pub(crate) fn copier(&self) -> Engine<'_> {
+    pub(crate) fn copier(&self) -> Runner<'_> {
         if self.is_dry() || self.ledger().failure.is_some() {
-            return Engine::Idle;
+            return Runner::Idle;
         }
-        self.card().map_or(Engine::Cpu, Engine::Gpu)
+        self.card().map_or(Runner::Cpu, Runner::Gpu)
+    }
+
+    /// Memory that is Burn's, on a card or on the CPU. It counts for nothing here.
+    pub(crate) fn borrow(
+        &self,
+        handle: Option<Handle>,
+        borrowed: Option<Arc<Bytes>>,
+    ) -> Allocation {
+        let words = Vec::new();
+        Allocation { device: self.clone(), handle, words, borrowed, address: None, bytes: 0 }
     }
 
     pub(crate) fn allocate(&self, exact: usize) -> Allocation {
         let bytes = (exact as u64).max(1).next_multiple_of(ALIGNMENT);
-        let mut allocation = Allocation {
-            device: self.clone(),
-            handle: None,
-            words: Vec::new(),
-            address: None,
-            bytes,
-        };
+        // Copies move whole 32-bit words.
+        let in_words = exact.max(1).next_multiple_of(4);
+        if let Some(card) = self.card().filter(|_| self.0.is_pooled) {
+            return self.borrow(Some(part(&card.client.empty(bytes as usize), 0, in_words)), None);
+        }
+        let mut allocation = self.borrow(None, None);
+        allocation.bytes = bytes;
         let mut guard = self.ledger();
         let ledger = &mut *guard;
         if ledger.refuse_at == Some(ledger.allocations) {
@@ -389,8 +485,7 @@ impl Device {
         if address + bytes <= ledger.reserved {
             let whole = &ledger.slabs[(address / slab) as usize];
             let start = address % slab;
-            // Copies move whole 32-bit words.
-            allocation.handle = Some(part(whole, start as usize, exact.max(1).next_multiple_of(4)));
+            allocation.handle = Some(part(whole, start as usize, in_words));
         } else if card.is_some() {
             ledger.failure.get_or_insert(DeviceError::Refused { bytes });
         }
@@ -403,10 +498,12 @@ impl Device {
 }
 
 impl Allocation {
-    /// The first [`ALIGNMENT`] bytes, which the allocation has however small its tensor is.
+    /// The first [`ALIGNMENT`] bytes, which the allocation has however small its tensor is,
+    /// unless Burn made it.
     pub fn first_bytes(&self) -> Handle {
         let mut handle = self.handle.clone().expect("every tensor on a sound GPU has memory");
-        handle.offset_end = Some(handle.size() - handle.offset_start.unwrap_or(0) - ALIGNMENT);
+        handle.offset_end =
+            Some((handle.size() - handle.offset_start.unwrap_or(0)).saturating_sub(ALIGNMENT));
         handle
     }
 }
@@ -424,7 +521,9 @@ impl Drop for Allocation {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if let Kind::Gpu { card: Some(card), .. } = &self.kind {
+        if let Kind::Gpu { card: Some(card), .. } = &self.kind
+            && !self.is_pooled
+        {
             self.ledger.get_mut().unwrap_or_else(PoisonError::into_inner).slabs.clear();
             card.release();
         }

@@ -1,11 +1,14 @@
 //! Drops parts of a LoRA's hidden values. What goes depends only on each picture's seed and on the
 //! value's place, so a pass that is recomputed, chunked or batched otherwise drops the same.
 
+use burn::tensor::TensorData;
 use cubecl::prelude::*;
 
 use crate::cpu::each_row;
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::elementwise_grid;
+use crate::plain::pieces::{Grid, SMALL, bytes_of, piece_len};
+use crate::plain::{Plain, Region, Target};
 use crate::{DType, Tensor};
 
 /// Draws are the upper 24 bits of a hash.
@@ -50,33 +53,53 @@ impl LoraDropout<'_> {
         let rank = x.width();
         let [of_value, of_rank, of_module] = rates.map(|rate| (rate * DRAWS) as u32);
         let gain = 1.0 / ((1.0 - rates[0]) * (1.0 - rates[1]));
-        match x.device().clone().run("dropout", 0, 2 * x.byte_size()).engine {
-            Engine::Cpu => {
-                let seeds = seeds.values();
-                x.update(|x| {
-                    each_row(x, rank, |row, x| {
-                        let key = mix(mix(seeds[(first_row + row) / each] as u32) ^ module);
-                        for (column, x) in x.iter_mut().enumerate() {
-                            let place = (1 + (first_row + row) % each) * rank + column;
-                            let draw = |number: usize| mix(key ^ mix(number as u32)) >> 8;
-                            let stays = key >> 8 >= of_module
-                                && draw(1 + column) >= of_rank
-                                && draw(1 + place) >= of_value;
-                            *x = if stays { *x * gain } else { 0.0 };
-                        }
-                    })
-                });
+        // Scales the values of one row that stay, and clears the others.
+        let drop_from = |seeds: &[f32], row: usize, x: &mut [f32]| {
+            let key = mix(mix(seeds[(first_row + row) / each] as u32) ^ module);
+            for (column, x) in x.iter_mut().enumerate() {
+                let place = (1 + (first_row + row) % each) * rank + column;
+                let draw = |number: usize| mix(key ^ mix(number as u32)) >> 8;
+                let stays = key >> 8 >= of_module
+                    && draw(1 + column) >= of_rank
+                    && draw(1 + place) >= of_value;
+                *x = if stays { *x * gain } else { 0.0 };
             }
-            Engine::Gpu(card) => {
+        };
+        match x.device().clone().run("dropout", 0, 2 * x.byte_size()).runner {
+            Runner::Cpu => {
+                let seeds = seeds.values();
+                x.update(|x| each_row(x, rank, |row, x| drop_from(&seeds, row, x)));
+            }
+            Runner::Burn => {
+                // After a failure nothing is computed, and the device keeps it for the next read.
+                let seeds = seeds.read().unwrap_or_default();
+                mask_plainly(x, &|row, mask| drop_from(&seeds, row, mask));
+            }
+            Runner::Gpu(card) => {
                 let options = OptionsLaunch::new(
                     module, of_value, of_rank, of_module, gain, first_row, each, rank,
                 );
                 let (count, dim) = elementwise_grid(x.count());
                 lora_dropout::launch(card.launch(), count, dim, x.arg(), seeds.arg(), options);
             }
-            Engine::Idle => {}
+            Runner::Idle => {}
         }
     }
+}
+
+/// Multiplies each row of `x` by what `draw` makes of a row of ones, on the host.
+fn mask_plainly(x: &mut Tensor, draw: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+    let device = x.device().clone();
+    let dims @ [_, rows, width] = [1, x.rows(), x.width()];
+    let grid = Grid::fitting([1, rows, 1], piece_len(&device, 4, SMALL) / width);
+    let x = Target::of(x);
+    grid.each(&device, bytes_of(4, grid.cells() * width), false, &|[_, rows, _]| {
+        let mut mask = vec![1.0f32; rows.len() * width];
+        rows.clone().zip(mask.chunks_mut(width)).for_each(|(row, mask)| draw(row, mask));
+        let mask = Plain::from_data(TensorData::new(mask, [rows.len(), width]), &device.for_burn());
+        let region = Region::within(dims, &[0..1, rows, 0..width]);
+        x.write(region, x.read(region) * mask);
+    });
 }
 
 /// Wellons's `lowbias32`.

@@ -3,7 +3,8 @@
 //!
 //! Each family of kernels is a folder. Its `mod.rs` checks shapes and allocates, `gpu.rs` holds
 //! the CubeCL kernels, `cpu.rs` their twin, and `reference.rs` the same maths in plain Burn
-//! operations, differentiated by Burn's autodiff. Tensors are dense, with channels last, and all
+//! operations, differentiated by Burn's autodiff. `plain.rs` runs those references on the Burn
+//! engine. Tensors are dense, with channels last, and all
 //! arithmetic is in f32 whatever the stored type.
 //!
 //! The GPU kernels use CubeCL's words. A cube is a CUDA thread block or a workgroup, a plane is a
@@ -25,6 +26,7 @@ pub mod layout;
 pub mod matmul;
 pub mod norm;
 pub mod optimizer;
+pub mod plain;
 pub mod pointwise;
 mod profile;
 pub mod quant;

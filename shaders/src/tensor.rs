@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use cubecl::prelude::BufferArg;
 use cubecl::server::Handle;
 
-use crate::device::{Allocation, Engine};
+use crate::device::{Allocation, Runner};
 use crate::gpu::Stream;
 use crate::profile::Timer;
 use crate::{DType, Device, DeviceError};
@@ -26,6 +26,10 @@ impl Tensor {
     pub fn empty(device: &Device, shape: &[usize], dtype: DType) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.size();
         Self { shape: shape.to_vec(), dtype, allocation: Arc::new(device.allocate(bytes)) }
+    }
+
+    pub(crate) fn over(allocation: Allocation, shape: &[usize], dtype: DType) -> Self {
+        Self { shape: shape.to_vec(), dtype, allocation: Arc::new(allocation) }
     }
 
     /// A tensor whose bytes `write` supplies. A dry device never calls it.
@@ -100,7 +104,7 @@ impl Tensor {
         }
         let mut copy = Self::empty(device, &self.shape, self.dtype);
         if self.device().is_cpu() {
-            copy.upload(self, 0, Stream::Main);
+            copy.fill_from_part(self, 0, Stream::Main);
         } else {
             self.download(&mut copy, 0);
         }
@@ -110,7 +114,7 @@ impl Tensor {
     /// A tensor of `shape` on `device`, from this host tensor's elements at `start` and after.
     pub fn part_to(&self, device: &Device, start: usize, shape: &[usize]) -> Self {
         let mut part = Self::empty(device, shape, self.dtype);
-        part.upload(self, start, Stream::Main);
+        part.fill_from_part(self, start, Stream::Main);
         part
     }
 
@@ -137,9 +141,8 @@ impl Tensor {
 
     /// The same from the elements of `source` at `start` and after.
     pub fn fill_from_part(&mut self, source: &Self, start: usize, stream: Stream) {
-        if !Arc::ptr_eq(&self.allocation, &source.allocation) {
-            self.upload(source, start, stream);
-        }
+        let range = self.byte_range(start);
+        self.write(|| &source.bytes()[range], stream);
     }
 
     /// The same from bytes that lie elsewhere, such as in a mapped file.
@@ -155,20 +158,15 @@ impl Tensor {
         let _timer = self.count_transfer("copies to the host", stream);
         device.tally(|work| work.syncs += 1);
         match device.copier() {
-            Engine::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
-            Engine::Gpu(card) => {
+            Runner::Cpu => whole.bytes_mut()[range].copy_from_slice(self.bytes()),
+            Runner::Gpu(card) => {
                 if let Err(error) = card.read(stream, self.handle(), &mut whole.bytes_mut()[range])
                 {
                     device.fail(error);
                 }
             }
-            Engine::Idle => {}
+            Runner::Burn | Runner::Idle => {}
         }
-    }
-
-    fn upload(&mut self, whole: &Self, start: usize, stream: Stream) {
-        let range = self.byte_range(start);
-        self.write(|| &whole.bytes()[range], stream);
     }
 
     /// A dry device never asks for the bytes.
@@ -176,12 +174,12 @@ impl Tensor {
         let device = self.device().clone();
         let _timer = self.count_transfer("copies to the device", stream);
         match device.copier() {
-            Engine::Cpu => {
+            Runner::Cpu => {
                 let bytes = bytes();
                 self.bytes_mut()[..bytes.len()].copy_from_slice(bytes)
             }
-            Engine::Gpu(card) => card.write(stream, self.handle(), bytes()),
-            Engine::Idle => {}
+            Runner::Gpu(card) => card.write(stream, self.handle(), bytes()),
+            Runner::Burn | Runner::Idle => {}
         }
     }
 
@@ -227,7 +225,13 @@ impl Tensor {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &cast_slice(&self.allocation.words)[..self.byte_size()]
+        let Allocation { words, borrowed, .. } = &*self.allocation;
+        &borrowed.as_ref().map_or(cast_slice(words), |bytes| &bytes[..])[..self.byte_size()]
+    }
+
+    /// Whether anything else reads its memory, so that it may not be written to.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.allocation) > 1 || self.allocation.borrowed.is_some()
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {

@@ -21,5 +21,5 @@ pub use self::pass::{Bindings, Limit, Pass, Var};
 pub use self::slot::{AdapterMaths, Kronecker, LowRankBranch, Reached, Slot, Structure};
 pub use self::source::{Types, WeightSource};
 pub use self::storage::Storage;
-pub use self::tape::{Backward, Gradients, Recording};
+pub use self::tape::{Backward, Gradients, Node, Recording};
 pub use self::weight::{Form, Part, Scope, Weight};

@@ -13,7 +13,7 @@ use super::run::Run;
 use super::serve::Serve;
 use crate::config::{BaseLora, Quantize, TrainConfig};
 use crate::families::{self, Preset};
-use crate::hardware::{DeviceName, Hardware, Precision};
+use crate::hardware::{DeviceName, Engine, Hardware, Precision};
 
 /// Trains LoRAs for Stable Diffusion, FLUX, Z-Image, Krea 2, Anima and Chroma on any vendor's GPU, or on the CPU.
 #[derive(Parser)]
@@ -33,6 +33,9 @@ pub struct HardwareFlags {
     /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N] [default: auto]
     #[arg(long, global = true, help_heading = "Hardware", value_parser = device)]
     device: Option<DeviceChoice>,
+    /// lorakiln's own kernels or Burn's; auto takes Burn's on a card that fails the self-check
+    #[arg(long, global = true, help_heading = "Hardware", env = "LORAKILN_ENGINE", hide_env_values = true, value_parser = word::<Engine>(&["auto", "native", "burn"]))]
+    engine: Option<Engine>,
     /// The denoiser's precision; auto is bf16 on a GPU, or f16 for SD and SDXL, and f32 on the CPU
     #[arg(long, global = true, help_heading = "Hardware", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
     precision: Option<Precision>,
@@ -200,6 +203,7 @@ impl HardwareFlags {
     /// `hardware` with each setting replaced whose flag was given.
     pub fn over(self, mut hardware: Hardware) -> Hardware {
         over(&mut hardware.device, self.device.map(|DeviceChoice(name)| name));
+        over(&mut hardware.engine, self.engine);
         over(&mut hardware.precision, self.precision);
         over(&mut hardware.vram, self.vram);
         over(&mut hardware.ram, self.ram);

@@ -1,6 +1,7 @@
 //! What `devices` and `doctor` found, in words.
 
 use crate::commands::{Check, Listing, Report};
+use crate::hardware::Engine;
 use crate::size::describe;
 
 /// Each card once, with its backends below it.
@@ -47,8 +48,9 @@ fn describe_check(check: &Check) -> Vec<String> {
         None => format!("passed in {:.0} s, with {}", check.seconds, check.paths.join("; ")),
     };
     let precision = check.precision.as_deref().unwrap_or("");
+    let engine = if check.engine == Engine::Burn { "on Burn: " } else { "" };
 
-    let mut lines = vec![format!("{:9} {precision:5} {verdict}", check.device)];
+    let mut lines = vec![format!("{:9} {precision:5} {engine}{verdict}", check.device)];
     lines.extend(check.rejected.iter().map(|rejected| format!("{:16}{rejected}", "")));
     lines
 }

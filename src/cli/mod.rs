@@ -224,7 +224,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
 /// The command's words, but for those that a run may be resumed or planned with or without.
 fn settings_words() -> impl Iterator<Item = Vec<u8>> {
     let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart"];
-    let with_values = Vec::from_iter("--device --precision --vram --ram --fallback --out --steps --epochs --naming --log --save-every \
+    let with_values = Vec::from_iter("--device --engine --precision --vram --ram --fallback --out --steps --epochs --naming --log --save-every \
         --save-every-epochs --keep-saves --sample-prompt --sample-reference --sample-every --sample-every-epochs".split(' '));
     let mut is_value = false;
     let counts = move |word: &OsString| {

@@ -13,9 +13,9 @@ use crate::diffusion::Example;
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::families::{Architecture, FAMILIES, Preset, Scale};
-use crate::hardware::{DeviceName, Hardware};
+use crate::hardware::{DeviceName, Engine, Hardware};
 use crate::models::{DenoiserInput, Size};
-use crate::planner::{Target, Task, Workload};
+use crate::planner::{Footprint, Target, Task, Workload};
 use crate::random;
 use crate::session::{Placement, Request, Session};
 use crate::train::optimizer::{self, Optimizer, tensor_shapes};
@@ -24,10 +24,12 @@ use crate::train::{AdapterTrainer, LossScale, targets};
 #[derive(Debug, Serialize)]
 pub struct Timing {
     pub device: DeviceName,
+    pub engine: Engine,
     /// The median, after warming up.
     pub seconds_per_step: f64,
     pub peak_vram_bytes: u64,
-    /// The most that tensors took on the device, or on the CPU in the host's memory.
+    /// The most that tensors took on the device, or on the CPU in the host's memory, with what
+    /// Burn was allowed.
     pub peak_tensor_bytes: u64,
     /// The rest is for one step.
     pub flops: f64,
@@ -142,8 +144,9 @@ pub fn attention(
     let stand_in = StandIn::new()?;
     let session = stand_in.open(hardware, report, |target, budget| {
         let dry = target.dry();
-        if attend(&inputs(&dry, shape, target.dtype)).is_ok() && dry.peak() <= budget {
-            return Ok(dry.peak());
+        let attended = attend(&inputs(&dry, shape, target.dtype));
+        if let Some(taken) = attended.ok().and_then(|()| within(target, &dry, budget)) {
+            return Ok(taken);
         }
         let message = format!("attention over {tokens} tokens does not fit {}", target.name);
         Err(Error::input(message, "give fewer tokens"))
@@ -167,12 +170,12 @@ impl StandIn {
         Ok(Self { checkpoint, adapters })
     }
 
-    /// `needed` is given the budget for tensors, in bytes, and returns how many they will take.
+    /// `needed` is given the budget for tensors, in bytes, and returns what they will take.
     pub fn open<'a>(
         &'a self,
         hardware: &'a Hardware,
         report: &'a dyn Fn(Event),
-        needed: impl FnOnce(&Target, u64) -> Result<u64>,
+        needed: impl FnOnce(&Target, u64) -> Result<Footprint>,
     ) -> Result<Session<'a>> {
         let workload = Workload::new(&self.checkpoint, &self.adapters, &[Task::Train], &[[16; 2]]);
         let request = Request::new(workload, hardware, report);
@@ -180,13 +183,19 @@ impl StandIn {
         let Placement { target, budget, usage, .. } = &placement;
         let budget = match target.is_cpu() {
             true => budget.ram.saturating_sub(usage.ram),
-            false => budget.vram.saturating_sub(usage.vram) + placement.arena(),
+            false => budget.vram.saturating_sub(usage.vram) + placement.arena() + placement.pools(),
         };
         let needed = needed(target, budget)?;
         let footprint = &mut placement.phases[0].footprint;
-        footprint.device = footprint.device.max(needed);
+        *footprint = footprint.max(needed);
         Session::checked(request, placement)
     }
+}
+
+/// What a dry run has taken, if that is within `budget`.
+pub(super) fn within(target: &Target, dry: &Device, budget: u64) -> Option<Footprint> {
+    let taken = target.footprint(dry);
+    (dry.status().is_ok() && dry.peak() + taken.pools <= budget).then_some(taken)
 }
 
 /// Queries, keys, values, and the result's gradient.
@@ -241,9 +250,10 @@ fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
     let busy: f64 = breakdown.iter().map(|share| share.seconds).sum();
     Ok(Timing {
         device: target.name,
+        engine: target.engine,
         seconds_per_step,
         peak_vram_bytes: session.vram_held(),
-        peak_tensor_bytes: device.peak(),
+        peak_tensor_bytes: device.peak() + device.allowance_peak(),
         flops: work.flops,
         launches: work.launches,
         waits: work.syncs,

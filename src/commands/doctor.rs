@@ -6,6 +6,7 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use lorakiln_shaders::check::{self, Needs};
+use lorakiln_shaders::plain::pool_bytes;
 use lorakiln_shaders::quant::Format;
 use lorakiln_shaders::{DType, Device, FastPath, Variant};
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,8 @@ use crate::device::{self, Checker, Demands, Gpu, Records};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::families::{self, FAMILIES, Family, Scale};
-use crate::hardware::{DeviceName, Hardware, Precision};
-use crate::planner::{MemorySize, Target, Task, Workload};
+use crate::hardware::{DeviceName, Engine, Hardware, Precision};
+use crate::planner::{MemorySize, Plannable, Target, Task, Workload};
 use crate::session::whole_step;
 use crate::subprocess::Helper;
 use crate::train::targets;
@@ -44,10 +45,11 @@ pub struct Report {
     pub checks: Vec<Check>,
 }
 
-/// One device in one precision.
+/// One device on one engine, in one precision.
 #[derive(Serialize, Deserialize)]
 pub struct Check {
     pub device: DeviceName,
+    pub engine: Engine,
     /// `None` if the device failed before any.
     pub precision: Option<String>,
     /// Why it cannot train so, if it cannot.
@@ -82,19 +84,12 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     let cpu = hardware.device.is_none_or(|name| name == DeviceName::CPU).then_some(DeviceName::CPU);
     let mut checks = Vec::new();
     for device in gpus.chain(cpu) {
-        let subject = serde_json::json!([device, hardware.precision]).to_string();
-        let mut precision = None;
-        let mut count = 0;
-        let ending = Helper::Doctor.run(&subject, TIMEOUT, |finding| match finding {
-            Finding::Tick(dtype) => {
-                count += 1;
-                report(Event::progress(&format!("checking {device} in {dtype}"), count, 0));
-                precision = Some(dtype);
-            }
-            Finding::Checked(check) => checks.push(check),
-        });
-        if let Err(how) = ending {
-            checks.push(Check { precision, ..failed(device, format!("its driver {how}")) });
+        let own = examine_apart(device, hardware.engine.first(), hardware.precision, report);
+        // As a run would, it goes on to Burn where the native engine fails.
+        let has_failed = own.iter().any(|check| check.failure.is_some());
+        checks.extend(own);
+        if has_failed && hardware.engine == Engine::Auto {
+            checks.extend(examine_apart(device, Engine::Burn, hardware.precision, report));
         }
     }
     for check in &mut checks {
@@ -123,9 +118,36 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
     })
 }
 
+/// The checks of one device, from a process of their own.
+fn examine_apart(
+    device: DeviceName,
+    engine: Engine,
+    precision: Precision,
+    report: &dyn Fn(Event),
+) -> Vec<Check> {
+    let subject = serde_json::json!([device, engine, precision]).to_string();
+    let mut checks = Vec::new();
+    let mut precision = None;
+    let mut count = 0;
+    let ending = Helper::Doctor.run(&subject, TIMEOUT, |finding| match finding {
+        Finding::Tick(dtype) => {
+            count += 1;
+            report(Event::progress(&format!("checking {device} in {dtype}"), count, 0));
+            precision = Some(dtype);
+        }
+        Finding::Checked(check) => checks.push(check),
+    });
+    if let Err(how) = ending {
+        checks.push(Check { precision, ..failed(device, engine, format!("its driver {how}")) });
+    }
+    checks
+}
+
 /// The work of the examiner, a process that checks the one device that `subject` names.
 pub fn serve(subject: &str, send: &dyn Fn(Finding)) {
-    let Ok((name, precision)) = serde_json::from_str::<(DeviceName, Precision)>(subject) else {
+    let Ok((name, engine, precision)) =
+        serde_json::from_str::<(DeviceName, Engine, Precision)>(subject)
+    else {
         return;
     };
     let examine_all = || {
@@ -137,16 +159,18 @@ pub fn serve(subject: &str, send: &dyn Fn(Finding)) {
             if !supported.contains(&dtype) {
                 return Err(Error::device(format!("it has no {dtype}")));
             }
-            send(Finding::Checked(examine(name, gpu.as_ref(), dtype, &supported, send)?));
+            send(Finding::Checked(examine(name, engine, gpu.as_ref(), dtype, &supported, send)?));
         }
         Ok(())
     };
-    examine_all().unwrap_or_else(|error| send(Finding::Checked(failed(name, error.to_string()))));
+    examine_all()
+        .unwrap_or_else(|error| send(Finding::Checked(failed(name, engine, error.to_string()))));
 }
 
 /// Each precision starts afresh, so that one's fault does not hide another's.
 fn examine(
     name: DeviceName,
+    engine: Engine,
     gpu: Option<&Gpu>,
     dtype: DType,
     supported: &[DType],
@@ -160,11 +184,12 @@ fn examine(
         Some(gpu) => Target::gpu(gpu, device.card(), Precision::Auto)?,
         None => Target::cpu(Precision::Auto),
     };
-    let target = Target { dtype, largest_buffer: 1 << 31, ..target };
-    let free = gpu.and_then(Gpu::memory).map_or(0, |memory| memory.free);
-    device
-        .reserve(if free > 2 * ARENA { ARENA } else { check::MEMORY + 256 })
-        .map_err(from_device)?;
+    let target = Target { engine, dtype, largest_buffer: 1 << 31, ..target };
+    let device = target.on_engine(device);
+    let has_room = gpu.and_then(Gpu::memory).is_some_and(|memory| memory.free > 2 * ARENA);
+    device.reserve(if has_room { ARENA } else { check::MEMORY + 256 }).map_err(from_device)?;
+    let allowance = if has_room && engine == Engine::Burn { ARENA / 4 } else { 1 };
+    device.reserve_pools(pool_bytes(allowance)).map_err(from_device)?;
 
     let paths = FastPath::ALL.into_iter().filter(|path| gpu.is_some_and(|gpu| gpu.wants(*path)));
     // Most files hold f16 weights, which a run in f32 keeps as they are.
@@ -196,6 +221,7 @@ fn examine(
     let paths = device.card().map(lorakiln_shaders::Card::paths_in_use).unwrap_or_default();
     Ok(Check {
         device: name,
+        engine,
         precision: Some(dtype.to_string()),
         paths: paths.iter().filter(|_| result.is_ok()).map(ToString::to_string).collect(),
         rejected: rejected.into_inner(),
@@ -224,9 +250,10 @@ fn published_variants(target: &Target) -> Result<BTreeSet<Variant>> {
     Ok(variants)
 }
 
-fn failed(device: DeviceName, why: String) -> Check {
+fn failed(device: DeviceName, engine: Engine, why: String) -> Check {
     Check {
         device,
+        engine,
         precision: None,
         failure: Some(why),
         paths: Vec::new(),

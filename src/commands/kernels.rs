@@ -9,11 +9,11 @@ use lorakiln_shaders::norm::{GroupNorm, Moments};
 use lorakiln_shaders::{DType, Device, FastPath, Stream, Tensor, check, pointwise};
 use serde::Serialize;
 
-use super::bench::StandIn;
+use super::bench::{StandIn, within};
 use crate::error::{Result, from_device};
 use crate::event::Event;
 use crate::hardware::{DeviceName, Hardware, Precision};
-use crate::planner::Target;
+use crate::planner::{Footprint, Target};
 use crate::random;
 
 /// The shapes are those of the published models at their own resolutions.
@@ -98,15 +98,15 @@ pub fn run(
 ) -> Result {
     let mut cases = Vec::new();
     let choose = |target: &Target, budget: u64| {
-        let mut peak = 0;
+        let mut peak = Footprint::default();
         let is_cpu = target.is_cpu();
         let dtype = target.dtype;
         for &(kernel, shape) in CASES.iter().filter(|(kernel, _)| !(is_cpu && kernel.is_copy())) {
             let shape = if small { kernel.shrink(shape) } else { shape.into() };
             let device = target.dry();
             kernel.prepare(&device, &shape, dtype)();
-            if device.status().is_ok() && device.peak() <= budget {
-                peak = u64::max(peak, device.peak());
+            if let Some(taken) = within(target, &device, budget) {
+                peak = peak.max(taken);
                 cases.push((kernel, shape));
             } else {
                 let name = crate::config::word(kernel);
@@ -132,6 +132,9 @@ pub fn run(
         let path = match (paths.next_back(), device.card()) {
             (_, Some(card)) if *kernel == Kernel::Streaming && card.uses(FastPath::Overlap) => {
                 FastPath::Overlap.to_string()
+            }
+            _ if device.is_on_burn() && !kernel.is_copy() && !kernel.is_attention() => {
+                "Burn".into()
             }
             (path, _) => path
                 .filter(|_| !kernel.is_copy())
@@ -178,6 +181,10 @@ fn median(device: &Device, call: &dyn Fn()) -> Result<f64> {
 }
 
 impl Kernel {
+    fn is_attention(self) -> bool {
+        matches!(self, Self::Attention | Self::AttentionGradient)
+    }
+
     fn is_copy(self) -> bool {
         matches!(self, Self::Upload | Self::Download | Self::Streaming)
     }

@@ -109,8 +109,11 @@ fn switches(path: FastPath) -> impl Iterator<Item = &'static str> {
     groups.into_iter().filter(move |(paths, _)| paths.contains(&path)).map(|(_, switch)| switch)
 }
 
-/// The switch with which tests, and whoever doubts the self-check, make attention wrong.
+/// The switches with which tests, and whoever doubts the self-check, make a kernel wrong.
 pub fn wrong_kernels() -> Option<InjectedFault> {
+    if env::var("LORAKILN_WRONG_MATMUL").is_ok_and(|value| value == "always") {
+        return Some(InjectedFault::Matmul);
+    }
     match env::var("LORAKILN_WRONG_ATTENTION").ok()?.as_str() {
         "units" => Some(InjectedFault::OnUnits),
         "tuned" => Some(InjectedFault::Tuned),

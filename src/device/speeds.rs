@@ -17,13 +17,13 @@ struct Measurement {
 }
 
 /// Those of a GPU, or else of the CPU.
-pub fn measured(gpu: Option<&Gpu>, dtype: DType) -> Option<Speeds> {
-    read(&record(gpu, dtype)).map(|known| known.speeds)
+pub fn measured(gpu: Option<&Gpu>, is_on_burn: bool, dtype: DType) -> Option<Speeds> {
+    read(&record(gpu, is_on_burn, dtype)).map(|known| known.speeds)
 }
 
 /// Keeps a measurement, unless there is one at a larger size.
-pub(super) fn keep(gpu: Option<&Gpu>, dtype: DType, side: usize, speeds: Speeds) {
-    let record = record(gpu, dtype);
+pub(super) fn keep(gpu: Option<&Gpu>, is_on_burn: bool, dtype: DType, side: usize, speeds: Speeds) {
+    let record = record(gpu, is_on_burn, dtype);
     if read(&record).is_none_or(|known| known.side <= side) {
         write_record(&record, &Measurement { side, speeds });
     }
@@ -42,11 +42,12 @@ fn read(record: &Path) -> Option<Measurement> {
     serde_json::from_slice(&fs::read(record).ok()?).ok()
 }
 
-fn record(gpu: Option<&Gpu>, dtype: DType) -> PathBuf {
+fn record(gpu: Option<&Gpu>, is_on_burn: bool, dtype: DType) -> PathBuf {
     let device = match gpu {
         Some(gpu) => format!("{} {} {}", gpu.name, gpu.model, gpu.driver),
         None => format!("{} threads", rayon::current_num_threads()),
     };
-    let name = blake3::hash(format!("{device} {dtype}").as_bytes());
+    let engine = if is_on_burn { " on Burn" } else { "" };
+    let name = blake3::hash(format!("{device} {dtype}{engine}").as_bytes());
     files::cache_folder().join("speeds").join(name.to_hex())
 }

@@ -1,4 +1,4 @@
-//! Runs the self-check once for each program, device, driver and precision.
+//! Runs the self-check once for each program, device, driver, engine and precision.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -127,7 +127,7 @@ impl<'a> Checker<'a> {
         let measure = || {
             let (tuning, rejected) = check::tune(self.device, dtype, &kept, self.tick)?;
             if self.records != Records::Read {
-                speeds::keep(self.gpu, dtype, side, tuning.speeds);
+                speeds::keep(self.gpu, self.device.is_on_burn(), dtype, side, tuning.speeds);
             }
             Ok((tuning, rejected))
         };
@@ -173,7 +173,9 @@ impl<'a> Checker<'a> {
         let program = program::identity()?;
         let switch = wrong_kernels();
         let card = self.gpu.map(|gpu| (gpu.name, &gpu.model, &gpu.driver));
-        let name = blake3::hash(format!("{program} {card:?} {switch:?} {what}").as_bytes());
+        let is_on_burn = self.device.is_on_burn();
+        let name =
+            blake3::hash(format!("{program} {card:?} {is_on_burn} {switch:?} {what}").as_bytes());
         Some(files::cache_folder().join("checked").join(name.to_hex()))
     }
 }

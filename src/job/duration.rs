@@ -83,7 +83,7 @@ pub fn estimate(job: &Job, workload: &Workload, placement: &Placement) -> Option
     if gpu.is_none() && !target.is_cpu() {
         return None;
     }
-    let speeds = speeds::measured(gpu.as_ref(), target.dtype)?;
+    let speeds = speeds::measured(gpu.as_ref(), placement.device.is_on_burn(), target.dtype)?;
 
     let mut step = 0.0;
     let mut whole = 0.0;

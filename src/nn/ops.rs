@@ -1,10 +1,12 @@
 //! The operations that have no weights: sums, products, activations, RoPE and attention.
 
 use lorakiln_shaders::attention::Attention;
+use lorakiln_shaders::plain::{Operation, each};
 use lorakiln_shaders::pointwise::{self, Activation, Gate};
 use lorakiln_shaders::scaling::Pairing;
 use lorakiln_shaders::{DType, Tensor, scaling};
 
+use super::Declared;
 use crate::autograd::{Pass, Var};
 
 impl Pass<'_> {
@@ -129,8 +131,11 @@ impl Pass<'_> {
     /// Tiled attention over queries, keys and values, each [B, …, H × D]. `bias` is constant.
     /// `heads` counts those of the queries. Keys and values may have fewer, each for a group.
     pub fn attend(&self, qkv: [Var; 3], heads: usize, causal: bool, bias: Option<Var>) -> Var {
-        let [(q, q_node), (k, k_node), (v, v_node)] = qkv.map(Var::into_parts);
         let bias = bias.map(|bias| bias.into_parts().0);
+        if self.bound.device.is_on_burn() {
+            return self.attend_on_burn(qkv, heads, causal, bias);
+        }
+        let [(q, q_node), (k, k_node), (v, v_node)] = qkv.map(Var::into_parts);
         let attention = Attention { q, k, v, heads, causal, bias };
         let attended = attention.forward();
         let tracked = q_node.or(k_node).or(v_node).is_some();
@@ -139,6 +144,24 @@ impl Pass<'_> {
             for (node, gradient) in [q_node, k_node, v_node].into_iter().zip(gradients) {
                 backward.add(node, || gradient);
             }
+        })
+    }
+
+    /// The same as a node of Burn's graph, through the backend extension.
+    fn attend_on_burn(
+        &self,
+        qkv: [Var; 3],
+        heads: usize,
+        causal: bool,
+        bias: Option<Tensor>,
+    ) -> Var {
+        let [q, k, v] = qkv.clone().map(|x| x.into_parts().0);
+        let (shape, dtype) = (q.shape().to_vec(), q.dtype());
+        let allowance = Attention { q, k, v, heads, causal, bias: bias.clone() }.allowance();
+        let declared = Declared { name: "attention", shape, dtype, allowance };
+        let operation = Operation::attention(heads, causal, bias);
+        self.plain::<3>(qkv.into(), declared, move |kernels, qkv| {
+            kernels.apply(operation.clone(), each::<3, 3>(qkv))
         })
     }
 }

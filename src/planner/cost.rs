@@ -1,4 +1,4 @@
-//! The cost model. Memory is counted exactly, by dry runs. Time is estimated from the work counted.
+//! The cost model. Memory is counted by dry runs. Time is estimated from the work counted.
 
 use lorakiln_shaders::{Speeds, Work};
 
@@ -17,6 +17,8 @@ pub struct StageCost {
 pub struct Footprint {
     /// On the CPU this is 0, and everything counts as `host`.
     pub device: u64,
+    /// What Burn's pools are allowed beside that, on a GPU or on the CPU.
+    pub pools: u64,
     pub host: u64,
     pub seconds: f64,
     /// Bytes of weights read from the file in that time.
@@ -25,11 +27,13 @@ pub struct Footprint {
 
 impl Footprint {
     /// That of a plan with a tensor too large for any of the device's buffers.
-    pub const IMPOSSIBLE: Self = Self { device: 1 << 55, host: 0, seconds: f64::INFINITY, read: 0 };
+    pub const IMPOSSIBLE: Self =
+        Self { device: 1 << 55, pools: 0, host: 0, seconds: f64::INFINITY, read: 0 };
 
     pub fn max(self, other: Self) -> Self {
         Self {
             device: self.device.max(other.device),
+            pools: self.pools.max(other.pools),
             host: self.host.max(other.host),
             seconds: self.seconds.max(other.seconds),
             read: self.read.max(other.read),

@@ -1,7 +1,9 @@
 //! Chooses the fastest plan that fits a budget. It opens no device: costs come from dry runs.
 
 mod cost;
+mod dry_runs;
 pub mod phases;
+mod rehearsal;
 mod search;
 mod shape;
 #[cfg(test)]
@@ -10,8 +12,9 @@ mod spill;
 mod target;
 mod workload;
 
-pub use self::cost::CostRates;
-pub use self::phases::Phase;
+pub use self::cost::{CostRates, Footprint, StageCost};
+pub use self::phases::{Phase, Plannable};
+pub use self::rehearsal::{Meter, Rehearsal};
 pub use self::shape::Shape;
 pub use self::spill::{Lists, Spill};
 pub use self::target::{FIRST_BLOCK, MemorySize, Target};

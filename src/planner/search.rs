@@ -12,21 +12,26 @@ use crate::executor::{Activations, Home, Plan};
 /// The bytes that tensors may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {
+    /// For the arena and Burn's pools together.
     pub device: u64,
     pub host: u64,
     /// The most for both together, where the device's memory is the host's.
-    pub pool: Option<u64>,
+    pub shared: Option<u64>,
+    /// The share of Burn's pools, once that has been set aside.
+    pub pools: Option<u64>,
 }
 
 impl Budget {
-    pub fn holds(&self, Footprint { device, host, .. }: Footprint) -> bool {
-        device <= self.device
+    pub fn holds(&self, Footprint { device, pools, host, .. }: Footprint) -> bool {
+        let for_pools = self.pools.unwrap_or(pools);
+        pools <= for_pools
+            && device + for_pools <= self.device
             && host <= self.host
-            && self.pool.is_none_or(|pool| device + host <= pool)
+            && self.shared.is_none_or(|all| device + for_pools + host <= all)
     }
 
     fn shared(&self) -> bool {
-        self.pool.is_some()
+        self.shared.is_some()
     }
 }
 
@@ -102,7 +107,14 @@ pub fn leanest(problem: &Problem, shared: bool) -> (Plan, Footprint) {
         (plan, footprint)
     });
     let size = |(_, footprint): &(Plan, Footprint)| {
-        (footprint.device.saturating_add(if shared { footprint.host } else { 0 }), footprint.host)
+        (
+            (footprint.device + footprint.pools).saturating_add(if shared {
+                footprint.host
+            } else {
+                0
+            }),
+            footprint.host,
+        )
     };
     tops.min_by_key(size).expect("a problem has a limit to try")
 }

@@ -1,5 +1,6 @@
 //! All that planning needs to know of a device, which need not exist.
 
+use lorakiln_shaders::plain::pool_bytes;
 use lorakiln_shaders::{Card, DType, Device, FastPath, check};
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ use super::search::Budget;
 use crate::device::{Gpu, Kind};
 use crate::error::{Error, Result};
 use crate::families::Family;
-use crate::hardware::{Backend, DeviceName, Precision};
+use crate::hardware::{Backend, DeviceName, Engine, Precision};
 use crate::size::MIB;
 
 /// The block that wgpu takes for itself when a card is opened.
@@ -44,6 +45,8 @@ impl MemorySize {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub name: DeviceName,
+    /// Never `Auto`.
+    pub engine: Engine,
     /// The denoiser's type.
     pub dtype: DType,
     pub dtypes: Vec<DType>,
@@ -62,6 +65,7 @@ impl Target {
         let dtype = precision.dtype().unwrap_or(DType::F32);
         Self {
             name: DeviceName::CPU,
+            engine: Engine::Native,
             dtype,
             dtypes: DType::ALL.into(),
             on_units: Vec::new(),
@@ -102,6 +106,7 @@ impl Target {
             |dtype: &DType| units.is_some_and(|card| card.offers(FastPath::MatmulUnits, *dtype));
         Ok(Self {
             name: gpu.name,
+            engine: Engine::Native,
             dtype,
             on_units: dtypes.iter().copied().filter(is_on_units).collect(),
             dtypes,
@@ -129,7 +134,24 @@ impl Target {
     }
 
     pub fn dry(&self) -> Device {
-        if self.is_cpu() { Device::dry_cpu() } else { Device::dry_gpu(self.largest_buffer) }
+        self.on_engine(if self.is_cpu() {
+            Device::dry_cpu()
+        } else {
+            Device::dry_gpu(self.largest_buffer)
+        })
+    }
+
+    /// An unused `device`, on this target's engine.
+    pub fn on_engine(&self, device: Device) -> Device {
+        device.on_burn(self.engine == Engine::Burn)
+    }
+
+    /// The memory that a dry run on `device` has taken.
+    pub fn footprint(&self, device: &Device) -> Footprint {
+        let allowed = device.allowance_peak();
+        let [arena, pools] =
+            if self.is_cpu() { [0, allowed] } else { [device.peak(), pool_bytes(allowed)] };
+        Footprint { device: arena, pools, host: device.host().peak(), ..Footprint::default() }
     }
 
     pub fn precision(&self) -> Precision {
@@ -148,20 +170,21 @@ impl Target {
     /// All that tensors of `footprint` and `fixed` other bytes on the host come to. The host's
     /// allocator is allowed an eighth more than its tensors.
     pub fn memory_for(&self, footprint: Footprint, fixed: u64) -> MemorySize {
-        let tensors = footprint.host + if self.shared { self.arena(footprint) } else { 0 };
-        let vram = if self.is_cpu() { 0 } else { self.arena(footprint) + SLACK };
+        let lasting = self.arena(footprint) + footprint.pools;
+        let tensors = footprint.host + if self.shared { lasting } else { 0 };
+        let vram = if self.is_cpu() { 0 } else { lasting + SLACK };
         MemorySize { vram, ram: self.overhead(fixed) + tensors + tensors.div_ceil(8) }
     }
 
     /// The inverse of [`Self::memory_for`], or `None` if `allowed` leaves nothing for tensors.
     pub fn budget(&self, allowed: MemorySize, fixed: u64) -> Option<Budget> {
+        let host = allowed.ram.checked_sub(self.overhead(fixed))? * 8 / 9;
         let device = if self.is_cpu() {
-            0
+            host
         } else {
             allowed.vram.checked_sub(SLACK).filter(|arena| *arena >= check::MEMORY)?
         };
-        let host = allowed.ram.checked_sub(self.overhead(fixed))? * 8 / 9;
-        Some(Budget { device, host, pool: self.shared.then_some(host) })
+        Some(Budget { device, host, shared: self.shared.then_some(host), pools: None })
     }
 
     fn overhead(&self, fixed: u64) -> u64 {

@@ -53,6 +53,8 @@ pub struct Assignment {
     /// How long the caps hold.
     pub caps_last: Duration,
     pub avoid: Vec<DeviceName>,
+    /// GPUs on which the native engine has failed.
+    pub on_burn: Vec<DeviceName>,
     pub had_gpu: bool,
     /// Whether any worker has failed, after which the riskier fast paths are left out.
     pub plain: bool,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::link::Assignment;
 use crate::error::{Error, ErrorKind, Result};
-use crate::hardware::{DeviceName, Precision};
+use crate::hardware::{DeviceName, Engine, Precision};
 use crate::planner::MemorySize;
-use crate::session::Caps;
+use crate::session::{Caps, ON_BURN};
 
 /// Failures in a row with one cause, other than memory, after which a run gives up.
 const MAX_TRIES: usize = 3;
@@ -86,15 +86,26 @@ impl Recovery {
             return Ok("trying again");
         }
 
-        match gpu.filter(|_| !attempt.trusted && assignment.config.hardware.device.is_none()) {
-            Some(gpu) => {
-                assignment.avoid.push(gpu);
-                assignment.caps = Caps::NONE;
-                self.causes = Vec::new();
-                Ok("giving up on that device")
+        let hardware = &assignment.config.hardware;
+        let next = match gpu.filter(|_| !attempt.trusted) {
+            // A driver may crash on lorakiln's kernels, and not only get them wrong.
+            Some(gpu)
+                if attempt.placed.is_some()
+                    && hardware.engine == Engine::Auto
+                    && !assignment.on_burn.contains(&gpu) =>
+            {
+                assignment.on_burn.push(gpu);
+                ON_BURN
             }
-            None => Err(error),
-        }
+            Some(gpu) if hardware.device.is_none() => {
+                assignment.avoid.push(gpu);
+                "giving up on that device"
+            }
+            _ => return Err(error),
+        };
+        assignment.caps = Caps::NONE;
+        self.causes = Vec::new();
+        Ok(next)
     }
 }
 

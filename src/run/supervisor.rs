@@ -70,6 +70,7 @@ impl<'a> Supervisor<'a> {
             caps: Caps::NONE,
             caps_last: FIRST_CAPS_DURATION,
             avoid: Vec::new(),
+            on_burn: Vec::new(),
             had_gpu: false,
             plain: false,
             sampled: (step > 0).then_some(step),

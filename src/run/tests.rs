@@ -191,6 +191,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
         caps: Caps::NONE,
         caps_last: Duration::ZERO,
         avoid: vec![],
+        on_burn: vec![],
         had_gpu: true,
         plain: false,
         sampled: None,

@@ -70,6 +70,7 @@ fn attempt(
     let request = Request {
         caps: assignment.caps,
         avoid: assignment.avoid,
+        on_burn: assignment.on_burn,
         had_gpu: assignment.had_gpu,
         plain: assignment.plain,
         supervised: true,

@@ -14,7 +14,7 @@ use crate::commands::demo;
 use crate::config::{BaseLora, TrainConfig, spelling, word};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::hardware::{Hardware, Precision};
+use crate::hardware::{Engine, Hardware, Precision};
 
 /// Each of these is held to the named folders. No other flag that the page takes names a file.
 const PATHS: [&str; 12] = [
@@ -33,7 +33,7 @@ const PATHS: [&str; 12] = [
 ];
 /// It may be true, false or left to the model, and takes its value only after `=`.
 const DISTILLED: &str = "distilled";
-const SETTINGS: [&str; 33] = [
+const SETTINGS: [&str; 34] = [
     DISTILLED,
     "trigger",
     "caption",
@@ -63,6 +63,7 @@ const SETTINGS: [&str; 33] = [
     "sample-prompt",
     "quantize",
     "device",
+    "engine",
     "precision",
     "vram",
     "ram",
@@ -98,6 +99,7 @@ impl Forms {
         let size = |bytes: u64| format!("{}MiB", bytes as f64 / f64::from(1 << 20));
         let flags = [
             ("device", hardware.device.map(String::from)),
+            ("engine", (hardware.engine != Engine::Auto).then(|| word(hardware.engine))),
             (
                 "precision",
                 (hardware.precision != Precision::Auto).then(|| word(hardware.precision)),

@@ -188,6 +188,7 @@ fn flags(config: &TrainConfig, request: &TrialRequest) -> Vec<OsString> {
         ("seed", Some(request.seed.map_or(config.seed, u64::from).to_string())),
         (sizing, config.resolution.map(|side| side.to_string())),
         ("device", hardware.device.map(String::from)),
+        ("engine", Some(word(hardware.engine))),
         ("precision", Some(word(hardware.precision))),
         ("vram", hardware.vram.map(size)),
         ("ram", hardware.ram.map(size)),

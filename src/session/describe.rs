@@ -5,8 +5,9 @@ use crate::autograd::{Limit, Weight, WeightSource};
 use crate::config::{Quantize, word};
 use crate::event::{Forecast, PlacedStage};
 use crate::executor::{Activations, Home};
-use crate::planner::{MemorySize, Phase, Spill, Task, Workload};
-use crate::size::describe;
+use crate::hardware::{Engine, Hardware};
+use crate::planner::{MemorySize, Phase, Plannable, Spill, Task, Workload};
+use crate::size::{MIB, describe};
 
 impl Placement {
     /// The forecast of a run of `steps` steps, with `about` in its description.
@@ -23,11 +24,11 @@ impl Placement {
             architecture.schedule.describe()
         )];
         description.extend(about);
-        description.push(self.device_line(request));
+        description.extend(self.device_lines(request.hardware));
         description.extend(self.phases.iter().map(|phase| {
             format!("{}: {}.", title(phase.task), self.techniques(phase, &request.workload))
         }));
-        description.push(self.memory_line());
+        description.extend(self.memory_lines());
         let read = self.phase(Task::Train).footprint.read;
         description.extend((read > 0).then(|| {
             format!(
@@ -41,20 +42,33 @@ impl Placement {
         description.extend(self.quantizing_line(request));
 
         Forecast {
+            disk_bytes_per_step: read,
+            disk_bytes_written_per_step: written,
+            batch: request.workload.batch,
+            micro_batch: self.phase(Task::Train).plan.micro_batch,
+            stages: self.stages(&request.workload),
+            ..self.bare_forecast(steps, description)
+        }
+    }
+
+    /// The forecast of `steps` steps of one picture each, which leave the disk alone.
+    pub fn bare_forecast(&self, steps: usize, description: Vec<String>) -> Forecast {
+        Forecast {
             device: self.target.name,
+            engine: self.target.engine,
             precision: self.target.precision(),
             vram_bytes: self.usage.vram + self.driver_bytes,
             ram_bytes: self.usage.ram,
             vram_budget_bytes: known(self.budget.vram).map(|bytes| bytes + self.driver_bytes),
             ram_budget_bytes: known(self.budget.ram),
-            disk_bytes_per_step: read,
-            disk_bytes_written_per_step: written,
+            disk_bytes_per_step: 0,
+            disk_bytes_written_per_step: 0,
             steps,
-            batch: request.workload.batch,
-            micro_batch: self.phase(Task::Train).plan.micro_batch,
+            batch: 1,
+            micro_batch: 1,
             seconds: None,
             description,
-            stages: self.stages(&request.workload),
+            stages: Vec::new(),
         }
     }
 
@@ -80,7 +94,13 @@ impl Placement {
             .collect()
     }
 
-    fn device_line(&self, request: &Request) -> String {
+    pub fn device_lines(&self, hardware: &Hardware) -> Vec<String> {
+        let on_burn = (self.target.engine == Engine::Burn)
+            .then(|| "Engine: Burn, which is slower than lorakiln's own.".into());
+        [self.device_line(hardware)].into_iter().chain(on_burn).collect()
+    }
+
+    fn device_line(&self, hardware: &Hardware) -> String {
         let name = self.target.name;
         let precision = self.target.dtype;
         match &self.gpu {
@@ -92,7 +112,7 @@ impl Placement {
             }
             None => format!(
                 "Device: a GPU with {}, as --vram says, computing in {precision}. This computer has no usable GPU, so the plan is for one that has.",
-                describe(request.hardware.vram.unwrap_or(self.budget.vram))
+                describe(hardware.vram.unwrap_or(self.budget.vram))
             ),
         }
     }
@@ -173,6 +193,14 @@ impl Placement {
             "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more RAM would end it, and a leaner optimizer or --bf16-weights would lessen it.",
             describe(written)
         ))
+    }
+
+    pub fn memory_lines(&self) -> Vec<String> {
+        let pools = self.pools();
+        let bound = (pools >= MIB || self.target.engine == Engine::Burn).then(|| {
+            format!("That is an upper bound, which allows {} for Burn's pools.", describe(pools))
+        });
+        [self.memory_line()].into_iter().chain(bound).collect()
     }
 
     fn memory_line(&self) -> String {

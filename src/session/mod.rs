@@ -4,7 +4,9 @@ mod describe;
 mod open;
 mod placement;
 mod self_check;
+mod work;
 
-pub use self::open::Session;
+pub use self::open::{ON_BURN, Session};
 pub use self::placement::{Caps, Placement, Request};
-pub use self::self_check::whole_step;
+pub use self::self_check::{compare_with_burn, whole_step};
+pub use self::work::Placeable;

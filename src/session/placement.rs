@@ -3,12 +3,13 @@
 use lorakiln_shaders::{Card, Device, FastPath};
 use serde::{Deserialize, Serialize};
 
+use super::work::Placeable;
 use crate::config::Fallback;
 use crate::device;
 use crate::device::Gpu;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
-use crate::hardware::{Backend, DeviceName, Hardware, Precision};
+use crate::hardware::{Backend, DeviceName, Engine, Hardware, Precision};
 use crate::planner::{FIRST_BLOCK, MemorySize, Phase, Spill, Target, Task, Workload, phases};
 use crate::size::{MIB, describe};
 
@@ -32,8 +33,8 @@ impl Caps {
 }
 
 #[derive(Clone)]
-pub struct Request<'a> {
-    pub workload: Workload<'a>,
+pub struct Request<'a, W = Workload<'a>> {
+    pub workload: W,
     pub hardware: &'a Hardware,
     pub fallback: Fallback,
     pub caps: Caps,
@@ -41,6 +42,8 @@ pub struct Request<'a> {
     pub avoid: Vec<DeviceName>,
     /// GPUs that have failed their self-check in a narrower type.
     pub only_f32: Vec<DeviceName>,
+    /// GPUs on which the native engine has failed.
+    pub on_burn: Vec<DeviceName>,
     /// Whether a supervisor will try again after a failure.
     pub supervised: bool,
     /// Whether this run has had a GPU. If there is none now, it may come back.
@@ -72,9 +75,9 @@ pub struct Placement {
     pub passed_over: Option<(Gpu, MemorySize)>,
 }
 
-impl<'a> Request<'a> {
+impl<'a, W: Placeable> Request<'a, W> {
     /// A request that may fall back to the CPU only if no device was named.
-    pub fn new(workload: Workload<'a>, hardware: &'a Hardware, report: &'a dyn Fn(Event)) -> Self {
+    pub fn new(workload: W, hardware: &'a Hardware, report: &'a dyn Fn(Event)) -> Self {
         let fallback = if hardware.device.is_none() { Fallback::Cpu } else { Fallback::Stop };
         Self {
             workload,
@@ -83,6 +86,7 @@ impl<'a> Request<'a> {
             caps: Caps::NONE,
             avoid: Vec::new(),
             only_f32: Vec::new(),
+            on_burn: Vec::new(),
             supervised: false,
             had_gpu: false,
             plain: false,
@@ -102,7 +106,7 @@ impl<'a> Request<'a> {
             .vram
             .filter(|_| self.imagine && gpus.is_empty() && self.hardware.device.is_none());
         if let Some(vram) = imagined {
-            let target = Target::imagined(self.hardware.precision);
+            let target = self.on_engine(Target::imagined(self.hardware.precision));
             let budget = MemorySize { vram, ram: self.ram(0) };
             match self.fit(None, target.dry(), &target, budget) {
                 Some(placement) => return Ok(placement),
@@ -158,13 +162,20 @@ impl<'a> Request<'a> {
     }
 
     pub fn target(&self, gpu: &Gpu, card: Option<&Card>) -> Result<Target> {
-        let family = self.workload.checkpoint.architecture.family();
         let precision = if self.only_f32.contains(&gpu.name) {
             Precision::F32
         } else {
             self.hardware.precision
         };
-        Ok(Target::gpu(gpu, card, precision)?.suiting(family, precision))
+        Ok(self.on_engine(self.workload.suit(Target::gpu(gpu, card, precision)?, precision)))
+    }
+
+    fn on_engine(&self, target: Target) -> Target {
+        let has_failed = self.on_burn.contains(&target.name);
+        Target {
+            engine: if has_failed { Engine::Burn } else { self.hardware.engine.first() },
+            ..target
+        }
     }
 
     fn ram(&self, held: u64) -> u64 {
@@ -206,7 +217,8 @@ impl<'a> Request<'a> {
         budget = budget.min(
             self.available(Some(gpu), MemorySize { vram: taken - driver_bytes, ram: budget.ram }),
         );
-        let placement = self.fit(Some(gpu.clone()), Device::gpu(card), &target, budget);
+        let placement =
+            self.fit(Some(gpu.clone()), target.on_engine(Device::gpu(card)), &target, budget);
         Ok(placement
             .map(|placement| Placement { driver_bytes, ..placement })
             .ok_or((target, budget)))
@@ -263,7 +275,9 @@ impl<'a> Request<'a> {
         let step = |phases: &[Phase]| {
             Some(phases.iter().find(|phase| phase.task == Task::Train)?.footprint.seconds)
         };
-        let fastest = step(best).filter(|_| !self.plain && gpu.wants(FastPath::Replay))?;
+        let is_wanted =
+            !self.plain && target.engine == Engine::Native && gpu.wants(FastPath::Replay);
+        let fastest = step(best).filter(|_| is_wanted)?;
         let rest = MemorySize {
             vram: budget.vram.saturating_sub(EXTRAS),
             ram: budget.ram.saturating_sub(EXTRAS),
@@ -299,10 +313,10 @@ impl<'a> Request<'a> {
             _ => {}
         }
 
-        let target = Target::cpu(self.hardware.precision);
+        let target = self.on_engine(Target::cpu(self.hardware.precision));
         let budget = MemorySize { vram: 0, ram: self.ram(0) };
         let placement = self
-            .fit(None, Device::cpu(), &target, budget)
+            .fit(None, target.on_engine(Device::cpu()), &target, budget)
             .ok_or_else(|| self.too_large(&target, budget))?;
         match shortage {
             Some(error) => (self.report)(Event::notice(format!(
@@ -359,20 +373,8 @@ impl<'a> Request<'a> {
     /// The refusal for a host that is too small, with what would fit instead.
     fn too_large(&self, target: &Target, budget: MemorySize) -> Error {
         let needed = self.workload.min_memory(target).ram;
-        let longest = self
-            .workload
-            .tasks
-            .iter()
-            .flat_map(|(_, shapes)| shapes)
-            .map(|shape| (shape.size[0] * shape.size[1]).isqrt())
-            .max()
-            .unwrap_or(0);
-        let mut smaller = [768, 512, 384, 256, 128, 64].into_iter().filter(|side| *side < longest);
-        let fitting = smaller
-            .find(|side| self.workload.at_resolution(*side).min_memory(target).ram <= budget.ram);
-        let instead = fitting
-            .map(|side| format!(", or use pictures of {side} px, which would fit"))
-            .unwrap_or_default();
+        let smaller = self.workload.smaller(target, budget.ram);
+        let instead = smaller.map(|remedy| format!(", or {remedy}")).unwrap_or_default();
         Error::input(
             format!(
                 "on {} this work needs at least {} of host memory, and may have {}",
@@ -407,5 +409,10 @@ impl Placement {
 
     pub fn arena(&self) -> u64 {
         self.target.arena(phases::footprint(&self.phases))
+    }
+
+    /// What Burn's pools are allowed.
+    pub fn pools(&self) -> u64 {
+        phases::footprint(&self.phases).pools
     }
 }

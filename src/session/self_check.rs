@@ -1,4 +1,5 @@
-//! The self-check's last part: one whole training step of a tiny model, against the CPU.
+//! The self-check's last part: one whole training step of a tiny model, against the Burn engine on
+//! the CPU.
 //!
 //! It finds what single kernels cannot show, such as a launch that overtakes the one before it.
 
@@ -25,9 +26,26 @@ pub fn whole_step(
     device: &Device,
     types: Types,
 ) -> Result<(), Fault> {
+    compare_with_burn(device, types, |device, types| step(preset, is_full, device, types))
+}
+
+/// Demands that each list that `step` gives on `device` be near what it gives on Burn's CPU in f32.
+pub fn compare_with_burn<const N: usize>(
+    device: &Device,
+    types: Types,
+    step: impl Fn(&Device, Types) -> Result<[Vec<f32>; N], DeviceError>,
+) -> Result<(), Fault> {
     let kernel = "a whole training step";
-    let error = distance(preset, is_full, device, types)
-        .map_err(|error| Fault::Failed { kernel, error })?;
+    let failed = |error| Fault::Failed { kernel, error };
+    let types = Types { quantize: None, ..types };
+    let ours = step(device, types).map_err(failed)?;
+    let in_f32 = Types { activations: DType::F32, native: [true; 3], ..types };
+    let plain = step(&Device::cpu().on_burn(true), in_f32).map_err(failed)?;
+    let errors = ours.iter().zip(&plain).map(|(ours, plain)| {
+        let squares: f32 = ours.iter().zip(plain).map(|(a, b)| (a - b).powi(2)).sum();
+        (squares / plain.iter().map(|b| b * b).sum::<f32>()).sqrt().abs()
+    });
+    let error = errors.max_by(f32::total_cmp).unwrap_or_default();
     // In the half types these are about four times what rounding costs on the CPU.
     let limit = match types.activations {
         DType::F32 => 1e-3,
@@ -37,13 +55,13 @@ pub fn whole_step(
     if error <= limit { Ok(()) } else { Err(Fault::Wrong { kernel, error, limit }) }
 }
 
-/// The larger relative error, of the predictions and of the gradient.
-fn distance(
+/// The predictions and the gradient.
+fn step(
     preset: &'static Preset,
     is_full: bool,
     device: &Device,
     types: Types,
-) -> Result<f32, DeviceError> {
+) -> Result<[Vec<f32>; 2], DeviceError> {
     let checkpoint = Checkpoint::made_up(preset.architecture(Scale::SelfCheck));
     let lora = checkpoint.models.adapters(|weight| {
         let is_wanted = weight.part == Part::Denoiser
@@ -66,23 +84,12 @@ fn distance(
     let stages = workload.model(Task::Train).stages.len();
     let plan = Plan { stages: vec![stage; stages], ..Plan::all_on_device(stages, 2) };
 
-    let step = |device: &Device, types| {
-        let pipeline = workload.load(Task::Train, types, &plan, device, &|| ());
-        let mut gradient = vec![0.0; adapters.len()];
-        let lora = Trainable { adapters: &adapters, values: &values };
-        // Unscaled, the gradient would be too small for f16.
-        let predictions = pipeline.differentiate(lora, &examples, 256.0, &mut gradient)?;
-        Ok([predictions.concat(), gradient])
-    };
-    let types = Types { quantize: None, ..types };
-    let ours = step(device, types)?;
-    let plain =
-        step(&Device::cpu(), Types { activations: DType::F32, native: [true; 3], ..types })?;
-    let errors = ours.iter().zip(&plain).map(|(ours, plain)| {
-        let squares: f32 = ours.iter().zip(plain).map(|(a, b)| (a - b).powi(2)).sum();
-        (squares / plain.iter().map(|b| b * b).sum::<f32>()).sqrt().abs()
-    });
-    Ok(errors.max_by(f32::total_cmp).unwrap_or_default())
+    let pipeline = workload.load(Task::Train, types, &plan, device, &|| ());
+    let mut gradient = vec![0.0; adapters.len()];
+    let lora = Trainable { adapters: &adapters, values: &values };
+    // Unscaled, the gradient would be too small for f16.
+    let predictions = pipeline.differentiate(lora, &examples, 256.0, &mut gradient)?;
+    Ok([predictions.concat(), gradient])
 }
 
 fn example(architecture: &Architecture, place: usize) -> Example {
@@ -113,7 +120,7 @@ mod tests {
             {
                 let types = Types { activations, native: [true; 3], quantize: None };
                 let dry = Device::dry_gpu(1 << 27);
-                distance(preset, is_full, &dry, types).ok();
+                step(preset, is_full, &dry, types).ok();
                 assert!((1 << 16..MEMORY).contains(&dry.peak()), "{}: {}", preset.name, dry.peak());
                 assert_eq!(whole_step(preset, is_full, &Device::cpu(), types), Ok(()));
             }

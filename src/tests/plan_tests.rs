@@ -18,7 +18,7 @@ use crate::families::stable_diffusion::presets::{SD1, SDXL};
 use crate::families::{Architecture, Preset, Scale};
 use crate::hardware::Precision;
 use crate::models::Size;
-use crate::planner::{MemorySize, Target, Task, Workload};
+use crate::planner::{Plannable, MemorySize, Target, Task, Workload};
 use crate::random::{generator, normal};
 use crate::size::MIB;
 use crate::testing::{distance, gpu, seeded, tiny};

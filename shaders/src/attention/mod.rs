@@ -5,11 +5,13 @@
 
 mod cpu;
 mod gpu;
+mod plain;
 pub(crate) mod reference;
 
 pub(crate) use self::gpu::path;
-use crate::device::Engine;
-use crate::{DType, Tensor, Variant};
+use crate::device::{Runner, Running};
+use crate::plain::Allowance;
+use crate::{DType, FastPath, Tensor, Variant};
 
 /// Scores at or below this count as masked. A query with every key masked gives zeros.
 const MASKED: f32 = -1e30;
@@ -73,10 +75,11 @@ impl Attention {
         let mut logsumexp =
             Tensor::empty(device, &[sizes.batch, sizes.heads, sizes.queries], DType::F32);
         self.count(false);
-        match device.run("attention", 2 * sizes.flops(), self.bytes_accessed()).engine {
-            Engine::Cpu => cpu::forward(self, &mut out, &mut logsumexp),
-            Engine::Gpu(card) => gpu::forward(card, self, &out, &logsumexp),
-            Engine::Idle => {}
+        match self.run("attention", 2 * sizes.flops(), self.bytes_accessed()).runner {
+            Runner::Cpu => cpu::forward(self, &mut out, &mut logsumexp),
+            Runner::Gpu(card) => gpu::forward(card, self, &out, &logsumexp),
+            Runner::Burn => self.forward_in_chunks(&mut out),
+            Runner::Idle => {}
         }
         AttentionOutput { out, logsumexp }
     }
@@ -89,19 +92,44 @@ impl Attention {
         let row_stats =
             Tensor::empty(device, &[self.bias_len() + 2 * output.logsumexp.count()], DType::F32);
         self.count(true);
-        match device
+        match self
             .run("attention's gradient", 5 * self.sizes().flops(), 2 * self.bytes_accessed())
-            .engine
+            .runner
         {
-            Engine::Cpu => cpu::backward(self, output, grad, &mut gradients),
-            Engine::Gpu(card) => {
+            Runner::Cpu => cpu::backward(self, output, grad, &mut gradients),
+            Runner::Gpu(card) => {
                 let row_stats = &row_stats;
                 let results = &gradients;
                 gpu::backward(card, self, &gpu::Gradient { output, grad, row_stats, results })
             }
-            Engine::Idle => {}
+            Runner::Burn => self.backward_in_chunks(grad, &mut gradients),
+            Runner::Idle => {}
         }
         gradients
+    }
+
+    /// What it is allowed as an [operation](crate::plain::Operation::attention) of Burn's.
+    pub fn allowance(&self) -> Allowance {
+        let sizes = self.sizes();
+        let statistics = size_of::<f32>() * sizes.batch * sizes.heads * sizes.queries;
+        let gradients = self.q.byte_size() + 2 * self.k.byte_size();
+        let bias = self.bias.as_ref().map_or(0, Tensor::byte_size);
+        // Whether it will run in chunks is known only after the self-check.
+        let of_chunks = if self.q.device().is_cpu() { 0 } else { self.chunks().1 };
+        Allowance {
+            kept: self.q.byte_size() + statistics,
+            working: gradients + (2 * statistics + bias).max(of_chunks),
+            flops: 2 * sizes.flops(),
+        }
+    }
+
+    /// The Burn engine uses the tiled kernels too, on a card once they have passed.
+    fn run(&self, name: &'static str, flops: usize, bytes_accessed: usize) -> Running<'_> {
+        let device = self.q.device();
+        match device.card().is_none_or(|card| card.uses(FastPath::TiledAttention)) {
+            true => device.run_own(name, flops, bytes_accessed),
+            false => device.run(name, flops, bytes_accessed),
+        }
     }
 
     /// Tells the device of the variant, and of attention's share of the arithmetic.

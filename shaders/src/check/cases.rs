@@ -34,7 +34,8 @@ impl Trial<'_> {
             [(); 2].map(|()| self.input([batch, keys, heads / group * head_size]));
         let (bias, plain_bias) = bias.map(|shape| self.input_as(shape, DType::F32)).unzip();
         let inputs = [plain_q, plain_k, plain_v];
-        let plain = attention::reference::attention(inputs.clone(), heads, causal, plain_bias);
+        let plain =
+            attention::reference::attention(inputs.clone(), heads, causal.then_some(0), plain_bias);
 
         let ours = Attention { q, k, v, heads, causal, bias };
         let output = ours.forward();
@@ -144,9 +145,15 @@ impl Trial<'_> {
     pub fn group_norm(&self, shape: [usize; 3], groups: usize, silu: bool) -> Result<(), Fault> {
         let (x, plain_x) = self.input(shape);
         let [(weight, plain_weight), (bias, plain_bias)] =
-            [(); 2].map(|()| self.input_as([shape[2]], DType::F32));
+            [(); 2].map(|()| self.input_as([1, 1, shape[2]], DType::F32));
         let ours = GroupNorm { groups, epsilon: 1e-2, weight, bias, silu };
-        let plain = norm::reference::groups(plain_x.clone(), plain_weight, plain_bias, &ours);
+        let plain = norm::reference::groups(
+            plain_x.clone(),
+            plain_weight,
+            plain_bias,
+            shape[2] / groups,
+            &ours,
+        );
 
         let moments = Moments::of(&x, groups);
         let (grad, gradients) = self.forward("group norm", &ours.apply(&x, &moments), plain)?;
@@ -178,7 +185,12 @@ impl Trial<'_> {
             bias: biased.then_some(bias),
             offset: modulated.into(),
         };
-        let plain = norm::reference::tokens(plain_x.clone(), plain_weight, plain_bias, &ours);
+        let plain = norm::reference::tokens(
+            plain_x.clone(),
+            weighted.then_some(plain_weight),
+            biased.then_some(plain_bias),
+            &ours,
+        );
 
         let (grad, gradients) = self.forward("token norm", &ours.apply(&x, self.dtype), plain)?;
         let plain = plain_x.grad(&gradients);

@@ -80,8 +80,10 @@ pub fn verify(device: &Device, needs: &Needs, tick: &dyn Fn()) -> Result<Vec<Rej
     check_the_rest(&trial())?;
     needs.formats.iter().try_for_each(|format| trial().unpacking(*format))?;
 
+    // Barring one path may take others with it.
+    let is_offered = |path: &FastPath| needs.offered(device).contains(path);
     let verify = |path| verify_path(device, path, needs.dtype, needs.weights, tick);
-    Ok(needs.offered(device).into_iter().filter_map(verify).collect())
+    Ok(needs.paths.iter().copied().filter(is_offered).filter_map(verify).collect())
 }
 
 /// Turns on a path that the card offers, or bars it if it is wrong.
@@ -128,7 +130,11 @@ pub fn verify_whole(
     let mut rejected = Vec::new();
     while let Err(fault) = step() {
         let uses = |path: &FastPath| device.card().is_some_and(|card| card.uses(*path));
-        let Some(path) = [FastPath::Narrow].into_iter().chain(FastPath::UNITS).rfind(uses) else {
+        let Some(path) = [FastPath::TiledAttention, FastPath::Narrow]
+            .into_iter()
+            .chain(FastPath::UNITS)
+            .rfind(uses)
+        else {
             return Err(fault);
         };
         rejected.push(reject(device, path, fault));
@@ -147,7 +153,9 @@ fn check_path(path: FastPath, trial: &Trial, weights: DType) -> Result<(), Fault
     match path {
         FastPath::Narrow => check_adapters(trial),
         FastPath::MatmulUnits => check_matmuls(trial, weights),
-        FastPath::AttentionUnits | FastPath::TunedAttention => check_attention(trial),
+        FastPath::TiledAttention | FastPath::AttentionUnits | FastPath::TunedAttention => {
+            check_attention(trial)
+        }
         FastPath::TunedMatmul => {
             trial.linear([133, 72, 136], trial.dtype)?;
             trial.convolution(3, [40, 48], CONVOLUTION, trial.dtype)
@@ -177,6 +185,10 @@ fn check_attention(trial: &Trial) -> Result<(), Fault> {
 /// At sizes that no tuned kernel takes.
 fn check_matmuls(trial: &Trial, weights: DType) -> Result<(), Fault> {
     trial.linear([133, 44, 132], weights)?;
+    if trial.device.is_on_burn() {
+        // Small products take another of Burn's kernels.
+        trial.linear([261, 132, 136], weights)?;
+    }
     trial.convolution(3, [36, 44], CONVOLUTION, weights)
 }
 
@@ -191,7 +203,10 @@ fn check_the_rest(trial: &Trial) -> Result<(), Fault> {
     trial.token_norm([2, 5, 300], [true; 4])?;
     trial.token_norm([2, 5, 76], [false, false, true, false])?;
     trial.loss([2, 150])?;
-    trial.optimizer(700)?;
+    // On Burn the optimizers step on the host.
+    if !trial.device.is_on_burn() {
+        trial.optimizer(700)?;
+    }
     trial.dropout([30, 6])?;
     trial.scaling([2, 70, 5], trial.dtype)?;
     trial.scaling([2, 70, 5], DType::F32)?;

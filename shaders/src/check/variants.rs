@@ -33,7 +33,13 @@ pub fn verify_variants(
     let mut seed = 100;
     let Some(card) = device.card() else { return Ok(rejected) };
     'again: loop {
-        for case in variants.iter().map(|variant| Case::of(*variant, card)) {
+        // Of the kernels that have variants, the Burn engine runs only attention.
+        let is_run = |variant: &&Variant| {
+            let is_attention =
+                matches!(variant, Variant::Attention { .. } | Variant::GroupedAttention { .. });
+            !device.is_on_burn() || is_attention && card.uses(FastPath::TiledAttention)
+        };
+        for case in variants.iter().filter(is_run).map(|variant| Case::of(*variant, card)) {
             let name = case.record_name();
             if passed.contains(&name) {
                 continue;
@@ -70,7 +76,8 @@ impl Case {
             Variant::Matmul(form) => Self::Matmul(form.sample(card)),
             Variant::Attention { dtype, head_size, .. }
             | Variant::GroupedAttention { dtype, head_size, .. } => {
-                let path = attention::path(card, head_size, dtype);
+                let portable = card.is_on_burn.then_some(FastPath::TiledAttention);
+                let path = attention::path(card, head_size, dtype).or(portable);
                 Self::Other(variant, path.and_then(|path| Some((path, card.width_of(path)?))))
             }
             _ => Self::Other(variant, None),

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use burn::backend::DispatchDevice;
+use cubecl::MemoryScope;
 use cubecl::client::Client;
 use cubecl::features::{Plane, TypeUsage};
 use cubecl::future::block_on;
@@ -26,6 +27,9 @@ pub(super) type Failure = Arc<Mutex<Option<DeviceError>>>;
 /// An open GPU.
 pub struct Card {
     pub(crate) client: Client,
+    /// The same as Burn knows it. A card that only translates kernels has none.
+    cube: Option<cubecl::Device>,
+    pub(crate) is_on_burn: bool,
     pub(super) cuda: Option<Cuda>,
     pub(super) recorder: Mutex<Recorder>,
     pub(super) failure: Failure,
@@ -43,14 +47,19 @@ pub struct Card {
     is_compile_only: bool,
 }
 
-/// Where attention is made wrong on purpose, to show that the self-check notices.
+/// Where a kernel is made wrong on purpose, to show that the self-check notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InjectedFault {
+    /// Attention on matrix units.
     OnUnits,
-    /// Only in the tuned kernels.
+    /// Attention in the tuned kernels.
     Tuned,
+    /// Attention in one type.
     In(DType),
+    /// Attention in every kernel.
     Always,
+    /// Every matmul of this crate's.
+    Matmul,
 }
 
 impl Card {
@@ -65,7 +74,7 @@ impl Card {
         };
         let dtypes = DType::ALL.into_iter().filter(supported).collect();
         let index = if let cubecl::Device::Cuda(card) = cube { Some(card.index) } else { None };
-        Some(Self::around(client, dtypes, index))
+        Some(Self { cube: Some(cube.clone()), ..Self::around(client, dtypes, index) })
     }
 
     pub(crate) fn around(
@@ -83,6 +92,8 @@ impl Card {
             // Kernels address bytes with 32 bits.
             largest_buffer: client.properties().memory.max_page_size.min(1 << 31),
             client,
+            cube: None,
+            is_on_burn: false,
             recorder: Mutex::default(),
             failure,
             backlog: AtomicUsize::new(0),
@@ -131,7 +142,16 @@ impl Card {
             InjectedFault::Tuned => path == Some(FastPath::TunedAttention),
             InjectedFault::In(faulty) => faulty == dtype,
             InjectedFault::Always => true,
+            InjectedFault::Matmul => false,
         })
+    }
+
+    pub(crate) fn is_matmul_wrong(&self) -> bool {
+        self.injected_fault == Some(InjectedFault::Matmul)
+    }
+
+    pub(crate) fn cube_device(&self) -> cubecl::Device {
+        self.cube.clone().expect("a card that computes is one of Burn's")
     }
 
     /// CubeCL's name for the runtime and its kernel language, such as `wgpu<spirv>`.
@@ -153,6 +173,12 @@ impl Card {
     pub fn offers(&self, path: FastPath, dtype: DType) -> bool {
         let cuda = self.cuda.as_ref();
         let has = match path {
+            FastPath::TiledAttention => self.is_on_burn,
+            FastPath::Narrow | FastPath::TunedMatmul | FastPath::Cublas | FastPath::Replay
+                if self.is_on_burn =>
+            {
+                false
+            }
             FastPath::Narrow => true,
             FastPath::MatmulUnits
             | FastPath::AttentionUnits
@@ -205,6 +231,10 @@ impl Card {
 
     pub(crate) fn bar(&self, path: FastPath) {
         self.switches.bar(path);
+        if path == FastPath::TiledAttention {
+            self.switches.bar(FastPath::AttentionUnits);
+            self.switches.bar(FastPath::TunedAttention);
+        }
     }
 
     /// The matrix units that `path` may use for `dtype`.
@@ -264,7 +294,8 @@ impl Card {
         cut.map(|(cubes, seconds)| (self.launch_lasting(seconds), cubes))
     }
 
-    fn launch_lasting(&self, seconds: f64) -> &Client {
+    /// Counts a launch that takes about so many `seconds`.
+    pub(crate) fn launch_lasting(&self, seconds: f64) -> &Client {
         // CUDA's driver makes its own submissions, and interrupts them when it has to.
         if self.cuda.is_none() && locked(&self.pace).admit(seconds) {
             self.submit();
@@ -304,12 +335,31 @@ impl Card {
     pub(crate) fn allocate(&self, bytes: u64) -> Result<Handle, DeviceError> {
         let client = &self.client;
         let handle = client.memory_dedicated_allocation((), |()| client.empty(bytes as usize));
-        // A refusal shows only once the buffer is used.
+        self.confirmed(handle, bytes)
+    }
+
+    /// A buffer in those pools.
+    pub(crate) fn allocate_pooled(&self, bytes: u64) -> Result<Handle, DeviceError> {
+        self.confirmed(self.client.empty(bytes as usize), bytes)
+    }
+
+    /// A refusal shows only once the buffer is used.
+    fn confirmed(&self, handle: Handle, bytes: u64) -> Result<Handle, DeviceError> {
         let first_word = part(&handle, 0, 4);
         self.write(Stream::Main, &first_word, &[0; 4]);
         self.read(Stream::Main, &first_word, &mut [0; 4])
             .map_err(|_| DeviceError::Refused { bytes })?;
         Ok(handle)
+    }
+
+    /// All that CubeCL holds for this card's stream.
+    pub(crate) fn bytes_reserved(&self) -> u64 {
+        self.client.memory_report(MemoryScope::CurrentStream).usage().bytes_reserved
+    }
+
+    /// Keeps a failure for the next read or wait.
+    pub(crate) fn fail(&self, error: DeviceError) {
+        keep_failure(&self.failure, Err(error));
     }
 
     /// Returns dropped buffers to the driver. A card that has failed may be unable to.

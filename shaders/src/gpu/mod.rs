@@ -21,7 +21,7 @@ pub use pace::Speeds;
 pub use paths::FastPath;
 pub use replay::GraphCache;
 pub use transfer::Stream;
-pub(crate) use transfer::part;
+pub(crate) use transfer::{copy as copy_bytes, part};
 pub use wgsl::open_wgsl;
 
 /// The most cubes along one axis that every API can launch.

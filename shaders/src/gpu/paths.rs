@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 /// Where two do the same work, the later one is the faster, and the earlier its fallback.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FastPath {
+    /// On the Burn engine, this crate's attention kernels in place of chunks of plain operations.
+    TiledAttention,
     /// A kernel of their own for adapters' matmuls.
     Narrow,
     /// Matmul and convolution on matrix units, at any size.
@@ -26,7 +28,8 @@ pub enum FastPath {
 }
 
 impl FastPath {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
+        Self::TiledAttention,
         Self::Narrow,
         Self::MatmulUnits,
         Self::AttentionUnits,
@@ -47,6 +50,7 @@ impl FastPath {
 impl fmt::Display for FastPath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
+            Self::TiledAttention => "tiled attention",
             Self::Narrow => "the adapters' kernel",
             Self::MatmulUnits => "matmul and convolution on matrix units",
             Self::AttentionUnits => "attention on matrix units",

@@ -96,6 +96,15 @@ impl Card {
         (result, std::mem::take(&mut locked(&self.recorder)))
     }
 
+    /// Does `work` for real between two graphs, as a copy is made.
+    pub(crate) fn unrecorded<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.pause();
+        let recorder = std::mem::take(&mut *locked(&self.recorder));
+        let result = work();
+        *locked(&self.recorder) = recorder;
+        result
+    }
+
     /// Opens a graph, if work is being recorded and none is open.
     pub(super) fn before_launch(&self) {
         let recorder = &mut *locked(&self.recorder);

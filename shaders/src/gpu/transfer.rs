@@ -137,7 +137,7 @@ impl AllocationController for BorrowedBytes {
 }
 
 /// On several threads, as one copies at less than half the speed of PCIe 4.
-pub(super) fn copy(from: &[u8], to: &mut [u8]) {
+pub(crate) fn copy(from: &[u8], to: &mut [u8]) {
     let parts = to.par_chunks_mut(1 << 20).zip(from.par_chunks(1 << 20));
     parts.for_each(|(to, from)| to.copy_from_slice(from));
 }

@@ -2,21 +2,23 @@
 
 mod cpu;
 mod gpu;
+mod plain;
 pub(crate) mod reference;
 
 use std::ops::Range;
 
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::stage::lanes;
-use crate::{Tensor, Variant};
+use crate::plain::Plain;
+use crate::{Card, Tensor, Variant};
 
 /// `rows` runs of `len` elements, each with a start and a pitch in the source and in the target.
 #[derive(Clone, Copy)]
-struct Block {
-    rows: usize,
-    len: usize,
-    source: (usize, usize),
-    target: (usize, usize),
+pub(crate) struct Block {
+    pub rows: usize,
+    pub len: usize,
+    pub source: (usize, usize),
+    pub target: (usize, usize),
 }
 
 /// Part of `x` along one axis.
@@ -70,23 +72,31 @@ pub fn permute(x: &Tensor, dims: [usize; 4], order: [usize; 4]) -> Tensor {
     if order.iter().filter(|axis| dims[**axis] > 1).is_sorted() {
         return x.clone().reshape(&shape);
     }
-    gather(x, shape, order.map(|axis| dims[axis + 1..].iter().product()))
+    let strides = order.map(|axis| dims[axis + 1..].iter().product());
+    gather(x, shape, strides, &|row| row.reshape(dims).permute(order))
 }
 
 /// Each of `x`'s rows `each` times over, and all of those `times` times: [times × rows × each, C].
 pub fn repeat_rows(x: &Tensor, times: usize, each: usize) -> Tensor {
     let shape = [times, x.rows(), each, x.width()];
-    gather(x, shape, [0, x.width(), 0, 1]).reshape(&[times * x.rows() * each, x.width()])
+    let repeat = |row: Plain<4>| row.reshape([1, x.rows(), 1, x.width()]).expand(shape);
+    gather(x, shape, [0, x.width(), 0, 1], &repeat).reshape(&[times * x.rows() * each, x.width()])
 }
 
-/// A step along an axis of `shape` is a step of its stride in `x`.
-fn gather(x: &Tensor, shape: [usize; 4], strides: [usize; 4]) -> Tensor {
+/// A step along an axis of `shape` is a step of its stride in `x`. `arrange` does the same in Burn.
+fn gather(
+    x: &Tensor,
+    shape: [usize; 4],
+    strides: [usize; 4],
+    arrange: &dyn Fn(Plain<4>) -> Plain<4>,
+) -> Tensor {
     let mut out = Tensor::empty(x.device(), &shape, x.dtype());
     x.device().note(Variant::Gather(x.dtype()));
-    match x.device().run("permuting", 0, 2 * out.byte_size()).engine {
-        Engine::Cpu => cpu::gather(x, shape, strides, &mut out),
-        Engine::Gpu(card) => gpu::gather(card, x, shape, strides, &out),
-        Engine::Idle => {}
+    match x.device().run("permuting", 0, 2 * out.byte_size()).runner {
+        Runner::Cpu => cpu::gather(x, shape, strides, &mut out),
+        Runner::Gpu(card) => gpu::gather(card, x, shape, strides, &out),
+        Runner::Burn => plain::rearrange(x, &mut out, arrange),
+        Runner::Idle => {}
     }
     out
 }
@@ -105,27 +115,34 @@ pub fn upsample_nearest_gradient(grad: &Tensor) -> Tensor {
 fn resize(x: &Tensor, [height, width]: [usize; 2], shrink: bool) -> Tensor {
     let shape = [x.shape()[0], height, width, x.width()];
     let mut out = Tensor::empty(x.device(), &shape, x.dtype());
-    match x.device().run("resizing", 0, x.byte_size() + out.byte_size()).engine {
-        Engine::Cpu => out.sum_into(|out| cpu::resize(x, shape, shrink, out)),
-        Engine::Gpu(card) => gpu::resize(card, x, shrink, &out),
-        Engine::Idle => {}
+    match x.device().run("resizing", 0, x.byte_size() + out.byte_size()).runner {
+        Runner::Cpu => out.sum_into(|out| cpu::resize(x, shape, shrink, out)),
+        Runner::Gpu(card) => gpu::resize(card, x, shrink, &out),
+        Runner::Burn => plain::resize(x, shrink, &mut out),
+        Runner::Idle => {}
     }
     out
 }
 
 fn copy(source: &Tensor, target: &mut Tensor, block: Block) {
     let Block { len, source: from, target: to, .. } = block;
-    let lanes = lanes([len, from.0, from.1, to.0, to.1]);
+    let is_on_burn = source.device().is_on_burn();
+    let lanes = if is_on_burn { 1 } else { lanes([len, from.0, from.1, to.0, to.1]) };
     source.device().note(Variant::Copy { dtype: source.dtype(), lanes });
     match source
         .device()
-        .run("cutting and joining", 0, 2 * block.rows * block.len * source.dtype().size())
-        .engine
+        .run_own("cutting and joining", 0, 2 * block.rows * block.len * source.dtype().size())
+        .runner
     {
-        Engine::Cpu => cpu::copy(source, target, block),
-        Engine::Gpu(card) => gpu::copy(card, source, target, block, lanes),
-        Engine::Idle => {}
+        Runner::Cpu => cpu::copy(source, target, block),
+        Runner::Gpu(card) => gpu::copy(card, source, target, block, lanes),
+        Runner::Burn | Runner::Idle => {}
     }
+}
+
+/// The simplest form of the copy, which takes Burn's tensors out of the arena and into it.
+pub(crate) fn copy_singly(card: &Card, source: &Tensor, target: &Tensor, block: Block) {
+    gpu::copy(card, source, target, block, 1);
 }
 
 /// The products of the axes before and after `axis`.

@@ -4,12 +4,12 @@
 use super::form::Form;
 use super::gpu::{self, Job, Launch};
 use super::{Matmul, strategy};
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::{DType, Tensor, Variant};
 
 /// The result of each matmul.
 pub fn compute_each(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Vec<Tensor> {
-    if matmuls[0].device().is_cpu() {
+    if matmuls[0].runs_alone() {
         return matmuls.iter().map(|matmul| matmul.compute(shape, dtype)).collect();
     }
     let outs: Vec<_> = matmuls.iter().map(|matmul| room_for(matmul, shape, dtype)).collect();
@@ -24,9 +24,9 @@ pub fn compute_sum(matmuls: &[Matmul], shape: &[usize], dtype: DType) -> Tensor 
     assert!(rest.iter().all(|term| term.bias.is_none() && term.addend.is_none()));
     assert!(rest.iter().all(|term| term.cells() == first.cells()));
     let mut out = room_for(first, shape, dtype);
-    if first.device().is_cpu() {
+    if first.runs_alone() {
         for (index, matmul) in matmuls.iter().enumerate() {
-            matmul.run_on_cpu(&mut out, 0, index > 0);
+            matmul.run_alone(&mut out, 0, index > 0);
         }
         return out;
     }
@@ -45,8 +45,8 @@ pub fn add_each(matmuls: &[(Matmul, usize)], out: &mut Tensor) {
     for (matmul, offset) in matmuls {
         assert!(offset + matmul.cells() <= out.count() && matmul.addend.is_none());
     }
-    if out.device().is_cpu() {
-        return matmuls.iter().for_each(|(matmul, offset)| matmul.run_on_cpu(out, *offset, true));
+    if matmuls.iter().all(|(matmul, _)| matmul.runs_alone()) {
+        return matmuls.iter().for_each(|(matmul, offset)| matmul.run_alone(out, *offset, true));
     }
     run_each(matmuls.iter().map(|&(matmul, offset)| Job { matmul, out, offset, adds: true }));
 }
@@ -95,7 +95,7 @@ fn may_join(job: &Job, group: &[Job]) -> bool {
 }
 
 /// One kernel's worth of work on a GPU, real or dry.
-fn run(jobs: &[Job], summed: bool) {
+fn run<'a>(jobs: &[Job<'a>], summed: bool) {
     let first = jobs[0].matmul;
     let device = jobs[0].out.device();
     let forms: Vec<_> = jobs.iter().map(Form::of).collect();
@@ -109,13 +109,16 @@ fn run(jobs: &[Job], summed: bool) {
         (splits > 1).then(|| Tensor::empty(device, &[jobs.len(), splits, cells], DType::F32));
     let costs = jobs.iter().map(|job| job.matmul.cost(job.out.dtype(), job.adds));
     let (flops, bytes_accessed) = costs.fold((0, 0), |sum, cost| (sum.0 + cost.0, sum.1 + cost.1));
-    if let Engine::Gpu(card) = device.run(first.name(), flops, bytes_accessed).engine {
+    if let Runner::Gpu(card) = device.run(first.name(), flops, bytes_accessed).runner {
         let kernels = forms.iter().map(|form| match first.forced {
             Some((kernel, _)) => kernel,
             None => strategy::kernel(card, &as_launched(form)),
         });
+        let gain = if card.is_matmul_wrong() { 2.0 } else { 1.0 };
+        let scaled =
+            |job: &Job<'a>| Job { matmul: job.matmul.scaled(gain * job.matmul.scale), ..*job };
         Launch { card, splits, partial: partial.as_ref() }.run(
-            jobs,
+            &Vec::from_iter(jobs.iter().map(scaled)),
             &Vec::from_iter(kernels),
             summed,
         );

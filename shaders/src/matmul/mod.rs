@@ -6,6 +6,7 @@ mod batch;
 mod cpu;
 mod form;
 mod gpu;
+mod plain;
 pub(crate) mod reference;
 mod strassen;
 mod strategy;
@@ -19,7 +20,7 @@ use self::strassen::Strassen;
 use self::strategy::Kernel;
 pub use self::unfold::{unfold, unfold_tap};
 use self::winograd::Winograd;
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::{DType, Device, Tensor};
 
 /// A matrix that lies in a tensor.
@@ -179,6 +180,20 @@ impl<'a> Matmul<'a> {
         add_each(&[(self, offset)], out);
     }
 
+    /// Whether it runs by itself, as only this crate's GPU kernels take several at once.
+    fn runs_alone(&self) -> bool {
+        self.device().is_cpu() || self.device().is_on_burn()
+    }
+
+    fn run_alone(self, out: &mut Tensor, offset: usize, add: bool) {
+        if !self.device().is_on_burn() {
+            return self.run_on_cpu(out, offset, add);
+        }
+        let (flops, bytes_accessed) = self.cost(out.dtype(), add);
+        let _running = self.device().run(self.name(), flops, bytes_accessed);
+        plain::multiply(&self, out, offset, add);
+    }
+
     fn run_on_cpu(self, out: &mut Tensor, offset: usize, add: bool) {
         let device = self.device();
         let winograd = Winograd::of(&self).filter(|_| !add);
@@ -187,7 +202,7 @@ impl<'a> Matmul<'a> {
             winograd.map(Winograd::scratch_len).or(strassen.map(Strassen::scratch_len));
         let mut scratch = scratch_len.map(|len| Tensor::empty(device, &[len], DType::F32));
         let (flops, bytes_accessed) = self.cost(out.dtype(), add);
-        if let Engine::Cpu = device.run(self.name(), flops, bytes_accessed).engine {
+        if let Runner::Cpu = device.run(self.name(), flops, bytes_accessed).runner {
             out.update(|out| {
                 let out = &mut out[offset..][..self.cells()];
                 if let (Some(winograd), Some(scratch)) = (winograd, &mut scratch) {

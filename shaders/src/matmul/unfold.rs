@@ -3,9 +3,9 @@
 use cubecl::prelude::*;
 
 use super::gpu::window::{Taps, source_pixel, taps};
-use super::{Convolution, Window, cpu};
+use super::{Convolution, Window, cpu, plain};
 use crate::cpu::each_row;
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::elementwise_grid;
 use crate::{Tensor, Variant};
 
@@ -31,8 +31,8 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
     let mut out =
         Tensor::empty(grad.device(), &[batch, height, width, count * channels], grad.dtype());
     grad.device().note(Variant::Unfold(grad.dtype()));
-    match grad.device().run("unfolding", 0, 2 * out.byte_size()).engine {
-        Engine::Cpu => out.sum_into(|out| {
+    match grad.device().run("unfolding", 0, 2 * out.byte_size()).runner {
+        Runner::Cpu => out.sum_into(|out| {
             let grad = grad.values();
             each_row(out, channels, |row, out| {
                 if let Some(pixel) = cpu::source_pixel(&window, row / count, row % count) {
@@ -40,7 +40,7 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
                 }
             });
         }),
-        Engine::Gpu(card) => {
+        Runner::Gpu(card) => {
             let (cubes, dim) = elementwise_grid(out.count());
             let dtype = grad.dtype().elem();
             unfold_element::launch(
@@ -54,7 +54,8 @@ fn gather(grad: &Tensor, window: Window) -> Tensor {
                 dtype,
             );
         }
-        Engine::Idle => {}
+        Runner::Burn => plain::unfold(grad, &window, &mut out),
+        Runner::Idle => {}
     }
     out
 }

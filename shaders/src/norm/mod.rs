@@ -2,10 +2,11 @@
 
 mod cpu;
 mod gpu;
+mod plain;
 pub(crate) mod reference;
 pub mod token;
 
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::{DType, Tensor, Variant};
 
 /// A norm over each group of channels, through all of a picture's pixels. Its weights are f32.
@@ -60,7 +61,7 @@ impl Sets {
 
     /// Room for `each` numbers about every part of every set. On a GPU a part is a cube.
     fn summaries(self, x: &Tensor, each: usize) -> Tensor {
-        let parts = if x.device().is_cpu() { 1 } else { self.cubes() };
+        let parts = if x.device().is_cpu() || x.device().is_on_burn() { 1 } else { self.cubes() };
         Tensor::empty(x.device(), &[self.count(), parts, each], DType::F32)
     }
 }
@@ -70,10 +71,11 @@ impl Moments {
         let sets = Sets::new(x, groups);
         let mut moments = sets.summaries(x, 3);
         sets.note(x, false);
-        match x.device().run("group norm", 0, x.byte_size()).engine {
-            Engine::Cpu => moments.update(|moments| cpu::measure(&x.values(), sets, moments)),
-            Engine::Gpu(card) => gpu::measure(card, x, sets, &moments),
-            Engine::Idle => {}
+        match x.device().run("group norm", 0, x.byte_size()).runner {
+            Runner::Cpu => moments.update(|moments| cpu::measure(&x.values(), sets, moments)),
+            Runner::Gpu(card) => gpu::measure(card, x, sets, &moments),
+            Runner::Burn => plain::measure(x, sets, &mut moments),
+            Runner::Idle => {}
         }
         Self(moments)
     }
@@ -94,10 +96,11 @@ impl GroupNorm {
     pub fn apply(&self, x: &Tensor, moments: &Moments) -> Tensor {
         let sets = self.sets(x, moments);
         let mut out = x.empty_like();
-        match x.device().run("group norm", 0, 2 * x.byte_size()).engine {
-            Engine::Cpu => out.update(|out| cpu::apply(self, &x.values(), sets, moments, out)),
-            Engine::Gpu(card) => gpu::apply(card, self, x, sets, moments, &out),
-            Engine::Idle => {}
+        match x.device().run("group norm", 0, 2 * x.byte_size()).runner {
+            Runner::Cpu => out.update(|out| cpu::apply(self, &x.values(), sets, moments, out)),
+            Runner::Gpu(card) => gpu::apply(card, self, x, sets, moments, &out),
+            Runner::Burn => plain::apply(self, x, sets, moments, &mut out),
+            Runner::Idle => {}
         }
         out
     }
@@ -109,11 +112,12 @@ impl GroupNorm {
         let mut out = x.empty_like();
         let sums = sets.summaries(x, 2);
         sets.note(x, true);
-        match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).engine {
-            Engine::Cpu => out
+        match x.device().run("group norm's gradient", 0, 5 * x.byte_size()).runner {
+            Runner::Cpu => out
                 .update(|out| cpu::backward(self, &x.values(), sets, moments, &grad.values(), out)),
-            Engine::Gpu(card) => gpu::backward(card, self, [x, grad], sets, moments, &sums, &out),
-            Engine::Idle => {}
+            Runner::Gpu(card) => gpu::backward(card, self, [x, grad], sets, moments, &sums, &out),
+            Runner::Burn => plain::backward(self, x, sets, grad, &mut out),
+            Runner::Idle => {}
         }
         out
     }

@@ -6,26 +6,37 @@ use burn::tensor::activation::silu;
 use super::GroupNorm;
 use super::token::TokenNorm;
 
-/// `x` is [B, pixels, C]. The weight and the bias stand in for those in `settings`.
-pub fn groups(x: Tensor<3>, weight: Tensor<1>, bias: Tensor<1>, settings: &GroupNorm) -> Tensor<3> {
-    let [batch, pixels, width] = x.dims();
-    let sets = x.reshape([batch, pixels, settings.groups, width / settings.groups]);
-    let normal = normalize(sets, true, settings.epsilon).reshape([batch, pixels, width]);
-    let out = normal * weight.unsqueeze() + bias.unsqueeze();
+/// `x` is [B, pixels, C], in groups of so many `channels`. The weight and the bias, [1, 1, C], stand
+/// in for those in `settings`.
+pub fn groups(
+    x: Tensor<3>,
+    weight: Tensor<3>,
+    bias: Tensor<3>,
+    channels: usize,
+    settings: &GroupNorm,
+) -> Tensor<3> {
+    let centred = x.clone() - group_means(x, channels);
+    let deviation = (group_means(centred.clone().square(), channels) + settings.epsilon).sqrt();
+    let out = centred * (weight / deviation) + bias;
     if settings.silu { silu(out) } else { out }
 }
 
-/// The same for tokens, with a weight and a bias of [1, 1, C] or [B, 1, C].
-pub fn tokens(x: Tensor<3>, weight: Tensor<3>, bias: Tensor<3>, settings: &TokenNorm) -> Tensor<3> {
-    let shape @ [batch, tokens, width] = x.dims();
-    let sets = x.reshape([batch * tokens, 1, 1, width]);
-    let out = normalize(sets, settings.centred, settings.epsilon).reshape(shape);
-    let out = if settings.weight.is_some() { out * (weight + settings.offset) } else { out };
-    if settings.bias.is_some() { out + bias } else { out }
+/// [B, 1, C]: for each channel of `x`, the mean of its group.
+pub fn group_means(x: Tensor<3>, channels: usize) -> Tensor<3> {
+    let [batch, _, width] = x.dims();
+    let by_group = [batch, width / channels, channels];
+    x.mean_dim(1).reshape(by_group).mean_dim(2).expand(by_group).reshape([batch, 1, width])
 }
 
-fn normalize(sets: Tensor<4>, centred: bool, epsilon: f32) -> Tensor<4> {
-    let mean = |x: Tensor<4>| x.mean_dim(3).mean_dim(1);
-    let sets = if centred { sets.clone() - mean(sets) } else { sets };
-    sets.clone() / (mean(sets.clone() * sets) + epsilon).sqrt()
+/// The same for tokens, with any weight and bias of [1, 1, C] or [B, 1, C].
+pub fn tokens(
+    x: Tensor<3>,
+    weight: Option<Tensor<3>>,
+    bias: Option<Tensor<3>>,
+    settings: &TokenNorm,
+) -> Tensor<3> {
+    let x = if settings.centred { x.clone() - x.mean_dim(2) } else { x };
+    let scale = (x.clone().square().mean_dim(2) + settings.epsilon).sqrt().recip();
+    let out = weight.into_iter().fold(x * scale, |out, weight| out * (weight + settings.offset));
+    bias.into_iter().fold(out, |out, bias| out + bias)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::rates::Rates;
 use super::table::Slot;
 use super::{Algorithm, NAME, Step, adafactor, eight_bit};
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::Card;
 use crate::{Device, Tensor};
 
@@ -72,10 +72,10 @@ impl BufferState {
         if let Algorithm::Adafactor(_) = algorithm {
             device.tally(|work| work.kernels += adafactor::LAUNCHES - 1);
         }
-        match device.run(NAME, 0, self.bytes_accessed(algorithm)).engine {
-            Engine::Cpu => self.apply_on_host(algorithm, step, &rates, values, gradient),
-            Engine::Gpu(card) => self.launch(card, algorithm, step, &table, values, gradient),
-            Engine::Idle => {}
+        match device.run_own(NAME, 0, self.bytes_accessed(algorithm)).runner {
+            Runner::Cpu => self.apply_on_host(algorithm, step, &rates, values, gradient),
+            Runner::Gpu(card) => self.launch(card, algorithm, step, &table, values, gradient),
+            Runner::Burn | Runner::Idle => {}
         }
     }
 

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::NAME;
 use crate::Tensor;
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::elementwise_grid;
 
 /// Keeps the share `decay` of `ema`, and takes the rest from `values`.
@@ -17,14 +17,14 @@ pub fn update_on_host(ema: &mut [f32], values: &[f32], decay: f32) {
 
 pub(super) fn update(ema: &mut Tensor, values: &Tensor, decay: f32) {
     assert_eq!(ema.count(), values.count());
-    match values.device().run(NAME, 0, 3 * values.byte_size()).engine {
-        Engine::Cpu => ema.update(|ema| update_on_host(ema, &values.values(), decay)),
-        Engine::Gpu(card) => {
+    match values.device().run_own(NAME, 0, 3 * values.byte_size()).runner {
+        Runner::Cpu => ema.update(|ema| update_on_host(ema, &values.values(), decay)),
+        Runner::Gpu(card) => {
             let (count, dim) = elementwise_grid(values.count());
             let fresh = 1.0 - decay;
             update_ema::launch(card.launch(), count, dim, ema.arg(), values.arg(), fresh);
         }
-        Engine::Idle => {}
+        Runner::Burn | Runner::Idle => {}
     }
 }
 

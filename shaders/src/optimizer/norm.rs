@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::NAME;
 use crate::Tensor;
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::grid;
 use crate::gpu::reduce::{UNITS, cube_sum};
 
@@ -14,15 +14,15 @@ pub const PARTIAL_SUMS: usize = 1024;
 /// Adds the squares of `factor * x` to `sums`, [[`PARTIAL_SUMS`]], whose total is all that counts.
 pub fn add_squares(x: &Tensor, factor: f32, sums: &mut Tensor) {
     assert_eq!(sums.count(), PARTIAL_SUMS);
-    match x.device().run(NAME, 0, x.byte_size()).engine {
-        Engine::Cpu => sums.update(|sums| {
+    match x.device().run_own(NAME, 0, x.byte_size()).runner {
+        Runner::Cpu => sums.update(|sums| {
             sums[0] += x.values().iter().map(|x| f64::from(factor * x).powi(2)).sum::<f64>() as f32
         }),
-        Engine::Gpu(card) => {
+        Runner::Gpu(card) => {
             let (count, dim) = in_parts(x.count());
             sum_squares::launch(card.launch(), count, dim, x.arg(), sums.arg(), factor);
         }
-        Engine::Idle => {}
+        Runner::Burn | Runner::Idle => {}
     }
 }
 

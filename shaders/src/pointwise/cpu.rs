@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Activation, Gate, Glu, TANH_CUBIC, TANH_LINEAR};
+use super::{Activation, Gate, Glu, LEAK, TANH_CUBIC, TANH_LINEAR};
 use crate::Tensor;
 use crate::cpu::math::{gelu_derivative, normal_cdf, sigmoid, silu_derivative};
 use crate::cpu::{broadcast_map, each_row, vectorized};
@@ -116,7 +116,7 @@ fn activations(activation: Activation, x: &[f32], out: &mut [f32]) {
         Activation::TanhGelu => {
             map(out, x, |x| x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x)))
         }
-        Activation::Tanh => map(out, x, f32::tanh),
+        Activation::LeakyRelu => map(out, x, |x| if x > 0.0 { x } else { LEAK * x }),
         Activation::Sigmoid => map(out, x, sigmoid),
     }
 }
@@ -131,7 +131,7 @@ fn derivatives(activation: Activation, x: &[f32], out: &mut [f32]) {
             let gate = sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x));
             gate * (1.0 + (1.0 - gate) * x * (TANH_LINEAR + 3.0 * TANH_CUBIC * x * x))
         }),
-        Activation::Tanh => map(out, x, |x| 1.0 - x.tanh().powi(2)),
+        Activation::LeakyRelu => map(out, x, |x| if x > 0.0 { 1.0 } else { LEAK }),
         Activation::Sigmoid => map(out, x, |x| sigmoid(x) * (1.0 - sigmoid(x))),
     }
 }

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Activation, Gate, Glu, TANH_CUBIC, TANH_LINEAR};
+use super::{Activation, Gate, Glu, LEAK, TANH_CUBIC, TANH_LINEAR};
 use crate::gpu::{Card, elementwise_grid};
 use crate::{DType, Tensor};
 
@@ -175,14 +175,13 @@ fn activated<N: Size>(
     #[comptime] derivative: bool,
 ) -> Vector<f32, N> {
     let mut results = values;
-    if comptime!(matches!(activation, Activation::Tanh | Activation::Sigmoid)) {
+    if comptime!(matches!(activation, Activation::LeakyRelu | Activation::Sigmoid)) {
         #[unroll]
         for lane in 0..values.vector_size() {
             let x = values.extract(lane);
-            if comptime!(activation == Activation::Tanh) {
-                // Some drivers' tanh overflows far from zero.
-                let y = clamp(x, -10.0f32, 10.0f32).tanh();
-                results.insert(lane, if derivative { 1.0 - y * y } else { y });
+            if comptime!(activation == Activation::LeakyRelu) {
+                let slope = select(x > 0.0f32, 1.0f32, LEAK);
+                results.insert(lane, if derivative { slope } else { slope * x });
             } else {
                 let y = sigmoid(x);
                 results.insert(lane, if derivative { y * (1.0 - y) } else { y });

@@ -2,9 +2,10 @@
 
 mod cpu;
 pub(crate) mod gpu;
+mod plain;
 pub(crate) mod reference;
 
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::stage::lanes;
 use crate::{DType, Device, Tensor, Variant};
 
@@ -16,13 +17,14 @@ pub enum Activation {
     QuickGelu,
     /// The approximation by tanh, as in T5.
     TanhGelu,
-    Tanh,
+    /// With a slope of [`LEAK`] below zero.
+    LeakyRelu,
     Sigmoid,
 }
 
 impl Activation {
     pub(crate) const ALL: [Self; 6] =
-        [Self::Silu, Self::Gelu, Self::QuickGelu, Self::TanhGelu, Self::Tanh, Self::Sigmoid];
+        [Self::Silu, Self::Gelu, Self::QuickGelu, Self::TanhGelu, Self::LeakyRelu, Self::Sigmoid];
 }
 
 /// A gated linear unit whose gates and values are the halves of each row.
@@ -35,6 +37,8 @@ pub(crate) struct Glu {
 const GEGLU: Glu = Glu { activation: Activation::Gelu, gates_first: false };
 const SWIGLU: Glu = Glu { activation: Activation::Silu, gates_first: true };
 
+pub const LEAK: f32 = 0.2;
+
 /// That GELU is `x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x²))`.
 const TANH_LINEAR: f32 = 1.595_769_2;
 const TANH_CUBIC: f32 = 0.044_715 * TANH_LINEAR;
@@ -46,10 +50,11 @@ pub fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Tensor {
 }
 
 pub fn clear(x: &mut Tensor) {
-    match x.device().clone().run("clearing", 0, x.byte_size()).engine {
-        Engine::Cpu => x.bytes_mut().fill(0),
-        Engine::Gpu(card) => gpu::clear(card, x),
-        Engine::Idle => {}
+    match x.device().clone().run("clearing", 0, x.byte_size()).runner {
+        Runner::Cpu => x.bytes_mut().fill(0),
+        Runner::Gpu(card) => gpu::clear(card, x),
+        Runner::Burn => plain::clear(x),
+        Runner::Idle => {}
     }
 }
 
@@ -58,10 +63,11 @@ pub fn clear(x: &mut Tensor) {
 pub fn loss_gradient(x: &Tensor, targets: &Tensor) -> Tensor {
     assert!(targets.count() == 3 * x.count() && targets.dtype() == DType::F32);
     let mut out = x.empty_like();
-    match x.device().run("the loss", 0, 2 * x.byte_size() + targets.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::loss_gradient(x, targets, out)),
-        Engine::Gpu(card) => gpu::loss_gradient(card, x, targets, &out),
-        Engine::Idle => {}
+    match x.device().run("the loss", 0, 2 * x.byte_size() + targets.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::loss_gradient(x, targets, out)),
+        Runner::Gpu(card) => gpu::loss_gradient(card, x, targets, &out),
+        Runner::Burn => plain::loss_gradient(x, targets, &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -83,10 +89,11 @@ pub(crate) fn combine_and_offset(terms: [f32; 3], [x, y]: [&Tensor; 2], dtype: D
     let mut out = Tensor::empty(x.device(), x.shape(), dtype);
     let lanes = lanes([x.width()]);
     x.device().note(Variant::Combine { types: [x.dtype(), y.dtype(), dtype], lanes });
-    match x.device().run("sums", 0, x.byte_size() + y.byte_size() + out.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::combine(terms, [x, y], out)),
-        Engine::Gpu(card) => gpu::combine(card, terms, [x, y], &out, lanes),
-        Engine::Idle => {}
+    match x.device().run("sums", 0, x.byte_size() + y.byte_size() + out.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::combine(terms, [x, y], out)),
+        Runner::Gpu(card) => gpu::combine(card, terms, [x, y], &out, lanes),
+        Runner::Burn => plain::combine(terms, [x, y], &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -114,10 +121,11 @@ pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Te
     let lanes = lanes([x.count()]);
     let backward = grad.is_some();
     x.device().note(Variant::Activate { activation, dtype, lanes, backward });
-    match x.device().run("activations", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),
-        Engine::Gpu(card) => gpu::activate(card, activation, x, grad, &out, lanes),
-        Engine::Idle => {}
+    match x.device().run("activations", 0, 2 * x.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::activate(activation, x, grad, out)),
+        Runner::Gpu(card) => gpu::activate(card, activation, x, grad, &out, lanes),
+        Runner::Burn => plain::activate(activation, x, grad, &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -141,10 +149,11 @@ fn glu(name: &'static str, glu: Glu, x: &Tensor, grad: Option<&Tensor>, lanes: u
     assert!(grad.is_none_or(|grad| grad.shape() == halved && grad.dtype() == x.dtype()));
     let mut out =
         Tensor::empty(x.device(), if grad.is_some() { x.shape() } else { &halved }, x.dtype());
-    match x.device().run(name, 0, x.byte_size() + out.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::glu(glu, x, grad, out)),
-        Engine::Gpu(card) => gpu::glu(card, glu, x, grad, &out, lanes),
-        Engine::Idle => {}
+    match x.device().run(name, 0, x.byte_size() + out.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::glu(glu, x, grad, out)),
+        Runner::Gpu(card) => gpu::glu(card, glu, x, grad, &out, lanes),
+        Runner::Burn => plain::glu(glu, x, grad, &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -163,10 +172,11 @@ impl Gate {
     pub fn forward(&self) -> Tensor {
         let mut out = self.values.empty_like();
         let lanes = self.note(false);
-        match self.values.device().run("gates", 0, 3 * out.byte_size()).engine {
-            Engine::Cpu => out.update(|out| cpu::gate(self, out)),
-            Engine::Gpu(card) => gpu::gate(card, self, &out, lanes),
-            Engine::Idle => {}
+        match self.values.device().run("gates", 0, 3 * out.byte_size()).runner {
+            Runner::Cpu => out.update(|out| cpu::gate(self, out)),
+            Runner::Gpu(card) => gpu::gate(card, self, &out, lanes),
+            Runner::Burn => plain::gate(self, &mut out),
+            Runner::Idle => {}
         }
         out
     }
@@ -176,14 +186,15 @@ impl Gate {
         assert!(grad.count() == self.values.count() && grad.dtype() == self.values.dtype());
         let [mut of_gates, mut of_values] = [&self.gates, &self.values].map(Tensor::empty_like);
         let lanes = self.note(true);
-        match grad.device().run("gates", 0, 5 * grad.byte_size()).engine {
-            Engine::Cpu => of_gates.update(|of_gates| {
+        match grad.device().run("gates", 0, 5 * grad.byte_size()).runner {
+            Runner::Cpu => of_gates.update(|of_gates| {
                 of_values.update(|of_values| cpu::gate_gradients(self, grad, [of_gates, of_values]))
             }),
-            Engine::Gpu(card) => {
+            Runner::Gpu(card) => {
                 gpu::gate_gradients(card, self, grad, [&of_gates, &of_values], lanes)
             }
-            Engine::Idle => {}
+            Runner::Burn => plain::gate_gradients(self, grad, [&mut of_gates, &mut of_values]),
+            Runner::Idle => {}
         }
         [of_gates, of_values]
     }

@@ -1,9 +1,9 @@
 //! The activations, by Burn's own.
 
 use burn::tensor::Tensor;
-use burn::tensor::activation::{gelu, sigmoid, silu};
+use burn::tensor::activation::{gelu, leaky_relu, sigmoid, silu};
 
-use super::Activation;
+use super::{Activation, LEAK};
 
 pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
     match activation {
@@ -12,9 +12,10 @@ pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
         Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
         Activation::TanhGelu => {
             let inner = x.clone() + x.clone() * x.clone() * x.clone() * 0.044_715;
-            x * ((inner * std::f32::consts::FRAC_2_PI.sqrt()).tanh() + 1.0) * 0.5
+            // This is (tanh + 1) ÷ 2. Some drivers' tanh overflows far from zero.
+            x * sigmoid(inner * (2.0 * std::f32::consts::FRAC_2_PI.sqrt()))
         }
-        Activation::Tanh => x.tanh(),
+        Activation::LeakyRelu => leaky_relu(x, LEAK.into()),
         Activation::Sigmoid => sigmoid(x),
     }
 }

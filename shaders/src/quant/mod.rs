@@ -6,7 +6,7 @@ mod gpu;
 
 use std::fmt;
 
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::{DType, Tensor};
 
 /// How a list of values is packed.
@@ -136,12 +136,12 @@ pub fn dequantize(
     let [start, end] =
         [first, first + out.count()].map(|count| format.bytes(count).expect("whole blocks"));
     assert!(end <= words.byte_size());
-    match words.device().run("unpacking", 0, end - start + out.byte_size()).engine {
-        Engine::Cpu => {
+    match words.device().run_own("unpacking", 0, end - start + out.byte_size()).runner {
+        Runner::Cpu => {
             cpu::dequantize(format, &words.bytes()[start..end], scale, dtype, out.bytes_mut())
         }
-        Engine::Gpu(card) => gpu::dequantize(card, words, format, scale, first, &out),
-        Engine::Idle => {}
+        Runner::Gpu(card) => gpu::dequantize(card, words, format, scale, first, &out),
+        Runner::Burn | Runner::Idle => {}
     }
     out
 }

@@ -3,9 +3,10 @@
 
 mod cpu;
 mod gpu;
+mod plain;
 pub(crate) mod reference;
 
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::gpu::stage::lanes;
 use crate::{DType, Tensor, Variant};
 
@@ -18,10 +19,11 @@ pub fn multiply(x: &Tensor, y: &Tensor, dtype: DType) -> Tensor {
     let mut out = Tensor::empty(x.device(), x.shape(), dtype);
     let lanes = lanes([x.width()]);
     x.device().note(Variant::Multiply { types: [x.dtype(), y.dtype(), dtype], lanes });
-    match x.device().run("scaling", 0, x.byte_size() + y.byte_size() + out.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::multiply(x, y, out)),
-        Engine::Gpu(card) => gpu::multiply(card, x, y, &out, lanes),
-        Engine::Idle => {}
+    match x.device().run("scaling", 0, x.byte_size() + y.byte_size() + out.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::multiply(x, y, out)),
+        Runner::Gpu(card) => gpu::multiply(card, x, y, &out, lanes),
+        Runner::Burn => plain::multiply(x, y, &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -29,13 +31,14 @@ pub fn multiply(x: &Tensor, y: &Tensor, dtype: DType) -> Tensor {
 /// [groups, C] in f32: the sum over each equal run of rows, of `x` or of `x * y`.
 pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize) -> Tensor {
     assert!(x.rows().is_multiple_of(groups) && y.is_none_or(|y| y.count() == x.count()));
-    let parts = (x.rows() / groups).div_ceil(SHARE);
+    let parts = if x.device().is_on_burn() { 1 } else { (x.rows() / groups).div_ceil(SHARE) };
     let mut out = Tensor::empty(x.device(), &[groups * parts, x.width()], DType::F32);
     x.device().note(Variant::SumRows { dtype: x.dtype(), weights: y.map(Tensor::dtype) });
-    match x.device().run("sums of rows", 0, x.byte_size() + y.map_or(0, Tensor::byte_size)).engine {
-        Engine::Cpu => out.sum_into(|out| cpu::sum_rows(x, y, groups, out)),
-        Engine::Gpu(card) => gpu::sum_rows(card, x, y, groups, &out),
-        Engine::Idle => {}
+    match x.device().run("sums of rows", 0, x.byte_size() + y.map_or(0, Tensor::byte_size)).runner {
+        Runner::Cpu => out.sum_into(|out| cpu::sum_rows(x, y, groups, out)),
+        Runner::Gpu(card) => gpu::sum_rows(card, x, y, groups, &out),
+        Runner::Burn => plain::sum_rows(x, y, groups, &mut out),
+        Runner::Idle => {}
     }
     if parts == 1 { out } else { sum_rows(&out, None, groups) }
 }
@@ -44,10 +47,11 @@ pub fn sum_rows(x: &Tensor, y: Option<&Tensor>, groups: usize) -> Tensor {
 pub fn rsqrt(x: &Tensor) -> Tensor {
     assert_eq!(x.dtype(), DType::F32);
     let mut out = x.empty_like();
-    match x.device().run("scaling", 0, 2 * x.byte_size()).engine {
-        Engine::Cpu => out.update(|out| cpu::rsqrt(x, out)),
-        Engine::Gpu(card) => gpu::rsqrt(card, x, &out),
-        Engine::Idle => {}
+    match x.device().run("scaling", 0, 2 * x.byte_size()).runner {
+        Runner::Cpu => out.update(|out| cpu::rsqrt(x, out)),
+        Runner::Gpu(card) => gpu::rsqrt(card, x, &out),
+        Runner::Burn => plain::rsqrt(x, &mut out),
+        Runner::Idle => {}
     }
     out
 }
@@ -84,15 +88,16 @@ pub fn rotate(x: &Tensor, cos_sin: &Tensor, pairing: Pairing, back: bool) -> Ten
         Pairing::Adjacent => Variant::Rotate { dtype, lanes },
         Pairing::Halves => Variant::RotateHalves { dtype, lanes },
     });
-    match (x.device().run("rotary positions", 0, 2 * x.byte_size()).engine, pairing) {
-        (Engine::Cpu, _) => out.update(|out| cpu::rotate(x, cos_sin, pairing, sign, out)),
-        (Engine::Gpu(card), Pairing::Adjacent) => {
+    match (x.device().run("rotary positions", 0, 2 * x.byte_size()).runner, pairing) {
+        (Runner::Cpu, _) => out.update(|out| cpu::rotate(x, cos_sin, pairing, sign, out)),
+        (Runner::Gpu(card), Pairing::Adjacent) => {
             gpu::rotate_adjacent(card, x, cos_sin, sign, &out, lanes)
         }
-        (Engine::Gpu(card), Pairing::Halves) => {
+        (Runner::Gpu(card), Pairing::Halves) => {
             gpu::rotate_halves(card, x, cos_sin, sign, &out, lanes)
         }
-        (Engine::Idle, _) => {}
+        (Runner::Burn, _) => plain::rotate(x, cos_sin, pairing, back, &mut out),
+        (Runner::Idle, _) => {}
     }
     out
 }

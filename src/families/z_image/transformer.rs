@@ -2,7 +2,7 @@
 //!
 //! Its residual stream passes f16's range, so every layer that adds to it is [`Linear::wide`].
 
-use lorakiln_shaders::pointwise::Activation::{Silu, Tanh};
+use lorakiln_shaders::pointwise::Activation::Silu;
 use lorakiln_shaders::scaling::Pairing;
 
 use crate::autograd::{Part, Pass, Scope, Var};
@@ -232,7 +232,7 @@ impl Sandwich {
             return pass.add(h, x);
         };
         let h = layers(self.before.modulated(pass, x.clone(), scale, None));
-        let h = self.after.gated(pass, h, pass.activate(Tanh, gate));
+        let h = self.after.gated(pass, h, pass.tanh(gate));
         pass.add(h, x)
     }
 }

@@ -3,7 +3,8 @@
 mod cpu;
 mod gpu;
 
-use crate::device::Engine;
+use super::plain;
+use crate::device::Runner;
 use crate::gpu::stage::lanes;
 use crate::{DType, Tensor, Variant};
 
@@ -23,10 +24,11 @@ impl TokenNorm {
     pub fn apply(&self, x: &Tensor, dtype: DType) -> Tensor {
         let mut out = Tensor::empty(x.device(), x.shape(), dtype);
         self.note(x, dtype, false);
-        match x.device().run("token norm", 0, x.byte_size() + out.byte_size()).engine {
-            Engine::Cpu => out.update(|out| cpu::apply(self, x, out)),
-            Engine::Gpu(card) => gpu::apply(card, self, x, &out),
-            Engine::Idle => {}
+        match x.device().run("token norm", 0, x.byte_size() + out.byte_size()).runner {
+            Runner::Cpu => out.update(|out| cpu::apply(self, x, out)),
+            Runner::Gpu(card) => gpu::apply(card, self, x, &out),
+            Runner::Burn => plain::tokens(self, x, [None; 2], &mut out),
+            Runner::Idle => {}
         }
         out
     }
@@ -41,10 +43,11 @@ impl TokenNorm {
         let bytes_accessed =
             2 * x.byte_size() + grad.byte_size() + addend.map_or(0, Tensor::byte_size);
         self.note(x, grad.dtype(), true);
-        match x.device().run("token norm's gradient", 0, bytes_accessed).engine {
-            Engine::Cpu => out.update(|out| cpu::backward(self, x, grad, addend, out)),
-            Engine::Gpu(card) => gpu::backward(card, self, [x, grad], addend, &out),
-            Engine::Idle => {}
+        match x.device().run("token norm's gradient", 0, bytes_accessed).runner {
+            Runner::Cpu => out.update(|out| cpu::backward(self, x, grad, addend, out)),
+            Runner::Gpu(card) => gpu::backward(card, self, [x, grad], addend, &out),
+            Runner::Burn => plain::tokens(self, x, [Some(grad), addend], &mut out),
+            Runner::Idle => {}
         }
         out
     }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::buffer::{BufferState, ParamBuffer};
 use super::{NAME, PARTIAL_SUMS, Step};
-use crate::device::Engine;
+use crate::device::Runner;
 use crate::{DType, Device, DeviceError, Tensor, pointwise};
 
 /// The f32 that an [`Estimate`] is stored in.
@@ -209,8 +209,8 @@ fn update_moments(
 ) {
     let [first, second, sums, origins, _] = &mut buffer.lists;
     let fixed = [&*weights.values, &*origins, weights.gradient];
-    match weights.gradient.device().run(NAME, 0, 9 * weights.gradient.byte_size()).engine {
-        Engine::Cpu => {
+    match weights.gradient.device().run_own(NAME, 0, 9 * weights.gradient.byte_size()).runner {
+        Runner::Cpu => {
             let lists =
                 [first, second, sums].map(|list| bytemuck::cast_slice_mut(list.bytes_mut()));
             let fixed = fixed.map(|list| bytemuck::cast_slice(list.bytes()));
@@ -220,19 +220,19 @@ fn update_moments(
                 parts[PARTIAL_SUMS] += length as f32;
             });
         }
-        Engine::Gpu(card) => {
+        Runner::Gpu(card) => {
             gpu::update_moments(card, moment_update, [first, second, sums], fixed, parts)
         }
-        Engine::Idle => {}
+        Runner::Burn | Runner::Idle => {}
     }
 }
 
 fn descend(descent: Descent, buffer: &BufferState, values: &mut Tensor) {
     let [first, second, ..] = &buffer.lists;
-    match first.device().run(NAME, 0, 4 * values.byte_size()).engine {
-        Engine::Cpu => values
+    match first.device().run_own(NAME, 0, 4 * values.byte_size()).runner {
+        Runner::Cpu => values
             .update(|values| cpu::descend(descent, values, [&first.values(), &second.values()])),
-        Engine::Gpu(card) => gpu::descend(card, descent, values, [first, second]),
-        Engine::Idle => {}
+        Runner::Gpu(card) => gpu::descend(card, descent, values, [first, second]),
+        Runner::Burn | Runner::Idle => {}
     }
 }

@@ -1,0 +1,174 @@
+//! The dry runs of a diffusion model's tasks.
+
+use std::collections::BTreeSet;
+
+use lorakiln_shaders::{DType, Device, DeviceError, Speeds, Variant};
+use rayon::prelude::*;
+
+use super::cost::{Footprint, StageCost};
+use super::phases::{Phase, Plannable};
+use super::rehearsal::{Meter, Rehearsal};
+use super::shape::Shape;
+use super::spill::{Lists, Spill};
+use super::target::Target;
+use super::workload::{Task, Workload};
+use crate::autograd::{Limit, Types};
+use crate::config::Quantize;
+use crate::executor::Plan;
+use crate::hardware::Engine;
+use crate::models::Stage;
+use crate::text_encoders::TextEncoder;
+
+struct DryRun<'a> {
+    workload: &'a Workload<'a>,
+    task: Task,
+    shapes: Vec<Shape>,
+}
+
+impl Plannable for Workload<'_> {
+    fn rehearsals(&self) -> Vec<Box<dyn Rehearsal + '_>> {
+        let of = |(task, shapes): &(Task, Vec<Shape>)| {
+            Box::new(DryRun { workload: self, task: *task, shapes: self.with_texts(*task, shapes) })
+                as _
+        };
+        self.tasks.iter().map(of).collect()
+    }
+
+    fn lists(&self) -> Lists {
+        self.lists
+    }
+
+    fn fixed_bytes(&self, spill: Spill) -> u64 {
+        let architecture = &self.checkpoint.architecture;
+        let areas = || self.tasks.iter().flat_map(|(_, shapes)| shapes).map(Shape::areas);
+        let area = areas().map(|(_, own)| own).max().unwrap_or(0);
+        let shown = areas().map(|(whole, own)| whole - own).max().unwrap_or(0);
+        // A picture's values on their way in or out, and each example's latents, references and text.
+        let latents = |area| area / architecture.vae.factor().pow(2) * architecture.vae.channels;
+        let text = architecture.context_len();
+        let example = 28 * latents(area) + 16 * latents(shown) + 8 * text;
+        let pictures = 32 * area + self.batch * example;
+        // The text encoders' inputs are built on the host first, at another time.
+        let text_inputs =
+            architecture.networks.text_encoders().into_iter().map(TextEncoder::input_bytes).sum();
+        let pictures = pictures.max(text_inputs);
+        self.held + self.lists.in_memory(spill) + self.checkpoint.largest_read() + pictures as u64
+    }
+}
+
+impl Workload<'_> {
+    /// The variants of lorakiln's kernels that the phases launch on a GPU, at any of their shapes.
+    pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
+        // A dry run on Burn does not reach the kernels that it calls there.
+        let target = &Target { engine: Engine::Native, ..target.clone() };
+        let rehearsals = self.rehearsals();
+        let uses = rehearsals.iter().zip(phases).filter(|_| !target.is_cpu());
+        let uses = uses
+            .flat_map(|(task, phase)| task.shapes().iter().map(move |shape| (task, phase, shape)));
+        let variants =
+            Vec::from_iter(uses).into_par_iter().flat_map_iter(|(task, phase, shape)| {
+                let device = target.dry();
+                device.variants(|| drop(task.measure(shape, target, &phase.plan, &device)))
+            });
+        variants.collect()
+    }
+
+    /// The seconds of one pass of a phase at its largest shape, or of one step, at measured speeds.
+    pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
+        let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
+        let target = Target { rates, ..target.clone() };
+        let task = DryRun { workload: self, task: phase.task, shapes: Vec::new() };
+        let footprint = task.measure(&phase.largest, &target, &phase.plan, &target.dry());
+        footprint.unwrap_or(Footprint::IMPOSSIBLE).seconds
+    }
+}
+
+impl Rehearsal for DryRun<'_> {
+    fn task(&self) -> Task {
+        self.task
+    }
+
+    fn shapes(&self) -> &[Shape] {
+        &self.shapes
+    }
+
+    /// The encoders and the decoder run in f32: some of them overflow in f16, and cached
+    /// encodings then serve every precision.
+    fn types(&self, target: &Target) -> Types {
+        let is_denoiser = matches!(self.task, Task::Train | Task::Denoise);
+        let activations = if is_denoiser { target.dtype } else { DType::F32 };
+        let native = DType::ALL.map(|dtype| target.dtypes.contains(&dtype));
+        Types { activations, native, quantize: self.workload.quantize.map(Quantize::format) }
+    }
+
+    fn batch(&self) -> Option<usize> {
+        (self.task == Task::Train).then_some(self.workload.batch)
+    }
+
+    fn limits(&self, shape: &Shape, target: &Target) -> Vec<Limit> {
+        let limit: Option<fn(usize) -> Limit> = match self.task {
+            Task::EncodeText => None,
+            Task::EncodeImage | Task::Decode => Some(Limit::Bands),
+            Task::Train | Task::Denoise => Some(Limit::Chunks),
+        };
+        // From 256 bytes a pixel, a quarter of the VAE's largest value, down to 4.
+        let area = shape.area().next_power_of_two();
+        let bytes = [256, 64, 16, 4].map(|each| each * area).into_iter();
+        let bytes = bytes.filter(|bytes| *bytes as u64 <= target.largest_buffer);
+        [Limit::None].into_iter().chain(bytes.filter_map(|bytes| Some(limit?(bytes)))).collect()
+    }
+
+    fn has_device_optimizer(&self) -> bool {
+        self.workload.device_optimizer.is_some() && self.task == Task::Train
+    }
+
+    fn stage_costs(
+        &self,
+        shape: &Shape,
+        target: &Target,
+        micro_batch: usize,
+        limit: Limit,
+    ) -> Vec<StageCost> {
+        let Self { workload, task, .. } = *self;
+        let model = workload.model(task);
+        let meter = Meter::new(target);
+        let tick = || meter.tick();
+        let plan = Plan { limit, ..Plan::all_on_device(model.stages.len(), micro_batch) };
+        let pipeline = workload.load(task, self.types(target), &plan, &meter.device, &tick);
+        let costs = meter
+            .costs(|| workload.rehearse(task, &pipeline, shape, micro_batch, &mut []).map(drop));
+
+        let adapters = |stage: &Stage| workload.adapters.of_stage(stage.number?);
+        let cost = |(index, (stage, cost)): (usize, (&Stage, StageCost))| StageCost {
+            weight_bytes: pipeline.executor.weight_bytes(index),
+            adapter_bytes: adapters(stage).map_or(0, |(range, _)| 4 * range.len() as u64),
+            ..cost
+        };
+        model.stages.iter().zip(costs).enumerate().map(cost).collect()
+    }
+
+    fn measure(
+        &self,
+        shape: &Shape,
+        target: &Target,
+        plan: &Plan,
+        device: &Device,
+    ) -> Result<Footprint, DeviceError> {
+        let Self { workload, task, .. } = *self;
+        let pipeline = workload.load(task, self.types(target), plan, device, &|| ());
+        let loading = device.take_work();
+        let is_full = !workload.adapters.full.is_empty();
+        workload.rehearse(task, &pipeline, shape, plan.micro_batch, &mut [])?;
+
+        let passes_in_step = self.batch().map_or(1, |batch| batch / plan.micro_batch);
+        let seconds = target.rates.seconds(device.take_work()) * passes_in_step as f64;
+        // A full fine-tune's weights change, so each step loads them again.
+        let seconds = seconds
+            + if is_full && task == Task::Train { target.rates.seconds(loading) } else { 0.0 };
+        let read = pipeline.executor.bytes_read() * passes_in_step as u64;
+        if plan.micro_batch > 1 {
+            workload.rehearse(task, &pipeline, shape, 1, &mut [])?;
+        }
+        Ok(Footprint { seconds, read, ..target.footprint(device) })
+    }
+}
