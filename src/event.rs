@@ -45,6 +45,9 @@ pub enum Event {
         /// The epoch that it is in, counted from 1.
         #[serde(default)]
         epoch: usize,
+        /// For a SinGAN, the scale that it trained, counted from 0 at the coarsest.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        scale: Option<usize>,
         /// About how long the rest of the run will take, with its sample pictures.
         #[serde(default)]
         seconds_left: Option<f64>,

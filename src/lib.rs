@@ -63,6 +63,7 @@ mod run;
 mod sample;
 mod serve;
 mod session;
+mod singan;
 mod size;
 mod subprocess;
 mod system;

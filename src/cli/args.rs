@@ -11,6 +11,7 @@ use super::flags::{Model, Picture, over};
 use super::folder::Folder;
 use super::run::Run;
 use super::serve::Serve;
+use super::singan::SinGan;
 use crate::config::{BaseLora, Quantize, TrainConfig};
 use crate::families::{self, Preset};
 use crate::hardware::{DeviceName, Engine, Hardware, Precision};
@@ -93,6 +94,9 @@ pub enum Command {
     Sample(Picture),
     /// Predict depth with a Marigold model, and score it
     Depth(Depth),
+    /// Learn the textures of a single picture, with no base model, and draw with them
+    #[command(subcommand)]
+    Singan(SinGan),
     /// Compute one step's loss and gradients on given inputs, to compare with another trainer
     Replay {
         #[command(flatten)]
@@ -154,12 +158,17 @@ pub enum Benchmark {
     /// A training step of a published model.
     Step(&'static Preset),
     Attention,
+    /// A step at its finest scale.
+    SinGan,
 }
 
 impl ValueEnum for Benchmark {
     fn value_variants<'a>() -> &'a [Self] {
         static ALL: LazyLock<Vec<Benchmark>> = LazyLock::new(|| {
-            families::presets().map(Benchmark::Step).chain([Benchmark::Attention]).collect()
+            families::presets()
+                .map(Benchmark::Step)
+                .chain([Benchmark::Attention, Benchmark::SinGan])
+                .collect()
         });
         &ALL
     }
@@ -168,6 +177,7 @@ impl ValueEnum for Benchmark {
         Some(match self {
             Self::Step(Preset { ids, .. }) => PossibleValue::new(ids[0]).aliases(&ids[1..]),
             Self::Attention => PossibleValue::new("attention"),
+            Self::SinGan => PossibleValue::new("singan"),
         })
     }
 }

@@ -10,6 +10,7 @@ mod kind;
 mod question;
 mod run;
 mod serve;
+mod singan;
 mod terminal;
 mod timing;
 mod training;
@@ -154,6 +155,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         Command::Save { out } => save::run(&out, report)?,
         Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
         Command::Depth(flags) => flags.run(hardware, terminal)?,
+        Command::Singan(command) => command.run(hardware, terminal)?,
         Command::Replay { model, lora, base_lora: base_loras, batch, out, full: _ } => {
             let (model, model_options) = model.into_parts()?;
             let step = Replay { model, model_options, lora, base_loras, batch, out, hardware };
@@ -185,6 +187,13 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                     Err(Error::input("attention has no blocks", "leave --blocks out"))
                 }
                 Benchmark::Attention => bench::attention(size, batch, &hardware, report),
+                Benchmark::SinGan if batch != 1 || blocks.is_some() || quantize.is_some() => {
+                    Err(Error::input(
+                        "SinGAN trains on one picture, and has no blocks or frozen weights",
+                        "leave --batch, --blocks and --quantize out",
+                    ))
+                }
+                Benchmark::SinGan => crate::commands::singan::bench(size, &hardware, report),
             }?;
             terminal.long_result(&timing, &timing::describe(&timing));
         }

@@ -95,8 +95,10 @@ impl Terminal {
                 };
                 return self.progress(task, *done, *total, amount);
             }
-            Event::Step { step, loss, seconds, epoch, seconds_left, .. } => {
-                self.step([*step, *epoch], *loss, *seconds, seconds_left.unwrap_or(0.0))
+            Event::Step { step, loss, seconds, epoch, scale, seconds_left, .. } => {
+                let place =
+                    scale.map_or(format!("epoch {epoch}"), |scale| format!("scale {scale}"));
+                self.step(*step, &place, *loss, *seconds, seconds_left.unwrap_or(0.0))
             }
             Event::HeldOut { step, loss } => {
                 self.remark(&format!("held-out loss after step {step}: {loss:.5}"))
@@ -137,7 +139,7 @@ impl Terminal {
         print_error(error);
     }
 
-    fn step(&self, [step, epoch]: [usize; 2], loss: f32, seconds: f64, seconds_left: f64) {
+    fn step(&self, step: usize, place: &str, loss: f32, seconds: f64, seconds_left: f64) {
         let mut run = self.run.borrow_mut();
         run.steps_seen += 1;
         run.loss += (f64::from(loss) - run.loss) * SMOOTHING.max(1.0 / f64::from(run.steps_seen));
@@ -151,7 +153,7 @@ impl Terminal {
         let left = HumanDuration(Duration::try_from_secs_f64(seconds_left).unwrap_or_default());
         let memory = describe(if vram_bytes > 0 { vram_bytes } else { ram_bytes });
         let status = format!(
-            "{step}/{steps}  epoch {epoch}  loss {:.4}  {:.2} s/step  {left:#} left  {device} {memory}",
+            "{step}/{steps}  {place}  loss {:.4}  {:.2} s/step  {left:#} left  {device} {memory}",
             run.loss, run.seconds
         );
         drop(run);

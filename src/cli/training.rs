@@ -39,15 +39,16 @@ pub fn defer_stop() -> impl Fn() -> bool {
     || STOP.load(Ordering::Relaxed)
 }
 
-pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
-    let warn = |error| terminal.show(&Event::notice(error));
-    let mut recorder = Recorder::new(config);
+/// Shows a `run` in the terminal, and stops it at Ctrl-C or when `follow` returns true. That is
+/// given each event, and `None` while nothing happens.
+pub fn stoppable(
+    terminal: &Terminal,
+    mut follow: impl FnMut(Option<&Event>) -> bool,
+    run: impl FnOnce(&mut dyn FnMut(Option<&Event>) -> ControlFlow<()>, Hooks) -> Result<Outcome>,
+) -> Result<Outcome> {
     let mut observe = |event: Option<&Event>| {
-        if let Some(event) = event {
-            terminal.show(event);
-            recorder.add(event).unwrap_or_else(warn);
-        }
-        if STOP.load(Ordering::Relaxed) || recorder.is_stop_requested() {
+        event.into_iter().for_each(|event| terminal.show(event));
+        if follow(event) || STOP.load(Ordering::Relaxed) {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())
@@ -59,7 +60,18 @@ pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
         before_writing: Some(&|| TRAINING.store(true, Ordering::Relaxed)),
         refuse_allocation: None,
     };
-    let outcome = crate::run::supervise(config, &mut observe, hooks);
+    run(&mut observe, hooks)
+}
+
+pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
+    let warn = |error| terminal.show(&Event::notice(error));
+    let mut recorder = Recorder::new(config);
+    let record = |event: Option<&Event>| {
+        event.into_iter().for_each(|event| recorder.add(event).unwrap_or_else(warn));
+        recorder.is_stop_requested()
+    };
+    let outcome =
+        stoppable(terminal, record, |observe, hooks| crate::run::supervise(config, observe, hooks));
 
     // On stdout, `done` stays the last event.
     match recorder.end(outcome.as_ref().err()) {

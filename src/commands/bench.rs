@@ -17,7 +17,7 @@ use crate::hardware::{DeviceName, Engine, Hardware};
 use crate::models::{DenoiserInput, Size};
 use crate::planner::{Footprint, Target, Task, Workload};
 use crate::random;
-use crate::session::{Placement, Request, Session};
+use crate::session::{Placeable, Placement, Request, Session};
 use crate::train::optimizer::{self, Optimizer, tensor_shapes};
 use crate::train::{AdapterTrainer, LossScale, targets};
 
@@ -217,7 +217,10 @@ fn attend(inputs: &[Tensor; 4]) -> Result<(), DeviceError> {
 
 /// Times `run` as the PyTorch benchmark does: of 11 runs on a GPU the last 8 count, and of 3 on the
 /// CPU the last 2.
-fn time(session: &Session, mut run: impl FnMut() -> Result) -> Result<Timing> {
+pub(super) fn time<W: Placeable>(
+    session: &Session<W>,
+    mut run: impl FnMut() -> Result,
+) -> Result<Timing> {
     let Placement { target, device, .. } = &session.placement;
     let report = session.request.report;
     let (warmup, runs) = if session.placement.is_slow() { (1, 3) } else { (3, 11) };

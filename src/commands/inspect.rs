@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Preset, detect};
 use crate::job::state::{self, Unreadable, trained};
-use crate::run::metadata;
+use crate::run::{TRAINER, metadata};
+use crate::singan;
 
 /// The metadata that tells how a LoRA was trained.
 const SETTINGS: [&str; 27] = [
@@ -87,6 +88,8 @@ pub fn inspect(path: &Path, report: &dyn Fn(Event)) -> Result<Inspection> {
     };
     if state::is_state(&files[0]) {
         found.describe_state(&files[0]);
+    } else if singan::is_singan(&files[0]) {
+        found.describe_singan(&files[0]);
     } else if !is_pipeline && detect::is_adapter(&files[0]) {
         found.describe_adapter(&files[0]);
     } else {
@@ -181,6 +184,14 @@ impl Inspection {
             }
         };
         let record = &state.record;
+        if let Some(trainer) = state.settings.get(TRAINER) {
+            self.family = Some(trainer.clone());
+            let steps =
+                [("ss_steps", Some(state.optimizer.step)), ("ss_max_train_steps", record.steps)];
+            return self
+                .settings
+                .extend(steps.map(|(key, steps)| (key, steps.unwrap_or(0).to_string())));
+        }
         let shape = trained::shape(&state);
         let networks = ["denoiser", "text encoder"].into_iter().zip(trained::networks(&state));
         self.networks =
@@ -209,6 +220,20 @@ impl Inspection {
         ];
         let settings = settings.into_iter().filter_map(|(key, value)| Some((key, value?)));
         self.settings = settings.chain(metadata::changes(&state)).collect();
+    }
+
+    fn describe_singan(&mut self, file: &TensorFile) {
+        self.kind = "model";
+        self.family = Some(singan::NAME.into());
+        match singan::Trained::of(file) {
+            Ok(trained) => {
+                let [height, width] = trained.picture.size;
+                self.settings.insert("ss_resolution", format!("{width}x{height}"));
+                self.settings
+                    .insert("scales", format!("{} of {}", trained.scales(), trained.sizes.len()));
+            }
+            Err(error) => self.objection = Some(error.to_string()),
+        }
     }
 
     fn describe_adapter(&mut self, file: &TensorFile) {

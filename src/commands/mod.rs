@@ -13,6 +13,7 @@ pub mod plan;
 pub mod replay;
 pub mod sample;
 pub mod save;
+pub mod singan;
 
 pub use self::bench::{KernelTiming, Timing};
 pub use self::depth::DepthRow;

@@ -50,6 +50,7 @@ impl<'a> Executor<'a> {
         plan: &'a Plan,
         tick: &'a dyn Fn(),
     ) -> Self {
+        device.limit_pieces(plan.piece_bytes);
         let stages = model.stages.iter();
         let storage = stages
             .map(|stage| stage.weights.iter().map(|weight| source.storage(weight, types)).collect())

@@ -1,5 +1,6 @@
 //! A plan for running one model.
 
+use lorakiln_shaders::plain::PIECE_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::autograd::Limit;
@@ -43,6 +44,8 @@ pub struct Plan {
     /// Pictures that go through the model together.
     pub micro_batch: usize,
     pub limit: Limit,
+    /// What each piece of the work in plain Burn operations is allowed.
+    pub piece_bytes: usize,
     /// Whether weights and offloaded inputs are copied while a stage computes.
     pub overlap: bool,
     /// Whether the LoRA and its optimizer's state stay on the device between steps.
@@ -56,6 +59,7 @@ impl Plan {
             stages: vec![StagePlan::default(); stages],
             micro_batch,
             limit: Limit::None,
+            piece_bytes: PIECE_BYTES,
             overlap: false,
             device_optimizer: false,
         }

@@ -1,5 +1,6 @@
 //! Plans some work's tasks, by giving the planner what dry runs of them cost.
 
+use lorakiln_shaders::plain::PIECE_BYTES;
 use rayon::prelude::*;
 
 use super::cost::{CostRates, Footprint};
@@ -15,6 +16,11 @@ use crate::hardware::Engine;
 
 /// The shapes that are measured between two looks at whether a plan still fits.
 const GROUP: usize = 64;
+
+/// The allowances that a piece of plain Burn work may have, and the most of a device's budget that
+/// any but the smallest may take. Larger pieces are faster, until they crowd out the model.
+const PIECES: [usize; 4] = [PIECE_BYTES, PIECE_BYTES / 4, PIECE_BYTES / 16, PIECE_BYTES / 64];
+const PIECE_SHARE: u64 = 12;
 
 /// What a plan takes at one shape.
 type Measured<'a> = (Footprint, &'a Shape);
@@ -123,19 +129,36 @@ fn plan_all(
 fn leanest(tasks: &[Box<dyn Rehearsal + '_>], target: &Target) -> Footprint {
     let each = tasks.iter().map(|task| {
         let largest = [largest_by_area(task.shapes()).clone()];
-        let (plan, _) =
-            solve(&**task, &largest, target, |problem| search::leanest(problem, target.shared));
+        let (plan, _) = solve(&**task, &largest, target, PIECES[PIECES.len() - 1], |problem| {
+            search::leanest(problem, target.shared)
+        });
         most(&measure_each(&**task, task.shapes(), target, &plan))
     });
     each.fold(Footprint::default(), Footprint::max)
 }
 
+/// With the largest pieces that have a plan.
+fn plan_task(task: &dyn Rehearsal, target: &Target, budget: Budget, spill: Spill) -> Option<Phase> {
+    let (smallest, larger) = PIECES.split_last()?;
+    let is_plain = target.engine == Engine::Burn || task.has_plain_layers();
+    let larger =
+        larger.iter().filter(|bytes| is_plain && **bytes as u64 * PIECE_SHARE <= budget.device);
+    larger.chain([smallest]).find_map(|bytes| plan_shapes(task, target, budget, *bytes, spill))
+}
+
 /// Plans for the largest picture, then checks the others, and plans again for any that fails.
 /// A smaller picture may fragment the arena more, so none can be passed over.
-fn plan_task(task: &dyn Rehearsal, target: &Target, budget: Budget, spill: Spill) -> Option<Phase> {
+fn plan_shapes(
+    task: &dyn Rehearsal,
+    target: &Target,
+    budget: Budget,
+    piece_bytes: usize,
+    spill: Spill,
+) -> Option<Phase> {
     let mut probes = vec![largest_by_area(task.shapes()).clone()];
     loop {
-        let (plan, _) = solve(task, &probes, target, |problem| search::fastest(problem, budget))?;
+        let (plan, _) =
+            solve(task, &probes, target, piece_bytes, |problem| search::fastest(problem, budget))?;
         let mut each = Vec::new();
         for group in task.shapes().rchunks(GROUP) {
             each.extend(measure_each(task, group, target, &plan));
@@ -163,12 +186,14 @@ fn solve<R>(
     task: &dyn Rehearsal,
     shapes: &[Shape],
     target: &Target,
+    piece_bytes: usize,
     solver: impl FnOnce(&Problem) -> R,
 ) -> R {
     let has_kernels = target.engine == Engine::Native && !target.shared;
     solver(&Problem {
         batch: task.batch(),
         limits: task.limits(&shapes[0], target),
+        piece_bytes,
         rates: target.rates,
         overlaps: target.overlaps,
         device_optimizer: task.has_device_optimizer() && has_kernels,

@@ -28,6 +28,11 @@ pub trait Rehearsal: Sync {
         vec![Limit::None]
     }
 
+    /// Whether it has large layers in plain Burn operations even on the native engine.
+    fn has_plain_layers(&self) -> bool {
+        false
+    }
+
     /// Whether its optimizer can run on a GPU.
     fn has_device_optimizer(&self) -> bool {
         false

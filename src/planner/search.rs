@@ -41,6 +41,7 @@ pub struct Problem<'a> {
     pub batch: Option<usize>,
     /// The limits to try, loosest first.
     pub limits: Vec<Limit>,
+    pub piece_bytes: usize,
     pub rates: CostRates,
     /// Whether the device can copy while it computes.
     pub overlaps: bool,
@@ -161,6 +162,7 @@ impl Ladder {
         Self {
             base: Plan {
                 limit,
+                piece_bytes: problem.piece_bytes,
                 overlap: problem.overlaps,
                 device_optimizer: problem.device_optimizer,
                 ..Plan::all_on_device(costs.len(), micro_batch)

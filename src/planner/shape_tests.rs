@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 
-use super::{MemorySize, Phase, Shape, Target, Task, Workload};
+use super::{MemorySize, Phase, Plannable, Shape, Target, Task, Workload};
 use crate::checkpoint::Checkpoint;
 use crate::config::TrainConfig;
 use crate::families::{self, Scale};

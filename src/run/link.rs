@@ -5,7 +5,6 @@
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::panic::{self, AssertUnwindSafe};
-use std::path::PathBuf;
 use std::process::{self, Child};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,19 +16,19 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::attempt;
+use super::diffusion::JobBrief;
 use super::pace::Pause;
+use super::recovery::FIRST_CAPS_DURATION;
+use super::singan::SinGanBrief;
 use super::snapshot::Snapshot;
-use super::worker;
-use crate::config::TrainConfig;
+use crate::config::Fallback;
 use crate::containers::Safetensors;
-use crate::data::Dataset;
 use crate::error::{Error, ErrorKind, Result, from_panic};
 use crate::event::{Event, Outcome};
-use crate::files::any_path;
 use crate::files::run::RunFiles;
-use crate::hardware::{DeviceName, Precision};
+use crate::hardware::{DeviceName, Hardware, Precision};
 use crate::job::state::State;
-use crate::job::{ModelFiles, Shift};
 use crate::planner::MemorySize;
 use crate::session::Caps;
 use crate::subprocess::{self, Helper};
@@ -38,17 +37,13 @@ use crate::{device, system};
 /// Tells a message from whatever a driver prints.
 const MARK: u8 = 0x1E;
 
-/// One attempt at the rest of a run.
+/// One attempt at the rest of a run, on the terms that earlier ones have left.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
-    pub config: TrainConfig,
-    /// The model's file or folder.
-    #[serde(with = "any_path")]
-    pub model: PathBuf,
-    pub model_files: ModelFiles,
     pub files: RunFiles,
-    pub dataset: Dataset,
-    pub shift: Shift,
+    /// The user's, with any precision that a failure has forced.
+    pub hardware: Hardware,
+    pub fallback: Fallback,
     pub caps: Caps,
     /// How long the caps hold.
     pub caps_last: Duration,
@@ -60,12 +55,37 @@ pub struct Assignment {
     pub plain: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
-    /// Whether only to draw the class pictures that are missing.
-    pub only_class: bool,
     /// Whether someone is there to make room, if a run that is stopped has no place for its state.
     pub is_attended: bool,
     /// Which allocation is to fail, in tests of recovery.
     pub refuse_allocation: Option<u64>,
+}
+
+/// What is trained.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Brief {
+    Job(Box<JobBrief>),
+    SinGan(SinGanBrief),
+}
+
+impl Assignment {
+    /// A first attempt, with nobody there.
+    pub fn new(files: &RunFiles, hardware: &Hardware, fallback: Fallback) -> Self {
+        Self {
+            files: files.clone(),
+            hardware: hardware.clone(),
+            fallback,
+            caps: Caps::NONE,
+            caps_last: FIRST_CAPS_DURATION,
+            avoid: Vec::new(),
+            on_burn: Vec::new(),
+            had_gpu: false,
+            plain: false,
+            sampled: None,
+            is_attended: false,
+            refuse_allocation: None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -188,13 +208,13 @@ pub struct Downlink {
 }
 
 impl Downlink {
-    pub fn start(assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
+    pub fn start(brief: &Brief, assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
         let files = assignment.files.clone();
         let mut link = Self { messages, process: None, orders: Arc::default() };
         if !subprocess::is_enabled() {
-            let assignment = assignment.clone();
+            let (brief, assignment) = (brief.clone(), assignment.clone());
             let state = snapshot.state(true)?;
             let orders = link.orders.clone();
             thread::spawn(move || {
@@ -203,7 +223,7 @@ impl Downlink {
                     sender.send(message(report, snapshot)).ok();
                 });
                 let ending = panic::catch_unwind(AssertUnwindSafe(|| {
-                    worker::work(assignment, state, &link)
+                    attempt::work(brief, assignment, state, &link)
                 }));
                 let ending = ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic)));
                 link.send(Report::End(ending));
@@ -211,7 +231,7 @@ impl Downlink {
             return Ok(link);
         }
 
-        let toolkit = device::toolkit_environment(assignment.config.hardware.device);
+        let toolkit = device::toolkit_environment(assignment.hardware.device);
         let spawned =
             Helper::Worker.command().and_then(|mut command| command.envs(toolkit).spawn());
         let cannot = |error| {
@@ -236,7 +256,7 @@ impl Downlink {
 
         // A worker that dies before it has its assignment is noticed by its silence.
         let input = child.stdin.as_mut().expect("the worker's input is piped");
-        write_message(input, assignment, snapshot.len, |to| snapshot.copy(to)).ok();
+        write_message(input, &(brief, assignment), snapshot.len, |to| snapshot.copy(to)).ok();
         Ok(link)
     }
 
@@ -290,10 +310,10 @@ pub fn serve(input: impl Read + Send + 'static) -> ! {
     panic::set_hook(Box::new(move |panic| end(Ending::Failed(from_panic(panic.payload())))));
     let mut input = BufReader::new(input);
     let mut start = || {
-        let (assignment, len): (Assignment, _) = read_head(&mut input)?;
-        Some((assignment, State::read(&mut input, len as u64, true).ok()?))
+        let ((brief, assignment), len): ((Brief, Assignment), _) = read_head(&mut input)?;
+        Some((brief, assignment, State::read(&mut input, len as u64, true).ok()?))
     };
-    let Some((assignment, state)) = start() else { process::exit(1) };
+    let Some((brief, assignment, state)) = start() else { process::exit(1) };
 
     // The supervisor keeps our input open for as long as it lives, however it dies.
     let orders = Orders::default();
@@ -311,7 +331,7 @@ pub fn serve(input: impl Read + Send + 'static) -> ! {
         let len = file.as_ref().map_or(0, Safetensors::len);
         write_message(&mut io::stdout().lock(), &report, len, write).ok();
     });
-    end(worker::work(assignment, state, &link))
+    end(attempt::work(brief, assignment, state, &link))
 }
 
 /// A state that cannot be kept ends the attempt.

@@ -39,8 +39,13 @@ impl RunLock {
                 out.display()
             )));
         }
+        Self::take(files)
+    }
+
+    /// For files whose names have been checked.
+    pub fn take(files: RunFiles) -> Result<Self> {
         let locked = lock(&files)?.into();
-        save::remove_drafts(out);
+        save::remove_drafts(&files.out);
         files::remove_drafts(&files.state());
         // A request that is there already was meant for an earlier run.
         fs::remove_file(journal::save_path(&files.with(JOURNAL))).ok();

@@ -2,7 +2,9 @@
 //! outlives its failures, and the files that they write.
 
 mod aside;
+mod attempt;
 mod difference;
+mod diffusion;
 mod full_trainer;
 mod health;
 mod inputs;
@@ -18,9 +20,11 @@ mod recovery;
 mod rescue;
 pub mod saves;
 mod silence;
+mod singan;
 mod snapshot;
 mod start;
 mod stored;
+mod subject;
 mod supervisor;
 mod tensorboard;
 #[cfg(test)]
@@ -29,6 +33,7 @@ mod training;
 mod worker;
 
 pub use self::link::serve;
+pub use self::singan::{SinGanConfig, TRAINER, supervise_singan};
 pub use self::start::{Beginning, Question};
 pub use self::stored::Stored;
 pub use self::training::{Hooks, supervise};

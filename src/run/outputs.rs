@@ -125,14 +125,6 @@ impl<'a> Outputs<'a> {
         files::write(&path, text.as_bytes())
     }
 
-    /// The step of the state on disk of the run that `started` then, or 0. The user may have deleted
-    /// the last one that was written.
-    pub fn stored_step(&self, started: u64) -> usize {
-        let both = [self.job.files.clone(), self.job.files.rescued()];
-        let states = both.iter().filter_map(stored::peek).filter(|state| state.started == started);
-        states.map(|state| state.optimizer.step).max().unwrap_or(0)
-    }
-
     /// Whether the weights of `step` are still to be saved.
     pub fn lacks_save(&self, step: usize) -> bool {
         step > 0

@@ -86,7 +86,7 @@ impl Recovery {
             return Ok("trying again");
         }
 
-        let hardware = &assignment.config.hardware;
+        let hardware = &assignment.hardware;
         let next = match gpu.filter(|_| !attempt.trusted) {
             // A driver may crash on lorakiln's kernels, and not only get them wrong.
             Some(gpu)
@@ -121,7 +121,7 @@ pub fn after_stall(
 
 /// Goes from f16 to f32 where the user has left the choice open, and says whether it did.
 fn widen(attempt: Attempt, assignment: &mut Assignment) -> bool {
-    let asked = &mut assignment.config.hardware.precision;
+    let asked = &mut assignment.hardware.precision;
     let can_widen =
         matches!(attempt.placed, Some((Precision::F16, _))) && *asked == Precision::Auto;
     if can_widen {

@@ -58,6 +58,14 @@ impl Stored {
     }
 }
 
+/// The step of the state on disk of the run that `started` then, or 0. The user may have deleted
+/// the last one that was written.
+pub fn step(files: &RunFiles, started: u64) -> usize {
+    let both = [files.clone(), files.rescued()];
+    let states = both.iter().filter_map(peek).filter(|state| state.started == started);
+    states.map(|state| state.optimizer.step).max().unwrap_or(0)
+}
+
 /// The state among `files` without its lists and its pictures, if that much can be read.
 pub fn peek(files: &RunFiles) -> Option<State> {
     read(files.state(), State::read_header).ok()?

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use super::keeper::Keeper;
-use super::link::{Assignment, Downlink, Ending, Order, Report};
+use super::link::{Assignment, Brief, Downlink, Ending, Order, Report};
 use super::lock::RunLock;
 use super::pace::Pace;
-use super::recovery::{self, Attempt, FIRST_CAPS_DURATION, MAX_CAPS_DURATION, Recovery};
+use super::recovery::{self, Attempt, MAX_CAPS_DURATION, Recovery};
 use super::silence::{POLL, Silence};
-use super::start::Course;
+use super::subject::Subject;
 use super::tensorboard::Log;
 use super::{Hooks, journal};
 use crate::config::Fallback;
@@ -18,7 +18,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::files::run::JOURNAL;
 use crate::hardware::DeviceName;
-use crate::job::Job;
 use crate::job::state::State;
 use crate::session::Caps;
 use crate::subprocess;
@@ -29,13 +28,14 @@ const FIRST_HANG_TIMEOUT: Duration = Duration::from_secs(20);
 const GRACE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor<'a> {
-    job: &'a Job,
     keeper: Keeper<'a>,
     pub log: Option<Log>,
+    brief: Brief,
     assignment: Assignment,
     /// The latest step that the caller has been told of.
     reported: usize,
-    pace: Pace<'a>,
+    /// Without one, the worker says how long is left.
+    pub pace: Option<Pace<'a>>,
     recovery: Recovery,
     hang_timeout: Duration,
     caller: Caller<'a>,
@@ -52,39 +52,20 @@ pub struct Caller<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    /// Without a `course` it only draws the class pictures that are missing.
     pub fn new(
-        job: &'a Job,
-        course: Option<&'a Course>,
-        state: State,
+        subject: Box<dyn Subject + 'a>,
+        brief: Brief,
+        assignment: Assignment,
+        state: &State,
         caller: Caller<'a>,
     ) -> Result<Self> {
-        let step = state.optimizer.step;
-        let assignment = Assignment {
-            config: job.config.clone(),
-            model: job.checkpoint.path.clone(),
-            model_files: job.model_files.clone(),
-            files: job.files.clone(),
-            dataset: job.dataset.clone(),
-            shift: job.shift,
-            caps: Caps::NONE,
-            caps_last: FIRST_CAPS_DURATION,
-            avoid: Vec::new(),
-            on_burn: Vec::new(),
-            had_gpu: false,
-            plain: false,
-            sampled: (step > 0).then_some(step),
-            only_class: course.is_none(),
-            is_attended: caller.hooks.is_attended(),
-            refuse_allocation: course.and(caller.hooks.refuse_allocation),
-        };
         Ok(Self {
-            job,
-            keeper: Keeper::new(job, course, &state, caller)?,
+            keeper: Keeper::new(subject, state, caller)?,
             log: None,
+            brief,
             assignment,
-            reported: step,
-            pace: Pace::new(job, step),
+            reported: state.optimizer.step,
+            pace: None,
             recovery: Recovery::default(),
             hang_timeout: FIRST_HANG_TIMEOUT,
             caller,
@@ -103,7 +84,7 @@ impl<'a> Supervisor<'a> {
         loop {
             let mut attempt = Attempt::default();
             let began = Instant::now();
-            self.job.model_files.check_present()?;
+            self.keeper.subject.check_present()?;
             let ending = self.watch(&mut attempt)?;
             self.assignment.refuse_allocation = None;
             if !matches!(ending, Ending::NoRoom(_)) {
@@ -119,7 +100,7 @@ impl<'a> Supervisor<'a> {
                     ));
                     self.uncap_after(began);
                 }
-                Ending::NoRoom(error) if self.assignment.config.fallback == Fallback::Wait => {
+                Ending::NoRoom(error) if self.assignment.fallback == Fallback::Wait => {
                     if waiting_since.is_none() {
                         (self.caller.show)(Event::notice(format!("{error}; waiting for memory")));
                     }
@@ -135,7 +116,7 @@ impl<'a> Supervisor<'a> {
                 }
                 Ending::Failed(error) => {
                     // A file that is overwritten under its map gives wrong numbers, or kills the worker.
-                    self.job.model_files.check()?;
+                    self.keeper.subject.check_unchanged()?;
                     let cause = error.to_string();
                     self.assignment.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.assignment)?;
@@ -153,10 +134,12 @@ impl<'a> Supervisor<'a> {
 
     /// Starts a worker and follows it to its end.
     fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
-        let mut link = Downlink::start(&self.assignment, &mut self.keeper.state)?;
+        let mut link = Downlink::start(&self.brief, &self.assignment, &mut self.keeper.state)?;
         let mut silence = Silence::default();
         let mut stopped = None;
-        let request = journal::save_path(&self.job.files.with(JOURNAL));
+        let request = journal::save_path(&self.assignment.files.with(JOURNAL));
+        let is_written_by_worker = self.keeper.subject.is_written_by_worker();
+        let is_only_class = matches!(&self.brief, Brief::Job(job) if job.only_class);
         let mut is_asked = false;
         let mut is_at_work = false;
         loop {
@@ -167,7 +150,7 @@ impl<'a> Supervisor<'a> {
             if (self.caller.wants_stop)() {
                 if stopped.is_none() {
                     link.order(Order::Dismiss);
-                    if self.job.config.full && is_at_work {
+                    if is_written_by_worker && is_at_work {
                         (self.caller.show)(Event::notice(
                             "stopping once this step is done and the model is saved",
                         ));
@@ -177,7 +160,7 @@ impl<'a> Supervisor<'a> {
                 let waited = stopped.get_or_insert_with(Instant::now).elapsed();
                 let is_safe = self.keeper.step() >= self.reported;
                 // A thread cannot be killed, and must not write once the run's lock is gone.
-                let may_leave = match self.job.config.full || self.assignment.only_class {
+                let may_leave = match is_written_by_worker || is_only_class {
                     true => !is_at_work && subprocess::is_enabled(),
                     false => is_safe || waited >= GRACE,
                 };
@@ -216,7 +199,7 @@ impl<'a> Supervisor<'a> {
                     attempt.device = Some(device);
                     attempt.placed = Some((precision, usage));
                     silence.slow = slow;
-                    self.pace.replan();
+                    self.pace.iter_mut().for_each(Pace::replan);
 
                     if stopped.is_none() {
                         self.keeper.take_name()?;
@@ -244,7 +227,9 @@ impl<'a> Supervisor<'a> {
                     // One that cannot be removed would be answered at every step.
                     is_asked = fs::remove_file(&request).is_err() && request.exists();
                 }
-                Report::Paused(pause, seconds) => self.pace.paused(pause, seconds),
+                Report::Paused(pause, seconds) => {
+                    self.pace.iter_mut().for_each(|pace| pace.paused(pause, seconds))
+                }
                 Report::End(ending) => return Ok(ending),
             }
         }
@@ -257,7 +242,9 @@ impl<'a> Supervisor<'a> {
                 return;
             }
             self.reported = *step;
-            *seconds_left = Some(self.pace.after_step(*step, *seconds));
+            if let Some(pace) = &mut self.pace {
+                *seconds_left = Some(pace.after_step(*step, *seconds));
+            }
         }
         if let Some(Err(error)) = self.log.as_mut().map(|log| log.add(&event)) {
             (self.caller.report)(Event::notice(format!("{error}; the log ends here")));

@@ -3,7 +3,6 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::time::Duration;
 
 use image::RgbImage;
 use proptest::test_runner::TestRunner;
@@ -12,7 +11,6 @@ use super::link::Assignment;
 use super::recovery::{Attempt, Recovery};
 use super::*;
 use crate::config::{TrainConfig, native};
-use crate::data::Dataset;
 use crate::error::{Error, ErrorKind};
 use crate::event::Event;
 use crate::hardware::{DeviceName, Precision};
@@ -184,24 +182,8 @@ fn a_state_survives_its_file_and_any_damage_is_noticed() {
 
 fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
     let placed = Some((Precision::F16, MemorySize { vram: 4000, ram: 8000 }));
-    let assignment = Assignment {
-        config: TrainConfig::new("", "", ""),
-        model: "".into(),
-        dataset: Dataset::default(),
-        caps: Caps::NONE,
-        caps_last: Duration::ZERO,
-        avoid: vec![],
-        on_burn: vec![],
-        had_gpu: true,
-        plain: false,
-        sampled: None,
-        only_class: false,
-        is_attended: false,
-        files: Default::default(),
-        model_files: Default::default(),
-        shift: Default::default(),
-        refuse_allocation: None,
-    };
+    let first = Assignment::new(&Default::default(), &Default::default(), Default::default());
+    let assignment = Assignment { had_gpu: true, ..first };
     (
         Recovery::default(),
         Attempt { device: "vulkan".parse().ok(), placed, trusted, sampling: false, killed: false },
@@ -233,12 +215,16 @@ fn refusals_lower_the_budget_and_never_end_the_run() {
 }
 
 #[test]
-fn a_card_that_keeps_crashing_before_it_is_trusted_is_left_out() {
+fn a_card_that_keeps_crashing_before_it_is_trusted_goes_to_burn_and_is_then_left_out() {
     let (mut recovery, attempt, mut assignment) = on_gpu(false);
-    for _ in 0..3 {
-        recovery.after(Error::device("crashed"), attempt, &mut assignment).unwrap();
+    let card = vec![attempt.device.unwrap()];
+    for avoided in [vec![], card.clone()] {
+        for _ in 0..3 {
+            recovery.after(Error::device("crashed"), attempt, &mut assignment).unwrap();
+        }
+        assert_eq!((&assignment.on_burn, &assignment.avoid), (&card, &avoided));
+        assert_eq!(assignment.caps, Caps::NONE);
     }
-    assert_eq!((assignment.avoid, assignment.caps), (vec![attempt.device.unwrap()], Caps::NONE));
 }
 
 #[test]
@@ -247,7 +233,7 @@ fn automatic_f16_that_overflows_gives_way_to_f32() {
     recovery
         .after(Error::device("not finite").of_kind(ErrorKind::Unsound), attempt, &mut assignment)
         .unwrap();
-    assert_eq!(assignment.config.hardware.precision, Precision::F32);
+    assert_eq!(assignment.hardware.precision, Precision::F32);
 }
 
 /// The notices of a run that ends well, and the state that it leaves.

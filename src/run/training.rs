@@ -6,12 +6,13 @@ use std::ops::ControlFlow;
 
 use super::lock::RunLock;
 use super::start::{Ask, Beginning};
-use super::supervisor::{Caller, Supervisor, interrupted};
+use super::supervisor::{Caller, interrupted};
 use super::tensorboard::Log;
-use super::{outputs, saves};
+use super::{diffusion, outputs, saves};
 use crate::config::TrainConfig;
 use crate::error::Result;
 use crate::event::{Event, Outcome};
+use crate::hardware::Hardware;
 use crate::job::state::State;
 use crate::job::{Job, full};
 
@@ -38,6 +39,45 @@ pub fn supervise(
     observe: &mut dyn FnMut(Option<&Event>) -> ControlFlow<()>,
     hooks: Hooks,
 ) -> Result<Outcome> {
+    config.check()?;
+    observed(
+        observe,
+        hooks,
+        &config.hardware,
+        |report| RunLock::new(config, report),
+        |caller| {
+            let report = caller.report;
+            let mut beginning =
+                Beginning::decide(config, &|config| open(config, caller), hooks.ask, report)?;
+            let state = beginning.take_state()?;
+            let Beginning { job, course, .. } = &beginning;
+            beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
+            let step = state.optimizer.step;
+            if !saves::is_finished(job, &job.files, &state) {
+                outputs::check_disk_space(job, step)?;
+            }
+            let log = job
+                .config
+                .saving
+                .log
+                .as_ref()
+                .map(|root| Log::open(root, config, state.started, step));
+
+            let mut supervisor = diffusion::supervisor(job, Some(course), state, caller)?;
+            supervisor.log = log.transpose()?;
+            supervisor.run()
+        },
+    )
+}
+
+/// Takes a run's `lock`, and has `observe` follow the `run` to its end.
+pub(super) fn observed(
+    observe: &mut dyn FnMut(Option<&Event>) -> ControlFlow<()>,
+    hooks: Hooks,
+    hardware: &Hardware,
+    lock: impl FnOnce(&dyn Fn(Event)) -> Result<RunLock>,
+    run: impl FnOnce(Caller) -> Result<Outcome>,
+) -> Result<Outcome> {
     let observe = RefCell::new(observe);
     let shown_notices = RefCell::new(HashSet::new());
     let stopped = Cell::new(false);
@@ -56,11 +96,10 @@ pub fn supervise(
         stopped.get()
     };
 
-    config.check()?;
-    let lock = RunLock::new(config, &report)?;
+    let lock = lock(&report)?;
     // An absent device should not wait for every picture to be read.
-    if config.hardware.device.is_some() {
-        crate::device::candidates(config.hardware.device)?;
+    if hardware.device.is_some() {
+        crate::device::candidates(hardware.device)?;
     }
     let caller = Caller {
         show: &|event| show(Some(&event)),
@@ -69,22 +108,7 @@ pub fn supervise(
         hooks,
         lock: &lock,
     };
-    let mut beginning =
-        Beginning::decide(config, &|config| open(config, caller), hooks.ask, &report)?;
-    let state = beginning.take_state()?;
-    let Beginning { job, course, .. } = &beginning;
-    beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
-    let step = state.optimizer.step;
-    if !saves::is_finished(job, &job.files, &state) {
-        outputs::check_disk_space(job, step)?;
-    }
-    let log =
-        job.config.saving.log.as_ref().map(|root| Log::open(root, config, state.started, step));
-
-    let mut supervisor = Supervisor::new(job, Some(course), state, caller)?;
-    supervisor.log = log.transpose()?;
-
-    supervisor.run().inspect(|outcome| report(Event::Done(outcome.clone())))
+    run(caller).inspect(|outcome| report(Event::Done(outcome.clone())))
 }
 
 /// The job, with its pictures verified and any class pictures drawn.
@@ -94,7 +118,7 @@ fn open(config: &TrainConfig, caller: Caller) -> Result<Job> {
     full::check_output(&job, caller.report)?;
     if !job.missing_class_pictures().is_empty() {
         outputs::check_disk_space(&job, 0)?;
-        Supervisor::new(&job, None, State::default(), caller)?.run()?;
+        diffusion::supervisor(&job, None, State::default(), caller)?.run()?;
     }
     job.read_class_pictures(caller.report).map(|()| job)
 }

@@ -1,60 +1,41 @@
-//! The training loop. It may die at any moment: the supervisor has the last good state.
+//! The training loop of a LoRA or a full fine-tune. It may die at any moment: the supervisor has the last good state.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use super::attempt::{Attempt, Lookout, MAX_UNSENT, finished};
+use super::diffusion::JobBrief;
 use super::full_trainer::FullTrainer;
 use super::health::{Losses, Movement};
-use super::link::{Assignment, Ending, Report, Uplink};
+use super::link::{Ending, Report, Uplink};
 use super::pace::Pause;
 use crate::adapters::Trainable;
 use crate::checkpoint::Checkpoint;
 use crate::data::Loader;
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
-use crate::event::{Event, Outcome};
+use crate::event::Event;
 use crate::job::state::State;
 use crate::job::{Encodings, Job, examples, forecast, preservation, state, workload};
 use crate::planner::Task;
-use crate::session::{Request, Session};
-use crate::system::Awake;
+use crate::session::Session;
 use crate::train::AdapterTrainer;
 use crate::train::optimizer::LearningRates;
 
-/// The most work that the supervisor may be behind, apart from the step under way.
-const MAX_UNSENT: Duration = Duration::from_secs(15);
-/// The same, where each state is gigabytes that go to the disk.
+/// The most work that the supervisor may be behind, where each state is gigabytes that go to the disk.
 const MAX_UNWRITTEN: Duration = Duration::from_secs(600);
-/// How often to check whether memory has come back.
-const CHECK_EVERY: Duration = Duration::from_secs(10);
 
-pub fn work(assignment: Assignment, state: State, link: &Uplink) -> Ending {
-    let placed = Cell::new(false);
-    let _awake = Awake::keep();
-    attempt(assignment, state, link, &placed).unwrap_or_else(|error| match error.kind() {
-        ErrorKind::OutOfMemory if !placed.get() => Ending::NoRoom(error),
-        _ => Ending::Failed(error),
-    })
-}
-
-fn attempt(
-    assignment: Assignment,
-    mut state: State,
-    link: &Uplink,
-    placed: &Cell<bool>,
-) -> Result<Ending> {
-    let report = |event| link.send(Report::Event(event));
-    let checkpoint =
-        Checkpoint::open(&assignment.model, &assignment.config.model_options, &report)?;
-    assignment.model_files.check()?;
-    let mut job = Job::new(assignment.config, checkpoint, assignment.dataset)?;
+pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Ending> {
+    let Attempt { assignment, link, report, .. } = *attempt;
+    let checkpoint = Checkpoint::open(&brief.model, &brief.config.model_options, report)?;
+    brief.model_files.check()?;
+    let mut job = Job::new(brief.config, checkpoint, brief.dataset)?;
     job.checkpoint.prepare_to_train(&job.config, &|_| ())?;
     // Class pictures are the model's own, and other runs share them.
-    job.checkpoint.base.are_drawn &= !assignment.only_class;
-    job.model_files = assignment.model_files;
-    job.files = assignment.files;
-    job.shift = assignment.shift;
-    let is_outline = job.config.full || assignment.only_class;
+    job.checkpoint.base.are_drawn &= !brief.only_class;
+    job.model_files = brief.model_files;
+    job.files = assignment.files.clone();
+    job.shift = brief.shift;
+    let is_outline = job.config.full || brief.only_class;
     if !is_outline && state.record.layout != state::layout(&job.adapters) {
         return Err(Error::input(
             "the model or --from-lora changed while the run was going",
@@ -62,40 +43,11 @@ fn attempt(
         ));
     }
 
-    // A GPU that failed its self-check may have been placed before this one.
-    let opening = |name| {
-        placed.set(false);
-        link.send(Report::Opening(name));
-    };
-    let request = Request {
-        caps: assignment.caps,
-        avoid: assignment.avoid,
-        on_burn: assignment.on_burn,
-        had_gpu: assignment.had_gpu,
-        plain: assignment.plain,
-        supervised: true,
-        opening: &opening,
-        ..workload::request(&job, &report)
-    };
-    let session = Session::open(request, |request, placement| {
-        placed.set(true);
-        link.send(Report::Placed {
-            device: placement.target.name,
-            precision: placement.target.precision(),
-            usage: placement.usage,
-            slow: placement.is_slow(),
-        });
-        if !assignment.only_class {
-            report(Event::Plan(forecast::of(&job, request, placement)));
-        }
+    let session = attempt.open(workload::request(&job, report), |request, placement| {
+        (!brief.only_class).then(|| forecast::of(&job, request, placement))
     })?;
-    link.send(Report::Trusted);
-    if let Some(number) = assignment.refuse_allocation {
-        session.placement.device.refuse_allocation(session.placement.device.allocations() + number);
-    }
-
-    let encodings = Encodings::open(&job, &report)?;
-    if assignment.only_class {
+    let encodings = Encodings::open(&job, report)?;
+    if brief.only_class {
         let is_done = job.class_pictures().draw(
             &job.missing_class_pictures(),
             &session,
@@ -112,7 +64,7 @@ fn attempt(
 
     let open = || {
         link.on_host(|| {
-            FullTrainer::open(&job, session.placement.spill(), &mut state, link, &report)
+            FullTrainer::open(&job, session.placement.spill(), &mut state, link, report)
         })
     };
     let full_trainer = job.config.full.then(open).transpose()?;
@@ -120,7 +72,6 @@ fn attempt(
     // After a failure they are passed over, as they may have been its cause.
     let is_sample_asked =
         !assignment.plain && job.calendar().samples_at(step) && job.previews().are_missing(step);
-    let now = Instant::now();
     let mut worker = Worker {
         job: &job,
         session,
@@ -132,9 +83,8 @@ fn attempt(
         state,
         full_trainer,
         is_sample_asked,
-        next_send: now,
-        next_check: now + CHECK_EVERY,
-        uncap_at: now + assignment.caps_last,
+        next_send: Instant::now(),
+        lookout: attempt.lookout(),
     };
     let ending = worker.run(assignment.sampled);
     match (&ending, &mut worker.full_trainer) {
@@ -148,12 +98,6 @@ fn attempt(
         _ => {}
     }
     ending
-}
-
-fn finished(session: &Session, steps: usize) -> Ending {
-    let device = session.placement.target.name;
-    let peak_vram_bytes = session.vram_held();
-    Ending::Finished(Outcome { steps, device, peak_vram_bytes })
 }
 
 /// What takes the steps.
@@ -203,9 +147,7 @@ struct Worker<'a> {
     /// Whether pictures are wanted at this step even if it has none due, or has been sampled.
     is_sample_asked: bool,
     next_send: Instant,
-    next_check: Instant,
-    /// When the memory caps from earlier failures expire.
-    uncap_at: Instant,
+    lookout: Lookout,
 }
 
 impl Worker<'_> {
@@ -325,6 +267,7 @@ impl Worker<'_> {
                 learning_rate: job.peak_rates().shown(step, job.steps()),
                 seconds,
                 epoch,
+                scale: None,
                 seconds_left: None,
             };
             if let Some(movement) =
@@ -346,12 +289,8 @@ impl Worker<'_> {
                 || job.calendar().samples_at(step)
                 || job.calendar().measures_at(step);
             let mut ending = link.is_dismissed().then_some(Ending::Dismissed);
-            if !pauses && ending.is_none() && Instant::now() >= self.next_check {
-                self.next_check = Instant::now() + CHECK_EVERY;
-                ending = self
-                    .session
-                    .could_be_faster(Instant::now() >= self.uncap_at)
-                    .then_some(Ending::MemoryReturned);
+            if !pauses && ending.is_none() {
+                ending = self.lookout.ending(&self.session);
             }
             let is_due = pauses
                 || asked

@@ -21,7 +21,7 @@ use crate::families::stable_diffusion::presets::{SD1, SDXL};
 use crate::families::{Preset, Scale};
 use crate::hardware::Precision;
 use crate::models::Size;
-use crate::planner::{Plannable, MemorySize, Target, Task, Workload, phases};
+use crate::planner::{MemorySize, Plannable, Target, Task, Workload, phases};
 use crate::size::MIB;
 use crate::train::{optimizer, targets};
 

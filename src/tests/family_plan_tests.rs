@@ -15,7 +15,7 @@ use crate::families::klein::{KLEIN_4B, KLEIN_9B};
 use crate::families::krea2::KREA2;
 use crate::families::z_image::Z_IMAGE;
 use crate::hardware::Precision;
-use crate::planner::{Plannable, MemorySize, Target, Task};
+use crate::planner::{MemorySize, Plannable, Target, Task};
 use crate::random::{generator, normal};
 use crate::size::MIB;
 use crate::testing::{distance, gpu, seeded};

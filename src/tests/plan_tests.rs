@@ -18,7 +18,7 @@ use crate::families::stable_diffusion::presets::{SD1, SDXL};
 use crate::families::{Architecture, Preset, Scale};
 use crate::hardware::Precision;
 use crate::models::Size;
-use crate::planner::{Plannable, MemorySize, Target, Task, Workload};
+use crate::planner::{MemorySize, Plannable, Target, Task, Workload};
 use crate::random::{generator, normal};
 use crate::size::MIB;
 use crate::testing::{distance, gpu, seeded, tiny};
@@ -110,6 +110,7 @@ pub fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
             stages,
             micro_batch,
             limit: chunk.map_or(Limit::None, Limit::Chunks),
+            piece_bytes: MIB as usize,
             overlap,
             device_optimizer: false,
         },

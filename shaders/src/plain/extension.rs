@@ -42,6 +42,7 @@ impl Operation {
     pub fn rehearse(&self, device: &Device, shapes: &[&[usize]]) -> Allowance {
         let dry = if device.is_cpu() { Device::dry_cpu() } else { Device::dry_gpu(u64::MAX / 2) };
         let dry = dry.on_burn(device.is_on_burn());
+        dry.pools(|pools| pools.piece_bytes = device.pools(|pools| pools.piece_bytes));
         let mut flops = 0;
         let variants = dry.variants(|| {
             let inputs = shapes.iter().map(|shape| Tensor::empty(&dry, shape, DType::F32));

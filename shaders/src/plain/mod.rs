@@ -19,6 +19,7 @@ pub(crate) use self::bridge::{Region, Target, fill, read, read_as_stored, view, 
 pub(crate) use self::extension::differentiate;
 pub use self::extension::{Kernels, Operation};
 pub use self::graph::{Allowance, Graph};
+pub use self::pieces::PIECE_BYTES;
 pub use self::piecewise::{Cut, Operand, Piecewise};
 pub(crate) use self::pools::Pools;
 pub use self::pools::pool_bytes;

@@ -8,25 +8,24 @@ use rayon::prelude::*;
 
 use crate::Device;
 
-/// The allowance of one piece on a GPU, unless the work cannot be cut so fine.
-const GPU_PIECE_BYTES: usize = 128 << 20;
-/// The most that the CPU's threads are allowed together, unless one piece needs more.
-const CPU_BYTES: usize = 512 << 20;
+/// The allowance of one piece, unless memory is short or the work cannot be cut so fine.
+pub const PIECE_BYTES: usize = 128 << 20;
+/// The CPU's threads together are allowed so many times that.
+const CPU_PIECES: usize = 4;
 /// The elements of a piece on the CPU that is cut for the cache, and of one that gains by its size.
 pub const SMALL: usize = 1 << 16;
 pub const LARGE: usize = 1 << 20;
 
 /// The most elements in a piece, of which Burn holds `copies` tensors in f32 at once.
 pub fn piece_len(device: &Device, copies: usize, on_cpu: usize) -> usize {
+    let len = (piece_bytes(device) / bytes_of(copies, 1)).max(1);
+    if device.is_cpu() { len.min(on_cpu) } else { len }
+}
+
+fn piece_bytes(device: &Device) -> usize {
     let (limit, pages) = device.pools(|pools| (pools.piece_bytes, pools.pages as usize));
-    let bytes = match limit {
-        Some(bytes) => bytes,
-        None if device.is_cpu() => return on_cpu,
-        // The self-check may ask for more than the work that the pools were reserved for.
-        None if pages > 0 => GPU_PIECE_BYTES.min(pages),
-        None => GPU_PIECE_BYTES,
-    };
-    (bytes / bytes_of(copies, 1)).max(1)
+    // The self-check may ask for more than the work that the pools were reserved for.
+    limit.unwrap_or(PIECE_BYTES).min(if pages > 0 { pages } else { usize::MAX })
 }
 
 pub fn bytes_of(copies: usize, elements: usize) -> usize {
@@ -79,7 +78,8 @@ impl Grid {
     ) {
         let count: usize = self.counts().iter().product();
         let threads = if device.is_cpu() && !in_order { rayon::current_num_threads() } else { 1 };
-        let threads = threads.min(count).min(CPU_BYTES / bytes.max(1)).max(1);
+        let threads =
+            threads.min(count).min(CPU_PIECES * piece_bytes(device) / bytes.max(1)).max(1);
         let _claim = device.claim(threads * bytes);
         let next = AtomicUsize::new(0);
         let take_pieces = || {

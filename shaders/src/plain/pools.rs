@@ -16,7 +16,7 @@ pub struct Pools {
     pub peak: u64,
     /// On a GPU, the bytes of the pages that were reserved.
     pub pages: u64,
-    /// A test's own limit on the allowance of one piece of work.
+    /// Any limit on the allowance of one piece of work.
     pub piece_bytes: Option<usize>,
 }
 
@@ -57,8 +57,7 @@ impl Device {
         all.saturating_sub(self.reserved())
     }
 
-    /// Makes plain work go in pieces that are allowed `bytes` each, so that a test's small tensors
-    /// are cut as large ones are.
+    /// Makes plain work go in pieces that are allowed `bytes` each.
     pub fn limit_pieces(&self, bytes: usize) {
         self.pools(|pools| pools.piece_bytes = Some(bytes));
         self.pooled().pools(|pools| pools.piece_bytes = Some(bytes));

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::link::Uplink;
 use super::outputs::Outputs;
 use super::rescue;
+use super::stored;
 use super::stored::Stored;
 use crate::adapters::Trainable;
 use crate::autograd::{Storage, WeightSource};
@@ -197,7 +198,8 @@ impl<'a> FullTrainer<'a> {
     }
 
     fn try_write_state(&mut self, state: &State) -> Result {
-        if !self.is_stored_stale && self.outputs.stored_step(state.started) >= state.optimizer.step
+        if !self.is_stored_stale
+            && stored::step(&self.job.files, state.started) >= state.optimizer.step
         {
             return Ok(());
         }

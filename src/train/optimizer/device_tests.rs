@@ -15,7 +15,7 @@ use crate::families::Scale;
 use crate::families::stable_diffusion::presets::SDXL;
 use crate::hardware::Precision;
 use crate::pipeline::DeviceOptimizer;
-use crate::planner::{MemorySize, Target, Task, Workload};
+use crate::planner::{MemorySize, Plannable, Target, Task, Workload};
 use crate::random;
 use crate::size::MIB;
 use crate::testing::{distance, gpu, tiny};
