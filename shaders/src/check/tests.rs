@@ -2,6 +2,7 @@
 //! adapter, software or not, through both SPIR-V and WGSL. With `LORAKILN_TEST_DEVICE=cuda` the first
 //! CUDA device takes their place.
 
+mod on_burn;
 mod tuned;
 
 use std::io::Write;
@@ -72,13 +73,20 @@ fn dtypes(device: &Device) -> Vec<DType> {
 }
 
 fn name(device: &Device) -> &'static str {
-    device.card().map_or("cpu", Card::runtime)
+    device.card().map_or(if device.is_on_burn() { "Burn's cpu" } else { "cpu" }, Card::runtime)
+}
+
+/// The CPU on the Burn engine, with pieces so small that most cases are cut.
+fn cpu_on_burn() -> Device {
+    let device = Device::cpu().on_burn(true);
+    device.limit_pieces(300_000);
+    device
 }
 
 /// Runs seeded cases in f32 on every device. GPUs get fewer, as each may compile a kernel.
 fn on_every_device<S: Strategy>(cases: S, run: impl Fn(&Trial, S::Value) -> Result<(), Fault>) {
-    for device in devices() {
-        let cases_here = if device.is_cpu() { 48 } else { 8 };
+    for device in devices().into_iter().chain([cpu_on_burn()]) {
+        let cases_here = if device.is_cpu() && !device.is_on_burn() { 48 } else { 8 };
         let config = ProptestConfig {
             cases: cases_here,
             rng_seed: RngSeed::Fixed(7),
@@ -373,6 +381,8 @@ fn large_convolutions_match_on_the_cpu() {
     for (batch, channels, input, weights) in [
         (1, [128, 144], [15, 17], DType::F32),
         (2, [160, 128], [13, 18], DType::F16),
+        (2, [32, 64], [17, 22], DType::F32),
+        (1, [48, 96], [21, 19], DType::F16),
         (1, [128, 128], [67, 70], DType::BF16),
     ] {
         let shape = Convolution { size: 3, stride: 1, padding: [1; 2], input, output: input };
@@ -417,7 +427,9 @@ fn small_kernels_match_on_ragged_sizes() {
         trial.scaling([shape[0], shape[1] * shape[2] * 3, shape[3]], DType::F32)?;
         trial.gate([shape[0], shape[1], shape[2] * shape[3] * 7], Activation::Sigmoid)?;
         trial.loss([shape[0], shape[1] * shape[3]])?;
-        trial.optimizer(1 + shape.iter().product::<usize>() * 40)?;
+        if !trial.device.is_on_burn() {
+            trial.optimizer(1 + shape.iter().product::<usize>() * 40)?;
+        }
         trial.dropout([shape[1], shape[3]])?;
         trial.layout(shape)
     });

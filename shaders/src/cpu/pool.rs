@@ -7,15 +7,16 @@ use rayon::prelude::*;
 
 /// The allocator serves anything smaller well enough.
 const MIN_WORDS: usize = 1 << 14;
-/// The least that is worth a thread of its own to clear: one of the system's huge pages.
-const CLEARED_TOGETHER: usize = 1 << 19;
+/// The least that is worth a thread of its own to clear, and one of the system's huge pages.
+const CLEARED_TOGETHER: usize = 1 << 16;
+const HUGE_PAGE: usize = 1 << 19;
 
 /// `len` new words. All threads fault them in, as one alone keeps the others waiting.
 pub fn fresh(len: usize) -> Vec<u32> {
     if len < 2 * CLEARED_TOGETHER {
         return vec![0; len];
     }
-    rayon::iter::repeat_n(0, len).with_min_len(CLEARED_TOGETHER).collect()
+    rayon::iter::repeat_n(0, len).with_min_len((len / 2).min(HUGE_PAGE)).collect()
 }
 
 /// Oldest first.

@@ -16,6 +16,8 @@ const COLUMNS: usize = 224;
 const DEPTH: usize = 320;
 /// A transposed left factor has a cache line for each depth.
 const TRANSPOSED_DEPTH: usize = 64;
+/// A convolution of so few channels gathers all its taps, and passes over its result only once.
+const SHALLOW: usize = 4;
 
 struct Block<'a> {
     rows: Range<usize>,
@@ -25,6 +27,9 @@ struct Block<'a> {
 
 /// With `begun`, `out` has the main term already, and only the others are added.
 pub fn multiply(matmul: &Matmul, out: &mut [f32], add: bool, begun: bool) {
+    if begun && matmul.lora.is_none() && matmul.bias.or(matmul.addend).is_none() {
+        return;
+    }
     let columns = matmul.b.rows;
     let [bias, addend] = [matmul.bias, matmul.addend].map(|tensor| tensor.map(Tensor::values));
     let terms: Vec<_> = [*matmul]
@@ -90,17 +95,49 @@ fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, pane
     let (most, pitch, step) =
         if a.transposed { (TRANSPOSED_DEPTH, 1, a.pitch()) } else { (DEPTH, a.pitch(), 1) };
     let outside = vec![0.0; if window.is_some() { a.columns } else { 0 }];
-    for tap in 0..term.taps() {
-        let line = |row: usize| match &window {
-            Some(window) => {
-                source_pixel(window, row, tap).map_or(&outside[..], |at| &left[at * pitch..])
-            }
-            None => &left[a.offset + row * pitch..],
+    let places =
+        window.map(|window| Vec::from_iter(block.rows.clone().map(|row| place(&window, row))));
+    let rows = block.rows.clone();
+    let lines_of = |tap: usize| -> Vec<&[f32]> {
+        let Some((window, places)) = window.as_ref().zip(places.as_ref()) else {
+            return rows.clone().map(|row| &left[a.offset + row * pitch..]).collect();
         };
-        let lines: Vec<_> = block.rows.clone().map(line).collect();
-        let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
+        let tap = [tap / window.size, tap % window.size];
+        let line =
+            |place| source_of(window, place, tap).map_or(&outside[..], |at| &left[at * pitch..]);
+        places.iter().copied().map(line).collect()
+    };
+    let weights_of = |tap: usize| Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
+
+    if window.is_some() && a.columns <= SHALLOW {
+        let depth = term.depth();
+        let mut gathered = vec![0.0; rows.len() * depth];
+        for tap in 0..term.taps() {
+            for (to, line) in gathered.chunks_exact_mut(depth).zip(lines_of(tap)) {
+                (0..a.columns).for_each(|channel| to[tap * a.columns + channel] = line[channel]);
+            }
+        }
+        let weights = b.tensor.values();
+        let [across, down] = if b.transposed { [1, b.pitch()] } else { [b.pitch(), 1] };
+        panels.pack_rows([depth, block.columns.len()], |row, to| {
+            let first = weights_of(row / a.columns).offset + row % a.columns * down;
+            to.iter_mut()
+                .zip(block.columns.clone())
+                .for_each(|(to, column)| *to = weights[first + column * across]);
+        });
+        let starts = Vec::from_iter(gathered.chunks(depth));
+        return gemm::multiply(
+            &mut block.out,
+            add,
+            scale,
+            Rows { starts: &starts, step: 1 },
+            panels,
+        );
+    }
+    for tap in 0..term.taps() {
+        let lines = lines_of(tap);
         for depths in spans(0..a.columns, a.columns.div_ceil(a.columns.div_ceil(most))) {
-            pack(&weights, &block.columns, &depths, panels);
+            pack(&weights_of(tap), &block.columns, &depths, panels);
             let starts: Vec<_> = lines.iter().map(|line| &line[depths.start * step..]).collect();
             gemm::multiply(&mut block.out, add, scale, Rows { starts: &starts, step }, panels);
             add = true;
@@ -123,14 +160,23 @@ pub fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, pan
 }
 
 pub fn source_pixel(window: &Window, pixel: usize, tap: usize) -> Option<usize> {
-    let along = |axis: usize, position: usize, tap: usize| {
-        let at =
-            position as i32 * window.stride + tap as i32 * window.direction + window.start[axis];
+    source_of(window, place(window, pixel), [tap / window.size, tap % window.size])
+}
+
+/// The picture, the row and the column of a pixel of the result.
+fn place(window: &Window, pixel: usize) -> [usize; 3] {
+    let [height, width] = window.result;
+    [pixel / width / height, pixel / width % height, pixel % width]
+}
+
+#[inline(always)]
+fn source_of(window: &Window, place: [usize; 3], tap: [usize; 2]) -> Option<usize> {
+    let along = |axis: usize| {
+        let at = place[axis + 1] as i32 * window.stride
+            + tap[axis] as i32 * window.direction
+            + window.start[axis];
         let whole = usize::try_from(at >> window.shift).ok().filter(|_| at & window.shift == 0);
         whole.filter(|at| *at < window.source[axis])
     };
-    let [height, width] = window.result;
-    let y = along(0, pixel / width % height, tap / window.size)?;
-    let x = along(1, pixel % width, tap % window.size)?;
-    Some((pixel / width / height * window.source[0] + y) * window.source[1] + x)
+    Some((place[0] * window.source[0] + along(0)?) * window.source[1] + along(1)?)
 }

@@ -6,6 +6,7 @@ mod batch;
 mod cpu;
 mod form;
 mod gpu;
+mod kernel_gradient;
 mod plain;
 pub(crate) mod reference;
 mod strassen;
@@ -16,6 +17,7 @@ mod winograd;
 pub use self::batch::{add_each, compute_each, compute_sum};
 pub use self::form::Form;
 pub(crate) use self::form::Sample;
+pub(crate) use self::kernel_gradient::kernel_gradient;
 use self::strassen::Strassen;
 use self::strategy::Kernel;
 pub use self::unfold::{unfold, unfold_tap};
@@ -66,6 +68,13 @@ pub struct Convolution {
     /// Height and width.
     pub input: [usize; 2],
     pub output: [usize; 2],
+}
+
+impl Convolution {
+    /// That of a 3 × 3 kernel without padding, whose result has the sides of `output`.
+    pub(crate) fn unpadded(output: [usize; 2]) -> Self {
+        Self { size: 3, stride: 1, padding: [0; 2], input: output.map(|side| side + 2), output }
+    }
 }
 
 /// Which pixel of the source each tap reads, for each pixel of the result. Along each axis it is

@@ -23,7 +23,7 @@ const B: f32 = 1.5;
 const AA: f32 = A * A;
 const BB: f32 = B * B;
 
-const INPUT_MATRIX: [[f32; 6]; 6] = [
+pub const INPUT_MATRIX: [[f32; 6]; 6] = [
     [AA * BB, 0.0, -(AA + BB), 0.0, 1.0, 0.0],
     [0.0, -A * BB, -BB, A, 1.0, 0.0],
     [0.0, A * BB, -BB, -A, 1.0, 0.0],
@@ -31,14 +31,14 @@ const INPUT_MATRIX: [[f32; 6]; 6] = [
     [0.0, B * AA, -AA, -B, 1.0, 0.0],
     [0.0, AA * BB, 0.0, -(AA + BB), 0.0, 1.0],
 ];
-const FILTER_MATRIX: [[f32; 3]; 6] = {
+pub const FILTER_MATRIX: [[f32; 3]; 6] = {
     const fn at(point: f32, other: f32) -> [f32; 3] {
         let norm = 2.0 * point * point * (point * point - other * other);
         [1.0 / norm, point / norm, point * point / norm]
     }
     [[1.0 / (AA * BB), 0.0, 0.0], at(A, B), at(-A, B), at(B, A), at(-B, A), [0.0, 0.0, 1.0]]
 };
-const OUTPUT_MATRIX: [[f32; 6]; 4] = [
+pub const OUTPUT_MATRIX: [[f32; 6]; 4] = [
     [1.0, 1.0, 1.0, 1.0, 1.0, 0.0],
     [0.0, A, -A, B, -B, 0.0],
     [0.0, AA, AA, BB, BB, 0.0],
@@ -46,7 +46,7 @@ const OUTPUT_MATRIX: [[f32; 6]; 4] = [
 ];
 
 /// Every vector's width divides this.
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 /// A task's outputs, and the most inputs that it packs at a time. They fit a second-level cache.
 const COLUMNS: usize = 64;
 const DEPTH: usize = 160;
@@ -55,6 +55,7 @@ const TILES: usize = 264;
 const SCRATCH: usize = 4 << 20;
 /// With fewer, transforming the kernel would cost as much as is saved.
 const MIN_PIXELS: usize = 200;
+const MIN_CHANNELS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Winograd<'a> {
@@ -85,12 +86,14 @@ impl<'a> Winograd<'a> {
         let [height, width] = window.result;
         let inputs = matmul.a.columns;
         let outputs = matmul.b.rows;
-        let depth =
-            (64..=DEPTH).rev().step_by(LANES).find(|depth| inputs.is_multiple_of(*depth))?;
+        let depth = (MIN_CHANNELS..=DEPTH)
+            .rev()
+            .step_by(LANES)
+            .find(|depth| inputs.is_multiple_of(*depth))?;
         let tiles = matmul.a.rows / (height * width) * height.div_ceil(4) * width.div_ceil(4);
         let rounds = tiles.div_ceil((SCRATCH / (36 * inputs)).clamp(ROWS, TILES));
         let at_once = tiles.div_ceil(rounds).next_multiple_of(ROWS);
-        let gains = matmul.a.rows >= MIN_PIXELS.max(8 * tiles) && inputs.min(outputs) >= 128;
+        let gains = matmul.a.rows >= MIN_PIXELS.max(8 * tiles) && outputs >= MIN_CHANNELS;
         (gains && outputs.is_multiple_of(LANES) && matmul.scale == 1.0).then_some(Self {
             matmul,
             window,
@@ -101,12 +104,60 @@ impl<'a> Winograd<'a> {
     }
 
     pub fn scratch_len(self) -> usize {
-        36 * self.at_once * self.matmul.a.columns
+        if self.is_narrow() { 0 } else { 36 * self.at_once * self.matmul.a.columns }
+    }
+
+    /// Whether the whole kernel, transformed, stays in a core's cache.
+    fn is_narrow(self) -> bool {
+        self.matmul.a.columns.max(self.matmul.b.rows) <= COLUMNS
+    }
+
+    /// With few channels the transforms cost as much as the matmuls, unless their results stay in
+    /// the cache. So each thread takes a few tiles at a time all the way.
+    fn multiply_narrow(self, source: &[f32], out: &Mutex<&mut [f32]>) {
+        let Self { depth, .. } = self;
+        let outputs = self.matmul.b.rows;
+        let mut taps = Default::default();
+        self.pack_taps(&(0..outputs), &(0..depth), &mut taps);
+        let kernel = FILTER_MATRIX.map(|factors| {
+            let mut points = Default::default();
+            pulp::Arch::new().dispatch(FilterTransform(&taps, factors, &mut points));
+            points
+        });
+        let each = self.tiles.div_ceil(rayon::current_num_threads()).next_multiple_of(ROWS);
+        Vec::from_iter(spans(0..self.tiles, each)).into_par_iter().for_each(|part| {
+            let mut points = vec![0.0; 36 * ROWS * depth];
+            let mut sums = vec![0.0; 36 * ROWS * outputs];
+            for tiles in spans(part, ROWS) {
+                let count = tiles.len();
+                let transform = InputTransform(self, source, tiles.clone(), 0, &mut points);
+                pulp::Arch::new().dispatch(transform);
+                let mut lines = Vec::from_iter(sums.chunks_mut(outputs).take(36 * count));
+                for (point, out) in lines.chunks_mut(count).enumerate() {
+                    let starts: [_; ROWS] = from_fn(|row| &points[(point * ROWS + row) * depth..]);
+                    let rows = Rows { starts: &starts[..count], step: 1 };
+                    gemm::multiply(out, false, 1.0, rows, &kernel[point / 6][point % 6]);
+                }
+                pulp::Arch::new().dispatch(OutputTransform(self, &sums, tiles, 0..outputs, out));
+            }
+        });
+    }
+
+    fn pack_taps(self, columns: &Range<usize>, depths: &Range<usize>, taps: &mut [Panels; 9]) {
+        let b = self.matmul.b;
+        for (place, panels) in taps.iter_mut().enumerate() {
+            let tap = if self.window.direction > 0 { place } else { 8 - place };
+            let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
+            pack(&weights, columns, depths, panels);
+        }
     }
 
     pub fn multiply(self, out: &mut [f32], scratch: &mut [f32]) {
         let source = self.matmul.a.tensor.values();
         let out = Mutex::new(out);
+        if self.is_narrow() {
+            return self.multiply_narrow(&source, &out);
+        }
         let chunks = self.matmul.a.columns / self.depth;
         let outputs = self.matmul.b.rows;
         for tiles in spans(0..self.tiles, self.at_once) {
@@ -163,15 +214,11 @@ impl<'a> Winograd<'a> {
         workspace: &mut Workspace,
     ) {
         let Workspace { taps, points, sums } = workspace;
-        let Matmul { a, b, .. } = *self.matmul;
+        let a = self.matmul.a;
         sums.resize(36 * tiles.len() * columns.len(), 0.0);
         let mut lines: Vec<_> = sums.chunks_mut(columns.len()).collect();
         for (chunk, depths) in spans(0..a.columns, self.depth).enumerate() {
-            for (place, panels) in taps.iter_mut().enumerate() {
-                let tap = if self.window.direction > 0 { place } else { 8 - place };
-                let weights = Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
-                pack(&weights, columns, &depths, panels);
-            }
+            self.pack_taps(columns, &depths, taps);
             for (point, out) in lines.chunks_mut(tiles.len()).enumerate() {
                 if point.is_multiple_of(6) {
                     pulp::Arch::new().dispatch(FilterTransform(
@@ -191,22 +238,35 @@ impl<'a> Winograd<'a> {
         }
     }
 
-    /// The pixel at `row` and `column` from a tile's corner and `shift`, in pictures of `size`.
-    fn pixel(
-        self,
-        tile: usize,
-        at: [usize; 2],
-        shift: [i32; 2],
-        size: [usize; 2],
-    ) -> Option<usize> {
+    /// A tile's picture, and its first row and column.
+    fn corner(self, tile: usize) -> [usize; 3] {
         let [down, across] = self.window.result.map(|side| side.div_ceil(4));
-        let corner = [tile / across % down, tile % across];
-        let [y, x] = from_fn(|axis| {
-            let position = (4 * corner[axis] + at[axis]).checked_add_signed(shift[axis] as isize);
-            position.filter(|position| *position < size[axis])
-        });
-        Some((tile / across / down * size[0] + y?) * size[1] + x?)
+        [tile / across / down, tile / across % down * 4, tile % across * 4]
     }
+}
+
+/// The pixel that is `at` and `shift` from a tile's corner, in pictures of `size`.
+#[inline(always)]
+fn pixel(corner: [usize; 3], at: [usize; 2], shift: [i32; 2], size: [usize; 2]) -> Option<usize> {
+    let along = |axis: usize| {
+        let position = (corner[axis + 1] + at[axis]).checked_add_signed(shift[axis] as isize);
+        position.filter(|position| *position < size[axis])
+    };
+    Some((corner[0] * size[0] + along(0)?) * size[1] + along(1)?)
+}
+
+/// The channels at each row and column of a square, as vectors.
+#[inline(always)]
+pub fn square<'a, S: Simd, const SIDE: usize>(
+    channels: impl Fn([usize; 2]) -> &'a [f32],
+) -> [[&'a [S::f32s]; SIDE]; SIDE] {
+    let mut lines = [[&[][..]; SIDE]; SIDE];
+    for (y, row) in lines.iter_mut().enumerate() {
+        for (x, line) in row.iter_mut().enumerate() {
+            *line = S::as_simd_f32s(channels([y, x])).0;
+        }
+    }
+    lines
 }
 
 /// `matrix` times `x`. The matrices are constants, so their zeros and ones cost nothing.
@@ -231,19 +291,19 @@ fn times<S: Simd, const FROM: usize, const TO: usize>(
 /// `matrix` times the square whose elements are the vector `at` of each of `lines`, times the
 /// matrix's transpose.
 #[inline(always)]
-fn both_ways<S: Simd, const TO: usize>(
+pub fn both_ways<S: Simd, const FROM: usize, const TO: usize>(
     simd: S,
-    matrix: &[[f32; 6]; TO],
-    lines: &[&[S::f32s]; 36],
+    matrix: &[[f32; FROM]; TO],
+    lines: &[[&[S::f32s]; FROM]; FROM],
     at: usize,
 ) -> [[S::f32s; TO]; TO] {
     let zero = simd.splat_f32s(0.0);
-    let mut half = [[zero; 6]; TO];
+    let mut half = [[zero; FROM]; TO];
     let mut out = [[zero; TO]; TO];
-    for column in 0..6 {
-        let mut line = [zero; 6];
-        for row in 0..6 {
-            line[row] = lines[6 * row + column][at];
+    for column in 0..FROM {
+        let mut line = [zero; FROM];
+        for row in 0..FROM {
+            line[row] = lines[row][column][at];
         }
         for (half, value) in half.iter_mut().zip(times(simd, matrix, line)) {
             half[column] = value;
@@ -269,11 +329,15 @@ impl WithSimd for InputTransform<'_> {
         let vectors = depth / S::F32_LANES;
         let shift = window.start.map(|start| start + (window.direction - 1));
         for (row, tile) in tiles.enumerate() {
-            let lines = from_fn(|place| {
-                let pixel = winograd.pixel(tile, [place / 6, place % 6], shift, window.source);
-                let inside = |pixel: usize| &source[pixel * matmul.a.columns + channel..][..depth];
-                S::as_simd_f32s(pixel.map_or(&[0.0; DEPTH][..], inside)).0
-            });
+            let corner = winograd.corner(tile);
+            let lines = square::<S, 6>(
+                #[inline(always)]
+                |at| {
+                    let inside =
+                        |pixel: usize| &source[pixel * matmul.a.columns + channel..][..depth];
+                    pixel(corner, at, shift, window.source).map_or(&[0.0; DEPTH][..depth], inside)
+                },
+            );
             for at in 0..vectors {
                 let points = both_ways(simd, &INPUT_MATRIX, &lines, at);
                 for (point, value) in points.as_flattened().iter().enumerate() {
@@ -328,18 +392,21 @@ impl WithSimd for OutputTransform<'_, '_> {
         let width = columns.len();
         let mut results = [[0.0; COLUMNS]; 16];
         for (row, tile) in tiles.enumerate() {
-            let lines =
-                from_fn(|point| S::as_simd_f32s(&sums[(point * count + row) * width..][..width]).0);
+            let lines = square::<S, 6>(
+                #[inline(always)]
+                |[y, x]| &sums[((6 * y + x) * count + row) * width..][..width],
+            );
             for at in 0..width / S::F32_LANES {
                 let square = both_ways(simd, &OUTPUT_MATRIX, &lines, at);
                 for (result, value) in results.iter_mut().zip(square.as_flattened()) {
                     S::as_mut_simd_f32s(result).0[at] = *value;
                 }
             }
+            let corner = winograd.corner(tile);
             let mut out = out.lock().expect("no task panics");
             for (place, result) in results.iter().enumerate() {
                 if let Some(pixel) =
-                    winograd.pixel(tile, [place / 4, place % 4], [0; 2], winograd.window.result)
+                    pixel(corner, [place / 4, place % 4], [0; 2], winograd.window.result)
                 {
                     out[pixel * winograd.matmul.b.rows..][columns.clone()]
                         .copy_from_slice(&result[..width]);

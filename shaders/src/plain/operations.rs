@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
 use super::extension::{Operation, Pullback};
 use crate::attention::Attention;
-use crate::matmul::{self, Convolution, Matmul, Matrix};
+use crate::matmul::{Convolution, Matmul, kernel_gradient};
 use crate::norm::{GroupNorm, Moments};
 use crate::pointwise::{self, Activation};
-use crate::{DType, Tensor, layout, scaling};
+use crate::{DType, Tensor, scaling};
 
 impl Operation {
     /// Of queries, keys and values: see [`Attention`]. No N × N matrix is ever held.
@@ -105,38 +103,16 @@ fn by_tap(kernel: Tensor) -> Tensor {
     kernel.reshape(&shape)
 }
 
-/// The convolution whose result has the sides of `output`.
-fn unpadded(output: [usize; 2]) -> Convolution {
-    Convolution { size: 3, stride: 1, padding: [0; 2], input: output.map(|side| side + 2), output }
-}
-
 fn convolve(x: &Tensor, kernel: &Tensor) -> Tensor {
     let [batch, height, width, _] = x.dims();
     let shape = [batch, height - 2, width - 2, kernel.shape()[1]];
-    Matmul::convolution(x, kernel, unpadded([height - 2, width - 2])).compute(&shape, x.dtype())
+    Matmul::convolution(x, kernel, Convolution::unpadded([height - 2, width - 2]))
+        .compute(&shape, x.dtype())
 }
 
 fn spread(grad: &Tensor, kernel: &Tensor) -> Tensor {
     let [batch, height, width, _] = grad.dims();
     let shape = [batch, height + 2, width + 2, kernel.width()];
-    Matmul::input_gradient(grad, kernel, unpadded([height, width])).compute(&shape, grad.dtype())
-}
-
-/// Once `grad` is padded to the sides of `x`, each tap pairs it with `x` at a fixed offset.
-fn kernel_gradient(x: &Tensor, grad: &Tensor) -> Tensor {
-    let [_, height, width, inputs] = x.dims();
-    let outputs = grad.width();
-    let padded = matmul::unfold_tap(grad, unpadded([height - 2, width - 2]), 0);
-    let pixels = x.rows() - 2 * width - 2;
-    let of_tap = |tap: usize| {
-        let shifted = Matrix::within(x, (tap / 3 * width + tap % 3) * inputs, pixels, inputs);
-        Matmul::new(Matrix::within(&padded, 0, pixels, outputs).t(), shifted)
-    };
-    let compute = |tap| of_tap(tap).compute(&[1, outputs, inputs], DType::F32);
-    // One tap's result is too small to share between the CPU's threads. Burn's pieces are shared.
-    let taps: Vec<_> = match x.device().is_cpu() && !x.device().is_on_burn() {
-        true => (0..9).into_par_iter().map(compute).collect(),
-        false => (0..9).map(compute).collect(),
-    };
-    layout::concatenate(&taps, 0)
+    Matmul::input_gradient(grad, kernel, Convolution::unpadded([height, width]))
+        .compute(&shape, grad.dtype())
 }

@@ -50,7 +50,7 @@ pub fn activate(activation: Activation, x: &Tensor, grad: Option<&Tensor>, out: 
 
 pub fn glu(glu: Glu, x: &Tensor, grad: Option<&Tensor>, out: &mut Tensor) {
     let reference = if glu.gates_first { reference::swiglu } else { reference::geglu };
-    let work = Piecewise { cut: Cut::Tokens, copies: 5, inputs: vec![Operand::in_runs(x, 1)] };
+    let work = Piecewise { cut: Cut::Tokens, copies: 6, inputs: vec![Operand::in_runs(x, 1)] };
     work.either_way(grad, out, &|mut inputs| reference(inputs.remove(0)));
 }
 

@@ -1,7 +1,7 @@
 //! The activations, by Burn's own.
 
 use burn::tensor::Tensor;
-use burn::tensor::activation::{gelu, leaky_relu, sigmoid, silu};
+use burn::tensor::activation::{leaky_relu, sigmoid, silu};
 
 use super::{Activation, LEAK};
 
@@ -18,6 +18,11 @@ pub fn activate(activation: Activation, x: Tensor<3>) -> Tensor<3> {
         Activation::LeakyRelu => leaky_relu(x, LEAK.into()),
         Activation::Sigmoid => sigmoid(x),
     }
+}
+
+/// On a GPU, Burn differentiates its own `gelu` as if it were the approximation by tanh.
+fn gelu(x: Tensor<3>) -> Tensor<3> {
+    x.clone() * ((x * std::f32::consts::FRAC_1_SQRT_2).erf() * 0.5 + 0.5)
 }
 
 pub fn geglu(x: Tensor<3>) -> Tensor<3> {
