@@ -4,14 +4,13 @@
     python scripts/reference/singan_speed.py 250
 
 Both do the same work: three updates of the critic and three of the generator, with the coarser scales drawn anew
-for each of the critic's. PyTorch is timed with channels first and last, and the faster counts.
+for each of the critic's. PyTorch takes two steps with channels first and two with channels last, and the fastest counts.
 """
 
 import argparse
 import json
 import math
 import os
-import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -27,7 +26,7 @@ UPDATES = 3
 
 def seconds_per_step(pixels: int, layout: torch.memory_format) -> float:
     steps = math.ceil(math.log(pixels / 25, 4 / 3))
-    sides = [round(pixels * (25 / pixels) ** (1 - scale / steps)) for scale in range(steps + 1)]
+    sides = [round(pixels * (25 / pixels) ** (1 - scale / steps)) for scale in range(steps)] + [pixels]
     widths = [32 << min(scale // 4, 2) for scale in range(steps + 1)]
     *coarser, generator = [network(width, 3).to(memory_format=layout) for width in widths]
     critic = network(widths[-1], 1).to(memory_format=layout)
@@ -46,7 +45,7 @@ def seconds_per_step(pixels: int, layout: torch.memory_format) -> float:
 
     real, fixed = noise(pixels).clamp(-1, 1), draw_coarse()
     times = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.perf_counter()
         own = 0.1 * noise(pixels)
         for _ in range(UPDATES):
@@ -61,7 +60,7 @@ def seconds_per_step(pixels: int, layout: torch.memory_format) -> float:
             generator_backward(generator, critic, (coarse + own, coarse), (fixed, fixed), real)
             of_generator.step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return min(times)
 
 
 def main() -> None:

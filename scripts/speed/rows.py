@@ -48,6 +48,7 @@ ROWS = [
     Row("sdxl 1024", "vulkan", 0.7, "--vram 6GiB", checkpointing=True),
     Row("attention 4096", "cuda", 0.5),
     Row("sd15 512", "cpu", 1.2),
+    Row("sd15 512", "cpu", 0.67, "--engine burn"),
     Row("z-image 512 --blocks 2", "cpu", 1.2),
     # One double block and one single block.
     Row("klein 512 --blocks 1", "cpu", 1.2),

@@ -4,8 +4,8 @@
 //! Each family of kernels is a folder. Its `mod.rs` checks shapes and allocates, `gpu.rs` holds
 //! the CubeCL kernels, `cpu.rs` their twin, and `reference.rs` the same maths in plain Burn
 //! operations, differentiated by Burn's autodiff. `plain.rs` runs those references on the Burn
-//! engine. Tensors are dense, with channels last, and all
-//! arithmetic is in f32 whatever the stored type.
+//! engine. Tensors are dense, with channels last, and all arithmetic is in f32 whatever the stored
+//! type.
 //!
 //! The GPU kernels use CubeCL's words. A cube is a CUDA thread block or a workgroup, a plane is a
 //! warp or a subgroup, and a unit is a thread. Matrix units are tensor cores, or cooperative

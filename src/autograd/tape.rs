@@ -1,8 +1,7 @@
 //! Reverse-mode differentiation within one stage.
 //!
-//! Burn's autodiff is not used here, because it cannot run dry, holds on to frozen weights that
-//! may have to leave the device, and starts only from a scalar. The self-check does use it, to
-//! confirm each kernel's gradient.
+//! Burn's autodiff works only within a layer, because it cannot run dry and holds on to frozen
+//! weights that may have to leave the device. This tape joins the layers on either engine.
 
 use lorakiln_shaders::{DType, Tensor, layout, pointwise, scaling};
 

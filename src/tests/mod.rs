@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod coverage_tests;
 #[cfg(test)]
+mod engine_tests;
+#[cfg(test)]
 mod family_plan_tests;
 mod layering_tests;
 #[cfg(test)]

@@ -35,13 +35,17 @@ fn a_device_whose_kernel_is_always_wrong_takes_no_step_and_fails_the_doctor() {
     let ran = with_wrong_attention(
         &place,
         "always",
-        &format!("{TRAIN} --steps 2 --device webgpu --precision f32"),
+        &format!("{TRAIN} --steps 2 --device webgpu --precision f32 --engine native"),
     );
     ran.said("error: webgpu failed its self-check");
     assert_eq!((ran.status, ran.steps()), (Some(1), vec![]));
     assert!(!place.at("lora.safetensors").exists());
 
-    let ran = with_wrong_attention(&place, "always", "doctor --device webgpu --precision f32");
+    let ran = with_wrong_attention(
+        &place,
+        "always",
+        "doctor --device webgpu --precision f32 --engine native",
+    );
     assert_eq!(ran.status, Some(1));
     assert!(ran.events[0]["checks"][0]["failure"].as_str().unwrap().starts_with("attention"));
 }

@@ -9,6 +9,7 @@ mod checkpoints;
 mod data;
 mod depth;
 mod editing;
+mod engines;
 mod errors;
 mod explaining;
 mod families;
@@ -29,6 +30,7 @@ mod recipes;
 mod released;
 mod replay;
 mod serve;
+mod singan;
 #[cfg(target_os = "linux")]
 mod supervision;
 mod support;
