@@ -50,6 +50,8 @@ pub fn magnitudes(axis: DoraAxis) -> &'static Parameter {
 pub fn axis_in_file(key: &str, shape: &[usize]) -> DoraAxis {
     match shape {
         [1, _, _, _] if !key.ends_with(OF_INPUTS.endings[0]) => DoraAxis::Output,
+        // Some linear layers have a single output, and none has a single input.
+        [1, 1] => DoraAxis::Output,
         [1, _, ..] => DoraAxis::Input,
         _ => DoraAxis::Output,
     }
@@ -208,4 +210,15 @@ fn rescale_for_lora(layer: Affine, pass: &Pass, x: Var) -> Var {
 
 fn times(x: &Tensor, row: &Tensor) -> Tensor {
     multiply(x, row, x.dtype())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layer_with_one_output_is_read_on_either_axis() {
+        assert_eq!(axis_in_file("a.dora_scale", &[1, 1]), DoraAxis::Output);
+        assert_eq!(axis_in_file("a.dora_scale", &[1, 12]), DoraAxis::Input);
+    }
 }
