@@ -3,6 +3,7 @@
 use super::difference::{Difference, take_pictures};
 use super::reading::{self, Reading};
 use super::saves::{self, SaveInfo};
+use super::singan::TRAINER;
 use super::stored::{self, Stored};
 use super::{aside, inputs, lock};
 use crate::config::{Start, TrainConfig};
@@ -52,6 +53,10 @@ impl Beginning {
     ) -> Result<Self> {
         let files = RunFiles::of(&config.out);
         let current = if config.start == Start::Restart { None } else { Stored::current(&files)? };
+        if let Some(trainer) = current.as_ref().and_then(|run| run.state.settings.get(TRAINER)) {
+            let cause = format!("is the state of a {trainer}'s run");
+            return Err(Error::file(&files.state(), cause, "choose another --out"));
+        }
         let begin = |config: &TrainConfig| Self::afresh(open(config)?, report);
         let mut reading = current.as_ref().and_then(|stored| Reading::of(stored, config, report));
         let mut beginning = begin(reading.as_ref().map_or(config, |reading| &reading.config))?;

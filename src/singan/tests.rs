@@ -104,7 +104,9 @@ fn wide_networks_have_the_same_gradients_on_both_engines() {
         let device = &Device::cpu().on_burn(is_on_burn);
         let plan = &|of| &plans[of as usize];
         let passes = Passes { scale, generator, critic, device, plan, tick: &|| () };
-        passes.critic_gradient(real, fake, 0.5).unwrap()
+        let gradient = passes.critic_gradient(real, fake, 0.5).unwrap();
+        assert!((1..=device.allowance_peak()).contains(&device.pooled_peak()));
+        gradient
     });
     assert!(distance(&native, &burn) < 1e-2, "{}", distance(&native, &burn));
 }

@@ -1,4 +1,4 @@
-//! The Burn engine gives the native one's gradients, and keeps to the memory that it was allowed.
+//! The Burn engine gives the native one's gradients.
 
 use lorakiln_shaders::Device;
 use proptest::prelude::*;
@@ -15,10 +15,7 @@ use crate::families::krea2::KREA2;
 use crate::families::stable_diffusion::presets::{SD1, SDXL};
 use crate::families::z_image::Z_IMAGE;
 use crate::families::{Preset, Scale};
-use crate::hardware::{Engine, Precision};
-use crate::planner::{MemorySize, Plannable, Target, Task};
-use crate::size::MIB;
-use crate::testing::{distance, gpu, seeded, tiny};
+use crate::testing::{distance, seeded};
 use crate::train::LossScale;
 
 /// Under `cases` plans, whose pieces are small enough to cut every layer.
@@ -59,26 +56,4 @@ fn every_adapter_has_the_same_gradient_on_burn() {
         |config| (config.adapter.dora, config.adapter.norms) = (true, true),
     ];
     changes.into_iter().for_each(|change| assert_engines_agree(&SD1, 1, change));
-}
-
-#[test]
-fn on_a_card_burn_stays_within_the_pools_that_the_plan_reserved() {
-    let Some(gpu) = gpu() else { return };
-    let fixture = Fixture::new(tiny(), |config| config.rank = 2);
-    let card = gpu.open().unwrap();
-    let target = Target::gpu(&gpu, Some(&card), Precision::F32).unwrap();
-    let target = Target { engine: Engine::Burn, ..target };
-    let allowed = MemorySize { vram: 32 * MIB, ..MemorySize::ENDLESS };
-    let workload = fixture.workload(&[Task::Train], &[[16, 24]], 1);
-    let phase = workload.plan(&target, allowed).unwrap().remove(0);
-
-    let device = target.on_engine(Device::gpu(card));
-    device.reserve(target.arena(phase.footprint)).unwrap();
-    device.reserve_pools(phase.footprint.pools).unwrap();
-    let examples = fixture.examples(&[[16, 24]]);
-    let [on_burn, native] = [&device, &Device::cpu()].map(|device| {
-        fixture.gradient(device, F32, &phase.plan, &examples, &mut LossScale::default())
-    });
-    assert!(distance(&on_burn, &native) < 1e-4);
-    assert!(device.pools_held() <= phase.footprint.pools, "{}", device.pools_held());
 }

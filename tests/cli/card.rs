@@ -2,7 +2,7 @@
 //! Each must end with the LoRA of an undisturbed run.
 
 use std::fs;
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::LazyLock;
 
 use serde_json::Value;
@@ -46,15 +46,16 @@ fn on_card(
     words: &str,
     react: impl FnMut(&Value, &mut Child),
 ) -> OnCard {
-    let (script, binary) =
-        (project("tests/smallcard/smallcard.py").display().to_string(), BINARY.replace(' ', "+"));
-    let ran = watch(
-        place.command(
-            "python3",
-            &format!("{} {card} -- {binary} {words}", script.replace(' ', "+")),
-        ),
-        react,
-    );
+    watch_card(card_command(place, card, words), react)
+}
+
+fn card_command(place: &Place, card: &str, words: &str) -> Command {
+    let script = project("tests/smallcard/smallcard.py").display().to_string().replace(' ', "+");
+    place.command("python3", &format!("{script} {card} -- {} {words}", BINARY.replace(' ', "+")))
+}
+
+fn watch_card(command: Command, react: impl FnMut(&Value, &mut Child)) -> OnCard {
+    let ran = watch(command, react);
     let last: Vec<_> = ran.stderr.lines().last().unwrap().split(' ').collect();
     assert_eq!(last[..2], ["smallcard:", "peak"], "{}", ran.stderr);
     OnCard { peak_mib: last[2].parse().unwrap(), refused: last[7].parse().unwrap(), ran }
@@ -193,4 +194,22 @@ fn each_device_allocation_may_be_refused() {
 #[test]
 fn a_kernels_arguments_may_be_refused() {
     outlasts_refusal("vulkan", 150);
+}
+
+#[test]
+fn a_card_whose_matmul_is_wrong_finishes_the_run_through_burn_within_its_forecast() {
+    let Some(place) = place() else { return };
+    let words = format!("{TRAIN} --steps 2 --precision f32");
+    let mut command = card_command(&place, "40", &words);
+    command.env("LORAKILN_WRONG_MATMUL", "always");
+    let OnCard { ran, peak_mib, refused } = watch_card(command, |_, _| ());
+    let ran = ran.succeeded();
+    ran.said("going on with the Burn engine on the same device");
+    let plan = *ran.of("plan").last().unwrap();
+    assert_eq!([&plan["engine"], &ran.of("done")[0]["device"]], ["burn", "vulkan"]);
+    assert!(refused == 0 && peak_mib <= plan["vram_bytes"].as_f64().unwrap() / MIB, "{peak_mib}");
+
+    place.run(&words.replace("lora.", "calm.")).succeeded();
+    let [on_burn, calm] = ["lora.safetensors", "calm.safetensors"].map(|name| place.changes(name));
+    assert!(distance(&on_burn, &calm) < 0.01);
 }

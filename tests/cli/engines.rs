@@ -1,4 +1,4 @@
-//! `--engine`, and Burn's place among the fallbacks.
+//! `--engine`, and what both engines share.
 
 use crate::support::*;
 
@@ -40,21 +40,9 @@ fn a_run_goes_from_one_engine_to_the_other_and_back() {
     for (steps, name) in [(2, "native"), (4, "burn"), (6, "native")] {
         let ran = place.run(&format!("{TRAIN} --steps {steps} --engine {name}")).succeeded();
         assert_eq!((engine(&ran), ran.steps()), (name, vec![steps - 1, steps]));
+        let native = calm(&place, &format!("--steps {steps}"));
+        assert!(distance(&place.changes("lora.safetensors"), &native) < 0.01);
     }
-    assert!(distance(&place.changes("lora.safetensors"), &calm(&place, "--steps 6")) < 0.01);
-}
-
-#[test]
-fn a_card_whose_matmul_is_wrong_finishes_the_run_through_burn() {
-    if !has("webgpu") {
-        return;
-    }
-    let place = Place::new();
-    let words = format!("{TRAIN} --steps 2 --device webgpu --precision f32");
-    let ran = with(&place, "LORAKILN_WRONG_MATMUL", "always", &words).succeeded();
-    ran.said("going on with the Burn engine on the same device");
-    assert_eq!((engine(&ran), &ran.of("done")[0]["device"]), ("burn", &"webgpu".into()));
-    assert!(distance(&place.changes("lora.safetensors"), &calm(&place, "--steps 2")) < 0.01);
 }
 
 #[test]
