@@ -14,7 +14,13 @@ export function meters(plan, run) {
   const isCpu = plan.device === "cpu";
   const engine = plan.engine === "burn" ? " through Burn" : "";
   return [
-    h("p", {}, `${count(plan.steps, "step")} on `, h("b", {}, plan.device), `${engine}, in ${plan.precision}.`),
+    h(
+      "p",
+      {},
+      `${count(plan.steps, "step")} on `,
+      h("b", {}, plan.device),
+      `${engine}, in ${plan.precision}.`,
+    ),
     !isCpu && meter("GPU, planned peak", plan.vram_bytes, plan.vram_budget_bytes),
     run?.peak_vram_bytes ? meter("GPU, measured peak", run.peak_vram_bytes, plan.vram_budget_bytes) : null,
     meter("Host, planned peak", plan.ram_bytes, plan.ram_budget_bytes),

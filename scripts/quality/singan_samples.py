@@ -3,8 +3,7 @@
     pip install scikit-image
     python scripts/quality/singan_samples.py DIR
 
-A patch's distance is the root mean square of its differences from the photograph's nearest patch, in values from
-0 to 255. DIR/sheet.png has the photograph, its blurred copy, and then the samples.
+docs/performance.md explains the measures. DIR/sheet.png has the photograph and its blurred copies, and then samples.
 """
 
 import argparse
@@ -30,10 +29,28 @@ def patches(picture: Image.Image) -> NDArray[np.float64]:
     return windows.reshape(-1, 3 * PATCH * PATCH)
 
 
-def patch_distance(picture: Image.Image, photograph: Image.Image) -> float:
+def nearest_distance(picture: Image.Image, photograph: Image.Image) -> float:
     own, known = patches(picture), patches(photograph)
     squares = (own**2).sum(1)[:, None] - 2 * own @ known.T + (known**2).sum(1)
     return float(np.sqrt(squares.min(1).clip(0) / own.shape[1]).mean())
+
+
+def sliced_wasserstein(picture: Image.Image, photograph: Image.Image) -> float:
+    """Between the two sets of patches, each patch less its mean colour."""
+    directions = np.random.default_rng(0).normal(size=(3 * PATCH * PATCH, 512))
+    directions /= np.linalg.norm(directions, axis=0)
+
+    def projected(of: Image.Image) -> NDArray[np.float64]:
+        pixels = patches(of).reshape(-1, PATCH * PATCH, 3)
+        return np.sort((pixels - pixels.mean(1, keepdims=True)).reshape(len(pixels), -1) @ directions, axis=0)
+
+    return float(np.abs(projected(picture) - projected(photograph)).mean())
+
+
+def distances(pictures: list[Image.Image], photograph: Image.Image) -> str:
+    measures = (sliced_wasserstein, nearest_distance)
+    sliced, nearest = (np.mean([measure(one, photograph) for one in pictures]) for measure in measures)
+    return f"sliced Wasserstein {sliced:.1f}, nearest patch {nearest:.1f}"
 
 
 def main() -> None:
@@ -56,12 +73,11 @@ def main() -> None:
 
     rows = [[photograph, *(photograph.filter(ImageFilter.GaussianBlur(radius)) for radius in (1, 2, 3))]]
     for radius, blurred in enumerate(rows[0][1:], 1):
-        print(f"blurred by {radius} px: patch distance {patch_distance(blurred, photograph):.1f}")
+        print(f"blurred by {radius} px: {distances([blurred], photograph)}")
     for scale in (0, 1):
         samples = [draw(seed, scale) for seed in range(SAMPLES)]
-        distance = np.mean([patch_distance(sample, photograph) for sample in samples])
         apart = np.mean([np.sqrt(np.mean((values(a) - values(b)) ** 2)) for a, b in itertools.combinations(samples, 2)])
-        print(f"from scale {scale}: patch distance {distance:.1f}, and {apart:.1f} from each other")
+        print(f"from scale {scale}: {distances(samples, photograph)}, and {apart:.1f} from each other")
         rows.append(samples)
 
     width, height = photograph.size

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use lorakiln_shaders::Device;
+use lorakiln_shaders::{Device, FastPath};
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
@@ -58,7 +58,10 @@ fn assert_matches_pytorch(device: &Device, scale: &Scale, plans: &[Plan; 5]) {
 fn a_step_has_pytorchs_gradients_on_each_engine_and_device() {
     let scale = Scale::new([19, 23], 8);
     let card = gpu().map(|gpu| Device::gpu(gpu.open().unwrap()));
-    card.iter().for_each(|device| device.reserve(4 * MIB).unwrap());
+    if let Some(device) = &card {
+        device.reserve(4 * MIB).unwrap();
+        device.card().unwrap().turn_on(FastPath::Narrow);
+    }
     for device in [Device::cpu(), Device::cpu().on_burn(true)].into_iter().chain(card) {
         assert_matches_pytorch(&device, &scale, &on_device(&scale));
     }

@@ -12,9 +12,14 @@ pub struct Span {
 }
 
 impl Span {
-    /// `None` if they lie in different buffers of the arena, or differ in type.
+    /// `None` if they lie in different buffers of the arena, or differ in type. A tensor in Burn's
+    /// pools has no address, and is a span only by itself.
     pub fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Option<Self> {
         let tensors: Vec<_> = tensors.into_iter().collect();
+        if let [only] = tensors[..] {
+            let address = only.address().unwrap_or(0);
+            return Some(Self { handle: only.handle().clone(), len: only.count(), address });
+        }
         let first = tensors.iter().min_by_key(|tensor| tensor.address())?;
         let last = tensors.iter().max_by_key(|tensor| tensor.address())?;
         let slab = first.device().card()?.largest_buffer();
@@ -36,8 +41,7 @@ impl Span {
 
     /// The element at which one of its tensors starts.
     pub fn place(&self, tensor: &Tensor) -> usize {
-        let address = tensor.address().expect("a span's tensors lie in the arena");
-        (address - self.address) as usize / tensor.dtype().size()
+        (tensor.address().unwrap_or(0) - self.address) as usize / tensor.dtype().size()
     }
 }
 
