@@ -373,7 +373,8 @@ fn as_the_budget_shrinks_each_technique_comes_into_use_and_time_rises() {
     let phases = [64 << 30, 6 << 30, 3 << 30, 2 << 30, 1 << 30, least.vram]
         .map(|vram| planned(vram, MemorySize::ENDLESS.ram));
     assert!(phases.is_sorted_by(|a, b| a.footprint.seconds < b.footprint.seconds));
-    assert_eq!(phases[0].plan, Plan::all_on_device(phases[0].plan.stages.len(), 2));
+    let roomy = Plan::all_on_device(phases[0].plan.stages.len(), 2);
+    assert_eq!(phases[0].plan, Plan { piece_bytes: 2 << 20, ..roomy });
 
     let leanest = &phases[5].plan;
     assert!(leanest.micro_batch == 1 && matches!(leanest.limit, Limit::Chunks(_)));
