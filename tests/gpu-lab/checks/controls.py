@@ -22,7 +22,7 @@ def stand_ins(lab: Lab) -> None:
 
 
 def dropped(lab: Lab, what: str, kernels: str, complaint: str) -> None:
-    flags = ["--rank", 8, "--device", "cuda", "--precision", "f16", *TIGHT]
+    flags = ["--rank", 8, "--device", "cuda", "--engine", "native", "--precision", "f16", *TIGHT]
     command = training_command(lab, lab.folder / "out.safetensors", *flags)
     ran = lab.on_cuda(86, *command, GPU_LAB_DROP=what, GPU_LAB_DROP_IN=kernels)
     ran.require(any(complaint in fault for fault in ran.faults()), f"nothing said `{complaint}`")

@@ -16,7 +16,7 @@ inline int first_arch(const Statement &one) {
         return is_early || is_with_single || name == "wmma" ? 80 : 90;
     }
     if (name == "cp" || one.has("m16n8k16") || (name == "cvt" && one.has("f16x2"))) return 80;
-    if ((name == "min" || name == "max") && (one.has("f16") || one.has("f16x2"))) return 80;
+    if ((name == "min" || name == "max") && (one.has("f16") || one.has("f16x2") || one.has("NaN"))) return 80;
     return name == "ldmatrix" || name == "tanh" || one.has("m16n8k8") ? 75 : name == "wmma" ? 70 : 0;
 }
 

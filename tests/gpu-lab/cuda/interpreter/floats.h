@@ -38,6 +38,12 @@ Handler choose_float_in(const Statement &one) {
     if (name == "mul") return lanewise<F, F, F>(RULE2(x * y));
     if (name == "div") return lanewise<F, F, F>(RULE2(x / y));
     if (name == "fma") return lanewise<F, F, F, F>(RULE3(std::fma(x, y, z)));
+    if (one.has("NaN")) {
+        if (one.operands.size() != 3) return nullptr;
+        if (name == "min") return lanewise<F, F, F>(RULE2((x < y) | (x != x) ? x : y));
+        if (name == "max") return lanewise<F, F, F>(RULE2((x > y) | (x != x) ? x : y));
+        return nullptr;
+    }
     if (name == "min" && one.operands.size() == 3) return lanewise<F, F, F>(RULE2(least(x, y)));
     if (name == "max" && one.operands.size() == 3) return lanewise<F, F, F>(RULE2(greatest(x, y)));
     if (name == "neg") return lanewise<F, F>(RULE1(-x));
@@ -56,7 +62,7 @@ Handler choose_float_in(const Statement &one) {
 }
 
 inline Handler choose_float(const Statement &one) {
-    if (one.has("sat") || one.has("relu") || one.has("NaN") || one.has("xorsign")) return nullptr;
+    if (one.has("sat") || one.has("relu") || one.has("xorsign")) return nullptr;
     if (one.has("rm") || one.has("rp") || one.has("rz")) return choose_directed(one);
     return by_float<Halves>(one.types[0], [&]<class F>(F) { return choose_float_in<F>(one); });
 }
