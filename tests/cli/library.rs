@@ -8,6 +8,14 @@ use lorakiln::{
 
 use crate::support::*;
 
+/// With this process's cache. The other tests' cache may hold the encodings of another device or
+/// engine, which are rounded differently.
+fn train_by_command(place: &Place, flags: &str) {
+    let mut command = place.lorakiln(&format!("{TRAIN} {flags}"));
+    command.env("LORAKILN_CACHE", std::env::var_os("LORAKILN_CACHE").unwrap_or_default());
+    watch(command, |_, _| ()).succeeded();
+}
+
 #[test]
 fn a_program_plans_stops_resumes_and_draws() {
     let place = Place::new();
@@ -29,7 +37,7 @@ fn a_program_plans_stops_resumes_and_draws() {
     assert_eq!(lorakiln::train(&config, stop_at_2).unwrap_err().kind(), ErrorKind::Interrupted);
     assert!(place.at("ours.state").exists());
     assert_eq!(lorakiln::train(&config, |_| ControlFlow::Continue(())).unwrap().steps, 6);
-    place.run(&format!("{TRAIN} --steps 6")).succeeded();
+    train_by_command(&place, "--steps 6");
     assert_eq!(place.changes("ours.safetensors"), place.changes("lora.safetensors"));
 
     let mut picture = SampleConfig::new(&config.model, "a sks", place.at("x.png"));
@@ -60,7 +68,7 @@ fn a_program_sets_what_a_config_file_can() {
     lorakiln::train(&config, |_| ControlFlow::Continue(())).unwrap();
 
     let flags = "--optimizer lion --ema 0.5 --flip --set loss.kind=huber --set loss.huber_c=0.3";
-    place.run(&format!("{TRAIN} --steps 3 {flags}")).succeeded();
+    train_by_command(&place, &format!("--steps 3 {flags}"));
     assert_eq!(place.changes("ours.safetensors"), place.changes("lora.safetensors"));
     let printed = TrainConfig::open(place.at("ours.lorakiln.toml"), |_| ()).unwrap();
     assert_eq!(printed.to_toml(), config.to_toml());
