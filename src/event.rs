@@ -60,6 +60,29 @@ pub enum Event {
         /// Their mean squared error.
         loss: f32,
     },
+    /// A step's sample pictures were compared with the training pictures, by DINOv2's features.
+    #[non_exhaustive]
+    Score {
+        /// The steps that had been taken when they were drawn.
+        step: usize,
+        /// The mean cosine between the samples and the training pictures.
+        likeness: f32,
+        /// The greatest cosine between one sample and one training picture.
+        copying: f32,
+        /// Above this, that sample counts as a copy.
+        copying_limit: f32,
+    },
+    /// The save of a scored run that is likely to be the best. It is only advice.
+    #[non_exhaustive]
+    Recommended {
+        /// Its step.
+        step: usize,
+        /// Its file, or its folder.
+        #[serde(with = "crate::files::any_path")]
+        path: PathBuf,
+        /// Why, in one line.
+        reason: String,
+    },
     /// A LoRA, a checkpoint or a picture was written.
     #[non_exhaustive]
     Saved {

@@ -73,6 +73,7 @@ mod testing;
 mod tests;
 mod text_encoders;
 mod train;
+mod vision;
 
 use std::cell::RefCell;
 use std::ops::ControlFlow;

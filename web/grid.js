@@ -4,14 +4,19 @@
 import { address } from "./api.js";
 import { button, find, h, part, render, say } from "./dom.js";
 import { beyond, enlarge, MOVES } from "./viewer.js";
-import { stepName } from "./words.js";
+import { number, stepName } from "./words.js";
 
 /** @param {Run} run */
 export function showGrid(run) {
-  const { columns, prompts } = run;
+  const { columns, prompts, recommended } = run;
   const hint =
     prompts.length > 0 ? "The pictures appear as the run draws them." : "This run has no sample prompts.";
   say(part("grid-hint"), prompts.length > 0 && columns.length > 0 ? "" : hint);
+  say(
+    part("recommended"),
+    recommended ? `Step ${number(recommended.step)} is recommended, as ${recommended.reason}.` : "",
+  );
+  part("recommended").hidden = !recommended;
   part("grid-frame").hidden = columns.length === 0;
   render(part("grid"), [columns, prompts], () => {
     const pictures = prompts.map((prompt, row) =>
@@ -48,11 +53,25 @@ export function showGrid(run) {
         "data-key": `save ${column.step}`,
         "aria-label": `Download ${name.toLowerCase()}`,
       };
-      return h("th", { scope: "col" }, h("div", {}, name), download(run, column, attributes, "Download"));
+      return h(
+        "th",
+        { scope: "col" },
+        h("div", {}, name),
+        ...scores(column),
+        download(run, column, attributes, "Download"),
+      );
     });
     return [h("thead", {}, h("tr", {}, prompts.length > 0 && h("td"), ...head)), h("tbody", {}, ...rows)];
   });
   part("grid").onkeydown = move;
+}
+
+/** @param {Column} column */
+function scores({ score }) {
+  if (!score) return [];
+  const verdict = score.copying > score.copying_limit ? ", a copy" : "";
+  const lines = [`Likeness ${score.likeness.toFixed(3)}`, `Copying ${score.copying.toFixed(3)}${verdict}`];
+  return lines.map((line) => h("div", { class: "score" }, h("small", {}, line)));
 }
 
 /** @param {KeyboardEvent} event */

@@ -74,6 +74,7 @@ export type Column = {
   step: number;
   save: string | null;
   is_folder: boolean;
+  score: { likeness: number; copying: number; copying_limit: number } | null;
   /** For each prompt, the picture's name and the attempt that drew it. */
   samples: ([string, number] | null)[];
 };
@@ -111,6 +112,7 @@ export type Run = Summary & {
   /** Those of the first sample prompt that has any. */
   references: string[];
   columns: Column[];
+  recommended: { step: number; save: string; reason: string } | null;
   trials: Trial[];
   has_report: boolean;
 };

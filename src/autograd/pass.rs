@@ -48,6 +48,8 @@ pub struct Bindings<'a> {
     pub dropout: Option<(&'a Tensor, [f32; 3])>,
     /// In a chunk, its first row and the rows of the whole.
     pub chunk: Option<(usize, usize)>,
+    /// The tokens that key-value caches hold already.
+    pub cached_tokens: usize,
 }
 
 impl<'a> Bindings<'a> {
@@ -66,6 +68,7 @@ impl<'a> Bindings<'a> {
             limit: Limit::None,
             dropout: None,
             chunk: None,
+            cached_tokens: 0,
         }
     }
 

@@ -10,6 +10,8 @@ pub enum Part {
     Text(usize),
     Vae,
     Denoiser,
+    /// A network that captions or compares pictures. No checkpoint has one.
+    Vision,
 }
 
 /// A frozen weight, by its name in diffusers.

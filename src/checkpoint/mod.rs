@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 pub use self::depth_model::DepthDefaults;
 use self::gather::Gathered;
 use self::lora::BaseLoras;
+pub use self::source::Mapped;
 pub use self::tokenizer::Tokenizer;
 use crate::autograd::{Part, Weight};
 use crate::config::ModelOptions;

@@ -1,4 +1,4 @@
-//! Takes a checkpoint's weights from their files to the form that a device wants.
+//! Takes weights from their files to the form that a device wants.
 
 use super::Checkpoint;
 use crate::autograd::{Form, Storage, Types, Weight, WeightSource};
@@ -13,7 +13,26 @@ use rayon::prelude::*;
 /// Values that one task converts. Every format's block divides it.
 const PIECE: usize = 1 << 15;
 
-impl WeightSource for Checkpoint {
+/// Weights that lie in mapped files.
+pub trait Mapped {
+    /// `None` for a weight that is made up.
+    fn stored(&self, weight: &Weight) -> Option<&StoredTensor>;
+
+    /// Whether `--quantize` is for this weight.
+    fn may_quantize(&self, weight: &Weight) -> bool;
+}
+
+impl Mapped for Checkpoint {
+    fn stored(&self, weight: &Weight) -> Option<&StoredTensor> {
+        Checkpoint::stored(self, weight)
+    }
+
+    fn may_quantize(&self, weight: &Weight) -> bool {
+        self.architecture.is_in_blocks(weight)
+    }
+}
+
+impl<T: Mapped> WeightSource for T {
     /// With f32 activations a weight keeps the file's type where it can. Otherwise a plain weight
     /// takes the activations' type.
     fn storage(&self, weight: &Weight, types: Types) -> Storage {
@@ -25,7 +44,7 @@ impl WeightSource for Checkpoint {
         let shrinks = |format: &Format| {
             let sizes = format.bytes(form.count()).zip(kind.bytes(form.count()));
             is_matrix
-                && self.architecture.is_in_blocks(weight)
+                && self.may_quantize(weight)
                 && sizes.is_some_and(|(packed, in_file)| packed < in_file)
         };
         if let Some(format) = types.quantize.filter(shrinks) {

@@ -6,10 +6,12 @@ use std::sync::LazyLock;
 use clap::builder::{PathBufValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::caption::Caption;
 use super::depth::Depth;
 use super::flags::{Model, Picture, over};
 use super::folder::Folder;
 use super::run::Run;
+use super::score::Score;
 use super::serve::Serve;
 use super::singan::SinGan;
 use crate::config::{BaseLora, Quantize, TrainConfig};
@@ -78,11 +80,21 @@ pub enum Command {
         /// Write each picture here, as the trainer sees it
         #[arg(long, value_name = "DIR")]
         export: Option<PathBuf>,
+        /// Name near-duplicates, pictures unlike the rest, and blurred ones; downloads DINOv2 once
+        #[arg(long)]
+        vet: bool,
+        /// Another DINOv2 for that, as a folder or a Hugging Face id [default: facebook/dinov2-small]
+        #[arg(long, value_name = "M", requires = "vet")]
+        score_model: Option<PathBuf>,
         #[command(flatten)]
         model: Model,
         #[command(flatten)]
         folder: Folder,
     },
+    /// Write a caption beside each picture that has none; the same command again goes on
+    Caption(Caption),
+    /// Say how like the training pictures some pictures are, and whether they copy one
+    Score(Score),
     /// Set up, watch and judge runs in the browser
     Serve(Serve),
     /// Tell a run that is under way to save now, and to draw its sample pictures
@@ -186,7 +198,10 @@ impl Command {
     pub fn may_use_a_gpu(&self) -> bool {
         !matches!(
             self,
-            Self::Data { .. } | Self::Save { .. } | Self::Inspect { .. } | Self::Completions { .. }
+            Self::Data { vet: false, .. }
+                | Self::Save { .. }
+                | Self::Inspect { .. }
+                | Self::Completions { .. }
         )
     }
 
@@ -195,6 +210,7 @@ impl Command {
         !matches!(
             self,
             Self::Data { .. }
+                | Self::Score(_)
                 | Self::Bench { .. }
                 | Self::Inspect { .. }
                 | Self::Devices

@@ -1,6 +1,8 @@
 //! The command line: it parses, calls the library, and prints.
 
 mod args;
+mod caption;
+mod data;
 mod depth;
 mod flags;
 mod folder;
@@ -9,6 +11,7 @@ mod inspection;
 mod kind;
 mod question;
 mod run;
+mod score;
 mod serve;
 mod singan;
 mod terminal;
@@ -23,9 +26,10 @@ use clap::{CommandFactory, Parser};
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
+use crate::commands::data::Showing;
 use crate::commands::save;
 use crate::commands::{
-    Replay, bench, data, demo, devices, doctor, inspect, kernels, plan, replay, sample,
+    Replay, bench, demo, devices, doctor, inspect, kernels, plan, replay, sample,
 };
 use crate::config::foreign::Flags;
 use crate::config::given;
@@ -122,13 +126,14 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
             train(&config, terminal)?;
         }
-        Command::Data { source, export, model, folder } => {
+        Command::Data { source, export, vet, score_model, model, folder } => {
             let needs_model = model.is_named();
-            let config = with_hardware(folder.config(source, model, flags, report)?);
-            let show = |row| terminal.result(&row, &describe_row(&row));
-            let summary = data::run(&config, needs_model, export.as_deref(), &show, report)?;
-            summary.iter().for_each(|line| terminal.remark(line));
+            let mut config = with_hardware(folder.config(source, model, flags, report)?);
+            config.samples.score_model = score_model.or(config.samples.score_model);
+            data::run(&config, Showing { needs_model, export, vets: vet }, terminal)?;
         }
+        Command::Caption(flags) => flags.run(hardware, terminal)?,
+        Command::Score(flags) => flags.run(hardware, terminal)?,
         Command::Plan { run, measure } => {
             let config =
                 with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
@@ -232,9 +237,9 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
 
 /// The command's words, but for those that a run may be resumed or planned with or without.
 fn settings_words() -> impl Iterator<Item = Vec<u8>> {
-    let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart"];
+    let switches = ["train", "plan", "--measure", "--json", "--continue", "--restart", "--score"];
     let with_values = Vec::from_iter("--device --engine --precision --vram --ram --fallback --out --steps --epochs --naming --log --save-every \
-        --save-every-epochs --keep-saves --sample-prompt --sample-reference --sample-every --sample-every-epochs".split(' '));
+        --save-every-epochs --keep-saves --sample-prompt --sample-reference --sample-every --sample-every-epochs --score-model".split(' '));
     let mut is_value = false;
     let counts = move |word: &OsString| {
         let word = word.to_string_lossy();
@@ -243,33 +248,4 @@ fn settings_words() -> impl Iterator<Item = Vec<u8>> {
         !(follows_flag || with_values.contains(&flag) || switches.contains(&&*word))
     };
     std::env::args_os().skip(1).filter(counts).map(OsString::into_encoded_bytes)
-}
-
-fn describe_row(row: &data::Row) -> String {
-    match row {
-        data::Row::Skipped { file, skipped } => format!("{file}: left out, as it {skipped}"),
-        data::Row::Used {
-            file,
-            caption,
-            repeats,
-            bucket: [width, height],
-            regularization,
-            masked,
-            references,
-            ..
-        } => {
-            let marks = [
-                (*repeats == 0, ", held out"),
-                (*regularization, ", regularization"),
-                (*masked, ", masked"),
-            ];
-            let marks: String =
-                marks.into_iter().filter(|(holds, _)| *holds).map(|(_, mark)| mark).collect();
-            let describe = |data::ReferenceRow { file, bucket: [width, height], .. }: &_| {
-                format!(", from {file} at {width}x{height}")
-            };
-            let references: String = references.iter().map(describe).collect();
-            format!("{file}: {width}x{height}, {repeats} an epoch{marks}{references}: {caption:?}")
-        }
-    }
 }

@@ -101,6 +101,12 @@ struct Reports {
     /// Also draw them after every N epochs
     #[arg(long, value_name = "N")]
     sample_every_epochs: Option<usize>,
+    /// Score the samples' likeness to the pictures, and recommend a save; downloads DINOv2 once
+    #[arg(long)]
+    score: bool,
+    /// Another DINOv2, as a folder or a Hugging Face id; implies --score [default: facebook/dinov2-small]
+    #[arg(long, value_name = "M")]
+    score_model: Option<PathBuf>,
     /// Write logs for TensorBoard in this folder
     #[arg(long, value_name = "DIR")]
     log: Option<PathBuf>,
@@ -289,6 +295,8 @@ impl Reports {
         over(&mut config.saving.keep_epochs, self.keep_saves);
         over(&mut config.saving.log, self.log);
         over(&mut config.sample_every, self.sample_every);
+        config.samples.score |= self.score || self.score_model.is_some();
+        over(&mut config.samples.score_model, self.score_model);
         if !self.sample_prompt.is_empty() || self.sample_prompts.is_some() {
             let listed =
                 self.sample_prompts.map(|file| foreign::prompt_file(&file, report)).transpose()?;

@@ -56,7 +56,15 @@ impl Terminal {
         self.long_result(value, &[words]);
     }
 
-    /// The same with several lines.
+    /// The same for an event of a command's own, which follows any notices that waited for a plan.
+    pub fn event(&self, value: &impl Serialize, words: &str) {
+        if self.json {
+            self.print_early_notices();
+        }
+        self.result(value, words);
+    }
+
+    /// A result with several lines of words.
     pub fn long_result(&self, value: &impl Serialize, lines: &[impl AsRef<str>]) {
         let text = match self.json {
             true => escape(&serde_json::to_string(value).expect("results are plain data")),
@@ -64,6 +72,13 @@ impl Terminal {
         };
         // A reader that has gone away must not end a run.
         self.bar.suspend(|| writeln!(io::stdout(), "{text}")).ok();
+    }
+
+    /// Prints a result that the objects of JSON hold already.
+    pub fn words(&self, words: &str) {
+        if !self.json {
+            self.result(&(), words);
+        }
     }
 
     /// Prints a shell's script, which holds no text of the user's, and whose tabs must stay.
@@ -102,6 +117,13 @@ impl Terminal {
             }
             Event::HeldOut { step, loss } => {
                 self.remark(&format!("held-out loss after step {step}: {loss:.5}"))
+            }
+            Event::Score { step, likeness, copying, copying_limit } => self.remark(&format!(
+                "samples of step {step}: likeness {likeness:.3}, copying {copying:.3} (limit {copying_limit:.3})"
+            )),
+            Event::Recommended { step, path, reason } => {
+                let words = format!("Recommended: {}, of step {step}, as {reason}.", path.display());
+                return self.result(event, &words);
             }
             Event::Saved { path } => {
                 return self.result(event, &format!("Wrote {}", path.display()));

@@ -2,10 +2,12 @@
 
 use std::ops::ControlFlow;
 use std::process;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::question;
 use super::terminal::{self, Terminal};
+use crate::cancel::CancelToken;
 use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
@@ -18,6 +20,8 @@ pub const INTERRUPTED: u8 = 130;
 static TRAINING: AtomicBool = AtomicBool::new(false);
 /// Whether the user has asked to stop.
 static STOP: AtomicBool = AtomicBool::new(false);
+/// Cancelled at that request.
+static CANCEL: LazyLock<CancelToken> = LazyLock::new(CancelToken::new);
 
 /// The first request lets a run save itself, and the second does not wait.
 pub fn stop() {
@@ -30,6 +34,7 @@ pub fn stop() {
         terminal::print_failure_event(&error);
         process::exit(INTERRUPTED.into());
     }
+    CANCEL.cancel();
 }
 
 /// Keeps the first request to stop from ending the program, and returns a function that says
@@ -37,6 +42,12 @@ pub fn stop() {
 pub fn defer_stop() -> impl Fn() -> bool {
     TRAINING.store(true, Ordering::Relaxed);
     || STOP.load(Ordering::Relaxed)
+}
+
+/// Has the first request to stop cancel `work`, which then ends by itself and says how far it got.
+pub fn cancellable(work: impl FnOnce() -> Result) -> Result {
+    TRAINING.store(true, Ordering::Relaxed);
+    CANCEL.watch(|| Ok(work()))?
 }
 
 /// Shows a `run` in the terminal, and stops it at Ctrl-C or when `follow` returns true. That is

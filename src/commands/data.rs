@@ -6,6 +6,7 @@ use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
 use serde::Serialize;
 
+use super::likeness::{self, Flaw};
 use crate::checkpoint::{Checkpoint, hub};
 use crate::config::{CaptionLines, TrainConfig, check_side};
 use crate::data::caption::Captioner;
@@ -31,6 +32,9 @@ pub enum Row {
         masked: bool,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         references: Vec<ReferenceRow>,
+        /// What `--vet` found, if that was asked for.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        findings: Option<Vec<Flaw>>,
     },
     Skipped {
         file: String,
@@ -46,21 +50,27 @@ pub struct ReferenceRow {
     pub size: [usize; 2],
 }
 
-/// Shows each file, reports what looks wrong, and returns a summary. With `export`, writes each
-/// picture there as the trainer sees it. Unless it `needs_model`, a model that cannot be opened is
-/// only reported.
+pub struct Showing {
+    /// Without this, a model that cannot be opened is only reported.
+    pub needs_model: bool,
+    /// Where to write each picture as the trainer sees it.
+    pub export: Option<PathBuf>,
+    pub vets: bool,
+}
+
+/// Shows each file, reports what looks wrong, and returns a summary.
 pub fn run(
     config: &TrainConfig,
-    needs_model: bool,
-    export: Option<&Path>,
+    showing: &Showing,
     show: &dyn Fn(Row),
     report: &dyn Fn(Event),
 ) -> Result<[String; 2]> {
+    let export = showing.export.as_deref();
     config.check_settings()?;
     let mut listings = Listing::all(config)?;
     let folders = config.all_pictures();
     let ModelFacts { resolution, side_multiple, lines, takes_references } =
-        model_facts(config, needs_model, report)?;
+        model_facts(config, showing.needs_model, report)?;
     listings.iter_mut().for_each(|listing| listing.ignores_references = !takes_references);
     config.resolution.map(|side| check_side("--resolution", side, side_multiple)).transpose()?;
     if let Some(export) = export {
@@ -81,6 +91,7 @@ pub fn run(
     let items = reader.scan(listings, resolution, side_multiple, lines)?;
     let items = reader.verify(items, |_| false, || Ok(()))?;
     let dataset = Dataset::new(items, &reader)?;
+    let flaws = showing.vets.then(|| likeness::vet(config, &dataset, &name, report)).transpose()?;
 
     let mut exported = HashSet::new();
     for (index, item) in dataset.all().enumerate() {
@@ -101,6 +112,7 @@ pub fn run(
             regularization: options.regularization,
             masked: item.mask.is_some(),
             references: item.references.iter().map(row_of).collect(),
+            findings: flaws.as_ref().map(|flaws| flaws[&item.path].clone()),
         });
         if let Some(export) = export {
             // A folder that is listed at several resolutions has each picture several times.

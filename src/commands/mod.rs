@@ -1,6 +1,7 @@
 //! The work of each command but `train`. These report events and print nothing.
 
 pub mod bench;
+pub mod caption;
 pub mod data;
 pub mod demo;
 pub mod depth;
@@ -9,6 +10,7 @@ pub mod doctor;
 pub mod helpers;
 pub mod inspect;
 pub mod kernels;
+pub mod likeness;
 pub mod plan;
 pub mod replay;
 pub mod sample;

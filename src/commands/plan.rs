@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use image::RgbImage;
 use serde::Serialize;
 
 use crate::cancel;
@@ -14,6 +15,7 @@ use crate::job::{Job, duration, forecast, full, workload};
 use crate::planner::{Spill, Task};
 use crate::run::{Beginning, Stored};
 use crate::session::{Request, Session};
+use crate::vision::Encoder;
 
 /// What a rehearsal found.
 #[derive(Debug, Serialize)]
@@ -83,6 +85,10 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
     let mut measured = Measured { peak_vram_bytes: 0, seconds_per_step: 0.0, seconds: 0.0 };
     for (index, phase) in phases.iter().enumerate() {
         (session.request.report)(Event::progress("rehearsing", index, phases.len()));
+        if let Some(dinov2) = job.scorer.as_ref().filter(|_| phase.task == Task::See) {
+            measured.seconds += rehearse_scoring(job, session, &dinov2.encoder)?;
+            continue;
+        }
         let start = Instant::now();
         let pictures = phase.plan.micro_batch;
         let pipeline = session.load(phase.task, &|| ());
@@ -112,4 +118,18 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         measured.peak_vram_bytes = measured.peak_vram_bytes.max(session.vram_held());
     }
     Ok(measured)
+}
+
+/// The seconds that all of a run's scoring takes. The first pass also compiles its kernels.
+fn rehearse_scoring(job: &Job, session: &Session, encoder: &Encoder) -> Result<f64> {
+    let executor = session.placement.load(Task::See, &encoder.network, &|| ());
+    let picture = RgbImage::new(encoder.config.side as u32, encoder.config.side as u32);
+    let once = || {
+        let start = Instant::now();
+        encoder
+            .encode(&executor, &picture)
+            .map_err(from_device)
+            .map(|_| start.elapsed().as_secs_f64())
+    };
+    Ok(once()? + once()? * (duration::times(job, Task::See) - 1) as f64)
 }

@@ -115,11 +115,7 @@ pub fn draw(
         ..Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
     };
     let drawings: Vec<_> = (0..).zip(prompts).map(drawing).collect();
-    // A pass on the CPU may take minutes. To cancel one, the device is made to fail, which skips
-    // the rest of the pass.
-    let device = &session.placement.device;
-    let tick =
-        || cancel::check().unwrap_or_else(|_| device.refuse_allocation(device.allocations()));
+    let tick = || session.placement.heed_cancel();
     sample::draw(
         &session,
         &tokenizer,

@@ -87,9 +87,8 @@ pub fn sample(config: &Sample, report: &dyn Fn(Event)) -> Result {
 /// At `size`, or else shrunk as the trained picture was, to the longer of its `own` sides.
 fn read_input(path: &Path, own: Size, size: Option<Size>) -> Result<Picture> {
     let unusable = |flaw| Error::file(path, flaw, "name one picture, such as a JPEG or a PNG");
-    let (image, _) =
-        picture::read(path).and_then(|bytes| picture::decode(&bytes)).map_err(unusable)?;
-    let whole = [image.height(), image.width()].map(|side| side as usize);
+    let image = picture::open(path).map_err(unusable)?;
+    let whole = picture::size(&image);
     let size = size.unwrap_or(singan::fitted(whole, own[0].max(own[1])));
     Ok(Picture::of(&picture::fit(&image, size, size, [0; 2])))
 }

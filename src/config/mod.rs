@@ -12,7 +12,7 @@ pub mod foreign;
 pub mod given;
 mod kinds;
 mod loss;
-mod marks;
+pub mod marks;
 mod model;
 pub mod native;
 mod optimizer;

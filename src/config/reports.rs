@@ -62,6 +62,11 @@ pub struct Samples {
     pub skip_first: bool,
     /// Whether they are drawn with the run's base LoRAs.
     pub with_base_loras: bool,
+    /// Whether each step's pictures are scored against the training pictures, and a save is recommended.
+    pub score: bool,
+    /// The DINOv2 that scores them: a folder or a Hugging Face id. `None` is `facebook/dinov2-small`.
+    #[serde(with = "marks::optional_path")]
+    pub score_model: Option<PathBuf>,
     /// They follow the run's plain prompts.
     pub prompts: Vec<SamplePrompt>,
 }

@@ -260,6 +260,11 @@ impl TrainConfig {
         !self.sample_prompts.is_empty() || !self.samples.prompts.is_empty()
     }
 
+    /// Whether each sampled step is saved, so that it can be recommended. Whole models are too large.
+    pub(crate) fn saves_what_it_scores(&self) -> bool {
+        self.samples.score && !self.full
+    }
+
     /// Checks each setting's value, without opening a file.
     pub(crate) fn check_settings(&self) -> Result {
         let Self { saving, samples, held_out, .. } = self;
@@ -317,8 +322,14 @@ impl TrainConfig {
                 "add --sample-prompt",
             ),
             (
+                samples.score && !self.has_sample_prompts(),
+                "--score has no sample pictures to score",
+                "add --sample-prompt, and --sample-every",
+            ),
+            (
                 saving.keep.or(saving.keep_epochs).is_some()
-                    && self.save_every.or(saving.every_epochs).is_none(),
+                    && self.save_every.or(saving.every_epochs).is_none()
+                    && !self.saves_what_it_scores(),
                 "--keep-saves has no saves to keep",
                 "add --save-every",
             ),

@@ -90,6 +90,11 @@ impl JsonConfig {
             .map_or(Ok(()), |(key, _)| Err(self.unsupported(key)))
     }
 
+    /// The error for sizes that are each allowed, and do not go together.
+    pub fn impossible(&self) -> Error {
+        Error::file(&self.path, "has sizes that no such network can have", "fetch this file again")
+    }
+
     pub fn unsupported(&self, key: &str) -> Error {
         Error::file(
             &self.path,

@@ -128,7 +128,7 @@ impl<'a> Captioner<'a> {
 }
 
 /// `caption`, with `trigger` at its start unless it has those words already, or says where they go.
-fn with_trigger(caption: &str, trigger: &str) -> String {
+pub fn with_trigger(caption: &str, trigger: &str) -> String {
     let words = |text: &str| {
         let lowercase = text.to_lowercase();
         let words: Vec<_> = lowercase.split(|c: char| !c.is_alphanumeric()).collect();

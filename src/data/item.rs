@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use image::{GrayImage, Luma, RgbImage, imageops};
 use serde::{Deserialize, Serialize};
 
+use super::buckets::DEFAULT_RESOLUTION;
 use super::depth::{DepthFile, DepthMap};
 use super::footprint::Header;
 use super::picture;
@@ -65,6 +66,15 @@ pub struct Augmentation {
 }
 
 impl Item {
+    /// A picture that belongs to no folder and no run. Only its header is read.
+    pub fn alone(path: PathBuf) -> Result<Self, picture::Flaw> {
+        let header = picture::header(&path)?;
+        let bucket = [DEFAULT_RESOLUTION; 2];
+        let mut item = Self { path, size: header.size, scaled: bucket, bucket, ..Self::default() };
+        item.forecast_decoding(&header);
+        Ok(item)
+    }
+
     /// The factor by which it is scaled.
     pub fn scale(&self) -> f64 {
         self.scaled[1] as f64 / self.size[1] as f64

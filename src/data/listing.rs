@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
+use super::byproducts::is_picture;
 use super::picture::Flaw;
 use super::{archive, metadata};
 use crate::config::{Pictures, Subfolders, TrainConfig};
@@ -70,6 +71,15 @@ impl Listing {
             }
             _ => Ok(listings),
         }
+    }
+
+    /// The files in and below `folder` that are named as pictures are, whatever they are for.
+    pub fn pictures_in(folder: &Path, skip: &dyn Fn(&Path, &str)) -> Result<Vec<PathBuf>> {
+        let mut flaws = Vec::new();
+        let mut files = list(folder, &[], &mut flaws)?;
+        files.retain(|path| is_picture(path));
+        flaws.iter().for_each(|(path, flaw)| skip(path, flaw));
+        Ok(files)
     }
 
     fn new(mut options: Pictures, excluded: &[PathBuf]) -> Result<Self> {

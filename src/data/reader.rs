@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::buckets::Buckets;
+use super::buckets::{Buckets, DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE};
 use super::byproducts::is_picture;
 use super::caption::Captioner;
 use super::depth::DepthFile;
@@ -17,7 +17,7 @@ use super::listing::{Listing, Sidecars, no_pictures};
 use super::pairing::{self, Pairing};
 use super::reference::Sizing;
 use super::tally::Tally;
-use super::written::Written;
+use super::written::{Existing, Written};
 use super::{byproducts, picture, released};
 use crate::cancel;
 use crate::config::{CaptionLines, Conventions, Pictures, TrainConfig};
@@ -85,6 +85,22 @@ impl Reader<'_> {
         }
         empty.iter().for_each(|folder| (self.skip)(folder, "holds no pictures that can be used"));
         Ok(items)
+    }
+
+    /// The same for work that takes each picture whole, and has no use for its bucket.
+    pub fn scan_unfitted(&self, listings: Vec<Listing>) -> Result<Vec<Item>> {
+        self.scan(listings, DEFAULT_RESOLUTION, DEFAULT_SIDE_MULTIPLE, CaptionLines::All)
+    }
+
+    /// A folder's pictures, each with what is written for it. A folder's name does not count.
+    pub fn scan_captions(&self, listing: Listing) -> Result<Vec<(Item, Existing)>> {
+        let mut files = listing.files.clone();
+        let mut options = listing.options.clone();
+        options.conventions = layout::conventions(&options, &files);
+        let quiet = Reader { report: &|_| (), skip: &|_, _| (), ..*self };
+        let mut written = Written::gather(&options, CaptionLines::All, &mut files, &quiet)?;
+        let items = self.scan_unfitted(vec![listing])?.into_iter();
+        items.map(|item| written.existing(&item.path).map(|existing| (item, existing))).collect()
     }
 
     /// Hashes every picture, and decodes those that are not `known`. Damaged ones are left out.

@@ -33,6 +33,14 @@ pub struct Written<'a> {
     beyond_kohya: Tally,
 }
 
+/// What is written down for a picture.
+pub struct Existing {
+    /// Its own caption file, which may be empty.
+    pub file: Option<PathBuf>,
+    /// Whether that, or a table, has words for it.
+    pub has_text: bool,
+}
+
 struct CaptionFile {
     folded: String,
     path: PathBuf,
@@ -133,6 +141,11 @@ impl<'a> Written<'a> {
                 first.into()
             }
         }))
+    }
+
+    pub fn existing(&mut self, picture: &Path) -> Result<Existing> {
+        let has_text = self.take(picture)?.is_some_and(|text| !text.is_empty());
+        Ok(Existing { file: self.claim(picture), has_text })
     }
 
     /// Takes the caption of a file that is left out, which is then no stray.

@@ -33,6 +33,7 @@ pub struct Run<'a> {
     dropout: Option<(Tensor, [f32; 3])>,
     /// For each value, whether it depends on anything that is being trained.
     tracked: Vec<bool>,
+    cached_tokens: usize,
     /// The last pass's gradients by the embeddings of any text encoder that is trained whole.
     pub embedding_gradients: Vec<(Role, Tensor)>,
 }
@@ -56,6 +57,7 @@ impl<'a> Run<'a> {
             buffers,
             dropout: None,
             tracked: executor.model.inputs.iter().map(is_trained).collect(),
+            cached_tokens: 0,
             embedding_gradients: Vec::new(),
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
@@ -64,6 +66,11 @@ impl<'a> Run<'a> {
             run.tracked.push(trains && (adapted || has_tracked_input));
         }
         run
+    }
+
+    /// For a pass whose tokens follow so many that its key-value caches hold.
+    pub fn after_cached(self, cached_tokens: usize) -> Self {
+        Self { cached_tokens, ..self }
     }
 
     /// The model's outputs. The inputs may be on the host, and under a limit so may the outputs be.
@@ -295,6 +302,7 @@ impl<'a> Run<'a> {
             limit: self.executor.plan.limit,
             dropout: self.dropout.as_ref().map(|(seeds, rates)| (seeds, *rates)),
             chunk: None,
+            cached_tokens: self.cached_tokens,
         }
     }
 

@@ -108,6 +108,7 @@ impl Architecture {
         let others = match weight.part {
             Part::Denoiser => vec![self.networks.original_key(weight)],
             Part::Vae => vae::keys(&weight.name, &self.vae),
+            Part::Vision => Vec::new(),
             Part::Text(index) => {
                 (self.preset.text_encoders[index].other_keys)(&weight.name, weight.form.outputs())
             }

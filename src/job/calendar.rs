@@ -80,7 +80,9 @@ impl Calendar<'_> {
     /// The numbered saves that are due after `step` steps. The last step always has one.
     pub fn saves(self, step: usize) -> Vec<Number> {
         let by_epochs = self.ends_epochs(step, self.config.saving.every_epochs);
-        let by_steps = divides(self.config.save_every, step) || step == self.steps() && !by_epochs;
+        let is_scored = self.config.saves_what_it_scores() && step > 0 && self.samples_at(step);
+        let needs_one = is_scored || step == self.steps();
+        let by_steps = divides(self.config.save_every, step) || needs_one && !by_epochs;
         let saves = [(by_steps, Number::Step(step)), (by_epochs, Number::Epoch(self.epoch(step)))];
         saves.into_iter().filter_map(|(is_due, save)| is_due.then_some(save)).collect()
     }
@@ -105,11 +107,14 @@ impl Calendar<'_> {
         self.config.has_sample_prompts()
     }
 
-    /// Whether sample pictures are drawn after `step` steps.
+    /// Whether sample pictures are drawn after `step` steps. A scored run that sets no period for them
+    /// draws them at each save.
     pub fn samples_at(self, step: usize) -> bool {
-        let TrainConfig { samples, sample_every, .. } = self.config;
+        let TrainConfig { samples, sample_every, save_every, saving, .. } = self.config;
+        let follows_saves = samples.score && sample_every.or(samples.every_epochs).is_none();
         let is_due = match step {
             0 => !samples.skip_first,
+            _ if follows_saves => self.is_due(step, *save_every, saving.every_epochs),
             _ => self.is_due(step, *sample_every, samples.every_epochs),
         };
         is_due && self.has_prompts()

@@ -48,6 +48,8 @@ pub fn times(job: &Job, task: Task) -> usize {
         }
         Task::Decode => samples,
         Task::Train => steps,
+        Task::See => job.dataset.items.len() + previews * drawings.len(),
+        Task::Write => 0,
     }
 }
 

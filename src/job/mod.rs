@@ -16,6 +16,7 @@ mod picture_cache;
 pub mod pictures;
 pub mod preservation;
 mod previews;
+pub mod scoring;
 pub mod state;
 pub mod workload;
 
@@ -43,6 +44,7 @@ use crate::sample::Drawing;
 use crate::sample::references::{self, Fitted};
 use crate::train::optimizer::{Optimizer, tensor_shapes};
 use crate::train::{PeakRates, targets};
+use crate::vision::Dinov2;
 
 pub struct Job {
     pub config: TrainConfig,
@@ -61,6 +63,8 @@ pub struct Job {
     pub sources: Option<String>,
     /// It watches nothing in a job that is only planned.
     pub model_files: ModelFiles,
+    /// The model that scores its sample pictures, if that is asked for and could be had.
+    pub scorer: Option<Dinov2>,
     epoch_len: usize,
     /// Those of each sample prompt. They are read once, so their files may change during the run.
     sample_references: Vec<Vec<Fitted>>,
@@ -122,6 +126,8 @@ impl Job {
         job.make_dataset(items, &reader)?;
         drop(left_out);
         framing::warn(&job.dataset, &job.folders, report);
+        job.scorer = scoring::open_model(config, report)?;
+        scoring::report_limits(&job, report);
         Ok(job)
     }
 
@@ -209,6 +215,7 @@ impl Job {
             found: Vec::new(),
             sources: None,
             model_files: ModelFiles::default(),
+            scorer: None,
             config,
             checkpoint,
             dataset,

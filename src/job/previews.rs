@@ -1,6 +1,8 @@
 //! The sample pictures of a run.
 
+use std::collections::BTreeMap;
 use std::collections::hash_map::{Entry, HashMap};
+use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 
@@ -124,8 +126,7 @@ impl Previews<'_> {
                 number += 1;
                 let path = self.path(step, number);
                 // A step that is taken again after a kill may draw something else.
-                let earlier = picture::read(&path).and_then(|bytes| picture::decode(&bytes));
-                if earlier.is_ok_and(|(earlier, _)| earlier != drawn) {
+                if picture::open(&path).is_ok_and(|earlier| earlier != drawn) {
                     files::set_aside(&path)?;
                 }
                 picture::write_png(&path, &drawn)?;
@@ -138,6 +139,19 @@ impl Previews<'_> {
     /// Whether the pictures of `step` are not all there, as when a run was stopped while it drew them.
     pub fn are_missing(&self, step: usize) -> bool {
         !self.path(step, self.prompts().len()).exists()
+    }
+
+    /// By step, the pictures of those steps that have them all.
+    pub fn drawn(&self) -> BTreeMap<usize, Vec<PathBuf>> {
+        let files = fs::read_dir(self.files.with(SAMPLES)).into_iter().flatten().flatten();
+        let step = |name: OsString| {
+            name.to_str()?.strip_prefix("step")?.strip_suffix("-1.png")?.parse().ok()
+        };
+        let steps = files.filter_map(|file| step(file.file_name()));
+        let count = self.prompts().len();
+        let paths =
+            |step| (step, Vec::from_iter((1..=count).map(|number| self.path(step, number))));
+        steps.map(paths).filter(|(_, paths)| paths.iter().all(|path| path.exists())).collect()
     }
 
     fn path(&self, step: usize, number: usize) -> PathBuf {

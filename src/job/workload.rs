@@ -45,6 +45,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
         lists: if job.config.full { full::memory(job).0 } else { Lists::default() },
         device_optimizer: (job.config.optimizer.runs_on_gpus() && !job.config.full)
             .then(|| optimizer::spec(&job.config.optimizer, &job.adapters)),
+        scorer: job.scorer.as_ref().map(|dinov2| &dinov2.encoder),
         ..Workload::new(&job.checkpoint, &job.adapters, &[], &[])
     };
     Request {
@@ -100,7 +101,10 @@ fn held(job: &Job) -> u64 {
     // A second example has its own input, text, target and weights.
     let latents: usize = job.dataset.all().map(with_references).max().unwrap_or(0);
     let preserved = usize::from(job.config.loss.preserves()) * job.config.batch;
+    let features =
+        job.scorer.as_ref().map_or(0, |dinov2| dinov2.features_bytes(job.dataset.items.len()));
     (states
+        + features as usize
         + 4 * preserved * (text + 3 * latents)
         + picture
         + list

@@ -2,9 +2,9 @@
 
 use lorakiln_shaders::pointwise::Activation;
 
+use super::encoder::{Layer, LayerConfig};
 use super::stage::{Model, Value};
-use super::transformer::Attention;
-use crate::autograd::{Form, Part, Pass, Scope, Var, Weight};
+use crate::autograd::{Form, Part, Scope, Weight};
 use crate::nn::{Linear, Norm};
 
 #[derive(Clone, Debug)]
@@ -89,10 +89,20 @@ impl ClipConfig {
 
     /// Appends the layers, and returns `embeddings` and then each layer's states.
     pub fn layers(&self, model: &mut Model, embeddings: Value) -> Vec<Value> {
+        let Self { width, inner_width, heads, activation, epsilon, .. } = *self;
+        let layer = LayerConfig {
+            width,
+            inner_width,
+            heads,
+            activation,
+            epsilon,
+            is_causal: true,
+            has_layer_scale: false,
+        };
         let mut states = vec![embeddings];
         for i in 0..self.layers {
             let path = format!("text_model.encoder.layers.{i}");
-            states.push(model.stage(&path, [states[i]], |w| Layer::new(w, self), Layer::forward));
+            states.push(model.stage(&path, [states[i]], |w| Layer::new(w, layer), Layer::forward));
         }
         states
     }
@@ -115,43 +125,5 @@ impl ClipConfig {
                 None => x,
             }
         })
-    }
-}
-
-struct Layer {
-    norms: [Norm; 2],
-    self_attn: Attention,
-    mlp: [Linear; 2],
-    activation: Activation,
-}
-
-impl Layer {
-    fn new(w: &Scope, config: &ClipConfig) -> Self {
-        let &ClipConfig { width, inner_width, heads, activation, epsilon, .. } = config;
-        let [q, k, v, out] = ["q", "k", "v", "out"]
-            .map(|name| Linear::new(w.at(format!("self_attn.{name}_proj")), width, width));
-        Self {
-            norms: ["layer_norm1", "layer_norm2"]
-                .map(|name| Norm::layer(w.at(name), width, epsilon)),
-            self_attn: Attention { qkv: [q, k, v], out, heads, causal: true },
-            mlp: [
-                Linear::new(w.at("mlp.fc1"), width, inner_width),
-                Linear::new(w.at("mlp.fc2"), inner_width, width),
-            ],
-            activation,
-        }
-    }
-
-    fn forward(&self, pass: &Pass, [x]: [Var; 1]) -> Var {
-        let [norm1, norm2] = self.norms;
-        let [fc1, fc2] = self.mlp;
-
-        let h = norm1.forward(pass, x.clone());
-        let x = self.self_attn.onto(pass, h, None, x);
-
-        let h = norm2.forward(pass, x.clone());
-        let h = fc1.forward(pass, h);
-        let h = pass.activate(self.activation, h);
-        fc2.onto(pass, h, x)
     }
 }

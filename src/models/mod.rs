@@ -1,7 +1,9 @@
 //! The networks that families share, each a list of stages. They are maths only, and sized by their configs.
 
+mod causal_lm;
 mod clip;
 mod embedding;
+mod encoder;
 mod heads;
 mod inputs;
 mod mmdit;
@@ -15,10 +17,12 @@ mod t5;
 mod transformer;
 mod unet;
 mod vae;
+pub mod vit;
 mod wan_vae;
 
 pub use self::clip::ClipConfig;
 pub use self::embedding::{Embedder, sinusoids};
+pub use self::encoder::LayerConfig;
 pub use self::heads::{Heads, Projections};
 pub use self::inputs::{DenoiserInput, Extent, InputTensor, MASKED, Reference, Text, Tokens};
 pub use self::mmdit::Mmdit;

@@ -3,6 +3,7 @@
 use lorakiln_shaders::scaling::Pairing;
 
 use super::heads::{Heads, Projections};
+use super::rope::Rope;
 use super::stage::{Model, Value};
 use super::swiglu::SwiGlu;
 use crate::autograd::{Pass, Scope, Var};
@@ -70,13 +71,17 @@ impl Qwen3Config {
             |w| Attention::new(w, self, is_masked),
             Attention::forward,
         );
+        self.feed_forward(model, &path, x)
+    }
 
+    /// Appends the second half of the layer at `path`.
+    pub(super) fn feed_forward(&self, model: &mut Model, path: &str, x: Value) -> Value {
         let build = |w: &Scope| {
             let norm = self.norm(w.at("post_attention_layernorm"));
             let names = ["gate_proj", "up_proj", "down_proj"];
             (norm, SwiGlu::new(w.at("mlp"), names, self.width, self.inner_width))
         };
-        model.stage(&path, [x], build, |(norm, mlp), pass, [x]| {
+        model.stage(path, [x], build, |(norm, mlp), pass, [x]| {
             let h = norm.forward(pass, x.clone());
             let h = mlp.forward(pass, h);
             pass.add(h, x)
@@ -88,7 +93,11 @@ impl Qwen3Config {
         model.stage("", [x], |w| self.norm(w.at("norm")), |norm, pass, [x]| norm.forward(pass, x))
     }
 
-    fn norm(&self, w: Scope) -> Norm {
+    pub fn rope(&self) -> Rope {
+        Rope::new(&[self.heads.size], self.theta)
+    }
+
+    pub(super) fn norm(&self, w: Scope) -> Norm {
         Norm::rms(w, self.width, self.epsilon)
     }
 }

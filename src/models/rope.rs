@@ -1,5 +1,8 @@
 //! The angles of the rotary position embedding (Su et al., 2021), along one axis or several.
 
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
 use super::inputs::InputTensor;
 
 /// A token's coordinates. Those beyond a [`Rope`]'s axes are not read.
@@ -47,22 +50,26 @@ impl Rope {
         self.input((0..tokens).map(|token| [token, 0, 0, 0]))
     }
 
+    /// What [`Self::in_order`] holds for some of a text's tokens.
+    pub fn angles(&self, tokens: Range<usize>) -> Vec<f32> {
+        self.table(&Vec::from_iter(tokens.map(|token| [token, 0, 0, 0])))
+    }
+
     fn table(&self, positions: &[Position]) -> Vec<f32> {
-        let along = |(axis, &(channels, theta)): (usize, &(usize, f64))| -> Vec<Vec<f32>> {
+        let along = |(axis, &(channels, theta)): (usize, &(usize, f64))| -> HashMap<_, Vec<f32>> {
             let pair = |place: usize, i: usize| {
                 let frequency = theta.powf(-2.0 * i as f64 / channels as f64);
                 let (sin, cos) = (place as f64 * frequency).sin_cos();
                 [cos as f32, sin as f32]
             };
-            let last = positions.iter().map(|position| position[axis]).max().unwrap_or(0);
-            (0..=last)
-                .map(|place| (0..channels / 2).flat_map(|i| pair(place, i)).collect())
-                .collect()
+            let places = BTreeSet::from_iter(positions.iter().map(|position| position[axis]));
+            let pairs = |place| (place, (0..channels / 2).flat_map(|i| pair(place, i)).collect());
+            places.into_iter().map(pairs).collect()
         };
         let axes = Vec::from_iter(self.axes.iter().enumerate().map(along));
         let mut table = Vec::with_capacity(positions.len() * self.head_size());
         for position in positions {
-            axes.iter().zip(position).for_each(|(axis, place)| table.extend(&axis[*place]));
+            axes.iter().zip(position).for_each(|(axis, place)| table.extend(&axis[place]));
         }
         table
     }

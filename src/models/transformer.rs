@@ -20,6 +20,12 @@ impl Attention {
 
     /// `x`, [B, …, C], attends to `context`, or else to itself. The result is added to `residual`.
     pub fn onto(&self, pass: &Pass, x: Var, context: Option<Var>, residual: Var) -> Var {
+        let attended = self.attend(pass, x, context);
+        self.out.onto(pass, attended, residual)
+    }
+
+    /// The same before its last layer.
+    pub fn attend(&self, pass: &Pass, x: Var, context: Option<Var>) -> Var {
         let [to_q, to_k, to_v] = self.qkv;
         let qkv = match context {
             None => Linear::each(self.qkv, pass, x),
@@ -29,8 +35,7 @@ impl Attention {
                 [q, k, v]
             }
         };
-        let attended = pass.attend(qkv, self.heads, self.causal, None);
-        self.out.onto(pass, attended, residual)
+        pass.attend(qkv, self.heads, self.causal, None)
     }
 }
 

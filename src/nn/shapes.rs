@@ -75,6 +75,14 @@ impl Pass<'_> {
         })
     }
 
+    /// A key-value `cache`, [B, capacity, C], with `tokens` after those that it holds. It is changed
+    /// in place, so nothing else may hold it, and it has no gradient.
+    pub fn append(&self, cache: Var, tokens: Var) -> Var {
+        let (mut cache, _) = cache.into_parts();
+        layout::slice_assign(&mut cache, 1, self.bound.cached_tokens, &tokens.into_parts().0);
+        self.result(cache, false, |_, _| ())
+    }
+
     /// The channels of `x`, then those of `y`.
     pub fn join(&self, x: Var, y: Var) -> Var {
         let last = x.shape().len() - 1;

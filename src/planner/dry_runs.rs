@@ -1,9 +1,6 @@
 //! The dry runs of a diffusion model's tasks.
 
-use std::collections::BTreeSet;
-
-use lorakiln_shaders::{DType, Device, DeviceError, Speeds, Variant};
-use rayon::prelude::*;
+use lorakiln_shaders::{DType, Device, DeviceError, Speeds};
 
 use super::cost::{Footprint, StageCost};
 use super::phases::{Phase, Plannable};
@@ -11,13 +8,14 @@ use super::rehearsal::{Meter, Rehearsal};
 use super::shape::Shape;
 use super::spill::{Lists, Spill};
 use super::target::Target;
+use super::vision::VisionRun;
 use super::workload::{Task, Workload};
 use crate::autograd::{Limit, Types};
 use crate::config::Quantize;
 use crate::executor::Plan;
-use crate::hardware::Engine;
 use crate::models::Stage;
 use crate::text_encoders::TextEncoder;
+use crate::vision::Encoder;
 
 struct DryRun<'a> {
     workload: &'a Workload<'a>,
@@ -31,7 +29,8 @@ impl Plannable for Workload<'_> {
             Box::new(DryRun { workload: self, task: *task, shapes: self.with_texts(*task, shapes) })
                 as _
         };
-        self.tasks.iter().map(of).collect()
+        let scoring = self.scorer.map(|encoder| Box::new(VisionRun::seeing(encoder)) as _);
+        self.tasks.iter().map(of).chain(scoring).collect()
     }
 
     fn lists(&self) -> Lists {
@@ -52,32 +51,20 @@ impl Plannable for Workload<'_> {
         let text_inputs =
             architecture.networks.text_encoders().into_iter().map(TextEncoder::input_bytes).sum();
         let pictures = pictures.max(text_inputs);
-        self.held + self.lists.in_memory(spill) + self.checkpoint.largest_read() + pictures as u64
+        let reading = self.checkpoint.largest_read() + self.scorer.map_or(0, Encoder::held_bytes);
+        self.held + self.lists.in_memory(spill) + reading + pictures as u64
     }
 }
 
 impl Workload<'_> {
-    /// The variants of lorakiln's kernels that the phases launch on a GPU, at any of their shapes.
-    pub fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
-        // A dry run on Burn does not reach the kernels that it calls there.
-        let target = &Target { engine: Engine::Native, ..target.clone() };
-        let rehearsals = self.rehearsals();
-        let uses = rehearsals.iter().zip(phases).filter(|_| !target.is_cpu());
-        let uses = uses
-            .flat_map(|(task, phase)| task.shapes().iter().map(move |shape| (task, phase, shape)));
-        let variants =
-            Vec::from_iter(uses).into_par_iter().flat_map_iter(|(task, phase, shape)| {
-                let device = target.dry();
-                device.variants(|| drop(task.measure(shape, target, &phase.plan, &device)))
-            });
-        variants.collect()
-    }
-
     /// The seconds of one pass of a phase at its largest shape, or of one step, at measured speeds.
     pub fn seconds(&self, target: &Target, phase: &Phase, speeds: Speeds) -> f64 {
         let rates = target.rates.measured(speeds, phase.types.activations != target.dtype);
         let target = Target { rates, ..target.clone() };
-        let task = DryRun { workload: self, task: phase.task, shapes: Vec::new() };
+        let task: &dyn Rehearsal = match self.scorer.filter(|_| phase.task == Task::See) {
+            Some(encoder) => &VisionRun::seeing(encoder),
+            None => &DryRun { workload: self, task: phase.task, shapes: Vec::new() },
+        };
         let footprint = task.measure(&phase.largest, &target, &phase.plan, &target.dry());
         footprint.unwrap_or(Footprint::IMPOSSIBLE).seconds
     }
@@ -107,7 +94,7 @@ impl Rehearsal for DryRun<'_> {
 
     fn limits(&self, shape: &Shape, target: &Target) -> Vec<Limit> {
         let limit: Option<fn(usize) -> Limit> = match self.task {
-            Task::EncodeText => None,
+            Task::EncodeText | Task::See | Task::Write => None,
             Task::EncodeImage | Task::Decode => Some(Limit::Bands),
             Task::Train | Task::Denoise => Some(Limit::Chunks),
         };

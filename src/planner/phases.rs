@@ -1,5 +1,8 @@
 //! Plans some work's tasks, by giving the planner what dry runs of them cost.
 
+use std::collections::BTreeSet;
+
+use lorakiln_shaders::Variant;
 use lorakiln_shaders::plain::PIECE_BYTES;
 use rayon::prelude::*;
 
@@ -78,6 +81,22 @@ pub trait Plannable {
     fn min_memory(&self, target: &Target) -> MemorySize {
         let fixed_bytes = self.lists().levels().iter().map(|spill| self.fixed_bytes(*spill)).min();
         target.memory_for(leanest(&self.rehearsals(), target), fixed_bytes.unwrap_or(0))
+    }
+
+    /// The variants of lorakiln's kernels that the phases launch on a GPU, at any of their shapes.
+    fn variants(&self, target: &Target, phases: &[Phase]) -> BTreeSet<Variant> {
+        // A dry run on Burn does not reach the kernels that it calls there.
+        let target = &Target { engine: Engine::Native, ..target.clone() };
+        let rehearsals = self.rehearsals();
+        let uses = rehearsals.iter().zip(phases).filter(|_| !target.is_cpu());
+        let uses = uses
+            .flat_map(|(task, phase)| task.shapes().iter().map(move |shape| (task, phase, shape)));
+        let variants =
+            Vec::from_iter(uses).into_par_iter().flat_map_iter(|(task, phase, shape)| {
+                let device = target.dry();
+                device.variants(|| drop(task.measure(shape, target, &phase.plan, &device)))
+            });
+        variants.collect()
     }
 
     fn memory_for(&self, target: &Target, phases: &[Phase]) -> MemorySize {

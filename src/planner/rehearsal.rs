@@ -20,7 +20,7 @@ pub trait Rehearsal: Sync {
 
     fn types(&self, target: &Target) -> Types;
 
-    /// Pictures in a step, if it has a backward pass.
+    /// The pictures in a step, if several may go through the model together.
     fn batch(&self) -> Option<usize>;
 
     /// The limits that its layers can keep to at `shape`, loosest first.

@@ -6,17 +6,19 @@ use lorakiln_shaders::check::Needs;
 use lorakiln_shaders::optimizer::OptimizerSpec;
 use lorakiln_shaders::{Device, DeviceError, FastPath};
 
+use super::needs::needs;
 use super::phases::Phase;
 use super::shape::Shape;
 use super::spill::Lists;
 use crate::adapters::{Adapters, Trainable};
-use crate::autograd::{Storage, Types, WeightSource};
+use crate::autograd::{Types, WeightSource};
 use crate::checkpoint::Checkpoint;
 use crate::config::Quantize;
 use crate::diffusion::Example;
 use crate::executor::Plan;
 use crate::models::{DenoiserInput, Model, Reference, Size};
 use crate::pipeline::{DeviceOptimizer, LiveWeights, Pipeline};
+use crate::vision::Encoder;
 
 /// One use of one model. Only one is loaded at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,10 @@ pub enum Task {
     Train,
     Denoise,
     Decode,
+    /// A vision transformer looks at a picture.
+    See,
+    /// A language model writes captions.
+    Write,
 }
 
 #[derive(Clone)]
@@ -46,6 +52,8 @@ pub struct Workload<'a> {
     pub lists: Lists,
     /// Training's optimizer, if it can run on a GPU.
     pub device_optimizer: Option<OptimizerSpec>,
+    /// The network that scores sample pictures. Its task follows the others.
+    pub scorer: Option<&'a Encoder>,
 }
 
 impl<'a> Workload<'a> {
@@ -69,12 +77,13 @@ impl<'a> Workload<'a> {
             held: 0,
             lists: Lists::default(),
             device_optimizer: None,
+            scorer: None,
         }
     }
 
     /// One task, at one shape.
     pub fn only(&self, task: Task, shape: &Shape) -> Self {
-        Self { tasks: vec![(task, vec![shape.clone()])], ..self.clone() }
+        Self { tasks: vec![(task, vec![shape.clone()])], scorer: None, ..self.clone() }
     }
 
     /// The same work on square pictures and references of another size.
@@ -88,30 +97,16 @@ impl<'a> Workload<'a> {
 
     /// What the self-check must cover.
     pub fn needs(&self, phases: &[Phase], paths: &[FastPath]) -> Vec<Needs> {
-        let mut all: Vec<Needs> = Vec::new();
-        for Phase { task, types, .. } in phases {
-            let model = self.model(*task);
-            let dtype = types.activations;
-            for weight in model.weights().filter(|weight| !weight.form.is_flat()) {
-                let (weights, format) = match self.weights(&[]).storage(weight, *types) {
-                    Storage::Plain(weights) => (weights, None),
-                    Storage::Packed { format, .. } => (dtype, Some(format)),
-                };
-                let alike =
-                    all.iter().position(|needs| (needs.dtype, needs.weights) == (dtype, weights));
-                let needs = match alike {
-                    Some(index) => &mut all[index],
-                    None => all.push_mut(Needs {
-                        dtype,
-                        weights,
-                        formats: Vec::new(),
-                        paths: paths.to_vec(),
-                    }),
-                };
-                include(&mut needs.formats, format);
-            }
-        }
-        all
+        let weights = self.weights(&[]);
+        let scorer = self.scorer.map(|encoder| &encoder.network);
+        let models = phases.iter().map(|Phase { task, types, .. }| {
+            let source: &dyn WeightSource = match (task, &scorer) {
+                (Task::See, Some(network)) => network,
+                _ => &weights,
+            };
+            (self.model(*task), source, *types)
+        });
+        needs(models, paths)
     }
 
     /// The model's weights, with `values` for those that are trained whole.
@@ -192,6 +187,7 @@ impl<'a> Workload<'a> {
                 drop(pipeline.denoise(&pipeline.executor.start(Some(lora)), &input())?)
             }
             Task::Decode => drop(pipeline.decode(size, &latents())?),
+            Task::See | Task::Write => unreachable!("a pipeline has only a checkpoint's networks"),
             Task::Train => {
                 let preserved = if self.preserves { pictures } else { 0 };
                 let examples: Vec<_> =
@@ -228,15 +224,9 @@ impl<'a> Workload<'a> {
             Task::Train if self.adapters.text_start().is_some() => &models.joint,
             Task::Train | Task::Denoise => &models.denoiser,
             Task::Decode => &models.decoder,
-        }
-    }
-}
-
-/// Adds to a sorted list what it lacks.
-fn include<T: Ord>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
-    for item in items {
-        if let Err(place) = list.binary_search(&item) {
-            list.insert(place, item);
+            Task::See | Task::Write => {
+                &self.scorer.expect("only a scorer has such a task").network.model
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ use super::saves::SaveInfo;
 use super::start::Course;
 use super::subject::{Due, Subject};
 use super::supervisor::{Caller, Supervisor};
-use crate::config::{Start, TrainConfig};
+use crate::config::{Start, TrainConfig, marks};
 use crate::data::Dataset;
 use crate::error::Result;
 use crate::event::Event;
@@ -33,6 +33,9 @@ pub struct JobBrief {
     pub model_files: ModelFiles,
     pub dataset: Dataset,
     pub shift: Shift,
+    /// The folder of the model that scores the samples.
+    #[serde(with = "marks::optional_path")]
+    pub scorer: Option<PathBuf>,
     /// Whether only to draw the class pictures that are missing.
     pub only_class: bool,
 }
@@ -59,6 +62,7 @@ pub fn supervisor<'a>(
         model_files: job.model_files.clone(),
         dataset: job.dataset.clone(),
         shift: job.shift,
+        scorer: course.and(job.scorer.as_ref()).map(|dinov2| dinov2.source.folder.clone()),
         only_class: course.is_none(),
     }));
     let assignment = Assignment {

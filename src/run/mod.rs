@@ -1,6 +1,7 @@
 //! A training run from start to end: how it starts, a worker that takes the steps, a supervisor that
 //! outlives its failures, and the files that they write.
 
+mod advice;
 mod aside;
 mod attempt;
 mod difference;

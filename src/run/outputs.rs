@@ -46,15 +46,16 @@ pub fn check_disk_space(job: &Job, step: usize) -> Result {
         true => (full::save(job, &[]).bytes(), 1),
         false => (job.adapters.len() * saving.lora_precision().dtype().size(), 2),
     };
-    let results =
-        (at_the_end + kinds.into_iter().filter_map(saves_left).sum::<usize>()) * save_bytes;
+    let rounds = || (step..=job.steps()).filter(|step| job.calendar().samples_at(*step)).count();
+    let scored = if job.config.saves_what_it_scores() { rounds() } else { 0 };
+    let saves = at_the_end + kinds.into_iter().filter_map(saves_left).sum::<usize>();
+    let results = (saves + saving.keep.map_or(scored, |keep| scored.min(keep + 1))) * save_bytes;
     // A state is also written before the last one goes, and a LoRA's large one has two
     // temporary copies as well.
     let states = if step == 0 { 2 } else { usize::from(step < job.steps()) }
         + 2 * usize::from(!job.config.full && workload::is_state_on_disk(state_bytes));
     let drawings = job.previews().drawings();
     let pixels: usize = drawings.iter().map(|(drawing, _)| drawing.size[0] * drawing.size[1]).sum();
-    let rounds = || (step..=job.steps()).filter(|step| job.calendar().samples_at(*step)).count();
     let samples = if pixels == 0 { 0 } else { 2 * pixels * rounds() };
     let class_pictures = job.class_pictures().disk_bytes(job.missing_class_pictures().len());
     let bytes = (results + class_pictures + states * state_bytes + samples) as u64 + MIB;

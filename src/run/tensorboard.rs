@@ -1,4 +1,4 @@
-//! A run's losses and rate for TensorBoard: TFRecords of `tensorflow.Event` messages.
+//! A run's losses, rate and scores for TensorBoard: TFRecords of `tensorflow.Event` messages.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -12,6 +12,8 @@ use crate::job::clock;
 pub struct Log {
     path: PathBuf,
     file: File,
+    /// Each worker scores the earlier steps again, and TensorBoard would draw a line back to them.
+    first_unscored: usize,
 }
 
 impl Log {
@@ -25,7 +27,11 @@ impl Log {
             clock::since_epoch().as_secs_f64()
         ));
         let file = fs::create_dir_all(&folder).and_then(|()| File::create(&path));
-        let mut log = Self { file: file.map_err(|error| Error::writing(&path, error))?, path };
+        let mut log = Self {
+            file: file.map_err(|error| Error::writing(&path, error))?,
+            path,
+            first_unscored: step,
+        };
         log.write(0, &field(3, b"brain.Event:2"))?;
         // A `SessionLog.START` makes TensorBoard forget the steps that a killed run had got beyond.
         log.write(if step == 0 { 0 } else { step + 1 }, &field(7, &[0x08, 1]))?;
@@ -38,6 +44,10 @@ impl Log {
                 (step, vec![("loss/current", loss), ("lr", learning_rate)])
             }
             Event::HeldOut { step, loss } => (step, vec![("loss/held_out", loss)]),
+            Event::Score { step, likeness, copying, .. } if step >= self.first_unscored => {
+                self.first_unscored = step + 1;
+                (step, vec![("score/likeness", likeness), ("score/copying", copying)])
+            }
             _ => return Ok(()),
         };
         let value = |(tag, value): (&str, f32)| {

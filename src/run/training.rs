@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
+use super::advice::Measurements;
 use super::lock::RunLock;
 use super::start::{Ask, Beginning};
 use super::supervisor::{Caller, interrupted};
@@ -63,9 +64,18 @@ pub fn supervise(
                 .as_ref()
                 .map(|root| Log::open(root, config, state.started, step));
 
+            let started = state.started;
+            let measurements = RefCell::new(Measurements::after(job, step));
+            let measure = |event: Event| {
+                measurements.borrow_mut().add(&event);
+                report(event)
+            };
+            let caller = Caller { report: &measure, ..caller };
             let mut supervisor = diffusion::supervisor(job, Some(course), state, caller)?;
             supervisor.log = log.transpose()?;
-            supervisor.run()
+            let outcome = supervisor.run()?;
+            measurements.borrow().advice(job, started).into_iter().for_each(report);
+            Ok(outcome)
         },
     )
 }

@@ -10,16 +10,19 @@ use super::link::{Ending, Report, Uplink};
 use super::pace::Pause;
 use crate::adapters::Trainable;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::hub::Hub;
 use crate::data::Loader;
 use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
+use crate::job::scoring::{self, Scorer};
 use crate::job::state::State;
 use crate::job::{Encodings, Job, examples, forecast, preservation, state, workload};
 use crate::planner::Task;
 use crate::session::Session;
 use crate::train::AdapterTrainer;
 use crate::train::optimizer::LearningRates;
+use crate::vision::Dinov2;
 
 /// The most work that the supervisor may be behind, where each state is gigabytes that go to the disk.
 const MAX_UNWRITTEN: Duration = Duration::from_secs(600);
@@ -35,6 +38,10 @@ pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Endi
     job.model_files = brief.model_files;
     job.files = assignment.files.clone();
     job.shift = brief.shift;
+    job.scorer = brief.scorer.and_then(|folder| {
+        let opened = Dinov2::open(Some(&folder), &Hub::offline(), report);
+        opened.inspect_err(|error| report(scoring::not_scoring(error))).ok()
+    });
     let is_outline = job.config.full || brief.only_class;
     if !is_outline && state.record.layout != state::layout(&job.adapters) {
         return Err(Error::input(
@@ -82,6 +89,7 @@ pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Endi
         movement: Movement::new(&job, &state.optimizer.values),
         state,
         full_trainer,
+        scorer: Scorer::new(&job),
         is_sample_asked,
         next_send: Instant::now(),
         lookout: attempt.lookout(),
@@ -141,6 +149,7 @@ struct Worker<'a> {
     link: &'a Uplink,
     state: State,
     full_trainer: Option<FullTrainer<'a>>,
+    scorer: Option<Scorer<'a>>,
     losses: Losses,
     /// `None` once the first steps have been judged.
     movement: Option<Movement>,
@@ -186,6 +195,7 @@ impl Worker<'_> {
                 self.link.send(Report::Sampling(None));
                 self.link.send(Report::Paused(Pause::Samples, start.elapsed().as_secs_f64()));
             }
+            self.score(step)?;
             if step == self.job.steps() {
                 if let Some(full_trainer) = &mut self.full_trainer {
                     match full_trainer.finish(&self.state) {
@@ -325,6 +335,19 @@ impl Worker<'_> {
             if pauses || ending.is_some() {
                 return Ok(ending);
             }
+        }
+    }
+
+    /// Any failure but the device's ends only the scoring.
+    fn score(&mut self, step: usize) -> Result {
+        let Some(scorer) = &mut self.scorer else { return Ok(()) };
+        match scorer.catch_up(&self.session, step, &|| self.link.beat()) {
+            Err(error) if self.session.placement.device.status().is_ok() => {
+                (self.session.request.report)(scoring::not_scoring(&error));
+                self.scorer = None;
+                Ok(())
+            }
+            result => result,
         }
     }
 

@@ -33,7 +33,7 @@ const PATHS: [&str; 12] = [
 ];
 /// It may be true, false or left to the model, and takes its value only after `=`.
 const DISTILLED: &str = "distilled";
-const SETTINGS: [&str; 34] = [
+const SETTINGS: [&str; 35] = [
     DISTILLED,
     "trigger",
     "caption",
@@ -61,6 +61,7 @@ const SETTINGS: [&str; 34] = [
     "sample-every",
     "sample-every-epochs",
     "sample-prompt",
+    "score",
     "quantize",
     "device",
     "engine",

@@ -7,10 +7,11 @@ use serde::Serialize;
 use super::form::ParsedForm;
 use crate::checkpoint::hub::{self, Hub};
 use crate::commands::plan;
-use crate::config::{BaseLora, TrainConfig, native};
+use crate::config::{BaseLora, Samples, TrainConfig, native};
 use crate::error::{Error, Result};
 use crate::event::{Event, Forecast};
 use crate::families;
+use crate::vision::Dinov2;
 
 #[derive(Serialize)]
 pub struct Preview {
@@ -39,7 +40,15 @@ pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Option<F
         hub::lora_id(&lora.file).is_none_or(is_cached)
     };
     let local = with_local_model(config).filter(|config| config.base_loras.iter().all(is_here));
-    local.map(|config| plan::forecast(&config, report)).transpose()
+    let Some(mut config) = local else { return Ok(None) };
+    let Samples { score, score_model, .. } = &mut config.samples;
+    if *score && Dinov2::open(score_model.as_deref(), &Hub::offline(), &|_| ()).is_err() {
+        report(Event::notice(
+            "the run will download DINOv2 to score its samples, which this forecast leaves out",
+        ));
+        *score = false;
+    }
+    plan::forecast(&config, report).map(Some)
 }
 
 /// `config` with a model that is on this computer, as looking must not start a download.

@@ -68,6 +68,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "prompts": history.prompts(),
         "references": references(run),
         "columns": columns::columns(history),
+        "recommended": history.recommended,
         "trials": trials,
         "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),
     });

@@ -309,5 +309,7 @@ fn title(task: Task) -> &'static str {
         Task::Train => "Training",
         Task::Denoise => "Sampling",
         Task::Decode => "Decoding samples",
+        Task::See => "Scoring samples",
+        Task::Write => "Writing captions",
     }
 }

@@ -4,6 +4,7 @@ mod describe;
 mod open;
 mod placement;
 mod self_check;
+mod vision;
 mod work;
 
 pub use self::open::{ON_BURN, Session};

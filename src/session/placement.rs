@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use super::work::Placeable;
 use crate::config::Fallback;
-use crate::device;
 use crate::device::Gpu;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::hardware::{Backend, DeviceName, Engine, Hardware, Precision};
 use crate::planner::{FIRST_BLOCK, MemorySize, Phase, Spill, Target, Task, Workload, phases};
 use crate::size::{MIB, describe};
+use crate::{cancel, device};
 
 /// What cuBLASLt and recorded launches are allowed, on the device and on the host alike. The driver
 /// gives them their memory, outside the arena.
@@ -396,6 +396,14 @@ impl Placement {
             .iter()
             .find(|phase| phase.task == task)
             .expect("every task of the workload is planned")
+    }
+
+    /// For an executor to call after each stage. A pass on the CPU may take minutes, so once the call
+    /// has been cancelled the device is made to fail, which skips the rest of the pass.
+    pub fn heed_cancel(&self) {
+        if cancel::check().is_err() {
+            self.device.refuse_allocation(self.device.allocations());
+        }
     }
 
     pub fn spill(&self) -> Spill {

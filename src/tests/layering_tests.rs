@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 /// Each module may use only those before it.
 const LAYERS: &str = "size error cancel system files random hardware event subprocess host_buffer
     config autograd nn adapters models diffusion containers text_encoders families checkpoint data
-    device executor pipeline planner session sample train singan job run commands serve cli";
+    device executor vision pipeline planner session sample train singan job run commands serve cli";
 
 /// Each file of the library by its path under `src/`, without its tests.
 fn sources() -> Vec<(String, String)> {

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::clip::Clip;
 pub use self::qwen_tokenizer::QwenTokenizer;
+pub use self::qwen_tokenizer::read_tokenizer;
 pub use self::qwen3::Qwen3;
 pub use self::t5::T5;
 use crate::autograd::Weight;

@@ -187,7 +187,7 @@ impl Qwen3 {
     }
 
     fn rope(&self) -> Rope {
-        Rope::new(&[self.config.heads.size], self.config.theta)
+        self.config.rope()
     }
 
     fn table(&self) -> Weight {

@@ -111,13 +111,22 @@ fn find(&TokenizerSource { model, options, fetch }: &TokenizerSource) -> Result<
 }
 
 fn read(path: &Path) -> Result<Tokenizer> {
-    let description = match path.ends_with(VOCABULARY) || path.ends_with(MERGES) {
-        true => describe(files::folder(path))?.to_string(),
-        false => text(path)?,
+    let tokenizer = match path.ends_with(VOCABULARY) || path.ends_with(MERGES) {
+        true => parse(describe(files::folder(path))?.to_string()),
+        false => read_tokenizer(path)?,
     };
-    let mut tokenizer = Tokenizer::from_bytes(description).map_err(|_| wrong(path))?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(|_| wrong(path))?;
-    Ok(tokenizer)
+    tokenizer.ok_or_else(|| wrong(path))
+}
+
+/// Any `tokenizer.json`, which then neither pads nor cuts. `None` means that it is not one.
+pub fn read_tokenizer(path: &Path) -> Result<Option<Tokenizer>> {
+    text(path).map(parse)
+}
+
+fn parse(description: String) -> Option<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_bytes(description).ok()?;
+    tokenizer.with_padding(None).with_truncation(None).ok()?;
+    Some(tokenizer)
 }
 
 /// What `tokenizer.json` would hold, for the two older files in `folder`.

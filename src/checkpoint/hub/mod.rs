@@ -92,6 +92,29 @@ impl Hub {
         Ok(find(&root).unwrap_or(root))
     }
 
+    /// The folder of a repository that is one network and no part of a diffusion model. From its
+    /// config, `needs` names its other files, or refuses it before its weights are fetched.
+    pub fn fetch_standalone(
+        &self,
+        id: &str,
+        component: &'static Component,
+        needs: &dyn Fn(&Path) -> Result<&'static [&'static str]>,
+        report: &dyn Fn(Event),
+    ) -> Result<PathBuf> {
+        let is_whole = |root: &Path| {
+            needs(root).is_ok_and(|names| names.iter().all(|name| root.join(name).exists()))
+                && folder::network(root, component).is_ok()
+        };
+        let download = |snapshot: &Snapshot| {
+            snapshot.download("config.json")?;
+            needs(&snapshot.folder())?
+                .iter()
+                .try_for_each(|name| snapshot.download(name).map(drop))?;
+            snapshot.download_network("", component.library)
+        };
+        self.fetch(id, (&["config.json"], "a model"), is_whole, report, download)
+    }
+
     pub fn fetch_file(&self, id: &str, name: &str, report: &dyn Fn(Event)) -> Result<PathBuf> {
         let marker = (&[name][..], &*format!("a repository with `{name}`"));
         let is_whole = |folder: &Path| folder.join(name).is_file();

@@ -36,6 +36,7 @@ impl Held {
             }
             Part::Vae => vae::read(files.path(), files, &architecture.vae).is_ok(),
             Part::Denoiser => true,
+            Part::Vision => false,
         }
     }
 

@@ -7,6 +7,7 @@ mod common;
 mod format_tests;
 mod heif;
 mod jxl;
+mod resample;
 #[cfg(test)]
 mod tests;
 mod tiff;
@@ -24,6 +25,7 @@ use image::{
     ImageFormat, Luma, Pixel, PixelWithColorType, RgbImage,
 };
 
+pub use self::resample::{Filter, at_most, resample};
 use super::colour;
 use super::footprint::Header;
 use crate::error::{Error, Result};
@@ -107,6 +109,15 @@ fn header_from(mut file: impl BufRead + Seek, file_bytes: u64) -> Result<Header,
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Flaw> {
     check_length(path).and_then(|_| fs::read(path).map_err(unreadable))
+}
+
+/// The colours of the picture in a file.
+pub fn open(path: &Path) -> Result<RgbImage, Flaw> {
+    Ok(decode(&read(path)?)?.0)
+}
+
+pub fn size(picture: &RgbImage) -> Size {
+    [picture.height(), picture.width()].map(|side| side as usize)
 }
 
 /// [`Header::decoding_bytes`] counts the copies that this makes.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::history::History;
+use super::history::{History, Scored};
 
 /// One saved or sampled step.
 #[derive(Default, Serialize)]
@@ -13,6 +13,7 @@ pub struct Column<'a> {
     /// The name of its LoRA, or of its whole model, which may be a folder.
     pub save: Option<&'a str>,
     is_folder: bool,
+    pub score: Option<Scored>,
     /// For each prompt, the picture's name and the attempt that drew it.
     pub samples: Vec<Option<&'a (String, usize)>>,
 }
@@ -21,7 +22,12 @@ pub struct Column<'a> {
 pub fn columns(history: &History) -> Vec<Column<'_>> {
     let mut columns = BTreeMap::new();
     let prompts = history.prompts().len();
-    let blank = |step| Column { step, samples: vec![None; prompts], ..Column::default() };
+    let blank = |step| Column {
+        step,
+        score: history.scores.get(&step).map(|(score, _)| *score),
+        samples: vec![None; prompts],
+        ..Column::default()
+    };
     for (&(step, number), sample) in &history.samples {
         if !(1..=prompts).contains(&number) {
             continue;

@@ -51,6 +51,9 @@ pub struct History {
     steps: Vec<Step>,
     /// By step, the loss and the attempt that measured it.
     pub held_out: BTreeMap<usize, (f32, usize)>,
+    /// The same of the samples' scores.
+    pub scores: BTreeMap<usize, (Scored, usize)>,
+    pub recommended: Option<Recommended>,
     /// By step and by the prompt's number, the file's name and the attempt that drew it.
     pub samples: BTreeMap<(usize, usize), (String, usize)>,
     /// The prompts that have pictures, and that the config no longer has.
@@ -80,6 +83,21 @@ pub struct Task {
     done: u64,
     total: u64,
     unit: Unit,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Scored {
+    pub likeness: f32,
+    pub copying: f32,
+    pub copying_limit: f32,
+}
+
+#[derive(Serialize)]
+pub struct Recommended {
+    pub step: usize,
+    /// The name of its file.
+    pub save: String,
+    pub reason: String,
 }
 
 /// Something that happened after `step` steps.
@@ -250,6 +268,14 @@ impl History {
                 self.steps.push(Step { step, loss, seconds: seconds as f32 });
             }
             Event::HeldOut { step, loss } => _ = self.held_out.insert(step, (loss, self.attempt)),
+            Event::Score { step, likeness, copying, copying_limit } => {
+                self.scores
+                    .insert(step, (Scored { likeness, copying, copying_limit }, self.attempt));
+            }
+            Event::Recommended { step, path, reason } => {
+                self.recommended =
+                    Some(Recommended { step, save: self.present_name(&path), reason });
+            }
             Event::Saved { path } => self.add_file(&path),
             Event::Done(outcome) => self.outcome = Some(outcome),
         }
@@ -263,6 +289,8 @@ impl History {
             |at_step: usize, attempt: usize| attempt == current || step > 1 && at_step < step;
         self.steps.retain(|earlier| earlier.step < step);
         self.held_out.retain(|at_step, (_, attempt)| stays(*at_step, *attempt));
+        self.scores.retain(|at_step, (_, attempt)| stays(*at_step, *attempt));
+        self.recommended = None;
         self.samples.retain(|(at_step, _), (_, attempt)| stays(*at_step, *attempt));
         self.saves.retain(|_, (at_step, attempt)| stays(*at_step, *attempt));
         self.notes.retain(|note| note.attempt == current || step > 1);

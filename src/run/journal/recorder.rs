@@ -29,7 +29,8 @@ pub struct Recorder<'a> {
     /// The events before the first plan, which is `None` from then on.
     early: Option<Vec<Event>>,
     is_lost: bool,
-    has_stepped: bool,
+    /// Whether a step or a score has come that the report lacks.
+    has_news: bool,
     progressed: Option<Instant>,
     checked: Instant,
 }
@@ -53,7 +54,7 @@ impl<'a> Recorder<'a> {
                     .is_some_and(|queued| native::print(&queued) == native::print(config)),
             early: Some(Vec::new()),
             is_lost: false,
-            has_stepped: false,
+            has_news: false,
             progressed: None,
             checked: Instant::now(),
         }
@@ -64,7 +65,7 @@ impl<'a> Recorder<'a> {
         if self.is_lost {
             return Ok(());
         }
-        self.has_stepped |= matches!(event, Event::Step { .. });
+        self.has_news |= matches!(event, Event::Step { .. } | Event::Score { .. });
         if let Event::Progress { done, total, .. } = event {
             if done != total && self.progressed.is_some_and(|then| then.elapsed() < PROGRESS_EVERY)
             {
@@ -154,7 +155,7 @@ impl<'a> Recorder<'a> {
         super::clear_stop(&self.path, self.id.as_deref());
         let is_due = error.is_none()
             && files::is_open_at(&file, &self.path)
-            && (self.has_stepped || !report::path(&self.path).exists());
+            && (self.has_news || !report::path(&self.path).exists());
         let report = is_due.then(|| {
             let mut history = History::new(self.path.clone());
             history.catch_up();

@@ -9,7 +9,7 @@ use image::DynamicImage;
 use indicatif::HumanDuration;
 
 use super::columns;
-use super::history::History;
+use super::history::{History, Recommended, Scored};
 use crate::data::picture;
 use crate::error::Result;
 use crate::files;
@@ -39,6 +39,7 @@ pub fn write(history: &History) -> Result<PathBuf> {
     let config = history.spec.as_ref().map(|spec| escape(&spec.config));
     let sections = [
         ("Pictures", "div", grid(history)),
+        ("Scores", "div", scores(history)),
         ("Loss", "div", chart(history)),
         ("Plan", "ul", lines(plan.collect())),
         ("What happened", "ul", lines(notes.collect())),
@@ -125,6 +126,34 @@ fn grid(history: &History) -> String {
     format!(
         "{}<div class=wide><table><tr><td></td>{head}</tr>\n{rows}</table></div>",
         remark.unwrap_or_default()
+    )
+}
+
+fn scores(history: &History) -> String {
+    let Some((_, (Scored { copying_limit, .. }, _))) = history.scores.last_key_value() else {
+        return String::new();
+    };
+    let advice = history.recommended.as_ref().map(|Recommended { step, save, reason }| {
+        format!(
+            "<p><strong>Recommended: {}</strong>, of step {step}, as {}.</p>",
+            escape(save),
+            escape(reason)
+        )
+    });
+    let row = |title: &str, tag: &str, text: &dyn Fn(usize, &Scored) -> String| {
+        let cells = history
+            .scores
+            .iter()
+            .map(|(step, (score, _))| format!("<{tag}>{}</{tag}>", text(*step, score)));
+        format!("<tr><th scope=row>{title}</th>{}</tr>\n", cells.collect::<String>())
+    };
+    format!(
+        "{}<p>Likeness is the mean cosine between a step's samples and the training pictures. Copying is the \
+         greatest, and above {copying_limit:.3} a sample counts as a copy.</p><div class=wide><table>{}{}{}</table></div>",
+        advice.unwrap_or_default(),
+        row("Step", "th", &|step, _| step.to_string()),
+        row("Likeness", "td", &|_, score| format!("{:.3}", score.likeness)),
+        row("Copying", "td", &|_, score| format!("{:.3}", score.copying)),
     )
 }
 

@@ -128,7 +128,7 @@ fn read(config: &SinGanConfig) -> Result<(SinGanBrief, String)> {
     let unusable = |flaw| Error::file(path, flaw, "name one picture, such as a JPEG or a PNG");
     let bytes = picture::read(path).map_err(unusable)?;
     let (image, _) = picture::decode(&bytes).map_err(unusable)?;
-    let own = [image.height(), image.width()].map(|side| side as usize);
+    let own = picture::size(&image);
     let size @ [height, width] = fitted(own, config.max_size);
     if height.min(width) < MIN_SIDE {
         let cause =

@@ -87,7 +87,7 @@ pub fn samples(
     }
 
     config.sample_every = (!prompts.is_empty()).then_some(every.div_ceil(accumulation_steps));
-    config.samples = Samples { every_epochs: None, skip_first, prompts, ..config.samples };
+    config.samples = Samples { every_epochs: None, skip_first, prompts, ..config.samples.clone() };
 }
 
 /// A prompt's line with kohya's names for the options that ai-toolkit also spells out.
