@@ -35,6 +35,7 @@ mod tensor;
 mod variant;
 
 pub use cpu::describe_simd;
+pub use cpu::math::dot;
 pub use device::{Device, DeviceError, Work};
 pub use dtype::DType;
 pub use gpu::{

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{Attention, AttentionOutput, MASKED, Sizes};
 use crate::Tensor;
 use crate::cpu::gemm::{Panels, gemm};
-use crate::cpu::math::{exp, fold};
+use crate::cpu::math::{dot, exp, fold};
 use crate::cpu::{spans, vectorized};
 
 /// Two tiles of scores of this size fit in any recent core's second-level cache. With a power of
@@ -119,6 +119,9 @@ impl<'a> Inputs<'a> {
 
     /// For each of the task's heads, its rows of the result and their logsumexps.
     fn forward(&self, task: &Task) -> Vec<(Vec<f32>, Vec<f32>)> {
+        if self.sizes.queries == 1 {
+            return task.heads.clone().map(|head| self.forward_lone(task, head)).collect();
+        }
         let [k, v] = self.keys_and_values(task);
         let k = self.packed(&k, true);
         let v = self.packed(&v, false);
@@ -140,7 +143,10 @@ impl<'a> Inputs<'a> {
             spans(task.queries.clone(), QUERIES).zip(out.chunks_mut(QUERIES * size))
         {
             let mut running = vec![(MASKED, 0.0f32); queries.len()];
-            for ((keys, k), v) in spans(0..self.sizes.keys, KEYS).zip(k).zip(v) {
+            let tiles = spans(0..self.sizes.keys, KEYS).zip(k).zip(v);
+            for ((keys, k), v) in
+                tiles.take_while(|((keys, _), _)| !self.causal || keys.start < queries.end)
+            {
                 self.score(&mut scores, head, (&q, k), [&queries, &keys]);
                 let rows = scores.chunks_mut(keys.len()).zip(out.chunks_mut(size));
                 vectorized(
@@ -167,6 +173,38 @@ impl<'a> Inputs<'a> {
         (out, logsumexp)
     }
 
+    /// A single query, as when a language model writes, reads the keys and values where they lie.
+    /// Packing them would take longer than using them.
+    fn forward_lone(&self, task: &Task, head: usize) -> (Vec<f32>, Vec<f32>) {
+        let Sizes { keys, head_size, .. } = self.sizes;
+        let key_heads = self.sizes.key_heads();
+        let first = task.key_head / key_heads * keys * key_heads + task.key_head % key_heads;
+        let [k, v] = [1, 2]
+            .map(|which| self.qkv[which].chunks_exact(head_size).skip(first).step_by(key_heads));
+        let q = &self.qkv[0][head * head_size..][..head_size];
+        let mut scores = vec![0.0; keys];
+        let mut out = vec![0.0; head_size];
+        let logsumexp = vectorized(
+            #[inline(always)]
+            || {
+                for (score, key) in scores.iter_mut().zip(k) {
+                    *score = self.sizes.scale() * dot(q, key);
+                }
+                self.mask(&mut scores, head, 0, &(0..keys));
+                let row_max = fold(&scores, MASKED, |a, b| if b > a { b } else { a });
+                scores.iter_mut().for_each(|score| *score = weight(*score, row_max));
+                let sum = fold(&scores, 0.0, |a, b| a + b);
+                let sum = if sum == 0.0 { 1.0 } else { sum };
+                for (score, values) in scores.iter().zip(v) {
+                    let share = score / sum;
+                    out.iter_mut().zip(values).for_each(|(out, value)| *out += share * value);
+                }
+                row_max + sum.ln()
+            },
+        );
+        (out, vec![logsumexp])
+    }
+
     fn backward(&self, task: &Task, out: &[f32], logsumexp: &[f32], grad: &[f32]) -> Gradients {
         let [k, v] = self.keys_and_values(task);
         let mut sums =
@@ -190,8 +228,8 @@ impl<'a> Inputs<'a> {
         let scale = self.sizes.scale();
         let [q, out, grad] =
             [&*self.qkv[0], out, grad].map(|all| self.split(all, head, self.sizes.heads));
-        let dot = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
-        let deltas: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(dot).collect();
+        let delta = |(a, b): (&[f32], &[f32])| a.iter().zip(b).map(|(a, b)| a * b).sum();
+        let deltas: Vec<f32> = out.chunks(size).zip(grad.chunks(size)).map(delta).collect();
         let logsumexp = &logsumexp[head * self.sizes.queries..];
 
         let Gradients { keys: dk, values: dv, .. } = sums;
@@ -248,17 +286,23 @@ impl<'a> Inputs<'a> {
         scores.resize(queries.len() * keys.len(), 0.0);
         gemm(scores, false, self.sizes.scale(), (self.rows(q, queries), false), k);
         for (row, query) in scores.chunks_mut(keys.len()).zip(queries.clone()) {
-            if let Some((bias, strides)) = &self.bias {
-                let start = head / self.sizes.heads * strides[0]
-                    + head % self.sizes.heads * strides[1]
-                    + query * strides[2];
-                for (score, key) in row.iter_mut().zip(keys.clone()) {
-                    *score += bias[start + key * strides[3]];
-                }
+            self.mask(row, head, query, keys);
+        }
+    }
+
+    /// Biases and masks one query's scores of some `keys`.
+    #[inline(always)]
+    fn mask(&self, row: &mut [f32], head: usize, query: usize, keys: &Range<usize>) {
+        if let Some((bias, strides)) = &self.bias {
+            let start = head / self.sizes.heads * strides[0]
+                + head % self.sizes.heads * strides[1]
+                + query * strides[2];
+            for (score, key) in row.iter_mut().zip(keys.clone()) {
+                *score += bias[start + key * strides[3]];
             }
-            if self.causal {
-                row[(query + 1).saturating_sub(keys.start).min(keys.len())..].fill(MASKED);
-            }
+        }
+        if self.causal {
+            row[(query + 1).saturating_sub(keys.start).min(keys.len())..].fill(MASKED);
         }
     }
 

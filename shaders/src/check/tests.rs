@@ -199,6 +199,24 @@ fn attention_matches_with_grouped_heads_and_with_many_short_sequences() {
 }
 
 #[test]
+fn attention_matches_on_the_cpu_for_a_lone_query_and_where_causal_tiles_are_skipped() {
+    let cases = [(1, 301, false, Some([2, 1, 1, 301])), (1, 7, true, None), (600, 600, true, None)];
+    for (queries, keys, causal, bias) in cases {
+        let case = AttentionCase {
+            batch: 2,
+            heads: 4,
+            group: 2,
+            queries,
+            keys,
+            head_size: 12,
+            causal,
+            bias,
+        };
+        assert_eq!(Trial::new(&Device::cpu(), DType::F32, 2).attention(case), Ok(()), "{case:?}");
+    }
+}
+
+#[test]
 fn a_gates_factor_keeps_its_product_within_f16() {
     for device in devices().into_iter().filter(|device| dtypes(device).contains(&DType::F16)) {
         let large = Tensor::from_values(&device, &[1, 4], DType::F16, &[1024.0; 4]);

@@ -59,6 +59,19 @@ pub fn fold(values: &[f32], start: f32, f: impl Fn(f32, f32) -> f32) -> f32 {
     lanes.iter().chain(rest).fold(start, |a, b| f(a, *b))
 }
 
+/// The dot product of two lists of one length, in independent lanes too.
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    for (a, b) in a.iter().zip(b) {
+        for (lane, (a, b)) in lanes.iter_mut().zip(a.iter().zip(b)) {
+            *lane += a * b;
+        }
+    }
+    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Matmul, Matrix, Window};
+use super::{Matmul, Matrix, Window, few_rows};
 use crate::Tensor;
 use crate::cpu::gemm::{self, Panels, Rows};
 use crate::cpu::spans;
@@ -109,30 +109,11 @@ fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, pane
     };
     let weights_of = |tap: usize| Matrix { offset: b.offset + tap * b.rows * b.columns, ..b };
 
+    if few_rows::suits(term) {
+        return few_rows::multiply(term, &lines_of(0), block.columns.clone(), &mut block.out, add);
+    }
     if window.is_some() && a.columns <= SHALLOW {
-        let depth = term.depth();
-        let mut gathered = vec![0.0; rows.len() * depth];
-        for tap in 0..term.taps() {
-            for (to, line) in gathered.chunks_exact_mut(depth).zip(lines_of(tap)) {
-                (0..a.columns).for_each(|channel| to[tap * a.columns + channel] = line[channel]);
-            }
-        }
-        let weights = b.tensor.values();
-        let [across, down] = if b.transposed { [1, b.pitch()] } else { [b.pitch(), 1] };
-        panels.pack_rows([depth, block.columns.len()], |row, to| {
-            let first = weights_of(row / a.columns).offset + row % a.columns * down;
-            to.iter_mut()
-                .zip(block.columns.clone())
-                .for_each(|(to, column)| *to = weights[first + column * across]);
-        });
-        let starts = Vec::from_iter(gathered.chunks(depth));
-        return gemm::multiply(
-            &mut block.out,
-            add,
-            scale,
-            Rows { starts: &starts, step: 1 },
-            panels,
-        );
+        return sum_shallow(term, &lines_of, block, add, panels);
     }
     for tap in 0..term.taps() {
         let lines = lines_of(tap);
@@ -143,6 +124,33 @@ fn sum_block(term: &Matmul, left: &[f32], block: &mut Block, mut add: bool, pane
             add = true;
         }
     }
+}
+
+/// `lines_of` gives the pixels that a tap reads for the block's rows.
+fn sum_shallow<'a>(
+    term: &Matmul,
+    lines_of: &dyn Fn(usize) -> Vec<&'a [f32]>,
+    block: &mut Block,
+    add: bool,
+    panels: &mut Panels,
+) {
+    let Matmul { a, b, scale, .. } = *term;
+    let depth = term.depth();
+    let mut gathered = vec![0.0; block.rows.len() * depth];
+    for tap in 0..term.taps() {
+        for (to, line) in gathered.chunks_exact_mut(depth).zip(lines_of(tap)) {
+            (0..a.columns).for_each(|channel| to[tap * a.columns + channel] = line[channel]);
+        }
+    }
+    let weights = b.tensor.values();
+    let [across, down] = if b.transposed { [1, b.pitch()] } else { [b.pitch(), 1] };
+    panels.pack_rows([depth, block.columns.len()], |row, to| {
+        let first = b.offset + row / a.columns * b.rows * b.columns + row % a.columns * down;
+        let pairs = to.iter_mut().zip(block.columns.clone());
+        pairs.for_each(|(to, column)| *to = weights[first + column * across]);
+    });
+    let starts = Vec::from_iter(gathered.chunks(depth));
+    gemm::multiply(&mut block.out, add, scale, Rows { starts: &starts, step: 1 }, panels);
 }
 
 pub fn pack(weights: &Matrix, columns: &Range<usize>, depths: &Range<usize>, panels: &mut Panels) {

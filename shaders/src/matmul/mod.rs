@@ -4,6 +4,7 @@
 
 mod batch;
 mod cpu;
+mod few_rows;
 mod form;
 mod gpu;
 mod kernel_gradient;

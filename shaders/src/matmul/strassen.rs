@@ -38,7 +38,7 @@ const PRODUCTS: [[&[Term]; 3]; 7] = [
 /// The most blocks in a sum.
 const MAX_TERMS: usize = 2;
 /// The least rows, and the least depth and columns, with which halving gains more than its sums cost.
-const THRESHOLDS: [usize; 2] = [500, 1024];
+const THRESHOLDS: [usize; 2] = [500, 768];
 /// The most rows and depths of a block that are taken at a time.
 const ROWS: usize = 1026;
 const DEPTH: usize = 1024;
