@@ -67,7 +67,7 @@ pub enum Event {
         step: usize,
         /// The mean cosine between the samples and the training pictures.
         likeness: f32,
-        /// The greatest cosine between one sample and one training picture.
+        /// The greatest cosine between one sample and one training picture, as the VAE gives that back.
         copying: f32,
         /// Above this, that sample counts as a copy.
         copying_limit: f32,

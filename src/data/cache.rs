@@ -25,6 +25,10 @@ impl Key {
         }
         Self(hasher.finalize())
     }
+
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0.into()
+    }
 }
 
 /// An entry is f32 values and then their hash, so a damaged one counts as missing.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Job, full};
+use super::{Job, full, scoring};
 use crate::data::Item;
 use crate::device::speeds;
 use crate::planner::{CostRates, Phase, Task, Workload};
@@ -18,6 +18,7 @@ pub fn times(job: &Job, task: Task) -> usize {
     let drawings = job.previews().drawings();
     let class = job.missing_class_pictures();
     let samples = previews * drawings.len() + class.len();
+    let redrawn = scoring::redrawn(job).len();
     let seen = steps * config.batch;
     let passes = |drawing: &Drawing| passes(job, drawing);
 
@@ -39,16 +40,18 @@ pub fn times(job: &Job, task: Task) -> usize {
             let crops = job.folders.iter().any(|folder| folder.random_crop);
             let shown: usize = drawings.iter().map(|(drawing, _)| drawing.references.len()).sum();
             let most_files = all().map(files).max().unwrap_or(1);
-            previews * shown + if crops { seen * most_files } else { all().map(views).sum() }
+            previews * shown
+                + redrawn
+                + if crops { seen * most_files } else { all().map(views).sum() }
         }
         Task::Denoise => {
             previews * drawings.iter().map(|(drawing, _)| passes(drawing)).sum::<usize>()
                 + class.iter().map(|(_, drawing)| passes(drawing)).sum::<usize>()
                 + held_out_passes(job) * due(&|step| job.calendar().measures_at(step))
         }
-        Task::Decode => samples,
+        Task::Decode => samples + redrawn,
         Task::Train => steps,
-        Task::See => job.dataset.items.len() + previews * drawings.len(),
+        Task::See => job.dataset.items.len() + redrawn + previews * drawings.len(),
         Task::Write => 0,
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use lorakiln_shaders::DType;
 
-use super::{Job, examples, full};
+use super::{Job, examples, full, scoring};
 use crate::data::{Dataset, Item};
 use crate::event::Event;
 use crate::planner::{Lists, Shape, Task, Workload};
@@ -23,7 +23,9 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     let previews = job.previews().drawings().into_iter().map(|(drawing, _)| drawing.shape());
     let class = job.missing_class_pictures().into_iter().map(|(_, drawing)| drawing.shape());
     let drawn = BTreeSet::from_iter(previews.chain(class));
-    let decoded = BTreeSet::from_iter(drawn.iter().map(|shape| Shape::from(shape.size)));
+    let redrawn = scoring::redrawn(job).into_iter().map(|item| item.bucket);
+    let decoded =
+        BTreeSet::from_iter(drawn.iter().map(|shape| shape.size).chain(redrawn).map(Shape::from));
     let Dataset { items, held_out } = &job.dataset;
     let shape = |item: &Item| Shape::new(item.bucket, item.reference_buckets());
     let references = job.dataset.all().flat_map(Item::reference_buckets);
@@ -102,7 +104,7 @@ fn held(job: &Job) -> u64 {
     let latents: usize = job.dataset.all().map(with_references).max().unwrap_or(0);
     let preserved = usize::from(job.config.loss.preserves()) * job.config.batch;
     let features =
-        job.scorer.as_ref().map_or(0, |dinov2| dinov2.features_bytes(job.dataset.items.len()));
+        job.scorer.as_ref().map_or(0, |dinov2| dinov2.features_bytes(2 * job.dataset.items.len()));
     (states
         + features as usize
         + 4 * preserved * (text + 3 * latents)

@@ -44,6 +44,11 @@ impl Measurements {
 
     /// The advice for the finished run that `started` then, if any of its steps was scored.
     pub fn advice(&self, job: &Job, started: u64) -> Option<Event> {
+        if *self.scores.last_key_value()?.0 < job.steps() {
+            return Some(Event::notice(
+                "no save is recommended, as the last steps are not scored; the same command again scores them",
+            ));
+        }
         let numbered = job.files.saves().into_iter().map(|(_, path)| path);
         let step_of = |path: PathBuf| {
             let save = SaveInfo::of(&path).filter(|save| save.started == started)?;
@@ -51,7 +56,6 @@ impl Measurements {
         };
         let saves =
             BTreeMap::from_iter(numbered.chain([job.files.out.clone()]).filter_map(step_of));
-        self.scores.last_key_value()?;
         Some(match self.choose(&Vec::from_iter(saves.keys().copied())) {
             Some((step, reason)) => Event::Recommended { step, path: saves[&step].clone(), reason },
             None => Event::notice("no save can be recommended, as none has scored pictures"),

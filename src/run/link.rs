@@ -55,6 +55,8 @@ pub struct Assignment {
     pub plain: bool,
     /// The latest step at which sampling has been tried.
     pub sampled: Option<usize>,
+    /// Whether the samples are scored, if the run asks for that.
+    pub may_score: bool,
     /// Whether someone is there to make room, if a run that is stopped has no place for its state.
     pub is_attended: bool,
     /// Which allocation is to fail, in tests of recovery.
@@ -82,6 +84,7 @@ impl Assignment {
             had_gpu: false,
             plain: false,
             sampled: None,
+            may_score: true,
             is_attended: false,
             refuse_allocation: None,
         }
@@ -105,6 +108,8 @@ pub enum Report {
     Trusted,
     /// Sampling for a step begins, or with `None` is over.
     Sampling(Option<usize>),
+    /// Scoring begins, or is over.
+    Scoring(bool),
     /// Long work begins that waits for no device, or is over.
     OnHost(bool),
     /// It comes with the state after so many steps, or with the outline of one that is on disk.

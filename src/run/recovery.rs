@@ -14,6 +14,7 @@ const MAX_TRIES: usize = 3;
 pub const FIRST_CAPS_DURATION: Duration = Duration::from_secs(60);
 pub const MAX_CAPS_DURATION: Duration = Duration::from_secs(16 * 60);
 const IN_F32: &str = "going on in f32";
+const NOT_SCORING: &str = "going on without scoring the samples";
 
 /// What the supervisor knows of one worker.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +23,7 @@ pub struct Attempt {
     pub placed: Option<(Precision, MemorySize)>,
     pub trusted: bool,
     pub sampling: bool,
+    pub scoring: bool,
     pub killed: bool,
 }
 
@@ -29,6 +31,8 @@ pub struct Attempt {
 #[derive(Default)]
 pub struct Recovery {
     causes: Vec<String>,
+    /// This is remembered for the whole run.
+    has_failed_scoring: bool,
 }
 
 impl Recovery {
@@ -54,6 +58,11 @@ impl Recovery {
         let less = |bytes: u64| bytes / 4 * 3;
         match error.kind() {
             _ if attempt.sampling => return Ok("going on without these sample pictures"),
+            // Advice is not worth a slower plan or another device, so it gets only a second try.
+            _ if attempt.scoring => {
+                assignment.may_score = !std::mem::replace(&mut self.has_failed_scoring, true);
+                return Ok(if assignment.may_score { "scoring again" } else { NOT_SCORING });
+            }
             ErrorKind::BadInput | ErrorKind::Interrupted => return Err(error),
             // The CPU would repeat itself exactly. A GPU's fault may have been transient.
             ErrorKind::Unsound if gpu.is_none() || !attempt.trusted => return Err(error),

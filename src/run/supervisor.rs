@@ -214,6 +214,7 @@ impl<'a> Supervisor<'a> {
                     attempt.sampling = step.is_some();
                     self.assignment.sampled = step.or(self.assignment.sampled);
                 }
+                Report::Scoring(is_scoring) => attempt.scoring = is_scoring,
                 Report::State(_) => {
                     if let Some(snapshot) = snapshot {
                         if snapshot.step > self.keeper.step() {

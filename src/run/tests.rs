@@ -186,7 +186,7 @@ fn on_gpu(trusted: bool) -> (Recovery, Attempt, Assignment) {
     let assignment = Assignment { had_gpu: true, ..first };
     (
         Recovery::default(),
-        Attempt { device: "vulkan".parse().ok(), placed, trusted, sampling: false, killed: false },
+        Attempt { device: "vulkan".parse().ok(), placed, trusted, ..Attempt::default() },
         assignment,
     )
 }
@@ -201,6 +201,18 @@ fn the_same_failure_three_times_ends_the_run_unless_it_moved_on_between() {
     recovery.made_progress();
     assert_eq!([(); 3].map(|()| fail(&mut recovery)), [true, true, false]);
     assert_eq!(assignment.caps.soft_limit.vram, 3000);
+}
+
+#[test]
+fn a_second_failure_while_scoring_ends_the_scoring_and_leaves_the_plan_alone() {
+    let (mut recovery, attempt, mut assignment) = on_gpu(true);
+    let may_score = [(); 2].map(|()| {
+        let attempt = Attempt { scoring: true, ..attempt };
+        recovery.after(Error::device("lost"), attempt, &mut assignment).unwrap();
+        recovery.made_progress();
+        assignment.may_score
+    });
+    assert_eq!((may_score, assignment.caps), ([true, false], crate::session::Caps::NONE));
 }
 
 #[test]

@@ -38,7 +38,7 @@ pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Endi
     job.model_files = brief.model_files;
     job.files = assignment.files.clone();
     job.shift = brief.shift;
-    job.scorer = brief.scorer.and_then(|folder| {
+    job.scorer = brief.scorer.filter(|_| assignment.may_score).and_then(|folder| {
         let opened = Dinov2::open(Some(&folder), &Hub::offline(), report);
         opened.inspect_err(|error| report(scoring::not_scoring(error))).ok()
     });
@@ -341,14 +341,16 @@ impl Worker<'_> {
     /// Any failure but the device's ends only the scoring.
     fn score(&mut self, step: usize) -> Result {
         let Some(scorer) = &mut self.scorer else { return Ok(()) };
+        self.link.send(Report::Scoring(true));
         match scorer.catch_up(&self.session, step, &|| self.link.beat()) {
             Err(error) if self.session.placement.device.status().is_ok() => {
                 (self.session.request.report)(scoring::not_scoring(&error));
                 self.scorer = None;
-                Ok(())
             }
-            result => result,
+            result => result?,
         }
+        self.link.send(Report::Scoring(false));
+        Ok(())
     }
 
     /// Only a failure that has spoiled the device ends the attempt.

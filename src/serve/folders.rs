@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 
 use super::http::{HttpResult, Refusal};
 use crate::checkpoint::hub;
-use crate::config::{Pictures, TrainConfig, spelling, walk};
+use crate::config::{Pictures, Samples, TrainConfig, spelling, walk};
 use crate::data::{depth, is_list, named_files};
 use crate::error::{Error, Result};
 use crate::files;
@@ -87,6 +87,7 @@ impl Folders {
             hub::id(path).is_some() && path.iter().take(1).all(|owner| !folder.join(owner).exists())
         };
         let parts = config.model_options.files().into_iter().chain([config.model.clone()]);
+        let parts = parts.chain(config.samples.score_model.clone());
         parts.filter(|path| !is_id(path)).try_for_each(|path| self.confine_setting(folder, &path))
     }
 
@@ -109,10 +110,11 @@ impl Folders {
         }
         self.confine_model(config, folder)?;
 
-        // Only the model's paths may be Hugging Face ids. The class pictures' folder may be implied.
+        // Only the models' paths may be Hugging Face ids. The class pictures' folder may be implied.
         let rest = TrainConfig {
             model: PathBuf::new(),
             model_options: Default::default(),
+            samples: Samples { score_model: None, ..config.samples.clone() },
             folders: pictures,
             ..config.clone()
         };

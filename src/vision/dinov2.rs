@@ -8,6 +8,7 @@ use burn::tensor::module::interpolate;
 use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
 use burn::tensor::{Device as BurnDevice, Tensor, TensorData};
 use image::{RgbImage, imageops};
+use lorakiln_shaders::dot;
 use serde_json::json;
 
 use super::encoder::{self, Colours, Encoder, MAX_SIDE};
@@ -104,16 +105,6 @@ impl Features {
     }
 }
 
-/// In several sums, which the compiler makes a vector.
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
-    for (a, b) in a.iter().zip(b) {
-        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
-    }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
-}
-
 impl<'a> Embedder<'a> {
     pub fn new(dinov2: &'a Dinov2, load: &'a dyn Fn() -> Executor<'a>) -> Result<Self> {
         let Dinov2 { encoder, filter, shorter_side, .. } = dinov2;
@@ -124,10 +115,10 @@ impl<'a> Embedder<'a> {
         Ok(Self { dinov2, cache, digest: digest.into(), load, executor: OnceCell::new() })
     }
 
-    /// The features of the picture whose file has the hash `digest`, and which `read` decodes.
+    /// The features of the picture that `digest` names, such as by the hash of its file, and `read` gives.
     pub fn features<P: Borrow<RgbImage>>(
         &self,
-        digest: &[u8; 32],
+        digest: &[u8],
         read: impl FnOnce() -> Result<P>,
     ) -> Result<Features> {
         let key = Key::new(&[b"features", &self.digest, digest]);

@@ -4,6 +4,7 @@
 
 use image::GrayImage;
 use image::imageops::{self, FilterType};
+use lorakiln_shaders::dot;
 
 /// The side of a thumbnail, and of the grid at which two are compared.
 pub const SIDE: usize = 48;
@@ -76,6 +77,5 @@ fn correlation(pair: [Vec<f32>; 2]) -> f32 {
         values.iter_mut().for_each(|value| *value -= mean);
         values
     });
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt().max(f32::MIN_POSITIVE)
 }

@@ -1,4 +1,4 @@
-//! Finds the pictures in a set that would harm a run. `docs/captioning.md` has how the thresholds
+//! Finds the pictures in a set that would harm a run. `docs/performance.md` has how the thresholds
 //! were measured.
 
 use std::cmp::Reverse;

@@ -23,14 +23,14 @@ static CALM: LazyLock<Vec<f32>> = LazyLock::new(|| {
     place.changes("lora.safetensors")
 });
 
-struct OnCard {
-    ran: Ran,
-    peak_mib: f64,
-    refused: u64,
+pub struct OnCard {
+    pub ran: Ran,
+    pub peak_mib: f64,
+    pub refused: u64,
 }
 
 /// A place to run in, unless software Vulkan is missing.
-fn place() -> Option<Place> {
+pub fn place() -> Option<Place> {
     if !std::env::var("VK_DRIVER_FILES").is_ok_and(|files| files.contains("lvp_icd")) {
         not_tested("VK_DRIVER_FILES does not name lavapipe");
         return None;
@@ -49,12 +49,12 @@ fn on_card(
     watch_card(card_command(place, card, words), react)
 }
 
-fn card_command(place: &Place, card: &str, words: &str) -> Command {
+pub fn card_command(place: &Place, card: &str, words: &str) -> Command {
     let script = project("tests/smallcard/smallcard.py").display().to_string().replace(' ', "+");
     place.command("python3", &format!("{script} {card} -- {} {words}", BINARY.replace(' ', "+")))
 }
 
-fn watch_card(command: Command, react: impl FnMut(&Value, &mut Child)) -> OnCard {
+pub fn watch_card(command: Command, react: impl FnMut(&Value, &mut Child)) -> OnCard {
     let ran = watch(command, react);
     let last: Vec<_> = ran.stderr.lines().last().unwrap().split(' ').collect();
     assert_eq!(last[..2], ["smallcard:", "peak"], "{}", ran.stderr);

@@ -36,4 +36,5 @@ mod supervision;
 mod support;
 mod toolkit;
 mod training;
+mod vision;
 mod warnings;

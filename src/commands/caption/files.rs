@@ -5,7 +5,7 @@
 //! there. So the same command again can tell which pictures it has done.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs;
+use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
 
 use crate::config::TrainConfig;
@@ -15,7 +15,8 @@ use crate::event::Event;
 use crate::{files, system};
 
 /// It is hidden, so that no trainer reads it.
-const OLD: &str = ".old-captions";
+pub const OLD: &str = ".old-captions";
+const UNFINISHED: &str = "unfinished-";
 
 /// A picture that is to be captioned.
 pub struct Wanted {
@@ -57,7 +58,7 @@ impl Captions {
         pictures.iter().for_each(|(item, _)| *stems.entry(stem(item)).or_default() += 1);
         let mut captions = Self {
             unfinished: recipe.map(|recipe| {
-                format!("unfinished-{}", &blake3::hash(recipe.as_bytes()).to_hex()[..12])
+                format!("{UNFINISHED}{}", &blake3::hash(recipe.as_bytes()).to_hex()[..12])
             }),
             folders: pictures.iter().map(|(item, _)| files::folder(&item.path).into()).collect(),
             kept: 0,
@@ -119,27 +120,27 @@ impl Captions {
         files::write(target, format!("{caption}\n").as_bytes()).map(|()| true)
     }
 
-    /// Numbers the folders of old captions. Returns how many pictures have kept their captions.
+    /// Closes what a stopped command with other settings has left, as its captions now count as old.
+    pub fn begin(&self, report: &dyn Fn(Event)) -> Result {
+        let Some(own) = &self.unfinished else { return Ok(()) };
+        let is_left = |entry: &DirEntry| {
+            entry
+                .file_name()
+                .to_str()
+                .is_some_and(|name| name.starts_with(UNFINISHED) && name != own)
+        };
+        let entries =
+            self.folders.iter().flat_map(|folder| fs::read_dir(folder.join(OLD))).flatten();
+        let left = Vec::from_iter(entries.flatten().filter(is_left).map(|entry| entry.path()));
+        left.iter().try_for_each(|folder| close(folder, report))
+    }
+
+    /// Returns how many pictures have kept their captions.
     pub fn finish(self, report: &dyn Fn(Event)) -> Result<usize> {
-        let Some(unfinished) = &self.unfinished else { return Ok(self.kept) };
-        for old in self.folders.iter().map(|folder| folder.join(OLD)) {
-            let folder = old.join(unfinished);
-            let Ok(entries) = fs::read_dir(&folder) else { continue };
-            let is_mark = |entry: &fs::DirEntry| {
-                entry.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
-            };
-            for mark in entries.flatten().filter(is_mark).map(|entry| entry.path()) {
-                fs::remove_file(&mark).map_err(|error| Error::writing(&mark, error))?;
-            }
-            // Only an empty folder can be removed so.
-            if fs::remove_dir(&folder).is_ok() {
-                fs::remove_dir(&old).ok();
-                continue;
-            }
-            let mut numbered = (1..).map(|number: usize| old.join(number.to_string()));
-            let free = numbered.find(|path| !is_there(path)).expect("numbers do not run out");
-            system::rename(&folder, &free).map_err(|error| Error::writing(&free, error))?;
-            report(Event::notice(format!("the old captions are in `{}`", free.display())));
+        if let Some(own) = &self.unfinished {
+            self.folders
+                .iter()
+                .try_for_each(|folder| close(&folder.join(OLD).join(own), report))?;
         }
         Ok(self.kept)
     }
@@ -148,6 +149,26 @@ impl Captions {
     fn old_place(&self, file: &Path) -> Option<PathBuf> {
         Some(files::folder(file).join(OLD).join(self.unfinished.as_ref()?).join(file.file_name()?))
     }
+}
+
+/// Takes the empty files out of a folder of old captions, if it is there, and gives it the next number.
+fn close(folder: &Path, report: &dyn Fn(Event)) -> Result {
+    let Ok(entries) = fs::read_dir(folder) else { return Ok(()) };
+    let is_empty =
+        |entry: &DirEntry| entry.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+    for mark in entries.flatten().filter(is_empty).map(|entry| entry.path()) {
+        fs::remove_file(&mark).map_err(|error| Error::writing(&mark, error))?;
+    }
+    // Only an empty folder can be removed so.
+    if fs::remove_dir(folder).is_ok() {
+        fs::remove_dir(files::folder(folder)).ok();
+        return Ok(());
+    }
+    let mut numbered = (1..).map(|number: usize| folder.with_file_name(number.to_string()));
+    let free = numbered.find(|path| !is_there(path)).expect("numbers do not run out");
+    system::rename(folder, &free).map_err(|error| Error::writing(&free, error))?;
+    report(Event::notice(format!("the old captions are in `{}`", free.display())));
+    Ok(())
 }
 
 /// A link that leads nowhere counts.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use image::RgbImage;
 use serde::Serialize;
 
-use self::files::{Captions, Wanted};
+use self::files::{Captions, OLD, Wanted};
 use super::data::relative_name;
 use crate::cancel;
 use crate::checkpoint::hub::Hub;
@@ -24,6 +24,7 @@ use crate::vision::{Kind, SmolVlm, Source, Tagger, Thresholds, Tiling};
 
 /// The most pictures whose sentences are written together.
 const BATCH: usize = 8;
+const GO_ON: &str = "run the same command again to go on";
 const MAX_TEXT_BYTES: usize = 4096;
 const DEFAULT_TILES: usize = 1;
 const DEFAULT_MAX_TOKENS: usize = 100;
@@ -87,7 +88,10 @@ pub fn run(config: &Captioning, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> R
             Err(_) => Error::new(
                 ErrorKind::Interrupted,
                 format!("interrupted after {} of {} pictures", work.done, work.total),
-                "run the same command again to go on",
+                match config.overwrites {
+                    true => format!("{GO_ON}; the replaced captions are under `{OLD}`"),
+                    false => GO_ON.into(),
+                },
             ),
         })?;
     }
@@ -213,8 +217,7 @@ impl<'a> Work<'a> {
                 }
             }
         }
-        let what =
-            format!("captions reached {max_tokens} tokens, and end with their last whole sentence");
+        let what = format!("captions were cut to their whole sentences within {max_tokens} tokens");
         cut.report(&what, "; --max-tokens allows more", self.report);
         Ok(())
     }
@@ -262,6 +265,7 @@ impl<'a> Work<'a> {
             report(Event::Plan(placement.vision_forecast(&config.hardware, total, about)));
         };
         let session = Session::open(Request::new(workload, &config.hardware, report), announce)?;
+        self.captions.begin(report)?;
         report(Event::progress("captioning", 0, total));
         Ok(session)
     }
@@ -290,7 +294,7 @@ impl<'a> Work<'a> {
             });
             self.advance();
         } else {
-            self.pass_over(path, "has been given a caption meanwhile");
+            self.pass_over(path, "has a caption file that only --overwrite replaces");
         }
         Ok(())
     }

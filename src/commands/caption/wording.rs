@@ -10,7 +10,10 @@ const READY: [(&str, &str); 3] = [
         "style",
         "In one sentence, what is shown in this scene and what is happening? Do not mention colors or the art style.",
     ),
-    ("object", "In one sentence, where is the main object, and what is around it and behind it?"),
+    (
+        "object",
+        "Describe in one sentence where the subject is placed and what the background is. Do not describe its color or shape.",
+    ),
 ];
 const DEFAULT: &str = "Describe this image in one sentence.";
 

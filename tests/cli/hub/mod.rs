@@ -2,7 +2,7 @@
 
 mod faults;
 mod loras;
-mod mock;
+pub mod mock;
 mod parts;
 
 use std::fs;
