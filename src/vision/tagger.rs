@@ -19,8 +19,8 @@ use crate::models::LayerConfig;
 use crate::models::vit::{Head, VitConfig};
 
 /// Danbooru's numbers for the categories. Ratings are the others, and are never written.
-const GENERAL: u32 = 0;
-const CHARACTER: u32 = 4;
+const GENERAL: i32 = 0;
+const CHARACTER: i32 = 4;
 const MAX_TAGS_BYTES: u64 = 16 << 20;
 /// A larger picture is shrunk to this before it is padded, so that a panorama takes little memory.
 const MAX_PADDED_SIDE: usize = 2048;
@@ -32,7 +32,7 @@ pub struct Tagger {
     pub encoder: Encoder,
     filter: Filter,
     /// Each class's name and category.
-    tags: Vec<(String, u32)>,
+    tags: Vec<(String, i32)>,
 }
 
 /// The probabilities above which a tag is written.
@@ -87,7 +87,7 @@ impl Tagger {
 
     /// The tags that pass, with their probabilities: characters first, and then the likeliest.
     pub fn tags(&self, probabilities: &[f32], thresholds: Thresholds) -> Vec<(String, f32)> {
-        let of = |(wanted, threshold): (u32, f32)| {
+        let of = |(wanted, threshold): (i32, f32)| {
             let all = self.tags.iter().zip(probabilities.iter().copied());
             let passing = all.filter(|((_, category), p)| *category == wanted && *p > threshold);
             let mut tags = Vec::from_iter(passing.map(|((name, _), p)| (spaced(name), p)));
@@ -183,7 +183,7 @@ fn keys(weight: &Weight, config: &VitConfig) -> Vec<Spelling> {
     }
 }
 
-fn read_tags(path: &Path, classes: usize) -> Result<Vec<(String, u32)>> {
+fn read_tags(path: &Path, classes: usize) -> Result<Vec<(String, i32)>> {
     const REMEDY: &str = "fetch this file again, from the model's own repository";
     let text = files::read_text(path, MAX_TAGS_BYTES)?;
     let is_header = |names: &[String]| {
@@ -199,9 +199,10 @@ fn read_tags(path: &Path, classes: usize) -> Result<Vec<(String, u32)>> {
             let text = row.get(column).and_then(Value::as_str);
             text.ok_or_else(|| flawed(format!("it has no {column}")))
         };
-        let category = cell("category")?.parse();
-        let category = category.map_err(|_| flawed("its category is not a number".into()))?;
-        Ok((cell("name")?.to_owned(), category))
+        let category = cell("category")?.parse::<f32>().ok().filter(|number| number.fract() == 0.0);
+        let category =
+            category.ok_or_else(|| flawed("its category is not a whole number".into()))?;
+        Ok((cell("name")?.to_owned(), category as i32))
     };
     let tags = rows.map(read).collect::<Result<Vec<_>>>()?;
     if tags.len() != classes {

@@ -201,6 +201,11 @@ impl<'a> Work<'a> {
                     let Some(picture) = self.read(wanted) else { continue };
                     seen.push(model.see(&executor, picture, along).map_err(from_device)?);
                     owners.push(*wanted);
+                    (self.report)(Event::progress(
+                        "looking at pictures",
+                        self.done + seen.len(),
+                        self.total,
+                    ));
                 }
                 drop(executor);
 

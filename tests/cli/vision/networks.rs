@@ -43,7 +43,10 @@ fn tags_have_timms_probabilities_in_each_of_its_layouts() {
 fn only_tags_above_the_threshold_are_written_however_their_list_was_saved() {
     let place = place();
     let list = fs::read_to_string(place.at("tagger/selected_tags.csv")).unwrap();
-    let saved = format!("\u{FEFF}{}", list.replace("name,", "Name,").replace('\n', "\r\n"));
+    let saved = format!(
+        "\u{FEFF}{}",
+        list.replace("name,", "Name,").replace(",0,", ",0.0,").replace('\n', "\r\n")
+    );
     fs::write(place.at("tagger/selected_tags.csv"), saved).unwrap();
     place
         .run(
