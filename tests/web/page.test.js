@@ -152,6 +152,29 @@ test("a run is saved as it goes, resumed with another caption, and started afres
   await site.shows("#happenings", "me.old-1");
 });
 
+test("a scored run shows each step's figures, and names the save that it recommends", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  await page.goto(site.url);
+  await site.fill("Model", "model");
+  await site.fill("Picture folder", "subject");
+  await page.locator('[name="steps"]').fill("6");
+  await page.locator('[name="save-every"]').fill("3");
+  await page.locator('[name="sample-prompt"]').fill("a sks");
+  await page.getByLabel("Score the samples").check();
+  await site.shows("body", /will download DINOv2/i);
+  site.addScorer();
+  await site.press("Start training");
+  await site.shows("#recommended", /Step [36] is recommended, as it/);
+  assert.equal(
+    await page
+      .locator("#grid")
+      .getByText(/Likeness -?\d\.\d{3}/)
+      .count(),
+    3,
+  );
+});
+
 test("an edit is set up from separate files, shown in pairs, and tried with another reference", async (context) => {
   const { site, page } = await open(context);
   site.addDoodle();

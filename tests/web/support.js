@@ -55,7 +55,11 @@ export class Site {
   /** @param {string[]} flags */
   async start(flags) {
     // Two threads keep a run long enough to be stopped on any processor.
-    const env = { ...process.env, LORAKILN_CACHE: path.join(this.home, "cache"), RAYON_NUM_THREADS: "2" };
+    const caches = {
+      LORAKILN_CACHE: path.join(this.home, "cache"),
+      HF_HUB_CACHE: path.join(this.home, "hub"),
+    };
+    const env = { ...process.env, ...caches, RAYON_NUM_THREADS: "2" };
     const words = ["serve", "--port", "0", "--device", "cpu", "--json", "--no-open", ...flags];
     this.server = spawn(BINARY, words, { cwd: this.at(""), env, stdio: ["ignore", "pipe", "ignore"] });
     await once(this.server, "spawn");
@@ -78,6 +82,16 @@ export class Site {
     for (const folder of ["model", "subject"]) {
       fs.cpSync(path.join(PROJECT, "examples/doodle", folder), this.at(folder), { recursive: true });
     }
+  }
+
+  /** Puts a tiny DINOv2 where the published one would be downloaded to. */
+  addScorer() {
+    const repository = path.join(this.home, "hub/models--facebook--dinov2-small");
+    const commit = "0".repeat(40);
+    const snapshot = path.join(repository, "snapshots", commit);
+    fs.cpSync(path.join(PROJECT, "tests/fixtures/vision/dinov2"), snapshot, { recursive: true });
+    fs.mkdirSync(path.join(repository, "refs"));
+    fs.writeFileSync(path.join(repository, "refs/main"), commit);
   }
 
   /**
