@@ -71,7 +71,7 @@ function scores({ score }) {
   if (!score) return [];
   const verdict = score.copying > score.copying_limit ? ", a copy" : "";
   const lines = [`Likeness ${score.likeness.toFixed(3)}`, `Copying ${score.copying.toFixed(3)}${verdict}`];
-  return lines.map((line) => h("div", { class: "score" }, h("small", {}, line)));
+  return lines.map((line) => h("div", {}, h("small", {}, line)));
 }
 
 /** @param {KeyboardEvent} event */

@@ -16,7 +16,8 @@ const WIDEST: f32 = 20.0;
 type Shades = ImageBuffer<Luma<f32>, Vec<f32>>;
 
 /// The deviation in pixels of the Gaussian blur that the picture seems to have, along the axis where
-/// that is greater, as it is for a camera that moved. An axis with no edges has none.
+/// that is greater, as it is for a camera that moved. An axis with no edges has none. Past 2 px the
+/// figure is too high, as [`LEVEL`] is then a large share of each slope.
 pub fn width(grey: &GrayImage) -> f32 {
     let shade = |x, y| Luma([f32::from(grey[(x, y)][0]) * LEVEL]);
     let sharp = Shades::from_fn(grey.width(), grey.height(), shade);
@@ -55,9 +56,12 @@ mod tests {
             let squares =
                 GrayImage::from_fn(128, 128, |x, y| Luma([light * ((x / 32 + y / 32) % 2) as u8]));
             assert!(width(&squares) < 0.5);
-            for deviation in [1.0, 2.0, 3.0] {
+            for deviation in [1.0, 1.4, 2.0] {
                 let found = width(&imageops::blur(&squares, deviation));
-                assert!((found / deviation - 1.0).abs() < 0.25, "{found} for {deviation}");
+                assert!((found / deviation - 1.0).abs() < 0.2, "{found} for {deviation}");
+            }
+            for deviation in [3.0, 6.0] {
+                assert!(width(&imageops::blur(&squares, deviation)) >= deviation);
             }
         }
         assert_eq!([1, 64].map(|side| width(&GrayImage::new(side, side))), [0.0; 2]);

@@ -74,6 +74,8 @@ pub enum Answer {
 
 pub fn run(config: &Captioning, show: &dyn Fn(Row), report: &dyn Fn(Event)) -> Result {
     config.check(report)?;
+    let hardware = Hardware { precision: Precision::F32, ..config.hardware.clone() };
+    let config = &Captioning { hardware, ..config.clone() };
     let recipe = format!(
         "{:?}",
         Captioning { folder: PathBuf::new(), hardware: Hardware::default(), ..config.clone() }
