@@ -129,7 +129,7 @@ pub fn plan_cancellable(
     cancel.watch(|| plan(config, observe))
 }
 
-/// Draws one picture and writes it as a PNG file.
+/// Draws one picture and writes it as a PNG file, with its settings in the text `parameters`.
 pub fn sample(config: &SampleConfig, observe: impl FnMut(&Event)) -> Result {
     let observe = RefCell::new(observe);
     commands::sample::run(config, &|event| observe.borrow_mut()(&event))

@@ -20,6 +20,8 @@ SCHEDULERS = {
     "euler": diffusers.EulerDiscreteScheduler,
     "euler-a": diffusers.EulerAncestralDiscreteScheduler,
     "dpmpp-2m": diffusers.DPMSolverMultistepScheduler,
+    "euler-karras": diffusers.EulerDiscreteScheduler,
+    "dpmpp-2m-karras": diffusers.DPMSolverMultistepScheduler,
 }
 USUAL = dict(
     beta_start=0.00085,
@@ -47,6 +49,7 @@ def main() -> None:
     spacings = {None: 20, "leading": 7, "trailing": 9, "linspace": 4}
     for sampler, (objective, zero_snr), spacing in itertools.product(SCHEDULERS, objectives, spacings):
         config: dict[str, Any] = USUAL | dict(prediction_type=objective, rescale_betas_zero_snr=zero_snr)
+        config |= {"use_karras_sigmas": True} if sampler.endswith("karras") else {}
         scheduler = SCHEDULERS[sampler].from_config(config | ({"timestep_spacing": spacing} if spacing else {}))
         # Leading timesteps never reach pure noise, so lorakiln takes trailing ones instead.
         if zero_snr and scheduler.config.timestep_spacing == "leading":

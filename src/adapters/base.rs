@@ -112,10 +112,40 @@ pub fn merged_pieces(
 /// For each input or each output of a `weight` on the CPU, its norm once each of `modules` is
 /// merged into it. A module is its slot and its numbers.
 pub fn norms(
-    (weight, storage, form): (Tensor, Storage, Form),
+    weight: (Tensor, Storage, Form),
     modules: &[(Slot, Vec<f32>)],
     axis: DoraAxis,
 ) -> Vec<f32> {
+    let form = weight.2;
+    let mut squares =
+        vec![0.0; if axis == DoraAxis::Input { form.inputs() } else { form.outputs() }];
+    each_merged_row(weight, modules, |_, row, values| {
+        let values = values.iter().map(|value| f64::from(value * value));
+        match axis {
+            DoraAxis::Input => squares.iter_mut().zip(values).for_each(|(sum, x)| *sum += x),
+            DoraAxis::Output => squares[row] += values.sum::<f64>(),
+        }
+    });
+    squares.into_iter().map(|sum: f64| sum.sqrt() as f32).collect()
+}
+
+/// That merged weight itself, [taps, O, I].
+pub fn merged(weight: (Tensor, Storage, Form), modules: &[(Slot, Vec<f32>)]) -> Vec<f32> {
+    let form = weight.2;
+    let mut merged = vec![0.0; form.count()];
+    each_merged_row(weight, modules, |tap, row, values| {
+        merged[(tap * form.outputs() + row) * form.inputs()..][..values.len()]
+            .copy_from_slice(values)
+    });
+    merged
+}
+
+/// Gives `take` each of its rows, after the row's tap and its output.
+fn each_merged_row(
+    (weight, storage, form): (Tensor, Storage, Form),
+    modules: &[(Slot, Vec<f32>)],
+    mut take: impl FnMut(usize, usize, &[f32]),
+) {
     let device: Device = weight.device().clone();
     let mut values = Vec::new();
     let mut slots = Vec::new();
@@ -135,19 +165,12 @@ pub fn norms(
     };
 
     let layer = Affine { weight: 0, bias: None, form, wide: false };
-    let mut squares =
-        vec![0.0; if axis == DoraAxis::Input { form.inputs() } else { form.outputs() }];
     for rows in update::runs(layer, bound) {
         let merged = pointwise::convert(1.0, &merged_rows(layer, bound, rows.clone()), F32);
-        for (row, values) in rows.cycle().zip(merged.values().chunks(form.inputs())) {
-            let values = values.iter().map(|value| f64::from(value * value));
-            match axis {
-                DoraAxis::Input => squares.iter_mut().zip(values).for_each(|(sum, x)| *sum += x),
-                DoraAxis::Output => squares[row] += values.sum::<f64>(),
-            }
+        for (place, values) in merged.values().chunks(form.inputs()).enumerate() {
+            take(place / rows.len(), rows.start + place % rows.len(), values);
         }
     }
-    squares.into_iter().map(|sum: f64| sum.sqrt() as f32).collect()
 }
 
 /// `weights`, [taps, rows, I], with each row multiplied by its gain.

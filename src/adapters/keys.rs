@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::parameter::{LayerSize, Parameter, Side, Start};
+use super::parameter::{LayerSize, Parameter, Side, Start, Taps};
 use super::{Adapter, KINDS, NORMS, UNSUPPORTED, Unsupported, dora};
 use crate::autograd::Structure;
 use crate::config::DoraAxis;
@@ -91,9 +91,31 @@ impl<'a> ModuleKeys<'a> {
 
     /// The inputs of the linear layer that it adapts.
     pub fn inputs<'s>(&self, shape: impl Fn(&str) -> Option<&'s [usize]>) -> Option<usize> {
-        let columns = *shape(self.on(Side::Input)?)?.get(1)?;
-        let [_, of_first] = self.recognize(shape)?.1.kronecker.first;
-        columns.checked_mul(of_first.max(1))
+        self.sides(shape, 1).map(|[_, inputs]| inputs)
+    }
+
+    /// The outputs and the inputs of the layer that it adapts, whose kernel has so many `taps`.
+    pub fn sides<'s>(
+        &self,
+        shape: impl Fn(&str) -> Option<&'s [usize]>,
+        taps: usize,
+    ) -> Option<[usize; 2]> {
+        let (rank, structure) = self.recognize(&shape)?;
+        let least = structure.kronecker.first.map(|side| side.max(1));
+        let size = |[outputs, inputs]: [usize; 2]| LayerSize { inputs, outputs, rank, structure };
+        // Some axis of some parameter grows with each side.
+        let side = |which: usize| {
+            let mut larger = least;
+            larger[which] = least[which].checked_mul(2)?;
+            self.kind().parameters(structure).into_iter().find_map(|parameter| {
+                let [before, after] = [least, larger].map(|sides| (parameter.matrix)(size(sides)));
+                let axis = (0..2).find(|axis| before[*axis] != after[*axis])?;
+                let len = shape(self.get(parameter)?)?.get(axis)?;
+                let is_flattened = parameter.taps == Taps::Flattened && axis == 1;
+                (len / if is_flattened { taps } else { 1 }).checked_mul(least[which])
+            })
+        };
+        Some([side(0)?, side(1).unwrap_or(1)]).filter(|sides| !sides.contains(&0))
     }
 
     /// The keys of the tensors that training starts at zero.
@@ -140,6 +162,11 @@ pub fn is_difference(key: &str) -> bool {
     parameter.is_some_and(|parameter| NORMS.all_parameters().contains(&parameter))
 }
 
+/// What a tensor's key has before its parameter's ending.
+pub fn stem(key: &str) -> &str {
+    split(key).map_or(key, |(stem, _)| stem)
+}
+
 /// The kind of adapter that these keys are of, if it is one that is not supported.
 pub fn unsupported<'a>(
     keys: impl Iterator<Item = &'a str> + Clone,
@@ -149,14 +176,18 @@ pub fn unsupported<'a>(
 
 /// A key's module, and its parameter or else `None` for its alpha.
 fn parse(key: &str) -> Option<(String, Option<&'static Parameter>)> {
+    let (module, parameter) = split(key)?;
+    // The oldest diffusers kept LoRAs in attention processors.
+    let module = module.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".");
+    Some((module.replace('.', "_"), parameter))
+}
+
+fn split(key: &str) -> Option<(&str, Option<&'static Parameter>)> {
     let parameters = KINDS.iter().flat_map(|kind| kind.all_parameters());
     let endings = parameters.chain([dora::magnitudes(DoraAxis::Input)]).flat_map(|parameter| {
         parameter.endings.iter().map(move |ending| (*ending, Some(parameter)))
     });
-    let (module, parameter) = endings
+    endings
         .chain([(ALPHA, None)])
-        .find_map(|(ending, parameter)| Some((key.strip_suffix(ending)?, parameter)))?;
-    // The oldest diffusers kept LoRAs in attention processors.
-    let module = module.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".");
-    Some((module.replace('.', "_"), parameter))
+        .find_map(|(ending, parameter)| Some((key.strip_suffix(ending)?, parameter)))
 }

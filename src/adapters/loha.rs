@@ -10,6 +10,7 @@ use lorakiln_shaders::matmul::Convolution;
 
 use super::adapted::Adapted;
 use super::algebra::{pairs_of_rows, sides, swap, transposed};
+use super::change::Change;
 use super::parameter::{Parameter, Side, Start, Taps};
 use super::update::{Factors, LowRank, Update, through_core};
 use super::{Adapter, Shapes};
@@ -140,6 +141,15 @@ impl Update for Loha {
         let rank = factors.slot(pass).rank;
         let [of_pairs, of_formed] = sizes(factors, rank);
         (rank * rank <= MAX_RANK_FOR_NORMS && of_pairs < of_formed).then(|| pairs(factors))
+    }
+
+    fn change(&self, factors: Factors, pass: &Pass) -> Change {
+        match sizes(factors, factors.slot(pass).rank) {
+            [of_pairs, of_formed] if of_pairs < of_formed => {
+                Change::of_low_rank(pairs(factors), pass)
+            }
+            _ => factors.formed(pass),
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use lorakiln_shaders::matmul::Convolution;
 
 use super::adapted::Adapted;
 use super::algebra::{linear, pairs_of_rows, product, repeat_rows, sides, swap, transposed};
+use super::change::{Change, by_rows};
 use super::parameter::{LayerSize, Parameter, Side, Start, Taps};
 use super::update::{Factors, LowRank, Update, dot, through_core};
 use super::{Adapter, Shapes};
@@ -229,6 +230,15 @@ impl Update for Lokr {
 
     fn as_low_rank(&self, _: Factors, _: &Pass) -> Option<LowRank> {
         None
+    }
+
+    fn change(&self, factors: Factors, pass: &Pass) -> Change {
+        let [a, _] = factors.slot(pass).structure.kronecker.first;
+        let second = match second_as_product(factors, pass) {
+            Some(product) => Change::of_low_rank(product, pass),
+            None => Change::Dense(by_rows(factors.get(pass, &W2), factors.layer.form.taps())),
+        };
+        Change::Kronecker([Change::Dense(by_rows(first(factors, pass, 0..a), 1)), second].into())
     }
 
     fn squared_norm(&self, factors: Factors, pass: &Pass) -> f32 {

@@ -3,6 +3,7 @@
 mod adapted;
 mod algebra;
 pub mod base;
+mod change;
 mod dora;
 mod full;
 pub mod keys;
@@ -13,15 +14,18 @@ mod lora;
 mod module;
 mod norms;
 mod parameter;
+mod svd;
 #[cfg(test)]
 mod tests;
 mod update;
 
+pub use self::change::{Change, Kept, Truncation};
 pub use self::full::FullWeights;
 pub use self::keys::{Index, ModuleKeys};
 pub use self::layout::{Adapters, Dropout, Trainable};
 pub use self::module::{AdapterSpec, Module};
 pub use self::parameter::{LayerSize, Parameter, Side, transpose};
+pub use self::svd::{Dense, Product};
 use self::update::Update;
 use crate::autograd::{AdapterMaths, Structure, Weight};
 use crate::config::{AdapterKind, AdapterOptions, DoraAxis};

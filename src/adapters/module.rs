@@ -7,7 +7,8 @@ use lorakiln_shaders::{DType, Device, Tensor};
 use super::parameter::{LayerSize, Parameter, Side, Start};
 use super::update::Factors;
 use super::{Adapter, FrozenNorms};
-use crate::autograd::{Affine, Bindings, Form, Part, Slot, Structure, Weight};
+use crate::autograd::{Affine, Bindings, Form, Part, Pass, Slot, Structure, Weight};
+use crate::config::DoraAxis;
 use crate::random;
 
 /// The adapter that a layer is to have.
@@ -34,7 +35,7 @@ pub struct Module {
 
 impl Module {
     /// Lays its parameters out one after another, from `start`.
-    pub(super) fn new(spec: AdapterSpec, layers: Vec<Weight>, mut start: usize) -> Self {
+    pub fn new(spec: AdapterSpec, layers: Vec<Weight>, mut start: usize) -> Self {
         let mut module = Self { spec, layers, rate: 1.0, ranges: Vec::new() };
         for parameter in super::parameters(module.spec.kind, module.spec.structure) {
             let end = start + module.shape(parameter).iter().product::<usize>();
@@ -42,6 +43,11 @@ impl Module {
             start = end;
         }
         module
+    }
+
+    /// The same module in a list of only its own numbers.
+    pub fn alone(&self) -> Self {
+        Self::new(self.spec.clone(), self.layers.clone(), 0)
     }
 
     pub fn part(&self) -> Part {
@@ -119,6 +125,21 @@ impl Module {
 
     /// The Frobenius norm of ΔW, if it changes a matrix or a kernel.
     pub fn norm(&self, values: &[f32]) -> Option<f32> {
+        let of = |factors: Factors, pass: &Pass| factors.kind.squared_norm(factors, pass);
+        Some(self.with_factors(&values[self.range()], of)?.max(0.0).sqrt())
+    }
+
+    /// The axis and the numbers of its magnitudes, among its own `values`.
+    pub fn magnitudes<'a>(&self, values: &'a [f32]) -> Option<(DoraAxis, &'a [f32])> {
+        Some((self.spec.structure.dora?, &values[values.len() - self.ranges.last()?.len()..]))
+    }
+
+    /// Runs `read` on the CPU, on its own `values` as those of one layer with all its outputs.
+    pub(super) fn with_factors<R>(
+        &self,
+        values: &[f32],
+        read: impl FnOnce(Factors, &Pass) -> R,
+    ) -> Option<R> {
         let kind = self.spec.kind.update()?;
         let form = match self.form() {
             Form::Matrix { inputs, .. } => Form::matrix(self.outputs(), inputs),
@@ -127,12 +148,12 @@ impl Module {
         let factors = Factors { kind, layer: Affine { weight: 0, bias: None, form, wide: false } };
         let range = self.range();
         let device = Device::cpu();
-        let flat = Tensor::from_values(&device, &[range.len()], DType::F32, &values[range.clone()]);
+        let flat = Tensor::from_values(&device, &[range.len()], DType::F32, values);
         let bound = Bindings {
             adapters: Some((&flat, 0, &[Some(self.slot(0, range.start))])),
             ..Bindings::empty(&device)
         };
-        Some(kind.squared_norm(factors, &bound.unrecorded()).max(0.0).sqrt())
+        Some(read(factors, &bound.unrecorded()))
     }
 
     /// Gives it, in a flat list of zeros, the values with which it changes nothing.

@@ -10,7 +10,9 @@ use lorakiln_shaders::matmul::Convolution;
 
 use super::Adapter;
 use super::algebra::{self, column_dots, linear, product, recomputed, sides, swap, transposed};
+use super::change::{Change, by_rows};
 use super::parameter::{LayerSize, Parameter, Side};
+use super::svd::Dense;
 use crate::autograd::{Affine, Bindings, Limit, Pass, Slot, Storage, Var};
 
 /// The most values of ΔW that are formed at once.
@@ -37,6 +39,14 @@ pub trait Update: Adapter {
 
     /// ΔW as a product, if its norms cost less that way than by forming it.
     fn as_low_rank(&self, factors: Factors, pass: &Pass) -> Option<LowRank>;
+
+    /// ΔW, on the CPU.
+    fn change(&self, factors: Factors, pass: &Pass) -> Change {
+        match self.as_low_rank(factors, pass) {
+            Some(low_rank) => Change::of_low_rank(low_rank, pass),
+            None => factors.formed(pass),
+        }
+    }
 
     /// The squared Frobenius norm of ΔW, on the CPU.
     fn squared_norm(&self, factors: Factors, pass: &Pass) -> f32 {
@@ -123,6 +133,16 @@ impl Factors {
 
     pub fn runs(self, pass: &Pass) -> impl Iterator<Item = Range<usize>> + use<> {
         runs(self.layer, pass.bound)
+    }
+
+    /// All of ΔW, on the CPU.
+    pub fn formed(self, pass: &Pass) -> Change {
+        let form = self.layer.form;
+        let run = |rows| by_rows(self.kind.form_rows(self, pass, rows), form.taps()).values;
+        Change::Dense(Dense {
+            rows: form.outputs(),
+            values: self.runs(pass).flat_map(run).collect(),
+        })
     }
 
     /// The results for each run of outputs, side by side.

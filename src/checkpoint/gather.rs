@@ -3,6 +3,7 @@
 use crate::error::Result;
 use std::path::{Path, PathBuf};
 
+use crate::autograd::Part;
 use crate::containers::{Component, NetworkFiles, TensorFile, USE_SUPPORTED, folder};
 use crate::error::Error;
 use crate::families::{self, Architecture, Detected, Preset, detect, vae};
@@ -16,7 +17,8 @@ pub struct Gathered {
 }
 
 /// The model at `path`, with `given` files or folders in place of some of its networks.
-pub fn read(path: &Path, given: &[Given]) -> Result<Gathered> {
+/// Unless it `needs_all`, one that is missing stays as in the preset.
+pub fn read(path: &Path, given: &[Given], needs_all: bool) -> Result<Gathered> {
     let Detected { mut architecture, denoiser, cells } = detect::model(path)?;
     let preset = architecture.preset;
     let takes =
@@ -39,17 +41,22 @@ pub fn read(path: &Path, given: &[Given]) -> Result<Gathered> {
         missing.extend(found.is_none().then_some(component));
         networks.extend(found);
     }
-    if !missing.is_empty() {
+    if needs_all && !missing.is_empty() {
         return Err(incomplete(path, &missing));
     }
 
-    architecture.vae = vae::read(path, &networks[0], &architecture.vae)?;
-    for (encoder, files) in
-        architecture.networks.text_encoders_mut().into_iter().zip(&networks[1..])
-    {
-        encoder.read_sizes(files)?;
+    for files in &networks {
+        match files.part() {
+            Part::Text(index) => {
+                architecture.networks.text_encoders_mut()[index].read_sizes(files)?
+            }
+            _ => architecture.vae = vae::read(path, files, &architecture.vae)?,
+        }
     }
     if let Some(flaw) = architecture.flaw() {
+        if !missing.is_empty() {
+            return Err(incomplete(path, &missing));
+        }
         let remedy = if given.is_empty() {
             USE_SUPPORTED
         } else {

@@ -51,7 +51,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a single file, a diffusers folder or a Hugging Face id. Only headers are read.
     pub fn open(name: &Path, options: &ModelOptions, report: &dyn Fn(Event)) -> Result<Self> {
-        Self::read(name, options, hub::Hub::from_environment, report)
+        Self::read(name, options, hub::Hub::from_environment, true, report)
             .map_err(families::with_supported_names)
     }
 
@@ -61,13 +61,25 @@ impl Checkpoint {
         options: &ModelOptions,
         report: &dyn Fn(Event),
     ) -> Result<Self> {
-        Self::read(name, options, hub::Hub::offline, report).map_err(families::with_supported_names)
+        Self::read(name, options, hub::Hub::offline, true, report)
+            .map_err(families::with_supported_names)
+    }
+
+    /// For work on its weights alone. It may lack the networks that are usually given beside it.
+    pub fn open_weights(
+        name: &Path,
+        options: &ModelOptions,
+        report: &dyn Fn(Event),
+    ) -> Result<Self> {
+        Self::read(name, options, hub::Hub::from_environment, false, report)
+            .map_err(families::with_supported_names)
     }
 
     fn read(
         name: &Path,
         options: &ModelOptions,
         client: fn() -> hub::Hub,
+        needs_all: bool,
         report: &dyn Fn(Event),
     ) -> Result<Self> {
         let file = |name: &Path| match hub::file_id(name) {
@@ -90,7 +102,7 @@ impl Checkpoint {
                 return Err(Error::file(name, "does not exist", remedy));
             }
         };
-        let Gathered { mut architecture, networks } = gather::read(&path, &given)?;
+        let Gathered { mut architecture, networks } = gather::read(&path, &given, needs_all)?;
         options::apply(options, &mut architecture, report)?;
         let models = Models::new(&architecture);
         let mut checkpoint = Self {
@@ -175,6 +187,10 @@ impl Checkpoint {
         hasher.finalize()
     }
 
+    pub fn has(&self, part: Part) -> bool {
+        self.networks.iter().any(|network| network.part() == part)
+    }
+
     pub fn network(&self, part: Part) -> &NetworkFiles {
         self.networks
             .iter()
@@ -185,7 +201,7 @@ impl Checkpoint {
     fn find_weights(&self) -> Result<HashMap<Weight, StoredTensor>> {
         let mut found = HashMap::new();
         let mut used = HashSet::new();
-        for weight in self.models.weights() {
+        for weight in self.models.weights().filter(|weight| self.has(weight.part)) {
             let (stored, key) =
                 self.network(weight.part).find(self.architecture.spellings(weight), weight.form)?;
             used.insert(key);
@@ -225,6 +241,6 @@ impl Checkpoint {
     }
 
     pub fn stored(&self, weight: &Weight) -> Option<&StoredTensor> {
-        self.tensors.as_ref().map(|tensors| &tensors[weight])
+        self.tensors.as_ref()?.get(weight)
     }
 }

@@ -52,6 +52,33 @@ impl Tokenizer {
         architecture.networks.text_encoders().into_iter().map(encode).collect()
     }
 
+    /// The same for a text in weighted parts, with the weight of each of the context's first rows.
+    pub fn encode_weighted(
+        &self,
+        architecture: &Architecture,
+        parts: &[(String, f32)],
+    ) -> (Vec<Tokens>, Vec<f32>) {
+        let whole: String = parts.iter().map(|(text, _)| text.as_str()).collect();
+        let mut tokens = self.encode(architecture, &whole);
+        let context = architecture.networks.context_encoder();
+        let first_row =
+            context.first_weighted_row().filter(|_| parts.iter().any(|(_, weight)| *weight != 1.0));
+        let Some(first_row) = first_row else { return (tokens, Vec::new()) };
+
+        let tokenizer = &self.kinds[context.name()];
+        let of_part = |(text, weight): &(String, f32)| {
+            Vec::from_iter(tokenizer.ids(text).into_iter().map(|id| (id, *weight)))
+        };
+        let (ids, weights): (Vec<_>, Vec<_>) =
+            parts.iter().flat_map(of_part).take(context.capacity()).unzip();
+        for (tokens, encoder) in tokens.iter_mut().zip(architecture.networks.text_encoders()) {
+            if encoder.name() == context.name() {
+                *tokens = encoder.pad(&ids, tokenizer.start_and_end());
+            }
+        }
+        (tokens, [vec![1.0; first_row], weights].concat())
+    }
+
     /// The length of `text`, for the encoder that the denoiser attends to.
     pub fn count(&self, architecture: &Architecture, text: &str) -> usize {
         self.kinds[architecture.networks.context_encoder().name()].ids(text).len()

@@ -8,9 +8,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::caption::Caption;
 use super::depth::Depth;
-use super::flags::{Model, Picture, over};
+use super::flags::{Model, over};
 use super::folder::Folder;
+use super::lora::Lora;
 use super::run::Run;
+use super::sample::Sample;
 use super::score::Score;
 use super::serve::Serve;
 use super::singan::SinGan;
@@ -102,8 +104,11 @@ pub enum Command {
         /// The run's --out
         out: PathBuf,
     },
-    /// Draw a picture
-    Sample(Picture),
+    /// Draw a picture, or with --grid a sheet that compares saves, runs, strengths, prompts and seeds
+    Sample(Sample),
+    /// Resize, merge, extract or convert LoRAs, or edit their metadata; needs no GPU
+    #[command(subcommand)]
+    Lora(Lora),
     /// Predict depth with a Marigold model, and score it
     Depth(Depth),
     /// Learn the textures of a single picture, with no base model, and draw with them
@@ -200,6 +205,7 @@ impl Command {
             self,
             Self::Data { vet: false, .. }
                 | Self::Save { .. }
+                | Self::Lora(_)
                 | Self::Inspect { .. }
                 | Self::Completions { .. }
         )
@@ -211,6 +217,7 @@ impl Command {
             self,
             Self::Data { .. }
                 | Self::Score(_)
+                | Self::Lora(Lora::Metadata { out: None, .. })
                 | Self::Bench { .. }
                 | Self::Inspect { .. }
                 | Self::Devices

@@ -1,14 +1,13 @@
-//! The flags of a model and of a picture, and the configs that they make.
+//! The flags of a model, and what the flags of several commands share.
 
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::args::word;
-use crate::config::{ModelOptions, Prediction, Quantize, SampleConfig, Sampler};
+use crate::config::{ModelOptions, Prediction, Quantize};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::hardware::Hardware;
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct Model {
@@ -54,51 +53,6 @@ pub struct Model {
     /// Pack the frozen transformers while loading; it changes the result a little
     #[arg(long, help_heading = "Model", value_parser = word::<Quantize>(&["int8", "nf4"]))]
     quantize: Option<Quantize>,
-}
-
-#[derive(Args)]
-pub struct Picture {
-    #[command(flatten)]
-    model: Model,
-    /// A LoRA of any kind, or a run's state
-    #[arg(long, value_name = "FILE")]
-    lora: Option<PathBuf>,
-    /// What the LoRA's effect is multiplied by
-    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value_t = 1.0)]
-    strength: f32,
-    /// What to draw
-    #[arg(long, value_name = "TEXT")]
-    prompt: String,
-    /// What to steer away from
-    #[arg(long, value_name = "TEXT", alias = "negative-prompt")]
-    negative: Option<String>,
-    /// A picture to edit or to draw from, for a model that takes references; may be repeated
-    #[arg(long = "reference", value_name = "FILE")]
-    references: Vec<PathBuf>,
-    /// Shrink each reference to the area of a square with this side [default: 1024]
-    #[arg(long, value_name = "N")]
-    reference_resolution: Option<usize>,
-    /// The picture to write
-    #[arg(long, value_name = "FILE.png")]
-    out: PathBuf,
-    /// Width and height [default: the first reference's, or the model's own square]
-    #[arg(long, value_name = "WxH", value_parser = sides)]
-    size: Option<(usize, usize)>,
-    /// [default: ddim for SD and SDXL; the others have only euler]
-    #[arg(long, value_parser = word::<Sampler>(&["ddim", "euler", "euler-a", "dpmpp-2m"]))]
-    sampler: Option<Sampler>,
-    /// Denoising steps [default: the model's own, such as 20 for Stable Diffusion]
-    #[arg(long, value_name = "N")]
-    steps: Option<usize>,
-    /// How hard to push the picture towards the prompt [default: the model's own, such as 7.5 for SD 1.5]
-    #[arg(long, value_name = "X")]
-    guidance: Option<f32>,
-    /// Decides the starting noise
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
-    /// Start from the tensor `noise` in this safetensors file, to compare with another tool
-    #[arg(long, value_name = "FILE")]
-    noise: Option<PathBuf>,
 }
 
 impl Model {
@@ -152,31 +106,6 @@ impl Model {
         let mut options = ModelOptions::default();
         self.apply(&mut model, &mut options, &|_| ());
         Ok((model, options))
-    }
-}
-
-impl Picture {
-    pub fn config(self, hardware: Hardware) -> Result<SampleConfig> {
-        let (model, model_options) = self.model.into_parts()?;
-        Ok(SampleConfig {
-            model,
-            model_options,
-            lora: self.lora,
-            strength: self.strength,
-            prompt: self.prompt,
-            negative_prompt: self.negative,
-            out: self.out,
-            size: self.size,
-            references: self.references,
-            reference_resolution: self.reference_resolution,
-            steps: self.steps.unwrap_or(SampleConfig::STEPS),
-            prefers_model_steps: self.steps.is_none(),
-            sampler: self.sampler,
-            guidance: self.guidance,
-            seed: self.seed,
-            noise: self.noise,
-            hardware,
-        })
     }
 }
 

@@ -9,8 +9,10 @@ mod folder;
 mod hardware;
 mod inspection;
 mod kind;
+mod lora;
 mod question;
 mod run;
+mod sample;
 mod score;
 mod serve;
 mod singan;
@@ -28,9 +30,7 @@ use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
 use crate::commands::data::Showing;
 use crate::commands::save;
-use crate::commands::{
-    Replay, bench, demo, devices, doctor, inspect, kernels, plan, replay, sample,
-};
+use crate::commands::{Replay, bench, demo, devices, doctor, inspect, kernels, plan, replay};
 use crate::config::foreign::Flags;
 use crate::config::given;
 use crate::error::{Error, ErrorKind, Result, from_panic};
@@ -158,7 +158,8 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
             terminal.result(&measured, &summary);
         }
         Command::Save { out } => save::run(&out, report)?,
-        Command::Sample(picture) => sample::run(&picture.config(hardware)?, report)?,
+        Command::Sample(flags) => flags.run(hardware, report)?,
+        Command::Lora(command) => command.run(terminal)?,
         Command::Depth(flags) => flags.run(hardware, terminal)?,
         Command::Singan(command) => command.run(hardware, terminal)?,
         Command::Replay { model, lora, base_lora: base_loras, batch, out, full: _ } => {

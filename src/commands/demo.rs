@@ -45,19 +45,29 @@ pub fn prepare(folder: &Path, hardware: &Hardware) -> Result<TrainConfig> {
 pub fn compare(run: &TrainConfig, device: DeviceName, report: &dyn Fn(Event)) -> Result {
     let out = run.out.with_file_name("before-after.png");
     let hardware = Hardware { device: Some(device), ..run.hardware.clone() };
-    let before = SampleConfig { hardware, ..SampleConfig::new(&run.model, "", &out) };
-    let after = SampleConfig { lora: Some(run.out.clone()), ..before.clone() };
-    let rows = [
-        super::sample::draw(&before, &PROMPTS, report)?,
-        super::sample::draw(&after, &PROMPTS, report)?,
-    ];
-    let side = rows[0][0].width();
-    let mut sheet = RgbImage::new(PROMPTS.len() as u32 * side, 2 * side);
-    for (row, pictures) in (0..).zip(&rows) {
-        for (column, picture) in (0..).zip(pictures) {
-            imageops::replace(&mut sheet, picture, column * i64::from(side), row * i64::from(side));
+    let mut configs = Vec::new();
+    for lora in [None, Some(&run.out)] {
+        for (seed, prompt) in (0..).zip(PROMPTS) {
+            let plain = SampleConfig::new(&run.model, prompt, &out);
+            configs.push(SampleConfig {
+                lora: lora.cloned(),
+                seed,
+                hardware: hardware.clone(),
+                ..plain
+            });
         }
     }
+    let mut sheet = RgbImage::default();
+    super::sample::draw(&configs, report, &mut |drawn| {
+        let side = drawn.picture.width();
+        if sheet.is_empty() {
+            sheet = RgbImage::new(PROMPTS.len() as u32 * side, 2 * side);
+        }
+        let [x, y] = [drawn.index % PROMPTS.len(), drawn.index / PROMPTS.len()]
+            .map(|place| place as i64 * i64::from(side));
+        imageops::replace(&mut sheet, &drawn.picture, x, y);
+        Ok(())
+    })?;
     picture::write_png(&out, &sheet)?;
     report(Event::Saved { path: out });
     Ok(())

@@ -1,6 +1,7 @@
 //! Says what a checkpoint or a LoRA is, and whether it is damaged.
 
 mod held;
+mod public;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -9,9 +10,11 @@ use serde::Serialize;
 use walkdir::WalkDir;
 
 use self::held::Held;
+pub use self::public::Public;
 use crate::adapters::{self, Index, ModuleKeys, Side, keys};
 use crate::autograd::Part;
-use crate::checkpoint::{Checkpoint, lora};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::lora::{self, hashes};
 use crate::config::ModelOptions;
 use crate::containers::{Component, Kind, TensorFile, folder};
 use crate::error::{Error, Result};
@@ -69,6 +72,9 @@ pub struct Inspection {
     pub ranks: BTreeMap<usize, usize>,
     pub alphas: BTreeMap<String, usize>,
     pub settings: BTreeMap<&'static str, String>,
+    /// For a LoRA, what someone who downloads it will see.
+    #[serde(flatten)]
+    pub public: Option<Public>,
     /// Why lorakiln cannot use it as it is, though it is whole.
     pub objection: Option<String>,
     pub damage: Vec<String>,
@@ -295,7 +301,10 @@ impl Inspection {
         if ups.peek().is_some() && ups.all(|up| up.values().iter().all(|value| *value == 0.0)) {
             self.damage.push("every up matrix is zero, so it changes nothing".into());
         }
-        if file.metadata("sshs_model_hash").is_some_and(|hash| hash != lora::data_hash(file.data()))
+        let public = self.public.insert(Public::of(file));
+        if file
+            .metadata(hashes::TENSOR_HASH)
+            .is_some_and(|hash| hash != public.hashes.tensors_sha256)
         {
             self.damage.push("its tensors do not match the hash that it was saved with: it was changed or damaged since".into());
         }

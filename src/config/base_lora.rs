@@ -46,7 +46,7 @@ impl BaseLora {
             Ok(strength) => Ok(Self::new(file, strength)),
             Err(_) if Path::new(file).is_file() || file.ends_with(".safetensors") => {
                 Err(Error::input(
-                    format!("the strength of the base LoRA `{file}` cannot be `{strength}`"),
+                    format!("the strength of `{file}` cannot be `{strength}`"),
                     "give a number such as 0.8 after the colon",
                 ))
             }
@@ -55,12 +55,16 @@ impl BaseLora {
     }
 
     pub(crate) fn check_all(all: &[Self]) -> Result {
-        check_range("the number of base LoRAs", all.len(), 0..=MAX_COUNT)?;
+        check_range("the number of LoRAs to add", all.len(), 0..=MAX_COUNT)?;
         for Self { file, strength } in all {
             if file.as_os_str().is_empty() {
-                return Err(Error::input("a base LoRA names no file", "give FILE[:STRENGTH]"));
+                return Err(Error::input("a LoRA to add names no file", "give FILE[:STRENGTH]"));
             }
-            check_range("a base LoRA's strength", *strength, -MAX_STRENGTH..=MAX_STRENGTH)?;
+            check_range(
+                &format!("the strength of `{}`", file.display()),
+                *strength,
+                -MAX_STRENGTH..=MAX_STRENGTH,
+            )?;
         }
         Ok(())
     }

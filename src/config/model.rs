@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{marks, walk};
 
 /// Settings that add to a model's files or override them. By default the files decide everything.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ModelOptions {

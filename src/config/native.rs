@@ -16,6 +16,8 @@ const VERSION: u64 = 1;
 /// More than there are settings. Each key copies them all, and dotted keys into a list or into
 /// `saving.metadata` could be of any number.
 const MAX_KEYS: usize = 500;
+/// The one setting whose keys are the user's own. They may have dots.
+const METADATA: &str = "saving.metadata";
 /// Top-level keys that kohya's configs have too.
 const SHARED_WITH_KOHYA: [&str; 5] =
     ["resolution", "seed", "learning_rate", "sample_prompts", "optimizer"];
@@ -67,6 +69,9 @@ pub fn set(mut config: TrainConfig, setting: &str) -> Result<TrainConfig> {
     };
     let value = toml::from_str::<Value>(&format!("value = {text}"));
     let value = value.map_or_else(|_| text.into(), |mut table| table["value"].take());
+    // An entry such as a version, 1.10, is text however it looks.
+    let is_text = metadata_entry(key.trim()).is_some() && !value.is_string();
+    let value = if is_text { text.into() } else { value };
 
     // The value may be a table, with earlier names in it.
     let mut assignment = Map::from_iter([(key.trim().into(), value)]);
@@ -176,6 +181,22 @@ fn is_group(value: &Value) -> bool {
 /// be written as a string.
 fn put<T: Serialize + DeserializeOwned>(settings: &T, key: &str, value: &Value) -> Result<T> {
     let mut tree = tree(settings);
+    if let Some(Value::Object(entries)) = tree.pointer_mut(&pointer(METADATA))
+        && (metadata_entry(key).is_some() || key == METADATA && value.is_object())
+    {
+        if key == METADATA {
+            entries.clear();
+        }
+        let start = metadata_entry(key).unwrap_or_default();
+        for (entry, value) in leaves(start, value.clone(), &|_| false) {
+            match value {
+                Value::String(text) if text.is_empty() && key != METADATA => entries.remove(&entry),
+                Value::String(_) => entries.insert(entry, value),
+                _ => entries.insert(entry, value.to_string().into()),
+            };
+        }
+        return Ok(T::deserialize(&tree).expect("only texts were added"));
+    }
     let previous = tree.pointer(&pointer(key)).cloned();
     if previous.as_ref().is_none_or(|previous| is_group(previous) && !value.is_object()) {
         let known = leaves("", tree, &|_| false);
@@ -211,6 +232,12 @@ fn put<T: Serialize + DeserializeOwned>(settings: &T, key: &str, value: &Value) 
         format!("`{key}` cannot be {value}: {}", cause.unwrap_or_default()),
         "see docs/settings.md",
     ))
+}
+
+/// The entry of the metadata that a dotted key names.
+fn metadata_entry(key: &str) -> Option<&str> {
+    let entry = key.strip_prefix(METADATA)?.strip_prefix('.')?.trim_matches(['"', '\'']);
+    (!entry.is_empty()).then_some(entry)
 }
 
 /// A path, or a list of them, as this system spells it.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::base_lora::BaseLora;
 use super::model::ModelOptions;
 use crate::hardware::Hardware;
 
@@ -19,8 +20,14 @@ pub struct SampleConfig {
     pub lora: Option<PathBuf>,
     /// What the LoRA's change to each weight is multiplied by.
     pub strength: f32,
+    /// More LoRAs, which are applied in their order before `lora`, each at its own strength.
+    pub base_loras: Vec<BaseLora>,
     /// What to draw.
     pub prompt: String,
+    /// Whether `(word:1.4)` weights a word and `<lora:name:0.8>` adds a LoRA, as in A1111.
+    pub prompt_syntax: bool,
+    /// Where such a LoRA is looked for, with its subfolders. `None` is the working folder alone.
+    pub lora_folder: Option<PathBuf>,
     /// What to steer away from.
     pub negative_prompt: Option<String>,
     /// Pictures for the model to edit or to draw from.
@@ -62,6 +69,31 @@ pub enum Sampler {
     /// The second-order multistep form of DPM-Solver++.
     #[serde(rename = "dpmpp-2m")]
     DpmPp2M,
+    /// [`Self::Euler`] with the sigmas of Karras et al., which lie closer where there is little noise.
+    #[serde(rename = "euler-karras")]
+    EulerKarras,
+    /// [`Self::EulerAncestral`] with those sigmas.
+    #[serde(rename = "euler-a-karras")]
+    EulerAncestralKarras,
+    /// [`Self::DpmPp2M`] with those sigmas.
+    #[serde(rename = "dpmpp-2m-karras")]
+    DpmPp2MKarras,
+}
+
+impl Sampler {
+    /// The same method with the model's own sigmas.
+    pub(crate) fn method(self) -> Self {
+        match self {
+            Self::EulerKarras => Self::Euler,
+            Self::EulerAncestralKarras => Self::EulerAncestral,
+            Self::DpmPp2MKarras => Self::DpmPp2M,
+            method => method,
+        }
+    }
+
+    pub(crate) fn is_karras(self) -> bool {
+        self != self.method()
+    }
 }
 
 impl SampleConfig {
@@ -78,6 +110,9 @@ impl SampleConfig {
             lora: None,
             model_options: ModelOptions::default(),
             strength: 1.0,
+            base_loras: Vec::new(),
+            prompt_syntax: false,
+            lora_folder: None,
             negative_prompt: None,
             sampler: None,
             noise: None,

@@ -274,6 +274,8 @@ fn each_example_is_a_run_once_it_has_its_paths() {
         "sdxl-full",
         "dreambooth",
         "marigold",
+        "character",
+        "style",
         "one-picture",
         "z-image",
         "klein",
@@ -288,6 +290,18 @@ fn each_example_is_a_run_once_it_has_its_paths() {
         config.pictures.depth = (name == "marigold").then(|| "maps".into());
         config.check().unwrap();
     }
+}
+
+#[test]
+fn an_entry_of_the_metadata_is_text_and_its_key_may_have_dots() {
+    let text = "[saving.metadata]\nmodelspec.author = 'Me'\ngone = 'x'";
+    let mut config = super::native::read(toml::from_str(text).unwrap()).unwrap();
+    for setting in ["modelspec.title=Ada, v2", "\"a.b\"=\"c\"", "version=1.10", "gone="] {
+        config.set(&format!("saving.metadata.{setting}")).unwrap();
+    }
+    let expected = json!({"modelspec.author": "Me", "modelspec.title": "Ada, v2", "a.b": "c", "version": "1.10"});
+    assert_eq!(json!(config.saving.metadata), expected);
+    assert_eq!(super::native::parse(&config.to_toml()).unwrap().saving, config.saving);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde::ser::{self, Impossible};
 
 use super::marks::{self, AnyPath};
@@ -27,6 +28,21 @@ pub fn paths(config: &impl Serialize) -> Vec<PathBuf> {
         }
     }
     paths
+}
+
+/// `config` with each of those as `change` makes it.
+pub fn with_paths<T: Serialize + DeserializeOwned>(
+    config: &T,
+    change: impl Fn(PathBuf) -> PathBuf,
+) -> T {
+    let mut values = native::tree(config);
+    for key in marked(config, marks::PATH) {
+        let Some(value) = values.pointer_mut(&native::pointer(&key)) else { continue };
+        if let Ok(AnyPath(path)) = serde_json::from_value(value.clone()) {
+            *value = native::tree(&AnyPath(change(path)));
+        }
+    }
+    T::deserialize(&values).expect("only paths have changed")
 }
 
 struct Walk<'a> {

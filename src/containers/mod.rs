@@ -15,7 +15,7 @@ mod torch;
 pub mod variants;
 pub mod writer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub use self::stored::{StoredTensor, View, decode_unaligned, read_ahead};
 pub use self::variants::Library;
 pub use self::writer::{LazyTensor, Safetensors};
 use crate::error::{Error, Result};
-use crate::files;
+use crate::{files, system};
 
 /// The remedy for a model that cannot be trained. Opening a checkpoint spells it out.
 pub const USE_SUPPORTED: &str = "choose a checkpoint of a supported family";
@@ -105,8 +105,8 @@ impl TensorFile {
         self.contents.metadata.get(key).map(String::as_str)
     }
 
-    pub fn all_metadata(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.contents.metadata.iter()
+    pub fn all_metadata(&self) -> BTreeMap<String, String> {
+        self.contents.metadata.clone().into_iter().collect()
     }
 
     /// A tensor of any type, to be copied as it is, unless safetensors has no such type.
@@ -128,10 +128,31 @@ impl TensorFile {
         Some(LazyTensor { key: key.into(), dtype, shape, len, write: Box::new(write) })
     }
 
-    /// All the bytes from the first tensor's on.
-    pub fn data(&self) -> &[u8] {
+    /// A [`Self::copy`] of each tensor that can have one, in the order in which they lie.
+    pub fn copies<'a>(&self) -> Vec<LazyTensor<'a>> {
+        let mut tensors = Vec::from_iter(&self.contents.tensors);
+        tensors.sort_by_key(|(_, place)| (place.range.start, place.range.end));
+        tensors.into_iter().filter_map(|(key, _)| self.copy(key)).collect()
+    }
+
+    /// All the bytes from the first tensor's on, as [`Self::pieces`].
+    pub fn data(&self) -> impl Iterator<Item = &[u8]> {
         let starts = self.contents.tensors.iter().map(|(_, place)| place.range.start);
-        &self.map[starts.min().unwrap_or(self.map.len())..]
+        self.pieces(starts.min().unwrap_or(self.len()))
+    }
+
+    /// The bytes from `start` on. A piece leaves memory when the next is asked for.
+    pub fn pieces(&self, start: usize) -> impl Iterator<Item = &[u8]> {
+        const PIECE: usize = 1 << 24;
+        self.map[start..].chunks(PIECE).enumerate().map(move |(number, piece)| {
+            let at = start + number * PIECE;
+            system::release_pages(&self.map, at.saturating_sub(PIECE)..at);
+            piece
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.map.len()
     }
 
     /// A tensor of numbers, with its scale if it is scaled fp8.

@@ -61,6 +61,11 @@ impl<'a> Safetensors<'a> {
         // With the widest types first, each tensor is aligned, as PyTorch needs.
         tensors
             .sort_by_key(|tensor| Reverse(tensor.len.checked_div(tensor.shape.iter().product())));
+        Self::in_order(tensors, metadata)
+    }
+
+    /// The same with every tensor where it stands.
+    pub fn in_order(tensors: Vec<LazyTensor<'a>>, metadata: &BTreeMap<String, String>) -> Self {
         let mut header = json!({ "__metadata__": metadata });
         let mut end = 0;
         for LazyTensor { key, dtype, shape, len, .. } in &tensors {
@@ -75,7 +80,7 @@ impl<'a> Safetensors<'a> {
 
     /// The same tensors with other metadata.
     pub fn with_metadata(self, metadata: &BTreeMap<String, String>) -> Self {
-        Self::new(self.tensors, metadata)
+        Self::in_order(self.tensors, metadata)
     }
 
     /// Where the first tensor's bytes start.

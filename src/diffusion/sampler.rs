@@ -1,10 +1,13 @@
 //! The samplers: DDIM (Song et al., 2021), Euler and its ancestral form (Karras et al., 2022), and
-//! DPM++ 2M (Lu et al., 2022). They visit the timesteps that diffusers' do.
+//! DPM++ 2M (Lu et al., 2022). They visit the timesteps that diffusers' do, with or without Karras's sigmas.
 //!
 //! All work on the latents as the denoiser sees them: `signal * picture + strength * noise`.
 
 use super::schedule::{Objective, Schedule, Spacing};
 use crate::config::Sampler;
+
+/// Karras's sigmas are evenly spaced in this root.
+const RHO: f64 = 7.0;
 
 /// The weights of the picture and of the noise.
 type Mix = (f64, f64);
@@ -27,6 +30,8 @@ pub struct Trajectory<'a> {
 impl<'a> Trajectory<'a> {
     /// A flow takes the number of its picture's `patches` into account.
     pub fn new(schedule: &'a Schedule, sampler: Sampler, count: usize, patches: usize) -> Self {
+        let is_karras = sampler.is_karras();
+        let sampler = sampler.method();
         let default = if sampler == Sampler::Ddim { Spacing::Leading } else { Spacing::Linspace };
         let spacing = match schedule.spacing.unwrap_or(default) {
             // With zero terminal SNR, only the last timestep is pure noise.
@@ -45,7 +50,7 @@ impl<'a> Trajectory<'a> {
             if is_flow || sampler == Sampler::Ddim {
                 schedule.mix(timestep as f32)
             } else {
-                interpolated_mix(schedule, timestep)
+                mix(sigma(schedule, timestep))
             }
         };
 
@@ -60,7 +65,16 @@ impl<'a> Trajectory<'a> {
             };
             Step { timestep: timestep(index) as f32, from: level(timestep(index)), to }
         };
-        let steps: Vec<_> = (0..count).map(step).collect();
+        let steps = match sampler {
+            _ if !is_karras => (0..count).map(step).collect(),
+            Sampler::DpmPp2M => karras_steps(
+                schedule,
+                [(Schedule::STEPS - 1) as f64, 0.0],
+                count,
+                f64::round_ties_even,
+            ),
+            _ => karras_steps(schedule, [timestep(0), timestep(count - 1)], count, |exact| exact),
+        };
 
         // Euler's noise has the deviation of the first level's noise alone, unless that is a leading one.
         let is_euler = matches!(sampler, Sampler::Euler | Sampler::EulerAncestral);
@@ -141,16 +155,44 @@ fn timestep(
     }
 }
 
-/// The level at a timestep that need not be whole: its ratio of noise to signal is interpolated.
-fn interpolated_mix(schedule: &Schedule, timestep: f64) -> Mix {
+/// Steps from the sigma of one timestep to that of another, and then to the picture.
+fn karras_steps(
+    schedule: &Schedule,
+    ends: [f64; 2],
+    count: usize,
+    round: fn(f64) -> f64,
+) -> Vec<Step> {
+    let [first, last] = ends.map(|timestep| sigma(schedule, timestep).powf(RHO.recip()));
+    let at = |index: usize| {
+        (first + (last - first) * index as f64 / (count - 1).max(1) as f64).powf(RHO)
+    };
+    let logs =
+        Vec::from_iter((0..Schedule::STEPS).map(|timestep| sigma(schedule, timestep as f64).ln()));
+    let timestep = |sigma: f64| {
+        let above = logs.partition_point(|log| *log <= sigma.ln()).clamp(1, logs.len() - 1);
+        let share = (sigma.ln() - logs[above - 1]) / (logs[above] - logs[above - 1]);
+        (above - 1) as f64 + share.clamp(0.0, 1.0)
+    };
+    let step = |index: usize| Step {
+        timestep: round(timestep(at(index))) as f32,
+        from: mix(at(index)),
+        to: mix(if index + 1 == count { 0.0 } else { at(index + 1) }),
+    };
+    (0..count).map(step).collect()
+}
+
+/// The ratio of noise to signal. It is interpolated at a timestep that is not whole.
+fn sigma(schedule: &Schedule, timestep: f64) -> f64 {
     let ratio = |timestep: f64| {
         let (signal, strength) = schedule.mix(timestep as f32);
         // Pure noise has no finite ratio.
         strength / if signal > 0.0 { signal } else { 2f64.powi(-12) }
     };
-    let ratio = ratio(timestep.floor()) * (1.0 - timestep.fract())
-        + ratio(timestep.ceil()) * timestep.fract();
-    (1.0 / ratio.hypot(1.0), ratio / ratio.hypot(1.0))
+    ratio(timestep.floor()) * (1.0 - timestep.fract()) + ratio(timestep.ceil()) * timestep.fract()
+}
+
+fn mix(sigma: f64) -> Mix {
+    (1.0 / sigma.hypot(1.0), sigma / sigma.hypot(1.0))
 }
 
 pub fn blend((a, b): Mix, x: &[f32], y: &[f32]) -> Vec<f32> {
@@ -208,7 +250,14 @@ mod tests {
 
     #[test]
     fn any_number_of_steps_ends_in_finite_latents() {
-        for sampler in [Sampler::Ddim, Sampler::Euler, Sampler::EulerAncestral, Sampler::DpmPp2M] {
+        for sampler in [
+            Sampler::Ddim,
+            Sampler::Euler,
+            Sampler::EulerAncestral,
+            Sampler::DpmPp2M,
+            Sampler::EulerAncestralKarras,
+            Sampler::DpmPp2MKarras,
+        ] {
             for (steps, spacing) in [1, 2, 999, 1000].into_iter().flat_map(|steps| {
                 [Spacing::Leading, Spacing::Trailing, Spacing::Linspace]
                     .map(|spacing| (steps, Some(spacing)))

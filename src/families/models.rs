@@ -72,7 +72,12 @@ impl Models {
 
     /// Adapts each layer of the denoiser and the text encoders for which `choose` has a spec.
     pub fn adapters(&self, choose: impl FnMut(&Weight) -> Option<AdapterSpec>) -> Adapters {
+        Adapters::new(self.adaptable(), choose)
+    }
+
+    /// The weights of each of their stages.
+    pub fn adaptable(&self) -> impl Iterator<Item = &[Weight]> {
         let stages = self.denoiser.stages.iter().chain(&self.whole_text.stages);
-        Adapters::new(stages.map(|stage| &stage.weights[..]), choose)
+        stages.map(|stage| &stage.weights[..])
     }
 }

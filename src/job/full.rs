@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::Job;
-use crate::checkpoint::save::Save;
+use crate::checkpoint::save::{Changed, Save};
 use crate::config::{OptimizerKind, SavePrecision};
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -19,8 +19,7 @@ const MAX_TIMED_VALUES: usize = 1 << 24;
 pub fn save<'a>(job: &'a Job, values: &'a [f32]) -> Save<'a> {
     Save {
         checkpoint: &job.checkpoint,
-        full: &job.adapters.full,
-        values,
+        changed: Changed::Trained { full: &job.adapters.full, values },
         precision: job.config.saving.precision.map(SavePrecision::dtype),
         longest_side: job.dataset.items.iter().flat_map(|item| item.bucket).max().unwrap_or(0),
         metadata: Default::default(),

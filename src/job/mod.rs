@@ -15,7 +15,7 @@ mod model_files;
 mod picture_cache;
 pub mod pictures;
 pub mod preservation;
-mod previews;
+pub mod previews;
 pub mod scoring;
 pub mod state;
 pub mod workload;
@@ -38,6 +38,7 @@ use crate::diffusion::Objective;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families;
+use crate::families::Architecture;
 use crate::files::run::RunFiles;
 use crate::models::Role;
 use crate::sample::Drawing;
@@ -104,7 +105,11 @@ impl Job {
             .transpose()?;
         job.checkpoint.prepare_to_train(config, report)?;
         job.previews().report_limits(report);
-        let naming = lora::naming_doubt(&job.adapters, &job.checkpoint, job.config.adapter.naming);
+        let naming = lora::naming_doubt(
+            &job.adapters,
+            &job.checkpoint.architecture,
+            job.config.adapter.naming,
+        );
         job.lora_notices.iter().chain(&naming).for_each(|notice| report(Event::notice(notice)));
         job.peak_rates().doubts().into_iter().for_each(|doubt| report(Event::notice(doubt)));
         let left_out = LeftOut::new(report);
@@ -297,16 +302,15 @@ impl Job {
         class_pictures::read(&options.folder, items, report)
     }
 
-    /// The side of the run's square: as it is set, or the largest of its folders', or the model's.
     pub fn resolution(&self) -> usize {
-        let default = self.checkpoint.architecture.resolution;
-        let side_multiple = self.checkpoint.architecture.side_multiple();
-        let side = |folder: &Pictures| {
-            folder.resolution.map_or(default, |[width, height]| {
-                (width * height).isqrt() / side_multiple * side_multiple
-            })
-        };
-        self.config.resolution.or(self.folders.iter().map(side).max()).unwrap_or(default)
+        resolution(&self.config, &self.checkpoint.architecture)
+    }
+
+    /// The width and the height that the run is set to: those of its largest folder, or its square's.
+    pub fn sides(&self) -> [usize; 2] {
+        let side = self.resolution();
+        let of_folders = self.folders.iter().map(|folder| folder.resolution.unwrap_or([side; 2]));
+        of_folders.max_by_key(|[width, height]| width * height).unwrap_or([side; 2])
     }
 
     /// The bytes of the run's state.
@@ -315,4 +319,16 @@ impl Job {
             .iter()
             .sum::<usize>()
     }
+}
+
+/// The side of a run's square: as it is set, or the largest of its folders', or the model's.
+pub fn resolution(config: &TrainConfig, architecture: &Architecture) -> usize {
+    let side_multiple = architecture.side_multiple();
+    let side = |folder: &Pictures| {
+        folder.resolution.map_or(architecture.resolution, |[width, height]| {
+            (width * height).isqrt() / side_multiple * side_multiple
+        })
+    };
+    let of_folders = config.all_pictures().iter().map(side).max();
+    config.resolution.or(of_folders).unwrap_or(architecture.resolution)
 }

@@ -125,10 +125,13 @@ impl Rehearsal for DryRun<'_> {
         let costs = meter
             .costs(|| workload.rehearse(task, &pipeline, shape, micro_batch, &mut []).map(drop));
 
-        let adapters = |stage: &Stage| workload.adapters.of_stage(stage.number?);
+        let adapter_len = |stage: &Stage| {
+            let layouts = workload.other_adapters.iter().chain([&workload.adapters]);
+            layouts.filter_map(|layout| Some(layout.of_stage(stage.number?)?.0.len())).max()
+        };
         let cost = |(index, (stage, cost)): (usize, (&Stage, StageCost))| StageCost {
             weight_bytes: pipeline.executor.weight_bytes(index),
-            adapter_bytes: adapters(stage).map_or(0, |(range, _)| 4 * range.len() as u64),
+            adapter_bytes: 4 * adapter_len(stage).unwrap_or(0) as u64,
             ..cost
         };
         model.stages.iter().zip(costs).enumerate().map(cost).collect()
@@ -155,6 +158,15 @@ impl Rehearsal for DryRun<'_> {
         let read = pipeline.executor.bytes_read() * passes_in_step as u64;
         if plan.micro_batch > 1 {
             workload.rehearse(task, &pipeline, shape, 1, &mut [])?;
+        }
+        for adapters in workload.other_adapters {
+            Workload { adapters, ..workload.clone() }.rehearse(
+                task,
+                &pipeline,
+                shape,
+                1,
+                &mut [],
+            )?;
         }
         Ok(Footprint { seconds, read, ..target.footprint(device) })
     }

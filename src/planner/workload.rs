@@ -45,6 +45,8 @@ pub struct Workload<'a> {
     /// Whether training leaves out the denoiser's embedding of the guidance.
     pub bypasses_guidance: bool,
     pub adapters: &'a Adapters,
+    /// The layouts of the LoRAs that take turns with that one on the loaded model.
+    pub other_adapters: &'a [&'a Adapters],
     pub quantize: Option<Quantize>,
     /// Host memory that the command holds for itself, such as a LoRA and its optimizer.
     pub held: u64,
@@ -73,6 +75,7 @@ impl<'a> Workload<'a> {
             preserves: false,
             bypasses_guidance: false,
             adapters,
+            other_adapters: &[],
             quantize: checkpoint.options.quantize,
             held: 0,
             lists: Lists::default(),

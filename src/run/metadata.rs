@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::adapters::{AdapterSpec, LORA, Module};
+use crate::adapters::{LORA, Module};
 use crate::checkpoint::hub;
-use crate::config::{BaseLora, DoraAxis, LrSchedule, OptimizerKind, TrainConfig, native, word};
+use crate::config::{
+    AdapterOptions, BaseLora, DoraAxis, LrSchedule, OptimizerKind, TrainConfig, native, word,
+};
 use crate::job::Job;
 use crate::job::clock;
 use crate::job::state::State;
@@ -28,7 +31,7 @@ const MINIMAL: [&str; 8] = [
 /// Only the last part of each path is recorded, as people share these files.
 pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     let config = &job.config;
-    let side = job.resolution();
+    let [width, height] = job.sides();
     let step = state.optimizer.step;
     let max_weight_norm = config.optimizer.max_weight_norm.map(|norm| format!("{norm:?}"));
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -54,21 +57,18 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     let title = config.out.file_stem().unwrap_or_default().to_string_lossy();
 
     let architecture = &job.checkpoint.architecture;
-    let (spec, network_module, arguments) = kohya_network(job);
+    let now = clock::seconds();
     let or_none = |value: Option<String>| value.unwrap_or("None".into());
     let python_bool = |value: bool| if value { "True" } else { "False" };
 
     let pairs: [(&str, &dyn ToString); _] = [
         ("lorakiln_lora_version", &1),
         ("lorakiln_version", &env!("CARGO_PKG_VERSION")),
-        ("ss_network_dim", &spec.rank),
-        ("ss_network_alpha", &format!("{:?}", spec.alpha)),
-        ("ss_network_args", &arguments),
         ("ss_v2", &python_bool(false)),
         ("ss_zero_terminal_snr", &python_bool(architecture.schedule.zero_snr)),
         ("ss_output_name", &title),
         ("ss_sd_model_name", &model_name),
-        ("ss_resolution", &format!("({side}, {side})")),
+        ("ss_resolution", &format!("({width}, {height})")),
         ("ss_clip_skip", &or_none(None)),
         ("ss_max_token_length", &or_none(None)),
         ("ss_seed", &config.seed),
@@ -96,19 +96,20 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
         ("ss_min_snr_gamma", &or_none(config.loss.min_snr.map(|gamma| gamma.to_string()))),
         ("ss_noise_offset", &config.loss.noise_offset),
         ("ss_training_started_at", &state.started),
-        ("ss_training_finished_at", &clock::seconds()),
+        ("ss_training_finished_at", &now),
         ("ss_dataset_dirs", &json!(folders)),
         ("ss_tag_frequency", &json!(tags)),
         ("modelspec.sai_model_spec", &"1.0.1"),
         ("modelspec.title", &title),
-        ("modelspec.resolution", &format!("{side}x{side}")),
+        ("modelspec.resolution", &format!("{width}x{height}")),
+        ("modelspec.date", &date(now)),
     ];
     // Of two values for one key, the later stays.
     let all = pairs
         .into_iter()
         .map(|(key, value)| (key, value.to_string()))
         .chain(architecture.networks.lora_metadata(architecture.schedule.objective))
-        .chain(network_module.map(|module| ("ss_network_module", module.into())))
+        .chain(kohya_network(&job.adapters.modules, &config.adapter))
         .chain(config.trigger.clone().map(|trigger| ("modelspec.trigger_phrase", trigger)))
         .chain(base_loras(config))
         .chain(changes(state))
@@ -119,11 +120,14 @@ pub fn describe(job: &Job, state: &State) -> BTreeMap<String, String> {
     all.filter(is_kept).chain(config.saving.metadata.clone()).collect()
 }
 
-/// The usual module, and the network module and its arguments with which kohya's trainer would
-/// make this adapter. There is no network module where it is the usual one for the family.
-fn kohya_network(job: &Job) -> (&AdapterSpec, Option<&'static str>, Value) {
-    let options = &job.config.adapter;
-    let modules = &job.adapters.modules;
+/// In ISO 8601, from the seconds since 1970.
+pub fn date(seconds: u64) -> String {
+    humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+}
+
+/// The entries that say how kohya's trainer would make an adapter of these modules. They name no
+/// network module where it is the usual one for the family.
+pub fn kohya_network(modules: &[Module], options: &AdapterOptions) -> Vec<(&'static str, String)> {
     let layers = || modules.iter().filter(|module| !module.layers[0].is_norm());
     let is_convolution = |module: &&Module| module.form().taps() > 1;
     let usual = layers().find(|module| !is_convolution(module)).or(layers().next());
@@ -151,7 +155,13 @@ fn kohya_network(job: &Job) -> (&AdapterSpec, Option<&'static str>, Value) {
         arguments.insert("conv_dim", spec.rank.to_string());
         arguments.insert("conv_alpha", format!("{:?}", spec.alpha));
     }
-    (spec, is_lycoris.then_some("lycoris.kohya"), json!(arguments))
+    let mut entries = vec![
+        ("ss_network_dim", spec.rank.to_string()),
+        ("ss_network_alpha", format!("{:?}", spec.alpha)),
+        ("ss_network_args", json!(arguments).to_string()),
+    ];
+    entries.extend(is_lycoris.then(|| ("ss_network_module", "lycoris.kohya".into())));
+    entries
 }
 
 /// The entry that lists the file's name and the strength of each base LoRA.

@@ -2,21 +2,27 @@
 
 pub mod depth;
 pub mod references;
+pub mod syntax;
 
+use std::borrow::Cow;
 use std::cell::LazyCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use image::RgbImage;
 
 use self::references::Fitted;
-use crate::adapters::Trainable;
+use crate::adapters::{Adapters, Trainable};
 use crate::checkpoint::Tokenizer;
 use crate::config::Sampler;
 use crate::data::picture;
 use crate::diffusion::{Trajectory, blend};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
+use crate::executor::Run;
 use crate::families::Architecture;
 use crate::models::{DenoiserInput, Reference, Size, Text};
+use crate::pipeline::Pipeline;
 use crate::planner::{Shape, Task};
 use crate::random;
 use crate::session::Session;
@@ -27,6 +33,8 @@ pub struct Drawing {
     pub prompt: String,
     /// What guidance pushes away from.
     pub negative: Option<String>,
+    /// Whether brackets in the two weight their words.
+    pub has_weights: bool,
     /// What the model is shown, with the prompt and with the negative.
     pub references: Vec<Fitted>,
     pub size: Size,
@@ -44,6 +52,7 @@ impl Drawing {
         Self {
             prompt: prompt.into(),
             negative: None,
+            has_weights: false,
             references: Vec::new(),
             size,
             steps,
@@ -58,6 +67,10 @@ impl Drawing {
         Shape::new(self.size, self.references.iter().map(Fitted::size).collect())
     }
 
+    pub fn sampler(&self, architecture: &Architecture) -> Sampler {
+        self.sampler.unwrap_or(architecture.family().samplers[0])
+    }
+
     /// The scale of classifier-free guidance, if a second prediction is needed for it.
     pub fn cfg_scale(&self, architecture: &Architecture) -> Option<f32> {
         let guidance = self.guidance.unwrap_or(architecture.guidance());
@@ -65,15 +78,18 @@ impl Drawing {
     }
 }
 
-/// What one picture is drawn from.
-struct Condition {
-    prompt: Text,
-    negative: Option<Text>,
-    references: Vec<Reference>,
+/// Pictures that are drawn with one LoRA at one strength.
+pub struct Series<'a> {
+    pub adapters: &'a Adapters,
+    /// Reads the LoRA's numbers, so that only one series' need be in memory.
+    pub values: &'a dyn Fn() -> Result<Cow<'a, [f32]>>,
+    pub drawings: &'a [Drawing],
 }
 
-/// Draws each picture, loading the text encoders once for all, then the VAE's encoder if there are
-/// references, then the denoiser, then the decoder.
+/// A picture's prompt, and its negative where it needs one.
+type Texts = (Rc<Text>, Option<Rc<Text>>);
+
+/// Draws each picture with one LoRA.
 pub fn draw(
     session: &Session,
     tokenizer: &Tokenizer,
@@ -94,15 +110,39 @@ pub fn draw_with(
     tick: &dyn Fn(),
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<RgbImage>> {
-    let texts = encode_prompts(session, tokenizer, lora, drawings, tick)?;
-    let references = encode_references(session, drawings, tick)?;
-    let conditions = texts
-        .into_iter()
-        .zip(references)
-        .map(|((prompt, negative), references)| Condition { prompt, negative, references });
-    let all_latents = denoise(session, lora, drawings, conditions.collect(), tick, progress)?;
+    let series = Series { adapters: lora.adapters, values: &|| Ok(lora.values.into()), drawings };
+    let mut pictures = Vec::new();
+    draw_series(session, tokenizer, &[series], tick, progress, &mut |picture| {
+        pictures.push(picture);
+        Ok(())
+    })?;
+    Ok(pictures)
+}
+
+/// Gives `take` each picture in turn. The text encoders are loaded once for all, then the VAE's
+/// encoder if there are references, then the denoiser, then the decoder. A full fine-tune's weights
+/// must be the only series.
+pub fn draw_series(
+    session: &Session,
+    tokenizer: &Tokenizer,
+    all: &[Series],
+    tick: &dyn Fn(),
+    progress: &dyn Fn(usize, usize),
+    take: &mut dyn FnMut(RgbImage) -> Result,
+) -> Result {
+    let full = all.iter().find(|series| !series.adapters.full.is_empty());
+    let full = full.map(|series| (series.values)()).transpose()?.unwrap_or_default();
+    let drawings = || all.iter().flat_map(|series| series.drawings);
+
+    let texts =
+        encode_prompts(&session.load_to_draw(Task::EncodeText, &full, tick), tokenizer, all)?;
+    let references = encode_references(session, drawings(), tick)?;
+    let conditions = texts.into_iter().zip(references);
+    let all_latents =
+        denoise(&session.load_to_draw(Task::Denoise, &full, tick), all, conditions, progress)?;
+
     let pipeline = session.load(Task::Decode, tick);
-    let decode = |(drawing, latents): (&Drawing, Vec<f32>)| {
+    for (drawing, latents) in drawings().zip(all_latents) {
         let pixels = pipeline.decode(drawing.size, &latents).map_err(from_device)?;
         if !pixels.iter().all(|value| value.is_finite()) {
             let remedy = "try --precision f32, or check the model and the LoRA";
@@ -112,44 +152,75 @@ pub fn draw_with(
                 remedy,
             ));
         }
-        Ok(picture::from_values(drawing.size, &pixels))
-    };
-    drawings.iter().zip(all_latents).map(decode).collect()
+        take(picture::from_values(drawing.size, &pixels))?;
+    }
+    Ok(())
 }
 
-/// Each picture's prompt, and its negative where it needs one.
+/// Each text is encoded once, and once more for each LoRA that changes the text encoders.
 fn encode_prompts(
-    session: &Session,
+    pipeline: &Pipeline,
     tokenizer: &Tokenizer,
-    lora: Trainable,
-    drawings: &[Drawing],
-    tick: &dyn Fn(),
-) -> Result<Vec<(Text, Option<Text>)>> {
-    let pipeline = session.load_to_draw(Task::EncodeText, lora.values, tick);
+    all: &[Series],
+) -> Result<Vec<Texts>> {
     let architecture = &pipeline.checkpoint.architecture;
-    let encode = |text: &str| {
-        pipeline.encode_text(Some(lora), tokenizer.encode(architecture, text)).map_err(from_device)
-    };
-    let both = |drawing: &Drawing| {
-        let prompt = encode(&drawing.prompt)?;
-        let negative = match (&drawing.negative, drawing.cfg_scale(architecture)) {
-            (_, None) => None,
-
-            (None, _) if architecture.preset.has_zero_negative => Some(Text {
-                context: vec![0.0; prompt.context.len()],
-                pooled: vec![0.0; prompt.pooled.len()],
-                ..Text::default()
-            }),
-            (negative, _) => Some(encode(negative.as_deref().unwrap_or_default())?),
-        };
-        Ok((prompt, negative))
-    };
-    drawings.iter().map(both).collect()
+    let mut known = HashMap::<_, Rc<Text>>::new();
+    let mut texts = Vec::new();
+    for (number, Series { adapters, values, drawings }) in all.iter().enumerate() {
+        let values = adapters.text_start().map(|_| values()).transpose()?;
+        let lora = values.as_deref().map(|values| Trainable { adapters, values });
+        for drawing in *drawings {
+            let mut encode = |text: &str| {
+                let key = (lora.map(|_| number), drawing.has_weights, text.to_owned());
+                if !known.contains_key(&key) {
+                    let parts = if drawing.has_weights {
+                        syntax::weighted(text)
+                    } else {
+                        vec![(text.into(), 1.0)]
+                    };
+                    known.insert(
+                        key.clone(),
+                        encode_text(pipeline, tokenizer, lora, &parts)?.into(),
+                    );
+                }
+                Ok::<_, Error>(known[&key].clone())
+            };
+            let prompt = encode(&drawing.prompt)?;
+            let negative = match (&drawing.negative, drawing.cfg_scale(architecture)) {
+                (_, None) => None,
+                (None, _) if architecture.preset.has_zero_negative => Some(Rc::new(Text {
+                    context: vec![0.0; prompt.context.len()],
+                    pooled: vec![0.0; prompt.pooled.len()],
+                    ..Text::default()
+                })),
+                (negative, _) => Some(encode(negative.as_deref().unwrap_or_default())?),
+            };
+            texts.push((prompt, negative));
+        }
+    }
+    Ok(texts)
 }
 
-fn encode_references(
+/// Each token's states are multiplied by the weight of its part, which A1111 calls "No norm".
+fn encode_text(
+    pipeline: &Pipeline,
+    tokenizer: &Tokenizer,
+    lora: Option<Trainable>,
+    parts: &[(String, f32)],
+) -> Result<Text> {
+    let architecture = &pipeline.checkpoint.architecture;
+    let (tokens, weights) = tokenizer.encode_weighted(architecture, parts);
+    let mut text = pipeline.encode_text(lora, tokens).map_err(from_device)?;
+    let [_, width] = architecture.networks.context();
+    for (row, weight) in text.context.chunks_mut(width).zip(weights) {
+        row.iter_mut().for_each(|value| *value *= weight);
+    }
+    Ok(text)
+}
+
+fn encode_references<'a>(
     session: &Session,
-    drawings: &[Drawing],
+    drawings: impl Iterator<Item = &'a Drawing>,
     tick: &dyn Fn(),
 ) -> Result<Vec<Vec<Reference>>> {
     // The encoder has a plan only where there are references.
@@ -159,60 +230,71 @@ fn encode_references(
         let moments = pipeline.encode(fitted.size(), &pixels).map_err(from_device)?;
         Ok(references::of_moments(&pipeline.checkpoint.architecture, fitted.size(), &moments))
     };
-    drawings.iter().map(|drawing| drawing.references.iter().map(encode).collect()).collect()
+    drawings.map(|drawing| drawing.references.iter().map(encode).collect()).collect()
 }
 
 fn denoise(
-    session: &Session,
-    lora: Trainable,
-    drawings: &[Drawing],
-    conditions: Vec<Condition>,
-    tick: &dyn Fn(),
+    pipeline: &Pipeline,
+    all: &[Series],
+    mut conditions: impl Iterator<Item = (Texts, Vec<Reference>)>,
     progress: &dyn Fn(usize, usize),
 ) -> Result<Vec<Vec<f32>>> {
-    let pipeline = session.load_to_draw(Task::Denoise, lora.values, tick);
-    let architecture = &pipeline.checkpoint.architecture;
-    let run = pipeline.executor.start(Some(lora));
+    let total = all.iter().flat_map(|series| series.drawings).map(|drawing| drawing.steps).sum();
     let mut done = 0;
-    let total = drawings.iter().map(|drawing| drawing.steps).sum();
-
-    let latents_of = |(drawing, condition): (&Drawing, Condition)| {
-        let Condition { prompt, negative, references } = condition;
-        let normal = |purpose, place: &[usize]| {
-            random::normal(
-                &mut random::generator(drawing.seed, purpose, place),
-                architecture.latents(drawing.size),
-            )
-        };
-        let guidance = drawing.guidance.unwrap_or(architecture.guidance());
-        let sampler = drawing.sampler.unwrap_or(architecture.family().samplers[0]);
-        let trajectory = Trajectory::new(
-            &architecture.schedule,
-            sampler,
-            drawing.steps,
-            architecture.patches(drawing.size),
-        );
-        let start = drawing.noise.clone().unwrap_or_else(|| normal("picture", &[]));
-
-        let denoise = |noisy: Vec<f32>, timestep: f32| {
-            let input = DenoiserInput {
-                noisy,
-                references: references.clone(),
-                timestep,
-                guidance,
-                ..DenoiserInput::new(drawing.size, prompt.clone())
-            };
-            let mut prediction = pipeline.denoise(&run, &input)?;
-            if let Some(text) = negative.clone() {
-                let unconditional = pipeline.denoise(&run, &DenoiserInput { text, ..input })?;
-                let guidance = f64::from(guidance);
-                prediction = blend((guidance, 1.0 - guidance), &prediction, &unconditional);
-            }
-            done += 1;
-            progress(done, total);
-            Ok(prediction)
-        };
-        trajectory.follow(&start, |step| normal("ancestral", &[step]), denoise).map_err(from_device)
+    let mut stepped = || {
+        done += 1;
+        progress(done, total);
     };
-    drawings.iter().zip(conditions).map(latents_of).collect()
+    let mut all_latents = Vec::new();
+    for Series { adapters, values, drawings } in all {
+        let values = values()?;
+        let run = pipeline.executor.start(Some(Trainable { adapters, values: &values }));
+        for (drawing, condition) in drawings.iter().zip(&mut conditions) {
+            all_latents.push(latents(pipeline, &run, drawing, condition, &mut stepped)?);
+        }
+    }
+    Ok(all_latents)
+}
+
+fn latents(
+    pipeline: &Pipeline,
+    run: &Run,
+    drawing: &Drawing,
+    ((prompt, negative), references): (Texts, Vec<Reference>),
+    stepped: &mut dyn FnMut(),
+) -> Result<Vec<f32>> {
+    let architecture = &pipeline.checkpoint.architecture;
+    let normal = |purpose, place: &[usize]| {
+        random::normal(
+            &mut random::generator(drawing.seed, purpose, place),
+            architecture.latents(drawing.size),
+        )
+    };
+    let guidance = drawing.guidance.unwrap_or(architecture.guidance());
+    let trajectory = Trajectory::new(
+        &architecture.schedule,
+        drawing.sampler(architecture),
+        drawing.steps,
+        architecture.patches(drawing.size),
+    );
+    let start = drawing.noise.clone().unwrap_or_else(|| normal("picture", &[]));
+
+    let denoise = |noisy: Vec<f32>, timestep: f32| {
+        let input = DenoiserInput {
+            noisy,
+            references: references.clone(),
+            timestep,
+            guidance,
+            ..DenoiserInput::new(drawing.size, Text::clone(&prompt))
+        };
+        let mut prediction = pipeline.denoise(run, &input)?;
+        if let Some(text) = negative.as_deref().cloned() {
+            let unconditional = pipeline.denoise(run, &DenoiserInput { text, ..input })?;
+            let guidance = f64::from(guidance);
+            prediction = blend((guidance, 1.0 - guidance), &prediction, &unconditional);
+        }
+        stepped();
+        Ok(prediction)
+    };
+    trajectory.follow(&start, |step| normal("ancestral", &[step]), denoise).map_err(from_device)
 }

@@ -151,6 +151,10 @@ impl TextEncoder for Clip {
         Tokens { ids: padded, len: ids.len().min(per_run) + 2 }
     }
 
+    fn first_weighted_row(&self) -> Option<usize> {
+        Some(1)
+    }
+
     fn tables(&self) -> Vec<Weight> {
         self.config.tables(self.index).into()
     }

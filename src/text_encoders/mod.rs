@@ -53,6 +53,11 @@ pub trait TextEncoder: Debug + Send + Sync {
     /// Cuts or pads a text's `ids`, and adds what it needs of the start and the end token.
     fn pad(&self, ids: &[usize], start_and_end: [usize; 2]) -> Tokens;
 
+    /// The row of its states that a text's first token has, if weighting a token's row stresses it.
+    fn first_weighted_row(&self) -> Option<usize> {
+        None
+    }
+
     /// The lengths to which it pads, from the shortest, if there are several.
     fn lengths(&self) -> Vec<usize> {
         Vec::new()

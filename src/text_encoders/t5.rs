@@ -97,6 +97,10 @@ impl TextEncoder for T5 {
         pad(ids, self.config.tokens)
     }
 
+    fn first_weighted_row(&self) -> Option<usize> {
+        Some(0)
+    }
+
     fn tables(&self) -> Vec<Weight> {
         self.config.tables(self.index).into()
     }

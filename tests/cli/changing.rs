@@ -187,7 +187,7 @@ fn a_state_is_drawn_with_trained_from_and_inspected_as_its_lora_is() {
     let draw = |model: &str, lora: &str| {
         let flags = "--prompt a+sks --size 32 --steps 2 --out x.png";
         place.run(&format!("sample --model {model} --lora {lora} {flags}")).succeeded();
-        fs::read(place.at("x.png")).unwrap()
+        place.pixels("x.png")
     };
     for (model, flags) in
         [("flux", "--max-tokens 24"), ("model", "--dora --conv-rank 1 --text-lora --ema 0.5")]
@@ -241,7 +241,7 @@ fn a_full_fine_tune_continues_and_is_found_again() {
             place
                 .run(&format!("sample {flags} --prompt a+sks --size 32 --steps 2 --out x.png"))
                 .succeeded();
-            fs::read(place.at("x.png")).unwrap()
+            place.pixels("x.png")
         });
     assert!(from_state == from_model);
     assert_eq!(place.run(&format!("{full} --steps 1")).succeeded().steps(), [1]);

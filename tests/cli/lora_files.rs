@@ -179,7 +179,7 @@ fn fused_attention_and_other_trainers_prefixes_are_read() {
     let draw = |lora: &Tensors| {
         write(&place.at("other.safetensors"), lora);
         place.run("sample --model anima --lora other.safetensors --prompt a+star --size 32x32 --steps 1 --out x.png").succeeded();
-        std::fs::read(place.at("x.png")).unwrap()
+        place.pixels("x.png")
     };
     let mut pictures = BTreeSet::from([draw(&lora)]);
     for (file, layer, module) in [

@@ -6,6 +6,7 @@ mod base_loras;
 mod card;
 mod changing;
 mod checkpoints;
+mod comparing;
 mod data;
 mod depth;
 mod editing;
@@ -25,6 +26,7 @@ mod library;
 #[cfg(target_os = "linux")]
 mod limits;
 mod lora_files;
+mod lora_tools;
 mod optimizers;
 mod recipes;
 mod released;

@@ -534,7 +534,7 @@ fn a_run_from_the_command_line_is_shown_and_resumed_after_a_kill() {
     place
         .run("sample --model model --lora lora.safetensors --prompt a+sks --size 32 --out own.png")
         .succeeded();
-    assert!(drawn == fs::read(place.at("own.png")).unwrap());
+    assert!(image::load_from_memory(&drawn).unwrap().into_bytes() == place.pixels("own.png"));
 
     // Running it again changes nothing. Starting afresh replaces the history, and keeps the report.
     place.run(&words).succeeded();

@@ -99,6 +99,11 @@ impl Place {
         watch(self.lorakiln(words), |_, _| ())
     }
 
+    /// A picture without its text, which names the files that it was drawn with.
+    pub fn pixels(&self, name: &str) -> Vec<u8> {
+        image::open(self.at(name)).unwrap().into_bytes()
+    }
+
     /// What the LoRA `name` adds to each weight.
     pub fn changes(&self, name: &str) -> Vec<f32> {
         let lora = read(&self.at(name));

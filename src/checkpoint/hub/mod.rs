@@ -60,7 +60,7 @@ impl Hub {
         given: &[Given],
         report: &dyn Fn(Event),
     ) -> Result<PathBuf> {
-        let is_whole = |folder: &Path| gather::read(folder, given).is_ok();
+        let is_whole = |folder: &Path| gather::read(folder, given, true).is_ok();
         self.fetch(
             id,
             (&[INDEX, MODULAR_INDEX, LONE_DENOISER], "a diffusers model"),

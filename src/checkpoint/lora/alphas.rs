@@ -7,6 +7,8 @@ use crate::containers::{JsonConfig, TensorFile};
 use crate::error::{Error, Result};
 use crate::families::Preset;
 
+pub const PEFT_CONFIG: &str = "lora_adapter_metadata";
+
 /// PEFT keeps alpha in a config: in the file's metadata, or beside it.
 pub struct Alphas {
     config: Value,
@@ -15,19 +17,15 @@ pub struct Alphas {
 
 impl Alphas {
     pub fn of(file: &TensorFile, preset: &'static Preset) -> Result<Self> {
-        let beside = file.path.with_file_name("adapter_config.json");
-        let config = match file.metadata("lora_adapter_metadata") {
+        let config = match file.metadata(PEFT_CONFIG) {
             Some(text) => serde_json::from_str(text).map_err(|error| {
                 Error::file(
                     &file.path,
-                    format!("has damaged `lora_adapter_metadata`: {error}"),
+                    format!("has damaged `{PEFT_CONFIG}`: {error}"),
                     "fetch this file again",
                 )
             })?,
-            None if beside.is_file() && file.keys().any(|key| key.starts_with("base_model.")) => {
-                JsonConfig::read(&beside)?.value
-            }
-            None => Value::Null,
+            None => config_beside(file)?.unwrap_or_default(),
         };
         Ok(Self { config, preset })
     }
@@ -54,6 +52,18 @@ impl Alphas {
         // Rank-stabilized LoRA divides by the rank's root.
         if *setting("use_rslora") == true { alpha * (rank as f32).sqrt() } else { alpha }
     }
+}
+
+/// The config beside a file that PEFT saved.
+pub fn config_beside(file: &TensorFile) -> Result<Option<Value>> {
+    let beside = file.path.with_file_name("adapter_config.json");
+    let applies = beside.is_file() && is_of_peft_folder(file);
+    applies.then(|| Ok(JsonConfig::read(&beside)?.value)).transpose()
+}
+
+/// Whether its keys are those of PEFT's folders, which mean little without their config.
+pub fn is_of_peft_folder(file: &TensorFile) -> bool {
+    file.keys().any(|key| key.starts_with("base_model."))
 }
 
 /// The rank and the alpha of the run that wrote a file, if it folded their ratio into the up

@@ -163,6 +163,14 @@ impl BaseLoras {
         changes.reduce(|sum, change| sum.iter().zip(change).map(|(a, b)| a + b).collect())
     }
 
+    /// Whether any of them changes this weight.
+    pub fn changes(&self, weight: &Weight) -> bool {
+        match weight.form.is_flat() {
+            true => self.change_of_norm(weight).is_some(),
+            false => self.loras.iter().any(|lora| lora.modules.contains_key(weight)),
+        }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
         self.loras.iter().map(|lora| lora.file.path().to_owned())
     }
@@ -240,14 +248,15 @@ impl Opened {
     }
 }
 
-fn locate(name: &Path, report: &dyn Fn(Event)) -> Result<PathBuf> {
+/// The file of a LoRA that may be named by its Hugging Face id.
+pub fn locate(name: &Path, report: &dyn Fn(Event)) -> Result<PathBuf> {
     match hub::lora_id(name) {
         _ if name.exists() => Ok(name.into()),
         Some((id, file)) => Hub::from_environment().fetch_lora(id, file, report),
         None => Err(Error::file(
             name,
             "does not exist",
-            "give a base LoRA as a file, or from Hugging Face as OWNER/NAME/FILE.safetensors",
+            "give a LoRA as a file, or from Hugging Face as OWNER/NAME/FILE.safetensors",
         )),
     }
 }

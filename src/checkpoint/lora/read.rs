@@ -4,18 +4,20 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use lorakiln_shaders::DType;
+
 use super::alphas::{self, Alphas};
 use super::names;
 use crate::adapters::{AdapterSpec, Adapters, Index, LORA, Module, Parameter, Trainable, keys};
-use crate::autograd::Structure;
+use crate::autograd::{Structure, Weight};
 use crate::checkpoint::Checkpoint;
 use crate::config::DoraAxis;
-use crate::containers::{TensorFile, View, is_same_shape};
+use crate::containers::{Kind, Spelling, TensorFile, View, is_same_shape};
 use crate::error::{Error, Result};
 use crate::families::{Architecture, Preset, detect};
 
 const SUPPORTED: &str = "give a LoRA, a LoCon, a DoRA, a LoKr or a LoHa";
-const ITS_MODEL: &str = "give the model that the LoRA was made for";
+pub(super) const ITS_MODEL: &str = "give the model that the LoRA was made for";
 
 #[derive(Default)]
 pub struct Loaded {
@@ -27,12 +29,22 @@ pub struct Loaded {
     pub notices: Vec<String>,
 }
 
+/// The layers that a file's modules are looked for among.
+pub(super) struct Layers<'a> {
+    pub preset: &'static Preset,
+    pub stages: Vec<&'a [Weight]>,
+    /// The names under which a file may adapt a layer.
+    pub names: &'a dyn Fn(&Weight) -> Vec<Spelling>,
+    pub has_bias: &'a dyn Fn(&Weight) -> bool,
+}
+
 /// How a file holds a module.
-struct InFile {
+pub(super) struct InFile {
     /// Its view of the module's layer.
-    view: View,
+    pub view: View,
     /// The key of each parameter.
-    keys: Vec<String>,
+    pub keys: Vec<String>,
+    pub alpha: Option<String>,
     /// What its up matrix was multiplied by.
     folded_scale: f32,
 }
@@ -114,9 +126,11 @@ pub fn read(path: &Path, checkpoint: &Checkpoint) -> Result<Loaded> {
 
 /// A LoRA whose keys and shapes fit a model, and whose numbers are still in its file.
 pub struct LoraFile {
-    file: TensorFile,
+    pub file: TensorFile,
     pub adapters: Adapters,
-    keys: Vec<InFile>,
+    pub(super) keys: Vec<InFile>,
+    /// The keys of the tensors that are no part of any module.
+    pub others: Vec<String>,
     pub notices: Vec<String>,
 }
 
@@ -153,27 +167,50 @@ impl LoraFile {
     pub fn open(path: &Path, checkpoint: &Checkpoint) -> Result<Self> {
         let file = open(path)?;
         let index = index(&file, path)?;
-        let own = checkpoint.architecture.preset;
-        Self::fit(&file, &index, checkpoint).map_err(|error| {
-            match detect::adapted_preset(&file, &index).filter(|other| other.name != own.name) {
-                Some(other) if error.remedy() == ITS_MODEL => Error::input(
-                    format!("{error}: it is a LoRA for {}", other.name),
-                    format!("give that model, or a LoRA for {}", own.name),
+        let architecture = &checkpoint.architecture;
+        let preset = architecture.preset;
+        let biased = names::biased_layers(checkpoint);
+        let layers = Layers {
+            preset,
+            stages: checkpoint.models.adaptable().collect(),
+            names: &|weight| names::modules(architecture, weight),
+            has_bias: &|weight| biased.contains(&(weight.part, weight.layer())),
+        };
+        Self::fit(&file, &index, layers).map_err(|error| {
+            match detect::adapted_preset(&file, &index).filter(|other| other.name != preset.name) {
+                Some(other) if error.remedy() == ITS_MODEL => Error::file(
+                    path,
+                    format!(
+                        "does not fit this {} model: it is a LoRA for {}",
+                        preset.name, other.name
+                    ),
+                    format!("give that model, or a LoRA for {}", preset.name),
                 ),
                 _ => error,
             }
         })
     }
 
-    fn fit(file: &TensorFile, index: &Index, checkpoint: &Checkpoint) -> Result<Self> {
-        let architecture = &checkpoint.architecture;
-        let alphas = Alphas::of(file, architecture.preset)?;
-        let folded = alphas::folded(file, architecture.preset);
+    /// The type of its matrices. Any other than these three counts as the widest.
+    pub fn dtype(&self) -> DType {
+        let modules = self.adapters.modules.iter().zip(&self.keys);
+        let matrices = modules.filter(|(module, _)| !module.layers[0].is_norm());
+        let dtype = |key: &str| self.file.kind(key).and_then(Kind::trained).unwrap_or(DType::F32);
+        common_dtype(matrices.map(|(_, in_file)| dtype(&in_file.keys[0])))
+    }
 
-        let biased = names::biased_layers(checkpoint);
+    /// A module's name as the file spells it.
+    pub fn name(&self, module: usize) -> &str {
+        keys::stem(&self.keys[module].keys[0])
+    }
+
+    pub(super) fn fit(file: &TensorFile, index: &Index, layers: Layers) -> Result<Self> {
+        let alphas = Alphas::of(file, layers.preset)?;
+        let folded = alphas::folded(file, layers.preset);
+
         let mut views = HashMap::new();
-        let adapters = checkpoint.models.adapters(|weight| {
-            let mut names = names::modules(architecture, weight).into_iter();
+        let adapters = Adapters::new(layers.stages, |weight| {
+            let mut names = (layers.names)(weight).into_iter();
             let (keys, name, view) =
                 names.find_map(|(name, view)| Some((index.modules.get(&name)?, name, view)))?;
             let kind = keys.kind();
@@ -181,7 +218,7 @@ impl LoraFile {
                 return None;
             }
             let (rank, mut structure) = keys.recognize(|key| file.shape(key))?;
-            structure.has_bias &= biased.contains(&(weight.part, weight.layer()));
+            structure.has_bias &= (layers.has_bias)(weight);
             let is_peft = kind.name() == LORA.name() && keys.alpha.is_none();
             let folded = folded.filter(|(its_rank, _)| is_peft && *its_rank == rank);
             let folded_scale = folded.map_or(1.0, |(_, alpha)| alpha / rank as f32);
@@ -193,7 +230,8 @@ impl LoraFile {
             views.insert(name.clone(), (view, folded_scale));
             Some(AdapterSpec { name, kind, structure, rank, alpha })
         });
-        let left_out = left_out(file, index, &adapters, architecture.preset)?;
+        let left_out = left_out(file, index, &adapters, layers.preset)?;
+        let others = left_out.iter().chain(&index.embeddings).map(|key| key.to_string()).collect();
 
         let mut keys = Vec::new();
         for module in &adapters.modules {
@@ -202,7 +240,8 @@ impl LoraFile {
             check_form(file, index, module, view)?;
             let key_of = |(parameter, _)| find_key(file, index, module, parameter);
             let found = module.parameters().map(key_of).collect::<Result<_>>()?;
-            keys.push(InFile { view, keys: found, folded_scale });
+            let alpha = index.modules[name].alpha.map(Into::into);
+            keys.push(InFile { view, keys: found, alpha, folded_scale });
         }
         let renamed =
             keys.iter().flat_map(|module| &module.keys).filter(|key| key.contains(".diff"));
@@ -215,8 +254,13 @@ impl LoraFile {
             ),
         ];
         let notices = notices.iter().filter_map(|(keys, fate)| notice(file, keys, fate)).collect();
-        Ok(Self { file: file.clone(), adapters, keys, notices })
+        Ok(Self { file: file.clone(), adapters, keys, others, notices })
     }
+}
+
+/// The narrowest type that holds numbers of all these.
+pub fn common_dtype(dtypes: impl Iterator<Item = DType>) -> DType {
+    dtypes.reduce(|a, b| if a == b { a } else { DType::F32 }).unwrap_or(DType::F32)
 }
 
 fn notice(file: &TensorFile, keys: &[&str], fate: &str) -> Option<String> {
@@ -229,7 +273,7 @@ fn notice(file: &TensorFile, keys: &[&str], fate: &str) -> Option<String> {
     })
 }
 
-fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
+pub(super) fn index<'a>(file: &'a TensorFile, path: &Path) -> Result<Index<'a>> {
     if !detect::is_adapter(file) {
         return Err(Error::file(
             path,

@@ -3,39 +3,32 @@
 use std::collections::BTreeMap;
 
 use lorakiln_shaders::DType;
-use sha2::{Digest, Sha256};
 
+use super::hashes::with_hashes;
 use super::names::{self, Style};
-use crate::adapters::{AdapterSpec, Adapters, LORA, Module, Trainable, keys};
-use crate::checkpoint::Checkpoint;
+use crate::adapters::{AdapterSpec, Adapters, LORA, Module, Parameter, Trainable, keys};
+use crate::autograd::Weight;
 use crate::config::{Naming, word};
 use crate::containers::{LazyTensor, Safetensors, View};
 use crate::families::Architecture;
 
-/// The bytes of an adapter's file, with kohya's two hashes added to `metadata`, and the hash of
-/// its tensors.
+/// The bytes of an adapter's file, with its hashes added to `metadata`, and the hash of its tensors.
 pub fn write(
     lora: Trainable,
     architecture: &Architecture,
     naming: Naming,
     dtype: DType,
-    mut metadata: BTreeMap<String, String>,
+    metadata: BTreeMap<String, String>,
 ) -> (Vec<u8>, String) {
-    let mut tensors = tensors(lora, architecture, naming, dtype);
-    // The hashes are of the file as the safetensors library would write it, which sorts the keys.
-    tensors.sort_by(|a, b| a.key.cmp(&b.key));
-    let mut only_training = metadata.clone();
-    only_training.retain(|key, _| key.starts_with("ss_"));
-    let file = Safetensors::new(tensors, &only_training);
+    let file = sorted(tensors(lora, architecture, naming, dtype));
+    let (file, hash) = with_hashes(file, metadata).expect("the tensors are in memory");
+    (file.to_bytes(), hash)
+}
 
-    let bytes = file.to_bytes();
-    let hash = data_hash(&bytes[file.header_len()..]);
-    let window = &bytes[bytes.len().min(0x10_0000)..bytes.len().min(0x11_0000)];
-    metadata.insert("sshs_model_hash".into(), hash.clone());
-    metadata.insert("sshs_legacy_hash".into(), data_hash(window)[..8].into());
-    // They may be gigabytes, and the run's budget has room for one copy.
-    drop(bytes);
-    (file.with_metadata(&metadata).to_bytes(), hash)
+/// The hashes are of the file as the safetensors library would write it, which sorts the keys.
+pub(super) fn sorted(mut tensors: Vec<LazyTensor>) -> Safetensors {
+    tensors.sort_by(|a, b| a.key.cmp(&b.key));
+    Safetensors::new(tensors, &BTreeMap::new())
 }
 
 /// The length of that file without its metadata.
@@ -58,7 +51,7 @@ pub fn is_usual(naming: Naming, architecture: &Architecture) -> bool {
 /// layers only by the names that diffusers' attention processors once had.
 pub fn naming_doubt(
     adapters: &Adapters,
-    Checkpoint { architecture, .. }: &Checkpoint,
+    architecture: &Architecture,
     naming: Naming,
 ) -> Option<String> {
     if is_usual(naming, architecture) || adapters.modules.is_empty() {
@@ -81,30 +74,68 @@ pub fn naming_doubt(
     })
 }
 
-pub fn data_hash(bytes: &[u8]) -> String {
-    format!("{:x}", Sha256::digest(bytes))
+/// Gives modules their keys in one naming.
+pub struct Namer<'a> {
+    architecture: &'a Architecture,
+    style: Style,
+    /// Whether the layers have their original paths.
+    are_original: bool,
 }
 
-/// The modules as a file has them, and for each whether it has its layer's original path.
-fn in_file(adapters: &Adapters, architecture: &Architecture, style: Style) -> Vec<(Module, bool)> {
-    let view = |module: &Module| names::paths(architecture, &module.layers[0])[1].1;
-    let can_be_original = |module: &Module| match view(module) {
-        View::Rows { total, .. } => module.outputs() == total,
-        _ => true,
-    };
-    // Splitting a fused module is exact, and fusing separate ones would multiply the rank.
-    let are_original = style != Style::Diffusers
-        && architecture.preset.kohya_has_original_keys
-        && adapters.modules.iter().all(can_be_original);
-    let parts = |module: &Module| {
+impl<'a> Namer<'a> {
+    /// For a file whose modules each have one of these lists of layers.
+    pub fn new<'b>(
+        architecture: &'a Architecture,
+        naming: Naming,
+        mut modules: impl Iterator<Item = &'b [Weight]>,
+    ) -> Self {
+        let style = Style::of(naming, architecture);
+        let mut namer = Self { architecture, style, are_original: false };
+        // Splitting a fused module is exact, and fusing separate ones would multiply the rank.
+        let can_be_original = |layers: &[Weight]| {
+            layers.len() > 1 || !matches!(namer.view(layers), View::Rows { .. })
+        };
+        namer.are_original = style != Style::Diffusers
+            && architecture.preset.kohya_has_original_keys
+            && modules.all(can_be_original);
+        namer
+    }
+
+    /// The tensors of a module, whose numbers lie in `values`.
+    pub fn tensors<'b>(
+        &self,
+        module: &Module,
+        values: &'b [f32],
+        dtype: DType,
+    ) -> Vec<LazyTensor<'b>> {
+        // A module with PEFT's endings has no alpha.
+        let is_peft = self.style != Style::Kohya && module.spec.kind.name() == LORA.name();
+        let of_part = |(module, original): (Module, bool)| {
+            let (name, view) = self.style.name(self.architecture, &module.layers[0], original);
+            let key = |parameter: &Parameter| {
+                let ending = parameter.endings[usize::from(is_peft && !parameter.is_magnitudes())];
+                format!("{name}{ending}")
+            };
+            let alpha = (!is_peft).then(|| format!("{name}{}", keys::ALPHA));
+            under_keys(&module, values, &key, alpha.as_deref(), view, dtype)
+        };
+        self.in_file(module).into_iter().flat_map(of_part).collect()
+    }
+
+    /// The modules that a file has for one, and for each whether it has its layer's original path.
+    fn in_file(&self, module: &Module) -> Vec<(Module, bool)> {
         // A kind whose rows cannot be cut cannot be reordered either.
         let keeps_rows = !module.spec.kind.splits();
-        match are_original || module.layers.len() > 1 && keeps_rows {
-            true => vec![(module.clone(), !(keeps_rows && view(module) == View::Swapped))],
+        let is_swapped = self.view(&module.layers) == View::Swapped;
+        match self.are_original || module.layers.len() > 1 && keeps_rows {
+            true => vec![(module.clone(), !(keeps_rows && is_swapped))],
             false => module.split().map(|share| (share, false)).collect(),
         }
-    };
-    adapters.modules.iter().flat_map(parts).collect()
+    }
+
+    fn view(&self, layers: &[Weight]) -> View {
+        names::paths(self.architecture, &layers[0])[1].1
+    }
 }
 
 fn tensors<'a>(
@@ -113,35 +144,40 @@ fn tensors<'a>(
     naming: Naming,
     dtype: DType,
 ) -> Vec<LazyTensor<'a>> {
-    let style = Style::of(naming, architecture);
+    let modules = adapters.modules.iter();
+    let namer = Namer::new(architecture, naming, modules.clone().map(|module| &module.layers[..]));
+    modules.flat_map(|module| namer.tensors(module, values, dtype)).collect()
+}
+
+/// A module's tensors in a file that has this `view` of its layer. With no key for its alpha, the
+/// scale goes into the values.
+pub(super) fn under_keys<'a>(
+    module: &Module,
+    values: &'a [f32],
+    key: &dyn Fn(&Parameter) -> String,
+    alpha_key: Option<&str>,
+    view: View,
+    dtype: DType,
+) -> Vec<LazyTensor<'a>> {
+    let form = module.form();
+    let AdapterSpec { kind, rank, alpha, .. } = module.spec;
+    let alpha = if module.has_rank() { alpha } else { rank as f32 };
     let mut tensors = Vec::new();
-    for (module, original) in in_file(adapters, architecture, style) {
-        let layer = &module.layers[0];
-        let form = layer.form;
-        let AdapterSpec { kind, rank, alpha, .. } = module.spec;
-        let alpha = if module.has_rank() { alpha } else { rank as f32 };
-        let (name, view) = style.name(architecture, layer, original);
-        // A module with PEFT's endings has no alpha, so the scale goes into the values.
-        let is_peft = style != Style::Kohya && kind.name() == LORA.name();
-        for (parameter, range) in module.parameters() {
-            let is_scaled = is_peft && parameter.is_up();
-            let in_file = move || {
-                let mut values = parameter.to_file_order(form, &values[range.clone()]);
-                names::reorder(&mut values, parameter, view);
-                if is_scaled {
-                    values.iter_mut().for_each(|value| *value *= alpha / rank as f32);
-                }
-                values
-            };
-            let ending = parameter.endings[usize::from(is_peft && !parameter.is_magnitudes())];
-            let dtype = if parameter.is_magnitudes() { DType::F32 } else { dtype };
-            let shape = module.shape(parameter);
-            tensors.push(LazyTensor::floats(&format!("{name}{ending}"), dtype, &shape, in_file));
-        }
-        if !is_peft && kind.update().is_some() {
-            let key = format!("{name}{}", keys::ALPHA);
-            tensors.push(LazyTensor::floats(&key, DType::F32, &[], move || vec![alpha]));
-        }
+    for (parameter, range) in module.parameters() {
+        let is_scaled = alpha_key.is_none() && parameter.is_up();
+        let in_file = move || {
+            let mut values = parameter.to_file_order(form, &values[range.clone()]);
+            names::reorder(&mut values, parameter, view);
+            if is_scaled {
+                values.iter_mut().for_each(|value| *value *= alpha / rank as f32);
+            }
+            values
+        };
+        let dtype = if parameter.is_magnitudes() { DType::F32 } else { dtype };
+        tensors.push(LazyTensor::floats(&key(parameter), dtype, &module.shape(parameter), in_file));
     }
+    let alpha_key = alpha_key.filter(|_| kind.update().is_some());
+    tensors
+        .extend(alpha_key.map(|key| LazyTensor::floats(key, DType::F32, &[], move || vec![alpha])));
     tensors
 }

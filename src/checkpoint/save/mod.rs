@@ -1,4 +1,4 @@
-//! Writes a fully fine-tuned model in the layout that it came in.
+//! Writes a model with some of its weights changed, in the layout that it came in.
 
 mod folder;
 mod tensors;
@@ -14,7 +14,7 @@ pub use self::folder::check_folder;
 pub use self::tensors::in_file_order;
 use super::Checkpoint;
 use crate::adapters::FullWeights;
-use crate::autograd::Part;
+use crate::autograd::{Part, Weight};
 use crate::containers::{LazyTensor, NetworkFiles, Safetensors, TensorFile, variants};
 use crate::diffusion::Objective;
 use crate::error::{Error, ErrorKind, Result};
@@ -24,8 +24,7 @@ use crate::{files, system};
 
 pub struct Save<'a> {
     pub checkpoint: &'a Checkpoint,
-    pub full: &'a FullWeights,
-    pub values: &'a [f32],
+    pub changed: Changed<'a>,
     /// `None` leaves each tensor as wide as it was.
     pub precision: Option<DType>,
     /// The longest side of the pictures that it was trained on.
@@ -33,7 +32,22 @@ pub struct Save<'a> {
     pub metadata: BTreeMap<String, String>,
 }
 
-/// What was noticed of the trained weights as they were written.
+/// The weights that are not as in the checkpoint's files.
+#[derive(Clone, Copy)]
+pub enum Changed<'a> {
+    Trained {
+        full: &'a FullWeights,
+        values: &'a [f32],
+    },
+    /// These have their base LoRAs merged into them. `tick` is called before each tensor is
+    /// written, and may end the writing.
+    Merged {
+        weights: &'a [Weight],
+        tick: &'a dyn Fn() -> Result,
+    },
+}
+
+/// What was noticed of the changed weights as they were written.
 #[derive(Default)]
 struct Findings {
     moved: Cell<bool>,
@@ -44,9 +58,11 @@ impl Checkpoint {
     /// Fails if these weights could not be put back in their files.
     pub fn check_trainable(&self, full: &FullWeights) -> Result {
         for (weight, _) in &full.weights {
-            let Some(stored) = self.stored(weight) else { continue };
+            if self.stored(weight).is_none() {
+                continue;
+            }
             let network = self.network(weight.part);
-            if network.files[0].container() == "GGUF" || stored.kind.trained().is_none() {
+            if self.is_quantized(weight) {
                 return Err(Error::file(
                     network.path(),
                     "is quantized, so it cannot be fine-tuned in full",
@@ -66,8 +82,14 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Whether a weight's file could not hold it once it has changed.
+    pub fn is_quantized(&self, weight: &Weight) -> bool {
+        self.network(weight.part).files[0].container() == "GGUF"
+            || self.stored(weight).is_some_and(|stored| stored.kind.trained().is_none())
+    }
+
     /// Whether a network is the model's own, and was not given beside it.
-    fn owns(&self, network: &NetworkFiles) -> bool {
+    pub fn owns(&self, network: &NetworkFiles) -> bool {
         let place = self.path.join(network.component.subfolder);
         network.path() == self.path || files::folder(network.path()) == place
     }
@@ -78,8 +100,7 @@ impl Save<'_> {
     pub fn check(&self, out: &Path, report: &dyn Fn(Event)) -> Result {
         let Checkpoint { path, networks, .. } = self.checkpoint;
         if path.is_dir() && files::extension(out) == "safetensors" {
-            let cause =
-                "is the name of a file, and the model is a folder, as its fine-tune will be";
+            let cause = "is the name of a file, and the model is a folder, as the result will be";
             return Err(Error::file(out, cause, "name a folder as --out"));
         }
         if path.is_dir() {
@@ -95,7 +116,7 @@ impl Save<'_> {
         let left_out = self.model_files().flat_map(tensors::left_out);
         if let [first, rest @ ..] = &left_out.collect::<Vec<_>>()[..] {
             report(Event::notice(format!(
-                "the result will leave out {} tensors that training does not keep true, such as `{first}`",
+                "the result will leave out {} tensors that would no longer be true, such as `{first}`",
                 rest.len() + 1
             )));
         }
@@ -110,6 +131,11 @@ impl Save<'_> {
         tensor_bytes + if self.checkpoint.path.is_dir() { self.copied_bytes() } else { 0 }
     }
 
+    /// How many tensors it has.
+    pub fn count(&self) -> usize {
+        self.model_files().map(|file| self.tensors(file, &Findings::default()).len()).sum()
+    }
+
     /// The result appears all at once, just after `make_way` is called.
     pub fn write(
         &self,
@@ -120,6 +146,14 @@ impl Save<'_> {
         remove_drafts(path);
         let draft = draft(path);
         let findings = Findings::default();
+        let [if_overflowed, if_unmoved] = match self.changed {
+            Changed::Trained { .. } => {
+                ["lower --lr, or add --set saving.precision=f32", "raise --lr or --steps"]
+            }
+            Changed::Merged { .. } => {
+                ["lower the strengths, or add --save-precision f32", "raise the strengths"]
+            }
+        };
         let written = match self.checkpoint.path.is_dir() {
             true => self.write_folder(&draft, path, &findings),
             false => self.write_single(&draft, &findings),
@@ -129,11 +163,7 @@ impl Save<'_> {
             if findings.overflowed.get() {
                 let message =
                     "the weights have grown beyond what their type holds, and were not saved";
-                return Err(Error::new(
-                    ErrorKind::Unsound,
-                    message,
-                    "lower --lr, or add --set saving.precision=f32",
-                ));
+                return Err(Error::new(ErrorKind::Unsound, message, if_overflowed));
             }
             // An empty folder holds no earlier result, so it is simply removed.
             fs::remove_dir(path).ok();
@@ -144,7 +174,7 @@ impl Save<'_> {
         if !findings.moved.get() {
             let path = path.display();
             report(Event::notice(format!(
-                "no weight in `{path}` differs from the base model's; raise --lr or --steps"
+                "no weight in `{path}` differs from the base model's; {if_unmoved}"
             )));
         }
         Ok(())
@@ -156,9 +186,8 @@ impl Save<'_> {
         let is_stale = |key: &str| {
             ["ss_", "sshs_", "modelspec.hash"].iter().any(|start| key.starts_with(start))
         };
-        let inherited = file.all_metadata().filter(|(key, _)| !is_stale(key));
-        let mut metadata: BTreeMap<_, _> =
-            inherited.map(|(key, value)| (key.clone(), value.clone())).collect();
+        let mut metadata = file.all_metadata();
+        metadata.retain(|key, _| !is_stale(key));
         let mut tensors = self.tensors(file, findings);
         let schedule = &architecture.schedule;
         if !architecture.family().is_flow {
@@ -182,12 +211,24 @@ impl Save<'_> {
         self.write_tensors(path, tensors, metadata)
     }
 
-    fn write_tensors(
+    fn write_tensors<'a>(
         &self,
         path: &Path,
-        tensors: Vec<LazyTensor>,
+        mut tensors: Vec<LazyTensor<'a>>,
         mut metadata: BTreeMap<String, String>,
-    ) -> io::Result<()> {
+    ) -> io::Result<()>
+    where
+        Self: 'a,
+    {
+        if let Changed::Merged { tick, .. } = self.changed {
+            let ticking = |tensor: LazyTensor<'a>| LazyTensor {
+                write: Box::new(move |to| {
+                    tick().map_err(io::Error::other).and_then(|()| (tensor.write)(to))
+                }),
+                ..tensor
+            };
+            tensors = tensors.into_iter().map(ticking).collect();
+        }
         metadata.insert("format".into(), "pt".into());
         metadata.extend(self.metadata.clone());
         let mut file = fs::File::create_new(path)?;

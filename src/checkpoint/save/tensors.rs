@@ -1,11 +1,10 @@
-//! A file's tensors, with the trained weights put back under its own keys.
+//! A file's tensors, with the changed weights put back under its own keys.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 
 use lorakiln_shaders::DType;
 
-use super::{Findings, Save};
+use super::{Changed, Findings, Save};
 use crate::adapters::transpose;
 use crate::autograd::{Form, Weight};
 use crate::containers::{Kind, LazyTensor, TensorFile, View};
@@ -14,8 +13,6 @@ use crate::host_buffer::release;
 
 /// Empty tensors by which a single file says that it predicts v, and has zero terminal SNR.
 pub const MARKS: [&str; 2] = ["v_pred", "ztsnr"];
-
-type Trained<'a> = (&'a Weight, &'a Range<usize>, View);
 
 /// From the order of the flat list.
 pub fn in_file_order(form: Form, values: &[f32]) -> Vec<f32> {
@@ -32,20 +29,29 @@ pub fn left_out(file: &TensorFile) -> BTreeSet<&str> {
     file.keys().filter(is_left_out).chain(detect::adapter_keys(file)).collect()
 }
 
+impl<'a> Changed<'a> {
+    fn weights(self) -> Vec<&'a Weight> {
+        match self {
+            Self::Trained { full, .. } => full.weights.iter().map(|(weight, _)| weight).collect(),
+            Self::Merged { weights, .. } => weights.iter().collect(),
+        }
+    }
+}
+
 impl Save<'_> {
     pub(super) fn tensors<'a>(
         &'a self,
         file: &'a TensorFile,
         findings: &'a Findings,
     ) -> Vec<LazyTensor<'a>> {
-        let mut trained = HashMap::<String, Vec<Trained>>::new();
-        for (weight, range) in &self.full.weights {
+        let mut trained = HashMap::<String, Vec<(&Weight, View)>>::new();
+        for weight in self.changed.weights() {
             let (source, key, view) = self
                 .checkpoint
                 .network(weight.part)
                 .locate(self.checkpoint.architecture.spellings(weight));
             if source.path == file.path {
-                trained.entry(key).or_default().push((weight, range, view));
+                trained.entry(key).or_default().push((weight, view));
             }
         }
 
@@ -82,16 +88,26 @@ impl Save<'_> {
         kept.filter_map(tensor).collect()
     }
 
+    /// A changed weight, in the order of files.
+    fn values(&self, weight: &Weight) -> Vec<f32> {
+        let Changed::Trained { full, values } = self.changed else {
+            return in_file_order(weight.form, &self.checkpoint.merged(weight));
+        };
+        let range = full.range(weight).expect("it is one of the trained weights");
+        let trained = in_file_order(weight.form, &full.read(values, range.clone()));
+        release(full.bytes(values, range));
+        trained
+    }
+
     /// Puts a weight in the tensor that it is the `view` of.
     fn put(
         &self,
-        &(weight, range, view): &Trained,
+        &(weight, view): &(&Weight, View),
         tensor: &mut Vec<f32>,
         dtype: DType,
         findings: &Findings,
     ) {
-        let mut trained = in_file_order(weight.form, &self.full.read(self.values, range.clone()));
-        release(self.full.bytes(self.values, range.clone()));
+        let mut trained = self.values(weight);
         let len = trained.len();
         let mut start = 0;
         match view {
@@ -101,7 +117,8 @@ impl Save<'_> {
             View::Swapped => trained.rotate_left(len / 2),
         }
 
-        let max = if dtype == DType::F16 { half::f16::MAX.into() } else { half::bf16::MAX.into() };
+        let max: f32 =
+            if dtype == DType::F16 { half::f16::MAX.into() } else { half::bf16::MAX.into() };
         let overflows = || !trained.iter().all(|value| value.abs() <= max);
         findings.overflowed.update(|earlier| earlier || overflows());
 

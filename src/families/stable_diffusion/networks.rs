@@ -171,7 +171,8 @@ impl Networks for StableDiffusion {
     }
 
     fn fit_prompt(&mut self, tokens: usize) {
-        self.set_runs(tokens.div_ceil(self.clips[0].capacity()).clamp(1, 3));
+        let per_run = self.clips[0].capacity() / self.clips[0].runs;
+        self.set_runs(tokens.div_ceil(per_run).clamp(1, 3));
     }
 
     fn variant(&self) -> &'static str {

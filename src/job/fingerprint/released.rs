@@ -186,7 +186,9 @@ pub fn started_from(stored: &Fingerprint, path: &Path) -> bool {
 }
 
 fn lora_hash(path: &Path) -> Result<String> {
-    Ok(blake3::hash(lora::open(path)?.data()).to_string())
+    let mut hasher = blake3::Hasher::new();
+    lora::open(path)?.data().for_each(|piece| _ = hasher.update(piece));
+    Ok(hasher.finalize().to_string())
 }
 
 fn model(checkpoint: &Checkpoint) -> String {

@@ -66,7 +66,7 @@ fn a_model_is_fetched_once_into_the_standard_cache() {
     let asked = hub.requests().len();
     let pictures = ["owner/doodle", "model"].map(|model| {
         run(online(model, "secret")).succeeded();
-        fs::read(place.at("x.png")).unwrap()
+        place.pixels("x.png")
     });
     assert_eq!(pictures[0], pictures[1]);
     assert_eq!(hub.requests().len(), asked);
@@ -81,7 +81,7 @@ fn a_newer_family_draws_the_same_from_the_hub_as_from_its_folder() {
         let hub = Server::new(move |request, _| Answer::of_hub(&folder, request));
         let pictures = ["owner/doodle", family].map(|model| {
             run(hub.serve(draw(&place, &format!("{model} --max-tokens 64")))).succeeded();
-            fs::read(place.at("x.png")).unwrap()
+            place.pixels("x.png")
         });
         assert_eq!(pictures[0], pictures[1], "{family}");
     }
@@ -202,8 +202,8 @@ fn a_repository_may_have_only_variants_of_its_weights() {
     }
     let hub = hub(&place, |_, _, answer| answer);
     run(hub.serve(draw(&place, "owner/doodle"))).succeeded();
-    let fetched = fs::read(place.at("x.png")).unwrap();
+    let fetched = place.pixels("x.png");
     copy(&project("examples/doodle/model"), &place.at("plain"));
     run(draw(&place, "plain")).succeeded();
-    assert_eq!(fetched, fs::read(place.at("x.png")).unwrap());
+    assert_eq!(fetched, place.pixels("x.png"));
 }

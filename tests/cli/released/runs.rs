@@ -54,7 +54,7 @@ fn a_stored_state_is_drawn_with_as_the_lora_of_its_step_is() {
         let draw = |lora: &str| {
             let model = config["model"].as_str().unwrap();
             place.run(&format!("sample --model {model} --lora {lora} --prompt a --size 32 --steps 2 --out x.png")).succeeded();
-            fs::read(place.at("x.png")).unwrap()
+            place.pixels("x.png")
         };
         let from_state = draw("run.state");
         let step =

@@ -66,6 +66,8 @@ fn prompt(settings: &mut Settings, prefix: &str, model: Model) -> SamplePrompt {
         ("EULER", Sampler::Euler),
         ("EULER_A", Sampler::EulerAncestral),
         ("DPMPP", Sampler::DpmPp2M),
+        ("EULER_KARRAS", Sampler::EulerKarras),
+        ("DPMPP_KARRAS", Sampler::DpmPp2MKarras),
     ];
     // OneTrainer draws with a flow's own sampler, whichever is named.
     let name = settings.peek(&key("noise_scheduler"));

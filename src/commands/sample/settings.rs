@@ -1,50 +1,29 @@
-//! One picture from a prompt.
+//! Checks a picture's settings, and makes its drawing of them.
 
 use std::path::{Path, PathBuf};
 
-use image::RgbImage;
+use walkdir::WalkDir;
 
-use crate::adapters::{Trainable, transpose};
-use crate::checkpoint::{Checkpoint, Tokenizer, lora};
-use crate::config::{MAX_REFERENCES, MAX_SIDE, SampleConfig, check_range, check_side, word};
+use crate::adapters::transpose;
+use crate::config::{
+    BaseLora, MAX_REFERENCES, MAX_SIDE, SampleConfig, check_range, check_side, word,
+};
 use crate::containers::TensorFile;
-use crate::data::{picture, reference};
+use crate::data::reference;
 use crate::diffusion::Schedule;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::families::{Architecture, Guidance, Preset};
-use crate::job::state::trained;
+use crate::files;
 use crate::models::Size;
-use crate::planner::{Shape, Task, Workload};
 use crate::sample::references::{self, Fitted};
-use crate::sample::{self, Drawing};
-use crate::session::{Request, Session};
-use crate::{cancel, files};
+use crate::sample::{Drawing, syntax};
 
-pub fn run(config: &SampleConfig, report: &dyn Fn(Event)) -> Result {
-    let model_files = config.model_options.files();
-    let inputs = [Some(&*config.model), config.lora.as_deref(), config.noise.as_deref()]
-        .into_iter()
-        .flatten();
-    let others = model_files.iter().chain(&config.references).map(PathBuf::as_path);
-    let inputs: Vec<_> = inputs.chain(others).collect();
-    files::check_writable(&config.out, &inputs)?;
-    if !config.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
-        return Err(Error::file(&config.out, "is not the name of a PNG file", "end it in .png"));
-    }
-    let pictures = draw(config, &[&config.prompt], report)?;
-    cancel::check()?;
-    picture::write_png(&config.out, &pictures[0])?;
-    report(Event::Saved { path: config.out.clone() });
-    Ok(())
-}
+/// How deep within its folder a prompt's LoRA may lie.
+const MAX_DEPTH: usize = 8;
 
-/// Draws each of `prompts` in place of the config's own, with seeds that count up from its seed.
-pub fn draw(
-    config: &SampleConfig,
-    prompts: &[&str],
-    report: &dyn Fn(Event),
-) -> Result<Vec<RgbImage>> {
+/// The config, once it is checked, with the LoRAs of its prompt among its base LoRAs.
+pub fn checked(config: &SampleConfig, report: &dyn Fn(Event)) -> Result<SampleConfig> {
     check_range("--steps", config.steps, 1..=Schedule::STEPS)?;
     check_range("--guidance", config.guidance.unwrap_or(0.0), 0.0..=100.0)?;
     check_range("--strength", config.strength, -10.0..=10.0)?;
@@ -62,19 +41,78 @@ pub fn draw(
         return Err(Error::input("--strength has no LoRA to scale", "add --lora"));
     }
 
-    let mut checkpoint = Checkpoint::open(&config.model, &config.model_options, report)?;
-    checkpoint.refuse_depth()?;
-    let texts = || prompts.iter().copied().chain(config.negative_prompt.as_deref());
-    let tokenizer = Tokenizer::of(&checkpoint, report)?;
-    if config.model_options.max_tokens.is_none() {
-        let longest =
-            texts().map(|text| tokenizer.count(&checkpoint.architecture, text)).max().unwrap_or(0);
-        checkpoint.fit_prompt(longest);
+    let mut checked = config.clone();
+    if !config.prompt_syntax {
+        if let Some(used) = texts(config).find_map(syntax::first_use) {
+            report(Event::notice(format!(
+                "`{used}` is read as plain words; --prompt-syntax honours weights and LoRAs in a prompt"
+            )));
+        }
+        return Ok(checked);
     }
-    let architecture = &checkpoint.architecture;
-    tokenizer.report_cuts(architecture, texts(), report);
-    check_sampling_options(config, architecture, report)?;
+    if config.negative_prompt.as_ref().is_some_and(|text| !syntax::split_loras(text).1.is_empty()) {
+        return Err(Error::input(
+            "the negative prompt names a LoRA",
+            "put it in the prompt, at a negative strength",
+        ));
+    }
+    let (prompt, named) = syntax::split_loras(&config.prompt);
+    checked.prompt = prompt;
+    for (name, strength) in named {
+        if loras(&checked).any(|lora| lora.file.file_stem().is_some_and(|stem| stem == name)) {
+            report(Event::notice(format!(
+                "the prompt's LoRA `{name}` is given already, and is applied only once"
+            )));
+            continue;
+        }
+        let strength = strength.map_or(Ok(1.0), str::parse).map_err(|_| {
+            let cause = format!("the strength of the prompt's LoRA `{name}` is not one number");
+            Error::input(cause, format!("write it as <lora:{name}:0.8>"))
+        })?;
+        checked
+            .base_loras
+            .push(BaseLora::new(find_lora(name, config.lora_folder.as_deref())?, strength));
+    }
+    Ok(checked)
+}
 
+/// Its prompt, and any negative.
+pub fn texts(config: &SampleConfig) -> impl Iterator<Item = &str> {
+    [config.prompt.as_str()].into_iter().chain(config.negative_prompt.as_deref())
+}
+
+/// All its LoRAs, in the order in which they are applied.
+pub fn loras(config: &SampleConfig) -> impl Iterator<Item = BaseLora> {
+    let last = config.lora.iter().map(|file| BaseLora::new(file, config.strength));
+    config.base_loras.iter().cloned().chain(last)
+}
+
+/// The nearest file in `folder` that has this name.
+fn find_lora(name: &str, folder: Option<&Path>) -> Result<PathBuf> {
+    let (folder, depth) = folder.map_or((Path::new("."), 1), |folder| (folder, MAX_DEPTH));
+    let entries = WalkDir::new(folder)
+        .max_depth(depth)
+        .follow_links(true)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten();
+    let is_named = |path: &Path| {
+        path.file_stem().is_some_and(|stem| stem == name)
+            && ["safetensors", "pt", "ckpt"].contains(&files::extension(path).as_str())
+    };
+    let found = entries.filter(|entry| is_named(entry.path())).min_by_key(walkdir::DirEntry::depth);
+    found.map(walkdir::DirEntry::into_path).ok_or_else(|| {
+        let cause = format!("has no `{name}.safetensors`, which the prompt names");
+        Error::file(folder, cause, "give the folder of your LoRAs as --lora-dir")
+    })
+}
+
+pub fn drawing(
+    config: &SampleConfig,
+    architecture: &Architecture,
+    report: &dyn Fn(Event),
+) -> Result<Drawing> {
+    check_sampling_options(config, architecture, report)?;
     let references = read_references(config, architecture)?;
     let usual = references.first().map_or([architecture.resolution; 2], Fitted::size);
     let size = config.size.map_or(usual, |(width, height)| [height, width]);
@@ -83,46 +121,16 @@ pub fn draw(
     }
     let noise =
         config.noise.as_deref().map(|path| read_noise(path, architecture, size, 1)).transpose()?;
-    let loaded = match &config.lora {
-        Some(path) => trained::read(path, &checkpoint, config.strength == 1.0)?,
-        None => lora::Loaded::default(),
-    };
-    loaded.notices.iter().for_each(|notice| report(Event::notice(notice)));
-    let adapters = loaded.adapters.at_strength(config.strength);
-
-    let shape = Shape::new(size, references.iter().map(Fitted::size).collect());
-    let tasks = [
-        (Task::EncodeText, vec![size.into()]),
-        (Task::EncodeImage, Shape::for_encoder(&[], shape.references.iter().copied())),
-        (Task::Denoise, vec![shape]),
-        (Task::Decode, vec![size.into()]),
-    ];
-    let workload = Workload {
-        tasks: tasks.into_iter().filter(|(_, shapes)| !shapes.is_empty()).collect(),
-        held: 4 * adapters.len() as u64 + references::memory_bytes(references.iter(), architecture),
-        ..Workload::new(&checkpoint, &adapters, &[], &[])
-    };
-    let steps = steps(config, architecture, report);
-    cancel::check()?;
-    let session = Session::open(Request::new(workload, &config.hardware, report), |_, _| ())?;
-    let drawing = |(index, prompt): (u64, &&str)| Drawing {
+    Ok(Drawing {
         negative: config.negative_prompt.clone(),
-        references: references.clone(),
-        steps,
+        has_weights: config.prompt_syntax,
+        references,
+        steps: steps(config, architecture, report),
         guidance: config.guidance,
         sampler: config.sampler,
-        noise: noise.clone(),
-        ..Drawing::new(architecture, prompt, size, config.seed.wrapping_add(index))
-    };
-    let drawings: Vec<_> = (0..).zip(prompts).map(drawing).collect();
-    let tick = || session.placement.heed_cancel();
-    sample::draw(
-        &session,
-        &tokenizer,
-        Trainable { adapters: &adapters, values: &loaded.values },
-        &drawings,
-        &tick,
-    )
+        noise,
+        ..Drawing::new(architecture, &config.prompt, size, config.seed)
+    })
 }
 
 fn read_references(config: &SampleConfig, architecture: &Architecture) -> Result<Vec<Fitted>> {
@@ -156,7 +164,13 @@ fn check_sampling_options(
         return Err(Error::input(format!("--sampler {} is not for {name}", word(sampler)), remedy));
     }
     let is_classifier_free = architecture.is_classifier_free();
+    let is_weighted = |text| syntax::weighted(text).iter().any(|(_, weight)| *weight != 1.0);
+    let takes_weights = architecture.networks.context_encoder().first_weighted_row().is_some();
     let remarks = [
+        (
+            config.prompt_syntax && !takes_weights && texts(config).any(is_weighted),
+            format!("weights have no effect on {name}, so their words are drawn as any others"),
+        ),
         (
             architecture.schedule.guessed,
             format!("the objective is {}", architecture.schedule.describe()),

@@ -1,9 +1,9 @@
-//! The norms of frozen weights, at which a DoRA's magnitudes start.
+//! Frozen weights with their base LoRAs, and their norms, at which a DoRA's magnitudes start.
 
 use lorakiln_shaders::{DType, Device, Tensor};
 
 use crate::adapters::base;
-use crate::autograd::{Slot, Types, Weight, WeightSource};
+use crate::autograd::{Form, Slot, Storage, Types, Weight, WeightSource};
 use crate::checkpoint::Checkpoint;
 use crate::config::DoraAxis;
 
@@ -21,13 +21,24 @@ impl Checkpoint {
         modules: &[(Slot, Vec<f32>)],
         axis: DoraAxis,
     ) -> Vec<f32> {
+        base::norms(self.on_cpu(weight), modules, axis)
+    }
+
+    /// A weight with its base LoRAs merged into it, as a device would hold it.
+    pub fn merged(&self, weight: &Weight) -> Vec<f32> {
+        let Some(change) = self.base.change_of_norm(weight) else {
+            return base::merged(self.on_cpu(weight), &self.base_modules(weight, usize::MAX));
+        };
+        self.on_cpu(weight).0.values().iter().zip(change).map(|(a, b)| a + b).collect()
+    }
+
+    fn on_cpu(&self, weight: &Weight) -> (Tensor, Storage, Form) {
         let quantize = self.options.quantize.map(|quantize| quantize.format());
         let types = Types { activations: DType::F32, native: [true; 3], quantize };
         let storage = self.storage(weight, types);
         let (shape, dtype) = storage.tensor(weight.form);
         let size = storage.bytes(weight.form);
         let fill = |bytes: &mut [u8]| self.fill(weight, storage, &mut bytes[..size]);
-        let tensor = Tensor::from_bytes(&Device::cpu(), &shape, dtype, fill);
-        base::norms((tensor, storage, weight.form), modules, axis)
+        (Tensor::from_bytes(&Device::cpu(), &shape, dtype, fill), storage, weight.form)
     }
 }
