@@ -79,6 +79,9 @@ def agree(model: Path, pictures: Path, work: Path) -> bool:
     tool("from-lokr", "resize", file("b"), "--rank", 4)
     tool("merge", "merge", f"{file('a')}:0.7", f"{file('resize')}:-0.4", file("b"))
     tool("convert", "convert", file("a"), "--naming", "diffusers", "--model", model)
+    tool("uneven", "resize", file("convert"), "--keep", 0.9)
+    tool("mixed", "merge", file("uneven"), file("b"))
+    tool("back", "convert", file("uneven"), "--naming", "auto", "--model", model)
     lorakiln("lora", "metadata", file("a"), "--strip", "--out", file("strip"))
     lorakiln("lora", "merge", f"{file('a')}:0", "--model", model, "--out", work / "tuned")
     added = write_fine_tune(model, work / "tuned")
@@ -105,7 +108,19 @@ def agree(model: Path, pictures: Path, work: Path) -> bool:
         "convert": ["--lora", file("a")],
         "strip": ["--lora", file("a")],
     }
-    for name in ("resize", "keep", "from-lokr", "merge", "convert", "strip", "extract", "apart"):
+    for name in (
+        "resize",
+        "keep",
+        "from-lokr",
+        "merge",
+        "convert",
+        "uneven",
+        "mixed",
+        "back",
+        "strip",
+        "extract",
+        "apart",
+    ):
         loras = sources.get(name, ["--lora", file(name)])
         lorakiln("replay", "--model", model, *loras, "--batch", work / "batch", "--out", work / "ours")
         ours = load_file(work / "ours")

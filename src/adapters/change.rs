@@ -140,13 +140,16 @@ impl Module {
         self.with_factors(values, |factors, pass| factors.kind.change(factors, pass))
     }
 
-    /// A LoRA's module of `layers` whose change is `product`, and its numbers.
+    /// A LoRA's module of `layers` whose change is `product`, and its numbers. A file's modules
+    /// should share one `alpha`, as diffusers misreads a UNet's where they differ.
     pub fn of_product(
         layers: Vec<Weight>,
-        product: Product,
+        mut product: Product,
+        alpha: f32,
         magnitudes: Option<(DoraAxis, &[f32])>,
     ) -> (Self, Vec<f32>) {
         let rank = product.rank();
+        product.left *= rank as f32 / alpha;
         let Product { left, right } = product.balanced();
         let mut values = lora::DOWN.to_flat_order(layers[0].form, right.as_slice());
         values.extend(left.transpose().as_slice());
@@ -154,7 +157,7 @@ impl Module {
         let structure =
             Structure { dora: magnitudes.map(|(axis, _)| axis), ..Structure::default() };
         let name = layers[0].layer().into();
-        let spec = AdapterSpec { name, kind: LORA, structure, rank, alpha: rank as f32 };
+        let spec = AdapterSpec { name, kind: LORA, structure, rank, alpha };
         (Self::new(spec, layers, 0), values)
     }
 }
@@ -212,7 +215,10 @@ mod tests {
         let narrow = product(seed, [70, 90, 12], decay);
         let dense = |sides| Change::Dense(product(seed, sides, decay).dense());
         [
-            Change::Product(Product::sum(&[narrow.clone(), narrow.clone()])),
+            Change::Product(Product::sum(&[
+                narrow.clone(),
+                Product { right: &narrow.right * 2.0, ..narrow.clone() },
+            ])),
             Change::Product(product(seed, [9, 30, 20], decay)),
             dense([80, 120, 80]),
             dense([110, 60, 5]),

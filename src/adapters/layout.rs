@@ -77,6 +77,23 @@ impl Adapters {
         values
     }
 
+    /// The highest rank among its modules.
+    pub fn max_rank(&self) -> usize {
+        let ranked = self.modules.iter().filter(|module| module.has_rank());
+        ranked.map(|module| module.spec.rank).max().unwrap_or(1)
+    }
+
+    /// Whether it has only LoRA's modules, with or without magnitudes, and changes of norms.
+    pub fn is_lora(&self) -> bool {
+        let mut kinds = self.modules.iter().map(|module| module.spec.kind);
+        kinds.all(|kind| kind.update().is_none() || kind.name() == LORA.name())
+    }
+
+    /// Whether any of its modules is a DoRA's.
+    pub fn has_magnitudes(&self) -> bool {
+        self.modules.iter().any(|module| module.spec.structure.dora.is_some())
+    }
+
     /// What people call it as a whole.
     pub fn name(&self) -> &'static str {
         super::name(self.modules.iter().map(|module| (module.spec.kind, module.spec.structure)))

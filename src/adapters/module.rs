@@ -123,6 +123,14 @@ impl Module {
         }
     }
 
+    /// Gives it another positive alpha, with numbers that keep its change as it is.
+    pub fn set_alpha(&mut self, values: &mut [f32], alpha: f32) {
+        if self.has_rank() && alpha > 0.0 && self.spec.alpha > 0.0 {
+            self.scale_change(values, self.spec.alpha / alpha);
+            self.spec.alpha = alpha;
+        }
+    }
+
     /// The Frobenius norm of ΔW, if it changes a matrix or a kernel.
     pub fn norm(&self, values: &[f32]) -> Option<f32> {
         let of = |factors: Factors, pass: &Pass| factors.kind.squared_norm(factors, pass);

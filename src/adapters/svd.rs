@@ -48,8 +48,16 @@ impl Product {
         self.left.ncols()
     }
 
-    /// The sum of products of one size, which has the sum of their ranks.
-    pub fn sum(terms: &[Self]) -> Self {
+    /// The sum of products of one size. Its rank is the sum of theirs, but those with the same
+    /// right factor count once.
+    pub fn sum(all: &[Self]) -> Self {
+        let mut terms = Vec::<Self>::new();
+        for term in all {
+            match terms.iter_mut().find(|earlier| earlier.right == term.right) {
+                Some(earlier) => earlier.left += &term.left,
+                None => terms.push(term.clone()),
+            }
+        }
         let rank = terms.iter().map(Self::rank).sum();
         let beside = |factor: fn(&Self) -> &Matrix| {
             let values = terms.iter().flat_map(|term| factor(term).as_slice()).copied();
@@ -61,6 +69,13 @@ impl Product {
     /// Some of its rows, times `factor`.
     pub fn scaled_rows(self, rows: Range<usize>, factor: f32) -> Self {
         Self { left: self.left.rows_range(rows) * factor, right: self.right }
+    }
+
+    /// A product of so many `rows`, which has its own from `start` on, and zeros in the others.
+    pub fn within(self, start: usize, rows: usize) -> Self {
+        let below = rows - start - self.left.nrows();
+        let left = self.left.insert_rows(0, start, 0.0).insert_rows(rows - below, below, 0.0);
+        Self { left, right: self.right }
     }
 
     pub fn dense(&self) -> Dense {

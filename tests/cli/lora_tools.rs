@@ -1,5 +1,6 @@
 //! The `lora` commands, and what `inspect` says of their results.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use nalgebra::DMatrix;
@@ -73,6 +74,10 @@ fn resizing_and_extracting_leave_the_least_error_and_say_what_is_left() {
     let again = lora(&place, "resize a.safetensors --keep 90%", "small").succeeded();
     again.said("the earlier `small.safetensors` is now `small.old-1.safetensors`");
     assert!((0.9..0.99).contains(&again.of("kept")[0]["least"].as_f64().unwrap()));
+    let ranks = BTreeSet::from_iter(again.of("layer").iter().map(|row| row["rank"].as_u64()));
+    let varied = read(&place.at("small.safetensors"));
+    let mut alphas = varied.iter().filter(|(key, _)| key.ends_with(".alpha"));
+    assert!(ranks.len() > 1 && alphas.all(|(_, (_, alpha))| *alpha == [6.0]));
     lora(&place, "resize a.safetensors --rank 2", "a").said("is also an input");
     assert!(before == fs::read(place.at("a.safetensors")).unwrap());
 
@@ -114,6 +119,11 @@ fn a_merge_and_a_conversion_predict_as_the_loras_together_do_in_every_family() {
         ("anima", "--naming diffusers --max-tokens 24"),
     ] {
         train(&place, family, family, &format!("--rank 2 {kind}"));
+        // The fixture is a DoRA.
+        if family == "sdxl" {
+            train(&place, family, "plain", "--rank 3 --conv-rank 2");
+            fs::rename(place.at("plain.safetensors"), place.at("sdxl/lora.safetensors")).unwrap();
+        }
         let own_batch = format!("{family}/batch.safetensors");
         let batch = if place.at(&own_batch).exists() { &own_batch } else { "batch.safetensors" };
         let predict = |model: &str, flags: &str| {
@@ -146,6 +156,29 @@ fn a_merge_and_a_conversion_predict_as_the_loras_together_do_in_every_family() {
         assert_same(family, "whole.safetensors");
     }
 
+    // Layers that were trained apart are fused for kohya's names, and those that were split, at their own rank.
+    let down = |name: &str, words: &str| {
+        lora(&place, &format!("convert {words}"), name).succeeded();
+        let converted = read(&place.at(&format!("{name}.safetensors")));
+        converted
+            .get("lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight")
+            .map(|(shape, _)| shape[0])
+    };
+    assert_eq!(down("fused", "flux.safetensors --naming kohya"), Some(6));
+    assert_eq!(down("split", "fused.safetensors --naming diffusers"), None);
+    assert_eq!(down("again", "split.safetensors --naming kohya"), Some(6));
+    let [apart, fused] = ["flux", "again"].map(|name| {
+        prediction(
+            &place,
+            "flux",
+            "batch.safetensors",
+            &format!("--lora {name}.safetensors --max-tokens 24"),
+        )
+    });
+    assert!(distance(&fused, &apart) < 1e-5);
+
+    lora(&place, "merge flux/lora.safetensors klein.safetensors", "x").said("is one for FLUX.1");
+    lora(&place, "merge flux.safetensors chroma.safetensors", "x").said("is one for Chroma");
     let refusal = lora(&place, "merge klein.safetensors anima.safetensors", "x");
     refusal.said("is a LoRA for FLUX.2 klein 4B, and `anima.safetensors` is one for Anima");
     place
@@ -180,8 +213,10 @@ fn a_dora_is_merged_only_into_its_model_and_keeps_its_magnitudes_when_resized() 
     let [whole, half] =
         ["dora", "half"].map(|name| read(&place.at(&format!("{name}.safetensors"))));
     for (key, (_, values)) in &whole {
-        let error = distance(&half[key].1, values);
-        assert!(error < 1e-3 && (error == 0.0) != key.ends_with(".weight"), "{key}");
+        let stored = |value: &f32| {
+            if key.ends_with(".weight") { half::f16::from_f32(*value).to_f32() } else { *value }
+        };
+        assert!(half[key].1 == Vec::from_iter(values.iter().map(stored)), "{key}");
     }
 }
 

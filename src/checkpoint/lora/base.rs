@@ -62,8 +62,7 @@ impl Checkpoint {
         BaseLora::check_all(loras)?;
         for BaseLora { file: name, strength } in loras {
             let file = LoraFile::open(&locate(name, report)?, self)?;
-            let is_dora = |module: &Module| module.spec.structure.dora.is_some();
-            if is_full && file.adapters.modules.iter().any(is_dora) {
+            if is_full && file.adapters.has_magnitudes() {
                 return Err(Error::file(
                     name,
                     "is a DoRA, which rescales the very weights that a full fine-tune changes",

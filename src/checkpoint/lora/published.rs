@@ -26,9 +26,14 @@ type Catalogue = HashMap<String, Vec<(Weight, View)>>;
 
 impl LoraFile {
     pub fn open_alone(path: &Path) -> Result<(Self, Published)> {
+        Self::open_as(path, None)
+    }
+
+    /// The same for a LoRA that is taken to be for `preset`.
+    pub fn open_as(path: &Path, preset: Option<&'static Preset>) -> Result<(Self, Published)> {
         let file = read::open(path)?;
         let index = read::index(&file, path)?;
-        let told = detect::adapted_preset(&file, &index);
+        let told = preset.or_else(|| detect::adapted_preset(&file, &index));
         let architecture = told.unwrap_or_else(|| likeliest(&index)).architecture(Scale::Published);
         let catalogue = catalogue(&architecture);
 

@@ -101,6 +101,10 @@ impl<'a> Namer<'a> {
         namer
     }
 
+    pub fn has_original_paths(&self) -> bool {
+        self.are_original
+    }
+
     /// The tensors of a module, whose numbers lie in `values`.
     pub fn tensors<'b>(
         &self,

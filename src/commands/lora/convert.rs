@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::output::{NewLora, inherited};
+use super::sums::{self, Source, Sum};
 use super::{Listener, Made, Output};
+use crate::adapters::{Truncation, keys};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::lora::alphas::PEFT_CONFIG;
-use crate::checkpoint::lora::{self, LoraFile, Namer};
+use crate::checkpoint::lora::{self, LoraFile, Published};
 use crate::config::{AdapterOptions, ModelOptions, Naming};
 use crate::error::{Error, Result};
-use crate::families::Architecture;
 
 /// Without a `naming`, the keys stay. A `model` tells the layers of one that is not as published.
 pub fn convert(
@@ -21,11 +22,12 @@ pub fn convert(
 ) -> Result {
     let path = lora::locate(name, listener.report)?;
     output.check(&Vec::from_iter([&path].into_iter().chain(model).map(PathBuf::as_path)))?;
-    let (lora, architecture) = open(&path, model, naming.is_some(), listener)?;
+    let sources = &[open(&path, model, naming.is_some(), listener)?];
+    let [Source { lora, published: Published { architecture, .. }, .. }] = sources;
     let mut metadata = inherited(&lora.file)?;
     if let Some(naming) = naming {
         lora.adapters.check(&AdapterOptions { naming, ..AdapterOptions::default() })?;
-        let doubt = lora::naming_doubt(&lora.adapters, &architecture, naming);
+        let doubt = lora::naming_doubt(&lora.adapters, architecture, naming);
         doubt.into_iter().for_each(|doubt| listener.notice(doubt));
         // Each module now has its alpha, or its scale in its numbers.
         metadata.remove(PEFT_CONFIG);
@@ -34,26 +36,68 @@ pub fn convert(
     }
 
     let modules = &lora.adapters.modules;
-    let layers = || modules.iter().map(|module| &module.layers[..]);
-    let namer = naming.map(|naming| Namer::new(&architecture, naming, layers()));
+    let sums = layout(sources, naming, listener)?;
+    let namer = naming.map(|naming| sums::namer(architecture, naming, &sums));
+    // diffusers misreads a UNet's alphas where they differ, as those that follow from ranks would.
+    let gains_alphas = naming.is_some() && !lora.file.keys().any(|key| key.ends_with(keys::ALPHA));
+    let alpha =
+        modules.iter().find(|module| module.has_rank()).map_or(1.0, |module| module.spec.alpha);
     let dtype = output.dtype(lora.dtype());
     let mut result = NewLora::new(output, listener)?;
     listener.in_batches(
         "converting",
-        &Vec::from_iter(0..modules.len()),
-        |number| 4 * modules[*number].range().len(),
-        |number| lora.values(*number),
-        |&number, values| {
-            let made = Made { module: modules[number].alone(), values, kept: None };
+        &sums,
+        |sum| sum.work_bytes(sources),
+        |sum| {
+            let Some(term) = sum.whole_terms(sources).next() else {
+                return sum.make(sources, Truncation { rank: None, keep: None }, alpha);
+            };
+            let mut made = Made {
+                module: modules[term.module].alone(),
+                values: lora.values(term.module)?,
+                kept: None,
+            };
+            if gains_alphas {
+                made.module.set_alpha(&mut made.values, alpha);
+            }
+            Ok(made)
+        },
+        |sum, made| {
             let tensors = match &namer {
                 Some(namer) => namer.tensors(&made.module, &made.values, dtype),
-                None => lora.as_stored(number, dtype),
+                None => sum
+                    .whole_terms(sources)
+                    .flat_map(|term| lora.as_stored(term.module, dtype))
+                    .collect(),
             };
-            result.add(lora.name(number), &made, tensors)
+            result.add(sum.name(sources), &made, tensors)
         },
     )?;
-    result.copy_others(&lora)?;
+    result.copy_others(lora)?;
     result.write(metadata)
+}
+
+/// kohya's names for a layer that the original files fuse are those of one module.
+fn layout(sources: &[Source; 1], naming: Option<Naming>, listener: Listener) -> Result<Vec<Sum>> {
+    let [Source { lora, published: Published { architecture, .. }, .. }] = sources;
+    let given = sums::as_given(sources)?;
+    let is_apart = naming.is_some_and(|naming| naming != Naming::Diffusers)
+        && architecture.preset.kohya_has_original_keys
+        && !sums::namer(architecture, Naming::Auto, &given).has_original_paths();
+    if !is_apart {
+        return Ok(given);
+    }
+    let can_be_summed = lora.adapters.is_lora() && !lora.adapters.has_magnitudes();
+    match sums::as_original(sources, architecture)?.filter(|_| can_be_summed) {
+        Some(fused) => {
+            listener.notice("layers that the original files fuse now share a module, which may have the sum of their ranks");
+            Ok(fused)
+        }
+        None => {
+            listener.notice("its layers cannot be fused as in the original files, so they have their paths in diffusers, which not every tool reads in this naming");
+            Ok(given)
+        }
+    }
 }
 
 fn open(
@@ -61,16 +105,26 @@ fn open(
     model: Option<&PathBuf>,
     needs_layers: bool,
     listener: Listener,
-) -> Result<(LoraFile, Architecture)> {
-    if let Some(model) = model {
-        let checkpoint =
-            Checkpoint::open_weights(model, &ModelOptions::default(), listener.report)?;
-        return Ok((LoraFile::open(path, &checkpoint)?, checkpoint.architecture));
-    }
-    let (lora, published) = LoraFile::open_alone(path)?;
-    if let Some(key) = published.unknown.filter(|_| needs_layers) {
+) -> Result<Source> {
+    let (lora, published) = match model {
+        Some(model) => {
+            let checkpoint =
+                Checkpoint::open_weights(model, &ModelOptions::default(), listener.report)?;
+            let lora = LoraFile::open(path, &checkpoint)?;
+            (
+                lora,
+                Published {
+                    architecture: checkpoint.architecture,
+                    is_certain: true,
+                    unknown: None,
+                },
+            )
+        }
+        None => LoraFile::open_alone(path)?,
+    };
+    if let Some(key) = published.unknown.as_ref().filter(|_| needs_layers) {
         let cause = format!("holds `{key}`, which is of a layer that no published model has");
         return Err(Error::file(path, cause, "add --model, with the model that it was made for"));
     }
-    Ok((lora, published.architecture))
+    Ok(Source { lora, published, strength: 1.0 })
 }

@@ -149,7 +149,8 @@ impl Pair {
         }
         let rows = layers.iter().map(|layer| layer.form.outputs()).sum();
         let (product, kept) = Change::Dense(Dense { rows, values }).truncated(limits);
-        let (module, values) = Module::of_product(layers.into(), product, None);
+        let (module, values) =
+            Module::of_product(layers.into(), product, limits.rank.unwrap_or(1) as f32, None);
         Ok(Some(Made { module, values, kept: Some(kept) }))
     }
 

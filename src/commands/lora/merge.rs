@@ -1,38 +1,17 @@
 //! The sum of several LoRAs, as one LoRA.
 
-use std::collections::HashMap;
-use std::ops::Range;
-
 use super::output::{NewLora, inherited};
-use super::{Listener, Made, Output, check_limits};
-use crate::adapters::{Change, LORA, Module, Product, Truncation};
-use crate::autograd::Weight;
+use super::sums::{self, Source, Sum};
+use super::{Listener, Output, check_limits};
+use crate::adapters::Truncation;
 use crate::checkpoint::lora::private::{self, Metadata, TRIGGER};
-use crate::checkpoint::lora::{self, LoraFile, Namer, Published, alphas};
+use crate::checkpoint::lora::{self, LoraFile, alphas};
 use crate::config::{BaseLora, Naming};
 use crate::error::{Error, Result};
+use crate::families::Architecture;
 
 const MERGED_FROM: &str = "modelspec.merged_from";
 const ADD_MODEL: &str = "add --model, to merge into a checkpoint";
-
-struct Source {
-    lora: LoraFile,
-    published: Published,
-    strength: f32,
-}
-
-/// A module of the result.
-struct Sum {
-    layers: Vec<Weight>,
-    terms: Vec<Term>,
-}
-
-/// Some rows of one source's module.
-struct Term {
-    source: usize,
-    module: usize,
-    rows: Range<usize>,
-}
 
 /// Sets each layer's factors side by side, so its rank is the sum of theirs, unless a `rank` is given.
 pub fn merge(
@@ -45,31 +24,35 @@ pub fn merge(
     check_limits(limits)?;
     let loras = located(loras, listener)?;
     output.check(&Vec::from_iter(loras.iter().map(|lora| lora.file.as_path())))?;
-    let sources =
-        loras.iter().map(|lora| Source::open(lora, rank, listener)).collect::<Result<Vec<_>>>()?;
-    let main = sources.iter().find(|source| source.published.is_certain).unwrap_or(&sources[0]);
-    sources.iter().try_for_each(|source| source.check_beside(main))?;
-    let sums = sums(&sources)?;
+    let opened = loras.iter().map(|lora| Source::open(lora, rank, listener));
+    let mut sources = opened.collect::<Result<Vec<_>>>()?;
+    let main = agree_on_model(&mut sources, listener)?;
+    let main = &sources[main];
 
     let architecture = &main.published.architecture;
-    let namer = Namer::new(architecture, Naming::Auto, sums.iter().map(|sum| &sum.layers[..]));
-    // The layers of a model that is not as published have only the names that the files give them.
-    let keeps_keys = sources.iter().any(|source| source.published.unknown.is_some());
+    let (sums, naming, lenders) = layout(&sources, architecture)?;
+    let namer = sums::namer(architecture, naming, &sums);
+    let alpha =
+        rank.unwrap_or(sources.iter().map(|source| source.lora.adapters.max_rank()).sum()) as f32;
     let dtype = output.dtype(lora::common_dtype(sources.iter().map(|source| source.lora.dtype())));
     let mut result = NewLora::new(output, listener)?;
     listener.in_batches(
         "merging",
         &sums,
-        |sum| sum.terms.iter().map(|term| term.module(&sources).work_bytes()).sum(),
-        |sum| sum.make(&sources, limits),
+        |sum| sum.work_bytes(&sources),
+        |sum| sum.make(&sources, limits, alpha),
         |sum, made| {
-            let first = &sum.terms[0];
-            let lora = &sources[first.source].lora;
-            let tensors = match keeps_keys && first.module(&sources).layers == sum.layers {
-                true => lora.in_place_of(first.module, &made.module, &made.values, dtype),
-                false => namer.tensors(&made.module, &made.values, dtype),
+            let lent = sum.whole_terms(&sources).find(|term| lenders.contains(&term.source));
+            let tensors = match lent {
+                Some(term) => sources[term.source].lora.in_place_of(
+                    term.module,
+                    &made.module,
+                    &made.values,
+                    dtype,
+                ),
+                None => namer.tensors(&made.module, &made.values, dtype),
             };
-            result.add(lora.name(first.module), &made, tensors)
+            result.add(sum.name(&sources), &made, tensors)
         },
     )?;
 
@@ -82,6 +65,69 @@ pub fn merge(
     triggers.dedup();
     metadata.extend((!triggers.is_empty()).then(|| (TRIGGER.into(), triggers.join(", "))));
     result.write_described(metadata, architecture)
+}
+
+/// Refuses LoRAs for different models, and returns the place of the one that says most of theirs.
+fn agree_on_model(sources: &mut [Source], listener: Listener) -> Result<usize> {
+    let told = || sources.iter().position(|source| source.published.is_certain);
+    let main = sources.iter().position(Source::names_its_model).or_else(told).unwrap_or(0);
+    let preset = sources[main].published.architecture.preset;
+    for place in 0..sources.len() {
+        let Err(refusal) = sources[place].check_beside(&sources[main]) else { continue };
+        // Some families have the layers of another, and only metadata tells their LoRAs apart.
+        let is_in_doubt = sources[main].names_its_model()
+            && !sources[place].names_its_model()
+            && sources[place].published.architecture.family().name != preset.family.name;
+        if !is_in_doubt {
+            return Err(refusal);
+        }
+        let path = sources[place].lora.path().to_owned();
+        (sources[place].lora, sources[place].published) = LoraFile::open_as(&path, Some(preset))?;
+        if sources[place].published.unknown.is_some() || sums::as_given(sources).is_err() {
+            return Err(refusal);
+        }
+        listener.notice(format!(
+            "`{}` does not name its model, and is taken to be for {}",
+            path.display(),
+            preset.name
+        ));
+    }
+    Ok(main)
+}
+
+/// The result's modules, and the naming of those that take no keys from the sources that are listed.
+fn layout(
+    sources: &[Source],
+    architecture: &Architecture,
+) -> Result<(Vec<Sum>, Naming, Vec<usize>)> {
+    let sums = sums::as_given(sources)?;
+    let lenders = key_lenders(sources, &sums);
+    if sources.iter().all(Source::has_diffusers_naming) {
+        return Ok((sums, Naming::Diffusers, lenders));
+    }
+    if !lenders.is_empty() || !architecture.preset.kohya_has_original_keys {
+        return Ok((sums, Naming::Auto, lenders));
+    }
+    // diffusers misreads most of the layers that are named apart in kohya's way.
+    Ok(match sums::as_original(sources, architecture)? {
+        Some(fused) => (fused, Naming::Auto, lenders),
+        None => (sums, Naming::Diffusers, lenders),
+    })
+}
+
+/// The sources whose keys the result takes. One that has every module lends them all, so that its
+/// tools load the result too. The layers of a model that is not as published have no other names.
+fn key_lenders(sources: &[Source], sums: &[Sum]) -> Vec<usize> {
+    if sources.iter().any(|source| source.published.unknown.is_some()) {
+        return (0..sources.len()).collect();
+    }
+    let has_all = |place: &usize| {
+        let lora = &sources[*place].lora;
+        lora.adapters.is_lora()
+            && !alphas::is_of_peft_folder(&lora.file)
+            && sums.iter().all(|sum| sum.whole_terms(sources).any(|term| term.source == *place))
+    };
+    (0..sources.len()).find(has_all).into_iter().collect()
 }
 
 pub(super) fn located(loras: &[BaseLora], listener: Listener) -> Result<Vec<BaseLora>> {
@@ -103,15 +149,12 @@ pub(super) fn origin(loras: &[BaseLora]) -> Metadata {
 impl Source {
     fn open(given: &BaseLora, rank: Option<usize>, listener: Listener) -> Result<Self> {
         let (lora, published) = LoraFile::open_alone(&given.file)?;
-        let mut specs = lora.adapters.modules.iter().map(|module| &module.spec);
-        if specs.clone().any(|spec| spec.structure.dora.is_some()) {
+        if lora.adapters.has_magnitudes() {
             let cause =
                 "is a DoRA, which rescales its model's own weights, so it cannot be summed alone";
             return Err(Error::file(&given.file, cause, ADD_MODEL));
         }
-        if rank.is_none()
-            && specs.any(|spec| spec.kind.update().is_some() && spec.kind.name() != LORA.name())
-        {
+        if rank.is_none() && !lora.adapters.is_lora() {
             listener.notice(format!(
                 "`{}` is a {}, which takes a high rank as a LoRA; --rank makes the result smaller",
                 given.file.display(),
@@ -120,6 +163,17 @@ impl Source {
         }
         lora.notices.iter().for_each(|notice| listener.notice(notice));
         Ok(Self { lora, published, strength: given.strength })
+    }
+
+    fn names_its_model(&self) -> bool {
+        let keys = ["ss_base_model_version", "modelspec.architecture"];
+        self.published.is_certain && keys.iter().any(|key| self.lora.file.metadata(key).is_some())
+    }
+
+    fn has_diffusers_naming(&self) -> bool {
+        let preset = self.published.architecture.preset;
+        let network = preset.component(self.lora.adapters.modules[0].part()).subfolder;
+        self.lora.adapters.is_lora() && self.lora.name(0).starts_with(&format!("{network}."))
     }
 
     /// Refuses it if it is for another model than `other`.
@@ -151,99 +205,5 @@ impl Source {
             ));
         }
         Ok(())
-    }
-}
-
-/// A sum for each layer, or for fused layers if all their sources fuse them alike.
-fn sums(sources: &[Source]) -> Result<Vec<Sum>> {
-    let mut sums = Vec::<Sum>::new();
-    let mut places = HashMap::new();
-    for (source, Source { lora, published, .. }) in sources.iter().enumerate() {
-        for (module, Module { layers, .. }) in lora.adapters.modules.iter().enumerate() {
-            let mut start = 0;
-            for layer in layers {
-                let place = *places.entry((layer.part, &layer.name)).or_insert(sums.len());
-                if place == sums.len() {
-                    sums.push(Sum { layers: vec![layer.clone()], terms: Vec::new() });
-                }
-                let Sum { layers: known, terms } = &mut sums[place];
-                let sides =
-                    |layer: &Weight| [layer.form.outputs(), layer.form.inputs(), layer.form.taps()];
-                if sides(&known[0]) != sides(layer) {
-                    return Err(Error::input(
-                        format!(
-                            "`{}` and `{}` are for {} models of different sizes",
-                            sources[terms[0].source].lora.path().display(),
-                            lora.path().display(),
-                            published.architecture.preset.name
-                        ),
-                        "merge only LoRAs for one model",
-                    ));
-                }
-                terms.push(Term { source, module, rows: start..start + layer.form.outputs() });
-                start += layer.form.outputs();
-            }
-        }
-    }
-
-    let fused_layers = |sum: &Sum| {
-        let layers = &sum.terms[0].module(sources).layers;
-        let of_layer = |layer: &Weight| &sums[places[&(layer.part, &layer.name)]].terms;
-        let agree =
-            layers.iter().flat_map(of_layer).all(|term| term.module(sources).layers == *layers);
-        agree.then(|| layers.clone())
-    };
-    let fused = Vec::from_iter(sums.iter().map(fused_layers));
-    let join = |(mut sum, fused): (Sum, Option<Vec<Weight>>)| {
-        let Some(layers) = fused else { return Some(sum) };
-        sum.terms.iter_mut().for_each(|term| term.rows = 0..term.module(sources).outputs());
-        (layers[0] == sum.layers[0]).then_some(Sum { layers, ..sum })
-    };
-    Ok(sums.into_iter().zip(fused).filter_map(join).collect())
-}
-
-impl Term {
-    fn module<'a>(&self, sources: &'a [Source]) -> &'a Module {
-        &sources[self.source].lora.adapters.modules[self.module]
-    }
-}
-
-impl Sum {
-    fn make(&self, sources: &[Source], limits: Truncation) -> Result<Made> {
-        if self.layers[0].is_norm() {
-            return self.of_norms(sources);
-        }
-        let product = |term: &Term| {
-            let Source { lora, strength, .. } = &sources[term.source];
-            let change = term.module(sources).change(&lora.values(term.module)?);
-            Ok(change
-                .expect("only norms have none")
-                .exact()
-                .scaled_rows(term.rows.clone(), *strength))
-        };
-        let products = self.terms.iter().map(product).collect::<Result<Vec<_>>>()?;
-        let change = Change::Product(Product::sum(&products));
-        let (product, kept) = match limits.rank.map(|_| change.truncated(limits)) {
-            Some((product, kept)) => (product, Some(kept)),
-            None => (change.exact(), None),
-        };
-        let (module, values) = Module::of_product(self.layers.clone(), product, None);
-        Ok(Made { module, values, kept })
-    }
-
-    /// A module that changes the bias too is the longer.
-    fn of_norms(&self, sources: &[Source]) -> Result<Made> {
-        let modules = self.terms.iter().map(|term| term.module(sources));
-        let module =
-            modules.max_by_key(|module| module.range().len()).expect("it has a term").alone();
-        let mut values = vec![0.0; module.range().len()];
-        for term in &self.terms {
-            let Source { lora, strength, .. } = &sources[term.source];
-            values
-                .iter_mut()
-                .zip(lora.values(term.module)?)
-                .for_each(|(sum, value)| *sum += strength * value);
-        }
-        Ok(Made { module, values, kept: None })
     }
 }

@@ -7,6 +7,7 @@ mod merge_into;
 mod metadata;
 mod output;
 mod resize;
+mod sums;
 
 use std::path::PathBuf;
 
