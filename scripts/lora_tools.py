@@ -26,6 +26,16 @@ from safetensors.torch import load_file, save_file
 ENDINGS = {".lora_down.weight": ".lora_up.weight", ".lora_A.weight": ".lora_B.weight"}
 
 
+def measured(*words: object) -> tuple[dict[str, Any], float, float]:
+    """A command's last event, its seconds, and its peak resident memory in MiB."""
+    # A child's peak starts at its parent's size, so a small process stands between the two.
+    report = "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+    between = [sys.executable, "-c", f"import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); {report}"]
+    start = time.perf_counter()
+    event, stderr, _ = run(*words, card=between)
+    return event, time.perf_counter() - start, int(stderr.split()[-1]) / 1024
+
+
 def changes(path: Path) -> dict[str, numpy.ndarray]:
     """Each module's change to its layer."""
     lora = {key: value.double().numpy() for key, value in load_file(path).items()}
@@ -153,11 +163,9 @@ def resize(work: Path) -> bool:
     layers = {name: tuple(layer.weight.shape) for name, layer in adapted_layers("sdxl", unet).items()}
     lora = random_lora(layers, 128)
     save_file(lora, work / "large.safetensors")
-    start = time.perf_counter()
-    _, _, resident = run(
+    _, ours, resident = measured(
         "lora", "resize", work / "large.safetensors", "--rank", 32, "--out", work / "small.safetensors"
     )
-    ours = time.perf_counter() - start
 
     start = time.perf_counter()
     for key in (key for key in lora if key.endswith("lora_down.weight")):
@@ -174,13 +182,10 @@ def merge(model: Path, work: Path) -> bool:
         shapes = {key: file.get_slice(key).get_shape() for key in file.keys() if "_blocks." in key}
     layers = {key.removesuffix(".weight"): tuple(shape) for key, shape in shapes.items() if len(shape) == 2}
     save_file(random_lora(layers, 32), work / "lora.safetensors")
-    start = time.perf_counter()
-    done, _, resident = run(
+    done, seconds, resident = measured(
         "lora", "merge", work / "lora.safetensors", "--model", model, "--out", work / "m.safetensors"
     )
-    print(
-        f"{len(layers)} layers, {done['bytes'] / 1e9:.1f} GB: {time.perf_counter() - start:.0f} s in {resident:.0f} MiB"
-    )
+    print(f"{len(layers)} layers, {done['bytes'] / 1e9:.1f} GB: {seconds:.0f} s in {resident:.0f} MiB")
     return resident < 2048
 
 

@@ -118,9 +118,9 @@ impl Measurements {
 
     /// The last step before the held-out loss rises for good, and that in words.
     fn turn(&self) -> Option<(usize, String)> {
-        let (lowest, least) = self.held_out.iter().min_by(|(_, a), (_, b)| a.total_cmp(b))?;
+        let least = self.held_out.values().min_by(|a, b| a.total_cmp(b))?;
         let is_low = |(_, loss): &(&usize, &f32)| **loss <= TURNED_ABOVE * least;
-        let (last_low, _) = self.held_out.iter().rfind(is_low).unwrap_or((lowest, least));
+        let (last_low, _) = self.held_out.iter().rfind(is_low)?;
         let (step, _) = self.held_out.range(last_low + 1..).next()?;
         Some((step - 1, format!("the held-out loss turns at step {step}")))
     }

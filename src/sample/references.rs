@@ -26,8 +26,7 @@ impl Fitted {
         let (bucket, scaled) =
             reference::capped(header.size, max_area, architecture.side_multiple());
         let crop = Item { scaled, bucket, ..Item::default() }.centre_crop().crop;
-        let (colours, _) =
-            picture::read(path).and_then(|bytes| picture::decode(&bytes)).map_err(unusable)?;
+        let colours = picture::open(path).map_err(unusable)?;
         Ok(Self {
             pixels: picture::fit(&colours, scaled, bucket, crop).into(),
             decoding_bytes: header.fitting_bytes(scaled, bucket),

@@ -121,11 +121,31 @@ pub fn strip(metadata: &mut Metadata) -> Vec<(String, String)> {
             return is_technical(key) || [THUMBNAIL, "modelspec.date"].contains(&key.as_str());
         }
         let written = words(value);
-        let repeated = private.iter().find(|(words, _)| words.len() > 1 && written.contains(words));
+        // A short text would be found within too many other words.
+        let is_repeated = |(words, _): &&(String, String)| {
+            words.len() > 1 && written.contains(if words.len() > 5 { words.trim() } else { words })
+        };
+        let repeated = private.iter().find(is_repeated);
         repeating.extend(repeated.map(|(_, text)| (key.clone(), text.clone())));
         repeated.is_none()
     });
+    for key in ["ss_network_args", PEFT_CONFIG] {
+        metadata.entry(key.into()).and_modify(remove_paths);
+    }
     repeating
+}
+
+/// Takes out of a JSON object the paths on its trainer's machine: PEFT's model, and LyCORIS's preset.
+fn remove_paths(text: &mut String) {
+    let Ok(Value::Object(mut settings)) = serde_json::from_str(text) else { return };
+    let count = settings.len();
+    settings.retain(|key, value| {
+        let is_file = key == "preset" && value.as_str().is_some_and(|name| name.contains('.'));
+        !is_file && !key.ends_with("base_model_name_or_path")
+    });
+    if settings.len() < count {
+        *text = Value::from(settings).to_string();
+    }
 }
 
 /// A text's words in lower case, with a space before and after each.
@@ -150,14 +170,21 @@ mod tests {
             ("ss_training_comment", "anything"),
             ("ss_network_dim", "4"),
             (TRIGGER, "sks"),
-            (TITLE, "SKS, a snowwoman"),
+            ("ss_network_args", r#"{"algo": "lokr", "preset": "/home/me/mine.toml"}"#),
+            (TITLE, "SKS, a snowman"),
+            ("modelspec.author", "SummerTime"),
             ("modelspec.description", "She wears a Red Hat."),
         ];
         let mut metadata = entries.map(|(key, value)| (key.into(), value.into())).into();
         let Private { captions, folders } = Private::of(&metadata);
         assert_eq!(Vec::from_iter(captions), ["red hat", "sks", "woman"]);
         assert_eq!(Vec::from_iter(folders), ["10_jane doe", "summer", "winter"]);
-        assert_eq!(strip(&mut metadata), [("modelspec.description".into(), "red hat".into())]);
-        assert_eq!(Vec::from_iter(metadata.keys()), [TITLE, TRIGGER, "ss_network_dim"]);
+        let repeated = Vec::from_iter(strip(&mut metadata).into_iter().map(|(_, text)| text));
+        assert_eq!(repeated, ["summer", "red hat"]);
+        assert_eq!(
+            Vec::from_iter(metadata.keys()),
+            [TITLE, TRIGGER, "ss_network_args", "ss_network_dim"]
+        );
+        assert_eq!(metadata["ss_network_args"], r#"{"algo":"lokr"}"#);
     }
 }

@@ -40,8 +40,9 @@ pub fn convert(
     let namer = naming.map(|naming| sums::namer(architecture, naming, &sums));
     // diffusers misreads a UNet's alphas where they differ, as those that follow from ranks would.
     let gains_alphas = naming.is_some() && !lora.file.keys().any(|key| key.ends_with(keys::ALPHA));
-    let alpha =
-        modules.iter().find(|module| module.has_rank()).map_or(1.0, |module| module.spec.alpha);
+    let mut alphas =
+        modules.iter().filter(|module| module.has_rank()).map(|module| module.spec.alpha);
+    let alpha = alphas.find(|alpha| *alpha > 0.0).unwrap_or(1.0);
     let dtype = output.dtype(lora.dtype());
     let mut result = NewLora::new(output, listener)?;
     listener.in_batches(

@@ -15,6 +15,9 @@ use crate::config::{ModelOptions, Naming};
 use crate::containers::StoredTensor;
 use crate::error::{Error, Result};
 
+/// Sums of larger ones could overflow.
+const MAX_WEIGHT: f32 = 1e30;
+
 pub struct Extraction {
     pub model: PathBuf,
     pub tuned: PathBuf,
@@ -161,10 +164,10 @@ impl Pair {
         let read = |stored: &StoredTensor, model: &Checkpoint| {
             let values = stored.values();
             stored.release();
-            if values.iter().all(|value| value.is_finite()) {
+            if values.iter().all(|value| value.abs() <= MAX_WEIGHT) {
                 return Ok(values);
             }
-            let cause = format!("holds numbers in `{}` that are not finite", weight.name);
+            let cause = format!("holds numbers in `{}` that are huge or not finite", weight.name);
             Err(Error::file(&model.path, cause, "fetch it again, or use an earlier save"))
         };
         let before = read(base, &self.base)?;

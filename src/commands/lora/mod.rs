@@ -23,11 +23,13 @@ pub use self::output::Output;
 pub use self::resize::resize;
 use crate::adapters::{Kept, Module, Truncation};
 use crate::cancel;
+use crate::checkpoint::lora::LoraFile;
 use crate::config::check_range;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Event;
 
 const MAX_RANK: usize = 4096;
+const MAX_FACTOR: f32 = 1e6;
 /// The memory for the modules that are worked on at once, unless one alone needs more.
 const BATCH_BYTES: usize = 512 << 20;
 
@@ -98,6 +100,17 @@ impl Listener<'_> {
         }
         Ok(())
     }
+}
+
+/// A module's numbers, if products of them stay finite.
+fn factors(lora: &LoraFile, module: usize) -> Result<Vec<f32>> {
+    let values = lora.values(module)?;
+    let alpha = lora.adapters.modules[module].spec.alpha;
+    if values.iter().chain([&alpha]).all(|value| value.abs() <= MAX_FACTOR) {
+        return Ok(values);
+    }
+    let cause = format!("holds numbers above {MAX_FACTOR} in `{}`", lora.name(module));
+    Err(Error::file(lora.path(), cause, "its training diverged; use an earlier save"))
 }
 
 fn check_limits(Truncation { rank, .. }: Truncation) -> Result {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::output::{NewLora, inherited};
-use super::{Listener, Made, Output, check_limits};
+use super::{Listener, Made, Output, check_limits, factors};
 use crate::adapters::{Module, Truncation};
 use crate::checkpoint::lora::{self, LoraFile, Namer, alphas};
 use crate::config::Naming;
@@ -38,7 +38,7 @@ pub fn resize(name: &Path, limits: Truncation, output: &Output, listener: Listen
         "resizing",
         &Vec::from_iter(0..modules.len()),
         |number| modules[*number].work_bytes(),
-        |number| Ok(resized(&modules[*number], lora.values(*number)?, limits, alpha)),
+        |number| Ok(resized(&modules[*number], factors(&lora, *number)?, limits, alpha)),
         |&number, made| {
             let tensors = match keeps_keys {
                 true => lora.in_place_of(number, &made.module, &made.values, dtype),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Made;
+use super::{Made, factors};
 use crate::adapters::{Change, Module, Product, Truncation};
 use crate::autograd::Weight;
 use crate::checkpoint::lora::{self, LoraFile, Namer, Published};
@@ -166,7 +166,7 @@ impl Sum {
         }
         let product = |term: &Term| {
             let Source { lora, strength, .. } = &sources[term.source];
-            let change = term.module(sources).change(&lora.values(term.module)?);
+            let change = term.module(sources).change(&factors(lora, term.module)?);
             let rows = change
                 .expect("only norms have none")
                 .exact()
@@ -193,7 +193,7 @@ impl Sum {
             let Source { lora, strength, .. } = &sources[term.source];
             values
                 .iter_mut()
-                .zip(lora.values(term.module)?)
+                .zip(factors(lora, term.module)?)
                 .for_each(|(sum, value)| *sum += strength * value);
         }
         Ok(Made { module, values, kept: None })

@@ -132,17 +132,18 @@ fn lay_out(grid: &Grid, report: &dyn Fn(Event)) -> Result<([Axis; 5], Vec<Cell>)
         None => grid.prompts.iter().map(|prompt| plain(prompt)).collect(),
     };
 
-    let lora_label = |lora: &BaseLora| match lora.strength {
-        1.0 => parameters::name(&lora.file),
-        strength => format!("{}:{strength}", parameters::name(&lora.file)),
+    let lora_label = |(name, lora): (String, &BaseLora)| match lora.strength {
+        1.0 => name,
+        strength => format!("{name}:{strength}"),
     };
+    let lora_names = names(grid.loras.iter().map(|lora| &lora.file));
     let axes = [
         match grid.loras.is_empty() {
             true => Axis::of_numbers("step", &steps),
-            false => Axis::of_texts("LoRA", grid.loras.iter().map(lora_label)),
+            false => Axis::of_texts("LoRA", lora_names.zip(&grid.loras).map(lora_label)),
         },
         Axis::of_numbers("strength", &grid.strengths),
-        Axis::of_texts("run", runs.iter().map(|run| run.name.clone())),
+        Axis::of_texts("run", names(grid.runs.iter())),
         Axis::of_numbers("seed", &grid.seeds),
         Axis::of_texts("prompt", pictures.iter().map(|picture| picture.prompt.clone())),
     ];
@@ -168,6 +169,17 @@ fn lay_out(grid: &Grid, report: &dyn Fn(Event)) -> Result<([Axis; 5], Vec<Cell>)
     };
     let cells = places(&axes)?.filter_map(cell).collect();
     Ok((axes, cells))
+}
+
+/// Files' names, or their paths if names would not tell them apart.
+fn names<'a>(paths: impl Iterator<Item = &'a PathBuf> + Clone) -> impl Iterator<Item = String> {
+    let distinct = BTreeSet::from_iter(paths.clone().map(|path| parameters::name(path))).len();
+    let are_told_apart = distinct == BTreeSet::from_iter(paths.clone()).len();
+    paths.map(
+        move |path| {
+            if are_told_apart { parameters::name(path) } else { path.display().to_string() }
+        },
+    )
 }
 
 /// A picture as `sample` draws it.

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::parameters;
 use crate::checkpoint::Checkpoint;
-use crate::config::{SampleConfig, TrainConfig, native, walk};
+use crate::config::{SampleConfig, SamplePrompt, TrainConfig, native, walk};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
-use crate::files::run::{CONFIG, RunFiles};
+use crate::files::run::{CONFIG, Number, RunFiles};
 use crate::job;
 use crate::job::previews::Previews;
 use crate::run::journal::{self, History};
@@ -18,7 +17,6 @@ use crate::run::saves::SaveInfo;
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
 
 pub struct Run {
-    pub name: String,
     files: RunFiles,
     config: TrainConfig,
 }
@@ -29,7 +27,7 @@ impl Run {
         let files = RunFiles::of(out);
         let path = files.with(CONFIG);
         if !path.exists() {
-            let cause = format!("is no run's result, as there is no `{}`", path.display());
+            let cause = format!("is no run's result, as no `{CONFIG}` file beside it names it");
             return Err(Error::file(
                 out,
                 cause,
@@ -57,27 +55,28 @@ impl Run {
                 .find(|found| found.exists())
                 .unwrap_or(path)
         });
-        Ok(Self { name: parameters::name(out), files, config })
+        Ok(Self { files, config })
     }
 
     /// Its saves by their steps, without any that an earlier run of its name has left.
     pub fn saves(&self) -> Result<BTreeMap<usize, PathBuf>> {
-        let numbered = self
-            .files
-            .saves()
-            .into_iter()
-            .filter_map(|save| Some((SaveInfo::of_numbered(&save)?, save.1)));
-        let result = SaveInfo::of(&self.files.out).map(|info| (info, self.files.out.clone()));
+        // The first release left the step out of minimal metadata.
+        let numbered = self.files.saves().into_iter().filter_map(|save| {
+            let (Number::Step(number) | Number::Epoch(number)) = save.0;
+            Some((SaveInfo::of_numbered(&save)?, number, save.1))
+        });
+        let last = self.config.steps.unwrap_or(0);
+        let result = SaveInfo::of(&self.files.out).map(|info| (info, last, self.files.out.clone()));
         let all = Vec::from_iter(numbered.chain(result));
-        let latest = all.iter().map(|(info, _)| info.started).max().ok_or_else(|| {
+        let latest = all.iter().map(|(info, ..)| info.started).max().ok_or_else(|| {
             Error::file(
                 &self.files.out,
                 "has no saves yet",
                 "`lorakiln save` has a run that is under way save now",
             )
         })?;
-        let own = all.into_iter().filter(|(info, _)| info.started == latest);
-        Ok(own.map(|(info, path)| (info.step.unwrap_or(0), path)).collect())
+        let own = all.into_iter().filter(|(info, ..)| info.started == latest);
+        Ok(own.map(|(info, number, path)| (info.step.unwrap_or(number), path)).collect())
     }
 
     /// Gives `picture` the run's model, and then the settings that the command was `given`.
@@ -102,13 +101,18 @@ impl Run {
         given: &dyn Fn(&mut SampleConfig),
         report: &dyn Fn(Event),
     ) -> Result<Vec<SampleConfig>> {
-        let mut config = self.config.clone();
-        if !prompts.is_empty() {
-            config.sample_prompts = prompts.into();
-            config.samples.prompts.clear();
-        }
         let mut usual = SampleConfig::new("", "", "");
         self.lend_model(&mut usual, given);
+        let mut config = self.config.clone();
+        if !prompts.is_empty() {
+            let with_references = |prompt: &String| SamplePrompt {
+                prompt: prompt.clone(),
+                references: usual.references.clone(),
+                ..SamplePrompt::default()
+            };
+            config.sample_prompts.clear();
+            config.samples.prompts = prompts.iter().map(with_references).collect();
+        }
         // Drawing repeats the notices.
         let progress = |event| {
             if matches!(event, Event::Progress { .. }) {
