@@ -15,7 +15,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
+Counter = Callable[[torch.Tensor], Any]
 # These have their steps in `reference/flow_steps.py`. They go by their denoisers' classes.
 FLOW_FAMILIES = {
     "ZImageTransformer2DModel": "z-image",
@@ -125,16 +126,18 @@ def predict(pipe: Any, latents: torch.Tensor, noise: torch.Tensor) -> torch.Tens
     return pipe.unet(noisy, TIMESTEP, text[0], added_cond_kwargs=added).sample
 
 
-def load_with_diffusers(pipe: Any, path: Path) -> int:
+def load_with_diffusers(pipe: Any, path: Path, count: Counter = torch.numel) -> int:
     """Return how many numbers of the file's up matrices, or of its LoKr's matrices, went unused."""
     pipe.load_lora_weights(path.parent, weight_name=path.name)
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
     loaded = [pair for part in parts for pair in part.named_parameters()]
-    return count_numbers(load_file(path).items()) - count_numbers(loaded)
+    return count_numbers(load_file(path).items(), count) - count_numbers(loaded, count)
 
 
-def count_numbers(tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
-    return sum(value.numel() for key, value in tensors if any(mark in key for mark in ("lora_up", "lora_B", "lokr_w")))
+def count_numbers(tensors: Iterable[tuple[str, torch.Tensor]], count: Counter) -> int:
+    return sum(
+        int(count(value)) for key, value in tensors if any(mark in key for mark in ("lora_up", "lora_B", "lokr_w"))
+    )
 
 
 def fused(layers: list[Any]) -> torch.nn.Module:

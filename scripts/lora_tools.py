@@ -135,7 +135,8 @@ def agree(model: Path, pictures: Path, work: Path) -> bool:
         lorakiln("replay", "--model", model, *loras, "--batch", work / "batch", "--out", work / "ours")
         ours = load_file(work / "ours")
         pipe = load_pipeline(model)
-        unused = load_with_diffusers(pipe, file(name))
+        # diffusers drops the zeros of a module that was fused from separate ones.
+        unused = load_with_diffusers(pipe, file(name), torch.count_nonzero if name == "back" else torch.numel)
         theirs = predict(pipe, ours["latents"], batch["noise"])
         error = ((ours["prediction"] - theirs).norm() / theirs.norm()).item()
         print(f"{name} in diffusers: error {error:.1e}; {unused} unused", flush=True)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use indicatif::HumanBytes;
 
 use super::args::{base_lora, word};
 use super::flags::Model;
@@ -13,7 +14,6 @@ use crate::checkpoint::lora::private::THUMBNAIL;
 use crate::commands::lora::{self, Edits, Extraction, Listener, Output, Row};
 use crate::config::{BaseLora, Naming, SavePrecision};
 use crate::error::{Error, ErrorKind, Result};
-use crate::size::describe;
 
 const NAMINGS: &[&str] = &["auto", "kohya", "diffusers"];
 
@@ -156,7 +156,7 @@ impl Lora {
             Self::Metadata { file, .. } => {
                 let metadata = lora::read_metadata(&file, listener)?;
                 let line = |(key, value): (&String, &String)| match key == THUMBNAIL {
-                    true => format!("{key} = a picture in {}", describe(value.len() as u64)),
+                    true => format!("{key} = a picture in {}", HumanBytes(value.len() as u64)),
                     false => format!("{key} = {value}"),
                 };
                 let mut lines = Vec::from_iter(metadata.iter().map(line));
@@ -190,7 +190,7 @@ fn describe_row(row: &Row) -> String {
             100.0 * kept,
             100.0 * least
         ),
-        Row::Done { bytes, .. } => format!("It takes {}.", describe(*bytes as u64)),
+        Row::Done { bytes, .. } => format!("It takes {}.", HumanBytes(*bytes as u64)),
     }
 }
 

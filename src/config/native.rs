@@ -40,7 +40,10 @@ pub fn recognizes(file: &Map<String, Value>) -> bool {
 }
 
 pub fn read(mut file: Map<String, Value>) -> Result<TrainConfig> {
-    if file.remove(VERSION_KEY).is_some_and(|version| version.as_u64() != Some(VERSION)) {
+    let is_ours = |version: Value| {
+        version.as_u64().or_else(|| version.as_str()?.parse().ok()) == Some(VERSION)
+    };
+    if !file.remove(VERSION_KEY).is_none_or(is_ours) {
         return Err(Error::input("it was written by a newer lorakiln", "use that version"));
     }
 

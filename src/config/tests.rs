@@ -294,7 +294,8 @@ fn each_example_is_a_run_once_it_has_its_paths() {
 
 #[test]
 fn an_entry_of_the_metadata_is_text_and_its_key_may_have_dots() {
-    let text = "[saving.metadata]\nmodelspec.author = 'Me'\ngone = 'x'";
+    let text =
+        "lorakiln_config_version = '1'\n[saving.metadata]\nmodelspec.author = 'Me'\ngone = 'x'";
     let mut config = super::native::read(toml::from_str(text).unwrap()).unwrap();
     for setting in ["modelspec.title=Ada, v2", "\"a.b\"=\"c\"", "version=1.10", "gone="] {
         config.set(&format!("saving.metadata.{setting}")).unwrap();

@@ -165,6 +165,7 @@ fn encode_prompts(
 ) -> Result<Vec<Texts>> {
     let architecture = &pipeline.checkpoint.architecture;
     let mut known = HashMap::<_, Rc<Text>>::new();
+    let mut zeros = HashMap::new();
     let mut texts = Vec::new();
     for (number, Series { adapters, values, drawings }) in all.iter().enumerate() {
         let values = adapters.text_start().map(|_| values()).transpose()?;
@@ -188,11 +189,16 @@ fn encode_prompts(
             let prompt = encode(&drawing.prompt)?;
             let negative = match (&drawing.negative, drawing.cfg_scale(architecture)) {
                 (_, None) => None,
-                (None, _) if architecture.preset.has_zero_negative => Some(Rc::new(Text {
-                    context: vec![0.0; prompt.context.len()],
-                    pooled: vec![0.0; prompt.pooled.len()],
-                    ..Text::default()
-                })),
+                (None, _) if architecture.preset.has_zero_negative => {
+                    let zeros = zeros.entry(prompt.context.len()).or_insert_with(|| {
+                        Rc::new(Text {
+                            context: vec![0.0; prompt.context.len()],
+                            pooled: vec![0.0; prompt.pooled.len()],
+                            ..Text::default()
+                        })
+                    });
+                    Some(zeros.clone())
+                }
                 (negative, _) => Some(encode(negative.as_deref().unwrap_or_default())?),
             };
             texts.push((prompt, negative));

@@ -177,6 +177,11 @@ fn a_merge_and_a_conversion_predict_as_the_loras_together_do_in_every_family() {
     });
     assert!(distance(&fused, &apart) < 1e-5);
 
+    lora(&place, "extract --model flux --tuned with-flux --rank 2", "extracted").succeeded();
+    assert!(
+        read(&place.at("extracted.safetensors")).keys().all(|key| key.starts_with("transformer."))
+    );
+
     lora(&place, "merge flux/lora.safetensors klein.safetensors", "x").said("is one for FLUX.1");
     lora(&place, "merge flux.safetensors chroma.safetensors", "x").said("is one for Chroma");
     let refusal = lora(&place, "merge klein.safetensors anima.safetensors", "x");

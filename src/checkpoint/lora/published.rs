@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::names::{self, Style};
 use super::read::{self, ITS_MODEL, Layers, LoraFile};
+use crate::adapters::keys::is_difference;
 use crate::adapters::{Index, LORA, ModuleKeys};
 use crate::autograd::{Form, Part, Weight};
 use crate::containers::{Spelling, TensorFile, View};
@@ -43,7 +44,9 @@ impl LoraFile {
         for (name, keys) in &index.modules {
             let known = catalogue.get(name).map_or(&[][..], Vec::as_slice);
             let Some(form) = form(&file, keys, known.first().map(|(layer, _)| layer.form)) else {
-                continue;
+                let Some(key) = keys.tensors().find(|key| !is_difference(key)) else { continue };
+                let cause = format!("has a matrix missing or empty in the module of `{key}`");
+                return Err(Error::file(path, cause, "fetch this file again"));
             };
             let layers = shares(known, form).unwrap_or_else(|| {
                 unknown = unknown.take().or(keys.any().map(String::from));

@@ -39,6 +39,7 @@ pub fn extract(extraction: &Extraction, output: &Output, listener: Listener) -> 
     let pair = Pair { base: open(model)?, tuned: open(tuned)? };
     pair.check(listener)?;
     let architecture = &pair.tuned.architecture;
+    let naming = &pair.naming(*naming);
     let modules = pair.modules(*naming);
 
     let namer = Namer::new(architecture, *naming, modules.iter().map(Vec::as_slice));
@@ -115,6 +116,13 @@ impl Pair {
             .models
             .weights()
             .filter(|weight| self.base.has(weight.part) && self.tuned.has(weight.part))
+    }
+
+    /// Under kohya's names for a transformer that fuses its layers, diffusers skips all but the blocks.
+    fn naming(&self, asked: Naming) -> Naming {
+        let is_kohyas = asked == Naming::Auto && !self.base.architecture.family().has_peft_loras;
+        let fuses = self.modules(asked).iter().any(|layers| layers.len() > 1);
+        if is_kohyas && fuses { Naming::Diffusers } else { asked }
     }
 
     /// The layers of each module. Those that the family's LoRAs fuse share one.

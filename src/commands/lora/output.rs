@@ -118,8 +118,7 @@ impl<'a> NewLora<'a> {
     pub fn copy_others(&mut self, lora: &LoraFile) -> Result {
         if let [first, ..] = &lora.others[..] {
             self.listener.notice(format!(
-                "{} tensors that are no part of any module, such as `{first}`, are copied as they are",
-                lora.others.len()
+                "what is no part of any module, such as `{first}`, is copied as it is"
             ));
         }
         let mut copies = lora.others.iter().filter_map(|key| lora.file.copy(key));

@@ -191,15 +191,18 @@ fn workload<'a>(
         (Task::Denoise, Shape::for_denoiser(drawings().map(Drawing::shape))),
         (Task::Decode, sizes),
     ];
-    // Every picture's texts and latents wait for the next model. The plan has room for one picture's.
-    let waiting = drawings()
-        .skip(1)
-        .map(|drawing| architecture.latents(drawing.size) + 2 * architecture.context_len());
+    // All the texts and latents wait for the next model. The plan has room for one picture's.
+    let texts = turns.iter().enumerate().flat_map(|(number, turn)| {
+        let encoder = turn.adapters.text_start().map(|_| number);
+        turn.drawings.iter().map(move |drawing| (encoder, &drawing.prompt, &drawing.negative))
+    });
+    let texts = 2 * (HashSet::<_>::from_iter(texts).len() - 1) * architecture.context_len();
+    let latents: usize = drawings().skip(1).map(|drawing| architecture.latents(drawing.size)).sum();
     let largest = layouts.iter().map(|layout| layout.len()).max().unwrap_or(0);
     Workload {
         tasks: tasks.into_iter().filter(|(_, shapes)| !shapes.is_empty()).collect(),
         other_adapters: &layouts[1..],
-        held: 4 * (largest + waiting.sum::<usize>()) as u64
+        held: 4 * (largest + texts + latents) as u64
             + references::memory_bytes(shown(), architecture),
         ..Workload::new(checkpoint, layouts[0], &[], &[])
     }
