@@ -51,9 +51,7 @@ fn the_result_is_a_whole_model_that_draws_what_the_run_drew() {
         );
     }
     place.run("sample --model tuned --prompt a+sks --size 32 --out drawn.png").succeeded();
-    let [drawn, sample] = ["drawn.png", "tuned-samples/step00000003-1.png"]
-        .map(|name| fs::read(place.at(name)).unwrap());
-    assert!(drawn == sample);
+    assert!(place.pixels("drawn.png") == place.pixels("tuned-samples/step00000003-1.png"));
 
     assert!(place.run(&format!("{FULL} --steps 3 {flags}")).succeeded().steps().is_empty());
     assert!(!place.at("tuned.old-1").exists());
