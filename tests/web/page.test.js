@@ -73,15 +73,19 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   assert.equal(await page.locator("#grid img").count(), 4 * 4);
   /** @param {string} selector */
   const picture = async (selector) => {
-    const source = await page
+    return await page
       .locator(selector)
       .first()
       .evaluate(async (image) => {
         if (!(image instanceof HTMLImageElement)) throw new Error("not a picture");
         await image.decode();
-        return image.src;
+        // A trial's file also has its settings as text, so only the pixels are compared.
+        const { naturalWidth: width, naturalHeight: height } = image;
+        const context = new OffscreenCanvas(width, height).getContext("2d");
+        if (!context) throw new Error("the browser has no canvas");
+        context.drawImage(image, 0, 0);
+        return [...context.getImageData(0, 0, width, height).data];
       });
-    return (await page.request.get(source)).body();
   };
   await page.locator("#grid button").first().click();
   const base = await picture("#viewer-picture");
