@@ -117,7 +117,7 @@ fn bring_back(job: &Job, stored: &Stored, report: &dyn Fn(Event)) -> Result {
     moves.retain(|(from, to)| from.exists() && is_movable(from) && is_movable(to));
     for (from, to) in moves.iter().filter(|(_, to)| to.exists()) {
         if to.is_dir() || !saves::is_copy(to, from) || fs::remove_file(to).is_err() {
-            saves::displace(job, to, report)?;
+            saves::displace(&job.files, to, report)?;
         }
     }
     rename_all(&moves)?;
@@ -148,7 +148,7 @@ fn results(
 }
 
 /// Moves all of them, or none, and replaces nothing.
-fn rename_all(moves: &[(PathBuf, PathBuf)]) -> Result {
+pub(super) fn rename_all(moves: &[(PathBuf, PathBuf)]) -> Result {
     for (done, (from, to)) in moves.iter().enumerate() {
         let is_taken = to.symlink_metadata().is_ok();
         let renamed = if is_taken {

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 
 use super::saves::{self, Save};
-use super::stored;
 use super::{metadata, rescue};
 use crate::adapters::Trainable;
 use crate::checkpoint::lora;
@@ -78,30 +77,12 @@ impl<'a> Outputs<'a> {
         started: u64,
         mut write: impl FnMut(&mut File) -> io::Result<()>,
     ) -> Result {
-        let home = &self.job.files;
-        let is_of_run =
-            |files: &RunFiles| stored::peek(files).map(|state| state.started == started);
-        let among = rescue::write(home, self.report, |files| {
-            // While the run's folder was gone, nothing kept a second run from its name.
-            match is_of_run(files) {
-                Some(false) if files == home => {
-                    return Err(Error::file(&files.state(), "now belongs to another run", ""));
-                }
-                Some(false) => saves::displace(self.job, &files.state(), self.report)?,
-                _ => {}
-            }
-            files::remove_drafts(&files.state());
+        rescue::write_state(&self.job.files, started, self.report, |files| {
             let config = self.write_config(files);
             files::write_with(&files.state(), &mut write)?;
             config.unwrap_or_else(|error| (self.report)(Event::notice(error)));
             Ok(())
-        })?;
-        let rescued = home.rescued();
-        if among == *home && is_of_run(&rescued) == Some(true) {
-            // One that stays is behind this one, and is passed over.
-            fs::remove_file(rescued.state()).ok();
-        }
-        Ok(())
+        })
     }
 
     /// Prints every setting beside the result. A file that a person edited is kept, and so is one
@@ -120,7 +101,7 @@ impl<'a> Outputs<'a> {
             if earlier.as_ref() == Some(&text) {
                 return Ok(());
             } else if !earlier.as_ref().is_some_and(is_printed) || !files.state().exists() {
-                saves::displace(self.job, &path, self.report)?;
+                saves::displace(&self.job.files, &path, self.report)?;
             }
         }
         files::write(&path, text.as_bytes())
@@ -213,12 +194,8 @@ impl<'a> Outputs<'a> {
                 "Already finished, so `{out}` is not written again. Raise --steps to train on, or move it away for a new copy"
             )));
         } else {
-            let among = rescue::write(&job.files, report, |files| {
-                let other = stored::peek(files).filter(|other| other.started != state.started);
-                match other.filter(|_| *files == job.files) {
-                    Some(_) => Err(Error::file(&files.out, "now belongs to another run", "")),
-                    None => save.put(files).map(|first| path = first),
-                }
+            let among = rescue::write_own(&job.files, state.started, report, |files| {
+                save.put(files).map(|first| path = first)
             })?;
             if among != job.files && step == job.steps() {
                 report(Event::notice(format!(

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+use super::{saves, stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::files;
@@ -36,6 +37,49 @@ pub fn write(
     }
     report(Event::notice(format!("{error}; it is in `{}` instead", rescued.folder().display())));
     Ok(rescued)
+}
+
+/// Like [`write()`], for the run that `started` then. While its folder was gone, nothing kept a
+/// second run from its name, and that run's files are left alone.
+pub fn write_own(
+    home: &RunFiles,
+    started: u64,
+    report: &dyn Fn(Event),
+    mut write_among: impl FnMut(&RunFiles) -> Result,
+) -> Result<RunFiles> {
+    write(home, report, |files| match is_of_run(files, started) {
+        Some(false) if files == home => {
+            Err(Error::file(&files.out, "now belongs to another run", ""))
+        }
+        _ => write_among(files),
+    })
+}
+
+/// Like [`write_own`], where `write_among` writes the run's state.
+pub fn write_state(
+    home: &RunFiles,
+    started: u64,
+    report: &dyn Fn(Event),
+    mut write_among: impl FnMut(&RunFiles) -> Result,
+) -> Result {
+    let among = write_own(home, started, report, |files| {
+        if is_of_run(files, started) == Some(false) {
+            saves::displace(home, &files.state(), report)?;
+        }
+        files::remove_drafts(&files.state());
+        write_among(files)
+    })?;
+    let rescued = home.rescued();
+    if among == *home && is_of_run(&rescued, started) == Some(true) {
+        // One that stays is behind this one, and is passed over.
+        fs::remove_file(rescued.state()).ok();
+    }
+    Ok(())
+}
+
+/// Whether the state among `files` is of the run that `started` then, if there is one.
+fn is_of_run(files: &RunFiles, started: u64) -> Option<bool> {
+    stored::peek(files).map(|state| state.started == started)
 }
 
 /// A folder for a nameless file of so many bytes: the run's own, unless that cannot take it.

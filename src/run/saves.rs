@@ -184,14 +184,14 @@ impl Save<'_> {
             let is_kept = path == files.out
                 && path.is_file()
                 && files.saves().iter().any(|(_, save)| is_copy(path, save));
-            return if is_kept { Ok(()) } else { displace(self.job, path, self.report) };
+            return if is_kept { Ok(()) } else { displace(&self.job.files, path, self.report) };
         };
         let numbered = files.save(Number::Step(step), path.is_dir());
         if find(files, self.started, step).is_some_and(|save| is_copy(path, &save)) {
             // A file is replaced all at once, and a folder cannot be.
             if path.is_dir() { remove(path) } else { Ok(()) }
         } else if numbered.exists() {
-            displace(self.job, path, self.report)
+            displace(&self.job.files, path, self.report)
         } else {
             system::rename(path, &numbered).map_err(|error| Error::writing(&numbered, error))?;
             (self.report)(Event::Saved { path: numbered });
@@ -238,10 +238,10 @@ impl Save<'_> {
 }
 
 /// Moves one file out of the way. A result takes a number that no run has.
-pub fn displace(job: &Job, path: &Path, report: &dyn Fn(Event)) -> Result {
-    let kept = match path == job.files.out {
+pub fn displace(run: &RunFiles, path: &Path, report: &dyn Fn(Event)) -> Result {
+    let kept = match path == run.out {
         true => {
-            let kept = job.files.next_aside().out;
+            let kept = run.next_aside().out;
             system::rename(path, &kept)
                 .map(|()| kept)
                 .map_err(|error| Error::writing(path, error))?

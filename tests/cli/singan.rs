@@ -106,6 +106,28 @@ fn other_settings_never_replace_a_stored_run_unasked() {
 }
 
 #[test]
+fn a_run_whose_name_is_taken_halfway_leaves_the_other_runs_files_alone() {
+    let place = place();
+    let other = project("tests/fixtures/singan/version-1");
+    let names = ["waves.state", "waves.safetensors"];
+    let mut command = place.lorakiln(&WORDS.replace("--steps 3", "--steps 8"));
+    command.env("LORAKILN_CACHE", place.at("cache"));
+    let ran = watch(command, |event, _| {
+        if is_step(event, 2) {
+            names.iter().for_each(|name| _ = fs::copy(other.join(name), place.at(name)).unwrap());
+        }
+    });
+    let ran = ran.succeeded();
+    ran.said("now belongs to another run");
+    for name in names {
+        assert!(fs::read(place.at(name)).unwrap() == fs::read(other.join(name)).unwrap(), "{name}");
+    }
+    let saved = ran.of("saved").last().unwrap()["path"].as_str().unwrap().to_owned();
+    assert!(saved.starts_with(place.at("cache").to_str().unwrap()), "{saved}");
+    assert_eq!(drawn(&place, &saved, "").dimensions(), (40, 36));
+}
+
+#[test]
 fn bad_input_is_refused_with_its_cause() {
     let place = place();
     copy(

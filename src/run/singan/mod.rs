@@ -3,7 +3,7 @@
 mod start;
 mod worker;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -16,12 +16,12 @@ pub use self::start::TRAINER;
 pub use self::worker::work;
 use super::link::{Assignment, Brief};
 use super::lock::RunLock;
+use super::rescue;
 use super::subject::{Due, Subject};
 use super::supervisor::Supervisor;
 use super::training::{Hooks, observed};
-use super::{rescue, stored};
 use crate::config::Fallback;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::event::{Event, Outcome};
 use crate::files;
 use crate::files::run::RunFiles;
@@ -157,20 +157,9 @@ impl Subject for SinGanRun<'_> {
         started: u64,
         write: &mut dyn FnMut(&mut File) -> io::Result<()>,
     ) -> Result {
-        let among = rescue::write(&self.files, self.report, |files| {
-            // While the run's folder was gone, nothing kept a second run from its name.
-            if *files == self.files
-                && stored::peek(files).is_some_and(|other| other.started != started)
-            {
-                return Err(Error::file(&files.state(), "now belongs to another run", ""));
-            }
+        rescue::write_state(&self.files, started, self.report, |files| {
             files::write_with(&files.state(), &mut *write)
-        })?;
-        if among == self.files {
-            // One that stays is behind this one, and is passed over.
-            fs::remove_file(self.files.rescued().state()).ok();
-        }
-        Ok(())
+        })
     }
 
     fn lacks_result(&self, step: usize) -> bool {
@@ -182,8 +171,9 @@ impl Subject for SinGanRun<'_> {
         let trained =
             self.brief.recipe.trained(&self.scales, &self.brief.picture(), &state.optimizer);
         let bytes = trained.to_bytes();
-        let among =
-            rescue::write(&self.files, self.report, |files| files::write(&files.out, &bytes))?;
+        let among = rescue::write_own(&self.files, state.started, self.report, |files| {
+            files::write(&files.out, &bytes)
+        })?;
         self.written = trained.scales();
         (self.report)(Event::Saved { path: among.out });
         Ok(())

@@ -1,21 +1,19 @@
 //! Reads a SinGAN's picture, and decides whether its run resumes or starts afresh.
 
-use std::path::Path;
-
 use super::{SinGanBrief, SinGanConfig};
 use crate::config::check_range;
 use crate::data::picture;
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::files;
 use crate::files::run::{ENDINGS, LOCK, RunFiles, SAMPLES};
 use crate::host_buffer::HostBuffer;
 use crate::job::state::{Record, State};
 use crate::job::{Fingerprint, clock};
-use crate::run::Stored;
+use crate::run::{Stored, aside};
 use crate::singan::{MAX_SIDE, MIN_SIDE, NAME, Recipe, Trained, Workload, fitted};
 use crate::size::MIB;
 use crate::train::optimizer::Optimizer;
-use crate::{files, system};
 
 /// The setting that tells a SinGAN's state from any other.
 pub const TRAINER: &str = "the trainer";
@@ -174,7 +172,7 @@ pub fn set_aside(files: &RunFiles, report: &dyn Fn(Event)) -> Result {
     let mut moves = Vec::from_iter(others.map(|ending| (files.with(ending), aside.with(ending))));
     moves.push((files.out.clone(), aside.out.clone()));
     moves.retain(|(from, _)| from.exists());
-    moves.iter().try_for_each(|(from, to)| rename(from, to))?;
+    aside::rename_all(&moves)?;
     let rescued = files.rescued().state();
     if rescued.exists() {
         files::set_aside(&rescued)?;
@@ -188,8 +186,4 @@ pub fn set_aside(files: &RunFiles, report: &dyn Fn(Event)) -> Result {
         )));
     }
     Ok(())
-}
-
-fn rename(from: &Path, to: &Path) -> Result {
-    system::rename(from, to).map_err(|error| Error::writing(from, error))
 }
