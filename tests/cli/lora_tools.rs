@@ -81,11 +81,14 @@ fn resizing_and_extracting_leave_the_least_error_and_say_what_is_left() {
     lora(&place, "resize a.safetensors --rank 2", "a").said("is also an input");
     assert!(before == fs::read(place.at("a.safetensors")).unwrap());
 
-    place
-        .run("lora merge a.safetensors:2 --model model --save-precision f32 --out tuned")
-        .succeeded();
+    // The base is in f32 too, because the smallest changes are within the rounding of f16.
+    for (strength, precision, out) in [(0, "f32", "base"), (2, "f32", "tuned"), (2, "f16", "half")]
+    {
+        let flags = format!("--model model --save-precision {precision} --out {out}");
+        place.run(&format!("lora merge a.safetensors:{strength} {flags}")).succeeded();
+    }
     let words =
-        "extract --model model --tuned tuned --rank 3 --naming diffusers --save-precision f32";
+        "extract --model base --tuned tuned --rank 3 --naming diffusers --save-precision f32";
     let extracted = lora(&place, words, "difference").succeeded();
     assert_eq!(extracted.of("layer").len(), resized.of("layer").len());
     let [base, tuned] = ["model", "tuned"].map(|model| read(&place.at(model).join(UNET)));
@@ -102,7 +105,10 @@ fn resizing_and_extracting_leave_the_least_error_and_say_what_is_left() {
             &row["kept"],
         );
     }
-    lora(&place, "extract --model model --tuned model --rank 3", "none").said("in no layer");
+    for (base, tuned) in [("model", "model"), ("half", "tuned"), ("tuned", "half")] {
+        let words = format!("extract --model {base} --tuned {tuned} --rank 3");
+        lora(&place, &words, "none").said("in no layer");
+    }
 }
 
 #[test]
