@@ -14,7 +14,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// Writes with `write` among the run's files, in a folder that is made again if it is gone, or else
 /// in its rescue folder. Returns the files that were written among.
-pub fn write(
+fn write(
     files: &RunFiles,
     report: &dyn Fn(Event),
     mut write: impl FnMut(&RunFiles) -> Result,
@@ -47,11 +47,11 @@ pub fn write_own(
     report: &dyn Fn(Event),
     mut write_among: impl FnMut(&RunFiles) -> Result,
 ) -> Result<RunFiles> {
-    write(home, report, |files| match is_of_run(files, started) {
-        Some(false) if files == home => {
-            Err(Error::file(&files.out, "now belongs to another run", ""))
+    write(home, report, |files| {
+        if files == home && is_of_run(files, started) == Some(false) {
+            return Err(Error::file(&files.out, "now belongs to another run", ""));
         }
-        _ => write_among(files),
+        write_among(files)
     })
 }
 
@@ -63,7 +63,7 @@ pub fn write_state(
     mut write_among: impl FnMut(&RunFiles) -> Result,
 ) -> Result {
     let among = write_own(home, started, report, |files| {
-        if is_of_run(files, started) == Some(false) {
+        if files != home && is_of_run(files, started) == Some(false) {
             saves::displace(home, &files.state(), report)?;
         }
         files::remove_drafts(&files.state());
