@@ -239,9 +239,9 @@ fn write(item: &Item, base: &Path, suffix: &str) -> Result {
         path.push(ending);
         PathBuf::from(path)
     };
-    let (colours, mask) = item.load(item.centre_crop())?;
+    let (colours, mask) = item.load(item.fixed_crop())?;
     picture::write_png(&path(".png"), &colours)?;
-    for (number, (reference, view)) in item.reference_views(item.centre_crop()).enumerate() {
+    for (number, (reference, view)) in item.reference_views(item.fixed_crop()).enumerate() {
         picture::write_png(&path(&format!(".reference{number}.png")), &reference.load(view)?.0)?;
     }
     mask.iter().try_for_each(|mask| picture::write_png(&path(".mask.png"), mask))

@@ -8,14 +8,16 @@ use std::path::{Component, Path, PathBuf};
 use encoding_rs::{WINDOWS_1250, WINDOWS_1252};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::layout;
 use super::listing::is_hidden;
 use super::picture::Flaw;
+use super::{choices, layout};
 use crate::config::Subfolders;
 use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::{cancel, files};
 
+/// The folder of the cache that holds what has been unpacked.
+pub const UNPACKED: &str = "unpacked";
 const MAX_ENTRIES: usize = 1_000_000;
 /// Pictures hardly shrink, so one that grows more than this holds something else.
 const MAX_GROWTH: u64 = 100;
@@ -51,7 +53,7 @@ pub fn unpack(zip: &Path, cache: &Path, flaws: &mut Vec<(PathBuf, Flaw)>) -> Res
 
     // The name may give repeats and a caption, as a folder's does.
     let name = zip.file_stem().filter(|stem| !is_hidden(stem)).unwrap_or("pictures".as_ref());
-    let root = cache.join("unpacked").join(&digest.to_hex()[..16]).join(name);
+    let root = cache.join(UNPACKED).join(&digest.to_hex()[..16]).join(name);
     fs::create_dir_all(&root).map_err(|error| Error::writing(&root, error))?;
     let is_missing = |member: &&Member| {
         !root.join(&member.path).metadata().is_ok_and(|file| file.len() == member.bytes)
@@ -110,7 +112,7 @@ fn members(
             flaws.push((format!("{}/{name}", zip.display()).into(), flaw.into()));
             continue;
         };
-        if name.ends_with('/') || path.file_name().is_none() || path.iter().any(is_hidden) {
+        if name.ends_with('/') || path.file_name().is_none() || is_in_hiding(&path) {
             continue;
         }
         if entry.is_symlink() {
@@ -129,8 +131,14 @@ fn members(
     Ok((members, hasher.finalize()))
 }
 
+/// Whether a relative path is hidden. The choices about pictures travel with them.
+pub fn is_in_hiding(path: &Path) -> bool {
+    let visible = path.parent().filter(|_| path.ends_with(choices::NAME)).unwrap_or(path);
+    visible.iter().any(is_hidden)
+}
+
 /// `name` as a path, unless it could lead out of the folder that it is joined to.
-fn enclosed(name: &str) -> Option<PathBuf> {
+pub fn enclosed(name: &str) -> Option<PathBuf> {
     let has_drive = cfg!(windows) && name.contains(':');
     let parts = Path::new(name).components().filter(|part| *part != Component::CurDir);
     let is_plain = parts.clone().all(|part| matches!(part, Component::Normal(_)));

@@ -45,6 +45,9 @@ pub struct Item {
     /// What the model is shown beside it. These have no caption, mask or references of their own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub references: Vec<Item>,
+    /// Where the user has put its crop: see [`super::choices::Choice::crop`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crop: Option<[f32; 2]>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,6 +107,14 @@ impl Item {
     /// The centre crop, without a flip.
     pub fn centre_crop(&self) -> Augmentation {
         Augmentation { crop: self.excess().map(|excess| excess / 2), flipped: false }
+    }
+
+    /// The crop that it has unless one is drawn at random, without a flip.
+    pub fn fixed_crop(&self) -> Augmentation {
+        let Some([left, top]) = self.crop else { return self.centre_crop() };
+        let [height, width] = self.excess();
+        let cut = |share: f32, excess: usize| (share * excess as f32).round() as usize;
+        Augmentation { crop: [cut(top, height), cut(left, width)], flipped: false }
     }
 
     /// The crop's offset from the top and from the left, after any flip.

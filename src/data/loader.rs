@@ -90,7 +90,7 @@ impl<'a> Loader<'a> {
         let random_crop =
             item.excess().map(|excess| crop_generator.random_range(0..=excess as u64) as usize);
         let augmentation = Augmentation {
-            crop: if options.random_crop { random_crop } else { item.centre_crop().crop },
+            crop: if options.random_crop { random_crop } else { item.fixed_crop().crop },
             flipped: options.flip && generator.uniform("flip") < 0.5,
         };
 

@@ -18,7 +18,7 @@ use super::pairing::{self, Pairing};
 use super::reference::Sizing;
 use super::tally::Tally;
 use super::written::{Existing, Written};
-use super::{byproducts, picture, released};
+use super::{byproducts, choices, picture, released};
 use crate::cancel;
 use crate::config::{CaptionLines, Conventions, Pictures, TrainConfig};
 use crate::error::Result;
@@ -173,6 +173,7 @@ impl Reader<'_> {
             Conventions::FirstRelease => released::entries(self, &options, files)?,
             _ => self.entries(&options, options.lines(usual_lines), ignores_references, files)?,
         };
+        let crops = choices::apply(self, &options, &mut entries)?;
         let pairing = Pairing::new(self, &options, &named, &references, &mut entries)?;
         let sizing = Sizing { options: &options, buckets, side_multiple };
         let first = items.len();
@@ -206,6 +207,7 @@ impl Reader<'_> {
             headers.push(header);
             let (bucket, scaled) = buckets.fit(size);
             let item = items.push_mut(Item {
+                crop: crops.get(&path).copied(),
                 path,
                 caption: captioner.with_trigger(&caption.unwrap_or_default()),
                 folder,

@@ -1,15 +1,17 @@
 //! Finds the captions that are written down in a folder, in files of their own or in tables.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::caption;
+use super::byproducts::is_picture;
+use super::listing::Listing;
 use super::metadata::{self, Metadata, Source};
 use super::reader::Reader;
 use super::tally::{self, Tally};
+use super::{caption, layout};
 use crate::config::{CaptionLines, Conventions, Pictures};
 use crate::error::Result;
 use crate::event::Event;
@@ -41,6 +43,14 @@ pub struct Existing {
     pub has_text: bool,
 }
 
+/// Where a picture's caption is to be written.
+pub struct CaptionPlace {
+    /// The file that is read for it, or would be. Pictures of one name may share it.
+    pub file: PathBuf,
+    /// A name that no other picture's caption has, if the folder's conventions know one.
+    pub own: Option<PathBuf>,
+}
+
 struct CaptionFile {
     folded: String,
     path: PathBuf,
@@ -57,6 +67,15 @@ impl<'a> Written<'a> {
         files: &mut Vec<PathBuf>,
         reader: &Reader,
     ) -> Result<Self> {
+        let mut written = Self::of_files(options, lines, files);
+        written.read_tables(files, reader)?;
+        files.shrink_to_fit();
+        written.mark_claimed(files);
+        Ok(written)
+    }
+
+    /// Takes the caption files out of `files`.
+    fn of_files(options: &'a Pictures, lines: CaptionLines, files: &mut Vec<PathBuf>) -> Self {
         let endings = endings(options);
         let is_caption = |path: &mut PathBuf| {
             let name = path.to_string_lossy().to_lowercase();
@@ -72,7 +91,7 @@ impl<'a> Written<'a> {
         let mut caption_files = Vec::from_iter(files.extract_if(.., is_caption).map(file));
         caption_files.sort_by(|a, b| a.folded.cmp(&b.folded));
 
-        let mut written = Self {
+        Self {
             options,
             lines,
             endings,
@@ -81,15 +100,15 @@ impl<'a> Written<'a> {
             by_encoding: BTreeMap::new(),
             shortened: Tally::default(),
             beyond_kohya: Tally::default(),
-        };
-        written.read_tables(files, reader)?;
-        files.shrink_to_fit();
-        for picture in files.iter() {
-            if let Some(index) = written.find(picture, true) {
-                written.files[index].is_claimed = true;
+        }
+    }
+
+    fn mark_claimed(&mut self, pictures: &[PathBuf]) {
+        for picture in pictures {
+            if let Some(index) = self.find(picture, true) {
+                self.files[index].is_claimed = true;
             }
         }
-        Ok(written)
     }
 
     fn read_tables(&mut self, files: &mut Vec<PathBuf>, reader: &Reader) -> Result {
@@ -207,6 +226,31 @@ impl<'a> Written<'a> {
             report,
         );
     }
+}
+
+/// The place of each picture's caption, by the rules that it is read by.
+pub fn caption_places(listing: Listing) -> HashMap<PathBuf, CaptionPlace> {
+    let Listing { mut options, mut files, .. } = listing;
+    options.conventions = layout::conventions(&options, &files);
+    let mut written = Written::of_files(&options, CaptionLines::All, &mut files);
+    files.retain(|path| is_picture(path));
+    written.mark_claimed(&files);
+    let ending = written.endings.iter().find(|ending| *ending == ".txt");
+    let ending = ending.unwrap_or(&written.endings[0]).clone();
+
+    let stem = |picture: &Path| fold(files::beside(picture, "").as_os_str());
+    let mut namesakes = HashMap::<_, usize>::new();
+    files.iter().for_each(|picture| *namesakes.entry(stem(picture)).or_default() += 1);
+    let place = |picture: PathBuf| {
+        let mut own = picture.clone().into_os_string();
+        own.push(&ending);
+        let own = (options.conventions == Conventions::Lorakiln).then(|| PathBuf::from(own));
+        let file = written.claim(&picture);
+        let file = file.or(own.clone().filter(|_| namesakes[&stem(&picture)] > 1));
+        let file = file.unwrap_or_else(|| files::beside(&picture, &ending));
+        (picture, CaptionPlace { file, own })
+    };
+    files.into_iter().map(place).collect()
 }
 
 fn endings(options: &Pictures) -> Vec<String> {

@@ -53,9 +53,9 @@ impl<'a> Encodings<'a> {
         let cache = &self.pictures.cache;
         let mut captions: BTreeSet<_> =
             job.dataset.all().flat_map(|item| item.plain_captions(&job.folders)).collect();
-        let prompts = job.previews().prompts();
-        let texts =
-            captions.iter().chain(prompts.iter().map(|sample| &sample.prompt)).map(String::as_str);
+        let drawings = job.previews().drawings();
+        let prompts = drawings.iter().map(|(drawing, _)| &drawing.prompt);
+        let texts = captions.iter().chain(prompts).map(String::as_str);
         self.tokenizer.report_cuts(&job.checkpoint.architecture, texts, session.request.report);
         let late = captions.iter().filter(|caption| self.with_trigger_first(caption).is_some());
         if let count @ 1.. = late.count() {
@@ -78,10 +78,10 @@ impl<'a> Encodings<'a> {
 
         let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
         let flipped = steady.clone().filter(|item| job.folders[item.folder].flip);
-        let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.centre_crop()));
+        let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.fixed_crop()));
         let pictures = self.missing_pictures(
             pictures.chain(
-                flipped.map(|item| (item, Augmentation { flipped: true, ..item.centre_crop() })),
+                flipped.map(|item| (item, Augmentation { flipped: true, ..item.fixed_crop() })),
             ),
             tick,
         );

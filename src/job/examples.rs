@@ -75,7 +75,7 @@ pub fn held_out_loss(
             BatchItem {
                 item,
                 generator,
-                augmentation: item.centre_crop(),
+                augmentation: item.fixed_crop(),
                 caption: item.plain_caption(&job.folders),
             }
         };

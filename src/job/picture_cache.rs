@@ -23,7 +23,7 @@ impl PictureCache {
 
     /// Whether the picture has been encoded before, and so can be decoded.
     pub fn knows(&self, item: &Item) -> bool {
-        self.cache.has(self.key(item, item.centre_crop()))
+        self.cache.has(self.key(item, item.fixed_crop()))
     }
 
     pub(super) fn key(&self, item: &Item, augmentation: Augmentation) -> Key {
@@ -48,7 +48,7 @@ mod tests {
         let pictures =
             PictureCache { cache: Cache::open(folder.path()).unwrap(), vae: "vae".into() };
         let old = Item::default();
-        pictures.cache.put(pictures.key(&old, old.centre_crop()), &[1.0]).unwrap();
+        pictures.cache.put(pictures.key(&old, old.fixed_crop()), &[1.0]).unwrap();
         assert!(pictures.knows(&old) && !pictures.knows(&Item { is_recoloured: true, ..old }));
     }
 }

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::path::Path;
 
 use crate::config::{Pictures, TrainConfig, native};
-use crate::data::{Item, Listing, caption, picture};
+use crate::data::{Item, Listing, caption, choices, picture};
 use crate::files;
 
 /// The files that are named of each kind of difference.
@@ -20,7 +20,9 @@ pub fn sources(config: &TrainConfig, listings: &[Listing]) -> String {
     let outputs = files::run::RunFiles::of(&config.out);
     for Listing { options, files, masks, references, .. } in listings {
         let lists = options.metadata.iter().chain(&options.depth);
-        for path in files.iter().chain(masks).chain(references.iter().flatten()).chain(lists) {
+        let choices = choices::files(files);
+        let found = files.iter().chain(masks).chain(references.iter().flatten());
+        for path in found.chain(lists).chain(&choices) {
             let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { continue };
             if path.file_name().is_some_and(|name| outputs.includes(name)) {
                 continue;
@@ -68,7 +70,7 @@ pub fn are_intact(stored: &[Item], present: &[Item]) -> bool {
 /// What differs, as phrases that name the files.
 pub fn differences(present: &[Item], stored: &[Item], folders: &[Pictures]) -> Vec<String> {
     let mut is_kept = vec![false; stored.len()];
-    let mut kinds: [Vec<String>; 7] = Default::default();
+    let mut kinds: [Vec<String>; 8] = Default::default();
     for (item, place) in present.iter().zip(pair(present, stored, folders)) {
         let name = format!("`{}`", item.path.display());
         let Some(place) = place else {
@@ -86,11 +88,12 @@ pub fn differences(present: &[Item], stored: &[Item], folders: &[Pictures]) -> V
             (item.mask_digest() != earlier.mask_digest())
                 .then(|| format!("{name} has another mask")),
             other_references(item, earlier),
+            (item.crop != earlier.crop).then(|| format!("{name} has another crop")),
         ];
         kinds[1..].iter_mut().zip(changes).for_each(|(kind, change)| kind.extend(change));
     }
     let gone = stored.iter().zip(is_kept).filter(|(_, is_kept)| !is_kept);
-    kinds[6].extend(gone.map(|(item, _)| format!("`{}` is gone", item.path.display())));
+    kinds[7].extend(gone.map(|(item, _)| format!("`{}` is gone", item.path.display())));
     kinds.into_iter().flat_map(first_few).collect()
 }
 

@@ -152,7 +152,7 @@ fn redrawn_gallery<'a>(
     let encodings = PictureCache::open(checkpoint)?;
     let decoder = checkpoint.digest(checkpoint.models.decoder.weights(), |_| usize::MAX);
     let redraw = |item: &Item| {
-        let pixels = picture::to_values(&item.load(item.centre_crop())?.0);
+        let pixels = picture::to_values(&item.load(item.fixed_crop())?.0);
         let moments = session.load(Task::EncodeImage, tick).encode(item.bucket, &pixels);
         let means = references::of_moments(
             &checkpoint.architecture,
@@ -164,7 +164,7 @@ fn redrawn_gallery<'a>(
     };
     let mut features = Vec::new();
     for item in &items {
-        let digest = [*decoder.as_bytes(), encodings.key(item, item.centre_crop()).to_bytes()];
+        let digest = [*decoder.as_bytes(), encodings.key(item, item.fixed_crop()).to_bytes()];
         features.push(embedder()?.features(digest.as_flattened(), || redraw(item))?);
         (session.request.report)(Event::progress(
             "redrawing pictures",

@@ -122,7 +122,7 @@ fn is_original_reading(job: &Job, ordered: &[Item], state: &State, earlier: &[It
 fn reading(item: &Item) -> impl PartialEq {
     let files =
         Vec::from_iter(item.with_references().map(|one| (one.digest, one.scaled, one.bucket)));
-    (files, item.mask_digest(), &item.caption, item.repeats)
+    (files, item.mask_digest(), &item.caption, item.repeats, item.crop)
 }
 
 /// Names the files that differ, or else what makes another dataset of the same files.

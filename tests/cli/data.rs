@@ -1,5 +1,6 @@
 //! What `lorakiln data` says would be trained on.
 
+mod choices;
 mod folders;
 mod kohya;
 mod resuming;

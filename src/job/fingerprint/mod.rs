@@ -28,9 +28,14 @@ pub fn of(job: &Job, report: &dyn Fn(Event)) -> Result<Fingerprint> {
     Ok(fingerprint)
 }
 
-/// A hash of what the pictures teach. Without references it is the one that stored runs have.
+/// A hash of what the pictures teach. Without references and moved crops it is the one that stored
+/// runs have.
 pub fn pictures(dataset: &Dataset) -> String {
-    let plain = released::pictures(dataset);
+    let mut plain = released::pictures(dataset);
+    if dataset.items.iter().any(|item| item.crop.is_some()) {
+        let crops = Vec::from_iter(dataset.items.iter().map(|item| item.crop));
+        plain = blake3::hash(format!("{plain} {}", native::tree(&crops)).as_bytes()).to_string();
+    }
     if dataset.items.iter().all(|item| item.references.is_empty()) {
         return plain;
     }
