@@ -18,13 +18,23 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn of(checkpoint: &Checkpoint, report: &dyn Fn(Event)) -> Result<Self> {
+        Self::read(checkpoint, &Hub::from_environment(), report)
+    }
+
+    /// The same, but nothing is downloaded.
+    pub fn offline(checkpoint: &Checkpoint) -> Result<Self> {
+        Self::read(checkpoint, &Hub::offline(), &|_| ())
+    }
+
+    fn read(checkpoint: &Checkpoint, hub: &Hub, report: &dyn Fn(Event)) -> Result<Self> {
         let architecture = &checkpoint.architecture;
         let mut kinds = HashMap::new();
         for encoder in architecture.networks.text_encoders() {
             if !kinds.contains_key(encoder.name()) {
                 kinds.insert(
                     encoder.name(),
-                    checkpoint.with_tokenizer_source(report, |source| encoder.tokenizer(source))?,
+                    checkpoint
+                        .with_tokenizer_source(hub, report, |source| encoder.tokenizer(source))?,
                 );
             }
             let embeddings = encoder.vocabulary();
@@ -110,17 +120,18 @@ impl Tokenizer {
 impl Checkpoint {
     /// What a resumed run must share of how texts are read.
     pub fn text_fingerprint(&self, report: &dyn Fn(Event)) -> Result<Vec<(&'static str, String)>> {
-        self.with_tokenizer_source(report, |source| {
+        self.with_tokenizer_source(&Hub::from_environment(), report, |source| {
             self.architecture.networks.context_encoder().fingerprint(source)
         })
     }
 
     fn with_tokenizer_source<R>(
         &self,
+        hub: &Hub,
         report: &dyn Fn(Event),
         read: impl FnOnce(&TokenizerSource) -> R,
     ) -> R {
-        let fetch = |id: &str, name: &str| Hub::from_environment().fetch_file(id, name, report);
+        let fetch = |id: &str, name: &str| hub.fetch_file(id, name, report);
         read(&TokenizerSource { model: &self.path, options: &self.options, fetch: &fetch })
     }
 }

@@ -95,6 +95,14 @@ pub enum Command {
     },
     /// Write a caption beside each picture that has none; the same command again goes on
     Caption(Caption),
+    /// Fetch a model and its parts from Hugging Face now, so that no run has to wait for them
+    Download {
+        #[command(flatten)]
+        model: Model,
+        /// A training adapter or another LoRA to fetch too; may be repeated
+        #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = base_lora())]
+        base_lora: Vec<BaseLora>,
+    },
     /// Say how like the training pictures some pictures are, and whether they copy one
     Score(Score),
     /// Set up, watch and judge runs in the browser
@@ -205,6 +213,7 @@ impl Command {
             self,
             Self::Data { vet: false, .. }
                 | Self::Save { .. }
+                | Self::Download { .. }
                 | Self::Lora(_)
                 | Self::Inspect { .. }
                 | Self::Completions { .. }

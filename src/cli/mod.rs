@@ -10,6 +10,7 @@ mod hardware;
 mod inspection;
 mod kind;
 mod lora;
+mod presets;
 mod question;
 mod run;
 mod sample;
@@ -24,13 +25,14 @@ use std::ffi::OsString;
 use std::process::{self, ExitCode};
 
 use clap::{CommandFactory, Parser};
+use serde_json::json;
 
 use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
 use crate::commands::data::Showing;
-use crate::commands::save;
 use crate::commands::{Replay, bench, demo, devices, doctor, inspect, kernels, plan, replay};
+use crate::commands::{download, save};
 use crate::config::foreign::Flags;
 use crate::config::given;
 use crate::error::{Error, ErrorKind, Result, from_panic};
@@ -156,6 +158,12 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
                 peak => format!("Measured: {time}, with a peak of {} on the GPU.", describe(peak)),
             };
             terminal.result(&measured, &summary);
+        }
+        Command::Download { model, base_lora } => {
+            let (model, options) = model.into_parts()?;
+            let path = download::run(&model, &options, &base_lora, report)?;
+            let event = json!({"event": "downloaded", "path": path.to_string_lossy()});
+            terminal.event(&event, &format!("The model is in {}", path.display()));
         }
         Command::Save { out } => save::run(&out, report)?,
         Command::Sample(flags) => flags.run(hardware, report)?,

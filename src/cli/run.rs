@@ -8,6 +8,7 @@ use super::args::{base_lora, word};
 use super::flags::{Model, over};
 use super::folder::{Folder, is_dataset};
 use super::kind::Kind;
+use super::presets::{self, Chosen};
 use crate::config::Start;
 use crate::config::foreign::{Flags, Resume};
 use crate::config::{
@@ -30,6 +31,9 @@ pub struct Run {
     /// The LoRA to write; with --full a checkpoint, which is a folder if the model is one
     #[arg(long, value_name = "FILE.safetensors")]
     out: Option<PathBuf>,
+    /// Start from the recipe for a person, a style or an object, or adapt the layers of a preset of LyCORIS's; one of each may be given
+    #[arg(long, value_parser = presets::parser())]
+    preset: Vec<Chosen>,
     /// Optimizer steps [default: enough to see each picture 100 times, and 1000 to 3000 in all]
     #[arg(long, value_name = "N", conflicts_with = "epochs")]
     steps: Option<usize>,
@@ -174,9 +178,6 @@ struct Adapter {
     /// Train the norms in the adapted blocks too
     #[arg(long)]
     train_norms: bool,
-    /// Adapt the layers of this preset of LyCORIS's
-    #[arg(long, value_parser = word::<LayerPreset>(&["full", "full-lin", "attn-mlp", "attn-only", "unet-only", "unet-transformer-only", "unet-convblock-only"]))]
-    preset: Option<LayerPreset>,
     /// Adapt only the denoiser's layers whose names contain one of these
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
     layers: Option<Vec<String>>,
@@ -184,7 +185,7 @@ struct Adapter {
     #[arg(long, value_name = "TEXT,...", value_delimiter = ',')]
     skip_layers: Option<Vec<String>>,
     /// Go on from this LoRA or a run's state, with its layers, ranks and alphas
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha", "preset"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rank", "alpha"])]
     from_lora: Option<PathBuf>,
     /// Add this LoRA, such as a Turbo model's training adapter, to the frozen model while training; may be on Hugging Face, and repeated
     #[arg(long, value_name = "FILE[:STRENGTH]", value_parser = base_lora())]
@@ -248,6 +249,13 @@ impl Run {
         ignore_in_dataset: &[String],
         report: &dyn Fn(Event),
     ) -> Result<TrainConfig> {
+        let (preset, layers) = presets::sort(&self.preset)?;
+        if layers.is_some() && self.adapter.from_lora.is_some() {
+            return Err(Error::input(
+                "--from-lora decides the layers, so --preset cannot",
+                "leave one of them out",
+            ));
+        }
         self.folder.name_data(&mut config, &self.data, ignore_in_dataset, report)?;
         self.model.apply(&mut config.model, &mut config.model_options, report);
         over(&mut config.out, self.out);
@@ -263,7 +271,6 @@ impl Run {
         if let Some(batch) = self.batch {
             config.set_batch(batch, 1);
         }
-        over(&mut config.rank, self.rank);
         over(&mut config.alpha, self.alpha);
         over(&mut config.seed, self.seed);
         over(&mut config.fallback, self.fallback);
@@ -272,11 +279,17 @@ impl Run {
 
         self.kind.apply(&mut config, report);
         self.recipe.apply(&mut config);
+        if let Some(preset) = preset {
+            preset.apply_numbers(&mut config, self.adapter.from_lora.is_some());
+        }
+        over(&mut config.rank, self.rank);
         over(&mut config.learning_rate, self.lr);
         self.reports.apply(&mut config, report)?;
-        self.adapter.apply(&mut config, report);
+        self.adapter.apply(&mut config, layers, report);
         self.flow.apply(&mut config);
-        self.folder.apply(config, report)
+        let mut config = self.folder.apply(config, report)?;
+        preset.into_iter().for_each(|preset| preset.apply_texts(&mut config));
+        Ok(config)
     }
 }
 
@@ -354,7 +367,7 @@ impl Recipe {
 }
 
 impl Adapter {
-    fn apply(self, config: &mut TrainConfig, report: &dyn Fn(Event)) {
+    fn apply(self, config: &mut TrainConfig, preset: Option<LayerPreset>, report: &dyn Fn(Event)) {
         if !self.base_lora.is_empty() {
             config.base_loras = self.base_lora;
         }
@@ -364,9 +377,9 @@ impl Adapter {
                 "--from-lora decides the kind and the layers, and not the config",
             ));
         }
-        self.preset.into_iter().for_each(|preset| adapter.take_preset(preset));
+        preset.into_iter().for_each(|preset| adapter.take_preset(preset));
         if self.conv_rank.is_some() {
-            adapter.admit_kernels(self.preset.is_some());
+            adapter.admit_kernels(preset.is_some());
         }
         adapter.text |= self.text_lora;
         adapter.dora |= self.dora || self.dora_axis.is_some();

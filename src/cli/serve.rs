@@ -7,7 +7,7 @@ use std::process::{self, Command, Stdio};
 use std::{env, thread};
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
 use serde_json::json;
 
 use super::args;
@@ -53,6 +53,7 @@ impl Serve {
             names: self.allow_host,
             token,
             hardware,
+            train: train_command(),
             parse,
         })?;
         let wants_stop = defer_stop();
@@ -78,6 +79,13 @@ impl Serve {
         server.work(&wants_stop, &|remark| terminal.remark(remark));
         process::exit(INTERRUPTED.into())
     }
+}
+
+/// The definition of `train`, with the flags that all commands take.
+fn train_command() -> clap::Command {
+    let mut program = Arguments::command();
+    program.build();
+    program.find_subcommand("train").expect("there is such a command").clone()
 }
 
 /// The run that `lorakiln` would start with these words, which begin with `train`.

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::error::{Error, ErrorKind};
 use crate::event::{Event, Forecast, Unit};
+use crate::serve::FOLLOWED;
 use crate::size::describe;
 
 /// Where stderr is not a terminal, progress is a plain line this often.
@@ -23,6 +24,8 @@ static PRINTS_EVENTS: AtomicBool = AtomicBool::new(false);
 
 pub struct Terminal {
     json: bool,
+    /// Whether the server reads this command's output, and wants progress and notices as they come.
+    is_followed: bool,
     bar: ProgressBar,
     run: RefCell<Run>,
     /// Notices from before the first plan. On stdout they follow it, so that it is always first.
@@ -45,6 +48,7 @@ impl Terminal {
             .expect("the template is valid");
         Self {
             json,
+            is_followed: json && std::env::var_os(FOLLOWED).is_some(),
             bar: ProgressBar::no_length().with_style(style),
             run: RefCell::default(),
             early_notices: RefCell::default(),
@@ -90,6 +94,9 @@ impl Terminal {
     }
 
     pub fn show(&self, event: &Event) {
+        if self.is_followed {
+            return self.result(event, "");
+        }
         match event {
             Event::Plan(forecast) => {
                 forecast.description.iter().for_each(|line| self.remark(line));

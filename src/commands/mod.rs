@@ -7,6 +7,7 @@ pub mod demo;
 pub mod depth;
 pub mod devices;
 pub mod doctor;
+pub mod download;
 pub mod helpers;
 pub mod inspect;
 pub mod kernels;

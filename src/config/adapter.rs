@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{check_positive, check_range, first_that_holds, marks};
 use crate::error::{Error, Result};
 
 /// The default is a plain LoRA of the denoiser's transformers, in the model's usual naming.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct AdapterOptions {
@@ -29,6 +30,7 @@ pub struct AdapterOptions {
     pub skip_layers: Vec<String>,
     /// A LoRA to continue training. It decides the layers, their ranks and their alphas.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub from: Option<PathBuf>,
     /// How the file names its tensors.
     #[serde(serialize_with = "marks::not_learned")]
@@ -65,7 +67,7 @@ pub struct AdapterOptions {
 }
 
 /// What a layer's change is made of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum AdapterKind {
@@ -79,7 +81,7 @@ pub enum AdapterKind {
 }
 
 /// What a DoRA has a magnitude for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DoraAxis {
@@ -91,7 +93,7 @@ pub enum DoraAxis {
 }
 
 /// A LoKr's settings, under LyCORIS's names.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct LokrOptions {
@@ -106,7 +108,7 @@ pub struct LokrOptions {
 }
 
 /// LyCORIS's sets of layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum LayerPreset {
@@ -139,7 +141,7 @@ impl LayerPreset {
 }
 
 /// Some of the denoiser's layers, such as a block's, and what they have otherwise than the rest.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LayerGroup {
@@ -164,7 +166,7 @@ pub struct LayerGroup {
 }
 
 /// How a LoRA file names its tensors.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Naming {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -14,12 +15,13 @@ const MAX_COUNT: usize = 16;
 const MAX_STRENGTH: f32 = 100.0;
 
 /// A LoRA that is part of the frozen model while a run trains, and no part of its result.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BaseLora {
     /// A file, a folder that PEFT saved, or on Hugging Face `OWNER/NAME/FILE` or `OWNER/NAME`.
     #[serde(with = "marks::path")]
+    #[schemars(with = "PathBuf")]
     pub file: PathBuf,
     /// What its change to each weight is multiplied by.
     #[serde(default = "whole")]

@@ -1,12 +1,13 @@
 //! The settings that say how timesteps are sampled in flow matching.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{check_positive, check_range, refuse_for, word};
 use crate::error::Result;
 
 /// The default is a sigmoid of a normal draw, shifted as suits the model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct FlowOptions {
@@ -35,7 +36,7 @@ pub struct FlowOptions {
 }
 
 /// How a flow's draw is held to a range of timesteps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum TimestepRange {
@@ -49,7 +50,7 @@ pub enum TimestepRange {
 }
 
 /// The sigmoid of a normal draw, which is not shifted.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SigmoidDraw {
@@ -68,7 +69,7 @@ impl Default for SigmoidDraw {
 }
 
 /// How the share of noise is drawn. `Discrete`, `LogitNormal` and `Mode` keep to levels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Timesteps {

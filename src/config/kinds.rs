@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::Naming;
@@ -13,7 +14,7 @@ use crate::files;
 
 /// DreamBooth's prior preservation: the base model draws pictures of the subject's class, and the
 /// run trains on them too, so that the model does not forget the class.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Prior {
@@ -23,6 +24,7 @@ pub struct Prior {
     pub pictures: usize,
     /// Where they are kept. `None` is beside the result.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub folder: Option<PathBuf>,
 }
 

@@ -1,12 +1,13 @@
 //! The settings of the noise and of the loss.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{check_positive, check_range, first_that_holds};
 use crate::error::{Error, Result};
 
 /// The noise that pictures get, and how errors count. The default is the plain mean squared error.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct LossOptions {
@@ -78,7 +79,7 @@ pub struct LossOptions {
 }
 
 /// The loss function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum LossKind {
@@ -93,7 +94,7 @@ pub enum LossKind {
 }
 
 /// How `huber_c` follows the timestep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum HuberSchedule {
@@ -106,7 +107,7 @@ pub enum HuberSchedule {
 }
 
 /// The end that cubic sampling favours (Mou et al., 2023). Half of the draws fall in its eighth.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum TimestepBias {
@@ -117,7 +118,7 @@ pub enum TimestepBias {
 }
 
 /// Weights of the loss by the share of noise, σ. The first two are from Esser et al., 2024.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Weighting {

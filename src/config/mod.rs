@@ -18,8 +18,10 @@ pub mod native;
 mod optimizer;
 mod parts;
 mod pictures;
+mod presets;
 mod reports;
 mod sample;
+pub mod schema;
 pub mod spelling;
 #[cfg(test)]
 mod tests;
@@ -39,6 +41,7 @@ pub use self::loss::{HuberSchedule, LossKind, LossOptions, TimestepBias, Weighti
 pub use self::model::{ModelOptions, Prediction, Quantize};
 pub use self::optimizer::{LrSchedule, OptimizerKind, OptimizerOptions, ScheduleOptions};
 pub use self::pictures::{CaptionLines, Conventions, Pictures, ReferenceFit, Subfolders};
+pub use self::presets::{PRESETS, RunPreset};
 pub use self::reports::{HeldOut, SamplePrompt, Samples, SavePrecision, Saving};
 pub use self::sample::{SampleConfig, Sampler};
 pub use self::train::{Fallback, Start, TrainConfig};

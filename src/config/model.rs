@@ -3,32 +3,39 @@
 use std::path::{Path, PathBuf};
 
 use lorakiln_shaders::quant::Format;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{marks, walk};
 
 /// Settings that add to a model's files or override them. By default the files decide everything.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ModelOptions {
     /// A VAE in place of the model's own: a file, a folder or a Hugging Face id.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub vae: Option<PathBuf>,
     /// A CLIP text encoder, for a model that takes one beside it.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub clip_l: Option<PathBuf>,
     /// A T5 text encoder, for a model that takes one beside it.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub t5: Option<PathBuf>,
     /// T5's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub t5_tokenizer: Option<PathBuf>,
     /// A Qwen3 text encoder, for a model that takes one beside it.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub text_encoder: Option<PathBuf>,
     /// Qwen's `tokenizer.json`, or its folder. `None` fetches it once, if the model has none.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub tokenizer: Option<PathBuf>,
     /// Whether the model was distilled to draw in a few steps, where its weights do not tell.
     #[serde(serialize_with = "marks::not_learned")]
@@ -48,7 +55,7 @@ pub struct ModelOptions {
 }
 
 /// What a denoiser predicts, unless it uses flow matching.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Prediction {
@@ -59,7 +66,7 @@ pub enum Prediction {
 }
 
 /// The format that frozen weights are quantized to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Quantize {

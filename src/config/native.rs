@@ -155,7 +155,7 @@ fn fill_each<T: Clone + Serialize + DeserializeOwned>(
 }
 
 /// `default` with each setting of `table` applied to it.
-fn fill<T: Serialize + DeserializeOwned>(default: T, table: Map<String, Value>) -> Result<T> {
+pub fn fill<T: Serialize + DeserializeOwned>(default: T, table: Map<String, Value>) -> Result<T> {
     // The defaults say what is one setting, since a path that is not Unicode is a table too.
     let known = tree(&default);
     let is_leaf = |key: &str| known.pointer(&pointer(key)).is_some_and(|value| !is_group(value));

@@ -2,19 +2,21 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_REFERENCES, MAX_SIDE, check_range, marks, refuse_for};
 use crate::error::Result;
 
 /// A folder of pictures, and how they are cropped and captioned.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Pictures {
     /// The folder, or a JSONL file that lists the pictures. For
     /// [`TrainConfig::pictures`](super::TrainConfig::pictures) it stays empty, as `data` names it.
     #[serde(with = "marks::path")]
+    #[schemars(with = "PathBuf")]
     pub folder: PathBuf,
     /// What the names of its subfolders mean.
     pub subfolders: Subfolders,
@@ -46,6 +48,7 @@ pub struct Pictures {
     pub random_crop: bool,
     /// A folder of pictures with the same names, whose red channel weights the loss.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub masks: Option<PathBuf>,
     /// Whether OneTrainer's `NAME-masklabel.png` beside a picture is its mask.
     pub mask_labels: bool,
@@ -53,6 +56,7 @@ pub struct Pictures {
     pub alpha_mask: bool,
     /// A folder of 16-bit depth maps with the same names, or a list of pairs. The run learns depth.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub depth: Option<PathBuf>,
     /// The pixel value of one metre in the depth maps.
     pub depth_unit: f32,
@@ -62,6 +66,7 @@ pub struct Pictures {
     /// Folders of what the model is shown beside each picture, such as that picture before an edit.
     /// A reference is named like its picture, with `_0`, `_1` and so on if it has several.
     #[serde(with = "marks::each_path")]
+    #[schemars(with = "Vec<PathBuf>")]
     pub references: Vec<PathBuf>,
     /// How references are sized.
     pub reference_fit: ReferenceFit,
@@ -80,6 +85,7 @@ pub struct Pictures {
     pub wildcards: bool,
     /// A file of kohya's that lists the pictures and their captions.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub metadata: Option<PathBuf>,
     /// The column of captions in a table. `None` takes the usual ones.
     pub caption_column: Option<String>,
@@ -108,7 +114,7 @@ pub struct Pictures {
 }
 
 /// What a folder's subfolders mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Subfolders {
@@ -123,7 +129,7 @@ pub enum Subfolders {
 }
 
 /// The trainer that a folder was laid out for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Conventions {
@@ -144,7 +150,7 @@ pub enum Conventions {
 }
 
 /// How a reference is sized. One that has its picture's shape is always cropped along with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ReferenceFit {
@@ -160,7 +166,7 @@ pub enum ReferenceFit {
 }
 
 /// What is made of a caption that has several lines.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum CaptionLines {

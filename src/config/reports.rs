@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lorakiln_shaders::DType;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sampler;
@@ -11,7 +12,7 @@ use super::{MAX_REFERENCES, MAX_SIDE, check_range, marks};
 use crate::error::Result;
 
 /// What is saved, and how.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Saving {
@@ -30,6 +31,7 @@ pub struct Saving {
     pub minimal_metadata: bool,
     /// A folder for TensorBoard's logs.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub log: Option<PathBuf>,
     /// The start of the run's name in that folder.
     pub log_prefix: Option<String>,
@@ -38,7 +40,7 @@ pub struct Saving {
 }
 
 /// The type of the saved weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum SavePrecision {
@@ -52,7 +54,7 @@ pub enum SavePrecision {
 }
 
 /// The sample pictures of a run, beyond its plain prompts.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Samples {
@@ -66,13 +68,14 @@ pub struct Samples {
     pub score: bool,
     /// The DINOv2 that scores them: a folder or a Hugging Face id. `None` is `facebook/dinov2-small`.
     #[serde(with = "marks::optional_path")]
+    #[schemars(with = "Option<PathBuf>")]
     pub score_model: Option<PathBuf>,
     /// They follow the run's plain prompts.
     pub prompts: Vec<SamplePrompt>,
 }
 
 /// One sample picture. A field that is `None` takes the model's default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct SamplePrompt {
@@ -96,11 +99,12 @@ pub struct SamplePrompt {
     pub strength: Option<f32>,
     /// Pictures for the model to edit or to draw from. The first gives the default shape.
     #[serde(with = "marks::each_path")]
+    #[schemars(with = "Vec<PathBuf>")]
     pub references: Vec<PathBuf>,
 }
 
 /// The validation split: pictures that are not trained on, and whose loss is measured.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct HeldOut {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::AdapterOptions;
@@ -19,24 +20,27 @@ use super::{check_positive, check_range, marks};
 use crate::error::{Error, Result};
 use crate::hardware::Hardware;
 
-const DEFAULT_LORA_LEARNING_RATE: f32 = 2e-4;
+pub(super) const DEFAULT_LORA_LEARNING_RATE: f32 = 2e-4;
 
 /// A training run. Start from [`TrainConfig::new`], or from a file with [`TrainConfig::open`], and
 /// change what you need. Each key of a config file is the field of that name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TrainConfig {
     /// A single-file checkpoint, a diffusers folder or a Hugging Face id.
     #[serde(with = "marks::path")]
+    #[schemars(with = "PathBuf")]
     pub model: PathBuf,
     /// What goes with the model.
     #[serde(default)]
     pub model_options: ModelOptions,
     /// The folder of pictures and captions.
     #[serde(with = "marks::path")]
+    #[schemars(with = "PathBuf")]
     pub data: PathBuf,
     /// The LoRA to write. The run's state, saves and sample pictures go beside it.
     #[serde(with = "marks::output_path")]
+    #[schemars(with = "PathBuf")]
     pub out: PathBuf,
     /// Optimizer steps. With neither this nor `epochs`, the number of pictures decides.
     #[serde(serialize_with = "marks::not_learned")]
@@ -83,6 +87,7 @@ pub struct TrainConfig {
     pub fallback: Fallback,
     /// Where to run.
     #[serde(serialize_with = "marks::not_learned")]
+    #[schemars(skip)]
     pub hardware: Hardware,
     /// Whether the model's own weights are trained, and `out` is a checkpoint in its layout. It
     /// wants another rate: see [`Self::default_learning_rate`].
@@ -122,6 +127,7 @@ pub struct TrainConfig {
         skip_serializing_if = "Option::is_none",
         serialize_with = "marks::not_learned"
     )]
+    #[schemars(skip)]
     pub accumulated: Option<usize>,
     /// What to do with a run that is stored under `out`. It holds for one call, so no file has it.
     #[serde(
@@ -129,6 +135,7 @@ pub struct TrainConfig {
         skip_serializing_if = "Start::is_auto",
         serialize_with = "marks::not_learned"
     )]
+    #[schemars(skip)]
     pub start: Start,
     /// A hash of the command and of the configs that these settings were read from.
     #[serde(skip)]
@@ -165,7 +172,7 @@ impl Start {
 }
 
 /// What a run does when no plan fits the GPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Fallback {

@@ -14,7 +14,7 @@ use encoding_rs::{Encoding, UTF_8};
 use tempfile::NamedTempFile;
 
 pub use self::links::LinkVisits;
-pub use self::plain::{check_plain, open_plain, read_file_or_pipe, read_plain};
+pub use self::plain::{check_plain, guarding, open_plain, read_file_or_pipe, read_plain};
 use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::system;

@@ -1,6 +1,7 @@
 //! Keeps pipes and devices from being taken for files. Opening a pipe waits until something writes
 //! to it, and a device may never end.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
@@ -17,6 +18,27 @@ const PIPE_TIMEOUT: Duration = Duration::from_secs(5);
 /// More than anyone types into a terminal.
 const MAX_DEVICE_BYTES: u64 = 1 << 20;
 
+type Guard = Box<dyn Fn(&Path) -> Result>;
+
+thread_local! {
+    static GUARD: RefCell<Option<Guard>> = const { RefCell::new(None) };
+}
+
+/// Does `work`, during which this thread reads only plain files that `guard` lets pass. A config
+/// can name further files, which its reader opens before anyone else has seen their paths.
+pub fn guarding<T>(guard: impl Fn(&Path) -> Result + 'static, work: impl FnOnce() -> T) -> T {
+    let outer = GUARD.replace(Some(Box::new(guard)));
+    let result = work();
+    GUARD.set(outer);
+    result
+}
+
+fn check_guard(path: &Path) -> Result {
+    GUARD.with_borrow(|guard| {
+        guard.as_ref().map_or(Ok(()), |guard| guard(path).and_then(|()| check_plain(path)))
+    })
+}
+
 /// Fails if something other than a plain file is at `path`, once links are followed.
 pub fn check_plain(path: &Path) -> Result {
     let kind = match fs::metadata(path) {
@@ -30,6 +52,7 @@ pub fn check_plain(path: &Path) -> Result {
 
 /// Opens a plain file for reading.
 pub fn open_plain(path: &Path) -> Result<File> {
+    check_guard(path)?;
     check_plain(path)?;
     File::open(path).map_err(|error| Error::reading(path, &error))
 }
@@ -41,6 +64,7 @@ pub fn read_plain(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
 
 /// The same for a file that the user names, which may also be piped or typed.
 pub fn read_file_or_pipe(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
+    check_guard(path)?;
     if system::is_pipe(path) {
         return read_at_most(path, open_pipe(path)?, max_bytes);
     }

@@ -148,7 +148,7 @@ fn results(
 }
 
 /// Moves all of them, or none, and replaces nothing.
-pub(super) fn rename_all(moves: &[(PathBuf, PathBuf)]) -> Result {
+pub fn rename_all(moves: &[(PathBuf, PathBuf)]) -> Result {
     for (done, (from, to)) in moves.iter().enumerate() {
         let is_taken = to.symlink_metadata().is_ok();
         let renamed = if is_taken {

@@ -2,7 +2,7 @@
 //! outlives its failures, and the files that they write.
 
 mod advice;
-mod aside;
+pub mod aside;
 mod attempt;
 mod difference;
 mod diffusion;
@@ -24,7 +24,7 @@ mod silence;
 mod singan;
 mod snapshot;
 mod start;
-mod stored;
+pub mod stored;
 mod subject;
 mod supervisor;
 mod tensorboard;

@@ -81,11 +81,50 @@ impl Folders {
         Ok(absolute)
     }
 
-    /// Checks that the model of a run that was started in `folder` lies inside.
-    pub fn confine_model(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
-        let is_id = |path: &Path| {
-            hub::id(path).is_some() && path.iter().take(1).all(|owner| !folder.join(owner).exists())
+    /// Does `work`, which may then read no file outside.
+    pub fn guarding<T>(&self, work: impl FnOnce() -> T) -> T {
+        let folders = self.clone();
+        let guard = move |path: &Path| {
+            let absolute = path::absolute(path).map_err(|error| Error::reading(path, &error))?;
+            folders.confine(absolute).map(drop).map_err(|refusal| refusal.error)
         };
+        files::guarding(guard, work)
+    }
+
+    /// Whether a command that runs in `folder` takes `path` for a name on Hugging Face.
+    pub fn is_hub_id(path: &Path, folder: &Path) -> bool {
+        (hub::id(path).is_some() || hub::file_id(path).is_some())
+            && path.iter().take(1).all(|owner| !folder.join(owner).exists())
+    }
+
+    /// `config` as it reads from any working folder, given that its paths start in `folder`.
+    pub fn absolute(config: &TrainConfig, folder: &Path) -> TrainConfig {
+        let joined = |path: PathBuf| if path == Path::new("") { path } else { folder.join(path) };
+        let mut absolute = walk::with_paths(config, joined);
+        // Only weights can be on Hugging Face. Any other path of that form is a folder to be made.
+        let weights = walk::with_paths(config, |path| match Self::is_hub_id(&path, folder) {
+            true => path,
+            false => joined(path),
+        });
+        absolute.model = weights.model;
+        absolute.model_options = weights.model_options;
+        absolute.base_loras = weights.base_loras;
+        absolute.samples.score_model = weights.samples.score_model;
+        absolute
+    }
+
+    /// Checks that all that a run's samples are drawn from lies inside.
+    pub fn confine_drawing(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
+        self.confine_model(config, folder)?;
+        let loras = config.base_loras.iter().filter(|_| config.samples.with_base_loras);
+        let references = config.samples.prompts.iter().flat_map(|sample| &sample.references);
+        let mut paths = loras.map(|lora| &lora.file).chain(references);
+        paths.try_for_each(|path| self.confine_setting(folder, path))
+    }
+
+    /// Checks that the model of a run that was started in `folder` lies inside.
+    fn confine_model(&self, config: &TrainConfig, folder: &Path) -> HttpResult<()> {
+        let is_id = |path: &Path| Self::is_hub_id(path, folder);
         let parts = config.model_options.files().into_iter().chain([config.model.clone()]);
         let parts = parts.chain(config.samples.score_model.clone());
         parts.filter(|path| !is_id(path)).try_for_each(|path| self.confine_setting(folder, &path))

@@ -23,11 +23,13 @@ pub const MAX_BODY_BYTES: u64 = 256 << 10;
 pub struct Refusal {
     pub status: StatusCode,
     pub error: Error,
+    /// The field of the form that it is about.
+    pub field: Option<String>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl ToString, remedy: &str) -> Self {
-        Self { status, error: Error::input(message.to_string(), remedy) }
+        Self { status, error: Error::input(message.to_string(), remedy), field: None }
     }
 
     pub fn missing(what: &str) -> Self {
@@ -39,7 +41,7 @@ impl Refusal {
     }
 
     pub fn response(&self) -> Response {
-        let mut response = json(&json!({"error": self.error}));
+        let mut response = json(&json!({"error": self.error, "field": self.field}));
         *response.status_mut() = self.status;
         response
     }
@@ -51,7 +53,7 @@ impl From<Error> for Refusal {
             ErrorKind::BadInput | ErrorKind::OutOfMemory => StatusCode::BAD_REQUEST,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { status, error }
+        Self { status, error, field: None }
     }
 }
 
@@ -68,7 +70,7 @@ pub fn query(request: &Request, name: &str) -> Option<String> {
 /// The request's JSON.
 pub fn body<T: DeserializeOwned>(request: &mut Request) -> HttpResult<T> {
     let unreadable = |cause: String| {
-        Error::input(format!("the request cannot be read: {cause}"), "docs/web.md has its form")
+        Error::input(format!("the request cannot be read: {cause}"), "docs/routes.md has its form")
     };
     let mut bytes = Vec::new();
     let mut limited = request.body_mut().take(MAX_BODY_BYTES + 1);

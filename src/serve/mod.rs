@@ -1,4 +1,4 @@
-//! The HTTP side of the web page. `docs/web.md` lists its routes.
+//! The HTTP side of the web page. `docs/routes.md` lists its routes.
 //!
 //! The server holds no run of its own. It starts `lorakiln train`, which keeps a journal beside its
 //! LoRA like any other run, and all that the page shows is read from journals.
@@ -11,15 +11,21 @@ mod child;
 mod folders;
 mod form;
 mod http;
-pub mod pictures;
+mod pictures;
+mod preparing;
 mod preview;
 mod queue;
+mod removal;
 mod routes;
 mod runs;
+mod saves;
+mod tasks;
 mod thumbnails;
 mod trials;
+mod uploads;
 mod usage;
-pub mod view;
+mod view;
+mod work;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -31,7 +37,9 @@ use self::access::Access;
 use self::folders::Folders;
 use self::form::Forms;
 use self::runs::Runs;
+use self::tasks::Tasks;
 use self::trials::Trials;
+pub use self::work::FOLLOWED;
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::hardware::Hardware;
@@ -49,6 +57,8 @@ pub struct Options {
     pub token: Option<String>,
     /// For runs that do not say otherwise.
     pub hardware: Hardware,
+    /// The definition of `train`, from which the form is made.
+    pub train: clap::Command,
     /// Reads the words of a `train` command.
     pub parse: fn(&[String]) -> Result<TrainConfig>,
 }
@@ -59,6 +69,7 @@ struct Site {
     folders: Folders,
     forms: Forms,
     runs: Runs,
+    tasks: Tasks,
     trials: Trials,
 }
 
@@ -85,8 +96,9 @@ pub fn start(options: Options) -> Result<Server> {
 
     let site = Arc::new(Site {
         access: Access::new(address, options.names, options.token)?,
-        forms: Forms::new(&options.hardware, options.parse),
+        forms: Forms::new(&options.hardware, &options.train, options.parse, folders.clone()),
         runs: Runs::new(folders.clone()),
+        tasks: Tasks::default(),
         trials: Trials::default(),
         folders,
     });
@@ -99,7 +111,7 @@ pub fn start(options: Options) -> Result<Server> {
         .with_max_concurrent_connections(MAX_CONNECTIONS)
         .spawn()
         .map_err(unusable)?;
-    thread::spawn(move || searching.runs.search());
+    thread::spawn(move || searching.runs.keep_searching());
 
     if address.ip().is_unspecified() {
         address.set_ip(match address {
@@ -123,7 +135,8 @@ impl Server {
     /// Takes the runs of the queue in turn, until `wants_stop` and the run under way is saved.
     pub fn work(&self, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
         queue::work(&self.site, wants_stop, remark);
-        self.site.trials.abandon();
+        self.site.trials.abandon(None);
+        self.site.tasks.abandon();
     }
 }
 

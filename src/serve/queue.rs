@@ -28,16 +28,16 @@ pub fn work(site: &Site, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
     }
 }
 
-/// Takes the run that has waited longest, unless any is under way.
+/// Takes the run that has waited longest, unless any is under way or captions are being written.
 fn next(site: &Site) -> Option<String> {
+    let is_captioning = site.tasks.is_captioning();
     let mut known = site.runs.all();
-    if known.runs.values().any(|run| run.state().is_live()) {
+    if is_captioning || known.runs.values().any(|run| run.state().is_live()) {
         return None;
     }
-    let queued = known.runs.iter_mut().filter(|(_, run)| run.state() == State::Queued);
-    let (id, run) = queued.min_by_key(|(_, run)| run.history.time)?;
-    run.is_ours = true;
-    Some(id.clone())
+    let id = known.queue().first()?.to_string();
+    known.runs.get_mut(&id)?.is_ours = true;
+    Some(id)
 }
 
 fn follow(site: &Site, id: &str, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use walkdir::{DirEntry, WalkDir};
 
 use super::folders::Folders;
 use super::http::{HttpResult, Refusal};
-use super::usage;
-use crate::config::Start;
-use crate::config::TrainConfig;
+use super::{removal, usage};
+use crate::config::{Start, TrainConfig, check_range};
 use crate::error::{Error, ErrorKind, Result};
 use crate::files;
 use crate::files::run::{LOCK, RunFiles};
@@ -22,10 +24,14 @@ use crate::run::lock;
 
 /// How far below a named folder a journal is searched for. The index knows of any depth.
 const SEARCH_DEPTH: usize = 5;
+/// The least time between two searches. A search takes at most a twentieth of the time.
+const SEARCH_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Runs {
     folders: Folders,
     known: Mutex<Known>,
+    /// Whether anyone has asked for the list since the last search.
+    is_watched: AtomicBool,
 }
 
 #[derive(Default)]
@@ -157,9 +163,32 @@ impl Run {
                 "reload the page",
             ));
         }
+        self.queue(folders, |config| config.start = start)
+    }
+
+    /// Has a run that has ended go on until it has taken so many `steps`.
+    pub fn extend(&mut self, steps: usize, folders: &Folders) -> HttpResult<()> {
+        if self.state().is_live() || self.state() == State::Queued {
+            return Err(Refusal::conflict("the run has not ended", "stop it first"));
+        }
+        let taken = self.history.step();
+        check_range("the steps in all", steps, taken + 1..=1_000_000_000)?;
+        self.queue(folders, |config| {
+            config.steps = Some(steps);
+            config.epochs = None;
+            config.start = if taken > 0 { Start::Continue } else { Start::Auto };
+        })
+    }
+
+    fn queue(
+        &mut self,
+        folders: &Folders,
+        change: impl FnOnce(&mut TrainConfig),
+    ) -> HttpResult<()> {
         let (config, folder) = self.config_and_folder()?;
         folders.confine_run(config, folder)?;
-        let config = TrainConfig { start, ..config.clone() };
+        let mut config = config.clone();
+        change(&mut config);
         journal::mark(&self.history.path, &Mark::Queued(RunSpec::new(&config, folder)))?;
         self.refresh();
         Ok(())
@@ -178,7 +207,7 @@ impl Run {
 
 impl Runs {
     pub fn new(folders: Folders) -> Self {
-        Self { folders, known: Mutex::default() }
+        Self { folders, known: Mutex::default(), is_watched: true.into() }
     }
 
     fn lock(&self) -> MutexGuard<'_, Known> {
@@ -214,8 +243,25 @@ impl Runs {
         work(run)
     }
 
+    /// Every run, for someone who will ask again.
+    pub fn watch(&self) -> MutexGuard<'_, Known> {
+        self.is_watched.store(true, Ordering::Relaxed);
+        self.all()
+    }
+
+    /// Searches now, and again for as long as the list is watched.
+    pub fn keep_searching(&self) -> ! {
+        loop {
+            let start = Instant::now();
+            if self.is_watched.swap(false, Ordering::Relaxed) {
+                self.search();
+            }
+            thread::sleep(SEARCH_EVERY.max(20 * start.elapsed()));
+        }
+    }
+
     /// Finds the runs that the index lacks, such as those that were moved here.
-    pub fn search(&self) {
+    fn search(&self) {
         let is_visible = |entry: &DirEntry| {
             entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
         };
@@ -232,22 +278,33 @@ impl Runs {
         }
     }
 
+    /// Refuses a name that a new run cannot have.
+    pub fn check_name(&self, out: &Path) -> HttpResult<()> {
+        self.all().check_name(out)
+    }
+
+    /// Takes a run that is not under way off the list. Returns where its files are kept, if they are.
+    pub fn remove(&self, id: &str, deletes: bool) -> HttpResult<Option<PathBuf>> {
+        let kept = self.with(id, |run| {
+            if run.state().is_live() || is_locked(&run.history) {
+                return Err(Refusal::conflict("the run is under way", "stop it first"));
+            }
+            removal::remove(&run.history, deletes, &self.folders)
+        })?;
+        self.lock().runs.remove(id);
+        index::remove(id);
+        Ok(kept)
+    }
+
     /// Puts a new run at the end of the queue, and gives its id.
     pub fn add(&self, config: &TrainConfig) -> HttpResult<String> {
         let out = &config.out;
         let path = journal::path(&config.out);
         let mut known = self.all();
-        let earlier = index::id(&path).and_then(|id| Some(known.runs.get(&id)?.state()));
-        let is_free = !out.exists()
-            && !RunFiles::of(out).state().exists()
-            && !is_locked(&History::new(path.clone()))
-            && (!path.exists()
-                || matches!(earlier, Some(State::Stopped | State::Failed))
-                    && journal::is_journal(&path));
-        if !is_free {
-            let message = format!("`{}` belongs to an earlier run", out.display());
-            return Err(Refusal::conflict(message, "choose another name, or resume that run"));
-        }
+        known.check_name(out)?;
+        // It would otherwise resume a run that was set aside with the same settings.
+        let start = RunFiles::of(out).asides().next().map_or(Start::Auto, |_| Start::Restart);
+        let config = &TrainConfig { start, ..config.clone() };
 
         let folder = files::folder(out);
         fs::create_dir_all(folder).map_err(|error| Error::writing(folder, error))?;
@@ -259,11 +316,44 @@ impl Runs {
 }
 
 impl Known {
+    /// The ids of the queued runs, the next to start first.
+    pub fn queue(&self) -> Vec<&String> {
+        let mut queued = Vec::from_iter(self.runs.iter());
+        queued.retain(|(_, run)| run.state() == State::Queued);
+        queued.sort_by_key(|(_, run)| run.history.time);
+        queued.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// A run that ended before it wrote anything leaves its name to another.
+    fn check_name(&self, out: &Path) -> HttpResult<()> {
+        let path = journal::path(out);
+        let earlier = index::id(&path).and_then(|id| Some(self.runs.get(&id)?.state()));
+        let has_ended = || {
+            matches!(earlier, Some(State::Stopped | State::Failed)) && journal::is_journal(&path)
+        };
+        if out.file_name().is_none() || !has_results(out) && (!path.exists() || has_ended()) {
+            return Ok(());
+        }
+        let message = format!("`{}` belongs to an earlier run", out.display());
+        let remedy = "choose another name, or resume or remove that run";
+        Err(Refusal { field: Some("out".into()), ..Refusal::conflict(message, remedy) })
+    }
+
     fn adopt(&mut self, journal: &Path) -> Option<String> {
         let id = index::id(journal).filter(|_| journal.is_file())?;
         self.runs.entry(id.clone()).or_insert_with(|| Run::new(journal.into())).refresh();
         Some(id)
     }
+}
+
+pub fn is_name_free(out: &Path) -> bool {
+    !has_results(out) && !journal::path(out).exists()
+}
+
+fn has_results(out: &Path) -> bool {
+    out.exists()
+        || RunFiles::of(out).state().exists()
+        || is_locked(&History::new(journal::path(out)))
 }
 
 pub fn stopped() -> Error {

@@ -29,16 +29,17 @@ const COMMENT_BYTES: u16 = 20 << 10;
 /// The time for a closed socket to answer the first write with a reset.
 const RESET_TIME: Duration = Duration::from_millis(25);
 
-/// A small JPEG of the `bucket` in the middle of the picture, once that is `scaled`.
-pub fn body(path: PathBuf, scaled: Size, bucket: Size) -> Result<Body> {
+/// A small JPEG of the `bucket` that is cut from the picture once that is `scaled`. `crop` says
+/// where, as [`Item::crop`] does.
+pub fn body(path: PathBuf, scaled: Size, bucket: Size, crop: Option<[f32; 2]>) -> Result<Body> {
     // A JPEG's header is read with its whole file.
     let reading = READING.take(path.metadata().map_or(0, |file| file.len()));
     let bytes = picture::header(&path).map_err(|cause| unusable(&path, cause))?.decoding_bytes();
     drop(reading);
     match DECODING.try_take(bytes) {
-        Some(_share) => make(&path, scaled, bucket).map(Body::from),
+        Some(_share) => make(&path, scaled, bucket, crop).map(Body::from),
         None => {
-            let make = Box::new(move || make(&path, scaled, bucket));
+            let make = Box::new(move || make(&path, scaled, bucket, crop));
             Ok(Body::from_read(Waiting {
                 bytes,
                 share: None,
@@ -93,18 +94,18 @@ fn unusable(path: &Path, cause: picture::Flaw) -> Error {
     Error::file(path, cause, "replace it, or the run will leave it out")
 }
 
-fn make(path: &Path, scaled: Size, bucket: Size) -> Result<Vec<u8>> {
+fn make(path: &Path, scaled: Size, bucket: Size, crop: Option<[f32; 2]>) -> Result<Vec<u8>> {
     let decoded = picture::read(path).and_then(|bytes| picture::decode(&bytes));
     let (colours, _) = decoded.map_err(|cause| unusable(path, cause))?;
     let longest = bucket[0].max(bucket[1]);
     let shrunk =
         |size: Size| size.map(|side| (side * THUMBNAIL_SIDE.min(longest) / longest).max(1));
-    let item = Item { scaled: shrunk(scaled), bucket: shrunk(bucket), ..Item::default() };
+    let item = Item { scaled: shrunk(scaled), bucket: shrunk(bucket), crop, ..Item::default() };
     // The trainer's filter is slow on a whole photo, so a plain one shrinks it first.
     let [height, width] = item.scaled.map(|side| side as u32);
     let is_large = colours.width() > width && colours.height() > height;
     let colours = if is_large { imageops::thumbnail(&colours, width, height) } else { colours };
-    let fitted = picture::fit(&colours, item.scaled, item.bucket, item.centre_crop().crop);
+    let fitted = picture::fit(&colours, item.scaled, item.bucket, item.fixed_crop().crop);
     Ok(picture::jpeg(&fitted))
 }
 

@@ -1,218 +1,218 @@
 //! Tries prompts with a run's saves, each in a `lorakiln sample` of its own.
 //!
-//! The pictures are kept in memory, and last as long as the server.
+//! The pictures last as long as the server.
 
 use std::collections::VecDeque;
-use std::ffi::OsString;
-use std::path::Path;
-use std::process::Stdio;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use tempfile::TempDir;
+use serde_json::{Value, json};
 
-use super::child::ChildCommand;
+use super::Site;
 use super::folders::Folders;
 use super::http::{HttpResult, Refusal};
-use super::runs::Run;
+use super::saves::Save;
+use super::work::{Words, Work, base_lora_flags, flag, flags, hardware_flags, model_flags};
+use super::{preview, tasks};
+use crate::checkpoint::Checkpoint;
+use crate::commands::sample::{grid, runs};
 use crate::config::{
-    MAX_REFERENCES, ModelOptions, TrainConfig, check_range, native, spelling, word,
+    MAX_REFERENCES, SampleConfig, TrainConfig, check_range, native, spelling, word,
 };
 use crate::error::{Error, Result};
-use crate::job::clock;
+use crate::run::journal::{History, SaveIdentity};
 
 /// How many pictures are kept, over all runs.
 const MAX_TRIALS: usize = 48;
+const PICTURE: &str = "trial.png";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TrialRequest {
     prompt: String,
     /// The name of one of the run's saves. `None` is the base model.
     save: Option<String>,
-    strength: Option<f32>,
+    strength: Option<f64>,
     seed: Option<u32>,
-    /// Pictures to edit, within the named folders.
-    #[serde(default)]
-    references: Vec<String>,
+    /// Pictures to edit, within the named folders. `None` takes those of the run's own prompt.
+    references: Option<Vec<String>>,
 }
 
-#[derive(Clone, Serialize)]
-pub struct Trial {
+struct Trial {
     number: u64,
-    #[serde(flatten)]
-    request: TrialRequest,
-    step: usize,
-    drawing: bool,
-    error: Option<Error>,
-    #[serde(skip)]
     run: String,
-    #[serde(skip)]
-    png: Vec<u8>,
+    request: TrialRequest,
+    save: Option<SaveIdentity>,
+    work: Work,
 }
 
+/// The newest is first.
 #[derive(Default)]
-pub struct Trials(Mutex<Inner>);
+pub struct Trials(Mutex<VecDeque<Trial>>);
 
-#[derive(Default)]
-struct Inner {
-    /// The newest is first.
-    trials: VecDeque<Trial>,
-    /// What is drawing the newest, and where to.
-    drawing: Option<(ChildCommand, TempDir)>,
-}
-
-impl Trials {
-    /// Starts to draw, and gives the trial's number.
-    pub fn start(
-        &self,
-        id: &str,
-        run: &Run,
-        request: TrialRequest,
-        folders: &Folders,
-    ) -> HttpResult<u64> {
+/// Starts to draw, and gives the trial's number.
+pub fn start(site: &Site, id: &str, mut request: TrialRequest) -> HttpResult<u64> {
+    let folders = &site.folders;
+    request.check()?;
+    let (config, folder, save) = site.runs.with(id, |run| {
         let (config, folder) = run.config_and_folder()?;
-        folders.confine_model(config, folder)?;
-        check_range("the strength", request.strength.unwrap_or(1.0), -10.0..=10.0)?;
-        if request.prompt.len() > 4096 || request.prompt.contains('\0') {
+        let save = |name: &String| {
+            Save::of(run, name, folders).map(|save| (save.path, run.history.identity(name)))
+        };
+        let save = request.save.as_ref().map(save).transpose()?;
+        Ok((Folders::absolute(config, folder), folder.to_owned(), save))
+    })?;
+    folders.confine_drawing(&config, &folder)?;
+
+    let references = request.references.iter().flatten();
+    let references = references.map(|text| folders.confine(spelling::path(text)));
+    let references = references.collect::<HttpResult<_>>()?;
+    let mut picture = picture(&config, &request, references);
+    let (path, save) = save.unzip();
+    match path {
+        Some(path) if config.full => picture.model = path,
+        path => picture.lora = path,
+    }
+    let shown = picture.references.iter().map(|path| path.display().to_string());
+    request.references = Some(request.references.take().unwrap_or_else(|| shown.collect()));
+
+    let mut trials = site.trials.followed();
+    if trials.front().is_some_and(|trial| trial.work.status.is_running) {
+        return Err(Refusal::conflict("another picture is being drawn", "wait for it"));
+    }
+    let work = Work::start(&folder, |scratch| Ok(vec![words(&picture, &scratch.join(PICTURE))]))?;
+    let number = tasks::next_number(trials.front().map(|last| last.number));
+    trials.push_front(Trial { number, run: id.into(), request, save: save.flatten(), work });
+    trials.truncate(MAX_TRIALS);
+    Ok(number)
+}
+
+impl TrialRequest {
+    fn check(&self) -> Result {
+        check_range("the strength", self.strength.unwrap_or(1.0), -10.0..=10.0)?;
+        if self.prompt.len() > 4096 || self.prompt.contains('\0') {
             return Err(Error::input(
                 "the prompt is too long, or is not plain text",
                 "keep it within 4,096 bytes",
-            )
-            .into());
+            ));
         }
+        let references = self.references.as_ref().map_or(0, Vec::len);
+        check_range("the number of references", references, 0..=MAX_REFERENCES)
+    }
+}
 
-        check_range("the number of references", request.references.len(), 0..=MAX_REFERENCES)?;
-
-        let mut words = flags(config, &request);
-        for reference in &request.references {
-            words.push(flag("reference", folders.confine(spelling::path(reference.trim()))?));
-        }
-        let mut model = config.model.clone();
-        let mut step = 0;
-        if let Some(name) = &request.save {
-            step = run.history.saves.get(name).ok_or_else(|| Refusal::missing("save"))?.0;
-            let save = folders.confine_all(run.history.path.with_file_name(name))?;
-            if run.history.is_full() {
-                model = save;
-            } else {
-                words.extend([
-                    flag("lora", save),
-                    flag("strength", request.strength.unwrap_or(1.0).to_string()),
-                ]);
+impl Trials {
+    /// Those of one run. `download` is the name that a trial's save has now, if it still has one.
+    pub fn of(&self, id: &str, history: &History) -> Value {
+        let describe = |trial: &Trial| {
+            let Trial { number, request, save, work, .. } = trial;
+            let is_same = |name: &&String| {
+                history.identity(name) == *save && history.path.with_file_name(name).exists()
+            };
+            let mut fields = native::tree(request);
+            for (key, value) in [
+                ("number", json!(number)),
+                ("step", json!(save.map_or(0, |(_, step, _)| step))),
+                ("download", json!(history.saves.keys().rfind(is_same))),
+                ("drawing", json!(work.status.is_running)),
+                ("error", json!(work.status.error)),
+                ("notices", json!(work.status.notices)),
+            ] {
+                fields[key] = value;
             }
-        }
-
-        let mut inner = self.inner();
-        if inner.drawing.is_some() {
-            return Err(Refusal::conflict("another picture is being drawn", "wait for it"));
-        }
-        let temporary =
-            tempfile::tempdir().map_err(|error| Error::writing(&std::env::temp_dir(), error))?;
-        words.extend([flag("model", model), flag("out", temporary.path().join("trial.png"))]);
-        let drawing = ChildCommand::start(folder, |command| {
-            command.arg("sample").args(words).stdout(Stdio::null());
-        })?;
-
-        // Numbers start from the clock, so that a browser's cache never has an earlier server's
-        // picture under the same address.
-        let number = inner.trials.front().map_or_else(clock::milliseconds, |last| last.number + 1);
-        let trial = Trial {
-            number,
-            request,
-            step,
-            drawing: true,
-            error: None,
-            run: id.into(),
-            png: Vec::new(),
+            fields
         };
-        inner.trials.push_front(trial);
-        inner.trials.truncate(MAX_TRIALS);
-        inner.drawing = Some((drawing, temporary));
-        Ok(number)
+        self.followed().iter().filter(|trial| trial.run == id).map(describe).collect()
     }
 
-    /// Those of one run, without their pictures.
-    pub fn of(&self, id: &str) -> Value {
-        let inner = self.inner();
-        let trials: Vec<_> = inner.trials.iter().filter(|trial| trial.run == id).collect();
-        serde_json::to_value(trials).expect("trials are plain data")
+    pub fn picture(&self, id: &str, number: &str) -> HttpResult<PathBuf> {
+        let is_wanted = |trial: &&Trial| trial.run == id && trial.number.to_string() == number;
+        let path = self.followed().iter().find(is_wanted).map(|trial| trial.work.result(PICTURE));
+        path.filter(|path| path.exists()).ok_or_else(|| Refusal::missing("picture"))
     }
 
-    pub fn picture(&self, id: &str, number: &str) -> HttpResult<Vec<u8>> {
-        let inner = self.inner();
-        let trial =
-            inner.trials.iter().find(|trial| trial.run == id && trial.number.to_string() == number);
-        let png = trial.map(|trial| trial.png.clone()).filter(|png| !png.is_empty());
-        png.ok_or_else(|| Refusal::missing("picture"))
+    /// Ends any drawing, and forgets the trials of one run or of all.
+    pub fn abandon(&self, id: Option<&str>) {
+        self.followed().retain(|trial| id.is_some_and(|id| trial.run != id));
     }
 
-    /// Ends any drawing.
-    pub fn abandon(&self) {
-        self.inner().drawing = None;
-    }
-
-    /// Locks the trials, and first collects the newest one's picture if it is finished.
-    fn inner(&self) -> MutexGuard<'_, Inner> {
-        let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Inner { trials, drawing } = &mut *inner;
-        if let (Some(trial), Some((child, temporary))) = (trials.front_mut(), drawing.as_mut())
-            && let Some(ending) = child.ending()
-        {
-            match ending.and_then(|()| read(&temporary.path().join("trial.png"))) {
-                Ok(png) => trial.png = png,
-                Err(error) => trial.error = Some(error),
-            }
-            trial.drawing = false;
-            *drawing = None;
-        }
-        inner
+    fn followed(&self) -> MutexGuard<'_, VecDeque<Trial>> {
+        let mut trials = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        trials.iter_mut().for_each(|trial| trial.work.follow(&mut drop));
+        trials
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).map_err(|error: io::Error| Error::reading(path, &error))
-}
-
-/// The flags that make `sample` draw as the run's own samples are drawn.
-fn flags(config: &TrainConfig, request: &TrialRequest) -> Vec<OsString> {
-    let hardware = &config.hardware;
+/// What `request` asks for, without its save. One of the run's own prompts keeps its options.
+fn picture(config: &TrainConfig, request: &TrialRequest, references: Vec<PathBuf>) -> SampleConfig {
     let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
-    let size = |bytes: u64| format!("{}KiB", bytes >> 10);
-    // An edit has the shape of its first reference.
-    let sizing = if request.references.is_empty() { "size" } else { "reference-resolution" };
-    let settings = [
-        ("prompt", Some(request.prompt.replace("[trigger]", trigger))),
-        ("seed", Some(request.seed.map_or(config.seed, u64::from).to_string())),
-        (sizing, config.resolution.map(|side| side.to_string())),
-        ("device", hardware.device.map(String::from)),
-        ("engine", Some(word(hardware.engine))),
-        ("precision", Some(word(hardware.precision))),
-        ("vram", hardware.vram.map(size)),
-        ("ram", hardware.ram.map(size)),
-    ];
-    let mut words: Vec<_> =
-        settings.into_iter().filter_map(|(name, text)| Some(flag(name, text?))).collect();
-
-    // Each of the model's options has the flag of its own name.
-    let options = native::tree(&config.model_options);
-    let defaults = native::tree(&ModelOptions::default());
-    for (key, value) in options.as_object().into_iter().flatten() {
-        let name = key.replace('_', "-");
-        words.extend(match (&defaults[key], value) {
-            (default, _) if default == value => None,
-            // One that is off by default is a switch, and takes no value.
-            (Value::Bool(_), _) => Some(format!("--{name}").into()),
-            (_, Value::String(text)) => Some(flag(&name, text)),
-            _ => Some(flag(&name, value.to_string())),
-        });
+    let prompt = request.prompt.replace("[trigger]", trigger);
+    let row = row(config, &prompt);
+    let is_row = row.is_some();
+    let mut picture = row.unwrap_or_else(|| SampleConfig {
+        seed: config.seed,
+        model_options: config.model_options.clone(),
+        ..grid::plain(&prompt)
+    });
+    let has_others = request.references.is_some() && references != picture.references;
+    if !is_row || has_others {
+        // An edit has the shape of its first reference.
+        let is_edit = !references.is_empty();
+        picture.size = config.resolution.filter(|_| !is_edit).map(|side| (side, side));
+        picture.reference_resolution = config.resolution.filter(|_| is_edit);
+        picture.references = references;
     }
-    words
+    if config.samples.with_base_loras {
+        picture.base_loras = config.base_loras.clone();
+    }
+    SampleConfig {
+        model: config.model.clone(),
+        seed: request.seed.map_or(picture.seed, u64::from),
+        strength: request.strength.map_or(picture.strength, |strength| strength as f32),
+        hardware: config.hardware.clone(),
+        ..picture
+    }
 }
 
-/// In one word, so that no value can pass for a flag.
-fn flag(name: &str, value: impl Into<OsString>) -> OsString {
-    OsString::from_iter([format!("--{name}=").into(), value.into()])
+/// The run's own picture of `prompt`, if it has one.
+fn row(config: &TrainConfig, prompt: &str) -> Option<SampleConfig> {
+    let mut checkpoint = preview::local_model(config)?;
+    let rows = runs::pictures(config, &checkpoint.architecture).ok()?;
+    let mut row = rows.into_iter().find(|row| row.prompt == prompt)?;
+    row.model_options = config.model_options.clone();
+    // `sample` may make room for a long prompt, where the run has cut it.
+    let capacity = |own: &Checkpoint| own.architecture.networks.context_encoder().capacity();
+    let in_training = capacity(&checkpoint);
+    checkpoint.fit_prompt(2 * in_training);
+    if capacity(&checkpoint) != in_training {
+        row.model_options.max_tokens.get_or_insert(in_training);
+    }
+    Some(row)
+}
+
+fn words(picture: &SampleConfig, out: &Path) -> Words {
+    let SampleConfig { lora, references, base_loras, .. } = picture;
+    let own = flags([
+        ("prompt", Some(picture.prompt.clone())),
+        ("negative", picture.negative_prompt.clone()),
+        ("seed", Some(picture.seed.to_string())),
+        ("size", picture.size.map(|(width, height)| format!("{width}x{height}"))),
+        ("reference-resolution", picture.reference_resolution.map(|side| side.to_string())),
+        ("steps", (!picture.prefers_model_steps).then(|| picture.steps.to_string())),
+        ("sampler", picture.sampler.map(word)),
+        ("guidance", picture.guidance.map(|guidance| guidance.to_string())),
+        ("strength", lora.as_ref().map(|_| picture.strength.to_string())),
+    ]);
+    let files = lora.iter().map(|path| flag("lora", path));
+    let files = files.chain(references.iter().map(|path| flag("reference", path)));
+    [
+        vec!["sample".into(), flag("out", out)],
+        model_flags(&picture.model, &picture.model_options),
+        base_lora_flags(base_loras),
+        own,
+        files.collect(),
+        hardware_flags(&picture.hardware),
+    ]
+    .concat()
 }

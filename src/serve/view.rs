@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::runs::{Known, Run};
 use super::usage;
-use crate::run::journal::{columns, report};
+use crate::files;
+use crate::run::journal::{History, columns, report};
 
 const MAX_POINTS: usize = 600;
 const MAX_NOTES: usize = 200;
@@ -13,19 +14,28 @@ const MAX_NOTES: usize = 200;
 pub fn list(known: &Known) -> Vec<Value> {
     let mut runs: Vec<_> = known.runs.iter().collect();
     runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.history.time));
-    runs.into_iter().map(|(id, run)| summary(id, run)).collect()
+    let queue = known.queue();
+    let describe = |(id, run): (&String, &Run)| {
+        let mut summary = summary(id, run);
+        summary["place"] = json!(queue.iter().position(|own| *own == id).map(|ahead| ahead + 1));
+        summary
+    };
+    runs.into_iter().map(describe).collect()
 }
 
 fn summary(id: &str, run: &Run) -> Value {
     let history = &run.history;
-    let steps = history.plan.as_ref().map(|plan| plan.steps);
+    let planned = history.plan.as_ref().map(|plan| plan.steps);
+    let given = history.config.as_ref().and_then(|config| config.steps);
     json!({
         "id": id,
         "name": history.name(),
         "state": run.state(),
         "time": history.time,
         "step": history.step(),
-        "steps": steps.or(history.config.as_ref().and_then(|config| config.steps)),
+        // The plan may be that of a shorter run, which has been given more steps.
+        "steps": planned.filter(|_| history.has_plan).or(given).or(planned),
+        "folder": files::folder(&history.path).to_string_lossy(),
     })
 }
 
@@ -35,6 +45,14 @@ fn references(run: &Run) -> Vec<String> {
     let first = config.samples.prompts.iter().find(|sample| !sample.references.is_empty());
     let paths = first.into_iter().flat_map(|sample| &sample.references);
     paths.map(|path| folder.join(path).display().to_string()).collect()
+}
+
+/// The save that has the run's own name, once there is one.
+fn result(history: &History) -> Option<Value> {
+    let out = &history.config.as_ref()?.out;
+    let name = out.file_name()?.to_string_lossy();
+    let (step, _) = history.saves.get(&*name)?;
+    Some(json!({"save": name, "step": step, "is_folder": out.is_dir(), "is_gone": !out.exists()}))
 }
 
 pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
@@ -58,9 +76,9 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "ram_bytes": live_spec.and_then(|spec| usage::ram(spec.process)),
         "peak_vram_bytes": history.outcome.as_ref().map(|outcome| outcome.peak_vram_bytes),
         "seconds_per_step": history.seconds_per_step(),
-        "seconds_left": history.seconds_left,
+        "seconds_left": history.seconds_left.filter(|_| run.state().is_live()),
         "seconds_spent": history.seconds_spent(),
-        "curve": history.curve(MAX_POINTS),
+        "curve": history.curve(),
         "held_out": held_out,
         "notes": history.notes[earlier_notes..],
         "earlier_notes": earlier_notes,
@@ -68,6 +86,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
         "prompts": history.prompts(),
         "references": references(run),
         "columns": columns::columns(history),
+        "result": result(history),
         "recommended": history.recommended,
         "trials": trials,
         "has_report": history.outcome.is_some() && report::path(&history.path).is_file(),

@@ -128,3 +128,22 @@ fn several_folders_are_repeated_and_saved_by_epochs() {
         refused(&place, &format!("{PLAN} {flags}"), cause);
     }
 }
+
+#[test]
+fn a_preset_lies_under_the_other_flags_and_suits_the_kind_of_run() {
+    let place = Place::new();
+    let train = "train --model model --data subject --resolution 32 --steps 1 --preset style";
+    let config = |name: &str, flags: &str| {
+        place.run(&format!("{train} --out {name} --sample-prompt a {flags}")).succeeded();
+        let file = place.at(&format!("{}.lorakiln.toml", name.trim_end_matches(".safetensors")));
+        lorakiln::TrainConfig::open(file, |_| ()).unwrap()
+    };
+    let lora = config("a.safetensors", "--preset attn-only --lr 0.01");
+    assert_eq!((lora.rank, lora.learning_rate, lora.pictures.flip), (32, 0.01, true));
+    assert!(lora.adapter.preset.is_some() && lora.sample_prompts == ["a"]);
+    assert_eq!(config("b.safetensors", "--optimizer prodigy --rank 2").learning_rate, 1.0);
+    assert_eq!(config("whole", "--full").learning_rate, 1e-5);
+    let twice = place.run(&format!("{train} --preset person"));
+    assert_eq!(twice.status, Some(2));
+    twice.said("two recipes");
+}

@@ -1,6 +1,8 @@
 //! The server, through its routes. `tests/web` has the page.
 
 mod editing;
+mod forms;
+mod uploads;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -256,7 +258,9 @@ fn nothing_outside_the_named_folders_is_read_or_written() {
         }
     }
     outside(server.send("POST", "api/runs", &form(json!({"out": "new/../../x.safetensors"}))));
-    server.send("POST", "api/runs", &form(json!({"log": ".."}))).refused(400, "not a flag");
+    outside(server.send("POST", "api/runs", &form(json!({"log": ".."}))));
+    outside(server.send("POST", "api/runs", &form(json!({"set": "saving.log=.."}))));
+    outside(server.send("POST", "api/runs", &form(json!({"folders": "folder = '../subject'"}))));
     server.send("POST", "api/runs", &form(json!({"trigger": "--log=.."}))).json();
     let run = server.find("lora");
     assert!(

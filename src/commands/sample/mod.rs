@@ -3,7 +3,7 @@
 mod batch;
 pub mod grid;
 mod parameters;
-mod runs;
+pub mod runs;
 mod settings;
 mod sheet;
 

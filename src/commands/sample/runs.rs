@@ -7,6 +7,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::{SampleConfig, SamplePrompt, TrainConfig, native, walk};
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::families::Architecture;
 use crate::files;
 use crate::files::run::{CONFIG, Number, RunFiles};
 use crate::job;
@@ -18,7 +19,7 @@ const MAX_CONFIG_BYTES: u64 = 8 << 20;
 
 pub struct Run {
     files: RunFiles,
-    config: TrainConfig,
+    pub config: TrainConfig,
 }
 
 impl Run {
@@ -120,36 +121,7 @@ impl Run {
             }
         };
         let checkpoint = Checkpoint::open(&usual.model, &usual.model_options, &progress)?;
-        let architecture = &checkpoint.architecture;
-        let resolution = job::resolution(&config, architecture);
-        let previews = Previews {
-            config: &config,
-            architecture,
-            resolution,
-            files: &self.files,
-            references: &[],
-        };
-        let references = previews.read_references()?;
-        let previews = Previews { references: &references, ..previews };
-
-        let mut pictures = Vec::new();
-        for ((drawing, strength), prompt) in previews.drawings().into_iter().zip(previews.prompts())
-        {
-            let is_shrunk =
-                !prompt.references.is_empty() && prompt.width.or(prompt.height).is_none();
-            pictures.push(SampleConfig {
-                negative_prompt: drawing.negative,
-                references: prompt.references,
-                reference_resolution: is_shrunk.then_some(resolution),
-                size: Some((drawing.size[1], drawing.size[0])),
-                steps: drawing.steps,
-                sampler: drawing.sampler,
-                guidance: drawing.guidance,
-                seed: drawing.seed,
-                strength: if config.full { 1.0 } else { strength },
-                ..SampleConfig::new("", drawing.prompt, "")
-            });
-        }
+        let pictures = pictures(&config, &checkpoint.architecture)?;
         if pictures.is_empty() {
             return Err(Error::file(
                 &self.files.out,
@@ -159,4 +131,31 @@ impl Run {
         }
         Ok(pictures)
     }
+}
+
+/// A picture for each of a run's prompts, as the run draws it. They name no model.
+pub fn pictures(config: &TrainConfig, architecture: &Architecture) -> Result<Vec<SampleConfig>> {
+    let resolution = job::resolution(config, architecture);
+    let previews =
+        Previews { config, architecture, resolution, files: &RunFiles::default(), references: &[] };
+    let references = previews.read_references()?;
+    let previews = Previews { references: &references, ..previews };
+
+    let mut pictures = Vec::new();
+    for ((drawing, strength), prompt) in previews.drawings().into_iter().zip(previews.prompts()) {
+        let is_shrunk = !prompt.references.is_empty() && prompt.width.or(prompt.height).is_none();
+        pictures.push(SampleConfig {
+            negative_prompt: drawing.negative,
+            references: prompt.references,
+            reference_resolution: is_shrunk.then_some(resolution),
+            size: Some((drawing.size[1], drawing.size[0])),
+            steps: drawing.steps,
+            sampler: drawing.sampler,
+            guidance: drawing.guidance,
+            seed: drawing.seed,
+            strength: if config.full { 1.0 } else { strength },
+            ..SampleConfig::new("", drawing.prompt, "")
+        });
+    }
+    Ok(pictures)
 }

@@ -3,6 +3,7 @@
 mod schedule;
 mod tables;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::schedule::{LrSchedule, ScheduleOptions};
@@ -14,7 +15,7 @@ use super::{check_positive, check_range, refuse_for, word};
 use crate::error::Result;
 
 /// The optimizer. A field that is `None` has the default of the optimizer's Python library.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct OptimizerOptions {
@@ -58,7 +59,7 @@ pub struct OptimizerOptions {
 }
 
 /// The optimizers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OptimizerKind {

@@ -1,12 +1,13 @@
 //! The settings of the learning rate's schedule.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{check_positive, check_range, word};
 use crate::error::{Error, Result};
 
 /// How the learning rate changes over the run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ScheduleOptions {
@@ -39,7 +40,7 @@ pub struct ScheduleOptions {
 }
 
 /// The shapes of the learning rate after its warmup. Unless another is named, they are transformers'.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum LrSchedule {

@@ -1,12 +1,13 @@
 //! The settings that only one optimizer takes.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{check_positive, check_range};
 use crate::error::Result;
 
 /// Adafactor's settings, under transformers' names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct AdafactorOptions {
@@ -26,7 +27,7 @@ pub struct AdafactorOptions {
 }
 
 /// Prodigy's settings, under prodigyopt's names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ProdigyOptions {
@@ -47,7 +48,7 @@ pub struct ProdigyOptions {
 }
 
 /// Schedule-free AdamW's settings, under schedulefree's names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ScheduleFreeOptions {
@@ -58,7 +59,7 @@ pub struct ScheduleFreeOptions {
 }
 
 /// Schedule-free Prodigy's settings, under prodigy-plus-schedule-free's names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ProdigyPlusOptions {
@@ -101,7 +102,7 @@ pub struct ProdigyPlusOptions {
 }
 
 /// CAME's settings.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct CameOptions {
@@ -114,7 +115,7 @@ pub struct CameOptions {
 }
 
 /// The settings of D-Adaptation's Adam, under dadaptation's names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DAdaptOptions {

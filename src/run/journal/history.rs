@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::{Mark, RunSpec, VERSION};
 use crate::config::TrainConfig;
 use crate::containers::TensorFile;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::event::{Event, Forecast, Outcome, Unit};
 use crate::files;
 use crate::files::run::{SAMPLES, without_old};
@@ -20,6 +20,9 @@ use crate::size::describe;
 const MAX_LINE_BYTES: u64 = 16 << 20;
 /// The estimate of the time left uses this many of the latest steps.
 const RECENT_STEPS: usize = 50;
+const MAX_POINTS: usize = 600;
+/// The running mean is over at least so many steps, and a thirtieth of the run so far.
+const MIN_SPAN: usize = 10;
 
 #[derive(Default)]
 pub struct History {
@@ -63,6 +66,9 @@ pub struct History {
     pub notes: Vec<Note>,
 }
 
+/// A hash of its journal's first line, its step, and the attempt that wrote it.
+pub type SaveIdentity = (blake3::Hash, usize, usize);
+
 #[derive(Default)]
 pub enum Phase {
     #[default]
@@ -79,10 +85,10 @@ struct Step {
 
 #[derive(Clone, Serialize)]
 pub struct Task {
-    name: String,
-    done: u64,
-    total: u64,
-    unit: Unit,
+    pub name: String,
+    pub done: u64,
+    pub total: u64,
+    pub unit: Unit,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -105,6 +111,8 @@ pub struct Recommended {
 pub struct Note {
     pub step: usize,
     pub text: String,
+    /// Such a note outlasts the attempts that follow it.
+    pub is_failure: bool,
     #[serde(skip)]
     attempt: usize,
 }
@@ -114,6 +122,8 @@ pub struct Note {
 pub struct Point {
     pub step: usize,
     pub mean: f32,
+    /// The running mean, which is the loss that the page and the report give.
+    pub smooth: f32,
     #[serde(rename = "least")]
     pub min: f32,
     #[serde(rename = "most")]
@@ -185,6 +195,10 @@ impl History {
                 self.begin(spec, Phase::Began);
             }
             Ok(Mark::Ended { error }) => {
+                let failure = error.as_ref().filter(|error| error.kind() != ErrorKind::Interrupted);
+                if let Some(failure) = failure {
+                    self.note(format!("the run failed: {failure}")).is_failure = true;
+                }
                 self.phase = Phase::Ended(error);
                 self.task = None;
             }
@@ -254,7 +268,7 @@ impl History {
                 self.plan = Some(plan);
                 self.has_plan = true;
             }
-            Event::Notice { message } => self.note(message),
+            Event::Notice { message } => _ = self.note(message),
             Event::Progress { task, done, total, unit } => {
                 self.task = (done != total).then_some(Task { name: task, done, total, unit });
             }
@@ -293,7 +307,7 @@ impl History {
         self.recommended = None;
         self.samples.retain(|(at_step, _), (_, attempt)| stays(*at_step, *attempt));
         self.saves.retain(|_, (at_step, attempt)| stays(*at_step, *attempt));
-        self.notes.retain(|note| note.attempt == current || step > 1);
+        self.notes.retain(|note| note.attempt == current || step > 1 || note.is_failure);
 
         // This attempt's notices so far were filed under the last step of the earlier attempt.
         for note in self.notes.iter_mut().filter(|note| note.attempt == current) {
@@ -344,8 +358,14 @@ impl History {
         file.ok()?.metadata("ss_steps")?.parse().ok()
     }
 
-    fn note(&mut self, text: String) {
-        self.notes.push(Note { step: self.step(), text, attempt: self.attempt });
+    fn note(&mut self, text: String) -> &mut Note {
+        let note = Note { step: self.step(), text, is_failure: false, attempt: self.attempt };
+        self.notes.push_mut(note)
+    }
+
+    /// What tells a save from any other that has had its name, or will have.
+    pub fn identity(&self, save: &str) -> Option<SaveIdentity> {
+        self.saves.get(save).map(|&(step, attempt)| (blake3::hash(&self.head), step, attempt))
     }
 
     pub fn name(&self) -> String {
@@ -368,20 +388,29 @@ impl History {
         recent.get(recent.len().checked_sub(1)? / 2).copied()
     }
 
-    /// The training loss in at most `max_points` points. Each covers a power of two of steps, so that
-    /// the early ones hold still as the run goes on.
-    pub fn curve(&self, max_points: usize) -> Vec<Point> {
-        let point = |steps: &[Step]| {
+    /// The training loss in a few hundred points. Each covers a power of two of steps, so that the
+    /// early ones hold still as the run goes on.
+    pub fn curve(&self) -> Vec<Point> {
+        let width = self.steps.len().div_ceil(MAX_POINTS).next_power_of_two();
+        let span = MIN_SPAN.max(self.steps.len() / 30).max(width);
+        let mut sums = vec![0.0];
+        for step in &self.steps {
+            sums.push(sums[sums.len() - 1] + f64::from(step.loss));
+        }
+        let mean =
+            |start: usize, end: usize| ((sums[end] - sums[start]) / (end - start) as f64) as f32;
+        let point = |(number, steps): (usize, &[Step])| {
             let losses = || steps.iter().map(|step| step.loss);
+            let end = number * width + steps.len();
             Point {
                 step: steps[steps.len() - 1].step,
-                mean: losses().sum::<f32>() / steps.len() as f32,
+                mean: mean(number * width, end),
+                smooth: mean(end.saturating_sub(span), end),
                 min: losses().fold(f32::MAX, f32::min),
                 max: losses().fold(f32::MIN, f32::max),
             }
         };
-        let width = self.steps.len().div_ceil(max_points).next_power_of_two();
-        self.steps.chunks(width).map(point).collect()
+        self.steps.chunks(width).enumerate().map(point).collect()
     }
 
     /// The prompts of the sample pictures, as they are drawn, and then any former ones.

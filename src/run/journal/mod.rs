@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::history::{History, Phase, Scored};
+pub use self::history::{History, Phase, SaveIdentity, Scored, Task};
 pub use self::recorder::Recorder;
 use crate::config::{Start, TrainConfig, native};
 use crate::error::{Error, Result};

@@ -172,8 +172,7 @@ fn embed(path: &Path) -> Option<String> {
 }
 
 fn chart(history: &History) -> String {
-    let training: Vec<_> =
-        history.curve(100).iter().map(|point| (point.step, point.mean)).collect();
+    let training: Vec<_> = history.curve().iter().map(|point| (point.step, point.smooth)).collect();
     let held_out: Vec<_> =
         history.held_out.iter().map(|(step, (loss, _))| (*step, *loss)).collect();
     let steps = history.step().max(1);
@@ -191,7 +190,7 @@ fn chart(history: &History) -> String {
     };
     let key = |class: &str, name: &str, points: &[(usize, f32)]| {
         let last = points.last().map(|(_, loss)| {
-            format!(r#"<span class="key {class}">{name}, ending at {loss:.4}</span>"#)
+            format!(r#"<span class="key {class}">{name}, ending at {}</span>"#, digits(*loss))
         });
         last.unwrap_or_default()
     };
@@ -204,6 +203,13 @@ fn chart(history: &History) -> String {
         line("training", &training),
         line("held-out", &held_out),
     )
+}
+
+/// Three significant digits, as the page has them.
+fn digits(loss: f32) -> String {
+    let rounded = format!("{loss:.2e}");
+    let exponent = rounded.split_once('e').and_then(|(_, power)| power.parse::<i32>().ok());
+    format!("{loss:.*}", (2 - exponent.unwrap_or(0)).max(0) as usize)
 }
 
 /// For an element's text, or a quoted attribute.

@@ -47,6 +47,19 @@ fn assert_has_unet(place: &Place, repository: &str) {
 }
 
 #[test]
+fn download_fetches_a_model_so_that_it_opens_without_the_hub() {
+    let place = Place::new();
+    let hub = hub(&place, |_, _, answer| answer);
+    let mut command = hub.serve(place.lorakiln("download --model owner/doodle"));
+    command.env("HF_TOKEN", "secret");
+    let ran = run(command).succeeded();
+    assert!(ran.of("downloaded")[0]["path"].as_str().unwrap().ends_with(COMMIT));
+    assert_has_unet(&place, REPOSITORY);
+    place.run("plan --model owner/doodle --data subject").succeeded();
+    refused(place.lorakiln("download --model model --base-lora absent"), "is neither a file nor");
+}
+
+#[test]
 fn a_model_is_fetched_once_into_the_standard_cache() {
     let place = Place::new();
     let hub = hub(&place, |_, _, answer| answer);
