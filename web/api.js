@@ -2,15 +2,21 @@
 
 /** @import { Problem } from "./types.js" */
 
+/** The window gets this event when the server answers again. */
+export const RECONNECTED = "reconnected";
+let isLost = false;
+
 export class Failure extends Error {
   /**
    * @param {Problem} problem
    * @param {number} status 0 if the server did not answer.
+   * @param {string | null} [field] The field of the form that it is about.
    */
-  constructor({ message, remedy }, status) {
+  constructor({ message, remedy }, status, field = null) {
     super(message);
     this.remedy = remedy;
     this.status = status;
+    this.field = field;
   }
 }
 
@@ -50,10 +56,37 @@ export function send(route, body = {}, method = "POST") {
  */
 async function ask(url, options) {
   const response = await fetch(url, options).catch(() => null);
+  return settle(response?.ok ?? false, response?.status ?? 0, await response?.json().catch(() => null));
+}
+
+/**
+ * The answer to a request, unless it is a refusal or there is none.
+ * @param {boolean} isSound
+ * @param {number} status
+ * @param {any} answer
+ */
+export function settle(isSound, status, answer) {
+  if (!answer || (!isSound && !answer.error)) {
+    isLost = true;
+    throw new Failure({ message: "the server does not answer", remedy: "start `lorakiln serve` again" }, 0);
+  }
+  if (!isSound) throw new Failure(answer.error, status, answer.field);
+  if (isLost) setTimeout(() => dispatchEvent(new Event(RECONNECTED)));
+  isLost = false;
+  return answer;
+}
+
+/**
+ * Why a picture did not load, or `null` if it would now.
+ * @param {string} source
+ */
+export async function whyMissing(source) {
+  const response = await fetch(source).catch(() => null);
+  if (response?.ok) return null;
   const answer = await response?.json().catch(() => null);
-  if (response?.ok && answer) return answer;
-  const silence = { message: "the server does not answer", remedy: "start `lorakiln serve` again" };
-  throw new Failure(answer?.error ?? silence, answer?.error ? (response?.status ?? 0) : 0);
+  return Promise.resolve()
+    .then(() => settle(false, response?.status ?? 0, answer))
+    .then(() => null, problemOf);
 }
 
 /**
@@ -65,24 +98,21 @@ export function problemOf(error) {
 }
 
 /**
- * Makes a function that runs `work`, never twice at once. Calls in the meantime make one more run.
+ * Makes a function that runs `work`, never twice at once. Calls in the meantime make one more run,
+ * and each call lasts until a run that began after it has ended.
  * @param {() => Promise<void>} work
  */
 export function inTurn(work) {
-  let busy = false;
-  let again = false;
-  return async () => {
-    again = true;
-    if (busy) return;
-    busy = true;
-    try {
-      while (again) {
-        again = false;
-        await work();
-      }
-    } finally {
-      busy = false;
-    }
+  let last = Promise.resolve();
+  let isWaiting = false;
+  const begin = () => {
+    isWaiting = false;
+    return work();
+  };
+  return () => {
+    if (!isWaiting) last = last.then(begin, begin);
+    isWaiting = true;
+    return last;
   };
 }
 
@@ -92,7 +122,7 @@ export function inTurn(work) {
  * @param {AbortSignal} [signal]
  */
 export function poll(work, signal) {
-  const now = inTurn(work);
+  const now = inTurn(async () => (signal?.aborted ? undefined : work()));
   const ifSeen = () => document.hidden || now();
   const timer = setInterval(ifSeen, 1000);
   document.addEventListener("visibilitychange", ifSeen, { signal });

@@ -1,6 +1,7 @@
 // Building elements. Text only ever becomes text nodes, and the server's policy forbids the rest.
 
 /** @import { Problem } from "./types.js" */
+import { Failure, problemOf, RECONNECTED } from "./api.js";
 import { sentence } from "./words.js";
 
 /** @typedef {Node | string | null | false | undefined} Child */
@@ -97,14 +98,68 @@ export function say(element, text) {
 }
 
 /**
+ * One of the program's messages as a sentence, with what it has in backticks set off.
+ * @param {string} message
+ */
+export function spoken(message) {
+  return sentence(message)
+    .split(/`([^`]*)`/)
+    .map((text, place) => (place % 2 ? h("code", {}, text) : text));
+}
+
+/**
  * @param {Element} element
  * @param {Problem | null} problem
+ * @param {Child[]} actions Buttons that deal with it.
  */
-export function showProblem(element, problem) {
+export function showProblem(element, problem, ...actions) {
+  const isSilence = problem instanceof Failure && problem.status === 0;
   render(element, [problem?.message, problem?.remedy], () => [
     problem &&
-      h("p", { class: "problem" }, h("b", {}, sentence(problem.message)), " ", sentence(problem.remedy)),
+      h(
+        "p",
+        { class: isSilence ? "problem silence" : "problem" },
+        h("b", {}, ...spoken(problem.message)),
+        " ",
+        ...spoken(problem.remedy),
+        actions.length > 0 && h("span", { class: "tools" }, ...actions),
+      ),
   ]);
+}
+
+addEventListener(RECONNECTED, () => {
+  for (const { parentElement } of document.querySelectorAll(".silence")) {
+    if (parentElement) showProblem(parentElement, null);
+  }
+});
+
+/**
+ * Makes a function that does `work`, unless it is still at it, and shows any failure in `problems`.
+ * @template {unknown[]} Arguments
+ * @param {Element} problems
+ * @param {(...given: Arguments) => Promise<unknown>} work
+ * @returns {(...given: Arguments) => Promise<void>}
+ */
+export function action(problems, work) {
+  let isBusy = false;
+  return async (...given) => {
+    if (isBusy) return;
+    isBusy = true;
+    showProblem(problems, await work(...given).then(() => null, problemOf));
+    isBusy = false;
+  };
+}
+
+/**
+ * Calls `work` in place of sending a form.
+ * @param {string} id
+ * @param {() => unknown} work
+ */
+export function onSubmit(id, work) {
+  part(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    work();
+  });
 }
 
 /**
@@ -113,7 +168,7 @@ export function showProblem(element, problem) {
  * @param {string[]} lines
  */
 export function notes(title, lines) {
-  const list = () => h("ul", { class: "notes" }, ...lines.map((line) => h("li", {}, line)));
+  const list = () => h("ul", { class: "notes" }, ...lines.map((line) => h("li", {}, ...spoken(line))));
   if (lines.length <= 3) return lines.length > 0 && list();
   const folded = h("details", {}, h("summary", {}, title));
   folded.addEventListener("toggle", () => folded.append(list()), { once: true });

@@ -1,65 +1,52 @@
-// The list of runs, and which view the address asks for.
+// Which view the address asks for, and what holds for every view.
 
-/** @import { Summary } from "./types.js" */
-import { get, poll, problemOf } from "./api.js";
-import { h, part, render, showProblem } from "./dom.js";
-import { showNewRun } from "./new-run.js";
-import { showRun } from "./run.js";
-import { number, STATES } from "./words.js";
+/** @import { Setup } from "./types.js" */
+import { get } from "./api.js";
+import { part } from "./dom.js";
+import { showNewRun } from "./form/new-run.js";
+import { showComparison } from "./runs/compare.js";
+import { refreshRuns, showRuns } from "./runs/list.js";
+import { showRun } from "./runs/run.js";
 
 let view = new AbortController();
-/** @type {Summary[]} */
-let runs = [];
 
-function currentRun() {
-  return /^#run\/(\w+)$/.exec(location.hash)?.[1];
-}
-
-/** @param {Summary} run */
-function item({ id, name, state, step, steps }) {
-  const far = steps && state !== "finished" ? ` · ${Math.floor((100 * step) / steps)}%` : "";
-  const length = state === "finished" ? ` · ${number(step)} steps` : "";
-  const link = h(
-    "a",
-    { href: `#run/${id}`, "data-key": id, "aria-current": id === currentRun() && "page" },
-    h("span", { class: "name" }, name),
-    h("small", { class: `state ${state}` }, STATES[state], far, length),
-  );
-  return h("li", {}, link);
-}
-
-function showRuns() {
-  render(part("runs"), [runs, currentRun()], () =>
-    runs.length > 0
-      ? runs.map(item)
-      : [h("li", { class: "hint" }, "No runs yet in the folders that are served.")],
-  );
-}
-
-const refresh = poll(async () => {
-  try {
-    runs = await get("runs");
-    showRuns();
-    showProblem(part("connection"), null);
-  } catch (error) {
-    showProblem(part("connection"), problemOf(error));
-  }
-});
-
-function route() {
+async function route() {
   view.abort();
   view = new AbortController();
-  const id = currentRun();
-  if (id) showRun(id, view.signal);
-  else showNewRun(view.signal);
+  const { signal } = view;
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   showRuns();
+  /** @type {Setup | null} */
+  const setup = await get("setup").catch(() => null);
+  if (signal.aborted) return;
+  // The list of runs tells of a server that is gone.
+  if (!setup) return void setTimeout(() => signal.aborted || route(), 1000);
+
+  const [, name, given = ""] = /^#(\w+)(?:\/([\w,]*))?$/.exec(location.hash) ?? [];
+  if (name === "run" && given) showRun(given, setup, signal);
+  else if (name === "compare") showComparison(given.split(",").filter(Boolean), setup, signal);
+  else showNewRun(setup, name === "new" ? given : "", signal);
 }
 
 addEventListener("hashchange", () => {
   route();
-  refresh();
+  refreshRuns();
   scrollTo(0, 0);
   part("view").focus({ preventScroll: true });
 });
+
+// A double click's second half would land on whatever the first has put in that place.
+addEventListener(
+  "click",
+  (event) => {
+    const control = event.target instanceof Element && event.target.closest("button, a, dialog");
+    if (event.detail < 2 || !control || control.hasAttribute("data-repeats")) return;
+    if (control instanceof HTMLDialogElement && control !== event.target) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+
 part("skip").addEventListener("click", () => part("view").focus());
 route();

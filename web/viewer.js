@@ -1,57 +1,97 @@
-// One picture enlarged, with a way to its neighbours.
+// One picture enlarged, with a way to its neighbours. The browser's Back button closes it too.
 
 import { find, part, say } from "./dom.js";
 
-/** @typedef {{ source: string, title: string, prompt: string }} Shown */
+/** `key` is the `data-key` of its button. @typedef {{ key: string, source: string, title: string, prompt: string }} Shown */
+/** @typedef {(Shown | null)[][]} Rows */
 
 /** Rows and columns. @type {Record<string, [number, number] | undefined>} */
 export const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
+const dialog = find("viewer", HTMLDialogElement);
+/** Each set of pictures as it is now. @type {Map<string, Rows>} */
+const sets = new Map();
+let set = "";
+let key = "";
+/** Whether the viewer's own entry in the history is being left. */
+let isLeaving = false;
+
 /**
- * The place of the next cell that is not empty, or this one's own if there is none.
- * @param {unknown[][]} cells
- * @param {number} row
- * @param {number} column
+ * The nearest picture in a direction from the one that has `from` as its key.
+ * @param {Rows} rows
+ * @param {string} from
  * @param {[number, number]} by
  */
-export function beyond(cells, row, column, [down, across]) {
-  for (let [y, x] = [row + down, column + across]; cells[y]?.[x] !== undefined; y += down, x += across) {
-    if (cells[y][x]) return [y, x];
+export function beyond(rows, from, [down, across]) {
+  const row = rows.findIndex((cells) => cells.some((cell) => cell?.key === from));
+  const column = rows[row]?.findIndex((cell) => cell?.key === from) ?? 0;
+  for (let [y, x] = [row + down, column + across]; rows[y]?.[x] !== undefined; y += down, x += across) {
+    if (rows[y][x]) return rows[y][x];
   }
-  return [row, column];
+  return null;
 }
 
 /**
- * @param {(Shown | null)[][]} pictures
- * @param {number} row
- * @param {number} column
+ * Tells the viewer of the pictures in the element `id`, which grow while a run goes on.
+ * @param {string} id
+ * @param {Rows} rows
  */
-export function enlarge(pictures, row, column) {
-  const dialog = find("viewer", HTMLDialogElement);
-  const image = find("viewer-picture", HTMLImageElement);
-  let place = [row, column];
-  const show = () => {
-    const picture = pictures[place[0]][place[1]];
-    if (!picture) return;
-    image.src = picture.source;
-    image.alt = picture.prompt;
-    say(part("viewer-title"), picture.title);
-    say(part("viewer-prompt"), picture.prompt);
-  };
-  /** @param {[number, number]} by */
-  const go = (by) => {
-    place = beyond(pictures, place[0], place[1], by);
-    show();
-  };
-  dialog.onkeydown = (event) => {
-    const by = MOVES[event.key];
-    if (!by) return;
-    event.preventDefault();
-    go(by);
-  };
-  dialog.onclick = ({ target }) => target === dialog && dialog.close();
-  part("viewer-back").onclick = () => go([0, -1]);
-  part("viewer-on").onclick = () => go([0, 1]);
+export function offerPictures(id, rows) {
+  sets.set(id, rows);
+  if (dialog.open && id === set) show();
+}
+
+/**
+ * @param {string} id
+ * @param {string} first The key of the picture to begin with.
+ */
+export function enlarge(id, first) {
+  set = id;
+  key = first;
   show();
   dialog.showModal();
+  if (!isLeaving) history.pushState({ isViewer: true }, "");
 }
+
+function show() {
+  const rows = sets.get(set) ?? [];
+  const picture = rows.flat().find((cell) => cell?.key === key);
+  if (!picture) return;
+  const image = find("viewer-picture", HTMLImageElement);
+  if (image.getAttribute("src") !== picture.source) image.src = picture.source;
+  image.alt = picture.prompt;
+  say(part("viewer-title"), picture.title);
+  say(part("viewer-prompt"), picture.prompt);
+  for (const arrow of dialog.querySelectorAll("[data-move]")) {
+    const by = MOVES[arrow.getAttribute("data-move") ?? ""];
+    arrow.ariaDisabled = by && beyond(rows, key, by) ? null : "true";
+  }
+}
+
+/** @param {string | null | undefined} name Of an arrow key. */
+function move(name) {
+  const by = MOVES[name ?? ""];
+  if (by) key = beyond(sets.get(set) ?? [], key, by)?.key ?? key;
+  show();
+  return Boolean(by);
+}
+
+dialog.addEventListener("keydown", (event) => move(event.key) && event.preventDefault());
+dialog.addEventListener("click", ({ target }) => {
+  if (target === dialog) dialog.close();
+  else if (target instanceof Element) move(target.getAttribute("data-move"));
+});
+dialog.addEventListener("close", () => {
+  if (dialog.open) return;
+  const cell = document.getElementById(set)?.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  if (cell instanceof HTMLElement) cell.focus();
+  if (isLeaving || !history.state?.isViewer) return;
+  isLeaving = true;
+  history.back();
+});
+addEventListener("popstate", () => {
+  // It may have been opened again meanwhile.
+  if (isLeaving && dialog.open) history.pushState({ isViewer: true }, "");
+  else dialog.close();
+  isLeaving = false;
+});

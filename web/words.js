@@ -1,6 +1,6 @@
 // Numbers and states in words.
 
-/** @import { Run } from "./types.js" */
+/** @import { Progress, Run } from "./types.js" */
 
 export const STATES = {
   queued: "Queued",
@@ -12,6 +12,26 @@ export const STATES = {
 };
 
 const numbers = new Intl.NumberFormat("en");
+const dates = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const lists = new Intl.ListFormat("en-GB");
+
+/** Puts img2 before img10. */
+export const naturally = new Intl.Collator("en", { numeric: true }).compare;
+
+/** @param {number} milliseconds Since 1970. */
+export function date(milliseconds) {
+  return dates.format(milliseconds);
+}
+
+/** @param {string[]} names */
+export function listed(names) {
+  return lists.format(names);
+}
+
+/** @param {string} path */
+export function lastPart(path) {
+  return path.split(/[\\/]/).findLast((part) => /[^.]/.test(part)) ?? "";
+}
 
 /** @param {number} value */
 export function number(value) {
@@ -40,6 +60,23 @@ export function duration(seconds) {
   const minutes = Math.round(seconds / 60);
   if (seconds < 90) return `${Math.ceil(seconds)} s`;
   return minutes < 90 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/**
+ * A forecast's time, with no more digits than it deserves.
+ * @param {number} seconds
+ */
+export function roughly(seconds) {
+  const hours = seconds / 3600;
+  if (hours < 1.5) return count(Math.max(1, Math.round(seconds / 60)), "minute");
+  if (hours < 48) return count(hours < 5 ? Math.round(2 * hours) / 2 : Math.round(hours), "hour");
+  return count(Math.round(hours / 24), "day");
+}
+
+/** @param {Progress} progress */
+export function progressWords({ name, done, total, unit }) {
+  const amount = unit === "bytes" ? bytes : number;
+  return sentence(`${name}: ${amount(done)}${total ? ` of ${amount(total)}` : ""}`).slice(0, -1);
 }
 
 /**

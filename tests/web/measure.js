@@ -1,7 +1,8 @@
 // Times the page with 5,000 pictures and 100,000 steps. docs/performance.md has the figures.
 
 import fs from "node:fs";
-import { Site, stepEvent } from "./support.js";
+import { stepEvent } from "./served.js";
+import { Site } from "./support.js";
 
 const site = await Site.open();
 const { page } = site;
@@ -60,8 +61,8 @@ try {
   await page.setContent("<body style='margin:0;height:100vh;background:conic-gradient(red,gold,teal,red)'>");
   site.addPictures(5000, await page.screenshot({ type: "jpeg", quality: 90 }));
   site.addLongRun(100_000);
-  await site.restart();
   await page.goto(site.url);
+  await page.locator("#runs a").waitFor();
   await site.fill("Model", "model");
   await site.fill("Resolution", "512");
 

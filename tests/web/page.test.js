@@ -1,33 +1,20 @@
 // The page in headless Chromium, used as a person would use it.
 
-/** @import { TestContext } from "node:test" */
+/** @import { Site } from "./support.js" */
 import assert from "node:assert/strict";
 import fs from "node:fs";
 import path from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
-import { PROJECT, Site } from "./support.js";
+import { header } from "./files.js";
+import { PROJECT } from "./served.js";
+import { open } from "./support.js";
 
 const MARKUP = `<img src=x onerror="document.title='broken'"><b>bold</b> &amp; </textarea>`;
-
-/**
- * @param {TestContext} context
- * @param {string[]} [flags]
- */
-async function open(context, flags) {
-  const site = await Site.open(flags);
-  context.after(() => site.close());
-  return { site, page: site.page };
-}
 
 /** @param {Site} site */
 async function shownStep(site) {
   return Number(/Step (\d+)/.exec(await site.page.locator("#run-step").innerText())?.[1]);
-}
-
-/** @param {Site} site */
-function fitsItsWidth({ page }) {
-  return page.evaluate(() => document.documentElement.scrollWidth <= innerWidth);
 }
 
 test("an empty page leads to a trained Doodle LoRA", async (context) => {
@@ -71,59 +58,38 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
   const saves = [...new Set([50, 100, 150, stoppedAt])].sort((a, b) => a - b);
   assert.deepEqual(heads, ["Base model", ...saves.map((step) => `Step ${step}`)]);
   assert.equal(await page.locator("#grid img").count(), 4 * 4);
-  /** @param {string} selector */
-  const picture = async (selector) => {
-    return await page
-      .locator(selector)
-      .first()
-      .evaluate(async (image) => {
-        if (!(image instanceof HTMLImageElement)) throw new Error("not a picture");
-        await image.decode();
-        // A trial's file also has its settings as text, so only the pixels are compared.
-        const { naturalWidth: width, naturalHeight: height } = image;
-        const context = new OffscreenCanvas(width, height).getContext("2d");
-        if (!context) throw new Error("the browser has no canvas");
-        context.drawImage(image, 0, 0);
-        return [...context.getImageData(0, 0, width, height).data];
-      });
-  };
   await page.locator("#grid button").first().click();
-  const base = await picture("#viewer-picture");
+  const base = await site.pixels("#viewer-picture");
   for (let column = 0; column < 3; column++) await page.keyboard.press("ArrowRight");
   await site.shows("#viewer-title", "Step 150");
-  const trained = await picture("#viewer-picture");
+  const trained = await site.pixels("#viewer-picture");
   assert.notDeepEqual(trained, base);
   await page.keyboard.press("Escape");
 
   // The first prompt with the run's seed gives the grid's pictures again, so the strength is heeded.
   await page.getByLabel("Saved step").selectOption({ label: "Step 100" });
-  await page.getByLabel("Strength").fill("0");
+  await page.getByLabel("Strength", { exact: true }).fill("0");
   await site.press("Draw");
   await site.shows("#trials li:first-child:has(img)", "Step 100 at 0");
-  assert.deepEqual(await picture("#trials img"), base);
-  await page.getByLabel("Strength").fill("1");
+  assert.deepEqual(await site.pixels("#trials img"), base);
+  await page.getByLabel("Strength", { exact: true }).fill("1");
   await site.press("Draw");
   await site.shows("#trials li:first-child:has(img)", "Step 100 at 1");
-  assert.notDeepEqual(await picture("#trials img"), base);
+  assert.notDeepEqual(await site.pixels("#trials img"), base);
 
   for (const [link, name] of [
-    ["Download LoRA", "sks.safetensors"],
+    ["Download LoRA, step 150", "sks.safetensors"],
     ["Download step 100", "sks-step00000100.safetensors"],
   ]) {
-    const [download] = await Promise.all([
-      page.waitForEvent("download"),
-      page.getByRole("link", { name: link }).click(),
-    ]);
-    assert.equal(download.suggestedFilename(), name);
-    const bytes = fs.readFileSync(await download.path());
-    assert.deepEqual(bytes, fs.readFileSync(site.at(`lorakiln-demo/${name}`)));
-    const header = JSON.parse(bytes.subarray(8, 8 + bytes.readUInt32LE()).toString());
-    assert(Object.keys(header).some((key) => key.endsWith(".lora_up.weight")));
-    assert.match(header.__metadata__.ss_tag_frequency, /smiling/);
+    const download = await site.download(page.getByRole("link", { name: link }));
+    assert.deepEqual(download, { name, bytes: fs.readFileSync(site.at(`lorakiln-demo/${name}`)) });
+    const entries = header(download.bytes);
+    assert(Object.keys(entries).some((key) => key.endsWith(".lora_up.weight")));
+    assert.match(entries.__metadata__.ss_tag_frequency, /smiling/);
   }
 
   await page.setViewportSize({ width: 360, height: 740 });
-  assert(await fitsItsWidth(site));
+  assert(await site.fitsItsWidth());
 
   // The report is whole with nothing beside it.
   fs.renameSync(site.at("lorakiln-demo/sks.report.html"), site.at("alone.html"));
@@ -144,7 +110,7 @@ test("a run is saved as it goes, resumed with another caption, and started afres
   await site.press("Save and sample now");
   await site.shows("#grid thead", /Step \d+/);
   await page.setViewportSize({ width: 360, height: 740 });
-  assert(await fitsItsWidth(site));
+  assert(await site.fitsItsWidth());
   await site.press("Stop");
   await site.shows("#run-state", "Stopped");
 
@@ -170,6 +136,8 @@ test("a scored run shows each step's figures, and names the save that it recomme
   site.addScorer();
   await site.press("Start training");
   await site.shows("#recommended", /Step [36] is recommended, as it/);
+  const advised = await site.download(page.getByRole("link", { name: /Download the recommended step/ }));
+  await site.shows("#recommended", `Step ${header(advised.bytes).__metadata__.ss_steps} is`);
   assert.equal(
     await page
       .locator("#grid")
@@ -186,12 +154,6 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   for (const part of ["text_encoder", "tokenizer"]) fs.renameSync(site.at(`klein/${part}`), site.at(part));
   fs.cpSync(site.at("subject"), site.at("before"), { recursive: true });
   fs.rmSync(site.at("before/03.png"));
-  /** @param {string} summary */
-  const unfold = (summary) => page.locator(`summary:text-is('${summary}')`).click();
-  /** @param {string[]} names */
-  const browse = async (...names) => {
-    for (const name of names) await page.locator(`#picker-list button:has(span:text-is('${name}'))`).click();
-  };
 
   await page.goto(site.url);
   await site.fill("Model", "klein");
@@ -199,22 +161,22 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await site.fill("Resolution", "32");
   await site.fill("Steps", "2");
   await page.getByLabel("Sample prompts").fill("make it red");
-  await site.shows("#forecast-problem", "--text-encoder");
-  await unfold("Separate model files");
+  await site.shows("#forecast-problem", "“Qwen3 text encoder”");
+  await site.unfold("Separate model files");
   await site.fill("Qwen3 text encoder", "text_encoder/model.safetensors");
   await site.fill("Qwen’s tokenizer", "tokenizer");
   await site.shows("#forecast", "2 steps on cpu");
 
-  await unfold("Turbo and other distilled models");
+  await site.unfold("Turbo and other distilled models");
   await page.getByLabel("Distilled").selectOption("Yes");
-  await site.shows("#forecast", "--base-lora");
+  await site.shows("#forecast", "“Training adapters”");
   await site.fill("Training adapters, one a line", "klein/lora.safetensors:0.5");
-  await unfold("As a command");
-  await site.shows("#command", /--base-lora \S+lora\.safetensors:0\.5.* --distilled=true/);
+  await site.unfold("As a command");
+  await site.shows("#command", /--distilled=true .*--base-lora \S+lora\.safetensors:0\.5/);
 
-  await unfold("Editing");
+  await site.unfold("Editing");
   await site.press("Browse: Reference folders");
-  await browse(site.at(""), "before");
+  await site.browse(site.at(""), "before");
   await site.press("Use this folder");
   await site.shows("#gallery-notes", "03.png is left out");
   const pair = page.getByRole("list", { name: "References of 00.png" });
@@ -222,10 +184,10 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   assert.match(await pair.innerText(), /From before.00\.png at 32×32/);
   await pair.locator("img[src]").evaluate((/** @type {HTMLImageElement} */ image) => image.decode());
   await site.press("Browse: References for samples");
-  await browse(site.at(""), "before", "01.png");
+  await site.browse(site.at(""), "before", "01.png");
   await site.shows("#command", /--sample-reference \S+01\.png/);
   await page.setViewportSize({ width: 360, height: 740 });
-  assert(await fitsItsWidth(site));
+  assert(await site.fitsItsWidth());
 
   await site.press("Start training");
   await site.shows("#run-state", "Finished");
@@ -237,7 +199,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await references.fill("before/02.png");
   await site.press("Draw");
   await site.shows("#trials li:has(img)", "From 02.png");
-  assert(await fitsItsWidth(site));
+  assert(await site.fitsItsWidth());
 });
 
 test("markup in captions, names and prompts is shown as typed", async (context) => {
@@ -280,7 +242,7 @@ test("markup in captions, names and prompts is shown as typed", async (context) 
 });
 
 test("a run is set up and judged by keyboard alone, behind a token", async (context) => {
-  const { site, page } = await open(context, ["--token", "a-token-for-this-test"]);
+  const { site, page } = await open(context, { flags: ["--token", "a-token-for-this-test"] });
   site.addDoodle();
   assert.equal((await page.goto(new URL("/", site.url).href))?.status(), 401);
   await page.goto(site.url);
@@ -314,7 +276,7 @@ test("a run is set up and judged by keyboard alone, behind a token", async (cont
   const host = () => page.locator("#forecast .meter progress").getAttribute("value");
   const before = await host();
 
-  await tabTo("[name=preset]");
+  await tabTo("[name=recipe]");
   await page.keyboard.press("ArrowRight");
   await tabTo("[name=steps]");
   await page.keyboard.type("2");
@@ -338,7 +300,7 @@ test("a run is set up and judged by keyboard alone, behind a token", async (cont
   for (const key of ["ArrowRight", "ArrowDown", "Enter"]) await page.keyboard.press(key);
   await site.shows("#viewer p", "Step 2 ohwx, a woman reading in a cafe");
   await page.keyboard.press("Escape");
-  assert.equal(await page.evaluate(() => document.activeElement?.getAttribute("data-key")), "1 1");
+  assert.equal(await page.evaluate(() => document.activeElement?.getAttribute("data-key")), "1 2");
 });
 
 test("5,000 pictures and 100,000 steps make a page of the usual size", async (context) => {
@@ -346,7 +308,6 @@ test("5,000 pictures and 100,000 steps make a page of the usual size", async (co
   site.addDoodle();
   site.addPictures(5000);
   site.addLongRun(100_000);
-  await site.restart();
   const elements = () => page.evaluate(() => document.querySelectorAll("*").length);
 
   await page.goto(site.url);
@@ -361,7 +322,7 @@ test("5,000 pictures and 100,000 steps make a page of the usual size", async (co
   await site.shows("#page-range", "1–48 of 5,000");
   assert((await elements()) < 2000);
   await page.setViewportSize({ width: 360, height: 740 });
-  assert(await fitsItsWidth(site));
+  assert(await site.fitsItsWidth());
 
   await page.getByRole("link", { name: "long" }).click();
   await site.shows("#run-step", "Step 100,000 of 100,000");
@@ -376,10 +337,11 @@ test("the demo starts with one click, and a second waits for the first", async (
   await page.goto(site.url);
   await site.press("Run the demo");
   await site.shows("#run-step", /Step [1-9]/);
-  await page.getByRole("link", { name: "New run" }).click();
+  await page.getByRole("link", { name: "New run", exact: true }).click();
   await site.press("Run the demo");
   await site.shows("#run-name", "sks-2");
   await site.shows("#run-state", "Queued");
+  await site.shows("#runs", "Queued · next");
   await site.press("Stop");
   await site.shows("#run-state", "Stopped");
   await site.shows("#runs", "Running");

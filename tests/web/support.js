@@ -1,37 +1,53 @@
-// A server in a folder of its own, a browser, and large inputs for both.
+// A served folder with a tab of Chromium open on it, and what tests do there.
 
-/** @import { Page } from "playwright-core" */
+/** @import { TestContext } from "node:test" */
+/** @import { Locator, Page } from "playwright-core" */
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
-import { once } from "node:events";
 import fs from "node:fs";
-import os from "node:os";
-import path from "node:path";
-import { createInterface } from "node:readline";
-import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
+import { Served } from "./served.js";
 
-export const PROJECT = fileURLToPath(new URL("../..", import.meta.url));
-export const BINARY = path.resolve(PROJECT, process.env.CARGO_TARGET_DIR ?? "target", "release/lorakiln");
+/** @typedef {{ flags?: string[], variables?: Record<string, string> }} Options */
+
+/**
+ * A site that is closed when the test ends.
+ * @param {TestContext} context
+ * @param {Options} [options]
+ */
+export async function open(context, options) {
+  const site = await Site.open(options);
+  context.after(() => site.close());
+  return { site, page: site.page };
+}
+
+/**
+ * The same with Doodle, and with the form filled in for a short run of it.
+ * @param {TestContext} context
+ */
+export async function openForm(context) {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  await site.setUp();
+  return { site, page };
+}
 
 /** A served folder, and a tab that is open on it. */
-export class Site {
-  /** @param {string[]} [flags] For `lorakiln serve`. */
-  static async open(flags = []) {
+export class Site extends Served {
+  /** @param {Options} [options] `flags` and `variables` are for `lorakiln serve`. */
+  static async open({ flags = [], variables = {} } = {}) {
     const executablePath = process.env.LORAKILN_BROWSER;
     assert(executablePath, "set LORAKILN_BROWSER to what scripts/browser prints");
     const browser = await chromium.launch({ executablePath });
     const site = new Site(await browser.newPage({ viewport: { width: 1366, height: 800 } }));
+    Object.assign(site.variables, variables);
     await site.start(flags);
     return site;
   }
 
   /** @param {Page} page */
   constructor(page) {
+    super();
     this.page = page;
-    this.home = fs.realpathSync.native(fs.mkdtempSync(path.join(os.tmpdir(), "lorakiln-web-")));
-    fs.mkdirSync(this.at(""));
-    this.url = "";
     /** What the page threw, what its policy blocked, and what it asked of other hosts. @type {string[]} */
     this.faults = [];
     page.setDefaultTimeout(120_000);
@@ -43,92 +59,84 @@ export class Site {
     page.on(
       "request",
       (request) =>
-        /^(data:|http:\/\/127\.0\.0\.1:|file:)/.test(request.url()) || this.faults.push(request.url()),
+        /^(data:|blob:|http:\/\/127\.0\.0\.1:|file:)/.test(request.url()) || this.faults.push(request.url()),
     );
-  }
-
-  /** @param {string} inner */
-  at(inner) {
-    return path.join(this.home, "served", inner);
-  }
-
-  /** @param {string[]} flags */
-  async start(flags) {
-    // Two threads keep a run long enough to be stopped on any processor.
-    const caches = {
-      LORAKILN_CACHE: path.join(this.home, "cache"),
-      HF_HUB_CACHE: path.join(this.home, "hub"),
-    };
-    const env = { ...process.env, ...caches, RAYON_NUM_THREADS: "2" };
-    const words = ["serve", "--port", "0", "--device", "cpu", "--json", "--no-open", ...flags];
-    this.server = spawn(BINARY, words, { cwd: this.at(""), env, stdio: ["ignore", "pipe", "ignore"] });
-    await once(this.server, "spawn");
-    for await (const line of createInterface(this.server.stdout)) {
-      this.url = JSON.parse(line).url;
-      return;
-    }
-    assert.fail("the server did not start");
   }
 
   async close() {
     await this.page.context().browser()?.close();
-    if (this.server?.exitCode === null && this.server.kill()) await once(this.server, "exit");
-    fs.rmSync(this.home, { recursive: true, force: true, maxRetries: 10 });
+    await super.close();
     assert.deepEqual(this.faults, []);
   }
 
-  /** Copies Doodle to `model`, and its subject to `subject`. */
-  addDoodle() {
-    for (const folder of ["model", "subject"]) {
-      fs.cpSync(path.join(PROJECT, "examples/doodle", folder), this.at(folder), { recursive: true });
-    }
+  /** @param {string} name */
+  async openRun(name) {
+    if (!this.page.url().startsWith("http")) await this.page.goto(this.url);
+    await this.page.locator(`#runs a:has(span:text-is('${name}'))`).click();
+    await this.page.locator(`#run-name:text-is('${name}')`).waitFor();
   }
 
-  /** Puts a tiny DINOv2 where the published one would be downloaded to. */
-  addScorer() {
-    const repository = path.join(this.home, "hub/models--facebook--dinov2-small");
-    const commit = "0".repeat(40);
-    const snapshot = path.join(repository, "snapshots", commit);
-    fs.cpSync(path.join(PROJECT, "tests/fixtures/vision/dinov2"), snapshot, { recursive: true });
-    fs.mkdirSync(path.join(repository, "refs"));
-    fs.writeFileSync(path.join(repository, "refs/main"), commit);
+  /** Fills in a short run of Doodle, with no samples. */
+  async setUp() {
+    await this.page.goto(this.url);
+    await this.fill("Model", "model");
+    await this.fill("Picture folder", "subject");
+    await this.fill("Resolution", "32");
+    await this.fill("Steps", "2");
+    await this.fill("Sample prompts, one a line", "");
+    await this.shows("#forecast", "2 steps on cpu");
+  }
+
+  /** @param {string} summary */
+  unfold(summary) {
+    return this.page.locator(`summary:text-is('${summary}')`).click();
+  }
+
+  /** @param {string[]} names The entries to press in the picker, one after another. */
+  async browse(...names) {
+    for (const name of names)
+      await this.page.locator(`#picker-list button:has(span:text-is('${name}'))`).click();
   }
 
   /**
-   * Fills the folder `many` with pictures that all differ, and their captions.
-   * @param {number} count
-   * @param {Buffer} [picture]
+   * Presses something that downloads a file, and returns that.
+   * @param {Locator} control
    */
-  addPictures(count, picture = fs.readFileSync(path.join(PROJECT, "examples/doodle/subject/00.png"))) {
-    fs.mkdirSync(this.at("many"));
-    for (let place = 0; place < count; place++) {
-      const name = this.at(`many/${String(place).padStart(5, "0")}`);
-      fs.writeFileSync(`${name}.png`, Buffer.concat([picture, Buffer.alloc(place)]));
-      fs.writeFileSync(`${name}.txt`, `a sks, number ${place}`);
-    }
+  async download(control) {
+    const [download] = await Promise.all([this.page.waitForEvent("download"), control.click()]);
+    return { name: download.suggestedFilename(), bytes: fs.readFileSync(await download.path()) };
   }
 
   /**
-   * Writes the journal of a long run, `long`, with the fixture's start.
-   * @param {number} steps
+   * Presses a button that asks for files, and gives it these.
+   * @param {string} name
+   * @param {string | string[]} files
    */
-  addLongRun(steps) {
-    const fixture = fs.readFileSync(path.join(PROJECT, "tests/fixtures/version-1/sks.journal"), "utf8");
-    const marks = fixture
-      .trim()
-      .split("\n")
-      .map((line) => JSON.parse(line));
-    const lines = [
-      marks.find(({ event }) => event === "began"),
-      { ...marks.find(({ event }) => event === "plan"), steps },
-    ];
-    for (let step = 1; step <= steps; step++) lines.push(stepEvent(step));
-    fs.writeFileSync(this.at("long.journal"), lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
+  async choose(name, files) {
+    const [chooser] = await Promise.all([this.page.waitForEvent("filechooser"), this.press(name)]);
+    await chooser.setFiles(files);
   }
 
-  async restart() {
-    if (this.server?.kill()) await once(this.server, "exit");
-    await this.start([]);
+  fitsItsWidth() {
+    return this.page.evaluate(() => document.documentElement.scrollWidth <= innerWidth);
+  }
+
+  /**
+   * The size and the colours of the first picture that `selector` finds, once it has loaded.
+   * @param {string} selector
+   */
+  async pixels(selector) {
+    const image = this.page.locator(selector).first();
+    await image.scrollIntoViewIfNeeded();
+    return await image.evaluate(async (image) => {
+      if (!(image instanceof HTMLImageElement)) throw new Error("not a picture");
+      await image.decode();
+      const { naturalWidth: width, naturalHeight: height } = image;
+      const context = new OffscreenCanvas(width, height).getContext("2d");
+      if (!context) throw new Error("the browser has no canvas");
+      context.drawImage(image, 0, 0);
+      return { width, height, colours: [...context.getImageData(0, 0, width, height).data] };
+    });
   }
 
   /**
@@ -154,10 +162,4 @@ export class Site {
   shows(selector, text) {
     return this.page.locator(selector, { hasText: text }).first().waitFor();
   }
-}
-
-/** @param {number} step */
-export function stepEvent(step) {
-  const loss = (0.05 + 0.2 / (1 + step / 9000)) * (1 + 0.8 * Math.sin(step * step));
-  return { event: "step", step, loss, learning_rate: 0.0001, seconds: 0.5 };
 }

@@ -2,12 +2,10 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { Site } from "./support.js";
+import { open } from "./support.js";
 
 test("turning pages asks for no thumbnail of a page that was passed", async (context) => {
-  const site = await Site.open();
-  context.after(() => site.close());
-  const { page } = site;
+  const { site, page } = await open(context);
   site.addPictures(200);
 
   // The server seems slow, until it is released.
