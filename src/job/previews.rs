@@ -141,6 +141,24 @@ impl Previews<'_> {
         !self.path(step, self.prompts().len()).exists()
     }
 
+    /// Notes that the user has asked for the pictures of `step`, or with `None` that they are drawn.
+    /// The calendar does not know of those, and a run that is stopped meanwhile still owes them.
+    pub fn owe(&self, step: Option<usize>) {
+        // Without the note, they are only not drawn again.
+        match step {
+            Some(step) => _ = files::write(&self.debt(), step.to_string().as_bytes()),
+            None => _ = fs::remove_file(self.debt()),
+        }
+    }
+
+    pub fn are_owed(&self, step: usize) -> bool {
+        files::read_plain(&self.debt(), 32).is_ok_and(|noted| noted == step.to_string().as_bytes())
+    }
+
+    fn debt(&self) -> PathBuf {
+        files::hidden(&self.files.with(SAMPLES), "owed")
+    }
+
     /// By step, the pictures of those steps that have them all.
     pub fn drawn(&self) -> BTreeMap<usize, Vec<PathBuf>> {
         let files = fs::read_dir(self.files.with(SAMPLES)).into_iter().flatten().flatten();

@@ -77,8 +77,8 @@ pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Endi
     let full_trainer = job.config.full.then(open).transpose()?;
     let step = state.optimizer.step;
     // After a failure they are passed over, as they may have been its cause.
-    let is_sample_asked =
-        !assignment.plain && job.calendar().samples_at(step) && job.previews().are_missing(step);
+    let is_due = job.calendar().samples_at(step) || job.previews().are_owed(step);
+    let is_sample_asked = !assignment.plain && is_due && job.previews().are_missing(step);
     let mut worker = Worker {
         job: &job,
         session,
@@ -192,6 +192,7 @@ impl Worker<'_> {
                 let start = Instant::now();
                 self.link.send(Report::Sampling(Some(step)));
                 self.sample(step)?;
+                self.job.previews().owe(None);
                 self.link.send(Report::Sampling(None));
                 self.link.send(Report::Paused(Pause::Samples, start.elapsed().as_secs_f64()));
             }
@@ -292,6 +293,9 @@ impl Worker<'_> {
 
             let asked = link.is_asked_to_save();
             self.is_sample_asked = asked && job.calendar().has_prompts();
+            if self.is_sample_asked {
+                job.previews().owe(Some(step));
+            }
 
             let pauses = self.is_sample_asked
                 || step == job.steps()

@@ -66,8 +66,8 @@ pub struct History {
     pub notes: Vec<Note>,
 }
 
-/// A hash of its journal's first line, its step, and the attempt that wrote it.
-pub type SaveIdentity = (blake3::Hash, usize, usize);
+/// Its run's identity, its step, and the attempt that wrote it.
+pub type SaveIdentity = (String, usize, usize);
 
 #[derive(Default)]
 pub enum Phase {
@@ -363,9 +363,16 @@ impl History {
         self.notes.push_mut(note)
     }
 
-    /// What tells a save from any other that has had its name, or will have.
-    pub fn identity(&self, save: &str) -> Option<SaveIdentity> {
-        self.saves.get(save).map(|&(step, attempt)| (blake3::hash(&self.head), step, attempt))
+    /// What tells this run from any other that has had its name, or will have.
+    pub fn identity(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.path.as_os_str().as_encoded_bytes()).update(&self.head);
+        hasher.finalize().to_hex()[..16].into()
+    }
+
+    /// The same for one of its saves.
+    pub fn identity_of(&self, save: &str) -> Option<SaveIdentity> {
+        self.saves.get(save).map(|&(step, attempt)| (self.identity(), step, attempt))
     }
 
     pub fn name(&self) -> String {
