@@ -23,6 +23,10 @@ pub struct Edit {
     is_whole: bool,
     /// The caption that this one was made from. A file that has another by now is left alone.
     was: Option<String>,
+    /// Whether `was` is known to have been in the picture's own file, so that an empty file differs
+    /// from it too. Otherwise it may have come from a folder's name or a table.
+    #[serde(default)]
+    was_own: bool,
 }
 
 /// What is not given stays as it is.
@@ -46,7 +50,7 @@ fn writing() -> MutexGuard<'static, ()> {
     WRITING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn confine_picture(folders: &Folders, picture: &str) -> HttpResult<PathBuf> {
+fn confine_picture(folders: &Folders, picture: &str) -> HttpResult<PathBuf> {
     let picture = folders.confine(picture)?;
     picture::measure(&picture).map_err(|cause| Error::file(&picture, cause, "name a picture"))?;
     Ok(picture)
@@ -69,9 +73,25 @@ impl<'a> Captions<'a> {
         Ok(Self { folders, places, _writing })
     }
 
+    /// Those of the folder that holds `picture`, which has a place even if no run would take it.
+    pub fn around(folders: &'a Folders, picture: &str) -> HttpResult<Self> {
+        let picture = confine_picture(folders, picture)?;
+        let file = files::beside(&picture, ".txt");
+        if file == picture {
+            let remedy = "give it a picture's extension";
+            return Err(Error::file(&picture, "has the name of a caption", remedy).into());
+        }
+        let config = TrainConfig::new("", files::folder(&picture), "");
+        let _writing = writing();
+        let listings = Listing::all(&config).unwrap_or_default();
+        let mut places = HashMap::from_iter(listings.into_iter().flat_map(caption_places));
+        places.entry(picture).or_insert(CaptionPlace { file, own: None });
+        Ok(Self { folders, places, _writing })
+    }
+
     /// Replaces the line that is the caption, and keeps any others, or replaces them all.
     pub fn write(&mut self, edit: &Edit) -> HttpResult<PathBuf> {
-        let Edit { picture, caption, is_whole, was } = edit;
+        let Edit { picture, caption, is_whole, was, was_own } = edit;
         let picture = confine_picture(self.folders, picture)?;
         if caption.contains(|c: char| c.is_control() && c != '\t' && !(*is_whole && c == '\n')) {
             let remedy = "take out its line breaks";
@@ -86,7 +106,10 @@ impl<'a> Captions<'a> {
         let present = present.lines().take(if *is_whole { usize::MAX } else { 1 });
         let present = words(present);
         let is_known = |text: &String| words(text.lines()) == present;
-        if !present.is_empty() && !was.as_ref().is_none_or(is_known) && !is_known(caption) {
+        if (*was_own || !present.is_empty())
+            && !was.as_ref().is_none_or(is_known)
+            && !is_known(caption)
+        {
             let message = format!("`{}` has been changed meanwhile", file.display());
             return Err(Refusal::conflict(message, "choose which caption to keep"));
         }

@@ -17,6 +17,7 @@ mod preview;
 mod queue;
 mod removal;
 mod routes;
+mod run;
 mod runs;
 mod saves;
 mod tasks;
@@ -136,7 +137,7 @@ impl Server {
     pub fn work(&self, wants_stop: &dyn Fn() -> bool, remark: &dyn Fn(&str)) {
         queue::work(&self.site, wants_stop, remark);
         self.site.trials.abandon(None);
-        self.site.tasks.abandon();
+        self.site.tasks.abandon(None);
     }
 }
 

@@ -55,6 +55,8 @@ struct Picture {
     locked: Option<&'static str>,
     /// Whether it is cropped at a new place each time.
     is_random: bool,
+    /// Such a picture cannot be left out or cropped, as there is no folder to keep that in.
+    is_in_zip: bool,
 }
 
 /// A picture's file, and how it is scaled and cropped.
@@ -243,6 +245,7 @@ fn describe(
             warnings: warnings.into_iter().flatten().collect(),
             locked: lock(options),
             is_random: options.random_crop,
+            is_in_zip: archive::is_zip(&options.folder),
         };
         (picture, longest.unwrap_or_default())
     };

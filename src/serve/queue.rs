@@ -4,10 +4,10 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
+use super::Site;
 use super::child::{ChildCommand, temporary};
 use super::http::HttpResult;
-use super::runs::{Run, State};
-use super::{Site, runs};
+use super::run::{Run, State, is_locked, stopped};
 use crate::config::native;
 use crate::config::word;
 use crate::error::{Error, Result};
@@ -85,7 +85,7 @@ fn train(
         polls_since_stop += usize::from(is_told_to_stop);
         // A download would not look at the request until it is over.
         if !has_had_plan && polls_since_stop > GRACE_POLLS {
-            return Err(runs::stopped().into());
+            return Err(stopped().into());
         }
         thread::sleep(POLL);
     }
@@ -97,7 +97,7 @@ fn close(run: &mut Run, id: &str, error: Option<Error>) -> Result<String> {
     let path = run.history.path.clone();
     let name = run.history.name();
     // Someone else may have started the same run in the meantime, and the journal is then theirs.
-    if runs::is_locked(&run.history) {
+    if is_locked(&run.history) {
         return Ok(format!("{name} is being trained by another process."));
     }
     journal::clear_stop(&path, Some(id));

@@ -13,7 +13,7 @@ use zip::{CompressionMethod, ZipWriter};
 use super::Site;
 use super::folders::Folders;
 use super::http::{self, HttpResult, Refusal};
-use super::runs::Run;
+use super::run::Run;
 use super::tasks::Kind;
 use super::work::{Words, Work, flag, hardware_flags};
 use crate::commands::data::relative_name;
@@ -95,8 +95,9 @@ pub fn export(site: &Site, id: &str, Export { save, rank, strip }: Export) -> Ht
     if rank.is_none() && !strip {
         return Err(Error::input("nothing is to be changed", "give a rank, or strip it").into());
     }
-    let (Save { path, step }, run) =
-        site.runs.with(id, |run| Ok((Save::of(run, &save, &site.folders)?, run.history.name())))?;
+    let (Save { path, step }, run, identity) = site.runs.with(id, |run| {
+        Ok((Save::of(run, &save, &site.folders)?, run.history.name(), run.history.identity()))
+    })?;
     let resized = rank.map(|rank| format!("-rank{rank}")).unwrap_or_default();
     let name = format!("{run}-step{step:08}{resized}.safetensors");
 
@@ -115,13 +116,13 @@ pub fn export(site: &Site, id: &str, Export { save, rank, strip }: Export) -> Ht
         Ok(rank.map(resize).into_iter().chain(strip).collect())
     };
     let work = || Work::start(site.folders.first(), commands);
-    site.tasks.start(Kind::Export, id.into(), Some(name.clone()), work)
+    site.tasks.start(Kind::Export, identity, Some(name.clone()), work)
 }
 
 /// Starts to draw the sheet of `lorakiln sample --grid`.
 pub fn grid(site: &Site, id: &str, grid: Grid) -> HttpResult<u64> {
     let folders = &site.folders;
-    let (mut words, folder) = site.runs.with(id, |run| {
+    let (mut words, folder, identity) = site.runs.with(id, |run| {
         let (config, folder) = run.config_and_folder()?;
         // The command reads the run's config file, and not its journal.
         let stored = folders.guarding(|| runs::Run::open(&config.out))?.config;
@@ -133,7 +134,8 @@ pub fn grid(site: &Site, id: &str, grid: Grid) -> HttpResult<u64> {
         for name in &grid.saves {
             words.push(flag("lora", Save::of(run, name, folders)?.path));
         }
-        Ok(([words, hardware_flags(&config.hardware)].concat(), folder.to_owned()))
+        words.extend(hardware_flags(&config.hardware));
+        Ok((words, folder.to_owned(), run.history.identity()))
     })?;
     words.extend(grid.strengths.iter().map(|strength| flag("strength", strength.to_string())));
     words.extend(grid.prompts.iter().map(|prompt| flag("prompt", prompt)));
@@ -141,5 +143,5 @@ pub fn grid(site: &Site, id: &str, grid: Grid) -> HttpResult<u64> {
 
     let command =
         |scratch: &Path| Ok(vec![[words, vec![flag("out", scratch.join(SHEET))]].concat()]);
-    site.tasks.start(Kind::Grid, id.into(), Some(SHEET.into()), || Work::start(&folder, command))
+    site.tasks.start(Kind::Grid, identity, Some(SHEET.into()), || Work::start(&folder, command))
 }

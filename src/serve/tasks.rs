@@ -31,7 +31,7 @@ pub enum Kind {
 struct Task {
     number: u64,
     kind: Kind,
-    /// The run's id, the pictures' folders or the model that it is about.
+    /// The run's identity, the pictures' folders or the model that it is about.
     subject: String,
     /// The name of the file that it makes.
     file: Option<String>,
@@ -91,9 +91,9 @@ impl Tasks {
         self.followed().iter().any(|task| task.kind == Kind::Caption && task.work.status.is_running)
     }
 
-    /// Ends them all, and deletes their files.
-    pub fn abandon(&self) {
-        self.followed().clear();
+    /// Ends those about one subject, or all, and deletes their files.
+    pub fn abandon(&self, subject: Option<&str>) {
+        self.followed().retain(|task| subject.is_some_and(|subject| task.subject != subject));
     }
 
     fn with<T>(&self, number: &str, work: impl FnOnce(&mut Task) -> Option<T>) -> HttpResult<T> {

@@ -58,7 +58,7 @@ pub fn start(site: &Site, id: &str, mut request: TrialRequest) -> HttpResult<u64
     let (config, folder, save) = site.runs.with(id, |run| {
         let (config, folder) = run.config_and_folder()?;
         let save = |name: &String| {
-            Save::of(run, name, folders).map(|save| (save.path, run.history.identity(name)))
+            Save::of(run, name, folders).map(|save| (save.path, run.history.identity_of(name)))
         };
         let save = request.save.as_ref().map(save).transpose()?;
         Ok((Folders::absolute(config, folder), folder.to_owned(), save))
@@ -108,12 +108,12 @@ impl Trials {
         let describe = |trial: &Trial| {
             let Trial { number, request, save, work, .. } = trial;
             let is_same = |name: &&String| {
-                history.identity(name) == *save && history.path.with_file_name(name).exists()
+                history.identity_of(name) == *save && history.path.with_file_name(name).exists()
             };
             let mut fields = native::tree(request);
             for (key, value) in [
                 ("number", json!(number)),
-                ("step", json!(save.map_or(0, |(_, step, _)| step))),
+                ("step", json!(save.as_ref().map_or(0, |(_, step, _)| *step))),
                 ("download", json!(history.saves.keys().rfind(is_same))),
                 ("drawing", json!(work.status.is_running)),
                 ("error", json!(work.status.error)),

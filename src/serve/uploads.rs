@@ -13,7 +13,7 @@ use super::browse::{CONFIGS, WEIGHTS};
 use super::folders::Folders;
 use super::http::{HttpResult, Refusal};
 use crate::commands::data::relative_name;
-use crate::data::{archive, caption, is_picture, picture};
+use crate::data::{archive, caption, choices, is_picture, picture};
 use crate::error::{Error, Result};
 use crate::size::describe;
 use crate::{files, system};
@@ -59,6 +59,10 @@ pub fn receive(
         return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message, "send a smaller file"));
     }
 
+    if folder.is_file() {
+        let remedy = "name a folder in its place, or leave the field empty to get a new one";
+        return Err(Error::file(&folder, "is a file, so nothing can be added to it", remedy).into());
+    }
     folders.confine(folder.join(&relative))?;
     fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
     files::check_disk_space(&folder, len, "the upload", "choose a folder on another disk")?;
@@ -72,7 +76,7 @@ pub fn receive(
         None => Error::file(&relative, "broke off on its way here", "add it again"),
     })?;
 
-    let mut target = Target { folders, folder: &folder, stems: HashMap::new() };
+    let mut target = Target { folders, folder: &folder, renamed: HashMap::new() };
     if !archive::is_zip(&draft) {
         return Ok(vec![target.take(&draft, &relative)]);
     }
@@ -112,8 +116,9 @@ fn limit(name: &Path) -> Result<u64, String> {
 struct Target<'a> {
     folders: &'a Folders,
     folder: &'a Path,
-    /// For each picture that had to take another name, that name, both without their extensions.
-    stems: HashMap<PathBuf, PathBuf>,
+    /// For each picture that had to take another name, that name. Both are there with their
+    /// extensions and without, as a caption's name may start with either.
+    renamed: HashMap<PathBuf, PathBuf>,
 }
 
 impl Target<'_> {
@@ -149,38 +154,64 @@ impl Target<'_> {
         Arrival { name: shown(name), stored, is_new, cause }
     }
 
-    /// A picture whose name is taken by another gets a number. Any other file is then not stored.
+    /// Returns the name that it has got, and whether it is new there.
     fn store(&mut self, draft: &Path, name: &Path) -> Result<(PathBuf, bool), String> {
         let limit = limit(name)?;
         if draft.metadata().is_ok_and(|file| file.len() > limit) {
             return Err(format!("is larger than such a file may be, {}", describe(limit)));
         }
-        let stem = files::beside(name, "");
-        let extension = name.extension().unwrap_or_default();
-        let usual = self.stems.get(&stem).filter(|_| !is_picture(name)).unwrap_or(&stem).clone();
-        let numbered = (2..).map(|number| files::beside(name, &format!("-{number}")));
-        for candidate in [usual].into_iter().chain(numbered.take_while(|_| is_picture(name))) {
-            let stored = candidate.with_added_extension(extension);
-            let path = self.folders.confine(self.folder.join(&stored));
-            let path = path.map_err(|_| "would lie outside the folders that the server may use")?;
-            let is_there = path.symlink_metadata().is_ok();
-            // Under a new name it must not take on another picture's caption.
-            let has_caption = candidate != stem && path.with_extension("txt").exists();
-            let is_taken = is_there || has_caption && is_picture(name);
-            let is_new = !is_taken
-                && move_new(draft, &path).map_err(|error| format!("cannot be written: {error}"))?;
-            if is_new || is_there && are_equal(draft, &path) {
-                if candidate != stem {
-                    self.stems.insert(stem, candidate);
-                }
-                return Ok((stored, is_new));
-            }
+        if is_picture(name) {
+            return self.store_picture(draft, name);
         }
-        Err("has the name of another file, which stays as it is".into())
+        let is_beside = |picture: &PathBuf| picture.parent() == name.parent();
+        if name.ends_with(choices::NAME) && self.renamed.keys().any(is_beside) {
+            return Err("names pictures that had to take other names".into());
+        }
+        let stem = files::beside(name, "");
+        let stem = self.renamed.get(&stem).unwrap_or(&stem);
+        let stored = stem.with_added_extension(name.extension().unwrap_or_default());
+        let is_new = self.place(draft, &stored, true)?;
+        Ok((stored, is_new.ok_or("has the name of another file, which stays as it is")?))
+    }
+
+    /// It gets a number if another picture has its name, whatever the extension, as the two would
+    /// share a caption.
+    fn store_picture(&mut self, draft: &Path, name: &Path) -> Result<(PathBuf, bool), String> {
+        let own = files::beside(name, "");
+        let numbered = (2..).map(|number| files::beside(name, &format!("-{number}")));
+        for stem in [own.clone()].into_iter().chain(numbered) {
+            let has = |extension: &str| {
+                let spellings = [extension.into(), extension.to_uppercase()];
+                spellings
+                    .iter()
+                    .any(|end| self.folder.join(&stem).with_added_extension(end).exists())
+            };
+            // Under its own name, a caption that is there already may be meant for it.
+            let is_taken = picture::EXTENSIONS.into_iter().any(has)
+                || stem != own && caption::EXTENSIONS.into_iter().any(has);
+            let stored = stem.with_added_extension(name.extension().unwrap_or_default());
+            let Some(is_new) = self.place(draft, &stored, !is_taken)? else { continue };
+            if stem != own {
+                self.renamed.extend([(own, stem), (name.into(), stored.clone())]);
+            }
+            return Ok((stored, is_new));
+        }
+        unreachable!("numbers do not run out")
+    }
+
+    /// Whether the file is new under `name`, or was there already. `None` if it cannot have that name.
+    fn place(&self, draft: &Path, name: &Path, may_add: bool) -> Result<Option<bool>, String> {
+        let path = self.folders.confine(self.folder.join(name));
+        let path = path.map_err(|_| "would lie outside the folders that the server may use")?;
+        let unwritten = |error| format!("cannot be written: {error}");
+        if may_add && move_new(draft, &path).map_err(unwritten)? {
+            return Ok(Some(true));
+        }
+        Ok(are_equal(draft, &path).then_some(false))
     }
 }
 
-/// Returns false if the name has just been taken.
+/// Returns false if the name is taken.
 fn move_new(from: &Path, to: &Path) -> io::Result<bool> {
     fs::create_dir_all(files::folder(to))?;
     // A rename would replace what is there, so the name is claimed first.

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::runs::{Known, Run};
+use super::run::Run;
+use super::runs::Known;
 use super::usage;
 use crate::files;
 use crate::run::journal::{History, columns, report};
@@ -67,6 +68,7 @@ pub fn detail(id: &str, run: &Run, trials: Value) -> Value {
     let live_spec = history.spec.as_ref().filter(|_| run.state().is_live() && history.has_plan);
 
     let rest = json!({
+        "identity": history.identity(),
         "error": run.error(),
         "out": config.map(|config| config.out.display().to_string()),
         "config": history.spec.as_ref().map(|spec| &spec.config),

@@ -413,6 +413,10 @@ fn a_caption_is_replaced_whole_and_its_other_lines_stay() {
     put("01.png", "kept in its file").json();
     assert_eq!(text("01.CAPTION").trim(), "kept in its file");
 
+    fs::rename(place.at("subject/03.png"), place.at("subject/03")).unwrap();
+    put("03", "of a picture with no extension").json();
+    assert_eq!(text("03.txt").trim(), "of a picture with no extension");
+
     let captions = ["a", "b"].map(|letter| letter.repeat(100_000));
     put("02.png", &captions[0]).json();
     thread::scope(|scope| {

@@ -7,7 +7,6 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::CACHE_FOR_A_DAY;
-use crate::config::TrainConfig;
 use crate::data::{Listing, archive};
 use crate::error::Error;
 use crate::files;
@@ -53,9 +52,7 @@ pub fn route(site: &Site, request: &mut Request, route: (&str, &[&str])) -> Http
         }
         ("PUT", ["caption"]) => {
             let edit: Edit = body(request)?;
-            let picture = captions::confine_picture(folders, &edit.picture)?;
-            let config = TrainConfig::new("", files::folder(&picture), "");
-            let file = Captions::open(folders, &config)?.write(&edit)?;
+            let file = Captions::around(folders, &edit.picture)?.write(&edit)?;
             http::json(&json!({"file": file.to_string_lossy()}))
         }
         ("PUT", ["captions"]) => {

@@ -8,7 +8,7 @@ use super::{numbered, result};
 use crate::config::Start;
 use crate::run::journal::report;
 use crate::serve::http::{self, HttpResult, Refusal, Request, body, query};
-use crate::serve::runs::Run;
+use crate::serve::run::Run;
 use crate::serve::saves::{self, Save};
 use crate::serve::{Site, trials, view};
 
@@ -43,7 +43,9 @@ pub fn route(site: &Site, request: &mut Request, id: &str, route: (&str, &[&str]
         }
         ("DELETE", []) => {
             let Removal { delete_files } = body(request)?;
+            let identity = runs.with(id, |run| Ok(run.history.identity()))?;
             let kept = runs.remove(id, delete_files)?;
+            site.tasks.abandon(Some(&identity));
             site.trials.abandon(Some(id));
             http::json(&json!({"kept": kept.map(|folder| folder.display().to_string())}))
         }

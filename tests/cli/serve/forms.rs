@@ -82,7 +82,9 @@ fn a_loaded_config_is_the_run_that_train_reads() {
         fs::write(place.at("shown.toml"), preview["config"].as_str().unwrap()).unwrap();
         let [mut shown, own] = ["shown.toml", &name].map(|file| read(&place, file));
         shown["saving"]["create_folder"] = own["saving"]["create_folder"].clone();
-        shown["hardware"].as_object_mut().unwrap().remove("device");
+        if own["hardware"]["device"].is_null() {
+            assert_eq!(shown["hardware"].as_object_mut().unwrap().remove("device").unwrap(), "cpu");
+        }
         assert_eq!(shown, own, "{name}");
     }
 }
