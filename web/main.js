@@ -15,6 +15,7 @@ async function route() {
   view = new AbortController();
   const { signal } = view;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  if (location.hash !== "#new") part("news").replaceChildren();
   showRuns();
   /** @type {Setup | null} */
   const setup = await get("setup").catch(() => null);

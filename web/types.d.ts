@@ -125,6 +125,7 @@ export type Picture = Crop & {
   draws_lines: boolean;
   locked: string | null;
   is_random: boolean;
+  is_in_zip: boolean;
   repeats: number;
   references: Crop[];
   warnings: string[];
@@ -143,7 +144,13 @@ export type Survey = {
 };
 
 /** A new caption. It is refused if the file has neither this nor what it `was`. */
-export type Edit = { picture: string; caption: string; is_whole: boolean; was: string | null };
+export type Edit = {
+  picture: string;
+  caption: string;
+  is_whole: boolean;
+  was: string | null;
+  was_own?: boolean;
+};
 
 export type Written = { file?: string; error?: Problem; status?: number };
 
@@ -188,6 +195,8 @@ export type Trial = {
 };
 
 export type Run = Summary & {
+  /** It differs between runs that have had one name, and so one id. */
+  identity: string;
   error: Problem | null;
   out: string | null;
   config: string | null;

@@ -10,7 +10,8 @@ import { bytes, count, number } from "./words.js";
 
 /** The one hidden file that belongs with a folder's pictures. */
 const CHOICES = ".lorakiln-pictures.json";
-const TEXTS = /\.(txt|caption)$/i;
+/** The files that speak of pictures, and so are sent after them. */
+const TEXTS = /\.(txt|caption|lorakiln-pictures\.json)$/i;
 
 /**
  * Has the browser ask for files.
@@ -66,8 +67,8 @@ export async function upload(chosen, folder, setup, status) {
   const total = chosen.reduce((sum, { file }) => sum + file.size, 0);
   /** @type {Arrival[]} */
   const arrivals = [];
-  /** A caption follows its picture, which may have had to take another name. @type {Map<string, string>} */
-  const stems = new Map();
+  /** The pictures that had to take another name, with and without their extensions. @type {Map<string, string>} */
+  const renamed = new Map();
   const queue = chosen.toSorted((a, b) => Number(TEXTS.test(a.name)) - Number(TEXTS.test(b.name)));
   let sent = 0;
   let done = 0;
@@ -78,11 +79,15 @@ export async function upload(chosen, folder, setup, status) {
       showProgress(status, job, words, { done: sent + loaded, total }, () => cancelled.abort());
     };
     const [stem, ending] = split(name);
-    const wanted = TEXTS.test(name) ? (stems.get(stem) ?? stem) + ending : name;
+    const wanted = TEXTS.test(name) ? (renamed.get(stem) ?? stem) + ending : name;
     show(0);
     try {
-      const own = await put(folder, wanted, file, setup, show, cancelled.signal);
-      if (own.length === 1 && own[0].name === name && own[0].stored) stems.set(stem, split(own[0].stored)[0]);
+      const isStale = name.endsWith(CHOICES) && renamed.size > 0;
+      const own = isStale
+        ? refusal(name, "names pictures that had to take other names")
+        : await put(folder, wanted, file, setup, show, cancelled.signal);
+      const { stored } = own.find((arrival) => arrival.name === name) ?? {};
+      if (stored && stored !== name) renamed.set(stem, split(stored)[0]).set(name, stored);
       for (const arrival of own) arrivals.push(arrival);
     } catch (error) {
       const left = `${count(queue.length - done, "file")} not sent. Add them all again, and only those are stored`;
@@ -101,6 +106,15 @@ export async function upload(chosen, folder, setup, status) {
   return arrivals;
 }
 
+/**
+ * @param {string} name
+ * @param {string} cause
+ * @returns {Arrival[]}
+ */
+function refusal(name, cause) {
+  return [{ name, stored: null, is_new: false, cause }];
+}
+
 /** @param {string} name */
 function split(name) {
   const ending = /\.[^./]*$/.exec(name)?.[0] ?? "";
@@ -117,7 +131,7 @@ function split(name) {
  * @returns {Promise<Arrival[]>} It fails only if no other file could be sent either.
  */
 async function put(folder, name, file, setup, onProgress, signal) {
-  const refused = (/** @type {string} */ cause) => [{ name, stored: null, is_new: false, cause }];
+  const refused = (/** @type {string} */ cause) => refusal(name, cause);
   // The server knows all this too, but a browser that is still sending does not hear it.
   const limit = setup.upload_limits[split(name)[1].slice(1).toLowerCase()];
   const isHidden = name.split("/").some((part) => /^\.|^__MACOSX$/.test(part) && part !== CHOICES);

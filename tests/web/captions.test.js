@@ -66,6 +66,14 @@ test("all captions are changed at once, with counts of their tags, and each chan
     await site.press(`Undo ${change}`);
   await site.shows("#tags", "a cat 2");
   assert.deepEqual(now(), captions);
+
+  await site.fill("Tag", "new");
+  await site.press("Add to all");
+  await site.shows("#tags", "new 3");
+  site.write("few/0.txt", "");
+  await site.press("Undo adding “new”");
+  await site.shows("#bulk-status", "0.txt has been changed meanwhile");
+  assert.deepEqual(now(), ["", ...captions.slice(1)]);
 });
 
 test("a caption that changes outside is shown, and is not overwritten unasked", async (context) => {
@@ -114,7 +122,7 @@ test("a saved caption holds, or its tile says why not", async (context) => {
   await site.fill("Caption of 2_dog/c.png", "");
   await site.shows(".tile .problem", "it takes this one from its folder’s name");
   assert.equal(await page.getByLabel("Caption of 2_dog/c.png").inputValue(), "dog");
-  assert.equal(await page.locator(".tile:has(.problem) .saved").innerText(), "");
+  assert.equal(await page.locator(".tile:has(.problem) .saved").textContent(), "");
 });
 
 test("a caption that cannot be saved outlasts its tile and the page, and does not block a run", async (context) => {

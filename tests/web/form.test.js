@@ -25,6 +25,12 @@ test("a preset keeps what was typed, and the demo can be undone and does not lin
   assert.deepEqual(await values(), ["5", "my own", "0.0001", ""]);
   await site.press("Fill in the demo");
   await site.shows("#forecast", "300 steps");
+  await site.fill("Batch", "7");
+  await page.reload();
+  await site.unfold("Recipe");
+  await site.press("Undo");
+  await site.press("Redo");
+  assert.equal(await page.locator("#batch").inputValue(), "7");
   await site.press("Undo");
   assert.deepEqual(await values(), ["5", "my own", "0.0001", ""]);
 
@@ -148,6 +154,23 @@ test("another trainer's config is uploaded and loaded, less what cannot be honou
     header(fs.readFileSync(site.at(`${name}.safetensors`))),
   );
   assert.equal(served.__metadata__.sshs_model_hash, own.__metadata__.sshs_model_hash);
+});
+
+test("a field overrules a loaded value that it could not show", async (context) => {
+  const { site, page } = await open(context);
+  site.write(
+    "own.toml",
+    'out = "n.safetensors"\nsample_prompts = ["two\\nlines"]\npictures.resolution = [64, 64]',
+  );
+  await page.goto(site.url);
+  await site.press("Load a config");
+  await site.browse(site.at(""), "own.toml");
+  await site.unfold("As a config");
+  await site.shows("#config", /served.n\.safetensors.*two\nlines/s);
+  await site.fill("Sample prompts, one a line", "typed");
+  await site.fill("Resolution", "32");
+  await site.shows("#config", /resolution = 32\nsample_prompts = \["typed"\]/);
+  assert.doesNotMatch(await page.locator("#config").innerText(), /\[64, 64\]/);
 });
 
 test("each kind of run is set up and finishes", async (context) => {

@@ -81,7 +81,7 @@ test("an empty page leads to a trained Doodle LoRA", async (context) => {
     ["Download LoRA, step 150", "sks.safetensors"],
     ["Download step 100", "sks-step00000100.safetensors"],
   ]) {
-    const download = await site.download(page.getByRole("link", { name: link }));
+    const download = await site.download(page.getByRole("link", { name: link }).first());
     assert.deepEqual(download, { name, bytes: fs.readFileSync(site.at(`lorakiln-demo/${name}`)) });
     const entries = header(download.bytes);
     assert(Object.keys(entries).some((key) => key.endsWith(".lora_up.weight")));
@@ -181,7 +181,7 @@ test("an edit is set up from separate files, shown in pairs, and tried with anot
   await site.shows("#gallery-notes", "03.png is left out");
   const pair = page.getByRole("list", { name: "References of 00.png" });
   await pair.scrollIntoViewIfNeeded();
-  assert.match(await pair.innerText(), /From before.00\.png at 32×32/);
+  assert.match(String(await pair.textContent()), /From before.00\.png at 32×32/);
   await pair.locator("img[src]").evaluate((/** @type {HTMLImageElement} */ image) => image.decode());
   await site.press("Browse: References for samples");
   await site.browse(site.at(""), "before", "01.png");

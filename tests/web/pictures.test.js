@@ -27,7 +27,10 @@ test("pictures come by button, as a folder, in a zip and by dropping, and replac
   await site.shows("#upload-status", /Added 3 files.*film\.mp4 was not added, as it is no picture/);
   await site.shows("#gallery-summary", "2 pictures");
   assert.equal(await page.getByLabel("Picture folder", { exact: true }).inputValue(), site.at("me"));
-  assert.deepEqual(await page.locator(".tile .name").allInnerTexts(), ["img2.png", "img10.png"]);
+  assert.deepEqual(await page.locator(".tile .name").allTextContents(), ["img2.png", "img10.png"]);
+
+  await site.choose("Add a folder", mine("me"));
+  await site.shows("#upload-status", "Added 0 files. 3 files had been added before");
 
   await site.choose("Add pictures or a zip", ["other/img2.txt", "other/img2.png", "me/img10.png"].map(mine));
   await site.shows("#upload-status", /1 file had been added before.*img2\.png is stored as img2-2\.png/);
@@ -56,6 +59,48 @@ test("pictures come by button, as a folder, in a zip and by dropping, and replac
 
   await site.press("Browse: Picture folder");
   await site.shows("#picker-count", "4 pictures here, and 1 in subfolders");
+});
+
+test("an added caption stays with its own picture, from a zip file too", async (context) => {
+  const { site, page } = await open(context);
+  const choices = { lorakiln_pictures_version: 1, pictures: { "a.png": { left_out: true } } };
+  const files = {
+    "a.png": plain(1),
+    "a.png.txt": "new a",
+    "b.jpg": plain(2),
+    "b.txt": "new b",
+    ".lorakiln-pictures.json": JSON.stringify(choices),
+  };
+  for (const [name, contents] of Object.entries(files)) site.write(`../mine/${name}`, contents);
+  site.write("../mine.zip", zip(files));
+  await page.goto(site.url);
+  for (const [folder, chosen] of Object.entries({
+    one: Object.keys(files).map((name) => `mine/${name}`),
+    two: ["mine.zip"],
+  })) {
+    for (const name of ["a", "b"]) site.write(`${folder}/${name}.png`, plain(9));
+    site.write(`${folder}/a.txt`, "old a");
+    await site.fill("Picture folder", folder);
+    await site.shows("#gallery-summary", "2 pictures");
+    await site.choose(
+      "Add pictures or a zip",
+      chosen.map((name) => site.at(`../${name}`)),
+    );
+    await site.shows("#gallery-summary", "4 pictures");
+    if (folder === "two") await page.getByText("5 files renamed or not added").click();
+    await site.shows("#upload-status", "names pictures that had to take other names");
+    const captions = Object.fromEntries(
+      site.run(`data ${folder}`).map(({ file, caption }) => [file, caption]),
+    );
+    assert.deepEqual(captions, { "a.png": "old a", "a-2.png": "new a", "b.png": "", "b-2.jpg": "new b" });
+  }
+
+  site.write("z.zip", zip({ "a.png": plain(1), "b.png": plain(2) }));
+  await site.fill("Picture folder", "z.zip");
+  await site.shows(".tile", "It is in a zip file");
+  assert.equal(await page.locator(".tile button").count(), 0);
+  await site.choose("Add pictures or a zip", site.at("../mine/a.png"));
+  await site.shows("#upload-status", "is a file, so nothing can be added to it");
 });
 
 test("a picture is left out and taken back, and its crop is moved, for the terminal too", async (context) => {

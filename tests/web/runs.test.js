@@ -141,6 +141,28 @@ test("a double click is one action, time counts the samples, and a stop loses no
   assert.equal(await page.locator(".problem").count(), 0);
 });
 
+test("pictures that were asked for come after a stop too", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  const slow = { "samples.prompts": "prompt = 'a sks', steps = 400", "samples.skip_first": true };
+  const data = {
+    model: "model",
+    data: "subject",
+    steps: 100000,
+    resolution: 32,
+    out: "me.safetensors",
+    ...slow,
+  };
+  await page.request.post(`${site.url}api/runs`, { data });
+  await site.openRun("me");
+  await site.press("Save and sample now");
+  await site.shows("#grid", "Drawing…");
+  await site.press("Stop");
+  await site.shows("#grid", "The run stopped here");
+  await site.press("Resume");
+  await page.locator("#grid img").waitFor();
+});
+
 test("each download names its step, and is never another step's or another run's", async (context) => {
   const { site, page } = await open(context);
   site.addDoodle();
@@ -158,7 +180,12 @@ test("each download names its step, and is never another step's or another run's
   const left = await site.download(page.locator("#actions").getByRole("link", { name: "Download step 3" }));
   assert.equal(header(left.bytes).__metadata__.ss_steps, "3");
 
-  site.train("me", "--steps 2 --seed 1 --restart");
+  await site.press("Draw the grid");
+  await page.locator("#sheet img").waitFor();
+  const sample = await site.pixels("#grid img");
+  site.train("me", "--steps 2 --seed 1 --restart --sample-prompt a+sks");
   await site.shows("#trials", "Its save is no longer this run’s");
-  assert.equal(await link.count(), 0);
+  assert.deepEqual([await link.count(), await page.locator("#sheet img").count()], [0, 0]);
+  await site.shows("#run-state", "Finished");
+  assert.notDeepEqual(await site.pixels("#grid img"), sample);
 });

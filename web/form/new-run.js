@@ -62,6 +62,7 @@ class NewRun {
     };
     this.forecast = new ForecastPanel(owner, tasks, signal);
     this.gallery = new Gallery(tasks, owner.reword, this.forecast.refresh, signal);
+    this.offerUndo();
     this.offerPresets();
     this.offerDevices();
     this.listenToFields();
@@ -144,16 +145,27 @@ class NewRun {
    */
   replace(change, words, ...more) {
     if (this.signal.aborted) return;
-    const before = this.settings.state;
+    this.settings.remember(words);
     change();
-    const undo = () => {
-      this.settings.change(before);
-      part("filled").replaceChildren();
-      this.changed();
-    };
-    const line = h("p", { class: "tools" }, h("span", {}, words), button({}, undo, "Undo"));
-    part("filled").replaceChildren(h("div", { class: "banner" }, line, ...more));
+    this.offerUndo(...more);
     this.changed();
+  }
+
+  /** @param {Child[]} more */
+  offerUndo(...more) {
+    const earlier = this.settings.earlier();
+    if (!earlier) return;
+    const undo = () => {
+      this.settings.undo();
+      this.offerUndo();
+      this.changed();
+      part("filled").querySelector("button")?.focus();
+    };
+    const [words, label] = earlier.isUndone
+      ? ["The form is as it was before.", "Redo"]
+      : [earlier.words, "Undo"];
+    const line = h("p", { class: "tools" }, h("span", {}, words), button({}, undo, label));
+    part("filled").replaceChildren(h("div", { class: "banner" }, line, ...more));
   }
 
   /**
@@ -252,7 +264,11 @@ class NewRun {
       !(await ask("Start without those captions?", [h("p", {}, warning)], [{ label: "Start anyway" }]))
     )
       return;
-    await send("runs", form).then(open, (error) => {
+    const leave = (/** @type {{ id: string }} */ run) => {
+      this.settings.forget();
+      open(run);
+    };
+    await send("runs", form).then(leave, (error) => {
       const problem = problemOf(error);
       if (!(error instanceof Failure) || error.status === 0) throw error;
       if (error.field)

@@ -13,6 +13,8 @@ import { lastPart } from "../words.js";
 
 /** Where the form waits while the tab shows something else. The first held all its values as one. */
 const DRAFTS = ["lorakiln-form-1", "lorakiln-form-2"];
+/** What the form held before it was last replaced, and the words that say so. */
+const EARLIER = "lorakiln-earlier-form-1";
 const ENDING = ".safetensors";
 const USUAL = { trigger: "ohwx", "held-out": "0.1", "save-every": "250", "draw-at-saves": true };
 
@@ -62,9 +64,38 @@ export class Settings {
     this.change({ edits: { ...this.state.edits, [name]: value } });
   }
 
+  /** @returns {{ state: State, words: string, isUndone: boolean } | null} */
+  earlier() {
+    return JSON.parse(sessionStorage.getItem(EARLIER) ?? "null");
+  }
+
+  /**
+   * Keeps what the form holds now, as it is about to be replaced.
+   * @param {string} words
+   */
+  remember(words, isUndone = false) {
+    sessionStorage.setItem(EARLIER, JSON.stringify({ state: this.state, words, isUndone }));
+  }
+
+  forget() {
+    sessionStorage.removeItem(EARLIER);
+  }
+
+  /** Swaps the form with the earlier one, so that what has been typed since can be had back too. */
+  undo() {
+    const earlier = this.earlier();
+    if (!earlier) return;
+    this.remember(earlier.words, !earlier.isUndone);
+    this.change(earlier.state);
+  }
+
   /** What each field shows. */
   values() {
-    const { start, edits } = this.state;
+    const { edits } = this.state;
+    // A loaded value that its field cannot hold is under `set`, where it would overrule that field.
+    const typedIn = this.setup.fields.filter(({ name }) => isFilled(edits[name])).map(({ key }) => key);
+    const set = [this.state.start.set ?? []].flat().map(String);
+    const start = { ...this.state.start, set: set.filter((line) => !typedIn.includes(line.split("=")[0])) };
     return { ...applicable(start, edits), ...applicable(this.ofPreset(), { ...start, ...edits }), ...edits };
   }
 
@@ -118,7 +149,13 @@ export class Settings {
     const [first = "", ...more] = [data].flat().map(String);
     const [, folder = "", name = ""] = /^(?:(.*)[\\/])?(.*?)(?:\.safetensors)?$/.exec(String(out)) ?? [];
     /** @type {Form} */
-    const start = { ...form, data: first, "more-data": more, "out-folder": folder, "out-name": name };
+    const start = {
+      ...form,
+      data: first,
+      "more-data": more,
+      "out-folder": folder || (name && this.setup.folders[0]),
+      "out-name": name,
+    };
     const pairs = [
       ["sample-every", "save-every"],
       ["sample-every-epochs", "save-every-epochs"],

@@ -7,6 +7,7 @@
 import { Failure, get, problemOf } from "../api.js";
 import { part, showProblem } from "../dom.js";
 import { chooseFiles, dropped, upload } from "../uploads.js";
+import { lastPart } from "../words.js";
 
 /**
  * @param {Settings} settings
@@ -27,12 +28,16 @@ export function listenForPictures(settings, gallery, onFolderChosen, signal) {
         400,
       );
     card.scrollIntoView({ block: "nearest" });
-    let folder = String(settings.values().data ?? "");
-    if (!folder) {
-      [folder, chosen] = await newFolder(chosen, settings);
-      settings.edit("data", folder);
-    }
-    await upload(chosen, folder, settings.setup, status);
+    const folder = String(settings.values().data || (await newFolder(chosen, settings)));
+    settings.edit("data", folder);
+    // The picture folder may have been named for this very folder, which is being added again.
+    const top = onlyFolder(chosen);
+    const isItself = top && [lastPart(folder), lastPart(folder).replace(/-\d+$/, "")].includes(top);
+    const within = chosen.map(({ name, file }) => ({
+      name: isItself ? name.slice(top.length + 1) : name,
+      file,
+    }));
+    await upload(within, folder, settings.setup, status);
     onFolderChosen();
     await gallery.load();
   };
@@ -65,25 +70,27 @@ export function listenForPictures(settings, gallery, onFolderChosen, signal) {
 }
 
 /**
- * A free name for the picture folder, after the one folder or zip file that was added, and the files within it.
+ * The name of the folder that holds all of `chosen`, if there is one.
+ * @param {Chosen[]} chosen
+ */
+function onlyFolder(chosen) {
+  const [top] = chosen[0].name.split("/");
+  return chosen.every(({ name }) => name.startsWith(`${top}/`)) ? top : "";
+}
+
+/**
+ * A free name for the picture folder, after the one folder or zip file that was added.
  * @param {Chosen[]} chosen
  * @param {Settings} settings
- * @returns {Promise<[string, Chosen[]]>}
  */
 async function newFolder(chosen, settings) {
-  const [top] = chosen[0].name.split("/");
-  const isFolder = chosen.every(({ name }) => name.startsWith(`${top}/`));
-  const isZip = chosen.length === 1 && /\.zip$/i.test(top);
-  const wanted = (isFolder || isZip ? top.replace(/^\.+|\.zip$/gi, "") : "") || "pictures";
+  const zip = chosen.length === 1 ? /^(.*)\.zip$/i.exec(chosen[0].name)?.[1] : "";
+  const wanted = (onlyFolder(chosen) || zip || "").replace(/^\.+/, "") || "pictures";
   const [root] = settings.setup.folders;
   /** @type {Contents} */
   const { entries } = await get("folder", { path: root });
   let name = wanted;
   for (let number = 2; entries.some((entry) => entry.name.toLowerCase() === name.toLowerCase()); number++)
     name = `${wanted}-${number}`;
-  const within = chosen.map(({ name, file }) => ({
-    name: isFolder ? name.slice(top.length + 1) : name,
-    file,
-  }));
-  return [settings.join(root, name), within];
+  return settings.join(root, name);
 }

@@ -139,7 +139,12 @@ export class Bulk {
         was,
       }));
     const { written } = await this.write(edits, form, locked);
-    const back = written.map((edit) => ({ ...edit, caption: edit.was ?? "", was: edit.caption }));
+    const back = written.map((edit) => ({
+      ...edit,
+      caption: edit.was ?? "",
+      was: edit.caption,
+      was_own: true,
+    }));
     if (back.length > 0) undos.push({ name, form, edits: back });
     await this.finish();
   }

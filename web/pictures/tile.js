@@ -113,7 +113,7 @@ export class Tile {
       repeats === 0 && h("p", { class: "tag", title: HELD_OUT }, "Held out"),
       picture.crop && h("p", { class: "tag" }, "Crop moved"),
       ...[...findings, ...warnings].map((warning) => h("p", { class: "tag warning" }, warning)),
-      this.buttons(),
+      !picture.is_in_zip && this.buttons(),
     ]);
   }
 

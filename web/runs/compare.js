@@ -118,34 +118,38 @@ function showPictures(runs, steps, refresh) {
     );
   };
 
-  render(part("grid"), [shown, runs.map(({ id, prompts, columns }) => [id, prompts, columns.length])], () => {
-    const prompts = [...new Set(runs.flatMap((run) => run.prompts))];
-    const pictures = prompts.map((prompt, row) =>
-      runs.map((run, place) => {
-        const picture = sampleOf(run, shown[place], run.prompts.indexOf(prompt));
-        return (
-          picture && {
-            ...picture,
-            key: `${row} ${run.id}`,
-            title: `${run.name}, ${picture.title.toLowerCase()}`,
-          }
-        );
-      }),
-    );
-    offerPictures("grid", pictures);
-    const rows = pictures.map((ofPrompt, row) => {
-      const why = (/** @type {Run} */ run) =>
-        run.prompts.includes(prompts[row])
-          ? "It was not drawn at this step."
-          : "This run has no such prompt.";
-      const cells = ofPrompt.map((picture, place) =>
-        h("td", {}, picture ? cell("grid", picture) : h("div", { class: "blank" }, why(runs[place]))),
+  render(
+    part("grid"),
+    [shown, runs.map(({ identity, prompts, columns }) => [identity, prompts, columns.length])],
+    () => {
+      const prompts = [...new Set(runs.flatMap((run) => run.prompts))];
+      const pictures = prompts.map((prompt, row) =>
+        runs.map((run, place) => {
+          const picture = sampleOf(run, shown[place], run.prompts.indexOf(prompt));
+          return (
+            picture && {
+              ...picture,
+              key: `${row} ${run.id}`,
+              title: `${run.name}, ${picture.title.toLowerCase()}`,
+            }
+          );
+        }),
       );
-      return h("tr", {}, h("th", { scope: "row" }, h("div", { dir: "auto" }, prompts[row])), ...cells);
-    });
-    const heads = runs.map((run, place) => head(run, shown[place], place));
-    return [h("thead", {}, h("tr", {}, h("td"), ...heads)), h("tbody", {}, ...rows)];
-  });
+      offerPictures("grid", pictures);
+      const rows = pictures.map((ofPrompt, row) => {
+        const why = (/** @type {Run} */ run) =>
+          run.prompts.includes(prompts[row])
+            ? "It was not drawn at this step."
+            : "This run has no such prompt.";
+        const cells = ofPrompt.map((picture, place) =>
+          h("td", {}, picture ? cell("grid", picture) : h("div", { class: "blank" }, why(runs[place]))),
+        );
+        return h("tr", {}, h("th", { scope: "row" }, h("div", { dir: "auto" }, prompts[row])), ...cells);
+      });
+      const heads = runs.map((run, place) => head(run, shown[place], place));
+      return [h("thead", {}, h("tr", {}, h("td"), ...heads)), h("tbody", {}, ...rows)];
+    },
+  );
 }
 
 /**

@@ -45,7 +45,7 @@ export function askForCopy(run, tasks) {
   const make = async () => {
     const request = { save: save.value, rank: rank.value ? rank.valueAsNumber : null, strip: strip.checked };
     wanted = await tasks.start(`runs/${run.id}/export`, request);
-    showCopy(run.id, tasks);
+    showCopy(run, tasks);
   };
   const content = [
     h(
@@ -63,11 +63,11 @@ export function askForCopy(run, tasks) {
 let wanted = 0;
 
 /**
- * @param {string} id
+ * @param {Run} run
  * @param {Tasks} tasks
  */
-export function showCopy(id, tasks) {
-  const task = tasks.of("export", id);
+export function showCopy({ identity }, tasks) {
+  const task = tasks.of("export", identity);
   tasks.show(part("copy-task"), task, ({ number, file, rows }) => {
     const kept = rows.map(
       ({ kept = 1 }) => ` It keeps ${(100 * kept).toFixed(1)}% of what the save changes.`,

@@ -52,7 +52,7 @@ export function showGrid(run) {
   part("grid-frame").hidden = columns.length === 0;
 
   const gaps = columns.map((column) => column.samples.includes(null) && whyAbsent(run, column));
-  render(part("grid"), [columns, prompts, gaps, recommended], () => {
+  render(part("grid"), [run.identity, columns, prompts, gaps, recommended], () => {
     pictures = prompts.map((_, row) => columns.map((column) => sampleOf(run, column, row)));
     offerPictures("grid", pictures);
     const rows = pictures.map((ofPrompt, row) => {
@@ -67,7 +67,12 @@ export function showGrid(run) {
         { scope: "col", class: column === advised && "advised" },
         h("div", {}, stepName(run, column.step)),
         ...scores(column),
-        download(run, column, { "data-key": `save ${column.step}` }),
+        download(
+          run,
+          column,
+          { "data-key": `save ${column.step}`, "aria-label": `Download step ${number(column.step)}` },
+          "Download",
+        ),
       ),
     );
     return [h("thead", {}, h("tr", {}, prompts.length > 0 && h("td"), ...head)), h("tbody", {}, ...rows)];
@@ -84,7 +89,10 @@ export function showGrid(run) {
 export function sampleOf(run, column, row) {
   const sample = column?.samples[row];
   if (!sample) return null;
-  const source = address(`runs/${run.id}/sample`, { name: sample[0], attempt: String(sample[1]) });
+  const source = address(`runs/${run.id}/sample`, {
+    name: sample[0],
+    attempt: `${run.identity}-${sample[1]}`,
+  });
   return {
     key: `${row} ${column.step}`,
     source,

@@ -34,6 +34,7 @@ export function showRun(id, setup, signal) {
       body.hidden = false;
       showActions({ latest: () => run, act, refresh, tasks });
       show(run);
+      showTasks();
     } catch (error) {
       // The list of runs tells of a server that is gone.
       if (signal.aborted || (error instanceof Failure && error.status === 0)) return;
@@ -48,10 +49,12 @@ export function showRun(id, setup, signal) {
     await send(`runs/${id}/${verb}`).finally(refresh);
     refreshRuns();
   });
-  tasks.listen(() => {
-    showCopy(id, tasks);
-    showSheet(id, tasks);
-  });
+  function showTasks() {
+    if (body.hidden) return;
+    showCopy(run, tasks);
+    showSheet(run, tasks);
+  }
+  tasks.listen(showTasks);
   listenToGrid();
   listenForTrials(id, setup, refresh);
   listenForSheets(id, tasks);

@@ -18,8 +18,8 @@ export function listenForSheets(id, tasks) {
     if (boxes.length > 0 && saves.length === 0)
       throw new Failure({ message: "no save is chosen", remedy: "tick one or more" }, 400);
     const prompts = lines(find("sheet-prompts", HTMLTextAreaElement));
-    const strengths = numbers("sheet-strengths", "Strengths", /^-?\d*\.?\d+$/, "0.5, 0.8, 1");
-    const seeds = numbers("sheet-seeds", "Seeds", /^\d{1,9}$/, "1, 2");
+    const strengths = numbers("sheet-strengths", /^-?\d*\.?\d+$/, "0.5, 0.8, 1");
+    const seeds = numbers("sheet-seeds", /^\d{1,9}$/, "1, 2");
     // Without names, the sheet has every save, and is labelled with their steps.
     await tasks.start(`runs/${id}/grid`, {
       saves: saves.length < boxes.length ? saves : [],
@@ -28,28 +28,21 @@ export function listenForSheets(id, tasks) {
       seeds,
     });
   });
-  onSubmit("sheet-form", () => tasks.of("grid", id)?.is_running || draw());
+  onSubmit("sheet-form", () => part("sheet-draw").ariaDisabled || draw());
 }
 
 /**
  * @param {string} id
- * @param {string} label
  * @param {RegExp} pattern
  * @param {string} example
  */
-function numbers(id, label, pattern, example) {
-  const typed = find(id, HTMLInputElement).value;
-  const words = typed.split(/[,;\s]+/).filter(Boolean);
-  // In "0,5" the comma may be meant as a point.
-  if (
-    words.every((word) => pattern.test(word)) &&
-    !(label === "Strengths" && /(^|[\s;])-?\d,\d(?![\d]*\.)\d*($|[\s;])/.test(typed))
-  )
-    return words.map(Number);
-  throw new Failure(
-    { message: `“${label}” cannot be ${typed}`, remedy: `give numbers such as ${example}` },
-    400,
-  );
+function numbers(id, pattern, example) {
+  const { value, labels } = find(id, HTMLInputElement);
+  // The comma in "0,5" may be meant as a point, so only one with a space after it parts two numbers.
+  const words = value.split(/[,;]?\s+|[,;]$/).filter(Boolean);
+  if (words.every((word) => pattern.test(word))) return words.map(Number);
+  const remedy = `give numbers with a space between them, such as ${example}`;
+  throw new Failure({ message: `“${labels?.[0].textContent}” cannot be ${value}`, remedy }, 400);
 }
 
 /** @param {Run} run */
@@ -84,11 +77,13 @@ export function offerSheet({ columns, full }) {
 }
 
 /**
- * @param {string} id
+ * @param {Run} run
  * @param {Tasks} tasks
  */
-export function showSheet(id, tasks) {
-  tasks.show(part("sheet"), tasks.of("grid", id), ({ number }) => {
+export function showSheet({ identity }, tasks) {
+  const task = tasks.of("grid", identity);
+  part("sheet-draw").ariaDisabled = task?.is_running ? "true" : null;
+  tasks.show(part("sheet"), task, ({ number }) => {
     const source = address(`tasks/${number}`);
     const image = h("img", { src: source, alt: "The grid, with its labels" });
     return [
