@@ -374,7 +374,7 @@ fn every_setting_that_names_a_file_says_so() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src/config");
     for file in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let text = std::fs::read_to_string(&file).unwrap_or_default();
-        let lines: Vec<_> = text.lines().collect();
+        let lines: Vec<_> = text.lines().filter(|line| !line.contains("#[schemars(")).collect();
         for pair in lines.windows(2).filter(|_| !file.ends_with("sample.rs")) {
             let is_path_field = pair[1].starts_with("    pub ")
                 && pair[1].ends_with(',')
