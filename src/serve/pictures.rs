@@ -164,8 +164,8 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
         let reader = Reader { config: &as_written, report, skip: &skip };
         let items = reader.scan(listings, resolution, side_multiple, lines)?;
         // The forecast says why they make no run, such as that there is only one.
-        let all = |_| Dataset { items: items.clone().into(), ..Dataset::default() };
-        Ok(Dataset::new(items.clone(), &reader).unwrap_or_else(all))
+        let dataset = Dataset::new(items.clone(), &reader);
+        Ok(dataset.unwrap_or_else(|_| Dataset { items: items.into(), ..Dataset::default() }))
     });
     // Each picture says that for itself.
     notices.retain(|notice| !notice.contains("pictures have no caption"));
@@ -174,15 +174,11 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
         dataset => dataset?,
     };
 
-    let mut pictures = describe(config, &dataset, lines, &name)?;
-    let trained = Vec::from_iter(pictures.iter().map(|(_, longest)| longest.clone()));
-    for ((picture, _), cut) in
-        pictures.iter_mut().zip(model.iter().flat_map(|at| cuts(at, &trained)))
-    {
+    let (mut pictures, trained) = describe(config, &dataset, lines, &name)?;
+    for (picture, cut) in pictures.iter_mut().zip(model.iter().flat_map(|at| cuts(at, &trained))) {
         let warn = |[tokens, kept]: [usize; 2]| format!("Cut after {kept} of its {tokens} tokens");
         picture.warnings.extend(cut.map(warn));
     }
-    let mut pictures = Vec::from_iter(pictures.into_iter().map(|(picture, _)| picture));
     pictures.sort_by(|a, b| a.crop.file.cmp(&b.crop.file));
     Ok(Survey {
         resolution,
@@ -197,13 +193,13 @@ pub fn survey(config: &TrainConfig) -> Result<Survey> {
     })
 }
 
-/// Each picture, with the longest text that it is trained on.
+/// The pictures, and for each the longest text that it is trained on.
 fn describe(
     config: &TrainConfig,
     dataset: &Dataset,
     lines: CaptionLines,
     name: &dyn Fn(&Path) -> String,
-) -> Result<Vec<(Picture, String)>> {
+) -> Result<(Vec<Picture>, Vec<String>)> {
     let items: Vec<_> = dataset.all().collect();
     let stamps: Vec<_> =
         items.iter().map(|item| Stamp::of(&item.path).unwrap_or_default()).collect();
@@ -249,7 +245,7 @@ fn describe(
         };
         (picture, longest.unwrap_or_default())
     };
-    Ok(items.iter().enumerate().map(describe).collect())
+    Ok(items.iter().enumerate().map(describe).unzip())
 }
 
 /// The captions with `[trigger]` or `[name]` in them, which ai-toolkit's conventions read as nothing
