@@ -263,6 +263,17 @@ impl TrainConfig {
         self.alpha.unwrap_or(self.rank as f32)
     }
 
+    /// `prompt` with the run's trigger, if it has one, in place of `[trigger]`.
+    pub(crate) fn as_drawn(&self, prompt: &str) -> String {
+        self.trigger.as_ref().map_or(prompt.into(), |trigger| prompt.replace("[trigger]", trigger))
+    }
+
+    /// The text of each sample prompt, as it is drawn.
+    pub(crate) fn drawn_prompts(&self) -> Vec<String> {
+        let own = self.samples.prompts.iter().map(|sample| &sample.prompt);
+        self.sample_prompts.iter().chain(own).map(|prompt| self.as_drawn(prompt)).collect()
+    }
+
     pub(crate) fn has_sample_prompts(&self) -> bool {
         !self.sample_prompts.is_empty() || !self.samples.prompts.is_empty()
     }

@@ -66,11 +66,8 @@ impl Previews<'_> {
     /// Each prompt's picture, and the LoRA's strength in it.
     pub fn drawings(&self) -> Vec<(Drawing, f32)> {
         let architecture = self.architecture;
-        let trigger = self.config.trigger.as_deref();
         let drawing = |(index, prompt): (u64, SamplePrompt)| {
-            let text = trigger.map_or(prompt.prompt.clone(), |trigger| {
-                prompt.prompt.replace("[trigger]", trigger)
-            });
+            let text = self.config.as_drawn(&prompt.prompt);
             let seed = prompt.seed.unwrap_or(self.config.seed.wrapping_add(index));
             let references = self.references[index as usize].clone();
             let size = self.size_of(&prompt, references.first());

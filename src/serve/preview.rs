@@ -54,10 +54,7 @@ pub fn of(site: &Site, form: &Form) -> HttpResult<Preview> {
 }
 
 fn report_cut_prompts(config: &TrainConfig, report: &dyn Fn(Event)) {
-    let own = config.samples.prompts.iter().map(|sample| &sample.prompt);
-    let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
-    let prompts = config.sample_prompts.iter().chain(own);
-    let prompts = Vec::from_iter(prompts.map(|prompt| prompt.replace("[trigger]", trigger)));
+    let prompts = config.drawn_prompts();
     let Some(checkpoint) = local_model(config) else { return };
     for (prompt, cut) in prompts.iter().zip(cuts(&checkpoint, &prompts)) {
         let start: String = prompt.chars().take(40).collect();

@@ -146,8 +146,7 @@ impl Trials {
 
 /// What `request` asks for, without its save. One of the run's own prompts keeps its options.
 fn picture(config: &TrainConfig, request: &TrialRequest, references: Vec<PathBuf>) -> SampleConfig {
-    let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
-    let prompt = request.prompt.replace("[trigger]", trigger);
+    let prompt = config.as_drawn(&request.prompt);
     let row = row(config, &prompt);
     let is_row = row.is_some();
     let mut picture = row.unwrap_or_else(|| SampleConfig {

@@ -423,14 +423,7 @@ impl History {
     /// The prompts of the sample pictures, as they are drawn, and then any former ones.
     pub fn prompts(&self) -> Vec<String> {
         let Some(config) = &self.config else { return Vec::new() };
-        let all = config
-            .sample_prompts
-            .iter()
-            .chain(config.samples.prompts.iter().map(|sample| &sample.prompt));
-        let trigger = config.trigger.as_deref().unwrap_or("[trigger]");
-        all.map(|text| text.replace("[trigger]", trigger))
-            .chain(self.former_prompts.iter().cloned())
-            .collect()
+        config.drawn_prompts().into_iter().chain(self.former_prompts.iter().cloned()).collect()
     }
 
     pub fn sample_path(&self, name: &str) -> PathBuf {
