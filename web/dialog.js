@@ -6,9 +6,8 @@ import { action, button, h } from "./dom.js";
 /**
  * @typedef {object} Answer
  * @property {string} label
- * @property {(close: () => void) => unknown} [work] The dialog closes once this has succeeded.
+ * @property {() => unknown} [work] The dialog closes once this has succeeded.
  * @property {boolean} [isPrimary] Enter in a field chooses it.
- * @property {boolean} [stays] Whether `work` closes the dialog itself, if at all.
  */
 
 /**
@@ -20,9 +19,9 @@ import { action, button, h } from "./dom.js";
 export function ask(title, content, answers) {
   const problems = h("div", { role: "alert" });
   const dialog = h("dialog", { class: "question", "aria-label": title });
-  const choose = action(problems, async (/** @type {Answer} */ { label, work, stays }) => {
-    await work?.(() => dialog.close(label));
-    if (!stays) dialog.close(label);
+  const choose = action(problems, async (/** @type {Answer} */ { label, work }) => {
+    await work?.();
+    dialog.close(label);
   });
   const buttons = answers.map((answer) =>
     answer.isPrimary

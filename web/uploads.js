@@ -103,7 +103,6 @@ export async function upload(chosen, folder, setup, status) {
   const problems = h("div");
   showProblem(problems, problem);
   render(status, [job], () => [...summary(arrivals), problems]);
-  return arrivals;
 }
 
 /**

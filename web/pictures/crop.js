@@ -10,8 +10,13 @@ const SLIDERS = ["From left to right", "From top to bottom"];
 const AXES = [0, 1];
 
 /** @param {Picture} picture */
-export function canMove({ scaled, bucket, is_random }) {
-  return !is_random && AXES.some((axis) => scaled[axis] - bucket[axis] > 1);
+function movableAxes({ scaled, bucket }) {
+  return AXES.filter((axis) => scaled[axis] - bucket[axis] > 1);
+}
+
+/** @param {Picture} picture */
+export function canMove(picture) {
+  return !picture.is_random && movableAxes(picture).length > 0;
 }
 
 /**
@@ -58,10 +63,9 @@ export function moveCrop(picture, onMoved) {
 
   const save = (/** @type {number[]} */ crop) =>
     send("picture", { picture: path, crop }, "PUT").then(onMoved);
-  const movable = AXES.filter((axis) => scaled[axis] - bucket[axis] > 1);
   ask(
     `The crop of ${file}`,
-    [frame, ...movable.map((axis) => labelled(SLIDERS[axis], sliders[axis]))],
+    [frame, ...movableAxes(picture).map((axis) => labelled(SLIDERS[axis], sliders[axis]))],
     [
       { label: "Use this crop", isPrimary: true, work: () => save(shares()) },
       { label: "Centre it", work: () => save([0.5, 0.5]) },

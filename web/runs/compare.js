@@ -9,7 +9,7 @@ import { offerPictures } from "../viewer.js";
 import { lastPart, stepName } from "../words.js";
 import { chart } from "./chart.js";
 import { download } from "./downloads.js";
-import { cell, sampleOf, scores } from "./grid.js";
+import { promptRow, sampleOf, scores } from "./grid.js";
 import { allRuns, refreshRuns } from "./list.js";
 
 /** As many as there are colours. */
@@ -141,10 +141,7 @@ function showPictures(runs, steps, refresh) {
           run.prompts.includes(prompts[row])
             ? "It was not drawn at this step."
             : "This run has no such prompt.";
-        const cells = ofPrompt.map((picture, place) =>
-          h("td", {}, picture ? cell("grid", picture) : h("div", { class: "blank" }, why(runs[place]))),
-        );
-        return h("tr", {}, h("th", { scope: "row" }, h("div", { dir: "auto" }, prompts[row])), ...cells);
+        return promptRow(prompts[row], ofPrompt, runs.map(why));
       });
       const heads = runs.map((run, place) => head(run, shown[place], place));
       return [h("thead", {}, h("tr", {}, h("td"), ...heads)), h("tbody", {}, ...rows)];

@@ -55,12 +55,7 @@ export function showGrid(run) {
   render(part("grid"), [run.identity, columns, prompts, gaps, recommended], () => {
     pictures = prompts.map((_, row) => columns.map((column) => sampleOf(run, column, row)));
     offerPictures("grid", pictures);
-    const rows = pictures.map((ofPrompt, row) => {
-      const cells = ofPrompt.map((picture, place) =>
-        h("td", {}, picture ? cell("grid", picture) : h("div", { class: "blank" }, gaps[place])),
-      );
-      return h("tr", {}, h("th", { scope: "row" }, h("div", { dir: "auto" }, prompts[row])), ...cells);
-    });
+    const rows = pictures.map((ofPrompt, row) => promptRow(prompts[row], ofPrompt, gaps));
     const head = columns.map((column) =>
       h(
         "th",
@@ -78,6 +73,18 @@ export function showGrid(run) {
     return [h("thead", {}, h("tr", {}, prompts.length > 0 && h("td"), ...head)), h("tbody", {}, ...rows)];
   });
   placeStop(part("grid"));
+}
+
+/**
+ * @param {string} prompt
+ * @param {(Shown | null)[]} ofPrompt
+ * @param {(string | false)[]} gaps For each column, what is said in place of a missing picture.
+ */
+export function promptRow(prompt, ofPrompt, gaps) {
+  const cells = ofPrompt.map((picture, place) =>
+    h("td", {}, picture ? cell("grid", picture) : h("div", { class: "blank" }, gaps[place])),
+  );
+  return h("tr", {}, h("th", { scope: "row" }, h("div", { dir: "auto" }, prompt)), ...cells);
 }
 
 /**

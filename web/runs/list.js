@@ -13,7 +13,7 @@ export function allRuns() {
 }
 
 /** @param {Summary} run */
-export function stateOf({ state, step, steps, place }) {
+function stateOf({ state, step, steps, place }) {
   if (state === "queued") return place === 1 ? "Queued · next" : `Queued · place ${place}`;
   if (state === "finished") return `Finished · ${number(step)} steps`;
   return steps ? `${STATES[state]} · ${Math.floor((100 * step) / steps)}%` : STATES[state];
