@@ -51,6 +51,13 @@ pub enum Event {
         /// About how long the rest of the run will take, with its sample pictures.
         #[serde(default)]
         seconds_left: Option<f64>,
+        /// With several devices, the part of `seconds` in which they were not computing, on
+        /// average: summing the gradients, stepping the optimizer, and waiting for the slowest.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        waiting_seconds: Option<f64>,
+        /// Under MPI, what rank 0 sent to the others in this step.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sent_bytes: Option<u64>,
     },
     /// The loss of the held-out pictures was measured, with the same noise and timesteps as before.
     #[non_exhaustive]
@@ -124,7 +131,7 @@ pub enum Unit {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Forecast {
-    /// The device.
+    /// The device, or the first of the `replicas` that has a share.
     pub device: DeviceName,
     /// The engine, never `Auto`. A plan that was recorded without one was the native engine's.
     #[serde(default = "native")]
@@ -133,7 +140,7 @@ pub struct Forecast {
     pub precision: Precision,
     /// The peak of the GPU's memory, with the driver's overhead. On the CPU it is 0.
     pub vram_bytes: u64,
-    /// The peak of the host's memory.
+    /// The peak of the host's memory, for all the devices of the first machine together.
     pub ram_bytes: u64,
     /// The most of the GPU's memory that the plan was allowed, if that is known.
     #[serde(default)]
@@ -158,9 +165,67 @@ pub struct Forecast {
     pub seconds: Option<f64>,
     /// The plan in plain words, a line for each fact.
     pub description: Vec<String>,
+    /// Each device that trains, with its share. A plan of any other work has none.
+    #[serde(default)]
+    pub replicas: Vec<Replica>,
     /// The stages of a training step, in order. Only the web page shows them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stages: Vec<PlacedStage>,
+}
+
+impl Forecast {
+    /// Who takes how many pictures, in a few words, if the run has several devices.
+    pub(crate) fn shares(&self) -> Option<String> {
+        const MAX_LISTED: usize = 4;
+        let working = || self.replicas.iter().filter(|replica| replica.share > 0);
+        let share = |replica: &Replica| format!("{} ({})", replica.label(), replica.share);
+        (self.replicas.len() > 1).then(|| match working().count() {
+            ..=MAX_LISTED => Vec::from_iter(working().map(share)).join(" + "),
+            count => format!("{count} devices"),
+        })
+    }
+}
+
+/// One device of a run, which has the whole model and takes a share of each batch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Replica {
+    /// The device, as its own machine names it.
+    pub device: DeviceName,
+    /// The card's model, or the CPU's threads.
+    pub name: String,
+    /// Its MPI rank, which is 0 without MPI.
+    pub rank: usize,
+    /// Under MPI, its machine.
+    pub host: Option<String>,
+    /// The engine, never `Auto`.
+    pub engine: Engine,
+    /// The denoiser's precision, never `Auto`.
+    pub precision: Precision,
+    /// The pictures of each step that it takes. It is 0 while it is idle, or has failed.
+    pub share: usize,
+    /// Pictures that go through the model together.
+    pub micro_batch: usize,
+    /// The peak of its GPU's memory. On the CPU it is 0.
+    pub vram_bytes: u64,
+    /// The most of that which its plan was allowed, if that is known.
+    pub vram_budget_bytes: Option<u64>,
+    /// The peak of the host's memory that it takes for itself.
+    pub ram_bytes: u64,
+    /// Its speed: by the self-check at first, and with several devices then by the run's own steps.
+    pub seconds_per_picture: Option<f64>,
+    /// How its training saves memory, in words.
+    pub techniques: String,
+}
+
+impl Replica {
+    /// Its device, and under MPI its rank.
+    pub(crate) fn label(&self) -> String {
+        match self.host {
+            Some(_) => format!("rank {}'s {}", self.rank, self.device),
+            None => self.device.to_string(),
+        }
+    }
 }
 
 fn native() -> Engine {
@@ -183,7 +248,7 @@ pub(crate) struct PlacedStage {
 pub struct Outcome {
     /// Optimizer steps in the whole run.
     pub steps: usize,
-    /// The device that took the last of them.
+    /// The device that took the last of them. Of several, it is the first.
     pub device: DeviceName,
     /// The most GPU memory that the run held under its last plan.
     pub peak_vram_bytes: u64,

@@ -55,6 +55,7 @@ mod hardware;
 mod host_buffer;
 mod job;
 mod models;
+mod mpi;
 mod nn;
 mod pipeline;
 mod planner;
@@ -89,8 +90,8 @@ pub use config::{
     TimestepRange, Timesteps, TrainConfig, Weighting,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Forecast, Outcome, Unit};
-pub use hardware::{DeviceName, Engine, Hardware, Precision};
+pub use event::{Event, Forecast, Outcome, Replica, Unit};
+pub use hardware::{DeviceName, Devices, Engine, Hardware, Precision};
 
 #[doc(hidden)]
 pub use cli::run_command_line;

@@ -16,9 +16,12 @@ use super::sample::Sample;
 use super::score::Score;
 use super::serve::Serve;
 use super::singan::SinGan;
+use crate::config::Fallback;
 use crate::config::{BaseLora, Quantize, TrainConfig};
+use crate::event::Event;
 use crate::families::{self, Preset};
-use crate::hardware::{DeviceName, Engine, Hardware, Precision};
+use crate::hardware::{Choice, Engine, Hardware, Precision};
+use crate::run::team::Team;
 
 /// Trains LoRAs for Stable Diffusion, FLUX, Z-Image, Krea 2, Anima and Chroma on any vendor's GPU, or on the CPU.
 #[derive(Parser)]
@@ -33,9 +36,9 @@ pub struct Arguments {
     pub json: bool,
 }
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone)]
 pub struct HardwareFlags {
-    /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N] [default: auto]
+    /// auto, cpu, cuda[:N], vulkan[:N], metal, dx12[:N] or webgpu[:N]; to train on several, all or a list such as cuda:0,vulkan:1 [default: auto]
     #[arg(long, global = true, help_heading = "Hardware", value_parser = device)]
     device: Option<DeviceChoice>,
     /// lorakiln's own kernels or Burn's; auto takes Burn's on a card that fails the self-check
@@ -44,7 +47,7 @@ pub struct HardwareFlags {
     /// The denoiser's precision; auto is bf16 on a GPU, or f16 for SD and SDXL, and f32 on the CPU
     #[arg(long, global = true, help_heading = "Hardware", value_parser = word::<Precision>(&["auto", "f32", "f16", "bf16"]))]
     precision: Option<Precision>,
-    /// The most GPU memory to take, such as 4GiB [default: what is free]
+    /// The most GPU memory to take on each card, such as 4GiB [default: what is free]
     #[arg(long, global = true, help_heading = "Hardware", value_name = "SIZE", value_parser = bytes)]
     vram: Option<u64>,
     /// The most host memory to take, such as 8GiB [default: what is free]
@@ -53,8 +56,8 @@ pub struct HardwareFlags {
 }
 
 /// `None` is auto.
-#[derive(Clone, Copy)]
-struct DeviceChoice(Option<DeviceName>);
+#[derive(Clone)]
+struct DeviceChoice(Option<Choice>);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -220,6 +223,20 @@ impl Command {
         )
     }
 
+    /// `serve` passes its devices on to the runs, and `doctor` checks them all.
+    pub fn takes_one_device(&self) -> bool {
+        let takes_several = matches!(
+            self,
+            Self::Train(_)
+                | Self::Plan { .. }
+                | Self::Demo { .. }
+                | Self::Serve(_)
+                | Self::Devices
+                | Self::Doctor
+        );
+        self.may_use_a_gpu() && !takes_several
+    }
+
     /// Whether its objects are events. Programs read those of the others as rows, or as one report.
     pub fn prints_events(&self) -> bool {
         !matches!(
@@ -238,13 +255,30 @@ impl Command {
 
 impl HardwareFlags {
     /// `config` with these flags in place of its own hardware settings.
-    pub fn apply(self, config: TrainConfig) -> TrainConfig {
+    pub fn apply(&self, config: TrainConfig) -> TrainConfig {
         TrainConfig { hardware: self.over(config.hardware), ..config }
     }
 
+    /// Puts the first of several devices in their place, and says so.
+    pub fn keep_to_one(&mut self, report: &dyn Fn(Event)) -> crate::Result {
+        let hardware = self.over(Hardware::default());
+        let team = Team::of(&hardware, Fallback::Cpu, None, report)?;
+        let first = team.alone(&hardware).choice();
+        if let Some(name) = first.clone().filter(|_| team.is_shared()) {
+            let name = String::from(name);
+            report(Event::notice(format!(
+                "only `train` shares its work among devices, so this runs on {name}"
+            )));
+        }
+        self.device.iter_mut().for_each(|device| device.0.clone_from(&first));
+        Ok(())
+    }
+
     /// `hardware` with each setting replaced whose flag was given.
-    pub fn over(self, mut hardware: Hardware) -> Hardware {
-        over(&mut hardware.device, self.device.map(|DeviceChoice(name)| name));
+    pub fn over(&self, mut hardware: Hardware) -> Hardware {
+        if let Some(DeviceChoice(choice)) = self.device.clone() {
+            hardware = hardware.on(choice);
+        }
         over(&mut hardware.engine, self.engine);
         over(&mut hardware.precision, self.precision);
         over(&mut hardware.vram, self.vram);
@@ -270,8 +304,8 @@ fn device(text: &str) -> Result<DeviceChoice, String> {
     if text == "auto" {
         return Ok(DeviceChoice(None));
     }
-    match text.parse::<DeviceName>() {
-        Ok(name) => Ok(DeviceChoice(Some(name))),
+    match text.parse::<Choice>() {
+        Ok(choice) => Ok(DeviceChoice(Some(choice))),
         Err(error) => Err(error.remedy().into()),
     }
 }

@@ -10,8 +10,10 @@ mod hardware;
 mod inspection;
 mod kind;
 mod lora;
+mod plan;
 mod presets;
 mod question;
+mod ranks;
 mod run;
 mod sample;
 mod score;
@@ -31,15 +33,13 @@ use self::args::{Arguments, Benchmark, Command};
 use self::terminal::{Terminal, print_error};
 use self::training::{INTERRUPTED, stop, train};
 use crate::commands::data::Showing;
-use crate::commands::{Replay, bench, demo, devices, doctor, inspect, kernels, plan, replay};
+use crate::commands::{Replay, bench, demo, devices, doctor, inspect, kernels, replay};
 use crate::commands::{download, save};
 use crate::config::foreign::Flags;
 use crate::config::given;
 use crate::error::{Error, ErrorKind, Result, from_panic};
-use crate::event::Event;
 use crate::hardware::Hardware;
-use crate::job::forecast::describe_time;
-use crate::size::describe;
+use crate::run::team;
 use crate::{device, system};
 
 /// Runs the `lorakiln` command with this process's arguments.
@@ -72,13 +72,19 @@ pub fn run_command_line() -> ExitCode {
     terminal::print_failures_as_events(arguments.json && arguments.command.prints_events());
     let result = run(arguments, flags, &terminal);
     terminal.clear_progress();
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    terminal.fail(&error);
-    ExitCode::from(match error.kind() {
+    let status = result.map_or_else(|error| fail(&error, &terminal), |()| 0);
+    ranks::close(status);
+    status.into()
+}
+
+/// Prints the error, and gives the exit status.
+fn fail(error: &Error, terminal: &Terminal) -> u8 {
+    terminal.fail(error);
+    match error.kind() {
         ErrorKind::BadInput => 2,
         ErrorKind::Interrupted => INTERRUPTED,
         _ => 1,
-    })
+    }
 }
 
 /// Parts a command line into lorakiln's arguments and kohya's flags.
@@ -112,21 +118,25 @@ fn parse_or_exit(words: Vec<OsString>) -> Arguments {
     Arguments::try_parse_from(escaped).err().filter(|_| !is_plain).unwrap_or(error).exit()
 }
 
-fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
-    let hardware = arguments.hardware.over(Hardware::default());
+fn run(mut arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
     let report = &|event| terminal.show(&event);
+    if arguments.command.takes_one_device() {
+        arguments.hardware.keep_to_one(report)?;
+    }
+    let hardware = arguments.hardware.over(Hardware::default());
     let with_hardware = |config| arguments.hardware.apply(config);
 
     match arguments.command {
         Command::Demo { out } => {
             let config = demo::prepare(&out, &hardware)?;
-            let outcome = train(&config, terminal)?;
+            let outcome = train(&config, None, terminal)?;
             demo::compare(&config, outcome.device, report)?;
         }
         Command::Train(run) => {
             let config =
                 with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
-            train(&config, terminal)?;
+            let lead = |ranks: Option<&_>| train(&config, ranks, terminal).map(drop);
+            ranks::together(&config, true, report, lead, |ranks| team::follow(&config, ranks))?;
         }
         Command::Data { source, export, vet, score_model, model, folder } => {
             let needs_model = model.is_named();
@@ -139,25 +149,7 @@ fn run(arguments: Arguments, flags: Flags, terminal: &Terminal) -> Result {
         Command::Plan { run, measure } => {
             let config =
                 with_hardware(given::hashing(settings_words(), || run.config(flags, report))?);
-            let report = &|event| match event {
-                Event::Plan(forecast) => {
-                    terminal.long_result(&Event::Plan(forecast.clone()), &forecast.description)
-                }
-                event => terminal.show(&event),
-            };
-            if !measure {
-                let forecast = plan::forecast(&config, report)?;
-                report(Event::Plan(forecast));
-                return Ok(());
-            }
-
-            let measured = plan::measure(&config, report)?;
-            let time = describe_time(measured.seconds_per_step, measured.seconds);
-            let summary = match measured.peak_vram_bytes {
-                0 => format!("Measured: {time}."),
-                peak => format!("Measured: {time}, with a peak of {} on the GPU.", describe(peak)),
-            };
-            terminal.result(&measured, &summary);
+            plan::run(&config, measure, terminal)?;
         }
         Command::Download { model, base_lora } => {
             let (model, options) = model.into_parts()?;

@@ -99,7 +99,10 @@ impl Terminal {
         }
         match event {
             Event::Plan(forecast) => {
-                forecast.description.iter().for_each(|line| self.remark(line));
+                // Several devices' shares change more often than all the rest of their plan.
+                let earlier = self.run.take().forecast.filter(|_| forecast.replicas.len() > 1);
+                let is_new = |line: &&String| earlier.as_ref().is_none_or(|plan| !plan.description.contains(line));
+                forecast.description.iter().filter(is_new).for_each(|line| self.remark(line));
                 self.run.replace(Run { forecast: Some(forecast.clone()), ..Run::default() });
             }
             Event::Notice { message } => {
@@ -136,10 +139,9 @@ impl Terminal {
                 return self.result(event, &format!("Wrote {}", path.display()));
             }
             Event::Done(outcome) => {
-                return self.result(
-                    event,
-                    &format!("Done: {} steps, ending on {}.", outcome.steps, outcome.device),
-                );
+                let shares = self.run.borrow().forecast.as_ref().and_then(Forecast::shares);
+                let devices = shares.unwrap_or(outcome.device.to_string());
+                return self.result(event, &format!("Done: {} steps, ending on {devices}.", outcome.steps));
             }
         }
 
@@ -176,13 +178,13 @@ impl Terminal {
         run.seconds +=
             (seconds - run.seconds) * SMOOTHING.max(1.0 / f64::from(run.steps_seen.max(2) - 1));
 
-        let Some(Forecast { steps, device, vram_bytes, ram_bytes, .. }) = run.forecast else {
-            return;
-        };
+        let Some(forecast) = &run.forecast else { return };
+        let Forecast { steps, device, vram_bytes, ram_bytes, .. } = *forecast;
         let left = HumanDuration(Duration::try_from_secs_f64(seconds_left).unwrap_or_default());
         let memory = describe(if vram_bytes > 0 { vram_bytes } else { ram_bytes });
+        let devices = forecast.shares().unwrap_or(format!("{device} {memory}"));
         let status = format!(
-            "{step}/{steps}  {place}  loss {:.4}  {:.2} s/step  {left:#} left  {device} {memory}",
+            "{step}/{steps}  {place}  loss {:.4}  {:.2} s/step  {left:#} left  {devices}",
             run.loss, run.seconds
         );
         drop(run);

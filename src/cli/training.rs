@@ -12,6 +12,7 @@ use crate::config::TrainConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::run::journal::Recorder;
+use crate::run::team::Ranks;
 use crate::run::{Hooks, Question};
 
 pub const INTERRUPTED: u8 = 130;
@@ -20,12 +21,15 @@ pub const INTERRUPTED: u8 = 130;
 static TRAINING: AtomicBool = AtomicBool::new(false);
 /// Whether the user has asked to stop.
 static STOP: AtomicBool = AtomicBool::new(false);
+/// Whether a second request is only the first again, as a scheduler and a launcher each pass it on.
+static IS_PATIENT: AtomicBool = AtomicBool::new(false);
 /// Cancelled at that request.
 static CANCEL: LazyLock<CancelToken> = LazyLock::new(CancelToken::new);
 
 /// The first request lets a run save itself, and the second does not wait.
 pub fn stop() {
-    if STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed) {
+    let is_urgent = STOP.swap(true, Ordering::Relaxed) || !TRAINING.load(Ordering::Relaxed);
+    if is_urgent && !IS_PATIENT.load(Ordering::Relaxed) {
         let message = match TRAINING.load(Ordering::Relaxed) {
             true => "interrupted without waiting to save",
             false => "interrupted",
@@ -41,7 +45,16 @@ pub fn stop() {
 /// whether that request has come.
 pub fn defer_stop() -> impl Fn() -> bool {
     TRAINING.store(true, Ordering::Relaxed);
-    || STOP.load(Ordering::Relaxed)
+    is_stop_asked
+}
+
+pub fn is_stop_asked() -> bool {
+    STOP.load(Ordering::Relaxed)
+}
+
+/// Has no request to stop end the program. The ranks stop together, or else the launcher kills them.
+pub fn leave_stop_to_launcher() {
+    IS_PATIENT.store(true, Ordering::Relaxed);
 }
 
 /// Has the first request to stop cancel `work`, which then ends by itself and says how far it got.
@@ -59,7 +72,7 @@ pub fn stoppable(
 ) -> Result<Outcome> {
     let mut observe = |event: Option<&Event>| {
         event.into_iter().for_each(|event| terminal.show(event));
-        if follow(event) || STOP.load(Ordering::Relaxed) {
+        if follow(event) || is_stop_asked() {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())
@@ -69,20 +82,21 @@ pub fn stoppable(
     let hooks = Hooks {
         ask: question::is_possible().then_some(&ask),
         before_writing: Some(&|| TRAINING.store(true, Ordering::Relaxed)),
-        refuse_allocation: None,
+        ..Hooks::default()
     };
     run(&mut observe, hooks)
 }
 
-pub fn train(config: &TrainConfig, terminal: &Terminal) -> Result<Outcome> {
+pub fn train(config: &TrainConfig, ranks: Option<&Ranks>, terminal: &Terminal) -> Result<Outcome> {
     let warn = |error| terminal.show(&Event::notice(error));
     let mut recorder = Recorder::new(config);
     let record = |event: Option<&Event>| {
         event.into_iter().for_each(|event| recorder.add(event).unwrap_or_else(warn));
-        recorder.is_stop_requested()
+        recorder.is_stop_requested() || ranks.is_some_and(|ranks| ranks.world.is_stop_asked())
     };
-    let outcome =
-        stoppable(terminal, record, |observe, hooks| crate::run::supervise(config, observe, hooks));
+    let outcome = stoppable(terminal, record, |observe, hooks| {
+        crate::run::supervise(config, observe, Hooks { ranks, ..hooks })
+    });
 
     // On stdout, `done` stays the last event.
     match recorder.end(outcome.as_ref().err()) {

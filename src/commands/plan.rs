@@ -11,8 +11,10 @@ use crate::config::TrainConfig;
 use crate::error::{Result, from_device};
 use crate::event::{Event, Forecast};
 use crate::files::run::RunFiles;
+use crate::hardware::Hardware;
 use crate::job::{Job, duration, forecast, full, workload};
 use crate::planner::{Spill, Task};
+use crate::run::team::{self, Ranks, Rehearse, Survey, Team};
 use crate::run::{Beginning, Stored};
 use crate::session::{Request, Session};
 use crate::vision::Encoder;
@@ -28,29 +30,106 @@ pub struct Measured {
 }
 
 pub fn forecast(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Forecast> {
-    let (job, start) = open(config, report)?;
-    let request = Request { imagine: true, ..workload::request(&job, report) };
-    cancel::check()?;
-    let placement = request.place()?;
-    cancel::check()?;
-    let mut forecast = forecast::of(&job, &request, &placement);
+    forecast_on(config, None, report)
+}
+
+/// The same as rank 0 of any `ranks`.
+pub fn forecast_on(
+    config: &TrainConfig,
+    ranks: Option<&Ranks>,
+    report: &dyn Fn(Event),
+) -> Result<Forecast> {
+    let Opened { job, start, hardware, survey } = Opened::new(config, ranks, false, report)?;
+    let (mut forecast, can_be_measured) = match survey {
+        Some(survey) => (survey.forecast, true),
+        None => {
+            let request =
+                Request { hardware: &hardware, imagine: true, ..workload::request(&job, report) };
+            cancel::check()?;
+            let placement = request.place()?;
+            cancel::check()?;
+            (
+                forecast::of(&job, &request, &placement),
+                placement.gpu.is_some() || placement.target.is_cpu(),
+            )
+        }
+    };
     forecast.description.extend(start);
-    if forecast.seconds.is_none() && (placement.gpu.is_some() || placement.target.is_cpu()) {
-        let line = "The run's time can be forecast once `lorakiln doctor` or a first run has measured this device.";
-        forecast.description.push(line.into());
+    if forecast.seconds.is_none() && can_be_measured {
+        let devices = if forecast.replicas.len() > 1 { "each" } else { "this" };
+        forecast.description.push(format!(
+            "The run's time can be forecast once `lorakiln doctor` or a first run has measured {devices} device."
+        ));
     }
     cancel::check().map(|()| forecast)
 }
 
-/// Reports the plan, then runs each phase at its largest size, on zeros.
-pub fn measure(config: &TrainConfig, report: &dyn Fn(Event)) -> Result<Measured> {
-    let (job, start) = open(config, report)?;
-    let request = workload::request(&job, report);
+/// Reports the plan, and runs each phase at its largest size, on zeros.
+pub fn measure(
+    config: &TrainConfig,
+    ranks: Option<&Ranks>,
+    report: &dyn Fn(Event),
+) -> Result<Measured> {
+    let Opened { job, start, hardware, survey } = Opened::new(config, ranks, true, report)?;
+    let show = |mut forecast: Forecast| {
+        forecast.description.extend(start);
+        report(Event::Plan(forecast))
+    };
+    if let Some(Survey { forecast, seconds_per_step, peak_vram_bytes }) = survey {
+        let (seconds_per_step, seconds) =
+            seconds_per_step.zip(forecast.seconds).unwrap_or_default();
+        show(forecast);
+        return Ok(Measured { peak_vram_bytes, seconds_per_step, seconds });
+    }
+    let request = Request { hardware: &hardware, ..workload::request(&job, report) };
     let placement = request.place()?;
-    let mut forecast = forecast::of(&job, &request, &placement);
-    forecast.description.extend(start);
-    report(Event::Plan(forecast));
+    show(forecast::of(&job, &request, &placement));
     rehearse(&job, &Session::for_rehearsal(request, placement)?)
+}
+
+/// What a rank other than 0 does for either.
+pub fn contribute(config: &TrainConfig, ranks: &Ranks, measures: bool) {
+    Opened::new(config, Some(ranks), measures, &|_| ()).ok();
+}
+
+struct Opened {
+    job: Job,
+    /// What `train` would do with a run that is stored under its name.
+    start: Vec<String>,
+    /// The plan of several devices, or else the `hardware` of the one.
+    survey: Option<Survey>,
+    hardware: Hardware,
+}
+
+impl Opened {
+    fn new(
+        config: &TrainConfig,
+        ranks: Option<&Ranks>,
+        measures: bool,
+        report: &dyn Fn(Event),
+    ) -> Result<Self> {
+        let is_first = ranks.is_none_or(|ranks| ranks.world.rank == 0);
+        let own = || {
+            let (job, start) = if is_first {
+                open(config, report)?
+            } else {
+                (Job::open(config, report)?, Vec::new())
+            };
+            let mut team = Team::of(&config.hardware, config.fallback, ranks, report)?;
+            team.fit(&job, !measures, report).map(|()| (job, start, team))
+        };
+        let (job, start, team) = own()
+            .inspect_err(|error| ranks.into_iter().for_each(|ranks| team::decline(ranks, error)))?;
+        let rehearse: Rehearse = &|request, placement| {
+            let measured = rehearse(&job, &Session::for_rehearsal(request, placement)?)?;
+            Ok((measured.peak_vram_bytes, [measured.seconds_per_step, measured.seconds]))
+        };
+        let survey = match team.is_shared() {
+            true => team::survey(&team, &job, measures.then_some(rehearse), report)?,
+            false => None,
+        };
+        Ok(Self { hardware: team.alone(&config.hardware), job, start, survey })
+    }
 }
 
 /// The job, and in words what `train` would do with a run that is stored under its name. Only then
@@ -108,7 +187,7 @@ pub fn rehearse(job: &Job, session: &Session) -> Result<Measured> {
         let mut each = seconds;
         if phase.task == Task::Train {
             // A full fine-tune's weights change, so each step loads them again.
-            each = seconds * (config.batch / pictures) as f64
+            each = seconds * (session.request.workload.batch / pictures) as f64
                 + duration::host_seconds(job, &session.request.workload, phase)
                 + if config.full { loading } else { 0.0 };
             measured.seconds_per_step = each;

@@ -57,6 +57,24 @@ pub fn cards(gpus: Vec<Gpu>) -> Vec<Vec<Gpu>> {
     cards
 }
 
+/// The cards that a run may take, each with its usable backends, best first. None is software.
+pub fn usable_cards(found: Found) -> Vec<Vec<Gpu>> {
+    let mut cards = cards(found.gpus);
+    for card in &mut cards {
+        card.retain(|gpu| gpu.problem.is_none() && gpu.kind != Kind::Software);
+    }
+    cards.retain(|card| !card.is_empty());
+    cards
+}
+
+/// The error for a run that may not use the CPU, and has nothing else.
+pub fn no_gpu() -> Error {
+    Error::input(
+        "no usable GPU was found, and --fallback rules out the CPU",
+        "see `lorakiln devices`, or use --fallback cpu",
+    )
+}
+
 /// The GPUs to try for `choice`, best first, and a notice for each that had to be passed over.
 pub fn candidates(choice: Option<DeviceName>) -> Result<(Vec<Gpu>, Vec<String>)> {
     select(discover(choice.map(|name| name.backend)), choice)

@@ -11,7 +11,7 @@ mod program;
 pub mod speeds;
 mod trust;
 
-pub use self::choice::{candidates, cards, discover, select};
+pub use self::choice::{candidates, cards, discover, no_gpu, select, usable_cards};
 pub use self::cuda::{given_toolkit, toolkit_environment};
 pub use self::gpu::{Gpu, Kind};
 pub use self::host::free_ram;

@@ -122,6 +122,12 @@ impl Example {
     }
 }
 
+/// The mean of the `examples`' losses, for their `predictions`.
+pub fn mean(examples: &[Example], predictions: &[Vec<f32>]) -> f64 {
+    let losses = examples.iter().zip(predictions).map(|(example, own)| example.loss(own));
+    losses.sum::<f64>() / examples.len() as f64
+}
+
 /// The gradient of [`Example::loss`] by the `predictions`, on their device.
 pub fn gradient(predictions: &Tensor, packed_targets: &Tensor) -> Tensor {
     pointwise::loss_gradient(predictions, packed_targets)

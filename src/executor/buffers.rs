@@ -10,6 +10,8 @@ use crate::adapters::Trainable;
 /// Neighbouring stages share a buffer up to this many values. A buffer is copied whole, so this
 /// also bounds what a copy takes on the host.
 const MAX_BUFFER_VALUES: usize = 1 << 23;
+/// A gradient that is streamed is in about this many buffers, as each read waits for the device.
+const STREAMED_BUFFERS: usize = 8;
 
 pub struct ParameterBuffer {
     /// Its part of the LoRA's flat list.
@@ -35,12 +37,21 @@ impl ParameterBuffer {
             // An optimizer also decays the adapters that this model never reaches.
             stage.map_or(plan.device_optimizer, |stage| !plan.stages[stage].stream_adapters)
         };
+        let (max_values, text_start) = match plan.streams_gradient {
+            true => {
+                let each = lora.adapters.len() / STREAMED_BUFFERS;
+                (each.min(MAX_BUFFER_VALUES), lora.adapters.text_start())
+            }
+            false => (MAX_BUFFER_VALUES, None),
+        };
         let mut ranges: Vec<Range<usize>> = Vec::new();
         let numbers = (0..lora.adapters.stages()).filter(stays);
         for (range, _) in numbers.filter_map(|number| lora.adapters.of_stage(number)) {
             match ranges.last_mut() {
                 Some(last)
-                    if last.end == range.start && range.end - last.start <= MAX_BUFFER_VALUES =>
+                    if last.end == range.start
+                        && range.end - last.start <= max_values
+                        && Some(range.start) != text_start =>
                 {
                     last.end = range.end
                 }

@@ -1,6 +1,6 @@
 //! Passes through a loaded model: forward, and backward with each stage kept or recomputed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use lorakiln_shaders::{DType, DeviceError, Tensor, pointwise};
@@ -36,6 +36,12 @@ pub struct Run<'a> {
     cached_tokens: usize,
     /// The last pass's gradients by the embeddings of any text encoder that is trained whole.
     pub embedding_gradients: Vec<(Role, Tensor)>,
+    /// Whether no other pass will add to the gradient.
+    pub is_last_pass: bool,
+    /// Is told of parts of the host's gradient that are final, if the plan streams it.
+    pub on_final: &'a dyn Fn(Vec<Range<usize>>),
+    /// The buffers whose gradient the host has already.
+    collected: Vec<usize>,
 }
 
 impl<'a> Run<'a> {
@@ -59,6 +65,9 @@ impl<'a> Run<'a> {
             tracked: executor.model.inputs.iter().map(is_trained).collect(),
             cached_tokens: 0,
             embedding_gradients: Vec::new(),
+            is_last_pass: false,
+            on_final: &drop,
+            collected: Vec::new(),
         };
         for (index, stage) in executor.model.stages.iter().enumerate() {
             let adapted = run.adapters(index).is_some() || run.trains_weights(index);
@@ -96,7 +105,10 @@ impl<'a> Run<'a> {
 
         let buffers =
             self.buffers.iter().flat_map(|buffer| buffer.gradient.iter().chain([&buffer.values]));
-        let uses = inputs.iter().chain([&targets, &seeds]).chain(buffers).cloned().collect();
+        // A pass that streams its gradient waits at other places, so it is recorded by itself.
+        let mark = self.streams_gradient().then_some(&seeds);
+        let uses =
+            inputs.iter().chain([&targets, &seeds]).chain(buffers).chain(mark).cloned().collect();
         let out = graphs.run(device, uses, || {
             let (mut outputs, saved) = self.forward(inputs);
             let out = outputs.remove(0);
@@ -125,8 +137,10 @@ impl<'a> Run<'a> {
 
     /// Adds the gradients that were summed on the device to the host's.
     pub fn finish(mut self) -> Result<(), DeviceError> {
-        for buffer in std::mem::take(&mut self.buffers) {
-            self.collect(buffer)?;
+        for (number, buffer) in std::mem::take(&mut self.buffers).into_iter().enumerate() {
+            if !self.collected.contains(&number) {
+                self.collect(buffer)?;
+            }
         }
         self.executor.device.status()
     }
@@ -218,6 +232,7 @@ impl<'a> Run<'a> {
         let Executor { model, tick, .. } = *self.executor;
         let mut gradients: Vec<Option<Tensor>> = vec![None; self.tracked.len() - 1];
         gradients.push(Some(grad));
+        let mut finals = self.finals(saved.iter().map(|(index, _)| *index));
         let order = saved.iter_mut().rev().map(|(index, saved)| match saved {
             Saved::Offloaded(inputs) => (*index, std::mem::take(inputs)),
             _ => (*index, Vec::new()),
@@ -265,12 +280,52 @@ impl<'a> Run<'a> {
                     self.add_to_host(range, &gradient)?;
                 }
             }
+            if let Some(parts) = finals.remove(&index) {
+                self.hand_over(parts)?;
+            }
             tick();
         }
 
         let input_gradients = model.inputs.iter().zip(gradients);
         self.embedding_gradients =
             input_gradients.filter_map(|(role, gradient)| Some((*role, gradient?))).collect();
+        Ok(())
+    }
+
+    fn streams_gradient(&self) -> bool {
+        self.is_last_pass && self.executor.plan.streams_gradient
+    }
+
+    /// For each of the `stages`, the parts of the denoiser's gradient that its backward step is the
+    /// last to add to. A text encoder's come last in any case.
+    fn finals(&self, stages: impl Iterator<Item = usize>) -> HashMap<usize, Vec<Range<usize>>> {
+        let mut finals = HashMap::<_, Vec<_>>::new();
+        let Some(lora) = self.lora.filter(|_| self.streams_gradient()) else { return finals };
+        let end = lora.adapters.text_start().unwrap_or(usize::MAX);
+        let mut seen = HashSet::new();
+        for stage in stages {
+            let resident = self.buffer_of(stage).map(|number| self.buffers[number].range.clone());
+            let adapters = resident.or(self.adapters(stage).map(|(range, _)| range));
+            let weights = self.executor.model.stages[stage].weights.iter();
+            for part in weights.filter_map(|weight| self.place_of(weight)).chain(adapters) {
+                if part.end <= end && seen.insert(part.clone()) {
+                    finals.entry(stage).or_default().push(part);
+                }
+            }
+        }
+        finals
+    }
+
+    /// The buffers stay on the device, so that every pass takes the same memory there.
+    fn hand_over(&mut self, parts: Vec<Range<usize>>) -> Result<(), DeviceError> {
+        for number in 0..self.buffers.len() {
+            let ParameterBuffer { range, gradient, .. } = &self.buffers[number];
+            if let Some(gradient) = gradient.clone().filter(|_| parts.contains(range)) {
+                self.add_to_host(range.clone(), &gradient)?;
+                self.collected.push(number);
+            }
+        }
+        (self.on_final)(parts);
         Ok(())
     }
 

@@ -50,6 +50,9 @@ pub struct Plan {
     pub overlap: bool,
     /// Whether the LoRA and its optimizer's state stay on the device between steps.
     pub device_optimizer: bool,
+    /// Whether the gradient goes to the host part by part as the last backward pass goes, so that
+    /// it can be summed with other devices' meanwhile.
+    pub streams_gradient: bool,
 }
 
 impl Plan {
@@ -62,6 +65,7 @@ impl Plan {
             piece_bytes: PIECE_BYTES,
             overlap: false,
             device_optimizer: false,
+            streams_gradient: false,
         }
     }
 

@@ -76,10 +76,14 @@ fn passes(job: &Job, drawing: &Drawing) -> usize {
 }
 
 /// What a full fine-tune's step takes on the host: its optimizer, and by the planner's estimate
-/// its lists on the disk.
+/// its lists on the disk. A replica has neither.
 pub fn host_seconds(job: &Job, workload: &Workload, training: &Phase) -> f64 {
     let on_disk = 2.0 * workload.lists.on_disk(training.spill) as f64 / CostRates::FILE;
-    if job.config.full { full::optimizer_seconds(job) + on_disk } else { 0.0 }
+    if job.config.full && !workload.is_replica {
+        full::optimizer_seconds(job) + on_disk
+    } else {
+        0.0
+    }
 }
 
 /// The seconds of a step and of the whole run, if the self-check has measured this device.

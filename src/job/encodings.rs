@@ -6,8 +6,11 @@
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashSet};
+use std::ops::{Range, RangeInclusive};
 use std::sync::mpsc;
 use std::thread;
+
+use rand::seq::SliceRandom;
 
 use super::picture_cache::PictureCache;
 use super::{Job, preservation};
@@ -18,11 +21,11 @@ use crate::data::caption::{self, Captioner};
 use crate::data::{Augmentation, Item, Key, Loader, TemporaryCache, picture};
 use crate::error::{Error, ErrorKind, Result, from_device};
 use crate::event::Event;
-use crate::files;
 use crate::models::{Reference, Text, Tokens};
 use crate::planner::Task;
 use crate::sample::references;
 use crate::session::Session;
+use crate::{files, random};
 
 /// An encoder that is too large to train is too large to hash whole at each start, so only this
 /// much of each of its weights is.
@@ -36,8 +39,14 @@ pub struct Encodings<'a> {
     pub tokenizer: Tokenizer,
     /// A hash of their weights and settings.
     text_encoders: OnceCell<String>,
-    /// The last step of the present stretch, and its encodings.
-    stretch: Option<(usize, TemporaryCache)>,
+    stretch: Option<Stretch>,
+}
+
+/// The encodings that some places of the batch need, up to a step.
+struct Stretch {
+    last: usize,
+    places: Range<usize>,
+    cache: TemporaryCache,
 }
 
 impl<'a> Encodings<'a> {
@@ -48,7 +57,10 @@ impl<'a> Encodings<'a> {
     }
 
     /// Encodes whatever the job will see again and again, and the cache lacks.
-    pub fn complete(&self, session: &Session, tick: &dyn Fn()) -> Result {
+    ///
+    /// Replicas that have one cache share this work without a word. Each goes in an order of its
+    /// own, by its `replica` number, and passes over what another has done meanwhile.
+    pub fn complete(&self, session: &Session, replica: Option<usize>, tick: &dyn Fn()) -> Result {
         let job = self.job;
         let cache = &self.pictures.cache;
         let mut captions: BTreeSet<_> =
@@ -74,17 +86,23 @@ impl<'a> Encodings<'a> {
         let dropping = job.folders.iter().filter(|folder| folder.drops_captions());
         let trigger = job.config.trigger.as_deref();
         captions.extend(dropping.map(|folder| Captioner::new(folder, trigger).dropped()));
-        let captions = self.missing_texts(captions, tick);
+        let mut captions = self.missing_texts(captions, tick);
 
         let steady = job.dataset.items.iter().filter(|item| !job.folders[item.folder].random_crop);
         let flipped = steady.clone().filter(|item| job.folders[item.folder].flip);
         let pictures = steady.chain(&*job.dataset.held_out).map(|item| (item, item.fixed_crop()));
-        let pictures = self.missing_pictures(
+        let mut pictures = self.missing_pictures(
             pictures.chain(
                 flipped.map(|item| (item, Augmentation { flipped: true, ..item.fixed_crop() })),
             ),
             tick,
         );
+
+        if let Some(number) = replica {
+            let mut generator = random::generator(0, "encoding", &[number]);
+            captions.shuffle(&mut generator);
+            pictures.shuffle(&mut generator);
+        }
 
         let (text_bytes, _) = self.bytes_each();
         let needed = captions.len() * text_bytes
@@ -101,21 +119,35 @@ impl<'a> Encodings<'a> {
         self.encode(session, &captions, &pictures, tick, &mut |key, values| cache.put(key, values))
     }
 
-    /// Encodes what `step` and the next steps will see only once. Returns the last that is ready.
+    /// The last step for which these `places` of the batch are ready, if they are for `step`.
+    pub fn prepared(&self, step: usize, places: &Range<usize>) -> Option<usize> {
+        let covers = |own: &Range<usize>| own.start <= places.start && places.end <= own.end;
+        match &self.stretch {
+            Some(stretch) => {
+                (step <= stretch.last && covers(&stretch.places)).then_some(stretch.last)
+            }
+            None => self.stretch_steps().map_or(Some(usize::MAX), |_| None),
+        }
+    }
+
+    /// Encodes what these `places` will see only once, in the first of the `steps` and some of the
+    /// rest. Returns the last that is ready.
     pub fn prepare(
         &mut self,
         session: &Session,
         loader: &mut Loader,
-        step: usize,
+        steps: RangeInclusive<usize>,
+        places: Range<usize>,
         tick: &dyn Fn(),
     ) -> Result<usize> {
-        let Some(steps) = self.stretch_steps() else { return Ok(usize::MAX) };
-        self.stretch.take_if(|(last, _)| *last < step);
-        if let Some((last, _)) = &self.stretch {
-            return Ok(*last);
+        let (step, last) = steps.into_inner();
+        if let Some(last) = self.prepared(step, &places) {
+            return Ok(last);
         }
-        let last = self.job.steps().min(step + steps - 1);
-        let batch: Vec<_> = (step..=last).flat_map(|step| loader.batch(step)).collect();
+        self.stretch = None;
+        let last = last.min(self.job.steps()).min(step + self.stretch_steps().unwrap_or(1) - 1);
+        let of_step = |step| loader.batch(step).into_iter().take(places.end).skip(places.start);
+        let batch: Vec<_> = (step..=last).flat_map(of_step).collect();
         let captions =
             self.missing_texts(batch.iter().map(|picture| picture.caption.clone()).collect(), tick);
         let pictures = self.missing_pictures(
@@ -126,7 +158,7 @@ impl<'a> Encodings<'a> {
         self.encode(session, &captions, &pictures, tick, &mut |key, values| {
             passing.put(key, values)
         })?;
-        Ok(self.stretch.insert((last, passing)).0)
+        Ok(self.stretch.insert(Stretch { last, places, cache: passing }).last)
     }
 
     pub fn text(&self, caption: &str) -> Result<Text> {
@@ -217,7 +249,8 @@ impl<'a> Encodings<'a> {
         let channels = vae.channels;
         if !captions.is_empty() {
             let pipeline = session.load(Task::EncodeText, tick);
-            for (index, caption) in captions.iter().enumerate() {
+            let is_missing = |(_, caption): &(usize, &String)| self.text(caption).is_err();
+            for (index, caption) in captions.iter().enumerate().filter(is_missing) {
                 let Text { tokens, context, pooled } =
                     pipeline.encode_text(None, self.tokens(caption)).map_err(from_device)?;
                 keep(
@@ -233,15 +266,23 @@ impl<'a> Encodings<'a> {
         };
         // The next picture is decoded while this one is encoded.
         let (sender, seen) = mpsc::sync_channel(0);
+        let known = &self.pictures;
+        let is_missing = move |(item, view): &(&Item, Augmentation)| {
+            known.cache.get(known.key(item, *view)).is_none()
+        };
         thread::scope(|scope| {
             scope.spawn(move || {
-                pictures.iter().try_for_each(|(item, augmentation)| {
-                    sender.send((item.load(*augmentation), item.load_depth(*augmentation))).ok()
-                })
+                let missing =
+                    pictures.iter().enumerate().filter(|(_, picture)| is_missing(picture));
+                let load = |(index, (item, view)): (usize, &(&Item, Augmentation))| {
+                    (index, item.load(*view), item.load_depth(*view))
+                };
+                missing.map(load).try_for_each(|loaded| sender.send(loaded).ok())
             });
-            for (index, ((item, augmentation), (seen, depth))) in
-                pictures.iter().zip(seen).enumerate()
+            for (index, seen, depth) in
+                seen.into_iter().filter(|(index, ..)| is_missing(&pictures[*index]))
             {
+                let (item, augmentation) = &pictures[index];
                 let (colours, mask) = seen?;
                 let encode =
                     |pixels: &[f32]| pipeline.encode(item.bucket, pixels).map_err(from_device);
@@ -318,7 +359,7 @@ impl<'a> Encodings<'a> {
 
     /// Another attempt encodes a missing entry again, so its loss counts as a passing failure.
     fn get(&self, key: Key) -> Result<Vec<f32>> {
-        let passing = self.stretch.as_ref().and_then(|(_, passing)| passing.get(key));
+        let passing = self.stretch.as_ref().and_then(|stretch| stretch.cache.get(key));
         passing.or_else(|| self.pictures.cache.get(key)).ok_or_else(|| {
             Error::new(
                 ErrorKind::Device,

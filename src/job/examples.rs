@@ -1,5 +1,7 @@
 //! Makes a step's examples from their encodings, and measures the pictures that are held out.
 
+use std::ops::Range;
+
 use rand::RngExt;
 
 use super::Job;
@@ -33,6 +35,28 @@ pub fn of_step(job: &Job, encodings: &Encodings, batch: &[BatchItem]) -> Result<
     Ok(examples)
 }
 
+/// The places of a batch whose encodings are needed for the examples of `share`.
+pub fn needed_for(job: &Job, share: Range<usize>) -> Range<usize> {
+    if job.checkpoint.architecture.is_depth() { 0..job.config.batch } else { share }
+}
+
+/// The examples of some places of a `batch`, as [`of_step`] gives them for all.
+pub fn of_share(
+    job: &Job,
+    encodings: &Encodings,
+    batch: &[BatchItem],
+    share: Range<usize>,
+) -> Result<Vec<Example>> {
+    let needed = needed_for(job, share.clone());
+    let examples = of_step(job, encodings, &batch[needed.clone()])?;
+    Ok(examples.into_iter().skip(share.start - needed.start).take(share.len()).collect())
+}
+
+/// The mean loss that predicting zeros would have.
+pub fn loss_of_zeros(examples: &[Example]) -> f64 {
+    examples.iter().map(Example::loss_of_zeros).sum::<f64>() / examples.len() as f64
+}
+
 /// A picture's example, and how many of its elements are within its mask.
 fn of(job: &Job, encodings: &Encodings, picture: &BatchItem) -> Result<(Example, f64)> {
     let config = &job.config;
@@ -56,12 +80,14 @@ fn of(job: &Job, encodings: &Encodings, picture: &BatchItem) -> Result<(Example,
     Ok((Example { dropout, ..example }, cells * architecture.vae.channels as f64))
 }
 
-/// Their mean squared error within their masks, with the same noise each time.
+/// What the held-out pictures at these `places` add to the mean squared error of all, within their
+/// masks and with the same noise each time.
 pub fn held_out_loss(
     job: &Job,
     encodings: &Encodings,
     session: &Session,
     lora: Trainable,
+    places: Range<usize>,
     tick: &dyn Fn(),
 ) -> Result<f32> {
     let schedule = &job.checkpoint.architecture.schedule;
@@ -69,7 +95,9 @@ pub fn held_out_loss(
     let plain = LossOptions { guidance: job.config.loss.guidance, ..LossOptions::default() };
     let mut sum = 0.0;
     // Only one model is loaded at a time, so some texts are read, and then their pictures measured.
-    for (first, items) in (0..).step_by(HELD_OUT_GROUP).zip(items.chunks(HELD_OUT_GROUP)) {
+    for (first, items) in
+        places.clone().step_by(HELD_OUT_GROUP).zip(items[places].chunks(HELD_OUT_GROUP))
+    {
         let picture = |(place, item)| {
             let generator = SampleGenerator { seed: job.config.seed, step: 0, place };
             BatchItem {
@@ -103,7 +131,8 @@ pub fn held_out_loss(
             }
         }
     }
-    Ok((sum / (items.len() * TIMESTEPS.len()) as f64) as f32)
+    // JSON cannot hold a loss that is not finite, and the next step halts on it.
+    Ok(((sum / (items.len() * TIMESTEPS.len()) as f64) as f32).min(f32::MAX))
 }
 
 /// The held-out pictures whose encodings are in memory at a time.

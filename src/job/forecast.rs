@@ -8,6 +8,7 @@ use crate::autograd::Part;
 use crate::checkpoint::lora;
 use crate::config::{DoraAxis, LrSchedule, OptimizerKind, Pictures, ScheduleOptions, word};
 use crate::data::Dataset;
+use crate::device;
 use crate::event::Forecast;
 use crate::session::{Placement, Request};
 use crate::train::warmup;
@@ -15,7 +16,30 @@ use crate::train::warmup;
 /// About what a LoRA's metadata takes, apart from its captions' tags.
 const METADATA_BYTES: usize = 1500;
 
+/// The forecast of a run on one device.
 pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
+    let mut forecast = placement.forecast(request, job.steps(), about(job));
+    if let Some([step, whole]) = duration::estimate(job, &request.workload, placement) {
+        forecast.seconds = Some(whole);
+        forecast.replicas[0].seconds_per_picture = Some(step / job.config.batch as f64);
+        let time = describe_time(step, whole);
+        forecast.description.push(format!("Time: {time}, going by a short test of this device."));
+    }
+    let is_auto = placement.gpu.is_some() && job.config.hardware.choice().is_none();
+    forecast.description.extend(is_auto.then(other_cards).flatten());
+    forecast
+}
+
+/// Says that there are more cards than `auto` takes, if there are.
+fn other_cards() -> Option<String> {
+    let count = device::usable_cards(device::discover(None)).len();
+    (count > 1).then(|| {
+        format!("This computer has {count} usable cards, and `auto` keeps to one; --device all trains on them all.")
+    })
+}
+
+/// The lines of a plan that are the same on any device.
+pub fn about(job: &Job) -> Vec<String> {
     let config = &job.config;
     let Dataset { items, held_out } = &job.dataset;
     let aside = |count: usize, what: &str| {
@@ -63,14 +87,7 @@ pub fn of(job: &Job, request: &Request, placement: &Placement) -> Forecast {
         (missing > 0)
             .then(|| format!("First the model draws {}.", plural(missing, "class picture"))),
     );
-
-    let mut forecast = placement.forecast(request, job.steps(), about);
-    if let Some([step, whole]) = duration::estimate(job, &request.workload, placement) {
-        forecast.seconds = Some(whole);
-        let time = describe_time(step, whole);
-        forecast.description.push(format!("Time: {time}, going by a short test of this device."));
-    }
-    forecast
+    about
 }
 
 /// How long a run and each of its steps take, from their seconds.
@@ -96,7 +113,7 @@ fn describe_size(bytes: usize) -> String {
     format!("{amount:.decimals$} {unit}")
 }
 
-fn plural(count: usize, noun: &str) -> String {
+pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -1,5 +1,7 @@
 //! What a job needs in order to train a whole model.
 
+use std::io;
+use std::path::Path;
 use std::time::Instant;
 
 use super::Job;
@@ -9,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
 use crate::host_buffer::HostBuffer;
-use crate::planner::Lists;
+use crate::planner::{Lists, Spill};
 use crate::train::optimizer::{Optimizer, tensor_shapes, window};
 
 /// The values on which a rehearsal times the optimizer.
@@ -33,7 +35,21 @@ pub fn check_output(job: &Job, report: &dyn Fn(Event)) -> Result {
 
 /// Zeros, in memory or in a nameless file beside the result.
 pub fn list(job: &Job, len: usize, is_on_disk: bool) -> Result<HostBuffer> {
-    let folder = files::folder(&job.config.out);
+    zeros_in(files::folder(&job.config.out), len, is_on_disk, HostBuffer::zeros)
+}
+
+/// The optimizer's list of this `number`, where `spill` has it. The values are the first.
+pub fn optimizer_list(job: &Job, spill: Spill, number: usize, len: usize) -> Result<HostBuffer> {
+    list(job, len, spill >= if number == 0 { Spill::Values } else { Spill::Moments })
+}
+
+/// Zeros of any kind of list, in any `folder`.
+pub fn zeros_in<List>(
+    folder: &Path,
+    len: usize,
+    is_on_disk: bool,
+    zeros: fn(usize, Option<&Path>) -> io::Result<List>,
+) -> Result<List> {
     if is_on_disk {
         files::check_disk_space(
             folder,
@@ -42,32 +58,43 @@ pub fn list(job: &Job, len: usize, is_on_disk: bool) -> Result<HostBuffer> {
             "choose another --out",
         )?;
     }
-    HostBuffer::zeros(len, is_on_disk.then_some(folder))
-        .map_err(|error| Error::writing(folder, error))
+    zeros(len, is_on_disk.then_some(folder)).map_err(|error| Error::writing(folder, error))
 }
 
 /// A full fine-tune's lists that may go to the disk, and the memory that it holds besides.
 pub fn memory(job: &Job) -> (Lists, usize) {
-    let options = &job.config.optimizer;
+    let lists = lists(job);
+    match can_spill(job) {
+        true => (lists, temporary_bytes(job)),
+        false => {
+            (Lists::default(), temporary_bytes(job) + lists.in_memory(Spill::Nothing) as usize)
+        }
+    }
+}
+
+/// Prodigy goes through all its lists at once.
+pub fn can_spill(job: &Job) -> bool {
+    job.config.full && job.config.optimizer.kind != OptimizerKind::Prodigy
+}
+
+/// The bytes of any job's lists.
+pub fn lists(job: &Job) -> Lists {
     let shapes = tensor_shapes(&job.adapters);
-    let [values, others @ ..] = Optimizer::lengths(options, &shapes).map(|len| 4 * len as u64);
-    let window = window(&shapes);
-    let lists = Lists {
+    let [values, others @ ..] =
+        Optimizer::lengths(&job.config.optimizer, &shapes).map(|len| 4 * len as u64);
+    Lists {
         moments: others.iter().sum(),
         values,
         gradient: 4 * job.adapters.len() as u64,
-        window: 20 * window as u64,
-    };
-    // Saving holds a weight in f32, then in its file's order, and then in the file's type.
-    let temporary =
-        (12 * job.adapters.full.largest()).max(if options.bf16_weights { 4 * window } else { 0 });
-    match options.kind {
-        // It goes through all its lists at once.
-        OptimizerKind::Prodigy => {
-            (Lists::default(), temporary + job.state_bytes() + lists.gradient as usize)
-        }
-        _ => (lists, temporary),
+        window: 20 * window(&shapes) as u64,
     }
+}
+
+/// Saving holds a weight in f32, then in its file's order, and then in the file's type.
+pub fn temporary_bytes(job: &Job) -> usize {
+    let in_f32 =
+        job.config.optimizer.bf16_weights.then(|| 4 * window(&tensor_shapes(&job.adapters)));
+    (12 * job.adapters.full.largest()).max(in_f32.unwrap_or(0))
 }
 
 /// What a full fine-tune's optimizer takes for a step in memory, going by its first tensors.

@@ -154,9 +154,12 @@ impl Job {
 
     fn make_dataset(&mut self, mut items: Vec<Item>, reader: &Reader) -> Result {
         self.class_pictures().add_to(&mut items);
-        self.dataset = Dataset::new(items, reader)?;
-        self.epoch_len = self.dataset.epoch_len();
-        Ok(())
+        Dataset::new(items, reader).map(|dataset| self.take_dataset(dataset))
+    }
+
+    pub fn take_dataset(&mut self, dataset: Dataset) {
+        self.epoch_len = dataset.epoch_len();
+        self.dataset = dataset;
     }
 
     pub fn new(

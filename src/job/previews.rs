@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::OsString;
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
+
+use image::RgbImage;
 
 use crate::adapters::Trainable;
 use crate::checkpoint::Tokenizer;
@@ -103,34 +106,46 @@ impl Previews<'_> {
         }
     }
 
-    /// Draws and writes the pictures of `step`.
+    /// Draws the pictures of the prompts at these `places`, and gives `take` each with its place.
     pub fn draw(
         &self,
         session: &Session,
         tokenizer: &Tokenizer,
         lora: Trainable,
-        step: usize,
+        mut places: Range<usize>,
         tick: &dyn Fn(),
+        take: &mut dyn FnMut(usize, RgbImage) -> Result,
     ) -> Result {
-        let folder = self.files.with(SAMPLES);
-        fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
-        let mut number = 0;
-        for alike in self.drawings().chunk_by(|(_, a), (_, b)| a == b) {
+        for alike in self.drawings()[places.clone()].chunk_by(|(_, a), (_, b)| a == b) {
             let adapters = lora.adapters.clone().at_strength(alike[0].1);
             let drawings: Vec<_> = alike.iter().map(|(drawing, _)| drawing.clone()).collect();
             let lora = Trainable { adapters: &adapters, ..lora };
-            for drawn in sample::draw(session, tokenizer, lora, &drawings, tick)? {
-                number += 1;
-                let path = self.path(step, number);
-                // A step that is taken again after a kill may draw something else.
-                if picture::open(&path).is_ok_and(|earlier| earlier != drawn) {
-                    files::set_aside(&path)?;
-                }
-                picture::write_png(&path, &drawn)?;
-                (session.request.report)(Event::Saved { path });
+            for (drawn, place) in sample::draw(session, tokenizer, lora, &drawings, tick)?
+                .into_iter()
+                .zip(&mut places)
+            {
+                take(place, drawn)?;
             }
         }
         Ok(())
+    }
+
+    /// Writes the picture that `step` drew of the prompt at `place`.
+    pub fn write(
+        &self,
+        step: usize,
+        place: usize,
+        drawn: &RgbImage,
+        report: &dyn Fn(Event),
+    ) -> Result {
+        let folder = self.files.with(SAMPLES);
+        fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+        let path = self.path(step, place + 1);
+        // A step that is taken again after a kill may draw something else.
+        if picture::open(&path).is_ok_and(|earlier| earlier != *drawn) {
+            files::set_aside(&path)?;
+        }
+        picture::write_png(&path, drawn).map(|()| report(Event::Saved { path }))
     }
 
     /// Whether the pictures of `step` are not all there, as when a run was stopped while it drew them.
@@ -183,4 +198,8 @@ impl Previews<'_> {
     fn has_sampler(&self, sampler: Sampler) -> bool {
         self.architecture.family().samplers.contains(&sampler)
     }
+}
+
+pub fn not_drawn(step: usize, cause: impl std::fmt::Display) -> Event {
+    Event::notice(format!("no sample pictures for step {step}: {cause}"))
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use lorakiln_shaders::DType;
 
 use super::{Job, examples, full, scoring};
+use crate::config::Fallback;
 use crate::data::{Dataset, Item};
 use crate::event::Event;
-use crate::planner::{Lists, Shape, Task, Workload};
+use crate::planner::{Lists, Plannable, Shape, Spill, Task, Workload};
 use crate::sample::{Drawing, references};
 use crate::session::Request;
 use crate::train::optimizer;
@@ -43,7 +44,7 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
         batch: job.config.batch,
         preserves: job.config.loss.preserves(),
         bypasses_guidance: job.config.loss.bypass_guidance,
-        held: held(job),
+        held: held(job) + held_for_states(job),
         lists: if job.config.full { full::memory(job).0 } else { Lists::default() },
         device_optimizer: (job.config.optimizer.runs_on_gpus() && !job.config.full)
             .then(|| optimizer::spec(&job.config.optimizer, &job.adapters)),
@@ -53,6 +54,33 @@ pub fn request<'a>(job: &'a Job, report: &'a dyn Fn(Event)) -> Request<'a> {
     Request {
         fallback: job.config.fallback,
         ..Request::new(workload, &job.config.hardware, report)
+    }
+}
+
+/// The same for one of so many devices that share each batch. It holds no state, and is planned for
+/// an even share, though it can take any. Whether to use the CPU instead is not its to decide.
+pub fn of_replica<'a>(job: &'a Job, replicas: usize, report: &'a dyn Fn(Event)) -> Request<'a> {
+    let alone = request(job, report);
+    let batch = job.config.batch.div_ceil(replicas);
+    let whole = Workload {
+        held: held(job),
+        lists: Lists::default(),
+        device_optimizer: None,
+        is_replica: true,
+        ..alone.workload
+    };
+    let even = Workload { batch, ..whole.clone() };
+    let other_examples = whole.fixed_bytes(Spill::Nothing) - even.fixed_bytes(Spill::Nothing);
+    let workload = Workload { held: even.held + other_examples, ..even };
+    Request { workload, fallback: Fallback::Stop, ..alone }
+}
+
+/// Host memory for the run's states, apart from a full fine-tune's lists.
+pub fn held_for_states(job: &Job) -> u64 {
+    let stored = job.config.saving.lora_precision().dtype();
+    match job.config.full {
+        true => full::memory(job).1 as u64,
+        false => state_memory(job.state_bytes(), job.adapters.len(), stored) as u64,
     }
 }
 
@@ -71,15 +99,10 @@ fn text_bytes(item: &Item) -> usize {
     item.path.as_os_str().len() + item.caption.len()
 }
 
-/// Host memory outside tensors.
+/// Host memory outside tensors and states.
 fn held(job: &Job) -> u64 {
     let architecture = &job.checkpoint.architecture;
     let all = || job.dataset.all().flat_map(Item::with_references);
-    let stored = job.config.saving.lora_precision().dtype();
-    let states = match job.config.full {
-        true => full::memory(job).1,
-        false => state_memory(job.state_bytes(), job.adapters.len(), stored),
-    };
     let picture = all().map(Item::loading_bytes).max().unwrap_or(0) as usize;
     // Both processes have the list, and the worker an order and what is still to encode. Each
     // state has it too.
@@ -105,8 +128,7 @@ fn held(job: &Job) -> u64 {
     let preserved = usize::from(job.config.loss.preserves()) * job.config.batch;
     let features =
         job.scorer.as_ref().map_or(0, |dinov2| dinov2.features_bytes(2 * job.dataset.items.len()));
-    (states
-        + features as usize
+    (features as usize
         + 4 * preserved * (text + 3 * latents)
         + picture
         + list

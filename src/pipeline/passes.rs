@@ -106,7 +106,9 @@ impl<'a> Pipeline<'a> {
     ) -> Result<Vec<Vec<f32>>> {
         let mut predictions = vec![Vec::new(); examples.len()];
         let extents = examples.iter().map(|one| self.checkpoint.architecture.extent(&one.input));
-        for group in micro_batches(extents, self.executor.plan.micro_batch) {
+        let mut groups = micro_batches(extents, self.executor.plan.micro_batch).into_iter();
+        while let Some(group) = groups.next() {
+            run.is_last_pass = groups.len() == 0;
             let inputs: Vec<_> = group.iter().map(|index| &examples[*index].input).collect();
             let size = inputs[0].size;
             let each = self.checkpoint.architecture.latents(size);

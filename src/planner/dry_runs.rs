@@ -109,6 +109,15 @@ impl Rehearsal for DryRun<'_> {
         self.workload.device_optimizer.is_some() && self.task == Task::Train
     }
 
+    fn streams_gradient(&self) -> bool {
+        self.workload.is_replica && self.task == Task::Train
+    }
+
+    /// Replicas share the mapped file. Only quantizing is too slow to do at every step.
+    fn may_copy_weights(&self) -> bool {
+        !self.workload.is_replica || self.workload.quantize.is_some()
+    }
+
     fn stage_costs(
         &self,
         shape: &Shape,

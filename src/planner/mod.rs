@@ -20,6 +20,6 @@ pub use self::phases::{Phase, Plannable};
 pub use self::rehearsal::{Meter, Rehearsal};
 pub use self::shape::Shape;
 pub use self::spill::{Lists, Spill};
-pub use self::target::{FIRST_BLOCK, MemorySize, Target};
+pub use self::target::{FIRST_BLOCK, MemorySize, PROGRAM, Target};
 pub use self::vision::{VisionRun, VisionWorkload, Writing};
 pub use self::workload::{Task, Workload};

@@ -216,6 +216,8 @@ fn solve<R>(
         rates: target.rates,
         overlaps: target.overlaps,
         device_optimizer: task.has_device_optimizer() && has_kernels,
+        streams_gradient: task.streams_gradient(),
+        may_copy_weights: task.may_copy_weights(),
         costs: &|micro_batch, limit| task.stage_costs(&shapes[0], target, micro_batch, limit),
         measure: &|plan| most(&measure_each(task, shapes, target, plan)),
     })

@@ -38,6 +38,16 @@ pub trait Rehearsal: Sync {
         false
     }
 
+    /// Whether its gradient is summed with those of other devices.
+    fn streams_gradient(&self) -> bool {
+        false
+    }
+
+    /// Whether it may have copies of its own of the weights that it streams.
+    fn may_copy_weights(&self) -> bool {
+        true
+    }
+
     /// Each stage's costs, from one dry pass that keeps everything: see [`Meter`].
     fn stage_costs(
         &self,

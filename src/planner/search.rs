@@ -47,6 +47,9 @@ pub struct Problem<'a> {
     pub overlaps: bool,
     /// Whether the optimizer can run on the device.
     pub device_optimizer: bool,
+    pub streams_gradient: bool,
+    /// Whether weights that are streamed may wait on the host, outside their file.
+    pub may_copy_weights: bool,
     /// The stages' costs for a micro-batch size and a limit.
     pub costs: &'a dyn Fn(usize, Limit) -> Vec<StageCost>,
     pub measure: &'a dyn Fn(&Plan) -> Footprint,
@@ -165,6 +168,7 @@ impl Ladder {
                 piece_bytes: problem.piece_bytes,
                 overlap: problem.overlaps,
                 device_optimizer: problem.device_optimizer,
+                streams_gradient: problem.streams_gradient,
                 ..Plan::all_on_device(costs.len(), micro_batch)
             },
             costs,
@@ -222,8 +226,9 @@ impl Ladder {
         let from_file = self.plan(height);
         let mut plan = from_file.clone();
         let mut spare = budget.host - footprint.host;
+        let may_copy = problem.may_copy_weights && !budget.shared();
         for (stage, cost) in plan.stages.iter_mut().zip(&self.costs) {
-            if stage.weights == Home::File && !budget.shared() && cost.weight_bytes <= spare {
+            if stage.weights == Home::File && may_copy && cost.weight_bytes <= spare {
                 stage.weights = Home::Host;
                 spare -= cost.weight_bytes;
             }

@@ -1,7 +1,11 @@
 //! Which of a full fine-tune's lists live in files, because memory has no room for them.
 
+use serde::{Deserialize, Serialize};
+
+use crate::size::describe;
+
 /// Each level includes those before it. The moments go first, as a step visits them only once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Spill {
     #[default]
     Nothing,
@@ -10,6 +14,22 @@ pub enum Spill {
     /// The master weights.
     Values,
     Gradient,
+}
+
+impl Spill {
+    /// What a plan says of it, if each step writes so many bytes.
+    pub fn describe(self, written: u64) -> Option<String> {
+        let lists = match self {
+            Self::Nothing => return None,
+            Self::Moments => "the optimizer's state",
+            Self::Values => "the optimizer's state and the master weights",
+            Self::Gradient => "the optimizer's state, the master weights and the gradient",
+        };
+        Some(format!(
+            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more RAM would end it, and a leaner optimizer or --bf16-weights would lessen it.",
+            describe(written)
+        ))
+    }
 }
 
 /// The bytes of the lists that may be spilled.

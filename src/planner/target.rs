@@ -17,7 +17,7 @@ pub const FIRST_BLOCK: u64 = 8 * MIB;
 /// GPU memory outside our arena: that block, and the arguments of kernels.
 const SLACK: u64 = FIRST_BLOCK + 4 * MIB;
 /// Host memory for the program and the supervisor.
-const PROGRAM: u64 = 128 * MIB;
+pub const PROGRAM: u64 = 128 * MIB;
 /// What each thread of the CPU's kernels works in, outside tensors.
 const THREAD: u64 = 4 * MIB;
 /// Host memory for a GPU's driver, its shader compiler, and staged copies.

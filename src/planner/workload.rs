@@ -54,6 +54,8 @@ pub struct Workload<'a> {
     pub lists: Lists,
     /// Training's optimizer, if it can run on a GPU.
     pub device_optimizer: Option<OptimizerSpec>,
+    /// Whether other devices train beside this one, each on a share of the batch.
+    pub is_replica: bool,
     /// The network that scores sample pictures. Its task follows the others.
     pub scorer: Option<&'a Encoder>,
 }
@@ -80,6 +82,7 @@ impl<'a> Workload<'a> {
             held: 0,
             lists: Lists::default(),
             device_optimizer: None,
+            is_replica: false,
             scorer: None,
         }
     }

@@ -4,8 +4,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::link::{Assignment, Brief, Ending, Report, Uplink};
-use super::{singan, worker};
+use super::link::Uplink;
+use super::messages::{Assignment, Brief, Ending, Report};
+use super::{singan, solo, team};
 use crate::error::{ErrorKind, Result};
 use crate::event::{Event, Forecast, Outcome};
 use crate::hardware::DeviceName;
@@ -38,7 +39,8 @@ pub fn work(brief: Brief, assignment: Assignment, state: State, link: &Uplink) -
     let report = &|event| link.send(Report::Event(event));
     let attempt = Attempt { assignment: &assignment, link, report, opening, is_placed };
     let ending = match brief {
-        Brief::Job(brief) => worker::work(&attempt, *brief, state),
+        Brief::Job(brief) => solo::work(&attempt, *brief, state),
+        Brief::Replica(brief) => team::serve(&attempt, *brief),
         Brief::SinGan(brief) => singan::work(&attempt, &brief, state),
     };
     ending.unwrap_or_else(|error| match error.kind() {

@@ -7,13 +7,16 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::aside;
-use super::link::{Assignment, Brief};
+use super::messages::{Assignment, Brief};
 use super::outputs::Outputs;
 use super::pace::Pace;
 use super::saves::SaveInfo;
 use super::start::Course;
 use super::subject::{Due, Subject};
 use super::supervisor::{Caller, Supervisor};
+use super::team::Team;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::hub::Hub;
 use crate::config::{Start, TrainConfig, marks};
 use crate::data::Dataset;
 use crate::error::Result;
@@ -21,7 +24,8 @@ use crate::event::Event;
 use crate::files::any_path;
 use crate::files::run::RunFiles;
 use crate::job::state::State;
-use crate::job::{Job, ModelFiles, Shift};
+use crate::job::{Job, ModelFiles, Shift, scoring};
+use crate::vision::Dinov2;
 
 /// What a worker makes its job of.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,6 +44,37 @@ pub struct JobBrief {
     pub only_class: bool,
 }
 
+impl JobBrief {
+    pub fn of(job: &Job) -> Self {
+        Self {
+            config: job.config.clone(),
+            model: job.checkpoint.path.clone(),
+            model_files: job.model_files.clone(),
+            dataset: job.dataset.clone(),
+            shift: job.shift,
+            scorer: job.scorer.as_ref().map(|dinov2| dinov2.source.folder.clone()),
+            only_class: false,
+        }
+    }
+
+    pub fn open(self, assignment: &Assignment, report: &dyn Fn(Event)) -> Result<Job> {
+        let checkpoint = Checkpoint::open(&self.model, &self.config.model_options, report)?;
+        self.model_files.check()?;
+        let mut job = Job::new(self.config, checkpoint, self.dataset)?;
+        job.checkpoint.prepare_to_train(&job.config, &|_| ())?;
+        // Class pictures are the model's own, and other runs share them.
+        job.checkpoint.base.are_drawn &= !self.only_class;
+        job.model_files = self.model_files;
+        job.files = assignment.files.clone();
+        job.shift = self.shift;
+        job.scorer = self.scorer.filter(|_| assignment.may_score).and_then(|folder| {
+            let opened = Dinov2::open(Some(&folder), &Hub::offline(), report);
+            opened.inspect_err(|error| report(scoring::not_scoring(error))).ok()
+        });
+        Ok(job)
+    }
+}
+
 struct DiffusionRun<'a> {
     job: &'a Job,
     outputs: Outputs<'a>,
@@ -52,29 +87,29 @@ struct DiffusionRun<'a> {
 pub fn supervisor<'a>(
     job: &'a Job,
     course: Option<&'a Course>,
+    team: &Team,
     state: State,
     caller: Caller<'a>,
 ) -> Result<Supervisor<'a>> {
     let step = state.optimizer.step;
-    let brief = Brief::Job(Box::new(JobBrief {
-        config: job.config.clone(),
-        model: job.checkpoint.path.clone(),
-        model_files: job.model_files.clone(),
-        dataset: job.dataset.clone(),
-        shift: job.shift,
-        scorer: course.and(job.scorer.as_ref()).map(|dinov2| dinov2.source.folder.clone()),
-        only_class: course.is_none(),
-    }));
+    let mut brief = JobBrief { only_class: course.is_none(), ..JobBrief::of(job) };
+    brief.scorer.take_if(|_| course.is_none());
+    let brief = Brief::Job(Box::new(brief));
+    // Class pictures are drawn on the first device.
+    let is_shared = course.is_some() && team.is_shared();
+    let hardware =
+        if is_shared { job.config.hardware.clone() } else { team.alone(&job.config.hardware) };
     let assignment = Assignment {
         sampled: (step > 0).then_some(step),
         is_attended: caller.hooks.is_attended(),
         refuse_allocation: course.and(caller.hooks.refuse_allocation),
-        ..Assignment::new(&job.files, &job.config.hardware, job.config.fallback)
+        ..Assignment::new(&job.files, &hardware, job.config.fallback)
     };
     let outputs = Outputs::new(job, step, caller.report);
     let run = DiffusionRun { job, outputs, course, report: caller.report };
     let mut supervisor = Supervisor::new(Box::new(run), brief, assignment, &state, caller)?;
     supervisor.pace = Some(Pace::new(job, step));
+    supervisor.team = is_shared.then(|| team.clone());
     Ok(supervisor)
 }
 

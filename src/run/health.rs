@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 
 use crate::config::{SavePrecision, TrainConfig};
 use crate::data::Item;
-use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 
@@ -44,9 +43,8 @@ impl Losses {
         }
     }
 
-    pub fn after_step(&mut self, step: usize, loss: f32, examples: &[Example]) -> Option<String> {
-        let of_zeros =
-            examples.iter().map(Example::loss_of_zeros).sum::<f64>() / examples.len() as f64;
+    /// `of_zeros` is the loss that predicting zeros would have had.
+    pub fn after_step(&mut self, step: usize, loss: f32, of_zeros: f64) -> Option<String> {
         self.recent.push_front([loss.into(), of_zeros]);
         self.recent.truncate(DECLINE.0.div_ceil(self.batch));
         let share = |pictures: usize| {
@@ -116,12 +114,12 @@ impl Movement {
     }
 
     /// Counts a step, and says whether there have been enough for [`Self::check`].
-    pub fn is_due(&mut self, job: &Job, step: usize, examples: &[Example]) -> bool {
+    pub fn is_due(&mut self, job: &Job, step: usize, loss_of_zeros: f64) -> bool {
         self.steps += 1;
         if job.config.optimizer.prodigy_plus.use_bias_correction && step <= DAMPED_STEPS {
             return false;
         }
-        if examples.iter().any(|example| example.loss_of_zeros() > 0.0) {
+        if loss_of_zeros > 0.0 {
             self.informed += 1;
             self.shares += f64::from(job.peak_rates().share(step, job.steps()));
         }
@@ -182,16 +180,14 @@ fn watched(values: &[f32]) -> Vec<f32> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::models::{DenoiserInput, Text};
     use crate::run::tests::short_run;
 
     /// The step of the first warning, for losses that are given as shares of that of zeros.
     fn first_warning(share: impl Fn(usize) -> f32) -> Option<usize> {
         let folder = tempfile::tempdir().unwrap();
         let mut losses = Losses::new(&Job::open(&short_run(folder.path()), &|_| ()).unwrap());
-        let examples = [Example::new(DenoiserInput::new([16, 16], Text::default()), vec![1.0; 16])];
         let warned = Vec::from_iter(
-            (1..2000).filter(|step| losses.after_step(*step, share(*step), &examples).is_some()),
+            (1..2000).filter(|step| losses.after_step(*step, share(*step), 1.0).is_some()),
         );
         assert!(warned.len() <= 1);
         warned.first().copied()

@@ -11,6 +11,8 @@ use crate::event::Event;
 use crate::job::state::State;
 
 const WRITE_EVERY: Duration = Duration::from_secs(600);
+/// When one rank dies, a launcher may kill the others outright, with no time to save.
+const WRITE_EVERY_UNDER_MPI: Duration = Duration::from_secs(60);
 
 pub struct Keeper<'a> {
     pub subject: Box<dyn Subject + 'a>,
@@ -56,7 +58,8 @@ impl<'a> Keeper<'a> {
         self.state = state;
         let due = self.subject.due(self.step());
         let is_last = self.step() == self.subject.steps();
-        if due.state || due.result || is_last || self.written_at.elapsed() >= WRITE_EVERY {
+        let period = self.caller.hooks.ranks.map_or(WRITE_EVERY, |_| WRITE_EVERY_UNDER_MPI);
+        if due.state || due.result || is_last || self.written_at.elapsed() >= period {
             self.write(due.result);
         }
     }

@@ -8,142 +8,27 @@ use std::panic::{self, AssertUnwindSafe};
 use std::process::{self, Child};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver};
-use std::thread;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::attempt;
-use super::diffusion::JobBrief;
-use super::pace::Pause;
-use super::recovery::FIRST_CAPS_DURATION;
-use super::singan::SinGanBrief;
+use super::messages::{Assignment, Brief, Ending, Order, Report};
 use super::snapshot::Snapshot;
-use crate::config::Fallback;
+use super::team::Task;
 use crate::containers::Safetensors;
 use crate::error::{Error, ErrorKind, Result, from_panic};
-use crate::event::{Event, Outcome};
 use crate::files::run::RunFiles;
-use crate::hardware::{DeviceName, Hardware, Precision};
 use crate::job::state::State;
-use crate::planner::MemorySize;
-use crate::session::Caps;
 use crate::subprocess::{self, Helper};
 use crate::{device, system};
 
 /// Tells a message from whatever a driver prints.
 const MARK: u8 = 0x1E;
-
-/// One attempt at the rest of a run, on the terms that earlier ones have left.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Assignment {
-    pub files: RunFiles,
-    /// The user's, with any precision that a failure has forced.
-    pub hardware: Hardware,
-    pub fallback: Fallback,
-    pub caps: Caps,
-    /// How long the caps hold.
-    pub caps_last: Duration,
-    pub avoid: Vec<DeviceName>,
-    /// GPUs on which the native engine has failed.
-    pub on_burn: Vec<DeviceName>,
-    pub had_gpu: bool,
-    /// Whether any worker has failed, after which the riskier fast paths are left out.
-    pub plain: bool,
-    /// The latest step at which sampling has been tried.
-    pub sampled: Option<usize>,
-    /// Whether the samples are scored, if the run asks for that.
-    pub may_score: bool,
-    /// Whether someone is there to make room, if a run that is stopped has no place for its state.
-    pub is_attended: bool,
-    /// Which allocation is to fail, in tests of recovery.
-    pub refuse_allocation: Option<u64>,
-}
-
-/// What is trained.
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Brief {
-    Job(Box<JobBrief>),
-    SinGan(SinGanBrief),
-}
-
-impl Assignment {
-    /// A first attempt, with nobody there.
-    pub fn new(files: &RunFiles, hardware: &Hardware, fallback: Fallback) -> Self {
-        Self {
-            files: files.clone(),
-            hardware: hardware.clone(),
-            fallback,
-            caps: Caps::NONE,
-            caps_last: FIRST_CAPS_DURATION,
-            avoid: Vec::new(),
-            on_burn: Vec::new(),
-            had_gpu: false,
-            plain: false,
-            sampled: None,
-            may_score: true,
-            is_attended: false,
-            refuse_allocation: None,
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Report {
-    /// A heartbeat, after a finished stage. The work itself sends it, so that a hang silences it.
-    Beat,
-    Event(Event),
-    Opening(DeviceName),
-    /// `slow` devices may be busy for many minutes between beats.
-    Placed {
-        device: DeviceName,
-        precision: Precision,
-        usage: MemorySize,
-        slow: bool,
-    },
-    /// The device has its memory and has passed its self-check.
-    Trusted,
-    /// Sampling for a step begins, or with `None` is over.
-    Sampling(Option<usize>),
-    /// Scoring begins, or is over.
-    Scoring(bool),
-    /// Long work begins that waits for no device, or is over.
-    OnHost(bool),
-    /// It comes with the state after so many steps, or with the outline of one that is on disk.
-    State(usize),
-    /// The last state is the one that [`Order::Save`] asked for.
-    Answered,
-    /// A pause is over, and took so many seconds.
-    Paused(Pause, f64),
-    End(Ending),
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Ending {
-    Finished(Outcome),
-    MemoryReturned,
-    /// It was asked to stop, and has sent its state.
-    Dismissed,
-    /// No plan fits the GPU now, and the CPU is ruled out.
-    NoRoom(Error),
-    /// The steps are sound, but they change nothing.
-    Stalled(Error),
-    Failed(Error),
-}
-
-/// What a supervisor tells its worker. Between processes each is one byte.
-#[derive(Clone, Copy)]
-pub enum Order {
-    /// The run's files are its own now, so it may read and write them.
-    Proceed,
-    /// Save and sample after the step under way.
-    Save,
-    /// Save after the step under way, and end. It also ends a thread, which cannot be killed.
-    Dismiss,
-}
 
 /// Whether each order has been given.
 pub type Orders = Arc<[AtomicBool; 3]>;
@@ -155,12 +40,18 @@ type Deliver = dyn Fn(Report, Option<&State>);
 pub struct Uplink {
     deliver: Box<Deliver>,
     orders: Orders,
+    /// What a replica is to do.
+    pub tasks: Receiver<Task>,
     last_beat: Cell<Instant>,
 }
 
 impl Uplink {
-    pub fn new(orders: Orders, deliver: impl Fn(Report, Option<&State>) + 'static) -> Self {
-        Self { deliver: Box::new(deliver), orders, last_beat: Cell::new(Instant::now()) }
+    pub fn new(
+        orders: Orders,
+        tasks: Receiver<Task>,
+        deliver: impl Fn(Report, Option<&State>) + 'static,
+    ) -> Self {
+        Self { deliver: Box::new(deliver), orders, tasks, last_beat: Cell::new(Instant::now()) }
     }
 
     pub fn send(&self, report: Report) {
@@ -210,32 +101,55 @@ pub struct Downlink {
     pub messages: Receiver<Message>,
     process: Option<Child>,
     orders: Orders,
+    tasks: Sender<Task>,
+    /// A thread that ends soon once it is dismissed, and is waited for.
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Downlink {
-    pub fn start(brief: &Brief, assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
+    fn new() -> (Self, mpsc::SyncSender<Message>, Receiver<Task>) {
         // A worker waits for a slow supervisor, so that states cannot pile up in memory.
         let (sender, messages) = mpsc::sync_channel(0);
+        let (tasks, given) = mpsc::channel();
+        (
+            Self { messages, process: None, orders: Arc::default(), tasks, thread: None },
+            sender,
+            given,
+        )
+    }
+
+    /// Does `work` for the run of these `files` on a thread.
+    pub fn on_thread(
+        files: RunFiles,
+        work: impl FnOnce(&Uplink) -> Ending + Send + 'static,
+    ) -> Self {
+        let (mut link, sender, tasks) = Self::new();
+        let orders = link.orders.clone();
+        link.thread = Some(thread::spawn(move || {
+            let link = Uplink::new(orders, tasks, move |report, state| {
+                let snapshot = state.map(|state| Snapshot::of(state, &files));
+                sender.send(message(report, snapshot)).ok();
+            });
+            let ending = panic::catch_unwind(AssertUnwindSafe(|| work(&link)));
+            let ending = ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic)));
+            link.send(Report::End(ending));
+        }));
+        link
+    }
+
+    pub fn start(brief: &Brief, assignment: &Assignment, snapshot: &mut Snapshot) -> Result<Self> {
         let files = assignment.files.clone();
-        let mut link = Self { messages, process: None, orders: Arc::default() };
         if !subprocess::is_enabled() {
             let (brief, assignment) = (brief.clone(), assignment.clone());
             let state = snapshot.state(true)?;
-            let orders = link.orders.clone();
-            thread::spawn(move || {
-                let link = Uplink::new(orders, move |report, state| {
-                    let snapshot = state.map(|state| Snapshot::of(state, &files));
-                    sender.send(message(report, snapshot)).ok();
-                });
-                let ending = panic::catch_unwind(AssertUnwindSafe(|| {
-                    attempt::work(brief, assignment, state, &link)
-                }));
-                let ending = ending.unwrap_or_else(|panic| Ending::Failed(from_panic(&*panic)));
-                link.send(Report::End(ending));
-            });
+            let mut link =
+                Self::on_thread(files, |link| attempt::work(brief, assignment, state, link));
+            // It may be waiting for a lost device.
+            link.thread = None;
             return Ok(link);
         }
 
+        let (mut link, sender, _) = Self::new();
         let toolkit = device::toolkit_environment(assignment.hardware.device);
         let spawned =
             Helper::Worker.command().and_then(|mut command| command.envs(toolkit).spawn());
@@ -273,6 +187,14 @@ impl Downlink {
         }
     }
 
+    /// Gives a replica its next task. One that has died is noticed by its silence.
+    pub fn assign(&mut self, task: Task) {
+        match self.process.as_mut().and_then(|child| child.stdin.as_mut()) {
+            Some(input) => _ = write_message(input, &task, 0, |_| Ok(())),
+            None => _ = self.tasks.send(task),
+        }
+    }
+
     /// The processor time that the worker has used, if it is a process.
     pub fn busy_milliseconds(&self) -> Option<u64> {
         let pid = Pid::from_u32(self.process.as_ref()?.id());
@@ -302,6 +224,10 @@ impl Drop for Downlink {
             // It may have ended already. Once it is reaped, its memory is free for the next.
             child.kill().and_then(|()| child.wait()).ok();
         }
+        if let Some(thread) = self.thread.take() {
+            self.messages.iter().for_each(drop);
+            thread.join().ok();
+        }
     }
 }
 
@@ -323,14 +249,23 @@ pub fn serve(input: impl Read + Send + 'static) -> ! {
     // The supervisor keeps our input open for as long as it lives, however it dies.
     let orders = Orders::default();
     let given = orders.clone();
+    let (assigned, tasks) = mpsc::channel();
     thread::spawn(move || {
-        let flags =
-            input.bytes().map_while(Result::ok).filter_map(|order| given.get(usize::from(order)));
-        flags.for_each(|flag| flag.store(true, Ordering::Release));
+        while let Ok(&[byte, ..]) = input.fill_buf() {
+            match given.get(usize::from(byte)) {
+                Some(flag) => {
+                    flag.store(true, Ordering::Release);
+                    input.consume(1);
+                }
+                None => {
+                    read_head(&mut input).into_iter().for_each(|(task, _)| _ = assigned.send(task))
+                }
+            }
+        }
         process::exit(1)
     });
 
-    let link = Uplink::new(orders, |report, state| {
+    let link = Uplink::new(orders, tasks, |report, state| {
         let file = state.map(State::file);
         let write = |to: &mut dyn Write| file.iter().try_for_each(|file| file.write(to));
         let len = file.as_ref().map_or(0, Safetensors::len);

@@ -30,8 +30,8 @@ pub struct Outputs<'a> {
     report: &'a dyn Fn(Event),
 }
 
-/// Fails now if the disk has no room for what the run will write after `step`.
-pub fn check_disk_space(job: &Job, step: usize) -> Result {
+/// Fails now if the disk has no room for what the run will write after `step`, on so many `ranks`.
+pub fn check_disk_space(job: &Job, step: usize, ranks: usize) -> Result {
     let saving = &job.config.saving;
     let state_bytes = job.state_bytes() + workload::listing_bytes(job);
     let by_epochs = saving.every_epochs.map(|epochs| epochs * job.calendar().epoch_steps());
@@ -50,9 +50,10 @@ pub fn check_disk_space(job: &Job, step: usize) -> Result {
     let saves = at_the_end + kinds.into_iter().filter_map(saves_left).sum::<usize>();
     let results = (saves + saving.keep.map_or(scored, |keep| scored.min(keep + 1))) * save_bytes;
     // A state is also written before the last one goes, and a LoRA's large one has two
-    // temporary copies as well.
+    // temporary copies as well. A full fine-tune's is put together from its ranks' shards there.
     let states = if step == 0 { 2 } else { usize::from(step < job.steps()) }
-        + 2 * usize::from(!job.config.full && workload::is_state_on_disk(state_bytes));
+        + 2 * usize::from(!job.config.full && workload::is_state_on_disk(state_bytes))
+        + usize::from(job.config.full && ranks > 1);
     let drawings = job.previews().drawings();
     let pixels: usize = drawings.iter().map(|(drawing, _)| drawing.size[0] * drawing.size[1]).sum();
     let samples = if pixels == 0 { 0 } else { 2 * pixels * rounds() };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::link::Assignment;
+use super::messages::{Assignment, Report};
 use crate::error::{Error, ErrorKind, Result};
 use crate::hardware::{DeviceName, Engine, Precision};
 use crate::planner::MemorySize;
@@ -25,6 +25,28 @@ pub struct Attempt {
     pub sampling: bool,
     pub scoring: bool,
     pub killed: bool,
+}
+
+impl Attempt {
+    /// Takes in what a `report` says of the worker's device and its work.
+    pub fn note(&mut self, report: &Report, assignment: &mut Assignment) {
+        match *report {
+            Report::Opening(device) => (self.device, self.placed) = (Some(device), None),
+            Report::Placed { device, precision, usage, .. } => {
+                (self.device, self.placed) = (Some(device), Some((precision, usage)))
+            }
+            Report::Trusted => {
+                self.trusted = true;
+                assignment.had_gpu |= self.device != Some(DeviceName::CPU);
+            }
+            Report::Sampling(step) => {
+                self.sampling = step.is_some();
+                assignment.sampled = step.or(assignment.sampled);
+            }
+            Report::Scoring(is_scoring) => self.scoring = is_scoring,
+            _ => {}
+        }
+    }
 }
 
 /// The failures since the run last made progress.

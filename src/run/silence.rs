@@ -7,6 +7,10 @@ use super::link::Downlink;
 /// How long the supervisor waits for a message before it sees to other things.
 pub const POLL: Duration = Duration::from_millis(100);
 
+/// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
+pub const FIRST_HANG_TIMEOUT: Duration = Duration::from_secs(20);
+pub const HAS_HUNG: &str = "the worker stopped answering";
+
 /// Time without a message. It is counted in polls, so that a computer's sleep adds nothing.
 #[derive(Default)]
 pub struct Silence {

@@ -38,9 +38,9 @@ pub enum Course {
 pub struct Beginning {
     pub job: Job,
     pub course: Course,
-    settings: Fingerprint,
+    pub(super) settings: Fingerprint,
     /// What is read as an earlier release read it.
-    originals: Vec<&'static str>,
+    pub(super) originals: Vec<&'static str>,
 }
 
 impl Beginning {

@@ -5,31 +5,32 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use super::keeper::Keeper;
-use super::link::{Assignment, Brief, Downlink, Ending, Order, Report};
+use super::link::Downlink;
 use super::lock::RunLock;
+use super::messages::{Assignment, Brief, Ending, Order, Report};
 use super::pace::Pace;
-use super::recovery::{self, Attempt, MAX_CAPS_DURATION, Recovery};
-use super::silence::{POLL, Silence};
+use super::recovery::{self, Attempt, Recovery};
+use super::silence::{FIRST_HANG_TIMEOUT, HAS_HUNG, POLL, Silence};
 use super::subject::Subject;
+use super::team::{self, Team};
 use super::tensorboard::Log;
 use super::{Hooks, journal};
 use crate::config::Fallback;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Event, Outcome};
 use crate::files::run::JOURNAL;
-use crate::hardware::DeviceName;
 use crate::job::state::State;
-use crate::session::Caps;
 use crate::subprocess;
 
-/// A worker that is silent and idle for this long has hung. It doubles after each such verdict.
-const FIRST_HANG_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a run that is stopped waits for the step under way, if steps would otherwise be lost.
 const GRACE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor<'a> {
     keeper: Keeper<'a>,
     pub log: Option<Log>,
+    /// With one, the worker is a thread that leads the team. It has no device, and replaces its
+    /// replicas itself.
+    pub team: Option<Team>,
     brief: Brief,
     assignment: Assignment,
     /// The latest step that the caller has been told of.
@@ -62,6 +63,7 @@ impl<'a> Supervisor<'a> {
         Ok(Self {
             keeper: Keeper::new(subject, state, caller)?,
             log: None,
+            team: None,
             brief,
             assignment,
             reported: state.optimizer.step,
@@ -98,13 +100,13 @@ impl<'a> Supervisor<'a> {
                     (self.caller.show)(Event::notice(
                         "there may be room for a faster plan now; trying it",
                     ));
-                    self.uncap_after(began);
+                    self.assignment.uncap_after(began);
                 }
                 Ending::NoRoom(error) if self.assignment.fallback == Fallback::Wait => {
                     if waiting_since.is_none() {
                         (self.caller.show)(Event::notice(format!("{error}; waiting for memory")));
                     }
-                    self.uncap_after(*waiting_since.get_or_insert(began));
+                    self.assignment.uncap_after(*waiting_since.get_or_insert(began));
                     self.keeper.write(false);
                     self.pause(Duration::from_secs(2))?;
                 }
@@ -117,6 +119,9 @@ impl<'a> Supervisor<'a> {
                 Ending::Failed(error) => {
                     // A file that is overwritten under its map gives wrong numbers, or kills the worker.
                     self.keeper.subject.check_unchanged()?;
+                    if self.team.is_some() {
+                        return Err(error);
+                    }
                     let cause = error.to_string();
                     self.assignment.plain = true;
                     let next = self.recovery.after(error, attempt, &mut self.assignment)?;
@@ -132,9 +137,21 @@ impl<'a> Supervisor<'a> {
         (self.caller.show)(Event::notice(format!("{cause}; {next}, from step {step}")));
     }
 
+    fn start(&mut self) -> Result<Downlink> {
+        let (Some(team), Brief::Job(brief)) = (self.team.clone(), self.brief.clone()) else {
+            return Downlink::start(&self.brief, &self.assignment, &mut self.keeper.state);
+        };
+        let assignment = self.assignment.clone();
+        let state = self.keeper.state.state(true)?;
+        Ok(Downlink::on_thread(assignment.files.clone(), move |link| {
+            team::lead(&team, *brief, &assignment, state, link).unwrap_or_else(Ending::Failed)
+        }))
+    }
+
     /// Starts a worker and follows it to its end.
     fn watch(&mut self, attempt: &mut Attempt) -> Result<Ending> {
-        let mut link = Downlink::start(&self.brief, &self.assignment, &mut self.keeper.state)?;
+        let mut link = self.start()?;
+        let is_team = self.team.is_some();
         let mut silence = Silence::default();
         let mut stopped = None;
         let request = journal::save_path(&self.assignment.files.with(JOURNAL));
@@ -151,9 +168,10 @@ impl<'a> Supervisor<'a> {
                 if stopped.is_none() {
                     link.order(Order::Dismiss);
                     if is_written_by_worker && is_at_work {
-                        (self.caller.show)(Event::notice(
-                            "stopping once this step is done and the model is saved",
-                        ));
+                        let first = if is_team { "" } else { "this step is done and " };
+                        (self.caller.show)(Event::notice(format!(
+                            "stopping once {first}the model is saved"
+                        )));
                     }
                     self.keeper.write(false);
                 }
@@ -164,7 +182,8 @@ impl<'a> Supervisor<'a> {
                     true => !is_at_work && subprocess::is_enabled(),
                     false => is_safe || waited >= GRACE,
                 };
-                if may_leave {
+                // A team drops the step under way, and so is quick to end by itself.
+                if may_leave && !is_team {
                     return Ok(Ending::Dismissed);
                 }
             }
@@ -176,28 +195,26 @@ impl<'a> Supervisor<'a> {
                     attempt.killed = killed;
                     return Ok(Ending::Failed(Error::device(cause)));
                 }
-                Err(RecvTimeoutError::Timeout) if silence.is_a_hang(&link, self.hang_timeout) => {
+                Err(RecvTimeoutError::Timeout)
+                    if !is_team && silence.is_a_hang(&link, self.hang_timeout) =>
+                {
                     self.hang_timeout *= 2;
-                    return Ok(Ending::Failed(Error::device("the worker stopped answering")));
+                    return Ok(Ending::Failed(Error::device(HAS_HUNG)));
                 }
                 Err(RecvTimeoutError::Timeout) => continue,
             };
             silence.end();
+            attempt.note(&report, &mut self.assignment);
 
             match report {
-                Report::Beat => {}
+                Report::Beat | Report::Opening(_) | Report::Trusted | Report::Replica(_) => {}
+                Report::Sampling(_) | Report::Scoring(_) => {}
                 Report::OnHost(is_on_host) => silence.is_on_host = is_on_host,
                 Report::Event(event) => {
                     is_at_work |= matches!(event, Event::Step { .. });
                     self.pass_on(event);
                 }
-                Report::Opening(device) => {
-                    attempt.device = Some(device);
-                    attempt.placed = None;
-                }
-                Report::Placed { device, precision, usage, slow } => {
-                    attempt.device = Some(device);
-                    attempt.placed = Some((precision, usage));
+                Report::Placed { slow, .. } => {
                     silence.slow = slow;
                     self.pace.iter_mut().for_each(Pace::replan);
 
@@ -206,15 +223,6 @@ impl<'a> Supervisor<'a> {
                         link.order(Order::Proceed);
                     }
                 }
-                Report::Trusted => {
-                    attempt.trusted = true;
-                    self.assignment.had_gpu |= attempt.device != Some(DeviceName::CPU);
-                }
-                Report::Sampling(step) => {
-                    attempt.sampling = step.is_some();
-                    self.assignment.sampled = step.or(self.assignment.sampled);
-                }
-                Report::Scoring(is_scoring) => attempt.scoring = is_scoring,
                 Report::State(_) => {
                     if let Some(snapshot) = snapshot {
                         if snapshot.step > self.keeper.step() {
@@ -252,14 +260,6 @@ impl<'a> Supervisor<'a> {
             self.log = None;
         }
         (self.caller.report)(event);
-    }
-
-    /// Lifts the memory caps once they have expired. Any that follow hold four times as long.
-    fn uncap_after(&mut self, since: Instant) {
-        if since.elapsed() >= self.assignment.caps_last {
-            self.assignment.caps = Caps::NONE;
-            self.assignment.caps_last = (4 * self.assignment.caps_last).min(MAX_CAPS_DURATION);
-        }
     }
 
     fn pause(&self, length: Duration) -> Result {

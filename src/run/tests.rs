@@ -7,7 +7,7 @@ use std::path::Path;
 use image::RgbImage;
 use proptest::test_runner::TestRunner;
 
-use super::link::Assignment;
+use super::messages::Assignment;
 use super::recovery::{Attempt, Recovery};
 use super::*;
 use crate::config::{TrainConfig, native};

@@ -8,6 +8,7 @@ use super::advice::Measurements;
 use super::lock::RunLock;
 use super::start::{Ask, Beginning};
 use super::supervisor::{Caller, interrupted};
+use super::team::{self, Ranks, Team};
 use super::tensorboard::Log;
 use super::{diffusion, outputs, saves};
 use crate::config::TrainConfig;
@@ -23,6 +24,8 @@ pub struct Hooks<'a> {
     pub ask: Option<Ask<'a>>,
     /// Is called before the run first touches its files. From then on, ending the program is a kill.
     pub before_writing: Option<&'a dyn Fn()>,
+    /// The MPI job of which this process is rank 0.
+    pub ranks: Option<&'a Ranks>,
     /// Makes the first worker fail, for tests.
     pub refuse_allocation: Option<u64>,
 }
@@ -48,14 +51,21 @@ pub fn supervise(
         |report| RunLock::new(config, report),
         |caller| {
             let report = caller.report;
-            let mut beginning =
-                Beginning::decide(config, &|config| open(config, caller), hooks.ask, report)?;
+            let mut team = Team::of(&config.hardware, config.fallback, hooks.ranks, report)?;
+            let mut beginning = Beginning::decide(
+                config,
+                &|config| open(config, &team, caller),
+                hooks.ask,
+                report,
+            )?;
+            team::demand_proof(&team.world, &beginning, caller)?;
             let state = beginning.take_state()?;
             let Beginning { job, course, .. } = &beginning;
             beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
             let step = state.optimizer.step;
+            team.fit(job, false, report)?;
             if !saves::is_finished(job, &job.files, &state) {
-                outputs::check_disk_space(job, step)?;
+                outputs::check_disk_space(job, step, team.world.size)?;
             }
             let log = job
                 .config
@@ -71,7 +81,7 @@ pub fn supervise(
                 report(event)
             };
             let caller = Caller { report: &measure, ..caller };
-            let mut supervisor = diffusion::supervisor(job, Some(course), state, caller)?;
+            let mut supervisor = diffusion::supervisor(job, Some(course), &team, state, caller)?;
             supervisor.log = log.transpose()?;
             let outcome = supervisor.run()?;
             measurements.borrow().advice(job, started).into_iter().for_each(report);
@@ -122,13 +132,13 @@ pub(super) fn observed(
 }
 
 /// The job, with its pictures verified and any class pictures drawn.
-fn open(config: &TrainConfig, caller: Caller) -> Result<Job> {
+fn open(config: &TrainConfig, team: &Team, caller: Caller) -> Result<Job> {
     let check_stop = || if (caller.wants_stop)() { Err(interrupted()) } else { Ok(()) };
     let mut job = Job::open_verified(config, caller.report, &check_stop)?;
     full::check_output(&job, caller.report)?;
     if !job.missing_class_pictures().is_empty() {
-        outputs::check_disk_space(&job, 0)?;
-        diffusion::supervisor(&job, None, State::default(), caller)?.run()?;
+        outputs::check_disk_space(&job, 0, 1)?;
+        diffusion::supervisor(&job, None, team, State::default(), caller)?.run()?;
     }
     job.read_class_pictures(caller.report).map(|()| job)
 }

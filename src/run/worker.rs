@@ -1,292 +1,223 @@
-//! The training loop of a LoRA or a full fine-tune. It may die at any moment: the supervisor has the last good state.
+//! The training loop of a LoRA or a full fine-tune, on one device or on several. It may die at any
+//! moment: the supervisor has the last good state.
 
 use std::time::{Duration, Instant};
 
-use super::attempt::{Attempt, Lookout, MAX_UNSENT, finished};
-use super::diffusion::JobBrief;
+use super::attempt::MAX_UNSENT;
 use super::full_trainer::FullTrainer;
 use super::health::{Losses, Movement};
-use super::link::{Ending, Report, Uplink};
+use super::link::Uplink;
+use super::messages::{Assignment, Ending, Report};
 use super::pace::Pause;
-use crate::adapters::Trainable;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::hub::Hub;
-use crate::data::Loader;
-use crate::diffusion::Example;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
-use crate::job::scoring::{self, Scorer};
-use crate::job::state::State;
-use crate::job::{Encodings, Job, examples, forecast, preservation, state, workload};
-use crate::planner::Task;
-use crate::session::Session;
-use crate::train::AdapterTrainer;
-use crate::train::optimizer::LearningRates;
-use crate::vision::Dinov2;
+use crate::job::state::{self, State};
+use crate::job::{Job, workload};
 
 /// The most work that the supervisor may be behind, where each state is gigabytes that go to the disk.
 const MAX_UNWRITTEN: Duration = Duration::from_secs(600);
 
-pub fn work(attempt: &Attempt, brief: JobBrief, mut state: State) -> Result<Ending> {
-    let Attempt { assignment, link, report, .. } = *attempt;
-    let checkpoint = Checkpoint::open(&brief.model, &brief.config.model_options, report)?;
-    brief.model_files.check()?;
-    let mut job = Job::new(brief.config, checkpoint, brief.dataset)?;
-    job.checkpoint.prepare_to_train(&job.config, &|_| ())?;
-    // Class pictures are the model's own, and other runs share them.
-    job.checkpoint.base.are_drawn &= !brief.only_class;
-    job.model_files = brief.model_files;
-    job.files = assignment.files.clone();
-    job.shift = brief.shift;
-    job.scorer = brief.scorer.filter(|_| assignment.may_score).and_then(|folder| {
-        let opened = Dinov2::open(Some(&folder), &Hub::offline(), report);
-        opened.inspect_err(|error| report(scoring::not_scoring(error))).ok()
-    });
-    let is_outline = job.config.full || brief.only_class;
-    if !is_outline && state.record.layout != state::layout(&job.adapters) {
-        return Err(Error::input(
-            "the model or --from-lora changed while the run was going",
-            "run the command again",
-        ));
-    }
+/// Takes steps until another model is needed or the run is over, or ends the attempt early.
+pub type TakeSteps<'a> = &'a mut dyn FnMut(&mut dyn Stepper, &mut State) -> Result<Option<Ending>>;
 
-    let session = attempt.open(workload::request(&job, report), |request, placement| {
-        (!brief.only_class).then(|| forecast::of(&job, request, placement))
-    })?;
-    let encodings = Encodings::open(&job, report)?;
-    if brief.only_class {
-        let is_done = job.class_pictures().draw(
-            &job.missing_class_pictures(),
-            &session,
-            &encodings.tokenizer,
-            &|| link.beat(),
-            &|| link.is_dismissed(),
-        )?;
-        return Ok(if is_done { finished(&session, 0) } else { Ending::Dismissed });
-    }
-    encodings.complete(&session, &|| link.beat())?;
-    if !link.may_proceed() {
-        return Ok(Ending::Dismissed);
-    }
+/// What does a run's work: one device, or a team of them.
+pub trait Devices {
+    fn held_out_loss(&mut self, state: &mut State) -> Result<f32>;
 
-    let open = || {
-        link.on_host(|| {
-            FullTrainer::open(&job, session.placement.spill(), &mut state, link, report)
-        })
-    };
-    let full_trainer = job.config.full.then(open).transpose()?;
-    let step = state.optimizer.step;
-    // After a failure they are passed over, as they may have been its cause.
-    let is_due = job.calendar().samples_at(step) || job.previews().are_owed(step);
-    let is_sample_asked = !assignment.plain && is_due && job.previews().are_missing(step);
-    let mut worker = Worker {
-        job: &job,
-        session,
-        encodings,
-        loader: job.loader(),
-        link,
-        losses: Losses::new(&job),
-        movement: Movement::new(&job, &state.optimizer.values),
-        state,
-        full_trainer,
-        scorer: Scorer::new(&job),
-        is_sample_asked,
-        next_send: Instant::now(),
-        lookout: attempt.lookout(),
-    };
-    let ending = worker.run(assignment.sampled);
-    match (&ending, &mut worker.full_trainer) {
-        (Ok(Ending::Dismissed), Some(full_trainer)) => {
-            full_trainer.stop(&worker.state, assignment.is_attended)
-        }
-        // A device's failure leaves the host's state intact, so the steps since the last save are kept.
-        (Err(error), Some(full_trainer)) if error.kind() != ErrorKind::Unsound => {
-            full_trainer.write_state(&worker.state)
-        }
-        _ => {}
-    }
-    ending
+    /// Draws and writes the sample pictures.
+    fn sample(&mut self, state: &mut State) -> Result;
+
+    fn score(&mut self, state: &mut State) -> Result;
+
+    /// Makes ready to train, for as long as `take_steps` takes.
+    fn train(&mut self, state: &mut State, take_steps: TakeSteps) -> Result<Option<Ending>>;
+
+    /// After an early end, brings `state` up to its last step and says whether that could be done.
+    fn salvage(&mut self, state: &mut State) -> bool;
+
+    fn finished(&self, steps: usize) -> Ending;
 }
 
-/// What takes the steps.
-enum Stepper<'a, 'b> {
-    Lora(AdapterTrainer<'b>),
-    Full(&'b mut FullTrainer<'a>),
-}
+pub trait Stepper {
+    /// Takes the step after the state's. The state's lists may lag until [`Self::settle`].
+    fn step(&mut self, state: &mut State) -> Result<Stepped>;
 
-impl Stepper<'_, '_> {
-    fn step(
-        &mut self,
-        job: &Job,
-        session: &Session,
-        state: &mut State,
-        examples: &[Example],
-        rates: &LearningRates,
-    ) -> Result<f32> {
-        match self {
-            Self::Lora(trainer) => {
-                let confirm = || job.model_files.check();
-                trainer.step(&mut state.optimizer, &mut state.scale, examples, rates, &confirm)
-            }
-            Self::Full(full_trainer) => full_trainer.step(session, state, examples, rates),
-        }
+    fn settle(&mut self, state: &mut State) -> Result;
+
+    /// The last step that it is ready for.
+    fn last_step(&self) -> usize {
+        usize::MAX
     }
 
-    /// Brings `state` up to date with the steps that were taken.
-    fn settle(&self, state: &mut State) -> Result {
-        match self {
-            Self::Lora(trainer) => trainer.settle(&mut state.optimizer),
-            Self::Full(_) => Ok(()),
-        }
+    /// Why the attempt should end here, if it should.
+    fn ending(&mut self) -> Option<Ending> {
+        None
     }
 }
 
-struct Worker<'a> {
+pub struct Stepped {
+    pub loss: f32,
+    /// What predicting zeros would have given.
+    pub loss_of_zeros: f64,
+    /// Of several devices, the mean time that they computed for.
+    pub busy_seconds: Option<f64>,
+    pub sent_bytes: Option<u64>,
+}
+
+/// Fails unless `state` is of this job's LoRA. A full fine-tune's is only an outline as yet.
+pub fn check_layout(job: &Job, state: &State) -> Result {
+    if job.config.full || state.record.layout == state::layout(&job.adapters) {
+        return Ok(());
+    }
+    Err(Error::input(
+        "the model or --from-lora changed while the run was going",
+        "run the command again",
+    ))
+}
+
+pub struct Worker<'a> {
     job: &'a Job,
-    session: Session<'a>,
-    encodings: Encodings<'a>,
-    loader: Loader<'a>,
     link: &'a Uplink,
-    state: State,
+    assignment: &'a Assignment,
     full_trainer: Option<FullTrainer<'a>>,
-    scorer: Option<Scorer<'a>>,
     losses: Losses,
     /// `None` once the first steps have been judged.
     movement: Option<Movement>,
     /// Whether pictures are wanted at this step even if it has none due, or has been sampled.
     is_sample_asked: bool,
     next_send: Instant,
-    lookout: Lookout,
 }
 
-impl Worker<'_> {
-    /// `sampled` is the latest step at which sampling has been tried.
-    fn run(&mut self, sampled: Option<usize>) -> Result<Ending> {
-        loop {
-            let step = self.state.optimizer.step;
-            let is_new = sampled.is_none_or(|sampled| sampled < step);
-            self.job.model_files.check()?;
-            if is_new && self.job.calendar().measures_at(step) {
-                let start = Instant::now();
-                let lora = Trainable {
-                    adapters: &self.job.adapters,
-                    values: self.state.optimizer.result(),
-                };
-                let loss = examples::held_out_loss(
-                    self.job,
-                    &self.encodings,
-                    &self.session,
-                    lora,
-                    &|| self.link.beat(),
-                )?;
-                // JSON cannot hold a loss that is not finite, and the next step halts on it.
-                self.link.send(Report::Event(Event::HeldOut { step, loss: loss.min(f32::MAX) }));
-                self.link.send(Report::Paused(Pause::HeldOut, start.elapsed().as_secs_f64()));
-                if let Some(warning) = self.losses.after_held_out(step, loss) {
-                    self.link.send(Report::Event(Event::notice(warning)));
+impl<'a> Worker<'a> {
+    pub fn new(
+        job: &'a Job,
+        link: &'a Uplink,
+        assignment: &'a Assignment,
+        full_trainer: Option<FullTrainer<'a>>,
+        state: &State,
+    ) -> Self {
+        let step = state.optimizer.step;
+        // After a failure they are passed over, as they may have been its cause.
+        let is_due = job.calendar().samples_at(step) || job.previews().are_owed(step);
+        Self {
+            job,
+            link,
+            assignment,
+            full_trainer,
+            losses: Losses::new(job),
+            movement: Movement::new(job, &state.optimizer.values),
+            is_sample_asked: !assignment.plain && is_due && job.previews().are_missing(step),
+            next_send: Instant::now(),
+        }
+    }
+
+    /// Does the rest of the run. If that ends early, the steps that were sound are kept.
+    pub fn run(mut self, devices: &mut dyn Devices, state: &mut State) -> Result<Ending> {
+        let ending = match self.follow_calendar(devices, state) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => Ok(Ending::Dismissed),
+            ending => ending,
+        };
+        let is_stopped = matches!(ending, Ok(Ending::Dismissed));
+        let has_failed = ending.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unsound);
+        if (is_stopped || has_failed) && devices.salvage(state) {
+            match &mut self.full_trainer {
+                Some(full_trainer) if is_stopped => {
+                    full_trainer.stop(state, self.assignment.is_attended)
                 }
+                Some(full_trainer) => full_trainer.write_state(state),
+                None => self.link.send_state(state),
+            }
+        }
+        ending
+    }
+
+    fn follow_calendar(&mut self, devices: &mut dyn Devices, state: &mut State) -> Result<Ending> {
+        let Self { job, link, .. } = *self;
+        loop {
+            let step = state.optimizer.step;
+            let is_new = self.assignment.sampled.is_none_or(|sampled| sampled < step);
+            job.model_files.check()?;
+            if is_new && job.calendar().measures_at(step) {
+                let start = Instant::now();
+                let loss = devices.held_out_loss(state)?;
+                link.send(Report::Event(Event::HeldOut { step, loss }));
+                link.send(Report::Paused(Pause::HeldOut, start.elapsed().as_secs_f64()));
+                warn(link, self.losses.after_held_out(step, loss));
             }
             if std::mem::take(&mut self.is_sample_asked)
-                || is_new && self.job.calendar().samples_at(step)
+                || is_new && job.calendar().samples_at(step)
             {
                 let start = Instant::now();
-                self.link.send(Report::Sampling(Some(step)));
-                self.sample(step)?;
-                self.job.previews().owe(None);
-                self.link.send(Report::Sampling(None));
-                self.link.send(Report::Paused(Pause::Samples, start.elapsed().as_secs_f64()));
+                link.send(Report::Sampling(Some(step)));
+                devices.sample(state)?;
+                job.previews().owe(None);
+                link.send(Report::Sampling(None));
+                link.send(Report::Paused(Pause::Samples, start.elapsed().as_secs_f64()));
             }
-            self.score(step)?;
-            if step == self.job.steps() {
+            devices.score(state)?;
+            if step == job.steps() {
                 if let Some(full_trainer) = &mut self.full_trainer {
-                    match full_trainer.finish(&self.state) {
-                        Err(_) if self.link.is_dismissed() => return Ok(Ending::Dismissed),
+                    match full_trainer.finish(state) {
+                        Err(_) if link.is_dismissed() => return Ok(Ending::Dismissed),
                         written => written?,
                     }
                 }
-                return Ok(finished(&self.session, step));
+                return Ok(devices.finished(step));
             }
-            if self.link.is_dismissed() {
+            if link.is_dismissed() {
                 return Ok(Ending::Dismissed);
             }
-            if let Some(ending) = self.train()? {
+            if let Some(ending) =
+                devices.train(state, &mut |stepper, state| self.take_steps(stepper, state))?
+            {
                 return Ok(ending);
             }
         }
     }
 
-    /// Takes steps until another model is needed or the run is over, or ends the attempt early.
-    fn train(&mut self) -> Result<Option<Ending>> {
-        let job = self.job;
-        let link = self.link;
-        let State { optimizer, .. } = &self.state;
-        let beat = || link.beat();
-        let warn = |warning: Option<String>| {
-            warning.into_iter().for_each(|warning| link.send(Report::Event(Event::notice(warning))))
-        };
-        let last_prepared =
-            self.encodings.prepare(&self.session, &mut self.loader, optimizer.step + 1, &beat)?;
-        let load = || self.session.load(Task::Train, &beat);
-        let pipeline = self.full_trainer.is_none().then(load);
-        let mut stepper = match (&pipeline, &mut self.full_trainer) {
-            (Some(pipeline), _) => Stepper::Lora(AdapterTrainer::new(
-                pipeline,
-                &job.adapters,
-                &job.config.optimizer,
-                optimizer,
-            )),
-            (None, full_trainer) => {
-                Stepper::Full(full_trainer.as_mut().expect("only a full fine-tune has no pipeline"))
-            }
-        };
-        if !self.session.placement.target.is_cpu() {
-            link.send(Report::Event(Event::progress("compiling kernels", 0, 0)));
-        }
+    fn take_steps(
+        &mut self,
+        stepper: &mut dyn Stepper,
+        state: &mut State,
+    ) -> Result<Option<Ending>> {
+        let Self { job, link, .. } = *self;
         let max_send_interval =
             if workload::is_state_on_disk(job.state_bytes()) { MAX_UNWRITTEN } else { MAX_UNSENT };
 
         loop {
             let start = Instant::now();
-            let step = self.state.optimizer.step + 1;
-            let batch = self.loader.batch(step);
-            let mut examples = examples::of_step(job, &self.encodings, &batch)?;
-            if let Some(pipeline) = &pipeline {
-                let config = &job.config;
-                preservation::add_examples(
-                    config,
-                    &self.encodings,
-                    pipeline,
-                    &batch,
-                    &mut examples,
-                )?;
-            }
-            let rates = job.peak_rates().at(step, job.steps());
-            let loss = match stepper.step(job, &self.session, &mut self.state, &examples, &rates) {
-                // The model has changed, and the steps before this one are sound.
-                Err(error) if error.kind() == ErrorKind::BadInput && !job.config.full => {
-                    stepper.settle(&mut self.state)?;
-                    link.send_state(&self.state);
-                    return Err(error);
-                }
-                result => result?,
-            };
+            let Stepped { loss, loss_of_zeros, busy_seconds, sent_bytes } =
+                match stepper.step(state) {
+                    // The model has changed, and the steps before this one are sound.
+                    Err(error) if error.kind() == ErrorKind::BadInput && !job.config.full => {
+                        stepper.settle(state)?;
+                        link.send_state(state);
+                        return Err(error);
+                    }
+                    result => result?,
+                };
+            let step = state.optimizer.step;
             let seconds = start.elapsed().as_secs_f64();
-            let epoch = job.calendar().epoch(step);
             let event = Event::Step {
                 step,
                 loss,
                 learning_rate: job.peak_rates().shown(step, job.steps()),
                 seconds,
-                epoch,
+                epoch: job.calendar().epoch(step),
                 scale: None,
                 seconds_left: None,
+                waiting_seconds: busy_seconds.map(|busy| (seconds - busy).max(0.0)),
+                sent_bytes,
             };
             if let Some(movement) =
-                self.movement.take_if(|movement| movement.is_due(job, step, &examples))
+                self.movement.take_if(|movement| movement.is_due(job, step, loss_of_zeros))
             {
-                stepper.settle(&mut self.state)?;
-                match movement.check(job, step, &self.state.optimizer.values) {
-                    Ok(warning) => warn(warning),
+                // A full fine-tune's values never lag, and its other lists are long.
+                if !job.config.full {
+                    stepper.settle(state)?;
+                }
+                match movement.check(job, step, &state.optimizer.values) {
+                    Ok(warning) => warn(link, warning),
                     Err(error) => return Ok(Some(Ending::Stalled(error))),
                 }
             }
@@ -299,12 +230,12 @@ impl Worker<'_> {
 
             let pauses = self.is_sample_asked
                 || step == job.steps()
-                || step == last_prepared
+                || step == stepper.last_step()
                 || job.calendar().samples_at(step)
                 || job.calendar().measures_at(step);
             let mut ending = link.is_dismissed().then_some(Ending::Dismissed);
             if !pauses && ending.is_none() {
-                ending = self.lookout.ending(&self.session);
+                ending = stepper.ending();
             }
             let is_due = pauses
                 || asked
@@ -313,68 +244,39 @@ impl Worker<'_> {
                 || Instant::now() >= self.next_send;
 
             // The step is reported first, so that no saved state is ahead of the log.
-            match &mut stepper {
-                Stepper::Lora(trainer) if is_due => {
+            match &mut self.full_trainer {
+                None if is_due => {
                     let start = Instant::now();
-                    trainer.settle(&mut self.state.optimizer)?;
+                    stepper.settle(state)?;
                     link.send(Report::Event(event));
-                    link.send_state(&self.state);
+                    link.send_state(state);
                     // Sending takes about a fiftieth of the run's time, unless the interval would be too long.
                     self.next_send = Instant::now() + (50 * start.elapsed()).min(max_send_interval);
                 }
-                Stepper::Lora(_) => link.send(Report::Event(event)),
-                Stepper::Full(full_trainer) => {
-                    link.send(Report::Event(event));
-                    full_trainer.write_due(
-                        &self.state,
+                Some(full_trainer)
+                    if full_trainer.is_due(
+                        step,
                         ending.is_some() || step == job.steps(),
                         asked,
-                    );
+                    ) =>
+                {
+                    link.send(Report::Event(event));
+                    stepper.settle(state)?;
+                    full_trainer.write_due(state, asked);
                 }
+                _ => link.send(Report::Event(event)),
             }
             if asked {
                 link.send(Report::Answered);
             }
-            warn(self.losses.after_step(step, loss, &examples));
+            warn(link, self.losses.after_step(step, loss, loss_of_zeros));
             if pauses || ending.is_some() {
                 return Ok(ending);
             }
         }
     }
+}
 
-    /// Any failure but the device's ends only the scoring.
-    fn score(&mut self, step: usize) -> Result {
-        let Some(scorer) = &mut self.scorer else { return Ok(()) };
-        self.link.send(Report::Scoring(true));
-        match scorer.catch_up(&self.session, step, &|| self.link.beat()) {
-            Err(error) if self.session.placement.device.status().is_ok() => {
-                (self.session.request.report)(scoring::not_scoring(&error));
-                self.scorer = None;
-            }
-            result => result?,
-        }
-        self.link.send(Report::Scoring(false));
-        Ok(())
-    }
-
-    /// Only a failure that has spoiled the device ends the attempt.
-    fn sample(&self, step: usize) -> Result {
-        let lora =
-            Trainable { adapters: &self.job.adapters, values: self.state.optimizer.result() };
-        match self.job.previews().draw(
-            &self.session,
-            &self.encodings.tokenizer,
-            lora,
-            step,
-            &|| self.link.beat(),
-        ) {
-            Err(error) if self.session.placement.device.status().is_ok() => {
-                (self.session.request.report)(Event::notice(format!(
-                    "no sample pictures for step {step}: {error}"
-                )));
-                Ok(())
-            }
-            result => result,
-        }
-    }
+fn warn(link: &Uplink, warning: Option<String>) {
+    warning.into_iter().for_each(|warning| link.send(Report::Event(Event::notice(warning))))
 }

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::{files, system};
+use crate::{files, mpi, system};
 
 /// A temporary file, which is deleted when it is dropped.
 pub fn temporary(suffix: &str, bytes: &[u8]) -> Result<NamedTempFile> {
@@ -32,6 +32,8 @@ impl ChildCommand {
             command.current_dir(folder).stdin(Stdio::null()).stderr(errors.try_clone()?);
             configure(&mut command);
             command.env("LORAKILN_CACHE", std::path::absolute(files::cache_folder())?);
+            // A server that `srun` has started is one task, and so is each of its runs.
+            command.env(mpi::LIBRARY, "off");
             Ok(Self { child: command.spawn()?, errors })
         };
         start().map_err(|error| {

@@ -132,7 +132,7 @@ pub fn flags<'a>(settings: impl IntoIterator<Item = (&'a str, Option<String>)>) 
 
 pub fn hardware_flags(hardware: &Hardware) -> Words {
     flags([
-        ("device", hardware.device.map(String::from)),
+        ("device", hardware.choice().map(String::from)),
         ("engine", Some(word(hardware.engine))),
         ("precision", Some(word(hardware.precision))),
         ("vram", hardware.vram.map(form::size)),

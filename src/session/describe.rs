@@ -3,7 +3,7 @@
 use super::placement::{Placement, Request};
 use crate::autograd::{Limit, Weight, WeightSource};
 use crate::config::{Quantize, word};
-use crate::event::{Forecast, PlacedStage};
+use crate::event::{Forecast, PlacedStage, Replica};
 use crate::executor::{Activations, Home};
 use crate::hardware::{Engine, Hardware};
 use crate::planner::{MemorySize, Phase, Plannable, Spill, Task, Workload};
@@ -37,17 +37,35 @@ impl Placement {
             )
         }));
         let written = request.workload.lists.on_disk(self.spill());
-        description.extend(self.spill_line(written));
+        description.extend(self.spill().describe(written));
         description.push(self.gain_line(request));
         description.extend(self.quantizing_line(request));
 
+        let bare = self.bare_forecast(steps, description);
+        let training = self.phase(Task::Train);
+        let replica = Replica {
+            device: bare.device,
+            name: self.name(),
+            rank: 0,
+            host: None,
+            engine: bare.engine,
+            precision: bare.precision,
+            share: request.workload.batch,
+            micro_batch: training.plan.micro_batch,
+            vram_bytes: bare.vram_bytes,
+            vram_budget_bytes: bare.vram_budget_bytes,
+            ram_bytes: bare.ram_bytes,
+            seconds_per_picture: None,
+            techniques: self.techniques(training, &request.workload),
+        };
         Forecast {
+            replicas: vec![replica],
             disk_bytes_per_step: read,
             disk_bytes_written_per_step: written,
             batch: request.workload.batch,
-            micro_batch: self.phase(Task::Train).plan.micro_batch,
+            micro_batch: training.plan.micro_batch,
             stages: self.stages(&request.workload),
-            ..self.bare_forecast(steps, description)
+            ..bare
         }
     }
 
@@ -68,6 +86,7 @@ impl Placement {
             micro_batch: 1,
             seconds: None,
             description,
+            replicas: Vec::new(),
             stages: Vec::new(),
         }
     }
@@ -100,15 +119,22 @@ impl Placement {
         [self.device_line(hardware)].into_iter().chain(on_burn).collect()
     }
 
+    fn name(&self) -> String {
+        match (&self.gpu, rayon::current_num_threads()) {
+            (Some(gpu), _) => gpu.model.clone(),
+            (None, _) if !self.target.is_cpu() => "an imagined GPU".into(),
+            (None, 1) => "1 thread".into(),
+            (None, threads) => format!("{threads} threads"),
+        }
+    }
+
     fn device_line(&self, hardware: &Hardware) -> String {
         let name = self.target.name;
         let precision = self.target.dtype;
         match &self.gpu {
             Some(gpu) => format!("Device: {} ({name}), computing in {precision}.", gpu.model),
             None if self.target.is_cpu() => {
-                let threads = rayon::current_num_threads();
-                let ending = if threads == 1 { "" } else { "s" };
-                format!("Device: the CPU, with {threads} thread{ending}, computing in {precision}.")
+                format!("Device: the CPU, with {}, computing in {precision}.", self.name())
             }
             None => format!(
                 "Device: a GPU with {}, as --vram says, computing in {precision}. This computer has no usable GPU, so the plan is for one that has.",
@@ -151,7 +177,10 @@ impl Placement {
             .filter(|(count, _)| *count > 0)
             .map(|(count, what)| format!("{count} of {all} stages {what}"))
             .collect();
-        if *task == Task::Train && plan.micro_batch < batch {
+        if *task == Task::Train && plan.micro_batch < batch && workload.is_replica {
+            techniques
+                .insert(0, format!("its share goes in micro-batches of {}", plan.micro_batch));
+        } else if *task == Task::Train && plan.micro_batch < batch {
             techniques.insert(
                 0,
                 format!(
@@ -170,7 +199,11 @@ impl Placement {
                 describe(bytes as u64)
             )),
         });
-        if *task == Task::Train && !self.target.shared && !plan.device_optimizer {
+        if *task == Task::Train
+            && !self.target.shared
+            && !plan.device_optimizer
+            && !workload.is_replica
+        {
             techniques.push("the optimizer runs on the CPU".into());
         }
         if techniques.is_empty() {
@@ -180,19 +213,6 @@ impl Placement {
             ));
         }
         techniques.join("; ")
-    }
-
-    fn spill_line(&self, written: u64) -> Option<String> {
-        let lists = match self.spill() {
-            Spill::Nothing => return None,
-            Spill::Moments => "the optimizer's state",
-            Spill::Values => "the optimizer's state and the master weights",
-            Spill::Gradient => "the optimizer's state, the master weights and the gradient",
-        };
-        Some(format!(
-            "Each step writes {} to the disk and reads it back, as memory has no room for {lists}. That is slow and wears an SSD; more RAM would end it, and a leaner optimizer or --bf16-weights would lessen it.",
-            describe(written)
-        ))
     }
 
     pub fn memory_lines(&self) -> Vec<String> {

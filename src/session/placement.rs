@@ -304,12 +304,7 @@ impl<'a, W: Placeable> Request<'a, W> {
         let asked_for = self.hardware.device == Some(DeviceName::CPU);
         match shortage {
             Some(error) if self.fallback != Fallback::Cpu => return Err(error),
-            None if self.fallback != Fallback::Cpu && !asked_for => {
-                return Err(Error::input(
-                    "no usable GPU was found, and --fallback rules out the CPU",
-                    "see `lorakiln devices`, or use --fallback cpu",
-                ));
-            }
+            None if self.fallback != Fallback::Cpu && !asked_for => return Err(device::no_gpu()),
             _ => {}
         }
 

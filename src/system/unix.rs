@@ -1,8 +1,10 @@
 //! Linux and macOS. `windows.rs` has the same functions.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -69,4 +71,33 @@ pub fn read_pages_ahead(map: &Mmap, range: Range<usize>) {
     for start in range.clone().step_by(CHUNK_BYTES) {
         map.advise_range(Advice::WillNeed, start, CHUNK_BYTES.min(range.end - start)).ok();
     }
+}
+
+/// A file without a name, in memory where the system has such files.
+pub fn memory_file() -> io::Result<File> {
+    #[cfg(target_os = "linux")]
+    {
+        use std::os::fd::FromRawFd;
+        // SAFETY: the name is a C string, and nothing else owns the descriptor.
+        match unsafe { libc::memfd_create(c"lorakiln".as_ptr(), libc::MFD_CLOEXEC) } {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    tempfile::tempfile()
+}
+
+/// Leaves a file open in the processes that this one starts, and gives the number that it has there.
+pub fn bequeath(file: &File) -> io::Result<usize> {
+    // SAFETY: this changes only a flag of a descriptor that is open.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFD, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(file.as_raw_fd() as usize),
+    }
+}
+
+/// Maps the file that [`bequeath`] gave this number.
+pub fn map_inherited(number: usize) -> io::Result<MmapRaw> {
+    MmapRaw::map_raw(number as RawFd)
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use memmap2::{Mmap, MmapRaw};
-use windows::Win32::Foundation::HANDLE;
+use windows::Win32::Foundation::{HANDLE, HANDLE_FLAG_INHERIT, SetHandleInformation};
 use windows::Win32::System::Console::{
     CTRL_CLOSE_EVENT, STD_INPUT_HANDLE, SetConsoleCtrlHandler, SetStdHandle,
 };
@@ -119,4 +119,20 @@ pub fn read_pages_ahead(map: &Mmap, range: Range<usize>) {
     };
     // SAFETY: the range is mapped, and is only read.
     unsafe { PrefetchVirtualMemory(GetCurrentProcess(), &[entry], 0) }.ok();
+}
+
+/// Windows keeps a temporary file in its cache for as long as there is room.
+pub fn memory_file() -> io::Result<File> {
+    tempfile::tempfile()
+}
+
+pub fn bequeath(file: &File) -> io::Result<usize> {
+    let handle = file.as_raw_handle();
+    // SAFETY: this changes only a flag of a handle that is open.
+    unsafe { SetHandleInformation(HANDLE(handle), HANDLE_FLAG_INHERIT.0, HANDLE_FLAG_INHERIT) }?;
+    Ok(handle.addr())
+}
+
+pub fn map_inherited(number: usize) -> io::Result<MmapRaw> {
+    MmapRaw::map_raw(std::ptr::without_provenance_mut::<std::ffi::c_void>(number))
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use walkdir::WalkDir;
 
 /// Each module may use only those before it.
-const LAYERS: &str = "size error cancel system files random hardware event subprocess host_buffer
+const LAYERS: &str =
+    "size error cancel system files random hardware event subprocess mpi host_buffer
     config autograd nn adapters models diffusion containers text_encoders families checkpoint data
     device executor vision pipeline planner session sample train singan job run commands serve cli";
 

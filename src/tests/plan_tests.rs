@@ -105,14 +105,15 @@ pub fn any_plan(stages: usize) -> impl Strategy<Value = Plan> {
             StagePlan { activations, weights, stream_adapters }
         });
     let stages = prop::collection::vec(stage, stages);
-    (stages, 1..=3usize, prop::option::of(20_000..90_000usize), any::<bool>()).prop_map(
-        |(stages, micro_batch, chunk, overlap)| Plan {
+    (stages, 1..=3usize, prop::option::of(20_000..90_000usize), any::<[bool; 2]>()).prop_map(
+        |(stages, micro_batch, chunk, [overlap, streams_gradient])| Plan {
             stages,
             micro_batch,
             limit: chunk.map_or(Limit::None, Limit::Chunks),
             piece_bytes: MIB as usize,
             overlap,
             device_optimizer: false,
+            streams_gradient,
         },
     )
 }

@@ -5,9 +5,9 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::adapters::Trainable;
-use crate::diffusion::Example;
+use crate::diffusion::{Example, loss};
 use crate::error::{Error, ErrorKind, Result, from_device};
-use crate::host_buffer::{PIECE, release};
+use crate::host_buffer::{PIECE, clear, release};
 use crate::pipeline::Pipeline;
 
 /// What the loss is multiplied by in f16, where most gradients would otherwise round to zero.
@@ -28,7 +28,12 @@ impl LossScale {
     const GROWTH_INTERVAL: usize = 500;
     const MAX_FACTOR: f32 = 16_777_216.0;
 
-    fn after_finite_step(&mut self) {
+    /// For another try at a batch that has overflowed.
+    pub fn halve(&mut self) {
+        *self = Self { factor: self.factor / 2.0, calm: 0 };
+    }
+
+    pub fn after_finite_step(&mut self) {
         self.calm += 1;
         if self.calm == Self::GROWTH_INTERVAL {
             *self = Self { factor: (2.0 * self.factor).min(Self::MAX_FACTOR), calm: 0 };
@@ -53,10 +58,7 @@ impl Gradient {
         values: &mut [f32],
     ) -> Result<Self> {
         Self::with_loss_scaling(pipeline, examples, scale, |factor| {
-            for piece in values.chunks_mut(PIECE) {
-                piece.par_chunks_mut(1 << 16).for_each(|part| part.fill(0.0));
-                release(piece);
-            }
+            clear(values);
             let predictions = pipeline.differentiate(lora, examples, factor, values)?;
 
             let unscale = |part: &mut [f32]| {
@@ -85,11 +87,7 @@ impl Gradient {
         loop {
             let factor = if scaled { scale.factor } else { 1.0 };
             let (predictions, norm) = attempt(factor).map_err(from_device)?;
-            let losses = examples
-                .iter()
-                .zip(&predictions)
-                .map(|(example, prediction)| example.loss(prediction));
-            let loss = (losses.sum::<f64>() / examples.len() as f64) as f32;
+            let loss = loss::mean(examples, &predictions) as f32;
             if loss.is_finite() && norm.is_finite() {
                 if scaled {
                     scale.after_finite_step();
@@ -97,19 +95,17 @@ impl Gradient {
                 return Ok(Self { loss, norm, predictions });
             }
             if !loss.is_finite() || factor <= 1.0 {
-                let what = if loss.is_finite() { "gradient" } else { "loss" };
-                let remedy = if scaled {
-                    "lower --lr, or use --precision f32"
-                } else {
-                    "lower --lr, or check that the model is not damaged"
-                };
-                return Err(Error::new(
-                    ErrorKind::Unsound,
-                    format!("the {what} is not finite"),
-                    remedy,
-                ));
+                return Err(not_finite(if loss.is_finite() { "gradient" } else { "loss" }, scaled));
             }
-            *scale = LossScale { factor: factor / 2.0, calm: 0 };
+            scale.halve();
         }
     }
+}
+
+pub fn not_finite(what: &str, is_in_f16: bool) -> Error {
+    let remedy = match is_in_f16 {
+        true => "lower --lr, or use --precision f32",
+        false => "lower --lr, or check that the model is not damaged",
+    };
+    Error::new(ErrorKind::Unsound, format!("the {what} is not finite"), remedy)
 }

@@ -12,4 +12,4 @@ pub mod targets;
 pub use self::gradient::{Gradient, LossScale};
 pub use self::lr_schedule::warmup;
 pub use self::rates::PeakRates;
-pub use self::step::AdapterTrainer;
+pub use self::step::{AdapterTrainer, diverged};

@@ -74,6 +74,12 @@ impl<'a> AdapterTrainer<'a> {
         if optimizer.values.par_iter().with_min_len(1 << 16).all(|value| value.is_finite()) {
             return Ok(());
         }
-        Err(Error::new(ErrorKind::Unsound, "the LoRA's values are not finite", "lower --lr"))
+        Err(diverged(self.adapters))
     }
+}
+
+/// The error for trained values that are no longer finite.
+pub fn diverged(adapters: &Adapters) -> Error {
+    let what = if adapters.full.is_empty() { "the LoRA's values" } else { "the model's weights" };
+    Error::new(ErrorKind::Unsound, format!("{what} are not finite"), "lower --lr")
 }

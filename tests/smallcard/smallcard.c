@@ -1,4 +1,4 @@
-/* A Vulkan layer that makes lavapipe look like a small discrete card.
+/* A Vulkan layer that makes lavapipe look like small discrete cards, one for each copy of the driver.
  * `smallcard.py` beside this file builds it and sets its SMALLCARD_* variables. */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -16,6 +16,7 @@
 
 #define CLAIMED_WHEN_HIDING (24ull << 30)
 #define MAX_PROCESSES 256
+#define MAX_CARDS 8
 
 enum { DEVICE_HEAP, HOST_HEAP, HEAP_COUNT };
 enum { DEVICE_TYPE, UPLOAD_TYPE, READBACK_TYPE, TYPE_COUNT };
@@ -23,7 +24,7 @@ enum { LAVAPIPE_TYPE = 0 }; /* Lavapipe's only memory type, which backs all thre
 enum { HOST_TYPE_BITS = 1 << UPLOAD_TYPE | 1 << READBACK_TYPE };
 enum { ALL_TYPE_BITS = 1 << DEVICE_TYPE | HOST_TYPE_BITS };
 
-/* ---- The ledger: one mapped file, shared by all of the command's processes ----
+/* ---- The ledger: one mapped file for each card, shared by all of the command's processes ----
  * A process owns `held[i]` while it has a lock on the file's byte i. The kernel drops
  * that lock however the process ends, and its memory then stops counting. */
 
@@ -36,94 +37,107 @@ typedef struct {
 
 enum { WHOLE_LEDGER_BYTE = MAX_PROCESSES };
 
-static struct {
+typedef struct {
     uint64_t limit, shrunk_limit, trigger_ns, refuse_nth;
     const char *trigger_file;
     bool lose_device, hide_budget, skip_kernels;
-} card;
+    Ledger *ledger;
+    int ledger_file, own_slot;
+    pid_t slot_owner; /* Differs from getpid() until a slot is claimed, and after a fork. */
+    pthread_mutex_t ledger_mutex;
+} Card;
 
-static Ledger *ledger;
-static int ledger_file, own_slot;
-static pid_t slot_owner; /* Differs from getpid() until a slot is claimed, and after a fork. */
-static pthread_mutex_t ledger_mutex = PTHREAD_MUTEX_INITIALIZER;
+static Card cards[MAX_CARDS];
+static int card_count;
 
 static _Noreturn void die(const char *what) {
     fprintf(stderr, "smallcard: %s: %s\n", what, strerror(errno));
     abort();
 }
 
-static const char *setting(const char *name) {
-    const char *value = getenv(name);
-    if (!value) errno = EINVAL, die(name);
-    return value;
+/* SMALLCARD_<number>_<name>, which only a card that is not there may lack. */
+static const char *setting(int number, const char *name) {
+    char variable[64];
+    snprintf(variable, sizeof variable, "SMALLCARD_%d_%s", number, name);
+    return getenv(variable);
 }
 
-static uint64_t number_setting(const char *name) { return strtoull(setting(name), NULL, 10); }
-
-static void open_ledger(void) {
-    card.limit = number_setting("SMALLCARD_LIMIT");
-    card.shrunk_limit = number_setting("SMALLCARD_SHRUNK_LIMIT");
-    card.trigger_ns = number_setting("SMALLCARD_TRIGGER_NS");
-    card.refuse_nth = number_setting("SMALLCARD_REFUSE_NTH");
-    card.trigger_file = strdup(setting("SMALLCARD_TRIGGER_FILE"));
-    card.lose_device = number_setting("SMALLCARD_LOSE_DEVICE");
-    card.hide_budget = number_setting("SMALLCARD_HIDE_BUDGET");
-    card.skip_kernels = number_setting("SMALLCARD_SKIP_KERNELS");
-    ledger_file = open(setting("SMALLCARD_LEDGER"), O_RDWR | O_CLOEXEC);
-    if (ledger_file < 0 || ftruncate(ledger_file, sizeof *ledger)) die("cannot open the ledger");
-    ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, ledger_file, 0);
-    if (ledger == MAP_FAILED) die("cannot map the ledger");
+static uint64_t number_setting(int number, const char *name) {
+    return strtoull(setting(number, name), NULL, 10);
 }
 
-static bool lock_byte(int command, short type, int byte) {
+static void open_card(int number) {
+    Card *card = &cards[number];
+    card->limit = number_setting(number, "LIMIT");
+    card->shrunk_limit = number_setting(number, "SHRUNK_LIMIT");
+    card->trigger_ns = number_setting(number, "TRIGGER_NS");
+    card->refuse_nth = number_setting(number, "REFUSE_NTH");
+    card->trigger_file = strdup(setting(number, "TRIGGER_FILE"));
+    card->lose_device = number_setting(number, "LOSE_DEVICE");
+    card->hide_budget = number_setting(number, "HIDE_BUDGET");
+    card->skip_kernels = number_setting(number, "SKIP_KERNELS");
+    pthread_mutex_init(&card->ledger_mutex, NULL);
+    int file = card->ledger_file = open(setting(number, "LEDGER"), O_RDWR | O_CLOEXEC);
+    if (file < 0 || ftruncate(file, sizeof(Ledger))) die("cannot open the ledger");
+    card->ledger = mmap(NULL, sizeof(Ledger), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (card->ledger == MAP_FAILED) die("cannot map the ledger");
+}
+
+static void open_cards(void) {
+    while (card_count < MAX_CARDS && setting(card_count, "LEDGER")) open_card(card_count++);
+    if (!card_count) errno = EINVAL, die("SMALLCARD_0_LEDGER");
+}
+
+static bool lock_byte(Card *card, int command, short type, int byte) {
     struct flock lock = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
-    return TEMP_FAILURE_RETRY(fcntl(ledger_file, command, &lock)) == 0;
+    return TEMP_FAILURE_RETRY(fcntl(card->ledger_file, command, &lock)) == 0;
 }
 
-static bool has_live_owner(int slot) {
+static bool has_live_owner(Card *card, int slot) {
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
-    return fcntl(ledger_file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    return fcntl(card->ledger_file, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
 /* Returns what this process holds in each heap. */
-static uint64_t *lock_ledger(void) {
-    pthread_mutex_lock(&ledger_mutex);
-    if (!lock_byte(F_SETLKW, F_WRLCK, WHOLE_LEDGER_BYTE)) die("cannot lock the ledger");
-    if (slot_owner != getpid()) {
-        for (own_slot = 0; !lock_byte(F_SETLK, F_WRLCK, own_slot);)
-            if (++own_slot == MAX_PROCESSES) die("too many processes");
-        memset(ledger->held[own_slot], 0, sizeof ledger->held[own_slot]);
-        slot_owner = getpid();
+static uint64_t *lock_ledger(Card *card) {
+    pthread_mutex_lock(&card->ledger_mutex);
+    if (!lock_byte(card, F_SETLKW, F_WRLCK, WHOLE_LEDGER_BYTE)) die("cannot lock the ledger");
+    if (card->slot_owner != getpid()) {
+        for (card->own_slot = 0; !lock_byte(card, F_SETLK, F_WRLCK, card->own_slot);)
+            if (++card->own_slot == MAX_PROCESSES) die("too many processes");
+        memset(card->ledger->held[card->own_slot], 0, sizeof card->ledger->held[card->own_slot]);
+        card->slot_owner = getpid();
     }
-    return ledger->held[own_slot];
+    return card->ledger->held[card->own_slot];
 }
 
-static void unlock_ledger(void) {
-    lock_byte(F_SETLK, F_UNLCK, WHOLE_LEDGER_BYTE);
-    pthread_mutex_unlock(&ledger_mutex);
+static void unlock_ledger(Card *card) {
+    lock_byte(card, F_SETLK, F_UNLCK, WHOLE_LEDGER_BYTE);
+    pthread_mutex_unlock(&card->ledger_mutex);
 }
 
-static uint64_t held_by_others(void) {
+static uint64_t held_by_others(Card *card) {
     uint64_t total = 0;
     for (int slot = 0; slot < MAX_PROCESSES; slot++)
-        if (slot != own_slot && ledger->held[slot][DEVICE_HEAP] && has_live_owner(slot))
-            total += ledger->held[slot][DEVICE_HEAP];
+        if (slot != card->own_slot && card->ledger->held[slot][DEVICE_HEAP] &&
+            has_live_owner(card, slot))
+            total += card->ledger->held[slot][DEVICE_HEAP];
     return total;
 }
 
-static bool triggered(void) {
+static bool triggered(Card *card) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    if ((card.trigger_ns && now.tv_sec * 1000000000ull + now.tv_nsec >= card.trigger_ns) ||
-        (*card.trigger_file && access(card.trigger_file, F_OK) == 0))
-        ledger->triggered = true;
-    return ledger->triggered;
+    if ((card->trigger_ns && now.tv_sec * 1000000000ull + now.tv_nsec >= card->trigger_ns) ||
+        (*card->trigger_file && access(card->trigger_file, F_OK) == 0))
+        card->ledger->triggered = true;
+    return card->ledger->triggered;
 }
 
 /* The most that this process may hold on the card, given what the others hold. */
-static uint64_t budget_beside(uint64_t others) {
-    bool given_back = *card.trigger_file && access(card.trigger_file, F_OK) != 0;
-    uint64_t limit = triggered() && !given_back ? card.shrunk_limit : card.limit;
+static uint64_t budget_beside(Card *card, uint64_t others) {
+    bool given_back = *card->trigger_file && access(card->trigger_file, F_OK) != 0;
+    uint64_t limit = triggered(card) && !given_back ? card->shrunk_limit : card->limit;
     return limit > others ? limit - others : 0;
 }
 
@@ -165,6 +179,8 @@ typedef struct {
     Entry entry;
     PFN_vkGetInstanceProcAddr lookup;
     INSTANCE_HOOKS(DECLARE)
+    DECLARE(EnumeratePhysicalDevices)
+    VkInstance handle;
 } Instance;
 
 typedef struct {
@@ -172,6 +188,7 @@ typedef struct {
     PFN_vkGetDeviceProcAddr lookup;
     DEVICE_HOOKS(DECLARE)
     VkDevice handle;
+    Card *card;
     Allocation *allocations; /* Guarded by the ledger's lock. */
     pthread_mutex_t queue_mutex;
     bool lost_at_trigger, drained;
@@ -206,6 +223,18 @@ static void *find_entry(void *handle, bool forget) {
 static Instance *instance_of(void *handle) { return find_entry(handle, false); }
 static Device *device_of(void *handle) { return find_entry(handle, false); }
 
+/* The cards are in the order in which the loader lists the driver's copies. */
+static Card *card_of(VkPhysicalDevice gpu) {
+    Instance *instance = instance_of(gpu);
+    VkPhysicalDevice all[MAX_CARDS];
+    uint32_t count = MAX_CARDS, place = 0;
+    if (card_count == 1) return cards;
+    instance->EnumeratePhysicalDevices(instance->handle, &count, all);
+    while (place < count && all[place] != gpu) place++;
+    if (place == count) errno = ENODEV, die("the loader does not list a card");
+    return &cards[place % card_count];
+}
+
 static void *find_in_chain(const void *head, VkStructureType type) {
     VkBaseOutStructure *item = ((const VkBaseOutStructure *)head)->pNext;
     while (item && item->sType != type) item = item->pNext;
@@ -235,6 +264,7 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice gpu, VkPhysicalDeviceP
 
 static void GetPhysicalDeviceMemoryProperties(VkPhysicalDevice gpu,
                                               VkPhysicalDeviceMemoryProperties *out) {
+    Card *card = card_of(gpu);
     const VkMemoryPropertyFlags mappable =
         VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
     *out = (VkPhysicalDeviceMemoryProperties){
@@ -243,7 +273,7 @@ static void GetPhysicalDeviceMemoryProperties(VkPhysicalDevice gpu,
         .memoryTypes[UPLOAD_TYPE] = {mappable, HOST_HEAP},
         .memoryTypes[READBACK_TYPE] = {mappable | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_HEAP},
         .memoryHeapCount = HEAP_COUNT,
-        .memoryHeaps[DEVICE_HEAP] = {card.hide_budget ? CLAIMED_WHEN_HIDING : card.limit,
+        .memoryHeaps[DEVICE_HEAP] = {card->hide_budget ? CLAIMED_WHEN_HIDING : card->limit,
                                      VK_MEMORY_HEAP_DEVICE_LOCAL_BIT},
         .memoryHeaps[HOST_HEAP] = {(uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), 0},
     };
@@ -256,17 +286,19 @@ static void GetPhysicalDeviceMemoryProperties2(VkPhysicalDevice gpu,
     VkPhysicalDeviceMemoryBudgetPropertiesEXT *report =
         find_in_chain(out, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
     if (!report) return;
-    uint64_t *held = lock_ledger();
-    uint64_t budget = card.hide_budget ? CLAIMED_WHEN_HIDING : budget_beside(held_by_others());
+    Card *card = card_of(gpu);
+    uint64_t *held = lock_ledger(card);
+    uint64_t budget = budget_beside(card, held_by_others(card));
+    if (card->hide_budget) budget = CLAIMED_WHEN_HIDING;
     *report = (VkPhysicalDeviceMemoryBudgetPropertiesEXT){
         .sType = report->sType,
         .pNext = report->pNext,
         .heapBudget[DEVICE_HEAP] = budget ? budget : 1, /* Vulkan forbids a budget of zero. */
-        .heapUsage[DEVICE_HEAP] = card.hide_budget ? 0 : held[DEVICE_HEAP],
+        .heapUsage[DEVICE_HEAP] = card->hide_budget ? 0 : held[DEVICE_HEAP],
         .heapBudget[HOST_HEAP] = out->memoryProperties.memoryHeaps[HOST_HEAP].size,
         .heapUsage[HOST_HEAP] = held[HOST_HEAP],
     };
-    unlock_ledger();
+    unlock_ledger(card);
 }
 
 /* Adds VK_EXT_memory_budget, which older lavapipes lack. The loader keeps it from them. */
@@ -320,15 +352,18 @@ static VkResult GetMemoryHostPointerPropertiesEXT(VkDevice handle,
 static VkResult AllocateMemory(VkDevice handle, const VkMemoryAllocateInfo *info,
                                const VkAllocationCallbacks *callbacks, VkDeviceMemory *memory) {
     Device *device = device_of(handle);
+    Card *card = device->card;
     int heap = info->memoryTypeIndex == DEVICE_TYPE ? DEVICE_HEAP : HOST_HEAP;
     VkDeviceSize size = info->allocationSize;
     VkMemoryAllocateInfo real = *info;
     real.memoryTypeIndex = LAVAPIPE_TYPE;
 
-    uint64_t *held = lock_ledger(), others = held_by_others(), budget = budget_beside(others);
+    Ledger *ledger = card->ledger;
+    uint64_t *held = lock_ledger(card), others = held_by_others(card);
+    uint64_t budget = budget_beside(card, others);
     VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
     bool fits = size <= budget && held[heap] <= budget - size;
-    if (heap == DEVICE_HEAP && (++ledger->asked == card.refuse_nth || !fits)) ledger->refused++;
+    if (heap == DEVICE_HEAP && (++ledger->asked == card->refuse_nth || !fits)) ledger->refused++;
     else result = device->AllocateMemory(handle, &real, callbacks, memory);
     if (result == VK_SUCCESS) {
         Allocation *allocation = zeroed(sizeof *allocation);
@@ -337,7 +372,7 @@ static VkResult AllocateMemory(VkDevice handle, const VkMemoryAllocateInfo *info
         held[heap] += size;
         if (others + held[DEVICE_HEAP] > ledger->peak) ledger->peak = others + held[DEVICE_HEAP];
     }
-    unlock_ledger();
+    unlock_ledger(card);
     return result;
 }
 
@@ -348,14 +383,15 @@ static Allocation **link_to(Device *device, VkDeviceMemory memory) {
 }
 
 static void release(Device *device, VkDeviceMemory memory) {
-    uint64_t *held = lock_ledger();
+    Card *card = device->card;
+    uint64_t *held = lock_ledger(card);
     Allocation **link = link_to(device, memory), *allocation = *link;
     if (allocation) {
         held[allocation->heap] -= allocation->size;
         *link = allocation->next;
         free(allocation);
     }
-    unlock_ledger();
+    unlock_ledger(card);
 }
 
 static void FreeMemory(VkDevice handle, VkDeviceMemory memory,
@@ -368,10 +404,11 @@ static void FreeMemory(VkDevice handle, VkDeviceMemory memory,
 static VkResult MapMemory(VkDevice handle, VkDeviceMemory memory, VkDeviceSize offset,
                           VkDeviceSize size, VkMemoryMapFlags flags, void **out) {
     Device *device = device_of(handle);
-    lock_ledger();
+    Card *card = device->card;
+    lock_ledger(card);
     Allocation *allocation = *link_to(device, memory);
     bool mappable = allocation && allocation->heap == HOST_HEAP;
-    unlock_ledger();
+    unlock_ledger(card);
     if (!mappable) return VK_ERROR_MEMORY_MAP_FAILED;
     return device->MapMemory(handle, memory, offset, size, flags, out);
 }
@@ -379,18 +416,20 @@ static VkResult MapMemory(VkDevice handle, VkDeviceMemory memory, VkDeviceSize o
 /* ---- Skipping kernels ---- */
 
 static void CmdDispatch(VkCommandBuffer handle, uint32_t x, uint32_t y, uint32_t z) {
-    if (!card.skip_kernels) device_of(handle)->CmdDispatch(handle, x, y, z);
+    Device *device = device_of(handle);
+    if (!device->card->skip_kernels) device->CmdDispatch(handle, x, y, z);
 }
 
 static void CmdDispatchIndirect(VkCommandBuffer handle, VkBuffer buffer, VkDeviceSize offset) {
-    if (!card.skip_kernels) device_of(handle)->CmdDispatchIndirect(handle, buffer, offset);
+    Device *device = device_of(handle);
+    if (!device->card->skip_kernels) device->CmdDispatchIndirect(handle, buffer, offset);
 }
 
 /* ---- Losing the device ---- */
 
 /* Lets lavapipe finish first: a program that hears of the loss frees what that work uses. */
 static bool is_lost(Device *device) {
-    if (!device->lost_at_trigger || !triggered()) return false;
+    if (!device->lost_at_trigger || !triggered(device->card)) return false;
     pthread_mutex_lock(&device->queue_mutex);
     if (!device->drained) device->DeviceWaitIdle(device->handle);
     device->drained = true;
@@ -404,7 +443,8 @@ static bool is_lost(Device *device) {
         Device *device = device_of(handle);                                                    \
         VkResult result = VK_ERROR_DEVICE_LOST;                                                \
         if (uses_queue) pthread_mutex_lock(&device->queue_mutex);                              \
-        if (!device->lost_at_trigger || !triggered()) result = device->name(__VA_ARGS__);      \
+        if (!device->lost_at_trigger || !triggered(device->card))                              \
+            result = device->name(__VA_ARGS__);                                                \
         if (uses_queue) pthread_mutex_unlock(&device->queue_mutex);                            \
         return is_lost(device) ? VK_ERROR_DEVICE_LOST : result;                                \
     }
@@ -435,7 +475,7 @@ LOSABLE(GetQueryPoolResults, false,
 static VkResult CreateInstance(const VkInstanceCreateInfo *info,
                                const VkAllocationCallbacks *callbacks, VkInstance *handle) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, open_ledger);
+    pthread_once(&once, open_cards);
     VkLayerInstanceCreateInfo *link = (void *)info;
     do link = find_in_chain(link, VK_STRUCTURE_TYPE_LOADER_INSTANCE_CREATE_INFO);
     while (link->function != VK_LAYER_LINK_INFO);
@@ -448,6 +488,8 @@ static VkResult CreateInstance(const VkInstanceCreateInfo *info,
     Instance *self = zeroed(sizeof *self);
     self->lookup = lookup;
     INSTANCE_HOOKS(LOAD)
+    LOAD(EnumeratePhysicalDevices)
+    self->handle = *handle;
     remember(&self->entry, *handle);
     return VK_SUCCESS;
 }
@@ -472,7 +514,8 @@ static VkResult CreateDevice(VkPhysicalDevice gpu, const VkDeviceCreateInfo *inf
     self->lookup = lookup;
     DEVICE_HOOKS(LOAD)
     self->handle = *handle;
-    self->lost_at_trigger = card.lose_device && !triggered();
+    self->card = card_of(gpu);
+    self->lost_at_trigger = self->card->lose_device && !triggered(self->card);
     pthread_mutex_init(&self->queue_mutex, NULL);
     remember(&self->entry, *handle);
     return VK_SUCCESS;

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Run a command on software Vulkan (lavapipe), disguised as a small discrete card.
+"""Run a command on software Vulkan (lavapipe), disguised as small discrete cards.
 
-The card has a device-local heap of LIMIT_MIB, shared by all of the command's
+Each `--and` begins another card, with a limit and options of its own. A card
+has a device-local heap of LIMIT_MIB, shared by all of the command's
 processes, and a large host-visible heap. It refuses what does not fit. In
 VK_EXT_memory_budget, as on a real card, usage is the asking process's own and
 the budget is the limit less what the other processes hold.
 
 Output, exit status and signals pass through. (Signal this process, not its whole
-group, or the command may get the signal twice.) The last line on stderr is
+group, or the command may get the signal twice.) Stderr ends with a line for each card:
 
     smallcard: peak N MiB of LIMIT_MIB MiB, K allocations refused
 
@@ -21,6 +22,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -48,15 +50,17 @@ FORWARDED = {
     signal.SIGUSR1,
     signal.SIGUSR2,
 }
+MAX_CARDS = 8  # as in smallcard.c
 SI_KERNEL = 0x80
 PR_SET_PDEATHSIG = 1
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> tuple[list[argparse.Namespace], list[str]]:
+    """Each card's options, and the command."""
     parser = argparse.ArgumentParser(
         usage="%(prog)s LIMIT_MIB [--shrink-to MIB] [--lose-device]\n"
         "                 [--after SECONDS | --after-file PATH] [--hide-budget]\n"
-        "                 [--refuse-nth N] [--skip-kernels] -- COMMAND...",
+        "                 [--refuse-nth N] [--skip-kernels] [--and LIMIT_MIB ...]... -- COMMAND...",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -90,13 +94,21 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="allocate and copy but compute nothing, to measure jobs too large to run",
     )
     split = argv.index("--") if "--" in argv else len(argv)
-    args = parser.parse_args(argv[:split])
-    args.command = argv[split + 1 :]
+    ends = [place for place in range(split) if argv[place] == "--and"] + [split]
+    cards = [parser.parse_args(argv[start + 1 : end]) for start, end in itertools.pairwise([-1, *ends])]
+    command = argv[split + 1 :]
+    if not command:
+        parser.error("name a command after `--`")
+    if len(cards) > MAX_CARDS:
+        parser.error(f"there can be at most {MAX_CARDS} cards")
+    for card in cards:
+        check(card, parser)
+    return cards, command
 
+
+def check(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     has_event = args.shrink_to is not None or args.lose_device
     has_trigger = args.after is not None or args.after_file is not None
-    if not args.command:
-        parser.error("name a command after `--`")
     if args.limit < 1:
         parser.error("LIMIT_MIB must be at least 1")
     if args.shrink_to is not None and not 0 <= args.shrink_to <= args.limit:
@@ -105,7 +117,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--after must be 0 or more seconds")
     if has_event != has_trigger:
         parser.error("--shrink-to or --lose-device goes together with --after or --after-file")
-    return args
 
 
 def fail(message: str, status: int = 125) -> NoReturn:
@@ -125,6 +136,23 @@ def find_lavapipe() -> str:
     fail("lavapipe is not installed (on Debian: mesa-vulkan-drivers)")
 
 
+def copy_driver(folder: Path, count: int) -> str:
+    """Manifests under which the loader finds lavapipe `count` times."""
+    if count == 1:
+        return find_lavapipe()
+    copies = []
+    for original in map(Path, find_lavapipe().split(":")):
+        manifest = json.loads(original.read_text())
+        library = manifest["ICD"]["library_path"]
+        if "/" in library:
+            manifest["ICD"]["library_path"] = str(original.parent / library)
+        (folder / "drivers").mkdir(exist_ok=True)
+        for number in range(count):
+            copies.append(folder / "drivers" / f"{number}-{original.name}")
+            copies[-1].write_text(json.dumps(manifest))
+    return ":".join(map(str, copies))
+
+
 def build_layer() -> Path:
     """Compiles the layer, once for each version of its source, and returns the library."""
     version = hashlib.sha256(SOURCE.read_bytes() + repr(COMPILE).encode()).hexdigest()[:16]
@@ -141,7 +169,7 @@ def build_layer() -> Path:
     return library
 
 
-def install_layer(folder: Path) -> dict[str, str]:
+def install_layer(folder: Path, cards: int) -> dict[str, str]:
     """Writes the layer's manifest into `folder` and returns the variables that enable it."""
     layer = {
         "name": LAYER,
@@ -155,7 +183,7 @@ def install_layer(folder: Path) -> dict[str, str]:
     (folder / "smallcard.json").write_text(json.dumps(manifest))
     # The loader ignores VK_ADD_LAYER_PATH when VK_LAYER_PATH is set.
     search = "VK_LAYER_PATH" if "VK_LAYER_PATH" in os.environ else "VK_ADD_LAYER_PATH"
-    drivers = find_lavapipe()
+    drivers = copy_driver(folder, cards)
     return {
         search: appended(search, str(folder)),
         "VK_INSTANCE_LAYERS": appended("VK_INSTANCE_LAYERS", LAYER),
@@ -168,7 +196,7 @@ def appended(variable: str, item: str) -> str:
     return ":".join(filter(None, [os.environ.get(variable), item]))
 
 
-def card_settings(args: argparse.Namespace, ledger: Path) -> dict[str, str]:
+def card_settings(number: int, args: argparse.Namespace, ledger: Path) -> dict[str, str]:
     settings = {
         "LEDGER": ledger,
         "LIMIT": args.limit * MIB,
@@ -180,7 +208,7 @@ def card_settings(args: argparse.Namespace, ledger: Path) -> dict[str, str]:
         "REFUSE_NTH": args.refuse_nth,
         "SKIP_KERNELS": int(args.skip_kernels),
     }
-    return {f"SMALLCARD_{name}": str(value) for name, value in settings.items()}
+    return {f"SMALLCARD_{number}_{name}": str(value) for name, value in settings.items()}
 
 
 def run(command: list[str], environment: dict[str, str]) -> int:
@@ -217,15 +245,18 @@ def exit_like(status: int) -> NoReturn:
 
 
 def main() -> None:
-    args = parse(sys.argv[1:])
+    cards, command = parse(sys.argv[1:])
     with tempfile.TemporaryDirectory(prefix="smallcard-") as folder:
-        ledger = Path(folder, "ledger")
-        ledger.write_bytes(LEDGER_HEAD.pack(0, 0))
-        layer = install_layer(Path(folder))
-        status = run(args.command, {**os.environ, **layer, **card_settings(args, ledger)})
-        peak, refused = LEDGER_HEAD.unpack_from(ledger.read_bytes())
-    summary = f"peak {peak / MIB:.2f} MiB of {args.limit} MiB, {refused} allocations refused"
-    print(f"smallcard: {summary}", file=sys.stderr, flush=True)
+        environment = {**os.environ, **install_layer(Path(folder), len(cards))}
+        ledgers = [Path(folder, f"ledger{number}") for number in range(len(cards))]
+        for number, card in enumerate(cards):
+            ledgers[number].write_bytes(LEDGER_HEAD.pack(0, 0))
+            environment |= card_settings(number, card, ledgers[number])
+        status = run(command, environment)
+        for card, ledger in zip(cards, ledgers, strict=True):
+            peak, refused = LEDGER_HEAD.unpack_from(ledger.read_bytes())
+            summary = f"peak {peak / MIB:.2f} MiB of {card.limit} MiB, {refused} allocations refused"
+            print(f"smallcard: {summary}", file=sys.stderr, flush=True)
     exit_like(status)
 
 

@@ -29,7 +29,7 @@ use super::family::Family;
 use super::flags::Flags;
 use super::gui::Extras;
 use super::settings::Settings;
-use super::{flags, gui, kohya_data, musubi, optimizer, resume};
+use super::{accelerate, flags, gui, kohya_data, musubi, optimizer, resume};
 use crate::config::*;
 use crate::error::Result;
 use crate::event::Event;
@@ -40,7 +40,7 @@ const NEEDLESS: &str = "v2 sdxl mixed_precision full_fp16 full_bf16 no_half_vae 
     highvram cache_* skip_cache_check vae_batch_size text_encoder_batch_size disable_mmap_load_safetensors
     *_data_loader_n_workers persistent_data_loader_workers torch_compile dynamo_* ddp_* deepspeed zero_stage zero3_*
     offload_* fp16_master_weights_and_gradients tokenizer_cache_dir console_log_* save_state* save_last_n_*_state
-    resume_from_huggingface num_processes num_machines num_cpu_threads_per_process multi_gpu gpu_ids main_process_port
+    resume_from_huggingface num_cpu_threads_per_process main_process_port
     extra_accelerate_launch_args huggingface_* async_upload wandb_* log_with log_config log_tracker_* save_model_as
     output_config dim_from_weights skip_until_initial_step max_validation_steps epoch noise_offset_type lr_warmup
     huber_* sample_* save_last_n_* validate_every_n_* log_prefix t5xxl_lr text_encoder_lr
@@ -242,6 +242,7 @@ fn recipe(
     model(settings, config, family);
     length(settings, config, dataset_batch);
     optimizer::kohya(settings, config);
+    accelerate::read(settings, config);
     loss(settings, config);
     if family.is_flow() {
         timesteps::read(settings, config, family);
@@ -301,11 +302,6 @@ pub(super) fn length(
 
     let micro_batch = dataset_batch.or(settings.count("train_batch_size")).unwrap_or(1);
     config.set_batch(micro_batch, settings.count("gradient_accumulation_steps").unwrap_or(1));
-    if settings.peek("num_processes").parse().is_ok_and(|count: usize| count > 1) {
-        settings.remark(
-            "lorakiln uses one GPU; multiply --batch by `num_processes` for the same steps",
-        );
-    }
 }
 
 fn loss(settings: &mut Settings, config: &mut TrainConfig) {

@@ -1,5 +1,6 @@
 //! Other trainers' configs. Each setting is honoured, reported as needless, or refused by name.
 
+mod accelerate;
 mod counterparts;
 mod family;
 mod flags;

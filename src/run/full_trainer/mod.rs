@@ -1,28 +1,25 @@
-//! A full fine-tune's steps. Its state is too large to send to the supervisor, so the worker
-//! keeps it on the disk itself.
+//! A full fine-tune's state. It is too large to send to the supervisor, so the worker keeps it on
+//! the disk itself.
 
+mod step;
 #[cfg(test)]
 mod tests;
 
 use std::time::{Duration, Instant};
 
+pub use self::step::FullStepper;
 use super::link::Uplink;
 use super::outputs::Outputs;
 use super::rescue;
 use super::stored;
 use super::stored::Stored;
-use crate::adapters::Trainable;
 use crate::autograd::{Storage, WeightSource};
-use crate::diffusion::Example;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::host_buffer::{HostBuffer, release};
+use crate::job::Job;
 use crate::job::state::State;
-use crate::job::{Job, full};
-use crate::planner::{Spill, Task};
-use crate::session::Session;
-use crate::train::Gradient;
-use crate::train::optimizer::{LearningRates, Optimizer, TensorShape, tensor_shapes};
+use crate::train::optimizer::{Optimizer, tensor_shapes};
 
 /// The bounds on the time from one written state to the next.
 const MIN_STATE_INTERVAL: Duration = Duration::from_secs(15);
@@ -35,8 +32,6 @@ pub struct FullTrainer<'a> {
     link: &'a Uplink,
     report: &'a dyn Fn(Event),
     outputs: Outputs<'a>,
-    shapes: Vec<TensorShape>,
-    gradient: HostBuffer,
     /// Whether the state on disk is to be written again even at the same step.
     is_stored_stale: bool,
     next_write: Instant,
@@ -44,9 +39,10 @@ pub struct FullTrainer<'a> {
 
 impl<'a> FullTrainer<'a> {
     /// `state` comes as an outline, and is replaced with the run's last whole state, or its first.
+    /// `zeros` makes each of its lists, from its place among them and its length.
     pub fn open(
         job: &'a Job,
-        spill: Spill,
+        zeros: &dyn Fn(usize, usize) -> Result<HostBuffer>,
         state: &mut State,
         link: &'a Uplink,
         report: &'a dyn Fn(Event),
@@ -67,17 +63,13 @@ impl<'a> FullTrainer<'a> {
             .as_ref()
             .map_or(Optimizer::lengths(&job.config.optimizer, &shapes), |stored| stored.lengths);
         for (index, len) in lengths.into_iter().enumerate() {
-            let spills_from = if index == 0 { Spill::Values } else { Spill::Moments };
-            lists[index] = full::list(job, len, spill >= spills_from)?;
+            lists[index] = zeros(index, len)?;
         }
-        let gradient = full::list(job, job.adapters.len(), spill >= Spill::Gradient)?;
         if let Some(stored) = &stored {
             let State { optimizer, scale, .. } = stored.read_into(lists)?;
             state.optimizer = optimizer;
             state.scale = scale;
-            state.optimizer.fit_ema(&job.config.optimizer, |len| {
-                full::list(job, len, spill >= Spill::Moments)
-            })?;
+            state.optimizer.fit_ema(&job.config.optimizer, |len| zeros(4, len))?;
         } else {
             let full = &job.adapters.full;
             let bytes = bytemuck::cast_slice_mut(&mut lists[0]);
@@ -97,60 +89,23 @@ impl<'a> FullTrainer<'a> {
         let is_stored_stale = stored.is_some_and(|stored| {
             stored.files != job.files || stored.state.record.changes != state.record.changes
         });
-        let mut trainer =
-            Self { job, link, report, outputs, shapes, gradient, is_stored_stale, next_write };
+        let mut trainer = Self { job, link, report, outputs, is_stored_stale, next_write };
         trainer.write_state(state);
         Ok(trainer)
     }
 
-    /// Returns the loss. Only an [`ErrorKind::Unsound`] failure may have changed the state.
-    pub fn step(
-        &mut self,
-        session: &Session,
-        state: &mut State,
-        examples: &[Example],
-        rates: &LearningRates,
-    ) -> Result<f32> {
-        let State { optimizer, scale, .. } = state;
-        let beat = || self.link.beat();
-        // The last step changed every weight, so those that stay on the device are sent again.
-        let pipeline = session.load_trained(Task::Train, &optimizer.values, &beat);
-        let lora = Trainable { adapters: &self.job.adapters, values: &optimizer.values };
-        let Gradient { loss, norm, .. } =
-            Gradient::of(&pipeline, lora, examples, scale, &mut self.gradient)?;
-        drop(pipeline);
-        self.job.model_files.check()?;
-
-        let apply = || {
-            optimizer.apply(
-                &self.job.config.optimizer,
-                &self.shapes,
-                &mut self.gradient,
-                norm,
-                rates,
-            )
-        };
-        if !self.link.on_host(apply) {
-            return Err(Error::new(
-                ErrorKind::Unsound,
-                "the model's weights are not finite",
-                "lower --lr",
-            ));
-        }
-        Ok(loss)
+    /// Whether anything is to be written after `step`, at which a save may have been `asked` for.
+    pub fn is_due(&self, step: usize, is_last: bool, asked: bool) -> bool {
+        asked || is_last || self.job.calendar().saves_at(step) || Instant::now() >= self.next_write
     }
 
-    /// Writes what is due after a step, or was `asked` for. A full disk is no reason to end the run
-    /// here.
-    pub fn write_due(&mut self, state: &State, is_last: bool, asked: bool) {
-        let saves = asked || self.job.calendar().saves_at(state.optimizer.step);
+    /// Writes that. A full disk is no reason to end the run here.
+    pub fn write_due(&mut self, state: &State, asked: bool) {
         // The save is first, so that a run that is killed between the two does not go on without it.
-        if saves {
+        if asked || self.job.calendar().saves_at(state.optimizer.step) {
             self.save(state);
         }
-        if saves || is_last || Instant::now() >= self.next_write {
-            self.write_state(state);
-        }
+        self.write_state(state);
     }
 
     /// Writes the run's result, and waits for as long as it has no place.

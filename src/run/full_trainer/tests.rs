@@ -12,14 +12,18 @@ use crate::checkpoint::save::in_file_order;
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::config::{TrainConfig, native};
 use crate::containers::TensorFile;
+use crate::diffusion::Example;
+use crate::error::ErrorKind;
 use crate::families::flux::FLUX1;
 use crate::families::stable_diffusion::presets::{SD1, SD2, SDXL};
 use crate::families::{Models, Scale};
 use crate::hardware::DeviceName;
-use crate::job::workload;
+use crate::job::{full, workload};
 use crate::models::{DenoiserInput, Text};
+use crate::planner::Spill;
 use crate::run::tests::short_run;
 use crate::run::{Hooks, supervise};
+use crate::session::Session;
 use crate::testing::{distance, write_single};
 
 fn full_run(folder: &Path, settings: &str) -> TrainConfig {
@@ -55,7 +59,7 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
     config.adapter.text = true;
     config.hardware.device = Some(DeviceName::CPU);
     let job = Job::open(&config, &|_| ()).unwrap();
-    let link = Uplink::new(Default::default(), |_, _| ());
+    let link = Uplink::new(Default::default(), std::sync::mpsc::channel().1, |_, _| ());
     let session = Session::open(workload::request(&job, &|_| ()), |_, _| ()).unwrap();
 
     let architecture = &job.checkpoint.architecture;
@@ -78,10 +82,12 @@ fn ten_steps_of_adamw_are_pytorchs_wherever_the_lists_live() {
     let rates = [(0..job.adapters.len(), 1e-4)];
     let [in_memory, on_disk] = [Spill::Nothing, Spill::Gradient].map(|spill| {
         let mut state = State::default();
-        let mut full_trainer = FullTrainer::open(&job, spill, &mut state, &link, &|_| ()).unwrap();
+        let zeros = |list, len| full::optimizer_list(&job, spill, list, len);
+        FullTrainer::open(&job, &zeros, &mut state, &link, &|_| ()).unwrap();
+        let mut stepper = FullStepper::new(&job, spill, &link).unwrap();
         let first = state.optimizer.values.to_vec();
         let losses: Vec<_> = (0..10)
-            .map(|_| full_trainer.step(&session, &mut state, &examples, &rates).unwrap())
+            .map(|_| stepper.step(&session, &mut state, &examples, &rates).unwrap())
             .collect();
         (losses, crate::diffusion::blend((1.0, -1.0), &state.optimizer.values, &first))
     });

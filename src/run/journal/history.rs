@@ -257,7 +257,12 @@ impl History {
     fn apply_event(&mut self, event: Event) {
         match event {
             Event::Plan(plan) => {
-                if self.has_plan {
+                let earlier = self.plan.as_ref().and_then(Forecast::shares);
+                if let Some(shares) = plan.shares() {
+                    if self.has_plan && earlier.as_ref() != Some(&shares) {
+                        self.note(format!("the run goes on with new shares: {shares}"));
+                    }
+                } else if self.has_plan {
                     let peak = if plan.vram_bytes > 0 { plan.vram_bytes } else { plan.ram_bytes };
                     self.note(format!(
                         "the run goes on with a new plan, on {} in {}",

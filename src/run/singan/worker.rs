@@ -10,7 +10,7 @@ use crate::event::Event;
 use crate::files::run::SAMPLES;
 use crate::job::state::State;
 use crate::run::attempt::{Attempt, MAX_UNSENT, finished};
-use crate::run::link::{Ending, Report};
+use crate::run::messages::{Ending, Report};
 use crate::singan::{Picture, Trainer, Use, Workload};
 
 /// The weight of the newest step in the speed.
@@ -57,6 +57,8 @@ pub fn work(attempt: &Attempt, brief: &SinGanBrief, mut state: State) -> Result<
                 epoch: within + 1,
                 scale: Some(scale),
                 seconds_left: Some(usual * (left as f64 + finer * recipe.steps as f64)),
+                waiting_seconds: None,
+                sent_bytes: None,
             });
 
             let is_asked = link.is_asked_to_save();

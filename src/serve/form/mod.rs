@@ -61,7 +61,7 @@ impl Forms {
         folders: Folders,
     ) -> Self {
         let flags = [
-            ("device", hardware.device.map(String::from)),
+            ("device", hardware.choice().map(String::from)),
             ("engine", (hardware.engine != Engine::Auto).then(|| word(hardware.engine))),
             (
                 "precision",

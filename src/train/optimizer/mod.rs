@@ -12,6 +12,9 @@ mod rule;
 mod schedule_free;
 mod segment;
 mod shape;
+mod shard;
+#[cfg(test)]
+mod shard_tests;
 pub mod spec;
 #[cfg(test)]
 mod tests;
@@ -24,12 +27,13 @@ use rayon::prelude::*;
 use self::rule::Rule;
 use self::segment::Segment;
 pub use self::shape::{TensorShape, tensor_shapes, window};
+pub use self::shard::{Gather, Shard};
 use self::spec::algorithm;
 pub use self::spec::spec;
 use crate::adapters::Adapters;
 use crate::config::OptimizerOptions;
 use crate::error::Result;
-use crate::host_buffer::{HostBuffer, PIECE, release};
+use crate::host_buffer::{HostBuffer, PIECE, copy, release};
 
 /// The learning rate of each part of the flat list, in order. What is in no part is not trained.
 pub type LearningRates = [(Range<usize>, f32)];
@@ -121,18 +125,41 @@ impl Optimizer {
         norm: f32,
         rates: &LearningRates,
     ) -> bool {
+        let whole = Shard::whole(shapes);
+        self.apply_to(&whole, options, gradient, norm, rates, &<[f64]>::to_vec)
+    }
+
+    /// The same for one `shard`, while other ranks take the others. This has all the values, but
+    /// only the shard's part of the other lists, and so has the `gradient`.
+    pub fn apply_to(
+        &mut self,
+        shard: &Shard,
+        options: &OptimizerOptions,
+        gradient: &mut [f32],
+        norm: f32,
+        rates: &LearningRates,
+        gather: Gather,
+    ) -> bool {
         self.step += 1;
+        let shapes = &shard.shapes[..];
         let trained: usize = rates.iter().map(|(range, _)| range.len()).sum();
-        let norm = if trained == gradient.len() { norm } else { trained_norm(gradient, rates) };
+        let norm = match trained == shard.of {
+            true => norm,
+            false => {
+                gather(&[trained_squares(shard, gradient, rates)]).iter().sum::<f64>().sqrt() as f32
+            }
+        };
         let step = Step {
             number: self.step,
             learning_rate: rates.iter().map(|(_, rate)| *rate).fold(0.0, f32::max),
             grad_scale: clipping(options, norm),
         };
         if let Some(Algorithm::Prodigy(prodigy)) = algorithm(options) {
-            let [lists @ .., _] = self.lists_mut();
+            let [values, first, second, extra, _] = self.lists_mut();
+            let lists = [&mut values[shard.range.clone()], first, second, extra];
             // Its rates cannot differ, so what is trained is one part, from the start.
-            prodigy.apply_on_host(step, lists, &gradient[..trained]);
+            let gradient = &gradient[shard.within(&(0..trained))];
+            prodigy.apply_on_host(step, lists, gradient, |own| rule::total(own, gather));
         }
 
         let pieces: Vec<_> = match Rule::needs_whole_tensors(options.kind) {
@@ -140,7 +167,7 @@ impl Optimizer {
             false => shapes.iter().copied().flat_map(shape::pieces).collect(),
         };
         let (mut segments, shared) =
-            Segment::all(options, &pieces, self.lists_mut(), gradient, rates);
+            Segment::all(options, &pieces, shard.range.start, self.lists_mut(), gradient, rates);
         let rule = Rule::begin(options, step, shared);
 
         let mut is_finite = true;
@@ -154,12 +181,22 @@ impl Optimizer {
             group.iter().for_each(Segment::release);
         }
         let measured = segments.into_iter().filter_map(Segment::into_measured);
-        rule.finish(options, step.number, measured, shared);
+        rule.finish(options, step.number, measured, shared, gather);
         is_finite
     }
 
     /// Ends a LoRA's step, if the options limit its modules' norms.
     pub fn limit_norms(&mut self, options: &OptimizerOptions, adapters: &Adapters) {
+        self.limit_norms_of(0..adapters.len(), options, adapters)
+    }
+
+    /// The same where this has only a `shard` of its other lists, and every shard has been stepped.
+    pub fn limit_norms_of(
+        &mut self,
+        shard: Range<usize>,
+        options: &OptimizerOptions,
+        adapters: &Adapters,
+    ) {
         let Some(limit) = options.max_weight_norm else { return };
         let norms: Vec<_> =
             adapters.modules.par_iter().map(|module| module.norm(&self.values)).collect();
@@ -168,27 +205,19 @@ impl Optimizer {
                 module.scale_change(&mut self.values, limit / norm);
             }
         }
-        segment::update_average(options, &mut self.average, &self.values, &self.first);
+        segment::update_average(options, &mut self.average, &self.values[shard], &self.first);
     }
 }
 
-/// Copies as much as `to` has room for, a piece at a time.
-fn copy(to: &mut [f32], from: &[f32]) {
-    for (to, from) in to.chunks_mut(PIECE).zip(from.chunks(PIECE)) {
-        to.copy_from_slice(from);
-        [&*to, from].into_iter().for_each(release);
-    }
-}
-
-/// The norm of those parts of the gradient that have a rate.
-fn trained_norm(gradient: &[f32], rates: &LearningRates) -> f32 {
+/// The squares of those parts of a `shard`'s gradient that have a rate.
+fn trained_squares(shard: &Shard, gradient: &[f32], rates: &LearningRates) -> f64 {
     let mut squares = Vec::new();
-    for piece in rates.iter().flat_map(|(range, _)| gradient[range.clone()].chunks(PIECE)) {
+    for piece in rates.iter().flat_map(|(range, _)| gradient[shard.within(range)].chunks(PIECE)) {
         let parts = piece.par_chunks(1 << 16);
         squares.par_extend(parts.map(|part| shape::sum(part, |grad| grad * grad)));
         release(piece);
     }
-    squares.iter().sum::<f64>().sqrt() as f32
+    squares.iter().sum()
 }
 
 /// What a gradient of this norm is multiplied by.

@@ -3,6 +3,7 @@
 use lorakiln_shaders::optimizer::{Algorithm, Prodigy, Step};
 
 use super::shape::TensorShape;
+use super::shard::Gather;
 use super::spec::algorithm;
 use super::{came, dadapt, prodigy_plus, schedule_free};
 use crate::config::{OptimizerKind, OptimizerOptions};
@@ -99,12 +100,13 @@ impl Rule {
         number: usize,
         tensors: impl Iterator<Item = (TensorShape, Measures, &'a mut [f32])>,
         shared: &mut [f32],
+        gather: Gather,
     ) {
         match self {
-            Self::ProdigyPlus => prodigy_plus::revise(options, number, tensors),
+            Self::ProdigyPlus => prodigy_plus::revise(options, number, tensors, gather),
             Self::DAdapt(estimate) => {
-                let total = tensors.fold(Measures::default(), |total, (_, own, _)| add(total, own));
-                estimate.revise(options, total, shared)
+                let own = tensors.fold(Measures::default(), |sum, (_, own, _)| add(sum, own));
+                estimate.revise(options, total(own, gather), shared)
             }
             Self::Twin(_) | Self::ScheduleFree(_) | Self::Came => {}
         }
@@ -113,6 +115,11 @@ impl Rule {
 
 pub fn add(total: Measures, more: Measures) -> Measures {
     [total[0] + more[0], total[1] + more[1]]
+}
+
+/// The sum of every shard's measures.
+pub fn total(own: Measures, gather: Gather) -> Measures {
+    gather(&own).as_chunks().0.iter().copied().fold(Measures::default(), add)
 }
 
 /// The f64 that the end of a list holds, each in two of its words.

@@ -26,24 +26,26 @@ pub struct Segment<'a> {
 }
 
 impl<'a> Segment<'a> {
-    /// Also returns the end of the extra list, which belongs to none of them.
+    /// Also returns the end of the extra list, which belongs to none of them. The first is at
+    /// `start` among the values, and at 0 in the other lists.
     pub fn all(
         options: &OptimizerOptions,
         shapes: &[TensorShape],
+        start: usize,
         [values, first, second, extra, average]: [&'a mut [f32]; 5],
         gradient: &'a mut [f32],
         rates: &LearningRates,
     ) -> (Vec<Self>, &'a mut [f32]) {
         const MADE: &str = "the lists were made for these shapes";
-        let mut values: &mut [u8] = bytemuck::cast_slice_mut(values);
+        let size = if options.bf16_weights { 2 } else { 4 };
+        let mut values: &mut [u8] = &mut bytemuck::cast_slice_mut(values)[size * start..];
         let mut lists = [gradient, first, second, average, extra];
-        let mut end = 0;
+        let mut end = start;
         let segment = |&shape: &TensorShape| {
             let (start, len) = (end, shape.count());
             end += len;
             let part = rates.get(rates.partition_point(|(range, _)| range.end <= start));
             let [first, second, extra] = Rule::lengths(options, shape);
-            let value_bytes = len * if options.bf16_weights { 2 } else { 4 };
             let mut take = |list: usize, len: usize| lists[list].split_off_mut(..len).expect(MADE);
             Segment {
                 start,
@@ -51,7 +53,7 @@ impl<'a> Segment<'a> {
                 rate: part.filter(|(range, _)| range.start <= start).map(|(_, rate)| *rate),
                 measures: Measures::default(),
                 gradient: take(0, len),
-                values: values.split_off_mut(..value_bytes).expect(MADE),
+                values: values.split_off_mut(..size * len).expect(MADE),
                 first: take(1, first),
                 second: take(2, second),
                 average: take(3, if options.keeps_average() { len } else { 0 }),

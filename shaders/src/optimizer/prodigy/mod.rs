@@ -83,7 +83,7 @@ impl Prodigy {
     }
 
     /// Where the extra list has the sums and the first values for the places `range` of `count`.
-    pub(super) fn extra_ranges(range: Range<usize>, count: usize) -> [Range<usize>; 2] {
+    pub fn extra_ranges(range: Range<usize>, count: usize) -> [Range<usize>; 2] {
         [range.clone(), count + range.start..count + range.end]
     }
 
@@ -99,7 +99,14 @@ impl Prodigy {
     }
 
     /// Changes the first values, as many as the `gradient` has, their two moments and the extra list.
-    pub fn apply_on_host(self, step: Step, lists: [&mut [f32]; 4], gradient: &[f32]) {
+    /// If the lists are one part of a model's, `total` adds the other parts' measures to their own.
+    pub fn apply_on_host(
+        self,
+        step: Step,
+        lists: [&mut [f32]; 4],
+        gradient: &[f32],
+        total: impl FnOnce([f64; 2]) -> [f64; 2],
+    ) {
         if step.learning_rate == 0.0 {
             return;
         }
@@ -112,7 +119,7 @@ impl Prodigy {
         let moment_update = self.moment_update(estimate, step);
         let measures =
             cpu::update_moments(moment_update, [first, second, sums], [values, origins, gradient]);
-        let descent = self.revise(&mut estimate, step, measures);
+        let descent = self.revise(&mut estimate, step, total(measures));
         estimate.write(extra);
         cpu::descend(descent, values, [first, second]);
     }

@@ -9,7 +9,7 @@ mod timesteps;
 use super::family::Family;
 use super::kohya::{self, Module, Run};
 use super::settings::Settings;
-use super::{kohya_data, optimizer, resume};
+use super::{accelerate, kohya_data, optimizer, resume};
 use crate::config::{Quantize, SavePrecision, TrainConfig};
 use crate::error::Error;
 
@@ -21,8 +21,8 @@ const NEEDLESS: &str = "sdpa flash_attn flash3 sage_attn xformers split_attn use
     disable_numpy_memmap fused_backward_pass mem_eff_save turbo_dit_cache guidance_scale
     num_timestep_buckets show_timesteps dim_from_weights log_with log_config log_tracker_* log_prefix
     wandb_* huggingface_* async_upload resume_from_huggingface save_state* save_last_n_*
-    metadata_reso metadata_arch sample_* config_file base_weights_multiplier num_processes
-    num_machines num_cpu_threads_per_process machine_rank main_training_function gpu_ids";
+    metadata_reso metadata_arch sample_* config_file base_weights_multiplier
+    num_cpu_threads_per_process machine_rank main_training_function";
 /// The settings of kohya's that its shared readers would follow, and that musubi does not have.
 const KOHYA_ONLY: &str = "train_batch_size unet_lr text_encoder_lr network_train_* use_8bit_adam
     use_lion_optimizer save_n_epoch_ratio loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio
@@ -95,6 +95,7 @@ pub fn translate(settings: &mut Settings, is_full: bool) -> TrainConfig {
     let batch = datasets::read(settings, &mut config);
     kohya::length(settings, &mut config, batch);
     optimizer::kohya(settings, &mut config);
+    accelerate::read(settings, &mut config);
     timesteps::read(settings, &mut config, family);
     kohya::base_weights(settings, &mut config);
     network(settings, &mut config, module, Run { family, is_sdxl: false, is_full });

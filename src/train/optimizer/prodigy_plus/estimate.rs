@@ -9,6 +9,7 @@ use half::bf16;
 use lorakiln_shaders::optimizer::Step;
 
 use crate::config::OptimizerOptions;
+use crate::train::optimizer::Gather;
 use crate::train::optimizer::rule::{Lists, Measures, add, read_numbers, write_numbers};
 use crate::train::optimizer::shape::{Group, TensorShape};
 
@@ -127,6 +128,7 @@ pub fn revise<'a>(
     options: &OptimizerOptions,
     number: usize,
     tensors: impl Iterator<Item = (TensorShape, Measures, &'a mut [f32])>,
+    gather: Gather,
 ) {
     if is_settled(options, number) {
         return;
@@ -137,13 +139,23 @@ pub fn revise<'a>(
         *total = add(*total, measures);
         members.push(extra);
     }
-    let revised =
-        groups.values().map(|(total, members)| Estimate::read(members[0]).revised(options, *total));
-    let revised = Vec::from_iter(revised);
-    let mean = revised.len() as f64 / revised.iter().map(|group| group.d.recip()).sum::<f64>();
+    // A group's tensors may be in several shards, or in none of this one's.
+    let row = |(group, ([progress, length], members)): (&Group, &(Measures, Vec<&mut [f32]>))| {
+        let Estimate { d, numerator, max_numerator, .. } = Estimate::read(members[0]);
+        [key(*group) as f64, *progress, *length, d, numerator, max_numerator]
+    };
+    let rows = gather(Vec::from_iter(groups.iter().map(row)).as_flattened());
+    let mut whole = BTreeMap::<u64, (Measures, Estimate)>::new();
+    for &[key, progress, length, d, numerator, max_numerator] in rows.as_chunks().0 {
+        let estimate = Estimate { d, numerator, max_numerator, ..Estimate::default() };
+        let (total, _) = whole.entry(key as u64).or_insert((Measures::default(), estimate));
+        *total = add(*total, [progress, length]);
+    }
+    whole.values_mut().for_each(|(total, estimate)| *estimate = estimate.revised(options, *total));
+    let mean = whole.len() as f64 / whole.values().map(|(_, group)| group.d.recip()).sum::<f64>();
 
-    for (group, (_, members)) in revised.into_iter().zip(groups.into_values()) {
-        let Estimate { d, numerator, max_numerator, .. } = group;
+    for (group, (_, members)) in groups {
+        let (_, Estimate { d, numerator, max_numerator, .. }) = whole[&key(group)];
         let size = if options.prodigy_plus.split_groups_mean { mean } else { d };
         for extra in members {
             Estimate { d, size, numerator, max_numerator, ..Estimate::read(extra) }.write(extra);
@@ -158,6 +170,11 @@ fn group(options: &OptimizerOptions, shape: TensorShape) -> Group {
         true => Group { is_boosted: group.is_boosted && boost.is_some(), ..group },
         false => Group::default(),
     }
+}
+
+/// A number in the groups' order, which an f64 holds exactly.
+fn key(Group { is_text, is_boosted, rate }: Group) -> u64 {
+    u64::from(is_text) << 33 | u64::from(is_boosted) << 32 | u64::from(rate)
 }
 
 fn is_settled(options: &OptimizerOptions, number: usize) -> bool {
