@@ -1,6 +1,6 @@
 // A plan's memory against its budgets, and where each stage's weights live.
 
-/** @import { Forecast, Run, Stage } from "./types.js" */
+/** @import { Forecast, Replica, Run, Stage } from "./types.js" */
 import { h } from "./dom.js";
 import { bytes, count } from "./words.js";
 
@@ -11,7 +11,19 @@ const ACTIVATIONS = { keep: "Kept", recompute: "Recomputed", offload: "Recompute
  * @param {Run} [run] For what has been measured.
  */
 export function meters(plan, run) {
-  const isCpu = plan.device === "cpu";
+  const replicas = plan.replicas ?? [];
+  return [
+    ...(replicas.length > 1 ? team(plan, replicas) : alone(plan, run)),
+    meter("Host, planned peak", plan.ram_bytes, plan.ram_budget_bytes),
+    run?.ram_bytes ? meter("Host, in use now", run.ram_bytes, plan.ram_budget_bytes) : null,
+  ];
+}
+
+/**
+ * @param {Forecast} plan
+ * @param {Run} [run]
+ */
+function alone(plan, run) {
   const engine = plan.engine === "burn" ? " through Burn" : "";
   return [
     h(
@@ -21,10 +33,42 @@ export function meters(plan, run) {
       h("b", {}, plan.device),
       `${engine}, in ${plan.precision}.`,
     ),
-    !isCpu && meter("GPU, planned peak", plan.vram_bytes, plan.vram_budget_bytes),
+    plan.device !== "cpu" && meter("GPU, planned peak", plan.vram_bytes, plan.vram_budget_bytes),
     run?.peak_vram_bytes ? meter("GPU, measured peak", run.peak_vram_bytes, plan.vram_budget_bytes) : null,
-    meter("Host, planned peak", plan.ram_bytes, plan.ram_budget_bytes),
-    run?.ram_bytes ? meter("Host, in use now", run.ram_bytes, plan.ram_budget_bytes) : null,
+  ];
+}
+
+/**
+ * Each device's share of a batch, its speed and its memory.
+ * @param {Forecast} plan
+ * @param {Replica[]} replicas
+ */
+function team(plan, replicas) {
+  const head = ["Device", "Share", "A picture", "Memory"].map((title) => h("th", { scope: "col" }, title));
+  const rows = replicas.map((replica) => {
+    const {
+      device,
+      name,
+      rank,
+      host,
+      share,
+      seconds_per_picture: seconds,
+      vram_bytes,
+      vram_budget_bytes,
+    } = replica;
+    const allowed = vram_budget_bytes === null ? "" : ` of ${bytes(vram_budget_bytes)}`;
+    const cells = [
+      share === 0 ? "None" : `${share} of ${plan.batch}`,
+      seconds === null ? "Not measured" : `${Number(seconds.toPrecision(2))} s`,
+      device === "cpu" ? bytes(replica.ram_bytes) : `${bytes(vram_bytes)}${allowed}`,
+    ];
+    const label = `${device} (${name})${host === null ? "" : `, rank ${rank} on ${host}`}`;
+    return h("tr", {}, h("th", { scope: "row" }, label), ...cells.map((cell) => h("td", {}, cell)));
+  });
+  const table = h("table", { class: "stages" }, h("tr", {}, ...head), ...rows);
+  return [
+    h("p", {}, `${count(plan.steps, "step")} on `, h("b", {}, count(replicas.length, "device")), "."),
+    h("div", { class: "scrolls", tabindex: 0 }, table),
   ];
 }
 

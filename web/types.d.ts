@@ -35,7 +35,7 @@ export type Setup = {
 
 export type Filled = { form: Form; notices: string[] };
 
-export type Device = { device: string; name: string; problem: string | null };
+export type Device = { card: number; kind: string; device: string; name: string; problem: string | null };
 
 export type Entry = {
   name: string;
@@ -88,9 +88,23 @@ export type Forecast = {
   vram_budget_bytes: number | null;
   ram_budget_bytes: number | null;
   steps: number;
+  batch: number;
   seconds: number | null;
   description: string[];
+  replicas?: Replica[];
   stages?: Stage[];
+};
+
+export type Replica = {
+  device: string;
+  name: string;
+  rank: number;
+  host: string | null;
+  share: number;
+  seconds_per_picture: number | null;
+  vram_bytes: number;
+  vram_budget_bytes: number | null;
+  ram_bytes: number;
 };
 
 export type Preview = {

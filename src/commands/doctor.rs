@@ -20,7 +20,7 @@ use crate::device::{self, Checker, Demands, Gpu, Records};
 use crate::error::{Error, Result, from_device};
 use crate::event::Event;
 use crate::families::{self, FAMILIES, Family, Scale};
-use crate::hardware::{DeviceName, Engine, Hardware, Precision};
+use crate::hardware::{Choice, DeviceName, Devices, Engine, Hardware, Precision};
 use crate::planner::{MemorySize, Plannable, Target, Task, Workload};
 use crate::session::whole_step;
 use crate::subprocess::Helper;
@@ -80,10 +80,8 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
         listing.driver = anonymize(&listing.driver);
     }
 
-    let gpus = device::candidates(hardware.device)?.0.into_iter().map(|gpu| gpu.name);
-    let cpu = hardware.device.is_none_or(|name| name == DeviceName::CPU).then_some(DeviceName::CPU);
     let mut checks = Vec::new();
-    for device in gpus.chain(cpu) {
+    for device in to_check(hardware)? {
         let own = examine_apart(device, hardware.engine.first(), hardware.precision, report);
         // As a run would, it goes on to Burn where the native engine fails.
         let has_failed = own.iter().any(|check| check.failure.is_some());
@@ -116,6 +114,19 @@ pub fn run(hardware: &Hardware, report: &dyn Fn(Event)) -> Result<Report> {
         devices,
         checks,
     })
+}
+
+/// Those that are named, or else every GPU and the CPU.
+fn to_check(hardware: &Hardware) -> Result<Vec<DeviceName>> {
+    let named = match hardware.choice() {
+        Some(Choice::One(name)) => vec![name],
+        Some(Choice::Several(Devices::Named(names))) => names,
+        _ => {
+            let gpus = device::candidates(None)?.0.into_iter().map(|gpu| gpu.name);
+            return Ok(gpus.chain([DeviceName::CPU]).collect());
+        }
+    };
+    named.into_iter().map(|name| device::candidates(Some(name)).map(|_| name)).collect()
 }
 
 /// The checks of one device, from a process of their own.

@@ -119,7 +119,7 @@ impl ClassPictures<'_> {
             * count.min(GROUP)
     }
 
-    pub(super) fn is_class(&self, item: &Item) -> bool {
+    pub fn is_class(&self, item: &Item) -> bool {
         !self.config.prior.class_prompts.is_empty() && item.folder == self.folder
     }
 }

@@ -1,9 +1,12 @@
 //! What `mpirun` or `srun` has told this process through its environment.
 
-use std::env;
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, io, process};
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 use crate::error::{Error, Result};
 
@@ -37,6 +40,8 @@ pub struct Launch {
     /// The files to try, in order. There are none if the launcher offers no way to the others.
     pub libraries: Vec<PathBuf>,
     pub timeout: Duration,
+    /// The variable that gave the rank.
+    variable: &'static str,
 }
 
 impl Launch {
@@ -45,12 +50,39 @@ impl Launch {
         Self::read(&|name| env::var_os(name).filter(|value| !value.is_empty()))
     }
 
+    /// Whether no program of this task has entered MPI yet, and notes that one does now. A task may
+    /// be a script that runs several, and a library ends the process of any but the first.
+    pub(super) fn take_turn(&self) -> bool {
+        let mut system = System::new();
+        let wanted = ProcessRefreshKind::nothing().without_tasks().with_environ(UpdateKind::Always);
+        let assignment = OsString::from(format!("{}={}", self.variable, self.rank));
+        let mut task = None;
+        let mut next = sysinfo::get_current_pid().ok();
+        while let Some(id) = next.take() {
+            system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
+            if let Some(process) =
+                system.process(id).filter(|process| process.environ().contains(&assignment))
+            {
+                task = Some((id, process.start_time()));
+                next = process.parent();
+            }
+        }
+        let Some((script, started)) = task.filter(|(id, _)| id.as_u32() != process::id()) else {
+            return true;
+        };
+        let note =
+            File::create_new(env::temp_dir().join(format!("lorakiln-task-{script}-{started}")));
+        !note.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+    }
+
     fn read(variable: &dyn Fn(&str) -> Option<OsString>) -> Result<Option<Self>> {
         let number = |name: &str| variable(name)?.to_str()?.trim().parse::<usize>().ok();
         let named = variable(LIBRARY);
-        let place = PLACES.iter().find_map(|[rank, size]| number(rank).zip(number(size)));
+        let place =
+            PLACES.iter().find_map(|[rank, size]| Some((*rank, number(rank)?, number(size)?)));
         let is_off = named.as_ref().is_some_and(|named| named == "off");
-        let Some((rank, size)) = place.filter(|(rank, size)| *size > 1 && rank < size && !is_off)
+        let Some((given_by, rank, size)) =
+            place.filter(|(_, rank, size)| *size > 1 && rank < size && !is_off)
         else {
             return Ok(None);
         };
@@ -76,7 +108,7 @@ impl Launch {
             Some(file) => vec![file.into()],
             None => where_installed(&names, variable("PATH").unwrap_or_default()),
         };
-        Ok(Some(Self { rank, size, libraries, timeout }))
+        Ok(Some(Self { rank, size, libraries, timeout, variable: given_by }))
     }
 }
 

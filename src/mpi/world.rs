@@ -90,6 +90,9 @@ impl World {
     /// holds on any other.
     pub fn join(launch: &Launch, wants_stop: fn() -> bool) -> Result<Arc<Self>, String> {
         let mpi = load(launch)?;
+        if !launch.take_turn() {
+            return Err("a task can use MPI only once, and this one has".into());
+        }
         let (sender, joined) = mpsc::channel();
         let own = launch.clone();
         // The thread that enters MPI has to be the one that leaves it.

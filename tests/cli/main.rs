@@ -4,6 +4,8 @@ mod adapters;
 mod base_loras;
 #[cfg(target_os = "linux")]
 mod card;
+#[cfg(target_os = "linux")]
+mod cards;
 mod changing;
 mod checkpoints;
 mod comparing;
@@ -27,6 +29,8 @@ mod library;
 mod limits;
 mod lora_files;
 mod lora_tools;
+#[cfg(target_os = "linux")]
+mod mpi;
 mod optimizers;
 mod recipes;
 mod released;

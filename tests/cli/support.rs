@@ -120,13 +120,32 @@ impl Place {
     }
 }
 
+/// How far the LoRA or the fine-tuned Doodle `name` is from `expected`, as a share of what that learned.
+#[cfg(target_os = "linux")]
+pub fn gap(place: &Place, name: &str, expected: &str) -> f32 {
+    let weights = |model: &str| {
+        let tensors = read(&place.at(model).join("unet/diffusion_pytorch_model.safetensors"));
+        Vec::from_iter(tensors.into_values().flat_map(|(_, values)| values))
+    };
+    let learned = |name: &str| match place.at(name).is_dir() {
+        true => {
+            weights(name).iter().zip(weights("model")).map(|(now, first)| now - first).collect()
+        }
+        false => place.changes(name),
+    };
+    distance(&learned(name), &learned(expected))
+}
+
 /// Runs a command to its end, and shows each event to `react` as it comes.
 pub fn watch(mut command: Command, mut react: impl FnMut(&Value, &mut Child)) -> Ran {
+    let is_launched = command.get_program() == "mpirun.mpich";
     let errors = tempfile::NamedTempFile::new().unwrap();
     let mut child =
         command.stdout(Stdio::piped()).stderr(errors.reopen().unwrap()).spawn().unwrap();
     let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    // MPICH's launcher reports a rank's death on stdout.
     let events = lines
+        .filter(|line| !is_launched || line.as_ref().unwrap().starts_with('{'))
         .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
         .inspect(|event| react(event, &mut child))
         .collect();
@@ -156,6 +175,17 @@ impl Ran {
     pub fn said(&self, text: &str) {
         assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
     }
+}
+
+/// Each device's pictures in a plan.
+#[cfg(target_os = "linux")]
+pub fn shares(plan: &Value) -> Vec<u64> {
+    plan["replicas"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|replica| replica["share"].as_u64().unwrap())
+        .collect()
 }
 
 #[cfg(target_os = "linux")]

@@ -74,6 +74,11 @@ export class Control {
     for (const { device, name, problem } of devices) {
       Object.assign(option(this.input, device), { text: `${device}: ${name}`, disabled: problem !== null });
     }
+    const usable = devices.filter(
+      ({ kind, problem }) => problem === null && !["cpu", "software"].includes(kind),
+    );
+    const cards = new Set(usable.map(({ card }) => card)).size;
+    if (cards > 1) option(this.input, "all").text = `all: the ${cards} cards together`;
   }
 }
 

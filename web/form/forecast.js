@@ -85,15 +85,25 @@ export class ForecastPanel {
     say(part("config"), config);
     this.showTasks();
     // That takes a second or two, where a GPU has all its kernels to compile.
-    if (forecast?.device === "cpu" && forecast.seconds === null && !this.hasMeasuredCpu) {
+    const isOnlyCpu = forecast?.device === "cpu" && (forecast.replicas ?? []).length < 2;
+    if (isOnlyCpu && forecast.seconds === null && !this.hasMeasuredCpu) {
       this.hasMeasuredCpu = true;
       this.measure().catch(() => {});
     }
   }
 
   async measure() {
-    const { device = "", precision = "", engine = "" } = this.preview?.forecast ?? {};
-    await this.tasks.start("tasks", { kind: "measure", form: { device, precision, engine } });
+    const { device = "", precision = "", engine = "", replicas = [] } = this.preview?.forecast ?? {};
+    // Each of several devices may have a precision of its own.
+    const several = {
+      device: replicas.map((replica) => replica.device).join(),
+      precision: this.owner.read().precision ?? "",
+      engine,
+    };
+    await this.tasks.start("tasks", {
+      kind: "measure",
+      form: replicas.length > 1 ? several : { device, precision, engine },
+    });
   }
 
   /** Offers what the forecast still lacks, which is the model or the device's speed. */

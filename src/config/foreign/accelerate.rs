@@ -48,7 +48,9 @@ fn gpu_ids(settings: &mut Settings) -> Option<Vec<usize>> {
     };
     let ids = ids.filter(is_sound);
     if ids.is_none() {
-        settings.remark(format!("`gpu_ids` is left out, as `{text}` is not a list of different numbers such as 0,1"));
+        settings.remark(format!(
+            "`gpu_ids` is left out, as `{text}` is not a list of different numbers such as 0,1"
+        ));
     }
     ids.filter(|ids| !ids.is_empty())
 }

@@ -57,6 +57,7 @@ impl<'a> Desk<'a> {
                     News::Event(event) => report(event),
                     News::Roll(roll) => self.rolls[rank] = roll,
                     News::Reply(reply) => self.replies[rank] = Some(reply),
+                    News::Lacks(_) => unreachable!("that is said only during the proof"),
                     News::Failed(error) => return Err(of_rank(world, rank, error)),
                 }
             }

@@ -3,7 +3,6 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
-use std::{env, thread};
 
 use super::Team;
 use super::orders::{Order, Reply, Roll};
@@ -64,15 +63,6 @@ impl Team {
             written_bytes: budget.written,
         }
     }
-
-    /// Ranks that the launcher has not bound to cores of their own would each take them all.
-    fn threads(&self) -> Option<usize> {
-        let allowed = thread::available_parallelism().ok()?.get();
-        let cores = sysinfo::RefreshKind::nothing().with_cpu(sysinfo::CpuRefreshKind::nothing());
-        let is_unbound = || allowed == sysinfo::System::new_with_specifics(cores).cpus().len();
-        let is_open = self.neighbours > 1 && env::var_os("RAYON_NUM_THREADS").is_none();
-        (is_open && is_unbound()).then(|| (allowed / self.neighbours).max(1))
-    }
 }
 
 impl<'a> Member<'a> {
@@ -117,13 +107,12 @@ impl<'a> Member<'a> {
             gradients.push(gradients[0].clone());
         }
         let owner = if world.size > 1 { format!("rank {}'s ", world.rank) } else { String::new() };
-        let threads = team.threads();
         let seat = |(place, card): (usize, &Vec<DeviceName>)| {
             let brief = ReplicaBrief {
                 job: brief.clone(),
                 number: world.rank * MAX_DEVICES + place,
                 replicas: team.replicas(),
-                threads,
+                threads: rayon::current_num_threads(),
                 values: values.clone(),
                 result: if options.keeps_average() { &gradients[0] } else { &values }.clone(),
                 gradient: gradients[place].clone(),

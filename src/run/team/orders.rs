@@ -58,6 +58,8 @@ pub enum News {
     Event(Event),
     Roll(Roll),
     Reply(Reply),
+    /// It asks for the class picture of this name, which rank 0 has drawn on a disk of its own.
+    Lacks(String),
     /// It takes no further part.
     Failed(Error),
 }

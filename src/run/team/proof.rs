@@ -1,7 +1,9 @@
 //! Before any step, each rank shows that it has rank 0's model, pictures and settings. It reads
 //! them by its own command, so their paths may differ from machine to machine.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,11 +12,13 @@ use super::orders::News;
 use crate::config::{TrainConfig, native};
 use crate::data::{Dataset, Item};
 use crate::error::{Error, Result};
+use crate::files;
 use crate::job::{Fingerprint, Job, Shift, fingerprint};
-use crate::mpi::World;
+use crate::mpi::{Message, Tag, World};
 use crate::run::Beginning;
 use crate::run::supervisor::{Caller, interrupted};
 
+const LENGTH: &str = "the number of steps";
 const REMEDY: &str = "give every rank the same command, and copies of the same files";
 
 /// The run as rank 0 will take it.
@@ -52,6 +56,7 @@ pub fn demand_proof(world: &World, beginning: &Beginning, caller: Caller) -> Res
                 (caller.report)(event);
                 Ok(None)
             }
+            Some(News::Lacks(name)) => send_class_picture(job, &name, world, rank).map(|()| None),
             Some(News::Roll(_)) | None => Ok(None),
         })?;
     }
@@ -75,10 +80,7 @@ pub fn prove(config: &TrainConfig, world: &World) -> Result<Job> {
             Ok(dataset)
         }
         None => {
-            if let Some((path, _)) = job.missing_class_pictures().first() {
-                let remedy = "put the class pictures, which rank 0 has drawn, on a disk that every rank reads";
-                return Err(Error::file(path, "does not exist", remedy));
-            }
+            fetch_class_pictures(&mut job, world, &check_stop)?;
             job.read_class_pictures(&|_| ())?;
             in_order(&job.dataset, &terms.pictures)
         }
@@ -101,7 +103,41 @@ pub fn prove(config: &TrainConfig, world: &World) -> Result<Job> {
     dataset.map(|_| job)
 }
 
-const LENGTH: &str = "the number of steps";
+/// A name that rank 0 does not know gets no bytes.
+fn send_class_picture(job: &Job, name: &str, world: &World, to: usize) -> Result {
+    let item = job
+        .dataset
+        .items
+        .iter()
+        .find(|item| job.class_pictures().is_class(item) && item.path.ends_with(name));
+    let read =
+        |Item { path, .. }: &Item| fs::read(path).map_err(|error| Error::reading(path, &error));
+    world.send(to, Tag::Data, Message::of(&item.map(read).transpose()?.unwrap_or_default()))
+}
+
+/// Copies the class pictures that this machine lacks into its cache.
+fn fetch_class_pictures(job: &mut Job, world: &World, check_stop: &dyn Fn() -> Result) -> Result {
+    let missing =
+        HashSet::<_>::from_iter(job.missing_class_pictures().into_iter().map(|(path, _)| path));
+    let folder = files::cache_folder().join("class");
+    for item in
+        Arc::make_mut(&mut job.dataset.items).iter_mut().filter(|item| missing.contains(&item.path))
+    {
+        let name = item.path.file_name().unwrap_or_default().to_string_lossy();
+        world.tell(0, &News::Lacks(name.into()))?;
+        let file = world.wait(|| check_stop().and_then(|()| world.receive(0, Tag::Data)))?;
+        if file.values::<u8>().is_empty() {
+            return Err(Error::input(
+                "its model or its class prompts differ from rank 0's",
+                REMEDY,
+            ));
+        }
+        item.path = folder.join(format!("{}.png", blake3::hash(file.values())));
+        fs::create_dir_all(&folder).map_err(|error| Error::writing(&folder, error))?;
+        files::write(&item.path, file.values())?;
+    }
+    Ok(())
+}
 
 /// With what a resumed run may change, and one rank may not.
 fn completed(mut settings: Fingerprint, job: &Job) -> Fingerprint {

@@ -8,12 +8,12 @@ use std::time::Duration;
 use std::{env, thread};
 
 use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
-use crate::hardware::Choice;
 use crate::mpi::{LIBRARY, Launch, World};
 use crate::run::lock;
 
@@ -110,13 +110,27 @@ pub fn meet(
     let rivals = |ranks: &[Greeting]| {
         ranks.iter().filter(is_near).filter(|other| other.devices == own.devices).count()
     };
+    let neighbours = all.iter().filter(is_near).count();
+    share_cores(neighbours);
     Ok(Company::Ranks(Ranks {
         local_rank: rivals(&all[..world.rank]),
         local_size: rivals(&all),
-        neighbours: all.iter().filter(is_near).count(),
+        neighbours,
         objection,
         world,
     }))
+}
+
+/// A machine's ranks would each take all its cores, unless the launcher has bound them to their own.
+fn share_cores(ranks: usize) {
+    let all =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()))
+            .cpus()
+            .len();
+    let is_unbound = thread::available_parallelism().is_ok_and(|allowed| allowed.get() == all);
+    if is_unbound && env::var_os("RAYON_NUM_THREADS").is_none() {
+        rayon::ThreadPoolBuilder::new().num_threads((all / ranks).max(1)).build_global().ok();
+    }
 }
 
 fn greeting(config: &TrainConfig) -> Greeting {
@@ -132,9 +146,9 @@ fn greeting(config: &TrainConfig) -> Greeting {
     let hash =
         |file| Ok(blake3::Hasher::new().update_reader(File::open(file)?)?.finalize().to_string());
     Greeting {
-        host: sysinfo::System::host_name().unwrap_or_default(),
+        host: System::host_name().unwrap_or_default(),
         names,
-        devices: config.hardware.choice().map(|choice: Choice| choice.into()),
+        devices: config.hardware.choice().map(String::from),
         version: env!("CARGO_PKG_VERSION").into(),
         system: format!("{OS} {ARCH}"),
         build: env::current_exe().and_then(hash).unwrap_or_default(),
@@ -175,7 +189,7 @@ impl Claim {
                 launch.rank
             ),
             format!(
-                "install or load the MPI of your launcher, or name its library in {LIBRARY}; srun may need --mpi=pmix or --mpi=pmi2. To train alone, give each task its own --out"
+                "start lorakiln itself with mpirun, or with srun --mpi=pmix or --mpi=pmi2, where that MPI's library is installed or named in {LIBRARY}; to train alone, give each task its own --out"
             ),
         ))
     }

@@ -33,8 +33,8 @@ pub struct ReplicaBrief {
     pub number: usize,
     /// How many the run has.
     pub replicas: usize,
-    /// Its share of the machine's cores, where other ranks take the rest.
-    pub threads: Option<usize>,
+    /// Its rank's, which may have only a share of the machine's cores.
+    pub threads: usize,
     /// What it trains with, what it draws and measures with, and where its gradient goes.
     pub values: SharedBuffer,
     pub result: SharedBuffer,
@@ -101,9 +101,8 @@ impl Drawn {
 
 pub fn serve(attempt: &Attempt, brief: ReplicaBrief) -> Result<Ending> {
     let Attempt { assignment, link, report, .. } = *attempt;
-    if let Some(threads) = brief.threads {
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().ok();
-    }
+    // A replica that is a thread has them already.
+    rayon::ThreadPoolBuilder::new().num_threads(brief.threads).build_global().ok();
     let job = &brief.job.open(assignment, report)?;
     let session =
         attempt.open(workload::of_replica(job, brief.replicas, report), |request, placement| {

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// The weight of the newest step in a device's speed.
-const SMOOTHING: f64 = 0.3;
+const SMOOTHING: f64 = 0.1;
 /// A device's first step also compiles its kernels, so it takes this many to know its speed.
 const TRIAL_STEPS: usize = 2;
-/// The shares follow the speeds no more often than this, and only to shorten a step by a tenth.
+/// The shares follow the speeds this often, and before that each time that the steps have doubled.
+/// They change only to shorten a step by a tenth.
 const MIN_INTERVAL: Duration = Duration::from_secs(30);
 const MIN_GAIN: f64 = 0.9;
 /// A device that is too slow for a share gets a picture again after this many times what one took.
@@ -37,11 +38,12 @@ pub struct Shares {
     /// Each device's pictures, and when that was decided. It is `None` when it must be again.
     pub pictures: Vec<usize>,
     decided: Option<Instant>,
+    has_doubled: bool,
 }
 
 impl Shares {
     pub fn new(batch: usize) -> Self {
-        Self { batch, records: Vec::new(), pictures: Vec::new(), decided: None }
+        Self { batch, records: Vec::new(), pictures: Vec::new(), decided: None, has_doubled: false }
     }
 
     /// Decides the shares again if there is a reason to, and says whether there was.
@@ -61,7 +63,9 @@ impl Shares {
             record.candidate = candidate;
             self.decided = None;
         }
-        if self.decided.is_some_and(|then| then.elapsed() < MIN_INTERVAL) {
+        if !std::mem::take(&mut self.has_doubled)
+            && self.decided.is_some_and(|then| then.elapsed() < MIN_INTERVAL)
+        {
             return false;
         }
         let best = self.split(self.batch, |record| record.steps < TRIAL_STEPS);
@@ -101,10 +105,12 @@ impl Shares {
     pub fn measure(&mut self, place: usize, seconds: f64) {
         let record = &mut self.records[place];
         record.steps += 1;
+        self.has_doubled |= record.steps.is_power_of_two();
+        let weight = SMOOTHING.max(1.0 / (record.steps.max(2) - 1) as f64);
         let earlier =
             record.measured.filter(|_| record.steps > TRIAL_STEPS && self.pictures[place] > 0);
         let smoothed =
-            earlier.map_or(seconds, |(earlier, _)| earlier + SMOOTHING * (seconds - earlier));
+            earlier.map_or(seconds, |(earlier, _)| earlier + weight * (seconds - earlier));
         if record.steps >= TRIAL_STEPS {
             record.measured = Some((smoothed, Instant::now()));
         }

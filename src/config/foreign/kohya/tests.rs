@@ -331,3 +331,38 @@ fn any_kind_of_space_parts_a_prompt_from_its_options() {
         assert_eq!([prompt.width, prompt.height, prompt.steps], [32, 32, 1].map(Some));
     }
 }
+
+#[test]
+fn several_processes_multiply_the_batch_and_take_their_cards() {
+    let recipe = "train_batch_size = 2\ngradient_accumulation_steps = 3\nlr_scheduler = 'cosine'\nlr_warmup_steps = 100\n";
+    let cases = [
+        ("num_processes = 1\ngpu_ids = '0'", 6, 100.0, None),
+        ("gpu_ids = '2'", 6, 100.0, Some("card:2")),
+        ("num_processes = 2", 12, 50.0, Some("card:0,card:1")),
+        (
+            "num_processes = 2\nmulti_gpu = true\ngpu_ids = '3, 1,0'",
+            12,
+            50.0,
+            Some("card:3,card:1"),
+        ),
+        ("multi_gpu = true\ngpu_ids = 'all'", 6, 100.0, Some("all")),
+        ("num_processes = 16\nnum_machines = 2", 96, 7.0, Some("all")),
+        ("gpu_ids = 'first'", 6, 100.0, None),
+    ];
+    for (launch, batch, warmup, devices) in cases {
+        let (config, _) = toml(LORA, &format!("{recipe}{launch}"));
+        let choice = config.hardware.choice().map(String::from);
+        assert_eq!(
+            (config.batch, config.schedule.warmup, choice.as_deref()),
+            (batch, Some(warmup), devices),
+            "{launch}"
+        );
+        // A stored run that was begun with one process's batch keeps it.
+        assert_eq!(config.as_released().unwrap_or(config).batch, 6);
+    }
+    let (config, notices) = gui(
+        json!({ "num_processes": 2, "multi_gpu": true, "gpu_ids": "", "lr_scheduler": "linear", "lr_warmup": 10 }),
+    );
+    assert_eq!((config.batch, config.schedule.warmup), (2, Some(0.1)));
+    assert!(notices.contains("so a step has 2 pictures"), "{notices}");
+}
