@@ -22,6 +22,12 @@ use crate::error::{Error, ErrorKind, Result};
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_BEAT: u32 = 5;
 
+/// Over TCP, MPICH 4.0 hangs in `MPI_Finalize` if one rank enters it while another still polls: the
+/// first stops answering before the second has asked it to close. So all are still for a moment,
+/// and one that hangs all the same is not waited for, as the work is done.
+const BEFORE_FINALIZING: Duration = Duration::from_millis(250);
+const MAX_FINALIZING: Duration = Duration::from_secs(20);
+
 /// What a beat says.
 const ALIVE: u8 = 0;
 const WANTS_STOP: u8 = 1;
@@ -235,8 +241,14 @@ impl World {
     /// Leaves MPI together with the others. If one is lost, it ends the job with `status` instead.
     pub fn close(&self, status: u8) {
         self.is_closing.store(true, Ordering::Relaxed);
-        let pulse = locked(&self.pulse).take();
-        pulse.into_iter().for_each(|pulse| drop(pulse.join()));
+        let Some(pulse) = locked(&self.pulse).take() else { return };
+        let mut finalizing = Duration::ZERO;
+        while !pulse.is_finished() && finalizing < MAX_FINALIZING {
+            thread::sleep(POLL / 10);
+            if locked(&self.mailbox).is_none() {
+                finalizing += POLL / 10;
+            }
+        }
         if let Some(mailbox) = locked(&self.mailbox).take() {
             mailbox.mpi.abort(status.max(1));
         }
@@ -316,7 +328,9 @@ impl World {
             }
         };
         self.wait(|| self.with(&mut is_done))?;
-        locked(&self.mailbox).take().into_iter().for_each(|mailbox| mailbox.mpi.finalize());
+        let mailbox = locked(&self.mailbox).take();
+        thread::sleep(BEFORE_FINALIZING);
+        mailbox.into_iter().for_each(|mailbox| mailbox.mpi.finalize());
         Ok(())
     }
 }

@@ -141,11 +141,11 @@ fn a_plan_tells_of_cards_that_are_unused_idle_absent_or_too_many_for_the_host() 
     let auto = plan("--batch 4");
     assert!(shares(auto.of("plan")[0]) == [4] && lines(&auto).contains("has 3 usable cards"));
 
-    let idle = plan("--batch 2 --device all --precision bf16 --engine burn");
+    let idle = plan("--batch 2 --device webgpu,webgpu:1,webgpu:2 --engine burn");
     assert_eq!(shares(idle.of("plan")[0]), [1, 1, 0]);
     assert!(
         lines(&idle)
-            .contains("With a batch of 2, vulkan:2 is idle; --batch 3 would use every device")
+            .contains("With a batch of 2, webgpu:2 is idle; --batch 3 would use every device")
     );
 
     let absent = plan("--device card:1,card:7");

@@ -189,3 +189,43 @@ test("each download names its step, and is never another step's or another run's
   await site.shows("#run-state", "Finished");
   assert.notDeepEqual(await site.pixels("#grid img"), sample);
 });
+
+test("a run on several devices shows each one's share, and the form offers all the cards", async (context) => {
+  const { site, page } = await open(context);
+  site.addDoodle();
+  site.train("me", "--steps 1 --batch 4");
+  const lines = site
+    .text("me.journal")
+    .split("\n")
+    .map((line) => JSON.parse(line));
+  const plan = lines.find(({ event }) => event === "plan");
+  const card = {
+    ...plan.replicas[0],
+    device: "cuda:1",
+    name: "<b>Card</b>",
+    vram_bytes: 2 ** 30,
+    vram_budget_bytes: 2 ** 32,
+  };
+  plan.replicas = [
+    { ...card, host: "node1", share: 4, seconds_per_picture: 0.254 },
+    { ...card, host: "node2", rank: 1, share: 0, seconds_per_picture: null },
+  ];
+  site.write("me.journal", lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
+  await site.openRun("me");
+  await site.shows("main", /cuda:1 \(<b>Card<\/b>\), rank 0 on node1\s*4 of 4\s*0.25 s\s*1(\.0+)? GiB of 4/);
+  await site.shows("main", /rank 1 on node2\s*None\s*Not measured/);
+
+  const listed = (/** @type {string} */ device, /** @type {number} */ card) => ({
+    device,
+    card,
+    name: "Card",
+    kind: "discrete",
+    problem: null,
+  });
+  await page.route("**/api/devices", (route) =>
+    route.fulfill({ json: [listed("cuda", 0), listed("vulkan", 0), listed("vulkan:1", 1)] }),
+  );
+  await page.reload();
+  await page.getByRole("link", { name: "New run from these settings" }).click();
+  await page.locator("option", { hasText: "all: the 2 cards together" }).waitFor({ state: "attached" });
+});
