@@ -74,7 +74,8 @@ pub enum Devices {
     All,
     /// These, of any mix of backends.
     Named(Vec<DeviceName>),
-    /// The usable cards that have these numbers, counted from 0, as far as the computer has them.
+    /// The usable cards that have these numbers, as far as the computer has them. They are counted
+    /// from 0, and an integrated GPU counts only where there is no discrete one.
     Cards(Vec<usize>),
 }
 

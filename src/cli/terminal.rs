@@ -98,13 +98,7 @@ impl Terminal {
             return self.result(event, "");
         }
         match event {
-            Event::Plan(forecast) => {
-                // Several devices' shares change more often than all the rest of their plan.
-                let earlier = self.run.take().forecast.filter(|_| forecast.replicas.len() > 1);
-                let is_new = |line: &&String| earlier.as_ref().is_none_or(|plan| !plan.description.contains(line));
-                forecast.description.iter().filter(is_new).for_each(|line| self.remark(line));
-                self.run.replace(Run { forecast: Some(forecast.clone()), ..Run::default() });
-            }
+            Event::Plan(forecast) => self.plan(forecast),
             Event::Notice { message } => {
                 let label = if message.starts_with("warning: ") { "" } else { "note: " };
                 self.remark(&format!("{label}{message}"));
@@ -168,6 +162,16 @@ impl Terminal {
             self.print_early_notices();
         }
         print_error(error);
+    }
+
+    /// Several devices' shares change more often than the rest of their plan, so only what is new
+    /// is printed then, and the running means go on.
+    fn plan(&self, forecast: &Forecast) {
+        let run = Some(self.run.take()).filter(|_| forecast.replicas.len() > 1).unwrap_or_default();
+        let said = run.forecast.as_ref().map_or(&[][..], |earlier| &earlier.description);
+        let news = forecast.description.iter().filter(|line| !said.contains(line));
+        news.for_each(|line| self.remark(line));
+        self.run.replace(Run { forecast: Some(forecast.clone()), ..run });
     }
 
     fn step(&self, step: usize, place: &str, loss: f32, seconds: f64, seconds_left: f64) {

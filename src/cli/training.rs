@@ -48,6 +48,10 @@ pub fn defer_stop() -> impl Fn() -> bool {
     is_stop_asked
 }
 
+pub fn ask_stop() {
+    STOP.store(true, Ordering::Relaxed);
+}
+
 pub fn is_stop_asked() -> bool {
     STOP.load(Ordering::Relaxed)
 }

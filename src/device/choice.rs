@@ -60,6 +60,11 @@ pub fn cards(gpus: Vec<Gpu>) -> Vec<Vec<Gpu>> {
 /// The cards that a run may take, each with its usable backends, best first. None is software.
 pub fn usable_cards(found: Found) -> Vec<Vec<Gpu>> {
     let mut cards = cards(found.gpus);
+    // Vulkan also lists the cards that a scheduler has hidden from CUDA, which are others' to use.
+    let has_cuda = |card: &Vec<Gpu>| card.iter().any(|gpu| gpu.name.backend == Backend::Cuda);
+    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && cards.iter().any(has_cuda) {
+        cards.retain(|card| has_cuda(card) || !card.iter().any(Gpu::is_nvidias));
+    }
     for card in &mut cards {
         card.retain(|gpu| gpu.problem.is_none() && gpu.kind != Kind::Software);
     }

@@ -52,6 +52,11 @@ impl Gpu {
             || self.graphics.as_ref().is_some_and(graphics::Handle::is_lavapipe)
     }
 
+    /// It goes by the vendor's number on the PCI bus.
+    pub fn is_nvidias(&self) -> bool {
+        self.graphics.as_ref().is_none_or(|handle| handle.adapter.get_info().vendor == 0x10DE)
+    }
+
     /// Whether `path` is to be tried here.
     pub fn wants(&self, path: FastPath) -> bool {
         let is_off =

@@ -35,7 +35,7 @@ pub fn check_output(job: &Job, report: &dyn Fn(Event)) -> Result {
 
 /// Zeros, in memory or in a nameless file beside the result.
 pub fn list(job: &Job, len: usize, is_on_disk: bool) -> Result<HostBuffer> {
-    zeros_in(files::folder(&job.config.out), len, is_on_disk, HostBuffer::zeros)
+    zeros_in(beside_result(job), len, is_on_disk, HostBuffer::zeros)
 }
 
 /// The optimizer's list of this `number`, where `spill` has it. The values are the first.
@@ -43,9 +43,14 @@ pub fn optimizer_list(job: &Job, spill: Spill, number: usize, len: usize) -> Res
     list(job, len, spill >= if number == 0 { Spill::Values } else { Spill::Moments })
 }
 
-/// Zeros of any kind of list, in any `folder`.
+/// The result's folder, and what to do if it is full.
+pub fn beside_result(job: &Job) -> (&Path, &'static str) {
+    (files::folder(&job.config.out), "choose another --out")
+}
+
+/// Zeros of any kind of list, in any such folder.
 pub fn zeros_in<List>(
-    folder: &Path,
+    (folder, remedy): (&Path, &str),
     len: usize,
     is_on_disk: bool,
     zeros: fn(usize, Option<&Path>) -> io::Result<List>,
@@ -55,7 +60,7 @@ pub fn zeros_in<List>(
             folder,
             4 * len as u64,
             "a list that memory has no room for",
-            "choose another --out",
+            remedy,
         )?;
     }
     zeros(len, is_on_disk.then_some(folder)).map_err(|error| Error::writing(folder, error))

@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 
 /// Names the MPI library's file, or is `off`.
 pub const LIBRARY: &str = "LORAKILN_MPI";
-/// The seconds for which a rank may be silent.
-const TIMEOUT: &str = "LORAKILN_RANK_TIMEOUT";
+/// The seconds for which a rank may be silent, or late.
+pub const TIMEOUT: &str = "LORAKILN_RANK_TIMEOUT";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The variables for a task's rank and for the number of tasks: Open MPI's, those of the MPICH

@@ -5,6 +5,6 @@ mod library;
 mod mailbox;
 mod world;
 
-pub use self::launch::{LIBRARY, Launch};
+pub use self::launch::{LIBRARY, Launch, TIMEOUT};
 pub use self::mailbox::Message;
 pub use self::world::{Backoff, Tag, World};

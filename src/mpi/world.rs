@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::launch::Launch;
+use super::launch::{LIBRARY, Launch, TIMEOUT};
 use super::library::{self, Mpi};
 use super::mailbox::{self, Mailbox, Message};
 use crate::error::{Error, ErrorKind, Result};
@@ -21,6 +21,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// Silence is counted in these, so that a job that is suspended loses no rank.
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_BEAT: u32 = 5;
+/// If the tasks take longer to meet, the user is told what is being waited for.
+const USUAL_START: Duration = Duration::from_secs(10);
 
 /// Over TCP, MPICH 4.0 hangs in `MPI_Finalize` if one rank enters it while another still polls: the
 /// first stops answering before the second has asked it to close. So all are still for a moment,
@@ -94,7 +96,11 @@ impl World {
 
     /// Meets the other tasks, or says why that cannot be done. Rank 0 is told when `wants_stop`
     /// holds on any other.
-    pub fn join(launch: &Launch, wants_stop: fn() -> bool) -> Result<Arc<Self>, String> {
+    pub fn join(
+        launch: &Launch,
+        wants_stop: fn() -> bool,
+        remark: &dyn Fn(String),
+    ) -> Result<Arc<Self>, String> {
         let mpi = load(launch)?;
         if !launch.take_turn() {
             return Err("a task can use MPI only once, and this one has".into());
@@ -103,9 +109,17 @@ impl World {
         let own = launch.clone();
         // The thread that enters MPI has to be the one that leaves it.
         let pulse = thread::spawn(move || Self::live(mpi, &own, wants_stop, &sender));
-        let late =
-            |_| format!("the other tasks did not come within {} s", launch.timeout.as_secs());
-        let world = joined.recv_timeout(launch.timeout).map_err(late)??;
+        let patience = launch.timeout.min(USUAL_START);
+        let outcome = joined.recv_timeout(patience).or_else(|_| {
+            remark(format!(
+                "waiting for the other tasks; if each is to train alone, set {LIBRARY}=off"
+            ));
+            joined.recv_timeout(launch.timeout - patience)
+        });
+        let seconds = launch.timeout.as_secs();
+        let world = outcome.map_err(|_| {
+            format!("the other tasks did not come within the {seconds} s of {TIMEOUT}")
+        })??;
         *locked(&world.pulse) = Some(pulse);
         Ok(world)
     }

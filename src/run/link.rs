@@ -29,6 +29,8 @@ use crate::{device, system};
 
 /// Tells a message from whatever a driver prints.
 const MARK: u8 = 0x1E;
+/// How long a process may take to end, once its output has.
+const DYING_MILLISECONDS: u32 = 5000;
 
 /// Whether each order has been given.
 pub type Orders = Arc<[AtomicBool; 3]>;
@@ -102,8 +104,9 @@ pub struct Downlink {
     process: Option<Child>,
     orders: Orders,
     tasks: Sender<Task>,
-    /// A thread that ends soon once it is dismissed, and is waited for.
     thread: Option<JoinHandle<()>>,
+    /// Whether dropping this waits for the thread.
+    awaits_thread: bool,
 }
 
 impl Downlink {
@@ -112,7 +115,14 @@ impl Downlink {
         let (sender, messages) = mpsc::sync_channel(0);
         let (tasks, given) = mpsc::channel();
         (
-            Self { messages, process: None, orders: Arc::default(), tasks, thread: None },
+            Self {
+                messages,
+                process: None,
+                orders: Arc::default(),
+                tasks,
+                thread: None,
+                awaits_thread: true,
+            },
             sender,
             given,
         )
@@ -145,7 +155,7 @@ impl Downlink {
             let mut link =
                 Self::on_thread(files, |link| attempt::work(brief, assignment, state, link));
             // It may be waiting for a lost device.
-            link.thread = None;
+            link.awaits_thread = false;
             return Ok(link);
         }
 
@@ -195,6 +205,16 @@ impl Downlink {
         }
     }
 
+    /// Ends the worker without waiting, as one that is stuck in a driver may be slow to die. The
+    /// thread that is returned ends once it has.
+    pub fn abandon(mut self) -> JoinHandle<()> {
+        self.orders[Order::Dismiss as usize].store(true, Ordering::Relaxed);
+        self.process.iter_mut().for_each(|child| _ = child.kill());
+        self.tasks = mpsc::channel().0;
+        self.awaits_thread = true;
+        thread::spawn(move || drop(self))
+    }
+
     /// The processor time that the worker has used, if it is a process.
     pub fn busy_milliseconds(&self) -> Option<u64> {
         let pid = Pid::from_u32(self.process.as_ref()?.id());
@@ -210,7 +230,11 @@ impl Downlink {
     /// How a worker that fell silent for good came to its end, and whether it was killed outright,
     /// as by a system that is out of memory.
     pub fn cause_of_death(&mut self) -> (String, bool) {
-        let Some(Ok(status)) = self.process.as_mut().map(Child::wait) else {
+        let await_status = |child: &mut Child| {
+            let polls = (0..DYING_MILLISECONDS).map(|_| thread::sleep(Duration::from_millis(1)));
+            polls.map_while(|()| child.try_wait().ok()).flatten().next()
+        };
+        let Some(status) = self.process.as_mut().and_then(await_status) else {
             return ("the worker ended unexpectedly".into(), false);
         };
         (format!("the worker ended unexpectedly ({status})"), system::was_killed(status))
@@ -224,7 +248,7 @@ impl Drop for Downlink {
             // It may have ended already. Once it is reaped, its memory is free for the next.
             child.kill().and_then(|()| child.wait()).ok();
         }
-        if let Some(thread) = self.thread.take() {
+        if let Some(thread) = self.thread.take().filter(|_| self.awaits_thread) {
             self.messages.iter().for_each(drop);
             thread.join().ok();
         }

@@ -85,6 +85,8 @@ pub enum Report {
     /// A heartbeat, after a finished stage. The work itself sends it, so that a hang silences it.
     Beat,
     Event(Event),
+    /// A notice that is shown even if it has been before.
+    Remark(String),
     Opening(DeviceName),
     /// `slow` devices may be busy for many minutes between beats.
     Placed {

@@ -209,6 +209,7 @@ impl<'a> Supervisor<'a> {
             match report {
                 Report::Beat | Report::Opening(_) | Report::Trusted | Report::Replica(_) => {}
                 Report::Sampling(_) | Report::Scoring(_) => {}
+                Report::Remark(message) => (self.caller.show)(Event::Notice { message }),
                 Report::OnHost(is_on_host) => silence.is_on_host = is_on_host,
                 Report::Event(event) => {
                     is_at_work |= matches!(event, Event::Step { .. });

@@ -130,6 +130,33 @@ fn when_no_card_has_room_the_run_falls_back_as_it_is_told() {
     assert_eq!(ran.of("done")[0]["device"], "cpu");
 }
 
+/// Without `enable_worker_process`, which the tests cannot call, each replica is a thread.
+#[test]
+fn a_program_trains_on_several_devices_through_the_library() {
+    let Some(place) = place() else { return };
+    let train = |name: &str, devices: &[&str]| {
+        let mut config =
+            lorakiln::TrainConfig::new(place.at("model"), place.at("subject"), place.at(name));
+        (config.resolution, config.steps, config.batch, config.rank) = (Some(32), Some(2), 3, 2);
+        config.optimizer.ema_decay = Some(0.5);
+        config.held_out.fraction = 0.1;
+        config.hardware.precision = lorakiln::Precision::F32;
+        let names = devices.iter().map(|name| name.parse().unwrap()).collect();
+        config.hardware.devices = Some(lorakiln::Devices::Named(names));
+        let mut replicas = 0;
+        let count = |event: &lorakiln::Event| {
+            if let lorakiln::Event::Plan(forecast) = event {
+                replicas = forecast.replicas.len();
+            }
+            std::ops::ControlFlow::Continue(())
+        };
+        lorakiln::train(&config, count).map(|_| replicas)
+    };
+    assert_eq!(train("one.safetensors", &["cpu"]), Ok(1));
+    assert_eq!(train("two.safetensors", &["cpu", "cpu"]), Ok(2));
+    assert!(gap(&place, "two.safetensors", "one.safetensors") < 0.01);
+}
+
 #[test]
 fn a_plan_tells_of_cards_that_are_unused_idle_absent_or_too_many_for_the_host() {
     let Some(place) = place() else { return };

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::process::{Child, Command};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use crate::supervision::{children, signal};
 use crate::support::*;
@@ -161,7 +161,7 @@ fn a_job_whose_rank_is_killed_stopped_or_silent_resumes_on_fewer() {
     place.run(&words("one")).succeeded();
     let cases = [
         ("openmpi", "KILL", "rank 2 "),
-        ("mpich", "KILL", ""),
+        ("mpich", "KILL", "BAD TERMINATION"),
         ("mpich", "TERM", "interrupted after step"),
         ("openmpi", "STOP", "has been silent for 10 s"),
     ];
@@ -182,6 +182,25 @@ fn a_job_whose_rank_is_killed_stopped_or_silent_resumes_on_fewer() {
         assert!(resumed.steps()[0] > least, "{out}");
         assert!(gap(&place, &format!("{out}.safetensors"), "one.safetensors") < ROUNDING, "{out}");
     }
+}
+
+#[test]
+fn a_scheduler_that_ends_the_launcher_leaves_every_shard_of_a_whole_model_saved() {
+    let Some(place) = place() else { return };
+    let words = |name: &str, steps| {
+        format!("{RUN} {FULL} --schedule constant --steps {steps} --out {name}")
+    };
+    let ended = watch(job(&place, "mpich", 3, &words("many", 9999)), |event, launcher| {
+        if is_step(event, 3) {
+            signal("TERM", launcher.id());
+        }
+    });
+    let last = *ended.steps().last().unwrap();
+    ended.said(&format!("interrupted after step {last}"));
+    let resumed = run(job(&place, "mpich", 2, &words("many", last + 2))).succeeded();
+    assert_eq!(resumed.steps(), [last + 1, last + 2]);
+    place.run(&words("one", last + 2)).succeeded();
+    assert!(gap(&place, "many", "one") < ROUNDING);
 }
 
 #[test]
@@ -249,24 +268,28 @@ fn tasks_with_outs_of_their_own_run_alone_even_several_times() {
 #[test]
 fn without_a_library_tasks_that_share_an_out_stop_and_others_run_alone() {
     let place = Place::new();
-    let tasks = |outs: [&str; 2]| {
-        let task = |rank: usize| {
-            let mut command =
-                place.lorakiln(&format!("{RUN} {LORA} --steps 1 --out {}.safetensors", outs[rank]));
-            command.env("SLURM_PROCID", rank.to_string()).env("SLURM_STEP_NUM_TASKS", "2");
-            command.env("LORAKILN_MPI", "absent.so");
-            run(command)
-        };
-        thread::scope(|scope| {
-            [0, 1].map(|rank| scope.spawn(move || task(rank))).map(|task| task.join().unwrap())
-        })
+    let task = |rank: usize, out: &str, steps: usize| {
+        let mut command =
+            place.lorakiln(&format!("{RUN} {LORA} --steps {steps} --out {out}.safetensors"));
+        command.env("SLURM_PROCID", rank.to_string()).env("SLURM_STEP_NUM_TASKS", "2");
+        command.env("LORAKILN_MPI", "absent.so");
+        command
     };
-    for ran in tasks(["same", "same"]) {
+    let mut second = None;
+    let first = watch(task(0, "same", 99999), |event, _| {
+        if is_step(event, 1) {
+            run(task(1, "own", 1)).succeeded().said("it runs alone");
+            second = Some(run(task(1, "same", 99999)));
+        }
+    });
+    for ran in [first, second.unwrap()] {
         assert_eq!(ran.status, Some(2));
         ran.said("which cannot train together, as no MPI library can be loaded (absent.so");
     }
-    assert_eq!(place.names(""), ["model", "subject"]);
-    tasks(["a", "b"]).into_iter().for_each(|ran| ran.succeeded().said("it runs alone"));
+    assert!(
+        place.at("same.state").exists()
+            && place.names("").iter().all(|name| !name.starts_with('.'))
+    );
 }
 
 #[test]

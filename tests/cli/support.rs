@@ -144,15 +144,23 @@ pub fn watch(mut command: Command, mut react: impl FnMut(&Value, &mut Child)) ->
         command.stdout(Stdio::piped()).stderr(errors.reopen().unwrap()).spawn().unwrap();
     let lines = BufReader::new(child.stdout.take().unwrap()).lines();
     // MPICH's launcher reports a rank's death on stdout.
+    let mut of_launcher = String::new();
+    let is_event = |line: &String| {
+        let is_event = !is_launched || line.starts_with('{');
+        of_launcher += if is_event { "" } else { line };
+        is_event
+    };
     let events = lines
-        .filter(|line| !is_launched || line.as_ref().unwrap().starts_with('{'))
-        .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+        .map(Result::unwrap)
+        .filter(is_event)
+        .map(|line| serde_json::from_str(&line).unwrap())
         .inspect(|event| react(event, &mut child))
         .collect();
     Ran {
         status: child.wait().unwrap().code(),
         events,
-        stderr: fs::read_to_string(errors.path()).unwrap().replace(std::path::MAIN_SEPARATOR, "/"),
+        stderr: fs::read_to_string(errors.path()).unwrap().replace(std::path::MAIN_SEPARATOR, "/")
+            + &of_launcher,
     }
 }
 

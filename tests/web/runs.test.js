@@ -210,8 +210,8 @@ test("a run on several devices shows each one's share, and the form offers all t
     { ...card, host: "node1", share: 4, seconds_per_picture: 0.254 },
     { ...card, host: "node2", rank: 1, share: 0, seconds_per_picture: null },
   ];
-  site.write("me.journal", lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
-  await site.openRun("me");
+  site.write("two.journal", lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
+  await site.openRun("two");
   await site.shows("main", /cuda:1 \(<b>Card<\/b>\), rank 0 on node1\s*4 of 4\s*0.25 s\s*1(\.0+)? GiB of 4/);
   await site.shows("main", /rank 1 on node2\s*None\s*Not measured/);
 

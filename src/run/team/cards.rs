@@ -35,6 +35,15 @@ impl Team {
     }
 }
 
+/// What a rank asks for, and the cards that it sees. A scheduler may show each rank only its own,
+/// so cards are dealt only among ranks for which this is the same.
+pub fn view(hardware: &Hardware) -> String {
+    let gpus = (hardware.device != Some(DeviceName::CPU))
+        .then(|| device::usable_cards(device::discover(None)));
+    let cards = gpus.into_iter().flatten().map(|card| (card[0].name, card[0].bus.clone()));
+    format!("{:?} {:?}", hardware.choice(), Vec::from_iter(cards))
+}
+
 fn of_rank(
     choice: Option<Choice>,
     fallback: Fallback,
@@ -85,15 +94,15 @@ fn dealt<Card>(
 }
 
 fn chosen(devices: &Devices, report: &dyn Fn(Event)) -> Result<Cards> {
-    let usable = || -> Result<Cards> {
+    let usable = || -> Result<Vec<Vec<Gpu>>> {
         let found = device::discover(None);
         let (_, notices) = device::select(found.clone(), None)?;
         notices.into_iter().for_each(|notice| report(Event::notice(notice)));
-        let names = |card: Vec<Gpu>| card.iter().map(|gpu| gpu.name).collect();
-        Ok(device::usable_cards(found).into_iter().map(names).collect())
+        Ok(device::usable_cards(found))
     };
+    let names = |card: &Vec<Gpu>| card.iter().map(|gpu| gpu.name).collect();
     match devices {
-        Devices::All => usable(),
+        Devices::All => Ok(usable()?.iter().map(names).collect()),
         Devices::Named(names) if names.is_empty() => Err(Error::input(
             "the list of devices is empty",
             "name a device, or leave the list out",
@@ -102,7 +111,10 @@ fn chosen(devices: &Devices, report: &dyn Fn(Event)) -> Result<Cards> {
             names.iter().map(|name| device::candidates(Some(*name)).map(|_| vec![*name])).collect()
         }
         Devices::Cards(numbers) => {
-            let all = usable()?;
+            // As in CUDA's count, the processor's own graphics are not among the cards.
+            let mut all = usable()?;
+            let best = all.first().map(|card| card[0].kind);
+            all.retain(|card| Some(card[0].kind) == best);
             let absent = numbers.iter().filter(|number| **number >= all.len());
             let absent =
                 Vec::from_iter(absent.map(|number| format!("card:{number}"))).join(" and ");
@@ -111,7 +123,7 @@ fn chosen(devices: &Devices, report: &dyn Fn(Event)) -> Result<Cards> {
                     "this computer has no usable {absent}, so the run goes on without; it learns the same, only more slowly"
                 )));
             }
-            Ok(numbers.iter().filter_map(|number| all.get(*number).cloned()).collect())
+            Ok(numbers.iter().filter_map(|number| all.get(*number).map(names)).collect())
         }
     }
 }

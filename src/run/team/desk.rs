@@ -44,6 +44,7 @@ impl<'a> Desk<'a> {
             let is_shown =
                 |event: &Event| shown == Some(place) || !matches!(event, Event::Progress { .. });
             seat.events.drain(..).filter(is_shown).for_each(report);
+            seat.remarks.drain(..).for_each(|remark| self.link.send(Report::Remark(remark)));
         }
         if let Some(roll) = self.team.changed_roll(seats) {
             self.rolls[0] = roll;
@@ -55,6 +56,7 @@ impl<'a> Desk<'a> {
                 has_news = true;
                 match news {
                     News::Event(event) => report(event),
+                    News::Remark(remark) => self.link.send(Report::Remark(remark)),
                     News::Roll(roll) => self.rolls[rank] = roll,
                     News::Reply(reply) => self.replies[rank] = Some(reply),
                     News::Lacks(_) => unreachable!("that is said only during the proof"),

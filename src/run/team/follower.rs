@@ -83,6 +83,9 @@ impl Post<'_> {
             .iter_mut()
             .flat_map(|seat| seat.events.drain(..))
             .try_for_each(|event| pass_on(world, event))?;
+        let mut remarks = seats.iter_mut().flat_map(|seat| seat.remarks.drain(..));
+        remarks.try_for_each(|remark| world.tell(0, &News::Remark(remark)))?;
+        drop(remarks);
         if let Some(roll) = self.team.changed_roll(seats) {
             world.tell(0, &News::Roll(roll))?;
         }

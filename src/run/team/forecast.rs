@@ -9,7 +9,7 @@ use super::seat::{Condition, Status};
 use super::shares::{Candidate, Shares};
 use super::{Ranks, Team};
 use crate::config::{Fallback, word};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::event::{Event, Forecast, Replica};
 use crate::job::forecast::{about, describe_time, plural};
 use crate::job::{Job, duration, full, workload};
@@ -278,12 +278,10 @@ fn status(
     status
 }
 
-/// Why the first seat that is out is so. Numbers that are not finite come before any other cause,
-/// as they would end the run on any device.
+/// Why the first seat that is out is so.
 pub fn first_error(rolls: &[Roll]) -> Option<Error> {
-    let errors = seats(rolls).filter_map(|(_, seat)| match &seat.condition {
-        Condition::Out(error) => Some(error),
+    seats(rolls).find_map(|(_, seat)| match &seat.condition {
+        Condition::Out(error) => Some(error.clone()),
         _ => None,
-    });
-    errors.min_by_key(|error| error.kind() != ErrorKind::Unsound).cloned()
+    })
 }

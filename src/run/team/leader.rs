@@ -149,8 +149,19 @@ impl Leader<'_> {
             let is_unplanned = seats()
                 .any(|(_, seat)| seat.condition == Condition::Starting && seat.offer.is_none());
             for (rank, seat) in seats() {
-                if let Condition::Fatal(error) = &seat.condition {
-                    return Err(of_rank(&self.team.world, rank, error.clone()));
+                match &seat.condition {
+                    Condition::Fatal(error) => {
+                        return Err(of_rank(&self.team.world, rank, error.clone()));
+                    }
+                    // The CPU would only be slower to find the same, and waiting would change nothing.
+                    Condition::Out(error)
+                        if ready + starting == 0
+                            && seat.has_worked
+                            && error.kind() == ErrorKind::Unsound =>
+                    {
+                        return Err(error.clone());
+                    }
+                    _ => {}
                 }
             }
 
@@ -160,8 +171,8 @@ impl Leader<'_> {
                 Some((Condition::Starting, spare)) if ready > 0 => spare.dismiss(),
                 Some((Condition::Spare, spare)) if ready + starting == 0 => {
                     spare.wake();
-                    self.report(Event::notice(
-                        "no card can take a share; running on the CPU, which is much slower",
+                    self.link.send(Report::Remark(
+                        "no card can take a share; running on the CPU, which is much slower".into(),
                     ));
                 }
                 _ if ready + starting == 0 => self.wait_for_room(&mut is_waiting)?,
@@ -185,7 +196,7 @@ impl Leader<'_> {
             return Err(forecast::first_error(rolls).unwrap_or_else(interrupted));
         }
         if !std::mem::replace(is_waiting, true) {
-            self.report(Event::notice("no device has room; waiting for memory"));
+            self.link.send(Report::Remark("no device has room; waiting for memory".into()));
         }
         Ok(())
     }

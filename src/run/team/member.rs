@@ -12,7 +12,6 @@ use super::sum::{self, Sum, Term};
 use super::transfer::{self, transfer};
 use crate::config::Fallback;
 use crate::error::Result;
-use crate::files;
 use crate::hardware::{Choice, DeviceName, Hardware, MAX_DEVICES};
 use crate::host_buffer::{HostBuffer, SharedBuffer, copy};
 use crate::job::{Job, full};
@@ -22,6 +21,7 @@ use crate::run::diffusion::JobBrief;
 use crate::run::messages::Assignment;
 use crate::train::gradient::not_finite;
 use crate::train::optimizer::{LearningRates, Optimizer, Shard, tensor_shapes};
+use crate::{files, subprocess};
 
 /// Is called over and over while a member waits, to pass on what its seats have to say and to
 /// dismiss them if the run is to stop. It says whether anything has happened.
@@ -35,8 +35,10 @@ pub struct Member<'a> {
     shards: Vec<Shard>,
     /// What the replicas read. Rank 0's state has these very values.
     pub values: SharedBuffer,
-    /// Each seat's. While nothing is being trained, the first holds any average of the values.
+    /// Each seat's.
     gradients: Vec<HostBuffer>,
+    /// Where the replicas find any average of the values, while nothing is being trained.
+    average: HostBuffer,
     /// The rank's shard of their sum over all ranks.
     total: HostBuffer,
     /// The values, and the rank's shard of the other lists. A rank that is alone steps the state's own.
@@ -78,11 +80,14 @@ impl<'a> Member<'a> {
         let shapes = tensor_shapes(&job.adapters);
         let shards = Shard::all(&shapes, world.size);
         // Only rank 0 is sure to have the folder of the result.
-        let folder =
-            if world.rank == 0 { job.files.folder().into() } else { files::cache_folder() };
+        let cache = files::cache_folder();
+        let folder = match world.rank {
+            0 => full::beside_result(job),
+            _ => (&*cache, "set LORAKILN_CACHE to a folder on another disk"),
+        };
         let spill = team.budget.spill;
-        let shared = |len, from| full::zeros_in(&folder, len, spill >= from, SharedBuffer::zeros);
-        let private = |len, from| full::zeros_in(&folder, len, spill >= from, HostBuffer::zeros);
+        let shared = |len, from| full::zeros_in(folder, len, spill >= from, SharedBuffer::zeros);
+        let private = |len, from| full::zeros_in(folder, len, spill >= from, HostBuffer::zeros);
 
         let values = shared(Optimizer::lengths(options, &shapes)[0], Spill::Values)?;
         let mut lists = <[HostBuffer; 5]>::default();
@@ -97,14 +102,19 @@ impl<'a> Member<'a> {
         let gradients = team.cards.iter().map(|_| shared(job.adapters.len(), Spill::Gradient));
         let mut gradients = gradients.collect::<Result<Vec<_>>>()?;
 
-        // The spare works only while no card does, so it can have the first card's list.
+        // The spare and the average need a list only while no card does, so they borrow the first
+        // card's. A thread that has hung cannot be killed, and might write to it again.
+        let borrowed = match subprocess::is_enabled() {
+            true => gradients[0].clone(),
+            false => shared(job.adapters.len(), Spill::Gradient)?,
+        };
         let mut cards = team.cards.clone();
         if world.rank == 0
             && job.config.fallback == Fallback::Cpu
             && !cards.contains(&vec![DeviceName::CPU])
         {
             cards.push(vec![DeviceName::CPU]);
-            gradients.push(gradients[0].clone());
+            gradients.push(borrowed.clone());
         }
         let owner = if world.size > 1 { format!("rank {}'s ", world.rank) } else { String::new() };
         let seat = |(place, card): (usize, &Vec<DeviceName>)| {
@@ -114,7 +124,7 @@ impl<'a> Member<'a> {
                 replicas: team.replicas(),
                 threads: rayon::current_num_threads(),
                 values: values.clone(),
-                result: if options.keeps_average() { &gradients[0] } else { &values }.clone(),
+                result: if options.keeps_average() { &borrowed } else { &values }.clone(),
                 gradient: gradients[place].clone(),
             };
             let assignment = Assignment {
@@ -130,6 +140,7 @@ impl<'a> Member<'a> {
             world,
             seats,
             gradients: gradients.iter().map(replica::map).collect::<Result<_>>()?,
+            average: replica::map(&borrowed)?,
             total: private(shards[world.rank].range.len(), Spill::Gradient)?,
             shard: Optimizer::of(0, lists),
             shards,
@@ -318,9 +329,9 @@ impl<'a> Member<'a> {
         let world = self.world;
         if self.job.config.optimizer.keeps_average() {
             let average = &state.filter(|_| world.size == 1).unwrap_or(&self.shard).average;
-            copy(&mut self.gradients[0][self.shards[world.rank].range.clone()], average);
+            copy(&mut self.average[self.shards[world.rank].range.clone()], average);
             let parts = self.byte_ranges(4);
-            transfer::all_gather(world, &mut self.gradients[0], &parts)?;
+            transfer::all_gather(world, &mut self.average, &parts)?;
         }
         for (seat, task) in self.seats.iter_mut().zip(tasks) {
             task.iter().for_each(|task| seat.assign(task.clone()));

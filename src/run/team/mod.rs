@@ -7,6 +7,7 @@
 
 mod budget;
 mod cards;
+mod claim;
 mod desk;
 mod follower;
 mod forecast;
@@ -24,6 +25,7 @@ mod transfer;
 use std::sync::Arc;
 
 use self::budget::Budget;
+pub use self::claim::Claim;
 pub use self::follower::follow;
 pub use self::forecast::{Rehearse, Survey, decline, survey};
 pub use self::leader::lead;

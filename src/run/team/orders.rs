@@ -56,6 +56,7 @@ pub struct Roll {
 #[derive(Serialize, Deserialize)]
 pub enum News {
     Event(Event),
+    Remark(String),
     Roll(Roll),
     Reply(Reply),
     /// It asks for the class picture of this name, which rank 0 has drawn on a disk of its own.

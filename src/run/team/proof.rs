@@ -57,7 +57,7 @@ pub fn demand_proof(world: &World, beginning: &Beginning, caller: Caller) -> Res
                 Ok(None)
             }
             Some(News::Lacks(name)) => send_class_picture(job, &name, world, rank).map(|()| None),
-            Some(News::Roll(_)) | None => Ok(None),
+            Some(News::Roll(_) | News::Remark(_)) | None => Ok(None),
         })?;
     }
     Ok(())

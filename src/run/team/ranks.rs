@@ -1,24 +1,20 @@
 //! Finds out whether the tasks that a launcher has started are one run, or each a run of its own.
 
 use std::env::consts::{ARCH, OS};
-use std::fs::{self, File};
-use std::path::{self, Path, PathBuf};
+use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
-use std::{env, thread};
+use std::{env, path, thread};
 
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
+use super::cards;
+use super::claim::Claim;
 use crate::config::TrainConfig;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::files;
-use crate::mpi::{LIBRARY, Launch, World};
-use crate::run::lock;
-
-/// How long a task without MPI waits for another to claim its `--out`.
-const CLAIM_TIME: Duration = Duration::from_secs(1);
+use crate::mpi::{Launch, TIMEOUT, World};
 
 pub enum Company {
     /// The claim is to be held until the run ends.
@@ -28,7 +24,7 @@ pub enum Company {
 
 pub struct Ranks {
     pub world: Arc<World>,
-    /// Among the ranks of its machine that ask for the same devices.
+    /// Among the ranks of its machine that ask for the same devices, and see the same cards.
     pub local_rank: usize,
     pub local_size: usize,
     /// The ranks on its machine, with itself.
@@ -44,7 +40,6 @@ struct Greeting {
     host: String,
     /// The run's name: its `--out` from the root, and the same without links.
     names: [String; 2],
-    devices: Option<String>,
     version: String,
     /// The system that the program was built for, and a hash of its file.
     system: String,
@@ -65,7 +60,7 @@ pub fn meet(
             launch.rank, launch.size
         )))
     };
-    let world = match World::join(&launch, wants_stop) {
+    let world = match World::join(&launch, wants_stop, &|notice| report(Event::notice(notice))) {
         Ok(world) => world,
         Err(why) => {
             let claim = writes.then(|| Claim::take(config, &launch, &why)).transpose()?;
@@ -90,6 +85,14 @@ pub fn meet(
     let [first, own] = [&all[0], &all[world.rank]];
     let objection = all.iter().enumerate().skip(1).find_map(|(rank, other)| {
         let who = world.describe(rank);
+        if let Some(absent) = [0, rank].into_iter().find(|rank| all[*rank].version.is_empty()) {
+            let message =
+                format!("task {absent} gave up waiting for the others, and has gone on alone");
+            return Some(Error::input(
+                message,
+                format!("start the tasks together, or raise {TIMEOUT}"),
+            ));
+        }
         if other.version != first.version
             || other.system == first.system && other.build != first.build
         {
@@ -106,15 +109,19 @@ pub fn meet(
             )
         })
     });
-    let is_near = |other: &&Greeting| other.host == own.host;
-    let rivals = |ranks: &[Greeting]| {
-        ranks.iter().filter(is_near).filter(|other| other.devices == own.devices).count()
-    };
-    let neighbours = all.iter().filter(is_near).count();
+    let is_near = |rank: &usize| all[*rank].host == own.host;
+    let neighbours = (0..world.size).filter(is_near).count();
     share_cores(neighbours);
+    let views: Vec<String> = match objection {
+        None => world.all_gather(&cards::view(&config.hardware))?,
+        Some(_) => vec![String::new(); world.size],
+    };
+    let rivals = |end: usize| {
+        (0..end).filter(is_near).filter(|rank| views[*rank] == views[world.rank]).count()
+    };
     Ok(Company::Ranks(Ranks {
-        local_rank: rivals(&all[..world.rank]),
-        local_size: rivals(&all),
+        local_rank: rivals(world.rank),
+        local_size: rivals(world.size),
         neighbours,
         objection,
         world,
@@ -148,55 +155,8 @@ fn greeting(config: &TrainConfig) -> Greeting {
     Greeting {
         host: System::host_name().unwrap_or_default(),
         names,
-        devices: config.hardware.choice().map(String::from),
         version: env!("CARGO_PKG_VERSION").into(),
         system: format!("{OS} {ARCH}"),
         build: env::current_exe().and_then(hash).unwrap_or_default(),
-    }
-}
-
-/// A file beside `--out`, which one task keeps locked for the others to find.
-pub struct Claim {
-    path: PathBuf,
-    _locked: Option<File>,
-}
-
-impl Claim {
-    /// `why` says why the tasks cannot use MPI.
-    fn take(config: &TrainConfig, launch: &Launch, why: &str) -> Result<Self> {
-        let of = |rank| files::hidden(&config.out, &format!("task{rank}"));
-        let path = of(launch.rank);
-        // The run itself says what is wrong with a folder that cannot be written.
-        if config.saving.create_folder {
-            fs::create_dir_all(files::folder(&path)).ok();
-        }
-        let locked = File::create(&path).inspect(|file| _ = file.try_lock()).ok();
-        let claim = Self { path, _locked: locked };
-
-        thread::sleep(CLAIM_TIME);
-        let is_claimed = |path: &Path| lock::is_held(path) != Some(false);
-        let Some(other) =
-            (0..launch.size).find(|rank| *rank != launch.rank && is_claimed(&of(*rank)))
-        else {
-            return Ok(claim);
-        };
-        // The other may have come a little later, and must find this claim too.
-        thread::sleep(CLAIM_TIME);
-        Err(Error::file(
-            &config.out,
-            format!(
-                "is the --out of both task {} and task {other}, which cannot train together, as {why}",
-                launch.rank
-            ),
-            format!(
-                "start lorakiln itself with mpirun, or with srun --mpi=pmix or --mpi=pmi2, where that MPI's library is installed or named in {LIBRARY}; to train alone, give each task its own --out"
-            ),
-        ))
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        fs::remove_file(&self.path).ok();
     }
 }

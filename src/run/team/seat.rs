@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::mpsc::TryRecvError;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ use crate::run::snapshot::Snapshot;
 /// worked and now keeps failing.
 const WAITS_FOR_ROOM: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(30)];
 const WAITS_FOR_REPAIR: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(16 * 60)];
+/// A replica that takes longer to die is stuck, and its seat is not waited for.
+const MAX_DYING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Condition {
@@ -46,19 +49,23 @@ pub struct Status {
     pub offer: Option<Offer>,
     pub plans: usize,
     pub peak_vram_bytes: u64,
+    /// Whether it has ever been ready.
+    pub has_worked: bool,
 }
 
 impl Status {
     pub fn new(device: DeviceName, condition: Condition) -> Self {
-        Self { device, condition, offer: None, plans: 0, peak_vram_bytes: 0 }
+        Self { device, condition, offer: None, plans: 0, peak_vram_bytes: 0, has_worked: false }
     }
 }
 
 pub struct Seat {
     pub status: Status,
-    /// Whether that has changed, and what its replicas have said, since these were last taken.
+    /// Whether that has changed, what its replicas have said and what has become of them, since
+    /// these were last taken.
     pub has_changed: bool,
     pub events: Vec<Event>,
+    pub remarks: Vec<String>,
     /// Whether it has a task. If it no longer has, and has no answer, the task is lost.
     pub is_busy: bool,
     pub answer: Option<Answer>,
@@ -70,12 +77,13 @@ pub struct Seat {
     /// The card's other backends, for one that never passes its self-check.
     others: Vec<DeviceName>,
     link: Option<Downlink>,
+    /// The last replica, and since when it has been dying. No other may have its list before it is gone.
+    dying: Option<(JoinHandle<()>, Instant)>,
     /// When the next replica is due, if one is.
     start_at: Option<Instant>,
     /// When the present replica started, or the seat was last found to be out.
     since: Instant,
     out_wait: Duration,
-    has_worked: bool,
     attempt: Attempt,
     recovery: Recovery,
     silence: Silence,
@@ -95,6 +103,7 @@ impl Seat {
             status: Status::new(card[0], Condition::Spare),
             has_changed: true,
             events: Vec::new(),
+            remarks: Vec::new(),
             is_busy: false,
             answer: None,
             finals: Vec::new(),
@@ -103,10 +112,10 @@ impl Seat {
             assignment,
             others: card[1..].iter().rev().copied().collect(),
             link: None,
+            dying: None,
             start_at: None,
             since: Instant::now(),
             out_wait: Duration::ZERO,
-            has_worked: false,
             attempt: Attempt::default(),
             recovery: Recovery::default(),
             silence: Silence::default(),
@@ -130,7 +139,7 @@ impl Seat {
 
     /// Whether the run is waiting for it, so that its progress is worth showing.
     pub fn is_awaited(&self) -> bool {
-        self.is_busy || self.status.condition == Condition::Starting && !self.has_worked
+        self.is_busy || self.status.condition == Condition::Starting && !self.status.has_worked
     }
 
     /// A seat that has failed since the leader last heard of it loses the task.
@@ -146,7 +155,13 @@ impl Seat {
 
     /// Takes in what has happened, and says whether anything has.
     pub fn poll(&mut self) -> bool {
-        if self.start_at.take_if(|time| *time <= Instant::now()).is_some() {
+        if self.is_stuck() && self.status.condition == Condition::Starting {
+            self.step_out(
+                Error::device("its last worker is stuck in the driver"),
+                Some(WAITS_FOR_ROOM),
+            );
+        }
+        if self.dying.is_none() && self.start_at.take_if(|time| *time <= Instant::now()).is_some() {
             self.start();
         }
         let Some(link) = &mut self.link else { return false };
@@ -171,6 +186,12 @@ impl Seat {
             Err(TryRecvError::Empty) => {}
         }
         false
+    }
+
+    /// It also forgets a replica that is gone.
+    fn is_stuck(&mut self) -> bool {
+        self.dying.take_if(|(reaper, _)| reaper.is_finished());
+        self.dying.as_ref().is_some_and(|(_, since)| since.elapsed() >= MAX_DYING)
     }
 
     fn start(&mut self) {
@@ -203,13 +224,13 @@ impl Seat {
             }
             Report::Replica(ReplicaReport::Ready(times)) => {
                 self.status.offer.iter_mut().for_each(|offer| offer.times = times);
-                if self.has_worked || self.status.condition != Condition::Starting {
+                if self.status.has_worked || self.status.condition != Condition::Starting {
                     self.tell("it is ready to take its share".into());
                 }
                 self.status.condition = Condition::Ready;
                 self.since = Instant::now();
                 self.has_changed = true;
-                self.has_worked = true;
+                self.status.has_worked = true;
             }
             Report::Replica(ReplicaReport::Final(parts)) => self.finals.extend(parts),
             Report::Replica(ReplicaReport::Done(answer, vram_bytes)) => {
@@ -259,7 +280,7 @@ impl Seat {
                 self.leave(Condition::Fatal(error), None)
             }
             Err(_)
-                if !self.has_worked
+                if !self.status.has_worked
                     && let Some(other) = self.others.pop() =>
             {
                 self.tell(format!("{cause}; trying the same card as {other}"));
@@ -269,7 +290,7 @@ impl Seat {
                 self.wake();
             }
             Err(error) => {
-                let may_mend = self.has_worked && error.kind() == ErrorKind::Device;
+                let may_mend = self.status.has_worked && error.kind() == ErrorKind::Device;
                 self.recovery = Recovery::default();
                 self.step_out(error, may_mend.then_some(WAITS_FOR_REPAIR));
             }
@@ -289,7 +310,9 @@ impl Seat {
 
     /// Ends the replica, and has the next start after a `delay`.
     fn leave(&mut self, condition: Condition, delay: Option<Duration>) {
-        self.link = None;
+        if let Some(link) = self.link.take() {
+            self.dying = Some((link.abandon(), Instant::now()));
+        }
         self.is_busy = false;
         self.start_at = delay.map(|delay| Instant::now() + delay);
         self.status.condition = condition;
@@ -297,6 +320,16 @@ impl Seat {
     }
 
     fn tell(&mut self, news: String) {
-        self.events.push(Event::notice(format!("{}{}: {news}", self.owner, self.status.device)));
+        self.remarks.push(format!("{}{}: {news}", self.owner, self.status.device));
+    }
+}
+
+impl Drop for Seat {
+    /// Whatever follows the run may need the card's memory.
+    fn drop(&mut self) {
+        self.dismiss();
+        while !self.is_stuck() && self.dying.is_some() {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }
