@@ -192,15 +192,15 @@ impl Forecast {
 pub struct Replica {
     /// The device, as its own machine names it.
     pub device: DeviceName,
-    /// The card's model, or the CPU's threads.
+    /// The card's model, or the CPU's threads. It is empty for a device that has had no plan.
     pub name: String,
     /// Its MPI rank, which is 0 without MPI.
     pub rank: usize,
     /// Under MPI, its machine.
     pub host: Option<String>,
-    /// The engine, never `Auto`.
+    /// The engine, which is `Auto` only for such a device.
     pub engine: Engine,
-    /// The denoiser's precision, never `Auto`.
+    /// The same of the denoiser's precision.
     pub precision: Precision,
     /// The pictures of each step that it takes. It is 0 while it is idle, or has failed.
     pub share: usize,
@@ -216,9 +216,30 @@ pub struct Replica {
     pub seconds_per_picture: Option<f64>,
     /// How its training saves memory, in words.
     pub techniques: String,
+    /// Why it can take no share, if it cannot.
+    pub problem: Option<String>,
 }
 
 impl Replica {
+    pub(crate) fn without_plan(device: DeviceName) -> Self {
+        Self {
+            device,
+            name: String::new(),
+            rank: 0,
+            host: None,
+            engine: Engine::Auto,
+            precision: Precision::Auto,
+            share: 0,
+            micro_batch: 0,
+            vram_bytes: 0,
+            vram_budget_bytes: None,
+            ram_bytes: 0,
+            seconds_per_picture: None,
+            techniques: String::new(),
+            problem: None,
+        }
+    }
+
     /// Its device, and under MPI its rank.
     pub(crate) fn label(&self) -> String {
         match self.host {

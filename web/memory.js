@@ -58,11 +58,11 @@ function team(plan, replicas) {
     } = replica;
     const allowed = vram_budget_bytes === null ? "" : ` of ${bytes(vram_budget_bytes)}`;
     const cells = [
-      share === 0 ? "None" : `${share} of ${plan.batch}`,
+      share === 0 ? `None${replica.problem ? `, as ${replica.problem}` : ""}` : `${share} of ${plan.batch}`,
       seconds === null ? "Not measured" : `${Number(seconds.toPrecision(2))} s`,
       device === "cpu" ? bytes(replica.ram_bytes) : `${bytes(vram_bytes)}${allowed}`,
     ];
-    const label = `${device} (${name})${host === null ? "" : `, rank ${rank} on ${host}`}`;
+    const label = `${device}${name && ` (${name})`}${host === null ? "" : `, rank ${rank} on ${host}`}`;
     return h("tr", {}, h("th", { scope: "row" }, label), ...cells.map((cell) => h("td", {}, cell)));
   });
   const table = h("table", { class: "stages" }, h("tr", {}, ...head), ...rows);

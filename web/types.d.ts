@@ -101,6 +101,7 @@ export type Replica = {
   rank: number;
   host: string | null;
   share: number;
+  problem: string | null;
   seconds_per_picture: number | null;
   vram_bytes: number;
   vram_budget_bytes: number | null;

@@ -44,10 +44,7 @@ impl Placement {
         let bare = self.bare_forecast(steps, description);
         let training = self.phase(Task::Train);
         let replica = Replica {
-            device: bare.device,
             name: self.name(),
-            rank: 0,
-            host: None,
             engine: bare.engine,
             precision: bare.precision,
             share: request.workload.batch,
@@ -55,8 +52,8 @@ impl Placement {
             vram_bytes: bare.vram_bytes,
             vram_budget_bytes: bare.vram_budget_bytes,
             ram_bytes: bare.ram_bytes,
-            seconds_per_picture: None,
             techniques: self.techniques(training, &request.workload),
+            ..Replica::without_plan(bare.device)
         };
         Forecast {
             replicas: vec![replica],

@@ -10,4 +10,5 @@ mod layering_tests;
 #[cfg(test)]
 mod plan_tests;
 #[cfg(test)]
+mod streaming_tests;
 mod timestep_tests;

@@ -128,6 +128,9 @@ fn when_no_card_has_room_the_run_falls_back_as_it_is_told() {
     let ran = on_cards(&place, "1 --and 1", &words).succeeded();
     ran.said("running on the CPU");
     assert_eq!(ran.of("done")[0]["device"], "cpu");
+    let plan = ran.of("plan")[0];
+    assert_eq!(shares(plan), [0, 0, 3]);
+    assert!(plan["replicas"][1]["problem"].as_str().unwrap().contains("may have 1 MiB"));
 }
 
 /// Without `enable_worker_process`, which the tests cannot call, each replica is a thread.

@@ -11,7 +11,7 @@ const LEARN: &str =
     "train --model model --data subject --depth maps --resolution 32 --lr 1e-3 --batch 2 --steps 2";
 
 /// Each of the subject's pictures gets a slope, with `hole` in its top rows.
-fn write_maps(place: &Place, hole: u16) {
+pub fn write_maps(place: &Place, hole: u16) {
     fs::create_dir_all(place.at("maps")).unwrap();
     for number in 0..12 {
         let depth =

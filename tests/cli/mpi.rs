@@ -84,7 +84,9 @@ fn two_and_three_ranks_learn_what_one_learns_of_a_batch_that_does_not_divide() {
 fn every_kind_of_work_is_shared_and_a_run_goes_on_with_any_number_of_ranks() {
     let Some(place) = place() else { return };
     let looks = "--held-out 0.2 --sample-prompt a+sks --sample-prompt a+cat --sample-prompt a --set samples.skip_first=true";
+    crate::depth::write_maps(&place, 0);
     let recipes = [
+        (format!("{LORA} --depth maps"), ".safetensors"),
         (
             format!(
                 "--rank 2 --optimizer prodigy --ema 0.5 --max-weight-norm 1e-5 --text-lora {looks}"
@@ -119,7 +121,7 @@ fn every_kind_of_work_is_shared_and_a_run_goes_on_with_any_number_of_ranks() {
     }
     for prompt in 1..=3 {
         let [one, many] = ["one", "many"]
-            .map(|name| place.pixels(&format!("{name}0-samples/step00000006-{prompt}.png")));
+            .map(|name| place.pixels(&format!("{name}1-samples/step00000006-{prompt}.png")));
         assert!(one.iter().zip(many).all(|(a, b)| a.abs_diff(b) <= 1));
     }
 }
@@ -246,6 +248,17 @@ fn a_rank_with_another_model_picture_setting_or_build_is_named_before_any_step()
         ran.said(cause);
     }
     pair(first.replace(" model", " copy/model").replace(" subject", " copy/subject")).succeeded();
+}
+
+#[test]
+fn ranks_that_do_not_fit_in_their_machines_memory_say_what_would() {
+    let Some(place) = place() else { return };
+    let words = |ram: &str| format!("{RUN} {LORA} --steps 1 --out lora.safetensors --ram {ram}");
+    let refused = run(job(&place, "mpich", 2, &words("300MiB")));
+    assert_eq!(refused.status, Some(2));
+    let needed =
+        refused.stderr.split("they would fit in ").nth(1).unwrap().split(':').next().unwrap();
+    run(job(&place, "mpich", 2, &words(&needed.replace(' ', "")))).succeeded();
 }
 
 #[test]

@@ -227,5 +227,6 @@ test("a run on several devices shows each one's share, and the form offers all t
   );
   await page.reload();
   await page.getByRole("link", { name: "New run from these settings" }).click();
+  await site.unfold("Hardware");
   await page.locator("option", { hasText: "all: the 2 cards together" }).waitFor({ state: "attached" });
 });

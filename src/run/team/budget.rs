@@ -2,9 +2,10 @@
 
 use super::Team;
 use crate::device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::hardware::DeviceName;
+use crate::job::forecast::plural;
 use crate::job::{Job, full, workload};
 use crate::planner::{Lists, MemorySize, PROGRAM, Plannable, Spill, Target};
 use crate::session::Request;
@@ -46,7 +47,7 @@ impl Team {
             let lists = self.lists(job);
             let own = |spill| self.held(job) + lists.in_memory(spill);
             let surplus = |spill| whole.checked_sub(own(spill) + needs.iter().sum::<u64>());
-            let fitting = levels.iter().copied().find(|spill| surplus(*spill).is_some());
+            let fitting = levels.iter().find_map(|spill| Some((*spill, surplus(*spill)?)));
             if fitting.is_none() && needs.len() > 1 {
                 needs.pop();
                 let card = self.cards.pop().expect("each card has its need")[0];
@@ -56,18 +57,30 @@ impl Team {
                 )));
                 continue;
             }
-            // A last card that does not fit says so itself, with what it needs.
-            let spill = fitting.unwrap_or(levels[levels.len() - 1]);
-            let replicas = match surplus(spill) {
-                Some(surplus) => {
-                    needs.iter().map(|need| need + surplus / needs.len() as u64).collect()
-                }
-                None => vec![whole.saturating_sub(own(spill))],
+            // A last card that is alone no longer needs these lists, and plans for itself.
+            let Some((spill, surplus)) = fitting else {
+                let needed = own(levels[levels.len() - 1]) + needs[0];
+                return if self.is_shared() { Err(self.too_small(needed, whole)) } else { Ok(()) };
             };
+            let replicas = needs.iter().map(|need| need + surplus / needs.len() as u64).collect();
             self.budget =
                 Budget { whole, own: own(spill), replicas, spill, written: lists.on_disk(spill) };
             return Ok(());
         }
+    }
+
+    fn too_small(&self, needed: u64, whole: u64) -> Error {
+        let ranks = self.neighbours;
+        let [needed, whole, all] = [needed, whole, needed * ranks as u64].map(describe);
+        Error::input(
+            format!(
+                "a rank needs at least {needed} of host memory, and may have {whole}, as its machine has {}",
+                plural(ranks, "rank")
+            ),
+            format!(
+                "they would fit in {all}: close other programs, raise --ram, or start fewer ranks there"
+            ),
+        )
     }
 
     /// The least that each card's replica can work in. Like cards are planned for once.

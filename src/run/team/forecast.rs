@@ -87,36 +87,34 @@ pub fn compose(
     let batch = job.config.batch;
     let speeds = shares.speeds();
     let mut replicas = Vec::new();
-    let mut lines = Vec::new();
     let mut idle = Vec::new();
     let mut working = Vec::new();
     for (place, (rank, seat)) in
         seats(rolls).enumerate().filter(|(_, (_, seat))| seat.condition != Condition::Spare)
     {
         let share = shares.pictures[place];
-        let replica = seat.offer.as_ref().map(|offer| Replica {
+        let planned = seat.offer.as_ref().map(|offer| offer.forecast.replicas[0].clone());
+        let problem = (!shares.is_able(place)).then(|| match &seat.condition {
+            Condition::Out(error) => error.to_string(),
+            _ => "it is starting again".into(),
+        });
+        let replica = Replica {
             rank,
             host: world.host(rank).cloned(),
             share,
             seconds_per_picture: speeds[place],
-            ..offer.forecast.replicas[0].clone()
-        });
-        let owner = if world.size > 1 { format!("rank {rank}'s ") } else { String::new() };
-        let name = format!("{owner}{}", seat.device);
-        lines.push(match (&seat.condition, &replica) {
-            (_, Some(replica)) if shares.is_able(place) => describe_replica(replica, batch),
-            (Condition::Out(error), _) => format!("Device: {name} has no share, as {error}."),
-            _ => format!("Device: {name} has no share while it starts again."),
-        });
-        idle.extend((share == 0 && shares.is_able(place)).then_some(name));
+            problem,
+            ..planned.unwrap_or(Replica::without_plan(seat.device))
+        };
+        idle.extend((share == 0 && replica.problem.is_none()).then(|| replica.label()));
         working.extend(seat.offer.as_ref().filter(|_| share > 0));
-        replicas.extend(replica);
+        replicas.push(replica);
     }
 
     let first = working.first()?.forecast.clone();
     let mut description = [first.description.clone(), about(job)].concat();
-    description.push(describe_team(world, lines.len()));
-    description.extend(lines);
+    description.push(describe_team(world, replicas.len()));
+    description.extend(replicas.iter().map(|replica| describe_replica(replica, batch)));
     description.extend((!idle.is_empty()).then(|| {
         let verb = if idle.len() == 1 { "is" } else { "are" };
         let enough = shares.batch_for_all().max(batch + 1);
@@ -185,6 +183,9 @@ fn describe_team(world: &World, devices: usize) -> String {
 }
 
 fn describe_replica(replica: &Replica, batch: usize) -> String {
+    if let Some(problem) = &replica.problem {
+        return format!("Device: {} has no share, as {problem}.", replica.label());
+    }
     let Replica { name, share, vram_bytes, ram_bytes, techniques, .. } = replica;
     let host = replica.host.as_ref().map_or(String::new(), |host| format!(" on {host}"));
     let speed = replica

@@ -190,7 +190,10 @@ impl Leader<'_> {
     /// Fails unless `--fallback` says to wait, and memory is what a device lacks.
     fn wait_for_room(&self, is_waiting: &mut bool) -> Result {
         let rolls = &self.desk.rolls;
-        let is_full = |condition: &Condition| matches!(condition, Condition::Out(error) if error.kind() == ErrorKind::OutOfMemory);
+        let is_full = |condition: &Condition| match condition {
+            Condition::Out(error) => error.kind() == ErrorKind::OutOfMemory,
+            _ => false,
+        };
         let may_get_room = forecast::seats(rolls).any(|(_, seat)| is_full(&seat.condition));
         if self.job.config.fallback != Fallback::Wait || !may_get_room {
             return Err(forecast::first_error(rolls).unwrap_or_else(interrupted));
