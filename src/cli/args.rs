@@ -18,6 +18,7 @@ use super::serve::Serve;
 use super::singan::SinGan;
 use crate::config::Fallback;
 use crate::config::{BaseLora, Quantize, TrainConfig};
+use crate::error;
 use crate::event::Event;
 use crate::families::{self, Preset};
 use crate::hardware::{Choice, Engine, Hardware, Precision};
@@ -260,7 +261,7 @@ impl HardwareFlags {
     }
 
     /// Puts the first of several devices in their place, and says so.
-    pub fn keep_to_one(&mut self, report: &dyn Fn(Event)) -> crate::Result {
+    pub fn keep_to_one(&mut self, report: &dyn Fn(Event)) -> error::Result {
         let hardware = self.over(Hardware::default());
         let team = Team::of(&hardware, Fallback::Cpu, None, report)?;
         let first = team.alone(&hardware).choice();

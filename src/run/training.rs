@@ -58,12 +58,13 @@ pub fn supervise(
                 hooks.ask,
                 report,
             )?;
+            // Rank 0 needs the most memory, so its refusal says best what would fit.
+            team.fit(&beginning.job, false, report)?;
             team::demand_proof(&team.world, &beginning, caller)?;
             let state = beginning.take_state()?;
             let Beginning { job, course, .. } = &beginning;
             beginning.notices().into_iter().for_each(|notice| report(Event::notice(notice)));
             let step = state.optimizer.step;
-            team.fit(job, false, report)?;
             if !saves::is_finished(job, &job.files, &state) {
                 outputs::check_disk_space(job, step, team.world.size)?;
             }
