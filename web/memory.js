@@ -74,8 +74,9 @@ function team(plan, replicas) {
 
 /** @param {Forecast} plan */
 export function placement(plan) {
+  const whose = (plan.replicas ?? []).length > 1 ? ` for ${plan.device}` : "";
   return [
-    ...stages(plan.stages ?? [], plan.device === "cpu"),
+    ...stages(plan.stages ?? [], plan.device === "cpu", whose),
     folded("The plan in full", h("ul", {}, ...plan.description.map((line) => h("li", {}, line)))),
   ];
 }
@@ -99,8 +100,9 @@ function meter(name, peak, budget) {
 /**
  * @param {Stage[]} all
  * @param {boolean} isCpu
+ * @param {string} whose Words that name the device, if the run has several.
  */
-function stages(all, isCpu) {
+function stages(all, isCpu, whose) {
   if (all.length === 0) return [];
   const homes = {
     device: isCpu ? "In memory" : "On the GPU",
@@ -132,7 +134,7 @@ function stages(all, isCpu) {
   });
   const table = h("table", { class: "stages" }, h("tr", {}, ...head), ...rows);
   return [
-    h("h3", {}, "Where the weights live"),
+    h("h3", {}, `Where the weights live${whose}`),
     h("div", { class: "strip", "aria-hidden": "true" }, ...strip),
     h("p", { class: "keys" }, ...keys),
     folded("Each stage", h("div", { class: "scrolls", tabindex: 0 }, table)),
