@@ -11,4 +11,5 @@ mod layering_tests;
 mod plan_tests;
 #[cfg(test)]
 mod streaming_tests;
+#[cfg(test)]
 mod timestep_tests;

@@ -116,8 +116,8 @@ impl Team {
             (0, false) => workload::held_for_states(job),
             (_, false) => 0,
         };
-        // A full fine-tune's shards are put together on the disk, a window at a time.
         let mail = MPI + MAIL * ranks + (lists.gradient / 2).min(6 * MAIL * ranks);
+        // A full fine-tune's shards are put together on the disk, a window at a time.
         let gathering = if job.config.full { lists.window.min(lists.moments) } else { 0 };
         let listings = (4 + self.cards.len()) * workload::listing_bytes(job);
         PROGRAM + states + listings as u64 + if ranks > 1 { mail + gathering } else { 0 }

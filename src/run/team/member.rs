@@ -39,7 +39,7 @@ pub struct Member<'a> {
     gradients: Vec<HostBuffer>,
     /// Where the replicas find any average of the values, while nothing is being trained.
     average: HostBuffer,
-    /// The rank's shard of their sum over all ranks.
+    /// The rank's shard of the gradients' sum over all ranks.
     total: HostBuffer,
     /// The values, and the rank's shard of the other lists. A rank that is alone steps the state's own.
     shard: Optimizer,
